@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.20)
+
+file(STRINGS include/towline/towline.h version REGEX "#define TL_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(towline VERSION ${version} LANGUAGES C)
+
+option(TOWLINE_CLI "Build the towline program" ON)
+option(TOWLINE_TESTS "Build the C tests and examples" OFF)
+option(TOWLINE_WERROR "Treat warnings as errors" OFF)
+set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wshadow -Wmissing-prototypes -Wno-missing-field-initializers
+                    -fstack-protector-strong $<$<BOOL:${TOWLINE_WERROR}>:-Werror>)
+if(TOWLINE_SANITIZE)
+  add_compile_options(-fsanitize=${TOWLINE_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${TOWLINE_SANITIZE})
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+find_package(Threads REQUIRED)
+towline_dependency(xxhash HEADER xxhash.h DEBIAN libxxhash-dev)
+towline_dependency(uthash HEADER uthash.h DEBIAN uthash-dev)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+add_library(towline_objects OBJECT ${library_sources})
+target_include_directories(towline_objects PUBLIC include src)
+target_link_libraries(towline_objects PUBLIC xxhash uthash Threads::Threads)
+
+# For the program, the Python extension and the tests, which each carry their own copy.
+add_library(towline_internal STATIC)
+target_link_libraries(towline_internal PUBLIC towline_objects)
+
+if(TOWLINE_CLI)
+  add_subdirectory(cli)
+endif()
+
+if(SKBUILD OR TOWLINE_PYTHON)
+  add_subdirectory(python)
+endif()
+
+if(NOT SKBUILD)
+  set(version_script "${PROJECT_SOURCE_DIR}/src/libtowline.map")
+  add_library(towline SHARED)
+  target_link_libraries(towline PRIVATE towline_objects)
+  target_include_directories(towline PUBLIC include)
+  # Never unloaded: its fork handlers stay registered.
+  target_link_options(towline PRIVATE "LINKER:--version-script=${version_script}" LINKER:-z,nodelete)
+  set_target_properties(towline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                                           LINK_DEPENDS "${version_script}")
+  install(TARGETS towline)
+  install(DIRECTORY include/towline TYPE INCLUDE)
+endif()
+
+if(TOWLINE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()

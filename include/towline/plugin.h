@@ -1,0 +1,140 @@
+/* What a back end provides. Programs that only use Towline need towline.h alone.
+ *
+ * The core owns validation, deadlines, reference counts and completion. It also dials, accepts and
+ * authenticates every socket. A transport says where to listen and dial, and turns an
+ * authenticated socket into an ordered stream of bytes. No call may block.
+ *
+ * A table begins with its size, and grows only at its end.
+ */
+#ifndef TOWLINE_PLUGIN_H
+#define TOWLINE_PLUGIN_H
+
+#include <stdbool.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <towline/towline.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TL_MAX_ROUTES 32
+#define TL_MAX_ADDRESS 1024
+#define TL_INCARNATION_SIZE 16
+
+/* Scattered memory, consumed from the front as bytes move. No entry is empty. For an
+ * in-memory transport, the entries may go on past `bytes`. */
+typedef struct tl_vector {
+    struct iovec *next;
+    size_t count;
+    size_t bytes;
+    bool bulk; /* part of a large transfer, so better kept out of the caches */
+} tl_vector;
+
+/* The agent's side of things. It outlives every listener and stream. */
+typedef struct tl_site {
+    const uint8_t *incarnation;
+    const char *interfaces; /* the options of these names; "" when unset */
+    const char *advertise;
+    const char *socket_dir;
+    uint16_t tcp_port;
+} tl_site;
+
+typedef struct tl_listener {
+    int sockets[TL_MAX_ROUTES]; /* listening and non-blocking; the core closes them */
+    size_t socket_count;
+    uint8_t address[TL_MAX_ADDRESS]; /* travels in the metadata */
+    size_t address_size;
+    char description[TL_MAX_MESSAGE + 1];
+} tl_listener;
+
+typedef enum tl_distance {
+    TL_SAME_NETWORK, /* this host and this network namespace */
+    TL_SAME_HOST,
+    TL_OTHER_HOST,
+    TL_UNKNOWN_DISTANCE
+} tl_distance;
+
+/* A peer as its metadata describes it. The address is untrusted. */
+typedef struct tl_remote {
+    const uint8_t *incarnation;
+    tl_distance distance;
+    const uint8_t *address;
+    size_t address_size;
+} tl_remote;
+
+typedef struct tl_route {
+    struct sockaddr_storage address;
+    socklen_t address_size;
+    int socket_type;
+} tl_route;
+
+/* A region whose pages lie in a sealed file, so that another process can map them. */
+typedef struct tl_loan {
+    uint64_t id; /* never zero and never reused by its agent */
+    int fd;
+    uint64_t file_offset;
+    uint64_t address;
+    uint64_t size;
+} tl_loan;
+
+typedef struct tl_stream tl_stream;
+
+enum {
+    /* Streams live in memory: small calls cost no system call, arrivals are found by calling
+     * `receive`, and so little is buffered that notifications can share a stream with bulk data. */
+    TL_TRANSPORT_IN_MEMORY = 1
+};
+
+typedef struct tl_transport {
+    size_t size;
+    const char *name;
+    uint32_t flags;
+    uint32_t chunk_bytes;  /* the most payload in one request */
+    uint32_t window_bytes; /* the most unanswered payload on one stream */
+
+    /* Errors: TL_ERR_UNSUPPORTED lets the agent start without a transport nobody asked for. */
+    tl_status (*listen)(const tl_site *site, tl_listener *listener);
+    /* Optional. Removes what `listen` left outside the process. */
+    void (*unlisten)(const tl_site *site);
+    /* Gives 1 to TL_MAX_ROUTES routes, best first, or fails with the reason that there is none. */
+    tl_status (*find_routes)(const tl_site *site, const tl_remote *remote, tl_route *routes,
+                             size_t *count);
+
+    /* The socket stays the core's, and is closed after the stream. */
+    tl_status (*open)(int socket, bool dialled, tl_stream **stream);
+    void (*close)(tl_stream *stream);
+
+    /* One thread at a time makes the next five calls. */
+
+    /* Ends a rest, and passes on the socket's edge-triggered epoll events, if any. */
+    void (*wake)(tl_stream *stream, uint32_t events);
+    /* Consumes what fits, and keeps no pointer to it. A broken stream consumes everything: only
+     * `receive` reports the loss, after the last byte that did arrive. */
+    void (*send)(tl_stream *stream, tl_vector *from);
+    /* Pushes out what `send` has held back. */
+    void (*flush)(tl_stream *stream);
+    /* Fills what has arrived. Errors: TL_ERR_DISCONNECTED, TL_ERR_PROTOCOL. */
+    tl_status (*receive)(tl_stream *stream, tl_vector *into);
+    /* Arranges for an event on the socket when what the caller waits for comes. False if it is
+     * there already. */
+    bool (*rest)(tl_stream *stream, bool for_input, bool for_room);
+
+    /* Optional: the one-copy path. `recall` may run beside `send`, `flush` or `receive`. */
+
+    /* Lets the other end map the region; lending it again is cheap. False if it cannot. */
+    bool (*lend)(tl_stream *stream, const tl_loan *loan);
+    /* When this returns, `is_lent` is false at the other end. Closing recalls everything. */
+    void (*recall)(tl_stream *stream, uint64_t id);
+    /* Translates the lender's range. The pointer lasts until the next `wake`; NULL if the loan is
+     * unknown, which a `wake` with EPOLLIN may mend, or does not cover the range. */
+    const void *(*borrow)(tl_stream *stream, uint64_t id, uint64_t address, uint64_t size);
+    /* Asked after a copy: true means that every byte was read before any recall returned. */
+    bool (*is_lent)(tl_stream *stream, uint64_t id);
+} tl_transport;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

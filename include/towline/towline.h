@@ -1,0 +1,371 @@
+/* Towline moves scattered blocks of memory between processes and hosts.
+ *
+ * A process creates an agent, registers memory, and hands its metadata to a peer. The peer
+ * describes blocks on both sides as layouts, and posts transfers between them. The owner's code
+ * takes no part.
+ *
+ * Every call is thread-safe. A handle stays valid until its own release, whatever happened to its
+ * agent or peer; releasing NULL does nothing. A call that fails has no effect, and leaves a
+ * message for tl_last_error(). Besides the errors listed with it, any call may give
+ * TL_ERR_INVALID, TL_ERR_NO_MEMORY or TL_ERR_SYSTEM, and TL_ERR_CLOSED once the agent is closed
+ * or in a forked child.
+ *
+ * Calls that fill a struct take its size, so that later versions can add fields.
+ */
+#ifndef TOWLINE_TOWLINE_H
+#define TOWLINE_TOWLINE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef TL_API
+#define TL_API __attribute__((visibility("default")))
+#endif
+
+#define TL_VERSION "0.1.0"
+
+#define TL_MAX_NAME 255                 /* bytes in the name of an agent or a region */
+#define TL_MAX_REGIONS (1 << 20)        /* per agent */
+#define TL_MAX_BLOCKS UINT32_MAX        /* per layout */
+#define TL_MAX_NOTIFICATION (4 << 20)   /* bytes */
+#define TL_MAX_MESSAGE 1023             /* bytes in an error message or an explanation */
+#define TL_FOREVER ((int64_t)-1)        /* as a timeout; timeouts are in nanoseconds */
+#define TL_BY_ADDRESS ((tl_region_id)0) /* in place of a region; see tl_layout_create() */
+
+typedef struct tl_agent tl_agent;
+typedef struct tl_peer tl_peer;
+typedef struct tl_layout tl_layout;
+typedef struct tl_transfer tl_transfer;
+typedef struct tl_queue tl_queue;
+
+/* Random, never zero and never reused. Knowing it is part of the permission to use the region. */
+typedef uint64_t tl_region_id;
+
+/* ---- Errors ---- */
+
+typedef enum tl_status {
+    TL_OK = 0,
+    TL_PENDING = 1,               /* not an error: still running, or nothing came in time */
+    TL_ERR_INVALID = -1,          /* a bad argument or option */
+    TL_ERR_NO_MEMORY = -2,        /* an allocation failed */
+    TL_ERR_SYSTEM = -3,           /* a system call failed */
+    TL_ERR_LIMIT = -4,            /* past a stated limit */
+    TL_ERR_UNSUPPORTED = -5,      /* not available on this machine */
+    TL_ERR_NOT_FOUND = -6,        /* no such region, or the peer was removed */
+    TL_ERR_RANGE = -7,            /* outside registered memory, or an index out of range */
+    TL_ERR_DENIED = -8,           /* a wrong token, or a write to read-only memory */
+    TL_ERR_STALE = -9,            /* the region was deregistered, or the peer has restarted */
+    TL_ERR_METADATA = -10,        /* damaged or foreign metadata */
+    TL_ERR_BUSY = -11,            /* the transfer is still running */
+    TL_ERR_UNREACHABLE = -12,     /* no allowed transport reaches the peer */
+    TL_ERR_DISCONNECTED = -13,    /* the link was lost */
+    TL_ERR_STALLED = -14,         /* the peer made no progress for `stall_timeout` */
+    TL_ERR_DEADLINE = -15,        /* the transfer's own deadline passed */
+    TL_ERR_CANCELLED = -16,       /* cancelled by the caller */
+    TL_ERR_OUTCOME_UNKNOWN = -17, /* the data landed; the notification came once or not at all */
+    TL_ERR_PROTOCOL = -18,        /* the peer broke the protocol */
+    TL_ERR_CLOSED = -19           /* the agent is closed, or belongs to the parent process */
+} tl_status;
+
+/* The version of the library that is loaded. */
+TL_API const char *tl_version(void);
+
+/* A short fixed name, such as "stale". */
+TL_API const char *tl_status_name(tl_status status);
+
+/* Why this thread's last call failed. Valid until the thread's next call into the library. */
+TL_API const char *tl_last_error(void);
+
+/* ---- Agents ---- */
+
+/* An option that is left out takes its value from TOWLINE_<NAME>. See docs/configuration.md. */
+typedef struct tl_option {
+    const char *name;
+    const char *value;
+} tl_option;
+
+typedef struct tl_agent_info {
+    uint64_t regions;
+    uint64_t peers;
+    uint64_t live_transfers;
+    uint64_t notifications_waiting;     /* received and not yet taken */
+    uint64_t notifications_dropped;     /* past the backlog, before the first one was asked for */
+    uint64_t notifications_unconfirmed; /* sent without a handle, and the link was lost first */
+    const char *copy_kernel;            /* "avx512", "avx2", "neon" or "portable" */
+} tl_agent_info;
+
+typedef struct tl_transport_info {
+    const char *name;
+    int listening;
+    char detail[TL_MAX_MESSAGE + 1]; /* where it listens, or why it does not */
+} tl_transport_info;
+
+/* Starts listening, and starts one thread. Errors: TL_ERR_UNSUPPORTED. */
+TL_API tl_status tl_agent_create(const char *name, const tl_option *options, size_t option_count,
+                                 tl_agent **agent);
+
+/* Gives unconfirmed notifications up to a second, fails live transfers and deregisters all
+ * memory. Closing again does nothing. */
+TL_API void tl_agent_close(tl_agent *agent);
+
+/* Closes the agent and gives up the handle. */
+TL_API void tl_agent_release(tl_agent *agent);
+
+/* The agent as the owner of its own memory. The handle is borrowed from the agent. */
+TL_API tl_peer *tl_agent_self(tl_agent *agent);
+
+TL_API tl_status tl_agent_describe(tl_agent *agent, tl_agent_info *info, size_t info_size);
+
+/* Describes the transports of this build, from index 0. Errors: TL_ERR_NOT_FOUND past the last. */
+TL_API tl_status tl_agent_transport(tl_agent *agent, size_t index, tl_transport_info *info,
+                                    size_t info_size);
+
+/* ---- Memory ---- */
+
+enum {
+    TL_REGION_READ_ONLY = 1, /* no transfer may write it */
+    TL_REGION_SHAREABLE = 2  /* reported, never given: it lies in tl_memory_alloc() memory */
+};
+
+typedef struct tl_region_info {
+    tl_region_id id;
+    uint64_t address;
+    uint64_t size;
+    uint32_t flags;
+    char name[TL_MAX_NAME + 1];
+} tl_region_info;
+
+/* Zeroed memory that a peer on this host can map, so that transfers from it take one copy. A peer
+ * that receives any of it can read all of it. Errors: TL_ERR_UNSUPPORTED. */
+TL_API tl_status tl_memory_alloc(size_t size, void **address);
+
+/* The memory goes when its last region has been deregistered too. Errors: TL_ERR_NOT_FOUND. */
+TL_API tl_status tl_memory_free(void *address);
+
+/* Regions may be unaligned, empty, overlapping or equal. The memory must stay mapped until it is
+ * deregistered. `name` may be NULL, and is unique among the agent's regions.
+ * Errors: TL_ERR_RANGE if the memory is not mapped, TL_ERR_LIMIT. */
+TL_API tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags,
+                             const char *name, tl_region_id *region);
+
+/* When this returns, nothing changes the memory through this region, and no transfer succeeds with
+ * bytes read from it later. It does not wait for any peer. Errors: TL_ERR_NOT_FOUND. */
+TL_API tl_status tl_deregister(tl_agent *agent, tl_region_id region);
+
+/* Errors: TL_ERR_NOT_FOUND, TL_ERR_STALE. */
+TL_API tl_status tl_region_find(tl_peer *owner, const char *name, tl_region_info *info,
+                                size_t info_size);
+
+/* Fills up to `capacity` entries, and sets `count` to the number of regions there are.
+ * Errors: TL_ERR_NOT_FOUND, TL_ERR_STALE. */
+TL_API tl_status tl_region_list(tl_peer *owner, tl_region_info *infos, size_t info_size,
+                                size_t capacity, size_t *count);
+
+/* ---- Metadata and peers ---- */
+
+typedef enum tl_peer_state {
+    TL_PEER_IDLE,       /* nothing has been posted yet */
+    TL_PEER_CONNECTING, /* dialling, or waiting for the answer */
+    TL_PEER_CONNECTED,  /* the link is up */
+    TL_PEER_LOST,       /* the last link or attempt failed; the next post dials again */
+    TL_PEER_REMOVED     /* removed, or replaced by a new incarnation */
+} tl_peer_state;
+
+typedef struct tl_peer_info {
+    tl_peer_state state;
+    const char *transport;                /* NULL unless connected */
+    char explanation[TL_MAX_MESSAGE + 1]; /* why faster transports were not used, or the failure */
+} tl_peer_info;
+
+/* Metadata is a secret: whoever holds it may use the regions in it. Free it with free(). */
+TL_API tl_status tl_metadata_export(tl_agent *agent, void **metadata, size_t *size);
+
+/* Metadata for the given regions alone. Errors: TL_ERR_NOT_FOUND. */
+TL_API tl_status tl_metadata_export_partial(tl_agent *agent, const tl_region_id *regions,
+                                            size_t count, void **metadata, size_t *size);
+
+/* Loads metadata, without dialling, and gives a handle to release. For a known peer, full metadata
+ * replaces its regions and partial metadata adds to them, in place. A new incarnation of a known
+ * name replaces the old one, whose handles become stale.
+ * Errors: TL_ERR_METADATA, TL_ERR_DENIED. */
+TL_API tl_status tl_peer_add(tl_agent *agent, const void *metadata, size_t size, tl_peer **peer);
+
+/* Forgets the peer and its regions. Live transfers run to their end; later posts are refused. The
+ * link is kept for ten seconds, in case the peer is added again. Removing twice does nothing. */
+TL_API tl_status tl_peer_remove(tl_peer *peer);
+
+TL_API void tl_peer_release(tl_peer *peer);
+
+TL_API const char *tl_peer_name(const tl_peer *peer);
+
+TL_API tl_status tl_peer_describe(tl_peer *peer, tl_peer_info *info, size_t info_size);
+
+/* ---- Layouts: immutable, numbered lists of blocks that have one owner ---- */
+
+/* `count` blocks of `size` bytes, each `stride` bytes after the one before. */
+typedef struct tl_run {
+    uint64_t start;
+    uint64_t size;
+    uint64_t stride;
+    uint64_t count;
+} tl_run;
+
+/* uint64_t values that lie `step` bytes apart; a step of 0 repeats the first. */
+typedef struct tl_column {
+    const void *first;
+    ptrdiff_t step;
+} tl_column;
+
+typedef struct tl_run_columns {
+    tl_column start, size, stride, count;
+} tl_run_columns;
+
+/* The width in bytes, negated for signed integers. */
+typedef enum tl_index_type {
+    TL_INT8 = -1,
+    TL_INT16 = -2,
+    TL_INT32 = -4,
+    TL_INT64 = -8,
+    TL_UINT8 = 1,
+    TL_UINT16 = 2,
+    TL_UINT32 = 4,
+    TL_UINT64 = 8
+} tl_index_type;
+
+/* Blocks are numbered through the runs in order. A run's start is an offset in `region`; with
+ * TL_BY_ADDRESS it is an address of the owner's, and each block must lie within some one region.
+ * Time and memory follow the number of runs, not of blocks.
+ * Errors: TL_ERR_RANGE, TL_ERR_NOT_FOUND, TL_ERR_STALE, TL_ERR_LIMIT. */
+TL_API tl_status tl_layout_create(tl_peer *owner, tl_region_id region, const tl_run *runs,
+                                  size_t count, tl_layout **layout);
+
+/* The same, for runs that the caller already holds in some other table. */
+TL_API tl_status tl_layout_from_columns(tl_peer *owner, tl_region_id region,
+                                        const tl_run_columns *columns, size_t count,
+                                        tl_layout **layout);
+
+/* The blocks with the given numbers, in that order. Errors: TL_ERR_RANGE, TL_ERR_LIMIT. */
+TL_API tl_status tl_layout_select(tl_layout *layout, const void *indices, size_t count,
+                                  tl_index_type type, tl_layout **selection);
+
+/* `count` blocks, from `first` in steps of `step`. Errors: TL_ERR_RANGE. */
+TL_API tl_status tl_layout_slice(tl_layout *layout, uint64_t first, uint64_t count, int64_t step,
+                                 tl_layout **slice);
+
+/* One or more layouts of one owner, end to end. Errors: TL_ERR_LIMIT. */
+TL_API tl_status tl_layout_join(tl_layout *const *layouts, size_t count, tl_layout **joined);
+
+TL_API uint64_t tl_layout_blocks(const tl_layout *layout);
+TL_API uint64_t tl_layout_bytes(const tl_layout *layout);
+
+/* The handle is borrowed from the layout. */
+TL_API tl_peer *tl_layout_owner(const tl_layout *layout);
+
+TL_API void tl_layout_release(tl_layout *layout);
+
+/* ---- Transfers ---- */
+
+/* Times are nanoseconds on CLOCK_MONOTONIC, and describe the latest post. */
+typedef struct tl_transfer_info {
+    tl_status status;      /* TL_ERR_INVALID before the first post */
+    const char *transport; /* "shm", "tcp" or "self"; NULL until one has carried something */
+    uint64_t bytes;
+    uint64_t bytes_done;
+    uint64_t bytes_mapped; /* of those done, how many took the one-copy path */
+    int64_t posted_at;
+    int64_t post_duration;
+    int64_t duration; /* from posting to the end; 0 while it runs */
+} tl_transfer_info;
+
+/* A READ if the source is a peer's, a WRITE if the destination is, and a copy if both are the
+ * agent's own. The two must have equal blocks, pair by pair, unless one is a single block as large
+ * as the other's total. The transfer keeps the layouts alive. Nothing moves until it is posted.
+ * Errors: TL_ERR_DENIED if the destination is read-only. */
+TL_API tl_status tl_transfer_create(tl_layout *source, tl_layout *destination,
+                                    tl_transfer **transfer);
+
+/* The peer gets these bytes once all the data has landed, and the transfer succeeds once the peer
+ * has queued them. NULL means no notification. Errors: TL_ERR_BUSY, TL_ERR_LIMIT. */
+TL_API tl_status tl_transfer_set_notification(tl_transfer *transfer, const void *message,
+                                              size_t size);
+
+/* Each post fails with TL_ERR_DEADLINE after this long. Errors: TL_ERR_BUSY. */
+TL_API tl_status tl_transfer_set_deadline(tl_transfer *transfer, int64_t timeout);
+
+/* Starts the transfer, or starts it again after it has ended. Never waits for the peer.
+ * Errors: TL_ERR_BUSY, TL_ERR_NOT_FOUND, TL_ERR_STALE, TL_ERR_LIMIT. */
+TL_API tl_status tl_transfer_post(tl_transfer *transfer);
+
+/* The outcome, or TL_PENDING when the timeout passes first; a timeout of 0 polls. The outcome stays
+ * the same until the next post. Waiting lends the calling thread to the agent's work. */
+TL_API tl_status tl_transfer_wait(tl_transfer *transfer, int64_t timeout);
+
+/* TL_OK with the index of a transfer that has ended, well or badly, or TL_PENDING. All must be
+ * posted, and belong to one agent. */
+TL_API tl_status tl_transfer_wait_any(tl_transfer *const *transfers, size_t count, int64_t timeout,
+                                      size_t *index);
+
+/* When this returns the transfer has ended, and nothing touches its local memory. A cancelled WRITE
+ * may go on landing, and a notification that was already sent may still arrive. */
+TL_API void tl_transfer_cancel(tl_transfer *transfer);
+
+/* Cancels the transfer if it is live, and gives up the handle. */
+TL_API void tl_transfer_release(tl_transfer *transfer);
+
+/* Gives up the handle and lets the transfer run on. A failure is then only logged. */
+TL_API void tl_transfer_detach(tl_transfer *transfer);
+
+TL_API tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *info,
+                                      size_t info_size);
+
+/* The number of pieces left after merging blocks that are neighbours on both sides. Linear time. */
+TL_API uint64_t tl_transfer_segments(const tl_transfer *transfer);
+
+/* ---- Completion queues, for event loops ---- */
+
+TL_API tl_status tl_queue_create(tl_agent *agent, tl_queue **queue);
+
+/* Readable while the queue holds a tag. Poll it; never read or close it. */
+TL_API int tl_queue_fd(const tl_queue *queue);
+
+/* Puts `tag` in the queue, once, when the posted transfer ends; at once if it already has. */
+TL_API tl_status tl_queue_watch(tl_queue *queue, tl_transfer *transfer, uint64_t tag);
+
+/* Takes the oldest tag, or gives TL_PENDING. Never waits. */
+TL_API tl_status tl_queue_take(tl_queue *queue, uint64_t *tag);
+
+TL_API void tl_queue_release(tl_queue *queue);
+
+/* ---- Notifications ---- */
+
+typedef struct tl_notification {
+    const char *sender;
+    const void *message;
+    size_t size;
+} tl_notification;
+
+/* Sends a notification on its own. If `transfer` is not NULL, it gets a posted handle that ends
+ * when the peer has queued the message; otherwise a loss is logged and counted.
+ * Errors: TL_ERR_NOT_FOUND, TL_ERR_STALE, TL_ERR_LIMIT. */
+TL_API tl_status tl_notify(tl_peer *peer, const void *message, size_t size, tl_transfer **transfer);
+
+/* Takes up to `capacity` notifications, oldest first, or gives TL_PENDING when the timeout passes
+ * with none. From the first call on, a full backlog holds senders back instead of dropping. */
+TL_API tl_status tl_notification_take(tl_agent *agent, int64_t timeout, tl_notification **taken,
+                                      size_t capacity, size_t *count);
+
+/* A descriptor that is readable while notifications wait, and once the agent is closed. Poll it;
+ * never read or close it. It lasts as long as the agent's handle. */
+TL_API tl_status tl_notification_fd(tl_agent *agent, int *fd);
+
+TL_API void tl_notification_release(tl_notification *notification);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

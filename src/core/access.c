@@ -1,0 +1,139 @@
+#include "core/access.h"
+
+#include "core/transfer.h"
+#include "platform/vector.h"
+
+#include <inttypes.h>
+
+static enum refusal resolve(const tl_agent *agent, struct access *access, bool for_writing)
+{
+    const struct region *region = NULL;
+    for (size_t i = 0; i < access->pieces.count; i++) {
+        const struct piece *piece = &access->pieces.at[i];
+        if (!region || region->key != piece->key) {
+            access->refused = *piece;
+            region = region_by_key(&agent->regions, piece->key);
+            if (!region)
+                return REFUSAL_GONE;
+            if (for_writing && (region->flags & TL_REGION_READ_ONLY))
+                return REFUSAL_READ_ONLY;
+        }
+        if (!region_covers(region, piece->address, piece->size))
+            return REFUSAL_BOUNDS;
+        access->parts[i] = (struct iovec){(void *)(uintptr_t)piece->address, piece->size};
+    }
+    return REFUSAL_NONE;
+}
+
+bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer)
+{
+    access->vector = (tl_vector){.next = access->parts,
+                                 .count = access->pieces.count,
+                                 .bytes = access->pieces.bytes,
+                                 .bulk = mode & ACCESS_BULK};
+    access->refusal = resolve(agent, access, mode & ACCESS_WRITE);
+    if (access->refusal) {
+        if (transfer)
+            transfer_fail(transfer, TL_ERR_STALE, "its own memory at %#" PRIx64 " was deregistered",
+                          access->refused.address);
+        return false;
+    }
+    access->transfer = transfer;
+    access->is_open = true;
+    DL_APPEND(agent->accesses, access);
+    return true;
+}
+
+void access_private(struct access *access, void *bytes, size_t size)
+{
+    access->vector = vector_of(access->parts, bytes, size);
+    access->refusal = REFUSAL_NONE;
+}
+
+void access_nothing(struct access *access, size_t size)
+{
+    access->vector = (tl_vector){.bytes = size};
+    access->refusal = REFUSAL_ABANDONED;
+}
+
+void access_close(tl_agent *agent, struct access *access)
+{
+    if (access->is_open)
+        DL_DELETE(agent->accesses, access);
+    access->is_open = false;
+    access->transfer = NULL;
+}
+
+void access_enter(struct access *access)
+{
+    access->in_use = true;
+    if (access->transfer)
+        access->transfer->accesses_in_use++;
+}
+
+void access_leave(tl_agent *agent, struct access *access)
+{
+    tl_transfer *transfer = access->transfer;
+    access->in_use = false;
+    if (transfer)
+        transfer->accesses_in_use--;
+    if (!access->refusal)
+        return;
+    access->transfer = NULL;
+    if (transfer)
+        transfer_settle(transfer);
+    progress_announce(&agent->progress);
+}
+
+static bool touches(const struct access *access, uint64_t key)
+{
+    for (size_t i = 0; i < access->pieces.count; i++) {
+        if (access->pieces.at[i].key == key)
+            return true;
+    }
+    return false;
+}
+
+struct revocation {
+    const tl_agent *agent;
+    uint64_t key;
+};
+
+static bool is_unused(void *argument)
+{
+    const struct revocation *revocation = argument;
+    const struct access *access;
+    DL_FOREACH (revocation->agent->accesses, access) {
+        if (access->in_use && touches(access, revocation->key))
+            return false;
+    }
+    return true;
+}
+
+void access_revoke_region(tl_agent *agent, const struct region *region)
+{
+    struct access *access;
+    DL_FOREACH (agent->accesses, access) {
+        if (access->refusal || !touches(access, region->key))
+            continue;
+        access->refusal = REFUSAL_GONE;
+        access->refused.key = region->key;
+        char text[REGION_TEXT_SIZE];
+        if (access->transfer)
+            transfer_fail(access->transfer, TL_ERR_STALE, "its own memory, %s, was deregistered",
+                          region_format(region, text));
+    }
+    progress_sleep(&agent->progress, is_unused, &(struct revocation){agent, region->key}, NEVER);
+}
+
+void access_revoke_transfer(tl_agent *agent, const tl_transfer *transfer)
+{
+    struct access *access;
+    DL_FOREACH (agent->accesses, access) {
+        if (access->transfer != transfer)
+            continue;
+        access->refusal = REFUSAL_ABANDONED;
+        if (!access->in_use)
+            access->transfer = NULL;
+    }
+}

@@ -1,0 +1,45 @@
+/* The one way to a pointer into registered memory, for a peer's requests and the agent's own.
+ *
+ * Opening an access checks each piece's key, bounds and rights. An open access can be revoked at
+ * any time; its pointers are used only between access_enter() and access_leave(), around a copy or
+ * a non-blocking system call. So deregistering and cancelling wait for one such call at most, and
+ * never for a peer.
+ */
+#pragma once
+
+#include "core/agent.h"
+#include "core/wire.h"
+
+struct access {
+    struct access *prev, *next;
+    bool is_open, in_use;
+    tl_transfer *transfer; /* whose local memory it is; NULL for a peer's request */
+    enum refusal refusal;  /* once set, only `vector.bytes` may be used */
+    struct piece refused;  /* a piece of the region that was refused */
+    tl_vector vector;
+    struct pieces pieces;
+    struct iovec parts[MAX_PIECES];
+};
+
+enum access_mode { ACCESS_WRITE = 1, ACCESS_BULK = 2 };
+
+/* Resolves `access->pieces`. A refusal fails the transfer, if there is one, and gives false. */
+bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer);
+
+/* Memory of the library's own, which cannot be revoked and needs no closing. */
+void access_private(struct access *access, void *bytes, size_t size);
+
+/* Stands for `size` bytes that have nowhere to go. */
+void access_nothing(struct access *access, size_t size);
+
+void access_close(tl_agent *agent, struct access *access);
+
+/* The access must not be refused. The caller drops the lock in between. */
+void access_enter(struct access *access);
+void access_leave(tl_agent *agent, struct access *access);
+
+/* The region has left the table. Returns once no thread is using it; drops the lock meanwhile. */
+void access_revoke_region(tl_agent *agent, const struct region *region);
+
+/* Does not wait: an access in use calls transfer_settle() when it is left. */
+void access_revoke_transfer(tl_agent *agent, const tl_transfer *transfer);

@@ -1,0 +1,196 @@
+#include "core/agent.h"
+
+#include "core/acceptor.h"
+#include "core/copier.h"
+#include "core/inlet.h"
+#include "core/peer.h"
+#include "core/session.h"
+#include "platform/copy.h"
+#include "platform/fd.h"
+#include "platform/text.h"
+#include "platform/util.h"
+
+#define LINGER_TIME SECOND
+
+const char *tl_version(void)
+{
+    return TL_VERSION;
+}
+
+void copy_out(void *theirs, size_t their_size, const void *ours, size_t our_size)
+{
+    memset(theirs, 0, their_size);
+    memcpy(theirs, ours, MIN(their_size, our_size));
+}
+
+bool agent_is_ours(const tl_agent *agent)
+{
+    return agent->fork_generation == fd_fork_generation();
+}
+
+tl_status agent_closed_error(const tl_agent *agent)
+{
+    if (agent_is_ours(agent))
+        return FAIL(TL_ERR_CLOSED, "agent '%s' is closed", agent->contact.name);
+    return FAIL(TL_ERR_CLOSED,
+                "agent '%s' belongs to the parent process; create one after the fork",
+                agent->contact.name);
+}
+
+tl_status agent_enter(tl_agent *agent)
+{
+    if (agent_is_ours(agent)) {
+        agent_lock(agent);
+        if (agent->state == AGENT_OPEN)
+            return TL_OK;
+        agent_unlock(agent);
+    }
+    return agent_closed_error(agent);
+}
+
+void agent_hold(tl_agent *agent)
+{
+    atomic_fetch_add_explicit(&agent->references, 1, memory_order_relaxed);
+}
+
+void agent_drop(tl_agent *agent)
+{
+    if (atomic_fetch_sub_explicit(&agent->references, 1, memory_order_acq_rel) > 1)
+        return;
+    inbox_destroy(&agent->inbox);
+    progress_destroy(&agent->progress);
+    options_free(&agent->options);
+    free(agent);
+}
+
+static tl_status start(tl_agent *agent, const tl_option *options, size_t option_count)
+{
+    tl_status status = progress_start(&agent->progress);
+    if (!status)
+        status = options_load(&agent->options, options, option_count);
+    if (!status)
+        status = system_random(&agent->contact.identity, sizeof agent->contact.identity);
+    if (!status)
+        status = system_random(&agent->regions.seed, sizeof agent->regions.seed);
+    if (status)
+        return status;
+    const struct options *loaded = &agent->options;
+    agent->log = (struct log){loaded->log_level, agent->contact.name};
+    agent->site = (tl_site){.incarnation = agent->contact.identity.incarnation,
+                            .interfaces = loaded->interfaces ? loaded->interfaces : "",
+                            .advertise = loaded->advertise ? loaded->advertise : "",
+                            .socket_dir = loaded->socket_dir ? loaded->socket_dir : "",
+                            .tcp_port = loaded->tcp_port};
+    agent->contact.place = system_place();
+    agent_lock(agent);
+    status = acceptor_start(agent);
+    if (!status)
+        status = peer_create_self(agent);
+    agent_unlock(agent);
+    return status;
+}
+
+tl_status tl_agent_create(const char *name, const tl_option *options, size_t option_count,
+                          tl_agent **result)
+{
+    REQUIRE(name && result);
+    REQUIRE(options || !option_count);
+    if (!text_is_name(name, strlen(name)))
+        return FAIL(TL_ERR_INVALID, "an agent's name is 1 to %d bytes, with no control characters",
+                    TL_MAX_NAME);
+    tl_agent *agent = calloc(1, sizeof *agent);
+    if (!agent)
+        return FAIL_NO_MEMORY("an agent");
+    agent->references = 1;
+    agent->fork_generation = fd_fork_generation();
+    agent->inbox.fd = -1;
+    memcpy(agent->contact.name, name, strlen(name) + 1);
+    tl_status status = start(agent, options, option_count);
+    if (status)
+        tl_agent_release(agent);
+    else
+        *result = agent;
+    return status;
+}
+
+static bool nothing_is_unattended(void *agent)
+{
+    return !((tl_agent *)agent)->unattended;
+}
+
+static bool has_no_lanes(void *agent)
+{
+    return !((tl_agent *)agent)->lanes;
+}
+
+static bool is_closed(void *agent)
+{
+    return ((tl_agent *)agent)->state == AGENT_CLOSED;
+}
+
+static void shut_down(tl_agent *agent)
+{
+    agent->state = AGENT_LINGERING;
+    sessions_hurry(agent);
+    progress_wait(&agent->progress, nothing_is_unattended, agent, LINGER_TIME);
+
+    agent->state = AGENT_STOPPING;
+    acceptor_stop(agent);
+    peers_remove_all(agent);
+    sessions_close_all(agent);
+    copier_close(agent);
+    inlets_close_all(agent);
+    inbox_close(agent);
+    progress_sleep(&agent->progress, has_no_lanes, agent, NEVER);
+
+    agent_unlock(agent);
+    progress_stop(&agent->progress);
+    agent_lock(agent);
+    agent_deregister_all(agent);
+    agent->state = AGENT_CLOSED;
+    progress_announce(&agent->progress);
+}
+
+void tl_agent_close(tl_agent *agent)
+{
+    if (!agent || !agent_is_ours(agent))
+        return;
+    agent_lock(agent);
+    if (agent->state == AGENT_OPEN)
+        shut_down(agent);
+    else
+        progress_sleep(&agent->progress, is_closed, agent, NEVER);
+    agent_unlock(agent);
+}
+
+void tl_agent_release(tl_agent *agent)
+{
+    if (!agent || !agent_is_ours(agent))
+        return;
+    tl_agent_close(agent);
+    tl_peer_release(agent->self);
+    agent_drop(agent);
+}
+
+tl_peer *tl_agent_self(tl_agent *agent)
+{
+    return agent ? agent->self : NULL;
+}
+
+tl_status tl_agent_describe(tl_agent *agent, tl_agent_info *result, size_t result_size)
+{
+    REQUIRE(agent && result);
+    tl_status status = agent_enter(agent);
+    if (status)
+        return status;
+    tl_agent_info info = {.regions = region_table_count(&agent->regions),
+                          .peers = HASH_COUNT(agent->peers),
+                          .live_transfers = agent->live_transfers,
+                          .notifications_waiting = agent->inbox.count,
+                          .notifications_dropped = agent->inbox.dropped,
+                          .notifications_unconfirmed = agent->unconfirmed,
+                          .copy_kernel = copy_kernel_in_use()->name};
+    agent_unlock(agent);
+    copy_out(result, result_size, &info, sizeof info);
+    return TL_OK;
+}

@@ -1,0 +1,77 @@
+/* An agent's state. All of it is guarded by the progress lock, except what never changes.
+ *
+ * Closing stops everything, and freeing comes later: each peer and queue holds a reference, so a
+ * handle can always reach the lock and learn that the agent is closed.
+ */
+#pragma once
+
+#include "core/contact.h"
+#include "core/inbox.h"
+#include "core/progress.h"
+#include "core/region_table.h"
+#include "platform/util.h"
+
+struct tl_agent {
+    atomic_uint references;
+    unsigned fork_generation;
+    enum { AGENT_OPEN, AGENT_LINGERING, AGENT_STOPPING, AGENT_CLOSED } state;
+    struct options options;
+    struct log log;
+    tl_site site;
+    struct contact contact;
+    struct progress progress;
+
+    struct region_table regions;
+    uint64_t snapshot;       /* counts changes to `regions` */
+    uint64_t last_loan;      /* the id of the latest shareable region */
+    struct access *accesses; /* the open ones */
+
+    tl_peer *self;
+    tl_peer *peers;           /* by name */
+    struct session *sessions; /* by identity */
+    uint64_t last_attempt;    /* numbers the dials, so that a target knows which is newer */
+    struct copier *copier;    /* made on first use */
+
+    struct acceptor *acceptor;
+    struct lane *lanes;
+    struct inbox inbox;
+
+    uint64_t live_transfers;
+    uint64_t unattended; /* detached transfers, and notifications sent without a handle */
+    uint64_t unconfirmed;
+};
+
+/* False in a forked child, where the agent's lock and threads are not to be touched. */
+bool agent_is_ours(const tl_agent *agent);
+
+/* Takes the lock if the agent is open. */
+tl_status agent_enter(tl_agent *agent);
+
+/* The error for a call that agent_enter() would refuse. */
+tl_status agent_closed_error(const tl_agent *agent);
+
+static inline void agent_lock(tl_agent *agent)
+{
+    progress_lock(&agent->progress);
+}
+
+static inline void agent_unlock(tl_agent *agent)
+{
+    progress_unlock(&agent->progress);
+}
+
+void agent_hold(tl_agent *agent);
+void agent_drop(tl_agent *agent);
+
+/* Refuses a NULL argument of a public call. */
+#define REQUIRE(argument)                                                     \
+    do {                                                                      \
+        if (!(argument))                                                      \
+            return FAIL(TL_ERR_INVALID, "%s: needs %s", __func__, #argument); \
+    } while (0)
+
+/* Fills a caller's struct, which may be older and shorter than ours, or newer and longer. */
+void copy_out(void *theirs, size_t their_size, const void *ours, size_t our_size);
+
+/* memory.c */
+void agent_deregister_all(tl_agent *agent);

@@ -1,0 +1,25 @@
+/* What it takes to reach an agent and be let in. It never changes while the agent lives. */
+#pragma once
+
+#include "core/options.h"
+#include "platform/system.h"
+
+#define TOKEN_HALF 16
+
+/* The dialler shows one half of the token and the listener answers with the other, so a stranger
+ * who has taken over an address cannot pose as the agent. */
+struct identity {
+    uint8_t incarnation[TL_INCARNATION_SIZE];
+    uint8_t password[TOKEN_HALF];
+    uint8_t countersign[TOKEN_HALF];
+};
+
+struct contact {
+    char name[TL_MAX_NAME + 1];
+    struct identity identity;
+    struct place place;
+    struct {
+        size_t size; /* 0 if the agent does not offer this transport */
+        uint8_t bytes[TL_MAX_ADDRESS];
+    } addresses[MAX_TRANSPORTS];
+};

@@ -1,0 +1,236 @@
+#include "core/inlet.h"
+
+#include "core/lane.h"
+
+struct inlet {
+    struct lane lane;
+    struct hello hello;
+
+    enum { OWES_NOTHING, OWES_DATA, OWES_DONE_FOR_READ, OWES_DONE_FOR_WRITE } owes;
+    bool may_lend;
+
+    struct letter *arriving;
+    struct inbox_source source;
+    uint64_t notes_confirmed;
+    size_t unconfirmed_bytes;
+    bool owes_confirmation;
+};
+
+static const struct lane_role role;
+
+static struct inlet *inlet_of(const struct lane *lane)
+{
+    return CONTAINER_OF(lane, struct inlet, lane);
+}
+
+/* ---- Answers ---- */
+
+static bool send_confirmation(struct lane *lane)
+{
+    struct inlet *inlet = inlet_of(lane);
+    if (!inlet->owes_confirmation && inlet->notes_confirmed == inlet->source.queued)
+        return false;
+    inlet->owes_confirmation = false;
+    inlet->notes_confirmed = inlet->source.queued;
+    inlet->unconfirmed_bytes = 0;
+    lane_send(lane, (struct frame){FRAME_NOTED, .value = inlet->source.queued}, NULL);
+    return true;
+}
+
+static void send_data(struct inlet *inlet)
+{
+    struct lane *lane = &inlet->lane;
+    struct frame frame = {FRAME_DATA, .value = lane->out.access.vector.bytes};
+    uint8_t *body = lane_body(lane);
+    if (inlet->may_lend && lane_lend_payload(lane, &body))
+        frame.flags = FRAME_LENT;
+    lane_send(lane, frame, body);
+    inlet->owes = OWES_DONE_FOR_READ;
+}
+
+/* The access is closed by now, and says whether it was revoked while its data moved. */
+static void send_done(struct inlet *inlet)
+{
+    struct lane *lane = &inlet->lane;
+    const struct access *access =
+        inlet->owes == OWES_DONE_FOR_READ ? &lane->out.access : &lane->in.access;
+    struct frame frame = {FRAME_DONE, .refusal = (uint8_t)access->refusal,
+                          .value = access->refusal ? access->refused.key : 0};
+    access_private(&lane->out.access, NULL, 0);
+    lane_send(lane, frame, NULL);
+    inlet->owes = OWES_NOTHING;
+}
+
+static bool has_frame(const struct lane *lane)
+{
+    return inlet_of(lane)->owes || inlet_of(lane)->owes_confirmation;
+}
+
+static bool next_frame(struct lane *lane)
+{
+    struct inlet *inlet = inlet_of(lane);
+    if (inlet->owes == OWES_DATA)
+        send_data(inlet);
+    else if (inlet->owes)
+        send_done(inlet);
+    else
+        return inlet->owes_confirmation && send_confirmation(lane);
+    return true;
+}
+
+static bool last_frame(struct lane *lane)
+{
+    access_private(&lane->out.access, NULL, 0);
+    return send_confirmation(lane);
+}
+
+/* ---- Requests ---- */
+
+static bool may_receive(const struct lane *lane)
+{
+    return !lane->out.busy && !inlet_of(lane)->owes;
+}
+
+static const char *request_arrived(struct inlet *inlet, const struct frame *frame,
+                                   struct reader *body)
+{
+    static const char malformed[] = "it sent a malformed list of blocks";
+    struct lane *lane = &inlet->lane;
+    bool is_write = frame->type == FRAME_WRITE;
+    struct access *access = is_write ? &lane->in.access : &lane->out.access;
+    if (!pieces_decode(body, frame->value, &access->pieces))
+        return malformed;
+    unsigned mode = (is_write ? ACCESS_WRITE : 0) | (frame->flags & FRAME_BULK ? ACCESS_BULK : 0);
+    bool granted = access_open(lane->agent, access, mode, NULL);
+    if (is_write)
+        return frame->flags & FRAME_LENT && !lane_copy_lent(lane, body) ? malformed : NULL;
+    inlet->may_lend = frame->flags & FRAME_LENT;
+    inlet->owes = granted ? OWES_DATA : OWES_DONE_FOR_READ;
+    return NULL;
+}
+
+static const char *note_arrived(struct inlet *inlet, uint64_t size)
+{
+    if (size > TL_MAX_NOTIFICATION || inlet->source.held_count >= NOTE_WINDOW ||
+        inlet->source.held_bytes >= NOTE_WINDOW_BYTES || inlet->hello.lane)
+        return "it sent a notification past the limits";
+    void *message;
+    inlet->arriving = letter_new(inlet->hello.name, size, &message);
+    if (!inlet->arriving)
+        return "there is no memory for its notification";
+    access_private(&inlet->lane.in.access, message, size);
+    return NULL;
+}
+
+static const char *frame_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
+{
+    struct inlet *inlet = inlet_of(lane);
+    switch (frame->type) {
+    case FRAME_READ:
+    case FRAME_WRITE:
+        return request_arrived(inlet, frame, body);
+    case FRAME_NOTE:
+        return note_arrived(inlet, frame->value);
+    case FRAME_PING:
+        inlet->owes_confirmation = true;
+        return NULL;
+    default:
+        return "it sent an unknown frame";
+    }
+}
+
+static void frame_received(struct lane *lane, const struct frame *frame)
+{
+    struct inlet *inlet = inlet_of(lane);
+    if (frame->type == FRAME_WRITE)
+        inlet->owes = OWES_DONE_FOR_WRITE;
+    if (frame->type != FRAME_NOTE)
+        return;
+    inbox_offer(lane->agent, &inlet->source, inlet->arriving);
+    inlet->arriving = NULL;
+    /* Unless someone waits, confirmations are batched: each costs the sender a wake-up. */
+    inlet->unconfirmed_bytes += frame->value;
+    inlet->owes_confirmation |= frame->flags & FRAME_URGENT ||
+                                inlet->source.queued - inlet->notes_confirmed >= NOTE_WINDOW / 4 ||
+                                inlet->unconfirmed_bytes >= NOTE_WINDOW_BYTES / 4;
+}
+
+static void held_note_queued(struct inbox_source *source)
+{
+    struct inlet *inlet = CONTAINER_OF(source, struct inlet, source);
+    inlet->owes_confirmation = true;
+    task_wake(&inlet->lane.task);
+}
+
+/* ---- Life ---- */
+
+static void close_inlet(struct lane *lane)
+{
+    inbox_withdraw(&lane->agent->inbox, &inlet_of(lane)->source);
+    lane_close(lane);
+}
+
+static void lost(struct lane *lane, tl_status status, const char *reason)
+{
+    log_write(&lane->agent->log, status == TL_ERR_PROTOCOL ? LOG_WARN : LOG_DEBUG,
+              "closed a %s link from '%s': %s", lane->transport->name, inlet_of(lane)->hello.name,
+              reason);
+    close_inlet(lane);
+}
+
+static void destroy(struct lane *lane)
+{
+    letter_free(inlet_of(lane)->arriving);
+    free(inlet_of(lane));
+}
+
+static const struct lane_role role = {.next_frame = next_frame,
+                                      .has_frame = has_frame,
+                                      .last_frame = last_frame,
+                                      .may_receive = may_receive,
+                                      .frame_arrived = frame_arrived,
+                                      .frame_received = frame_received,
+                                      .lost = lost,
+                                      .destroy = destroy};
+
+tl_status inlet_open(tl_agent *agent, const tl_transport *transport, int socket,
+                     const struct hello *hello)
+{
+    struct inlet *inlet = calloc(1, sizeof *inlet);
+    if (!inlet)
+        return FAIL_NO_MEMORY("a connection");
+    inlet->hello = *hello;
+    inlet->source.released = held_note_queued;
+    tl_status status = lane_open(&inlet->lane, agent, &role, transport, socket, false, hello->lane);
+    if (status)
+        free(inlet);
+    return status;
+}
+
+enum fence inlets_fence(tl_agent *agent, const struct hello *hello)
+{
+    enum fence fence = FENCE_CLEAR;
+    struct lane *lane, *next;
+    DL_FOREACH_SAFE (agent->lanes, lane, next) {
+        const struct hello *known = lane->role == &role ? &inlet_of(lane)->hello : NULL;
+        if (!known || memcmp(known->dialler, hello->dialler, sizeof known->dialler) != 0)
+            continue;
+        if (known->attempt > hello->attempt)
+            return FENCE_LATE;
+        if (known->attempt == hello->attempt && known->lane != hello->lane)
+            continue;
+        if (lane->task.state == TASK_RUNNING)
+            fence = FENCE_WAIT;
+        close_inlet(lane);
+    }
+    return fence;
+}
+
+void inlets_close_all(tl_agent *agent)
+{
+    struct lane *lane, *next;
+    DL_FOREACH_SAFE (agent->lanes, lane, next) {
+        if (lane->role == &role)
+            close_inlet(lane);
+    }
+}

@@ -1,0 +1,243 @@
+#include "core/lane.h"
+
+#include "platform/fd.h"
+#include "platform/vector.h"
+
+#include <sys/epoll.h>
+
+#define TURN_BYTES (256 * KIB)
+#define BRIEF_TURN_BYTES (16 * KIB)
+#define FRAME_COST 512 /* so that a flood of tiny frames ends a turn too */
+#define WORTH_UNLOCKING (4 * KIB)
+#define FILLER_SIZE (16 * KIB)
+
+static bool in_memory(const struct lane *lane)
+{
+    return lane->transport->flags & TL_TRANSPORT_IN_MEMORY;
+}
+
+/* Moves up to `vector->bytes`, and says whether any moved. A failure closes the lane. */
+static bool move(struct lane *lane, tl_vector *vector, bool sending, struct access *access)
+{
+    size_t before = vector->bytes;
+    /* An in-memory stream takes all that its other end gives it, so it needs a limit. */
+    size_t withheld = in_memory(lane) ? before - MIN(before, (size_t)MAX(lane->budget, 1)) : 0;
+    bool unlocks = !in_memory(lane) || before - withheld >= WORTH_UNLOCKING;
+    tl_status status = TL_OK;
+    if (access)
+        access_enter(access);
+    if (unlocks)
+        agent_unlock(lane->agent);
+    vector->bytes -= withheld;
+    if (sending)
+        lane->transport->send(lane->stream, vector);
+    else
+        status = lane->transport->receive(lane->stream, vector);
+    vector->bytes += withheld;
+    if (unlocks)
+        agent_lock(lane->agent);
+    if (access)
+        access_leave(lane->agent, access);
+    lane->budget -= (int64_t)(before - vector->bytes);
+    lane->heard |= !sending && vector->bytes < before;
+    if (status && !lane->task.ended)
+        lane->role->lost(lane, status, tl_last_error());
+    return vector->bytes < before;
+}
+
+/* The frame's size is already on the wire, so a revoked payload is finished with zeros, or read
+ * into nothing. The request fails either way. */
+static bool move_payload(struct lane *lane, struct access *access, bool sending)
+{
+    if (!access->refusal)
+        return move(lane, &access->vector, sending, access);
+    char filler[FILLER_SIZE];
+    struct iovec part;
+    size_t size = MIN(access->vector.bytes, sizeof filler);
+    tl_vector vector = vector_of(&part, memset(filler, 0, size), size);
+    bool moved = move(lane, &vector, sending, NULL);
+    access->vector.bytes -= size - vector.bytes;
+    return moved;
+}
+
+void lane_send(struct lane *lane, struct frame frame, uint8_t *body_end)
+{
+    size_t size = body_end ? (size_t)(body_end - lane->out.bytes) : HEADER_SIZE;
+    const tl_vector *payload = &lane->out.access.vector;
+    /* Bulk data starts on a cache line, so that no copy through a ring splits one. */
+    size_t padding =
+        payload->bytes && payload->bulk ? -(lane->out.position + size) % CACHE_LINE : 0;
+    memset(lane->out.bytes + size, 0, padding);
+    size += padding;
+    frame.body_size = (uint32_t)(size - HEADER_SIZE);
+    frame_encode(lane->out.bytes, &frame);
+    lane->out.head = vector_of(&lane->out.part, lane->out.bytes, size);
+    lane->out.position += size + payload->bytes;
+    lane->out.busy = true;
+}
+
+static bool send_step(struct lane *lane)
+{
+    struct access *access = &lane->out.access;
+    bool moved = !lane->out.busy;
+    if (!lane->out.busy && !lane->role->next_frame(lane))
+        return false;
+    if (lane->out.head.bytes && !lane->task.ended)
+        moved |= move(lane, &lane->out.head, true, NULL);
+    if (!lane->out.head.bytes && access->vector.bytes && !lane->task.ended)
+        moved |= move_payload(lane, access, true);
+    if (lane->out.busy && !lane->out.head.bytes && !access->vector.bytes && !lane->task.ended) {
+        access_close(lane->agent, access);
+        lane->out.busy = false;
+        lane->budget -= FRAME_COST;
+        if (lane->role->frame_sent)
+            lane->role->frame_sent(lane);
+    }
+    return moved;
+}
+
+static void expect_header(struct lane *lane)
+{
+    lane->in.stage = AT_HEADER;
+    lane->in.head = vector_of(&lane->in.part, lane->in.bytes, HEADER_SIZE);
+}
+
+/* Moves on from a stage whose bytes are all in. Returns NULL, or what the peer did wrong. */
+static const char *next_stage(struct lane *lane)
+{
+    struct frame *frame = &lane->in.frame;
+    switch (lane->in.stage) {
+    case AT_HEADER:
+        if (!frame_decode(lane->in.bytes, frame))
+            return "it sent a malformed header";
+        lane->in.stage = AT_BODY;
+        lane->in.head = vector_of(&lane->in.part, lane->in.bytes, frame->body_size);
+        return NULL;
+    case AT_BODY:
+        lane->in.stage = AT_PAYLOAD;
+        access_private(&lane->in.access, NULL, 0);
+        return lane->role->frame_arrived(
+            lane, frame, &(struct reader){.next = lane->in.bytes, .left = frame->body_size});
+    default:
+        access_close(lane->agent, &lane->in.access);
+        lane->budget -= FRAME_COST;
+        expect_header(lane);
+        if (lane->role->frame_received)
+            lane->role->frame_received(lane, frame);
+        return NULL;
+    }
+}
+
+static bool wants_input(const struct lane *lane)
+{
+    return lane->in.stage == AT_PAYLOAD || lane->role->may_receive(lane);
+}
+
+/* Takes in one frame, or as much of it as has arrived. */
+static bool receive_step(struct lane *lane)
+{
+    if (!wants_input(lane))
+        return false;
+    bool moved = false;
+    do {
+        bool at_payload = lane->in.stage == AT_PAYLOAD;
+        const tl_vector *wanted = at_payload ? &lane->in.access.vector : &lane->in.head;
+        if (wanted->bytes)
+            moved |= at_payload ? move_payload(lane, &lane->in.access, false)
+                                : move(lane, &lane->in.head, false, NULL);
+        if (wanted->bytes || lane->task.ended)
+            break;
+        const char *violation = next_stage(lane);
+        if (violation && !lane->task.ended)
+            lane->role->lost(lane, TL_ERR_PROTOCOL, violation);
+    } while (lane->in.stage != AT_HEADER && !lane->task.ended);
+    return moved;
+}
+
+static bool run(struct task *task, bool brief)
+{
+    struct lane *lane = CONTAINER_OF(task, struct lane, task);
+    if (lane->needs_wake) {
+        lane->transport->wake(lane->stream, lane->events);
+        lane->events = 0;
+        lane->needs_wake = false;
+    }
+    lane->budget = brief ? BRIEF_TURN_BYTES : TURN_BYTES;
+    bool worked = false;
+    for (bool moved = true; moved && lane->budget > 0 && !task->ended; worked |= moved) {
+        moved = !brief && receive_step(lane);
+        moved |= !task->ended && send_step(lane);
+    }
+    task->woken |= lane->budget <= 0;
+    bool unlocks = worked && !in_memory(lane);
+    if (unlocks)
+        agent_unlock(lane->agent);
+    lane->transport->flush(lane->stream);
+    if (unlocks)
+        agent_lock(lane->agent);
+    return worked;
+}
+
+static bool rest(struct task *task)
+{
+    struct lane *lane = CONTAINER_OF(task, struct lane, task);
+    if (lane->events || (!lane->out.busy && lane->role->has_frame(lane)))
+        return false;
+    lane->needs_wake = true;
+    return lane->transport->rest(lane->stream, wants_input(lane), lane->out.busy);
+}
+
+static void destroy(struct task *task)
+{
+    struct lane *lane = CONTAINER_OF(task, struct lane, task);
+    if (!lane->out.busy && lane->role->last_frame && lane->role->last_frame(lane))
+        lane->transport->send(lane->stream, &lane->out.head);
+    lane->transport->flush(lane->stream);
+    access_close(lane->agent, &lane->in.access);
+    access_close(lane->agent, &lane->out.access);
+    DL_DELETE(lane->agent->lanes, lane);
+    lane->transport->close(lane->stream);
+    fd_close(&lane->watch.fd);
+    lane->role->destroy(lane);
+}
+
+static void socket_ready(struct watch *watch, uint32_t events)
+{
+    struct lane *lane = CONTAINER_OF(watch, struct lane, watch);
+    lane->events |= events;
+    lane->needs_wake = true;
+    task_wake(&lane->task);
+}
+
+tl_status lane_open(struct lane *lane, tl_agent *agent, const struct lane_role *role,
+                    const tl_transport *transport, int socket, bool dialled, unsigned number)
+{
+    static const struct task_ops ops = {run, rest, destroy};
+    /* Lane 0 shares the first engine with the first stream, and each further stream has its own. */
+    bool is_apart = number && !(transport->flags & TL_TRANSPORT_IN_MEMORY);
+    lane->agent = agent;
+    lane->role = role;
+    lane->transport = transport;
+    lane->task = (struct task){.ops = &ops,
+                               .engine = progress_engine(&agent->progress, number - is_apart),
+                               .fed_by_events = !in_memory(lane)};
+    lane->watch = (struct watch){.fd = socket, .ready = socket_ready};
+    expect_header(lane);
+    uint32_t events = EPOLLIN | EPOLLRDHUP | (in_memory(lane) ? 0 : EPOLLOUT);
+    tl_status status = watch_start(lane->task.engine, &lane->watch, events);
+    if (!status)
+        status = transport->open(socket, dialled, &lane->stream);
+    if (status) {
+        watch_stop(&lane->watch);
+        return status;
+    }
+    DL_APPEND(agent->lanes, lane);
+    socket_ready(&lane->watch, EPOLLIN);
+    return TL_OK;
+}
+
+void lane_close(struct lane *lane)
+{
+    watch_stop(&lane->watch);
+    task_end(&lane->task);
+}

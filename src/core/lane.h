@@ -1,0 +1,94 @@
+/* A lane is one authenticated stream, cut into frames. Requests flow one way and answers the
+ * other: the dialling end is an outlet and the accepting end an inlet. An outlet always reads, and
+ * an inlet reads a request only when it has answered the last, so neither can block the other and
+ * an inlet's memory does not depend on what it is sent.
+ *
+ * A lane drops the agent's lock to move bytes, and may have been closed when it gets it back. It is
+ * then destroyed by the thread that runs it, and its role hears nothing more.
+ */
+#pragma once
+
+#include "core/access.h"
+
+struct lane;
+
+struct lane_role {
+    /* Starts a frame with lane_send(), if there is one to send. */
+    bool (*next_frame)(struct lane *lane);
+    /* Whether next_frame() would. */
+    bool (*has_frame)(const struct lane *lane);
+    /* Optional. The whole frame is in the stream. */
+    void (*frame_sent)(struct lane *lane);
+    /* Optional. Like next_frame(), as the lane closes; the frame has no payload, and may be lost.
+     */
+    bool (*last_frame)(struct lane *lane);
+
+    bool (*may_receive)(const struct lane *lane);
+    /* If a payload follows, points `lane->in.access` at its place. Returns NULL, or how the peer
+     * has broken the protocol. */
+    const char *(*frame_arrived)(struct lane *lane, const struct frame *frame, struct reader *body);
+    /* Optional. The frame and its payload are in. */
+    void (*frame_received)(struct lane *lane, const struct frame *frame);
+
+    /* Must close the lane. */
+    void (*lost)(struct lane *lane, tl_status status, const char *reason);
+    /* Frees the structure that holds the lane. */
+    void (*destroy)(struct lane *lane);
+};
+
+struct lane {
+    struct task task;
+    struct watch watch;
+    struct lane *prev, *next;
+    tl_agent *agent;
+    const struct lane_role *role;
+    const tl_transport *transport;
+    tl_stream *stream;
+    uint32_t events;
+    bool needs_wake;
+    bool heard;     /* set whenever a byte arrives */
+    int64_t budget; /* what is left of this turn, in bytes */
+
+    struct {
+        bool busy;
+        uint64_t position; /* bytes in all frames so far */
+        struct iovec part;
+        tl_vector head;
+        uint8_t bytes[HEADER_SIZE + MAX_BODY_SIZE];
+        struct access access;
+    } out;
+
+    struct {
+        enum { AT_HEADER, AT_BODY, AT_PAYLOAD } stage;
+        struct frame frame;
+        struct iovec part;
+        tl_vector head;
+        uint8_t bytes[MAX_BODY_SIZE];
+        struct access access;
+    } in;
+};
+
+/* `lane` is zeroed. On success it owns the socket. */
+tl_status lane_open(struct lane *lane, tl_agent *agent, const struct lane_role *role,
+                    const tl_transport *transport, int socket, bool dialled, unsigned number);
+void lane_close(struct lane *lane);
+
+/* Where the next frame's body is to be written. */
+static inline uint8_t *lane_body(struct lane *lane)
+{
+    return lane->out.bytes + HEADER_SIZE;
+}
+
+/* The payload is whatever `lane->out.access` holds. `body_end` may be NULL. */
+void lane_send(struct lane *lane, struct frame frame, uint8_t *body_end);
+
+/* lending.c: the one-copy path. */
+
+/* Replaces the payload in `lane->out.access` with a list of lent pieces in the body, if it can. */
+bool lane_lend_payload(struct lane *lane, uint8_t **body_end);
+
+/* Copies the lent pieces that `body` lists into `lane->in.access`, which ends up empty, and refused
+ * if the copy does not count. False if the list is malformed. */
+bool lane_copy_lent(struct lane *lane, struct reader *body);
+
+void lanes_recall(tl_agent *agent, uint64_t loan);

@@ -1,0 +1,214 @@
+/* Making run tables: from a caller's runs, which are checked against the owner's regions, and by
+ * joining layouts. Runs that continue one another become one, so an expanded list costs no more to
+ * keep than its strided form.
+ */
+#include "core/layout.h"
+#include "core/peer.h"
+
+#include <inttypes.h>
+
+struct builder {
+    tl_peer *owner;
+    tl_region_id region;
+    struct run_table table;
+    uint64_t bytes;
+};
+
+/* Extends `run` by `next`, if that continues it. */
+static bool absorb(tl_run *run, const tl_run *next)
+{
+    uint64_t stride = run->count == 1 ? next->start - run->start : run->stride;
+    if (next->size != run->size || next->start < run->start ||
+        (next->count > 1 && next->stride != stride) ||
+        (unsigned __int128)run->count * stride != next->start - run->start ||
+        next->count > TL_MAX_BLOCKS || run->count > TL_MAX_BLOCKS)
+        return false;
+    run->stride = stride;
+    run->count += next->count;
+    return true;
+}
+
+static tl_status append(struct builder *builder, uint64_t key, uint32_t flags, const tl_run *run)
+{
+    struct run_table *table = &builder->table;
+    if (run->count > TL_MAX_BLOCKS - table->blocks)
+        return FAIL(TL_ERR_LIMIT, "a layout holds at most %" PRIu32 " blocks", TL_MAX_BLOCKS);
+    if ((unsigned __int128)run->count * run->size > INT64_MAX - builder->bytes)
+        return FAIL(TL_ERR_LIMIT, "a layout holds less than 2^63 bytes");
+    if (table->count == table->capacity) {
+        size_t capacity = table->capacity + table->capacity / 2 + 1;
+        struct run *runs = realloc(table->runs, capacity * sizeof *runs);
+        if (!runs)
+            return FAIL_NO_MEMORY("a layout");
+        table->runs = runs;
+        table->capacity = capacity;
+    }
+    bool is_first = !table->count;
+    table->block_size = is_first || table->block_size == run->size ? run->size : MIXED_SIZES;
+    table->blocks_per_run =
+        is_first || table->blocks_per_run == run->count ? (uint32_t)run->count : 0;
+    table->has_read_only |= run->size && (flags & TL_REGION_READ_ONLY);
+    table->has_unshareable |= run->size && !(flags & TL_REGION_SHAREABLE);
+    table->runs[table->count++] = (struct run){.key = key,
+                                               .address = run->start,
+                                               .size = run->size,
+                                               .stride = run->stride,
+                                               .first = (uint32_t)table->blocks,
+                                               .count = (uint32_t)run->count,
+                                               .flags = flags};
+    table->blocks += run->count;
+    builder->bytes += run->count * run->size;
+    return TL_OK;
+}
+
+/* How many of the run's blocks, from its first, lie in the region. */
+static uint64_t blocks_within(const struct region *region, const tl_run *run)
+{
+    if (!region_covers(region, run->start, run->size))
+        return 0;
+    uint64_t slack = region->size - (run->start - region->address) - run->size;
+    return run->stride ? MIN(run->count - 1, slack / run->stride) + 1 : run->count;
+}
+
+static tl_status place_in_region(struct builder *builder, tl_run run)
+{
+    const struct region *region = region_by_key(builder->owner->regions, builder->region);
+    if (!region)
+        return FAIL(TL_ERR_NOT_FOUND, "that region of '%s' is not registered",
+                    builder->owner->name);
+    uint64_t offset = run.start;
+    run.start += region->address;
+    uint64_t fitting = offset <= region->size ? blocks_within(region, &run) : 0;
+    if (fitting == run.count)
+        return append(builder, region->key, region->flags, &run);
+    char text[REGION_TEXT_SIZE];
+    return FAIL(TL_ERR_RANGE,
+                "block %" PRIu64 " (%" PRIu64 " bytes at offset %" PRIu64
+                ") is outside %s of '%s', which has %" PRIu64 " bytes",
+                builder->table.blocks + fitting, run.size, offset + fitting * run.stride,
+                region_format(region, text), builder->owner->name, region->size);
+}
+
+/* A run may cross from one region into the next, between blocks. Empty blocks need no region. */
+static tl_status place_by_address(struct builder *builder, tl_run run)
+{
+    if (!run.size)
+        return append(builder, 0, 0, &run);
+    if ((unsigned __int128)(run.count - 1) * run.stride > UINT64_MAX - run.start)
+        return FAIL(TL_ERR_RANGE, "the run from block %" PRIu64 " passes the last address",
+                    builder->table.blocks);
+    tl_status status = TL_OK;
+    for (uint64_t left = run.count; left && !status; left -= run.count) {
+        const struct region *region = region_by_range(builder->owner->regions, run.start, run.size);
+        if (!region)
+            return FAIL(TL_ERR_RANGE,
+                        "block %" PRIu64 " (%" PRIu64 " bytes at %#" PRIx64
+                        ") is not inside any one region that '%s' has registered%s",
+                        builder->table.blocks, run.size, run.start, builder->owner->name,
+                        peer_is_self(builder->owner) ? "" : ", as far as its metadata says");
+        run.count = left;
+        run.count = blocks_within(region, &run);
+        status = append(builder, region->key, region->flags, &run);
+        run.start += run.count * run.stride;
+    }
+    return status;
+}
+
+/* Locks for one run at a time, so that a long list does not hold up the agent. */
+static tl_status place(struct builder *builder, const tl_run *run)
+{
+    tl_status status = peer_enter(builder->owner);
+    if (status)
+        return status;
+    if (run->count)
+        status = builder->region ? place_in_region(builder, *run) : place_by_address(builder, *run);
+    agent_unlock(builder->owner->agent);
+    return status;
+}
+
+static tl_status finish(struct builder *builder, tl_status status, tl_layout **result)
+{
+    tl_layout *layout = status ? NULL : layout_new(builder->owner, &builder->table, 0);
+    if (!layout) {
+        free(builder->table.runs);
+        return status ? status : FAIL_NO_MEMORY("a layout");
+    }
+    layout->blocks = builder->table.blocks;
+    layout->bytes = builder->bytes;
+    *result = layout;
+    return TL_OK;
+}
+
+static uint64_t cell(const tl_column *column, size_t row)
+{
+    uint64_t value;
+    memcpy(&value, (const char *)column->first + (ptrdiff_t)row * column->step, sizeof value);
+    return value;
+}
+
+tl_status tl_layout_from_columns(tl_peer *owner, tl_region_id region, const tl_run_columns *columns,
+                                 size_t count, tl_layout **layout)
+{
+    REQUIRE(owner && columns && layout);
+    REQUIRE(!count || (columns->start.first && columns->size.first && columns->stride.first &&
+                       columns->count.first));
+    struct builder builder = {.owner = owner, .region = region};
+    tl_run pending = {0};
+    tl_status status = TL_OK;
+    for (size_t row = 0; row < count && !status; row++) {
+        tl_run run = {cell(&columns->start, row), cell(&columns->size, row),
+                      cell(&columns->stride, row), cell(&columns->count, row)};
+        if (!run.count || (pending.count && absorb(&pending, &run)))
+            continue;
+        if (pending.count)
+            status = place(&builder, &pending);
+        pending = run;
+    }
+    return finish(&builder, status ? status : place(&builder, &pending), layout);
+}
+
+tl_status tl_layout_create(tl_peer *owner, tl_region_id region, const tl_run *runs, size_t count,
+                           tl_layout **layout)
+{
+    REQUIRE(runs || !count);
+    tl_run_columns columns = {0};
+    if (count)
+        columns = (tl_run_columns){{&runs->start, sizeof *runs},
+                                   {&runs->size, sizeof *runs},
+                                   {&runs->stride, sizeof *runs},
+                                   {&runs->count, sizeof *runs}};
+    return tl_layout_from_columns(owner, region, &columns, count, layout);
+}
+
+static tl_status append_layout(struct builder *builder, const tl_layout *layout)
+{
+    const struct run *source = layout->table.runs;
+    tl_status status = TL_OK;
+    for (uint64_t block = 0; block < layout->blocks && !status;) {
+        struct piece piece = layout_block(layout, block, &source);
+        tl_run run = {piece.address, piece.size, 0, 1};
+        if (!layout->is_indexed && layout->step > 0) {
+            uint64_t rest = source->first + (uint64_t)source->count - layout_number(layout, block);
+            run.stride = source->stride * (uint64_t)layout->step;
+            run.count = MIN((rest - 1) / (uint64_t)layout->step + 1, layout->blocks - block);
+        }
+        status = append(builder, piece.key, source->flags, &run);
+        block += run.count;
+    }
+    return status;
+}
+
+tl_status tl_layout_join(tl_layout *const *layouts, size_t count, tl_layout **joined)
+{
+    REQUIRE(layouts && count && layouts[0] && joined);
+    struct builder builder = {.owner = layouts[0]->owner};
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < count && !status; i++) {
+        if (layouts[i] && layouts[i]->owner == builder.owner)
+            status = append_layout(&builder, layouts[i]);
+        else
+            status = FAIL(TL_ERR_INVALID, "layout %zu does not belong to '%s', as the first does",
+                          i, builder.owner->name);
+    }
+    return finish(&builder, status, joined);
+}

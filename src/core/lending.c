@@ -1,0 +1,96 @@
+/* The one-copy path: where the source is shareable, a frame lists it instead of carrying it. In the
+ * list, a loan's id stands in for the region's key, which must stay secret. */
+#include "core/lane.h"
+#include "platform/copy.h"
+
+#include <sys/epoll.h>
+
+bool lane_lend_payload(struct lane *lane, uint8_t **body_end)
+{
+    struct access *access = &lane->out.access;
+    if (!lane->transport->lend || access->refusal)
+        return false;
+    struct pieces lent;
+    lent.count = access->pieces.count;
+    const struct region *region = NULL;
+    for (size_t i = 0; i < lent.count; i++) {
+        lent.at[i] = access->pieces.at[i];
+        if (!region || region->key != lent.at[i].key) {
+            region = region_by_key(&lane->agent->regions, lent.at[i].key);
+            if (!region->allocation || !lane->transport->lend(lane->stream, &region->loan))
+                return false;
+        }
+        lent.at[i].key = region->loan.id;
+    }
+    pieces_encode(body_end, &lent);
+    access_close(lane->agent, access);
+    access->vector.bytes = 0;
+    return true;
+}
+
+static bool borrow_all(struct lane *lane, const struct pieces *lent, struct iovec *parts)
+{
+    for (size_t i = 0; i < lent->count; i++) {
+        const struct piece *piece = &lent->at[i];
+        const void *start =
+            lane->transport->borrow(lane->stream, piece->key, piece->address, piece->size);
+        if (!start)
+            return false;
+        parts[i] = (struct iovec){(void *)start, piece->size};
+    }
+    return true;
+}
+
+static bool all_still_lent(struct lane *lane, const struct pieces *lent)
+{
+    for (size_t i = 0; i < lent->count; i++) {
+        bool is_new = !i || lent->at[i].key != lent->at[i - 1].key;
+        if (is_new && !lane->transport->is_lent(lane->stream, lent->at[i].key))
+            return false;
+    }
+    return true;
+}
+
+static enum refusal copy_borrowed(struct lane *lane, const struct pieces *lent, tl_vector *into)
+{
+    struct iovec parts[MAX_PIECES];
+    bool mapped = borrow_all(lane, lent, parts);
+    if (!mapped) {
+        lane->transport->wake(lane->stream, EPOLLIN);
+        mapped = borrow_all(lane, lent, parts);
+    }
+    if (mapped)
+        copy_vector(into, &(tl_vector){parts, lent->count, lent->bytes, false}, SIZE_MAX);
+    if (!all_still_lent(lane, lent))
+        return REFUSAL_RECALLED;
+    return mapped ? REFUSAL_NONE : REFUSAL_UNMAPPED;
+}
+
+bool lane_copy_lent(struct lane *lane, struct reader *body)
+{
+    struct access *access = &lane->in.access;
+    struct pieces lent;
+    if (!lane->transport->borrow || !pieces_decode(body, access->vector.bytes, &lent))
+        return false;
+    lane->budget -= (int64_t)lent.bytes;
+    if (!access->refusal) {
+        access_enter(access);
+        agent_unlock(lane->agent);
+        enum refusal refusal = copy_borrowed(lane, &lent, &access->vector);
+        agent_lock(lane->agent);
+        access_leave(lane->agent, access);
+        access->refusal = access->refusal ? access->refusal : refusal;
+    }
+    access_close(lane->agent, access);
+    access->vector.bytes = 0;
+    return true;
+}
+
+void lanes_recall(tl_agent *agent, uint64_t loan)
+{
+    struct lane *lane;
+    DL_FOREACH (agent->lanes, lane) {
+        if (lane->transport->recall)
+            lane->transport->recall(lane->stream, loan);
+    }
+}

@@ -1,0 +1,17 @@
+/* The metadata format; docs/protocol.md lays it out. */
+#pragma once
+
+#include "core/contact.h"
+#include "core/region_table.h"
+
+struct metadata {
+    struct contact contact;
+    bool is_full;
+    uint64_t snapshot;
+    struct region **regions; /* whoever takes one sets its entry to NULL */
+    size_t region_count;
+};
+
+/* Checks everything. Free the result afterwards, whether or not this fails. */
+tl_status metadata_parse(struct metadata *metadata, const uint8_t *bytes, size_t size);
+void metadata_free(struct metadata *metadata);

@@ -1,0 +1,175 @@
+#include "core/options.h"
+
+#include "platform/text.h"
+#include "platform/util.h"
+#include "transport/builtin.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+const tl_transport *const known_transports[MAX_TRANSPORTS] = {&shm_transport, &tcp_transport};
+
+bool options_allow(const struct options *options, size_t transport)
+{
+    for (size_t i = 0; i < options->transport_count; i++) {
+        if (options->transports[i] == transport)
+            return true;
+    }
+    return false;
+}
+
+static tl_status set_transports(struct options *options, const char *value)
+{
+    options->transport_count = 0;
+    options->transports_chosen = true;
+    char item[64], known[128] = "";
+    for (size_t i = 0; i < MAX_TRANSPORTS; i++)
+        text_append(known, sizeof known, "%s%s", i ? ", " : "", known_transports[i]->name);
+    while (text_next_item(&value, item, sizeof item)) {
+        size_t index = 0;
+        while (index < MAX_TRANSPORTS && strcasecmp(item, known_transports[index]->name) != 0)
+            index++;
+        if (index == MAX_TRANSPORTS)
+            return FAIL(TL_ERR_INVALID, "there is no transport '%s'; choose from %s", item, known);
+        if (!options_allow(options, index))
+            options->transports[options->transport_count++] = index;
+    }
+    return options->transport_count ? TL_OK : FAIL(TL_ERR_INVALID, "choose from %s", known);
+}
+
+static tl_status set_text(char **field, const char *value)
+{
+    return (*field = strdup(value)) ? TL_OK : FAIL_NO_MEMORY("an option");
+}
+
+static tl_status set_interfaces(struct options *options, const char *value)
+{
+    return set_text(&options->interfaces, value);
+}
+
+static tl_status set_advertise(struct options *options, const char *value)
+{
+    return set_text(&options->advertise, value);
+}
+
+static tl_status set_socket_dir(struct options *options, const char *value)
+{
+    /* Absolute, so that it survives a change of directory. */
+    options->socket_dir = realpath(value, NULL);
+    return options->socket_dir ? TL_OK : FAIL(TL_ERR_INVALID, "cannot use '%s': %m", value);
+}
+
+static tl_status set_tcp_port(struct options *options, const char *value)
+{
+    uint64_t port = 0;
+    tl_status status = text_to_integer(value, 0, UINT16_MAX, &port);
+    options->tcp_port = (uint16_t)port;
+    return status;
+}
+
+static tl_status set_streams(struct options *options, const char *value)
+{
+    uint64_t streams = 0;
+    tl_status status = text_to_integer(value, 1, MAX_STREAMS, &streams);
+    options->streams = (unsigned)streams;
+    return status;
+}
+
+static tl_status set_stall_timeout(struct options *options, const char *value)
+{
+    tl_status status = text_to_duration(value, &options->stall_timeout);
+    if (!status && options->stall_timeout < 10 * MILLISECOND)
+        return FAIL(TL_ERR_INVALID, "'%s' is below the least, 10ms", value);
+    return status;
+}
+
+static tl_status set_notification_backlog(struct options *options, const char *value)
+{
+    return text_to_integer(value, 1, UINT32_MAX, &options->notification_backlog);
+}
+
+static tl_status set_log(struct options *options, const char *value)
+{
+    static const struct {
+        const char *name;
+        enum log_level level;
+    } levels[] = {{"off", LOG_OFF},      {"error", LOG_ERROR}, {"warn", LOG_WARN},
+                  {"warning", LOG_WARN}, {"info", LOG_INFO},   {"debug", LOG_DEBUG}};
+    for (size_t i = 0; i < COUNT_OF(levels); i++) {
+        if (!strcasecmp(value, levels[i].name)) {
+            options->log_level = levels[i].level;
+            return TL_OK;
+        }
+    }
+    return FAIL(TL_ERR_INVALID, "'%s' is not off, error, warn, info or debug", value);
+}
+
+static const struct setting {
+    const char *name, *variable;
+    tl_status (*set)(struct options *options, const char *value);
+} settings[] = {
+    {"transports", "TOWLINE_TRANSPORTS", set_transports},
+    {"interfaces", "TOWLINE_INTERFACES", set_interfaces},
+    {"advertise", "TOWLINE_ADVERTISE", set_advertise},
+    {"socket_dir", "TOWLINE_SOCKET_DIR", set_socket_dir},
+    /* Not TOWLINE_PORT, which Kubernetes sets for any service called "towline". */
+    {"tcp_port", "TOWLINE_TCP_PORT", set_tcp_port},
+    {"streams", "TOWLINE_STREAMS", set_streams},
+    {"stall_timeout", "TOWLINE_STALL_TIMEOUT", set_stall_timeout},
+    {"notification_backlog", "TOWLINE_NOTIFICATION_BACKLOG", set_notification_backlog},
+    {"log", "TOWLINE_LOG", set_log},
+};
+
+static tl_status apply(struct options *options, const struct setting *setting, const char *given)
+{
+    const char *raw = given ? given : getenv(setting->variable);
+    char *value = text_trimmed(raw ? raw : "");
+    if (!value)
+        return FAIL_NO_MEMORY("an option");
+    tl_status status = *value ? setting->set(options, value) : TL_OK;
+    free(value);
+    if (status)
+        error_set("%s: %s", given ? setting->name : setting->variable, tl_last_error());
+    return status;
+}
+
+static tl_status no_such_option(const char *name)
+{
+    char known[256] = "";
+    for (size_t i = 0; i < COUNT_OF(settings); i++)
+        text_append(known, sizeof known, "%s%s", i ? ", " : "", settings[i].name);
+    return FAIL(TL_ERR_INVALID, "there is no option '%s'; there are %s", name, known);
+}
+
+tl_status options_load(struct options *options, const tl_option *given, size_t count)
+{
+    *options = (struct options){.transport_count = MAX_TRANSPORTS,
+                                .stall_timeout = 30 * SECOND,
+                                .notification_backlog = 65536,
+                                .log_level = LOG_WARN};
+    for (size_t i = 0; i < MAX_TRANSPORTS; i++)
+        options->transports[i] = i;
+
+    const char *values[COUNT_OF(settings)] = {0};
+    for (size_t i = 0; i < count; i++) {
+        const char *name = given[i].name ? given[i].name : "";
+        size_t index = 0;
+        while (index < COUNT_OF(settings) && strcasecmp(name, settings[index].name) != 0)
+            index++;
+        if (index == COUNT_OF(settings))
+            return no_such_option(name);
+        values[index] = given[i].value;
+    }
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < COUNT_OF(settings) && !status; i++)
+        status = apply(options, &settings[i], values[i]);
+    return status;
+}
+
+void options_free(struct options *options)
+{
+    free(options->interfaces);
+    free(options->advertise);
+    free(options->socket_dir);
+}

@@ -1,0 +1,26 @@
+/* The initiator's end of a lane. It pulls work from its session whenever its stream has room, so
+ * a faster lane takes more; and it matches answers to requests by their order. */
+#pragma once
+
+#include "core/session.h"
+
+struct outlet;
+
+/* Takes the socket on success. */
+tl_status outlet_open(struct session *session, unsigned number, int socket, struct outlet **result);
+
+/* No transfer has a request on it by now. */
+void outlet_close(struct outlet *outlet);
+
+struct task *outlet_task(struct outlet *outlet);
+void outlet_wake_if_useful(struct outlet *outlet);
+
+/* The answers to this transfer's requests will be read, and ignored. */
+void outlet_orphan(struct outlet *outlet, const tl_transfer *transfer);
+
+bool outlet_awaits_answer(const struct outlet *outlet);
+size_t outlet_unattended_notes(const struct outlet *outlet);
+void outlet_ask_confirmation(struct outlet *outlet);
+
+/* For the watchdog. Returns how long the peer has been silent while it owed an answer. */
+int64_t outlet_check(struct outlet *outlet, int64_t elapsed);

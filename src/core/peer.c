@@ -1,0 +1,232 @@
+#include "core/peer.h"
+
+#include "core/metadata.h"
+#include "core/session.h"
+
+#include <stdio.h>
+
+tl_peer *peer_hold(tl_peer *peer)
+{
+    atomic_fetch_add_explicit(&peer->references, 1, memory_order_relaxed);
+    return peer;
+}
+
+void tl_peer_release(tl_peer *peer)
+{
+    if (!peer || atomic_fetch_sub_explicit(&peer->references, 1, memory_order_acq_rel) > 1)
+        return;
+    tl_agent *agent = peer->agent;
+    free(peer);
+    agent_drop(agent);
+}
+
+tl_status peer_enter(tl_peer *peer)
+{
+    tl_status status = agent_enter(peer->agent);
+    if (status || peer->state == PEER_CURRENT)
+        return status;
+    bool replaced = peer->state == PEER_REPLACED;
+    agent_unlock(peer->agent);
+    if (replaced)
+        return FAIL(TL_ERR_STALE, "peer '%s' has restarted; use handles made from its new metadata",
+                    peer->name);
+    return FAIL(TL_ERR_NOT_FOUND, "peer '%s' was removed; add it again and make new handles",
+                peer->name);
+}
+
+static tl_peer *peer_new(tl_agent *agent, const struct contact *contact)
+{
+    tl_peer *peer = calloc(1, sizeof *peer);
+    if (!peer || !(peer->session = session_hold(agent, contact))) {
+        free(peer);
+        return NULL;
+    }
+    agent_hold(agent);
+    peer->references = 1;
+    peer->agent = agent;
+    peer->regions = &peer->loaded;
+    peer->loaded.seed = agent->regions.seed;
+    memcpy(peer->name, contact->name, sizeof peer->name);
+    return peer;
+}
+
+tl_status peer_create_self(tl_agent *agent)
+{
+    agent->self = peer_new(agent, &agent->contact);
+    if (!agent->self)
+        return FAIL_NO_MEMORY("an agent");
+    agent->self->regions = &agent->regions;
+    return TL_OK;
+}
+
+static void detach(tl_peer *peer)
+{
+    session_drop(peer->session);
+    peer->session = NULL;
+    peer->state = PEER_REMOVED;
+    region_table_free(&peer->loaded);
+}
+
+static void forget(tl_peer *peer, bool replaced)
+{
+    HASH_DEL(peer->agent->peers, peer);
+    if (replaced)
+        session_fail(peer->session, TL_ERR_STALE, "it has restarted");
+    detach(peer);
+    peer->state = replaced ? PEER_REPLACED : PEER_REMOVED;
+    tl_peer_release(peer);
+}
+
+void peers_remove_all(tl_agent *agent)
+{
+    tl_peer *peer, *next;
+    HASH_ITER (hh, agent->peers, peer, next)
+        forget(peer, false);
+    if (agent->self)
+        detach(agent->self);
+}
+
+static void discard_region(tl_peer *peer, struct region *region)
+{
+    region_table_remove(&peer->loaded, region);
+    free(region);
+}
+
+/* Takes the region unless the table knows better. False without memory. */
+static bool merge_region(tl_peer *peer, struct region **offered)
+{
+    struct region_table *table = &peer->loaded;
+    struct region *region = *offered, *known = region_by_key(table, region->key);
+    if (known) {
+        known->seen = MAX(known->seen, region->seen);
+        return true;
+    }
+    /* Names are unique among live regions, so of two namesakes the older is gone. */
+    struct region *namesake = *region->name ? region_by_name(table, region->name) : NULL;
+    if (namesake && namesake->seen > region->seen)
+        return true;
+    if (namesake)
+        discard_region(peer, namesake);
+    /* Partial metadata never says what is gone, so the oldest entries have to make way. */
+    if (region_table_count(table) >= TL_MAX_REGIONS)
+        discard_region(peer, table->by_key);
+    if (!region_table_add(table, region))
+        return false;
+    *offered = NULL;
+    return true;
+}
+
+/* Metadata may arrive in any order; snapshots say which is newer. */
+static tl_status merge(tl_peer *peer, struct metadata *metadata)
+{
+    if (metadata->snapshot < peer->full_snapshot)
+        return TL_OK;
+    for (size_t i = 0; i < metadata->region_count; i++) {
+        if (!merge_region(peer, &metadata->regions[i]))
+            return FAIL_NO_MEMORY("a peer's regions");
+    }
+    if (!metadata->is_full)
+        return TL_OK;
+    peer->full_snapshot = metadata->snapshot;
+    struct region *region, *next;
+    HASH_ITER (by_key, peer->loaded.by_key, region, next) {
+        if (region->seen < metadata->snapshot)
+            discard_region(peer, region);
+    }
+    return TL_OK;
+}
+
+static bool same_incarnation(const struct contact *a, const struct contact *b)
+{
+    return !memcmp(a->identity.incarnation, b->identity.incarnation, TL_INCARNATION_SIZE);
+}
+
+static tl_status refresh(tl_peer *peer, struct metadata *metadata)
+{
+    const struct identity *known = &peer->session->contact.identity;
+    if (memcmp(known, &metadata->contact.identity, sizeof *known) != 0)
+        return FAIL(TL_ERR_DENIED, "this metadata for '%s' has a wrong token", peer->name);
+    return peer_is_self(peer) ? TL_OK : merge(peer, metadata);
+}
+
+static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **result)
+{
+    tl_peer *known = agent->self;
+    if (!same_incarnation(&agent->contact, &metadata->contact))
+        HASH_FIND_STR(agent->peers, metadata->contact.name, known);
+    if (known && same_incarnation(&known->session->contact, &metadata->contact)) {
+        *result = known;
+        return refresh(known, metadata);
+    }
+    tl_peer *peer = peer_new(agent, &metadata->contact);
+    if (!peer)
+        return FAIL_NO_MEMORY("a peer");
+    if (merge(peer, metadata) == TL_OK)
+        HASH_ADD_STR(agent->peers, name, peer);
+    if (!HASH_ADDED(peer, hh)) {
+        detach(peer);
+        tl_peer_release(peer);
+        return FAIL_NO_MEMORY("a peer");
+    }
+    if (known)
+        forget(known, true);
+    *result = peer;
+    return TL_OK;
+}
+
+tl_status tl_peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
+{
+    REQUIRE(agent && result);
+    REQUIRE(bytes || !size);
+    struct metadata metadata;
+    tl_status status = metadata_parse(&metadata, bytes, size);
+    if (!status)
+        status = agent_enter(agent);
+    if (!status) {
+        tl_peer *peer;
+        status = load(agent, &metadata, &peer);
+        if (!status)
+            *result = peer_hold(peer);
+        agent_unlock(agent);
+    }
+    metadata_free(&metadata);
+    return status;
+}
+
+tl_status tl_peer_remove(tl_peer *peer)
+{
+    REQUIRE(peer);
+    if (peer_is_self(peer))
+        return FAIL(TL_ERR_INVALID, "agent '%s' cannot remove itself", peer->name);
+    tl_agent *agent = peer->agent;
+    tl_status status = agent_enter(agent);
+    if (status)
+        return status;
+    if (peer->state == PEER_CURRENT)
+        forget(peer, false);
+    agent_unlock(agent);
+    return TL_OK;
+}
+
+const char *tl_peer_name(const tl_peer *peer)
+{
+    return peer ? peer->name : NULL;
+}
+
+tl_status tl_peer_describe(tl_peer *peer, tl_peer_info *result, size_t result_size)
+{
+    REQUIRE(peer && result);
+    tl_status status = agent_enter(peer->agent);
+    if (status)
+        return status;
+    tl_peer_info info = {.state = TL_PEER_REMOVED};
+    const struct session *session = peer->session;
+    if (session) {
+        info.state = session->state;
+        info.transport = session->state == TL_PEER_CONNECTED ? session->transport->name : NULL;
+        memcpy(info.explanation, session->explanation, sizeof info.explanation);
+    }
+    agent_unlock(peer->agent);
+    copy_out(result, result_size, &info, sizeof info);
+    return TL_OK;
+}

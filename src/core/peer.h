@@ -1,0 +1,33 @@
+/* A peer is what the agent has been told about one incarnation of another agent. The agent is also
+ * its own peer, so that local and remote memory are described in the same way.
+ *
+ * A peer's region table is advice, for early errors. Only the owner's table decides an access.
+ */
+#pragma once
+
+#include "core/agent.h"
+
+struct tl_peer {
+    atomic_uint references;
+    tl_agent *agent;
+    enum { PEER_CURRENT, PEER_REMOVED, PEER_REPLACED } state;
+    struct session *session;      /* NULL unless current */
+    struct region_table *regions; /* `loaded`, or the agent's own */
+    struct region_table loaded;
+    uint64_t full_snapshot; /* of the newest full metadata; older metadata has nothing to add */
+    UT_hash_handle hh;
+    char name[TL_MAX_NAME + 1];
+};
+
+tl_status peer_create_self(tl_agent *agent);
+void peers_remove_all(tl_agent *agent);
+
+/* Takes the agent's lock if the agent is open and the peer is current. */
+tl_status peer_enter(tl_peer *peer);
+
+tl_peer *peer_hold(tl_peer *peer);
+
+static inline bool peer_is_self(const tl_peer *peer)
+{
+    return peer->regions != &peer->loaded;
+}

@@ -1,0 +1,269 @@
+#include "core/engine.h"
+#include "platform/containers.h"
+#include "platform/error.h"
+#include "platform/fd.h"
+
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+/* A guest that returns within this time is in a polling loop, and can be left to drive. */
+#define EAGER_GAP (10 * MICROSECOND)
+#define EAGER_FROM 3
+#define EAGER_MOST 9
+
+/* How often a thread that stands aside looks whether the guests have gone. */
+#define STANDBY_LEAST (100 * MICROSECOND)
+#define STANDBY_MOST (500 * MICROSECOND)
+
+/* From here on a spinner offers its core, in case the one it waits for is queued behind it. */
+#define YIELD_AFTER (5 * MICROSECOND)
+#define LOCK_SPINS 200
+
+struct sleeper {
+    struct sleeper *prev, *next;
+    pthread_cond_t wake;
+    condition_fn *condition;
+    void *argument;
+};
+
+/* The lock is held for moments, so spinning for it beats sleeping. */
+void progress_lock(struct progress *progress)
+{
+    if (pthread_mutex_trylock(&progress->mutex) == 0)
+        return;
+    atomic_fetch_add_explicit(&progress->contenders, 1, memory_order_relaxed);
+    for (int spins = 0; pthread_mutex_trylock(&progress->mutex); spins++) {
+        if (spins == LOCK_SPINS) {
+            pthread_mutex_lock(&progress->mutex);
+            break;
+        }
+        cpu_relax();
+    }
+    atomic_fetch_sub_explicit(&progress->contenders, 1, memory_order_relaxed);
+}
+
+/* Between two turns: lets other threads have the lock, and when idle, the core. */
+static void breathe(struct progress *progress, int64_t idle_time)
+{
+    progress_unlock(progress);
+    if (idle_time >= YIELD_AFTER)
+        sched_yield();
+    for (int spins = 0; spins < LOCK_SPINS; spins++) {
+        if (!atomic_load_explicit(&progress->contenders, memory_order_relaxed))
+            break;
+        cpu_relax();
+    }
+    progress_lock(progress);
+}
+
+static bool guests_are_driving(const struct engine *engine, int64_t now)
+{
+    bool is_polled = engine->polling_guests || now - engine->guest_polled < SPIN_TIME;
+    return engine->guest_is_waiting || (is_polled && engine->eagerness >= EAGER_FROM);
+}
+
+static void *run_thread(void *argument)
+{
+    struct engine *engine = argument;
+    struct progress *progress = engine->progress;
+    int64_t standby = STANDBY_LEAST;
+    progress_lock(progress);
+    while (!progress->stopping) {
+        int64_t now = clock_now();
+        if (guests_are_driving(engine, now)) {
+            engine->thread_state = THREAD_STANDBY;
+            condition_wait(&engine->standby, &progress->mutex, now + standby);
+            engine->thread_state = THREAD_RUNNING;
+            standby = MIN(2 * standby, STANDBY_MOST);
+            continue;
+        }
+        standby = STANDBY_LEAST;
+        if (engine->queue || (progress->timers_due && engine == progress->engines)) {
+            engine_turn(engine, &now);
+            breathe(progress, now - engine->last_active);
+        } else {
+            engine_sleep(engine);
+        }
+    }
+    progress_unlock(progress);
+    return NULL;
+}
+
+static tl_status start_engine(struct progress *progress, struct engine *engine)
+{
+    tl_status status = engine_open(engine);
+    if (status)
+        return status;
+    engine->thread_state = THREAD_RUNNING;
+    status = system_start_thread(&engine->thread, &progress->cores, run_thread, engine);
+    if (status) {
+        engine->thread_state = THREAD_ABSENT;
+        engine_close(engine);
+    }
+    return status;
+}
+
+struct engine *progress_engine(struct progress *progress, unsigned number)
+{
+    struct engine *engine = &progress->engines[number % MIN(MAX_ENGINES, progress->core_count)];
+    if (engine->thread_state == THREAD_ABSENT && start_engine(progress, engine))
+        return progress->engines;
+    return engine;
+}
+
+static void timer_rang(struct watch *watch, uint32_t events)
+{
+    (void)events;
+    CONTAINER_OF(watch, struct progress, timer_watch)->timers_due = true;
+}
+
+tl_status progress_start(struct progress *progress)
+{
+    pthread_mutex_init(&progress->mutex, NULL);
+    progress->core_count = system_cores(&progress->cores);
+    for (size_t i = 0; i < MAX_ENGINES; i++) {
+        progress->engines[i] = (struct engine){.progress = progress, .epoll = -1, .kick = -1};
+        condition_init(&progress->engines[i].standby);
+    }
+    int fd = FD_OPEN(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+    progress->timers = (struct timers){.fd = fd, .alarm = NEVER};
+    progress->timer_watch = (struct watch){.fd = fd, .ready = timer_rang};
+    if (fd < 0)
+        return FAIL(TL_ERR_SYSTEM, "cannot create a timer: %m");
+    progress_lock(progress);
+    tl_status status = start_engine(progress, progress->engines);
+    if (!status)
+        status = watch_start(progress->engines, &progress->timer_watch, EPOLLIN);
+    progress_unlock(progress);
+    return status;
+}
+
+static bool has_no_guests(void *engine)
+{
+    return !((struct engine *)engine)->guests;
+}
+
+void progress_stop(struct progress *progress)
+{
+    bool started[MAX_ENGINES];
+    progress_lock(progress);
+    progress->stopping = true;
+    for (size_t i = 0; i < MAX_ENGINES; i++) {
+        started[i] = progress->engines[i].thread_state != THREAD_ABSENT;
+        engine_kick(&progress->engines[i]);
+        pthread_cond_signal(&progress->engines[i].standby);
+    }
+    progress_sleep(progress, has_no_guests, progress->engines, NEVER);
+    watch_stop(&progress->timer_watch);
+    progress_unlock(progress);
+    for (size_t i = 0; i < MAX_ENGINES; i++) {
+        if (started[i])
+            pthread_join(progress->engines[i].thread, NULL);
+        engine_close(&progress->engines[i]);
+    }
+    fd_close(&progress->timers.fd);
+}
+
+void progress_destroy(struct progress *progress)
+{
+    for (size_t i = 0; i < MAX_ENGINES; i++)
+        pthread_cond_destroy(&progress->engines[i].standby);
+    pthread_mutex_destroy(&progress->mutex);
+    free(progress->watches);
+}
+
+void progress_enter(struct progress *progress, int64_t now)
+{
+    struct engine *engine = progress->engines;
+    int64_t gap = engine->guests++ ? 0 : now - engine->guest_left;
+    /* One late return, as after an interrupt, does not end a polling loop. */
+    if (gap < EAGER_GAP)
+        engine->eagerness = MIN(engine->eagerness + 1, EAGER_MOST);
+    else
+        engine->eagerness = gap < STANDBY_MOST ? engine->eagerness / 2 : 0;
+}
+
+void progress_leave(struct progress *progress, int64_t now)
+{
+    struct engine *engine = progress->engines;
+    engine->guest_left = now;
+    if (--engine->guests)
+        return;
+    bool will_return = engine->eagerness >= EAGER_FROM;
+    if (progress->stopping)
+        progress_announce(progress);
+    else if (engine->thread_state == THREAD_STANDBY && !will_return)
+        pthread_cond_signal(&engine->standby);
+    else if (engine->thread_state == THREAD_ASLEEP && (will_return || !engine_rest_tasks(engine)))
+        engine_kick(engine);
+}
+
+/* Returns when the condition holds, the time is up, or there has been no work for a while. */
+static bool drive(struct progress *progress, condition_fn *condition, void *argument, int64_t *now,
+                  int64_t until)
+{
+    struct engine *engine = progress->engines;
+    int64_t active = *now;
+    for (;;) {
+        engine_turn(engine, now);
+        if (condition(argument))
+            return true;
+        active = engine->running ? *now : MAX(active, engine->last_active);
+        if (*now >= until || *now - active >= SPIN_TIME || progress->stopping)
+            return false;
+        breathe(progress, *now - active);
+        *now = clock_now();
+    }
+}
+
+bool progress_wait(struct progress *progress, condition_fn *condition, void *argument,
+                   int64_t timeout)
+{
+    if (condition(argument))
+        return true;
+    struct engine *engine = progress->engines;
+    int64_t now = clock_now(), until = clock_after(now, timeout);
+    if (!engine->guest_is_waiting && !progress->stopping) {
+        progress_enter(progress, now);
+        engine->guest_is_waiting = timeout != 0;
+        engine->polling_guests++;
+        bool done = drive(progress, condition, argument, &now, until);
+        engine->polling_guests--;
+        engine->guest_polled = now;
+        if (timeout)
+            engine->guest_is_waiting = false;
+        if (!done && now < until)
+            engine->eagerness = 0;
+        else if (!done && engine->eagerness == EAGER_MOST &&
+                 now - engine->last_active >= YIELD_AFTER)
+            breathe(progress, YIELD_AFTER);
+        progress_leave(progress, now);
+    }
+    return now < until ? progress_sleep(progress, condition, argument, until) : condition(argument);
+}
+
+bool progress_sleep(struct progress *progress, condition_fn *condition, void *argument,
+                    int64_t until)
+{
+    if (condition(argument))
+        return true;
+    struct sleeper sleeper = {.condition = condition, .argument = argument};
+    condition_init(&sleeper.wake);
+    DL_APPEND(progress->sleepers, &sleeper);
+    bool done;
+    do
+        condition_wait(&sleeper.wake, &progress->mutex, until);
+    while (!(done = condition(argument)) && clock_now() < until);
+    DL_DELETE(progress->sleepers, &sleeper);
+    pthread_cond_destroy(&sleeper.wake);
+    return done;
+}
+
+void progress_announce(struct progress *progress)
+{
+    struct sleeper *sleeper;
+    DL_FOREACH (progress->sleepers, sleeper) {
+        if (sleeper->condition(sleeper->argument))
+            pthread_cond_signal(&sleeper->wake);
+    }
+}

@@ -1,0 +1,127 @@
+/* Who does an agent's work, and when.
+ *
+ * One lock guards all of an agent's state. It is dropped only around moving bytes, so any number of
+ * threads can copy at once. Every function here is called with it held, unless it says otherwise.
+ *
+ * Work is cut into tasks, and each belongs to one engine: an epoll set with a thread. A task is
+ * polled while it is lively, and rests once it has been idle for a while; only an event or
+ * task_wake() ends a rest. Callers that post, poll or wait drive the first engine as its guests,
+ * and its thread stands aside meanwhile, so that an agent spins on one core, not two.
+ *
+ * The invariant: while an engine has a task that is not resting, either a guest is inside, or its
+ * thread is running or will be within STANDBY_MOST.
+ */
+#pragma once
+
+#include "core/timer.h"
+#include "platform/system.h"
+
+#include <stdatomic.h>
+
+#define MAX_ENGINES 8
+
+struct progress;
+
+/* Events are edge-triggered, and may be spurious. */
+struct watch {
+    int fd;
+    struct engine *engine; /* NULL while stopped */
+    void (*ready)(struct watch *watch, uint32_t events);
+};
+
+struct task;
+
+struct task_ops {
+    /* Does a bounded amount of work, and says whether there was any. May drop the lock. A brief
+     * turn is a poster's: it only gets things started. */
+    bool (*run)(struct task *task, bool brief);
+    /* Prepares to be woken by an event. False if there is work after all. */
+    bool (*rest)(struct task *task);
+    void (*destroy)(struct task *task);
+};
+
+struct task {
+    const struct task_ops *ops;
+    struct engine *engine;
+    struct task *prev, *next;
+    enum { TASK_RESTING, TASK_QUEUED, TASK_RUNNING } state;
+    bool woken;         /* since its latest turn began */
+    bool ended;         /* destroyed as soon as no thread is running it */
+    bool fed_by_events; /* polling it finds nothing that epoll has not reported */
+    int64_t last_active;
+};
+
+struct engine {
+    struct progress *progress;
+    int epoll, kick;
+    pthread_t thread;
+    pthread_cond_t standby;
+    enum { THREAD_ABSENT, THREAD_RUNNING, THREAD_STANDBY, THREAD_ASLEEP } thread_state;
+
+    struct task *queue;
+    unsigned queued, queued_for_events, running;
+    int64_t last_epoll, last_active;
+
+    unsigned guests, polling_guests; /* a guest that only posts does not drive */
+    bool guest_is_waiting;           /* one guest at most spins; other waiters sleep at once */
+    unsigned eagerness;              /* high while guests come back to back */
+    int64_t guest_left, guest_polled;
+};
+
+struct progress {
+    pthread_mutex_t mutex;
+    atomic_uint contenders;
+    struct sleeper *sleepers;
+    bool stopping;
+
+    cpu_set_t cores;
+    unsigned core_count;
+    struct engine engines[MAX_ENGINES];
+    struct watch **watches; /* by descriptor, so that a stale event never holds a pointer */
+    size_t watch_capacity;
+
+    struct timers timers;
+    struct watch timer_watch;
+    bool timers_due;
+};
+
+typedef bool condition_fn(void *argument);
+
+/* These three are called without the lock. Stop, then destroy, even after a failed start. */
+tl_status progress_start(struct progress *progress);
+void progress_stop(struct progress *progress);
+void progress_destroy(struct progress *progress);
+
+void progress_lock(struct progress *progress);
+
+static inline void progress_unlock(struct progress *progress)
+{
+    pthread_mutex_unlock(&progress->mutex);
+}
+
+/* Engine `number`, started on first use; the first engine if it cannot be. */
+struct engine *progress_engine(struct progress *progress, unsigned number);
+
+/* Brackets a call that creates work, which can then start on the caller's thread. */
+void progress_enter(struct progress *progress, int64_t now);
+void progress_leave(struct progress *progress, int64_t now);
+
+/* Works until the condition holds, and sleeps when there is no work. False on timeout. */
+bool progress_wait(struct progress *progress, condition_fn *condition, void *argument,
+                   int64_t timeout);
+
+/* Sleeps until the condition holds. False if `until` comes first. */
+bool progress_sleep(struct progress *progress, condition_fn *condition, void *argument,
+                    int64_t until);
+
+/* Call after any change that a sleeper's condition may depend on. */
+void progress_announce(struct progress *progress);
+
+tl_status watch_start(struct engine *engine, struct watch *watch, uint32_t events);
+void watch_stop(struct watch *watch);
+
+void task_wake(struct task *task);
+void task_end(struct task *task);
+
+/* Gives the task a brief turn now, if it is the first engine's and free. For guests only. */
+void task_nudge(struct task *task);

@@ -1,0 +1,177 @@
+#include "core/region_table.h"
+
+#include "platform/util.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+struct region *region_new(uint64_t key, uint64_t address, uint64_t size, uint32_t flags,
+                          const char *name, size_t name_length)
+{
+    struct region *region = malloc(sizeof *region + name_length + 1);
+    if (!region)
+        return NULL;
+    *region = (struct region){.key = key, .address = address, .size = size, .flags = flags};
+    memcpy(region->name, name, name_length);
+    region->name[name_length] = '\0';
+    return region;
+}
+
+const char *region_format(const struct region *region, char text[REGION_TEXT_SIZE])
+{
+    if (!region)
+        snprintf(text, REGION_TEXT_SIZE, "a region");
+    else if (*region->name)
+        snprintf(text, REGION_TEXT_SIZE, "region '%s'", region->name);
+    else
+        snprintf(text, REGION_TEXT_SIZE, "the region at %#" PRIx64, region->address);
+    return text;
+}
+
+static bool precedes(const struct region *a, const struct region *b)
+{
+    return a->address != b->address ? a->address < b->address : a->key < b->key;
+}
+
+static struct region *refreshed(struct region *node)
+{
+    node->subtree_end = node->address + node->size;
+    if (node->left)
+        node->subtree_end = MAX(node->subtree_end, node->left->subtree_end);
+    if (node->right)
+        node->subtree_end = MAX(node->subtree_end, node->right->subtree_end);
+    return node;
+}
+
+static void split(struct region *tree, const struct region *pivot, struct region **before,
+                  struct region **after)
+{
+    if (!tree) {
+        *before = *after = NULL;
+    } else if (precedes(tree, pivot)) {
+        split(tree->right, pivot, &tree->right, after);
+        *before = refreshed(tree);
+    } else {
+        split(tree->left, pivot, before, &tree->left);
+        *after = refreshed(tree);
+    }
+}
+
+static struct region *joined(struct region *before, struct region *after)
+{
+    if (!before || !after)
+        return before ? before : after;
+    if (before->priority > after->priority) {
+        before->right = joined(before->right, after);
+        return refreshed(before);
+    }
+    after->left = joined(before, after->left);
+    return refreshed(after);
+}
+
+static struct region *with(struct region *tree, struct region *region)
+{
+    if (!tree || region->priority > tree->priority) {
+        split(tree, region, &region->left, &region->right);
+        return refreshed(region);
+    }
+    struct region **side = precedes(region, tree) ? &tree->left : &tree->right;
+    *side = with(*side, region);
+    return refreshed(tree);
+}
+
+static struct region *without(struct region *tree, const struct region *region)
+{
+    if (tree == region)
+        return joined(tree->left, tree->right);
+    struct region **side = precedes(region, tree) ? &tree->left : &tree->right;
+    *side = without(*side, region);
+    return refreshed(tree);
+}
+
+bool region_table_add(struct region_table *table, struct region *region)
+{
+    HASH_ADD(by_key, table->by_key, key, sizeof region->key, region);
+    if (!HASH_ADDED(region, by_key))
+        return false;
+    if (*region->name) {
+        HASH_ADD_KEYPTR(by_name, table->by_name, region->name, strlen(region->name), region);
+        if (!HASH_ADDED(region, by_name)) {
+            HASH_DELETE(by_key, table->by_key, region);
+            return false;
+        }
+    }
+    region->priority = XXH3_64bits_withSeed(&region->key, sizeof region->key, table->seed);
+    table->by_address = with(table->by_address, region);
+    return true;
+}
+
+void region_table_remove(struct region_table *table, struct region *region)
+{
+    HASH_DELETE(by_key, table->by_key, region);
+    if (*region->name)
+        HASH_DELETE(by_name, table->by_name, region);
+    table->by_address = without(table->by_address, region);
+}
+
+void region_table_free(struct region_table *table)
+{
+    struct region *region = table->by_key;
+    HASH_CLEAR(by_key, table->by_key);
+    HASH_CLEAR(by_name, table->by_name);
+    table->by_address = NULL;
+    for (struct region *next; region; region = next) {
+        next = region->by_key.next;
+        free(region);
+    }
+}
+
+size_t region_table_count(const struct region_table *table)
+{
+    return HASH_CNT(by_key, table->by_key);
+}
+
+struct region *region_by_key(const struct region_table *table, uint64_t key)
+{
+    struct region *region;
+    HASH_FIND(by_key, table->by_key, &key, sizeof key, region);
+    return region;
+}
+
+struct region *region_by_name(const struct region_table *table, const char *name)
+{
+    struct region *region;
+    HASH_FIND(by_name, table->by_name, name, strlen(name), region);
+    return region;
+}
+
+static bool is_better(const struct region *region, const struct region *best)
+{
+    if (!best)
+        return true;
+    if (region->seen != best->seen)
+        return region->seen > best->seen;
+    if (region->size != best->size)
+        return region->size < best->size;
+    return best->flags & ~region->flags & TL_REGION_READ_ONLY;
+}
+
+static struct region *best_cover(struct region *tree, uint64_t start, uint64_t end,
+                                 struct region *best)
+{
+    for (; tree && tree->subtree_end >= end; tree = tree->left) {
+        if (tree->address > start)
+            continue;
+        if (tree->address + tree->size >= end && is_better(tree, best))
+            best = tree;
+        best = best_cover(tree->right, start, end, best);
+    }
+    return best;
+}
+
+struct region *region_by_range(const struct region_table *table, uint64_t address, uint64_t size)
+{
+    if (size > UINT64_MAX - address)
+        return NULL;
+    return best_cover(table->by_address, address, address + size, NULL);
+}

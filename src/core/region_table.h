@@ -1,0 +1,57 @@
+/* One owner's regions, found by key, by name or by address: the agent's own, or what its metadata
+ * has said of a peer's. Regions may overlap. */
+#pragma once
+
+#include "platform/containers.h"
+
+#include <towline/plugin.h>
+
+struct region {
+    uint64_t key, address, size;
+    uint32_t flags;
+    uint64_t seen; /* a peer's region: the newest snapshot that listed it */
+
+    struct shareable *allocation; /* the agent's own region: set if it can be lent */
+    tl_loan loan;
+
+    UT_hash_handle by_key, by_name;
+    /* An interval tree, kept balanced as a treap. */
+    struct region *left, *right;
+    uint64_t subtree_end;
+    uint64_t priority;
+    char name[]; /* "" if it has none */
+};
+
+struct region_table {
+    struct region *by_key; /* iterates in order of insertion */
+    struct region *by_name, *by_address;
+    uint64_t seed; /* secret, so that no peer can unbalance the tree */
+};
+
+#define REGION_TEXT_SIZE (TL_MAX_NAME + 64)
+
+/* NULL without memory. The name need not be terminated. */
+struct region *region_new(uint64_t key, uint64_t address, uint64_t size, uint32_t flags,
+                          const char *name, size_t name_length);
+
+/* For messages; never shows the key. `region` may be NULL. Returns `text`. */
+const char *region_format(const struct region *region, char text[REGION_TEXT_SIZE]);
+
+static inline bool region_covers(const struct region *region, uint64_t address, uint64_t size)
+{
+    uint64_t offset = address - region->address;
+    return offset <= region->size && size <= region->size - offset;
+}
+
+/* Neither the key nor the name may be there yet. False without memory. */
+bool region_table_add(struct region_table *table, struct region *region);
+void region_table_remove(struct region_table *table, struct region *region);
+void region_table_free(struct region_table *table);
+
+size_t region_table_count(const struct region_table *table);
+struct region *region_by_key(const struct region_table *table, uint64_t key);
+struct region *region_by_name(const struct region_table *table, const char *name);
+
+/* Of the regions that cover the range, the one most likely to stay registered for as long as the
+ * range is wanted: the most recently seen, and of those the tightest. */
+struct region *region_by_range(const struct region_table *table, uint64_t address, uint64_t size);

@@ -1,0 +1,309 @@
+#include "core/session.h"
+
+#include "core/dial.h"
+#include "core/outlet.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#define SMALL_BYTES (16 * KIB)
+#define CHECK_INTERVAL (100 * MILLISECOND)
+#define KEEP_UNUSED (10 * SECOND)
+
+static void destroy(struct session *session)
+{
+    session_fail(session, TL_ERR_CLOSED, "the agent was closed");
+    timer_stop(&session->agent->progress.timers, &session->watchdog);
+    HASH_DEL(session->agent->sessions, session);
+    free(session);
+}
+
+static bool is_busy(const struct session *session)
+{
+    for (size_t lane = 0; lane < MAX_LANES; lane++) {
+        if (session->outlets[lane] && outlet_awaits_answer(session->outlets[lane]))
+            return true;
+    }
+    return session->live || session->notes;
+}
+
+static int64_t check_interval(const struct session *session)
+{
+    return MIN(CHECK_INTERVAL, session->agent->options.stall_timeout / 8);
+}
+
+/* The watchdog runs only while there is work, or the session is waiting to be dropped. */
+static void keep_watch(struct session *session)
+{
+    if (session->watchdog.running)
+        return;
+    session->last_check = clock_now();
+    timer_start(&session->agent->progress.timers, &session->watchdog,
+                session->last_check + check_interval(session));
+}
+
+static void check(struct timer *watchdog)
+{
+    struct session *session = CONTAINER_OF(watchdog, struct session, watchdog);
+    int64_t stall_timeout = session->agent->options.stall_timeout;
+    /* Time for which this process itself was frozen is not the peer's fault. */
+    int64_t elapsed = MIN(clock_now() - session->last_check, 2 * check_interval(session));
+    for (size_t lane = 0; lane < MAX_LANES; lane++) {
+        if (session->outlets[lane] &&
+            outlet_check(session->outlets[lane], elapsed) >= stall_timeout)
+            session_fail(session, TL_ERR_STALLED, "it made no progress over %s for %g s",
+                         session->transport->name, clock_seconds(stall_timeout));
+    }
+    bool busy = is_busy(session);
+    session->unused_time = busy || session->peers ? 0 : session->unused_time + elapsed;
+    if (!busy && !session->peers &&
+        (session->unused_time >= KEEP_UNUSED || session->state != TL_PEER_CONNECTED))
+        destroy(session);
+    else if (busy || !session->peers)
+        keep_watch(session);
+}
+
+struct session *session_hold(tl_agent *agent, const struct contact *contact)
+{
+    struct session *session;
+    HASH_FIND(hh, agent->sessions, &contact->identity, sizeof contact->identity, session);
+    if (!session) {
+        session = calloc(1, sizeof *session);
+        if (!session)
+            return NULL;
+        session->agent = agent;
+        session->contact = *contact;
+        session->watchdog.fire = check;
+        HASH_ADD(hh, agent->sessions, contact.identity, sizeof contact->identity, session);
+        if (!HASH_ADDED(session, hh)) {
+            free(session);
+            return NULL;
+        }
+    }
+    if (!session->peers++ && session->state == TL_PEER_LOST) {
+        session->state = TL_PEER_IDLE;
+        session->explanation[0] = '\0';
+    }
+    session->unused_time = 0;
+    return session;
+}
+
+void session_drop(struct session *session)
+{
+    if (--session->peers)
+        return;
+    if (session->state == TL_PEER_CONNECTED || is_busy(session))
+        keep_watch(session);
+    else
+        destroy(session);
+}
+
+void session_adopt(struct session *session, tl_transfer *transfer)
+{
+    transfer->session = session;
+    DL_APPEND2(session->live, transfer, prev_live, next_live);
+    keep_watch(session);
+}
+
+void session_forget(tl_transfer *transfer)
+{
+    struct session *session = transfer->session;
+    DL_DELETE2(session->live, transfer, prev_live, next_live);
+    transfer->session = NULL;
+    for (size_t lane = 0; lane < MAX_LANES && transfer->unanswered; lane++) {
+        if (session->outlets[lane])
+            outlet_orphan(session->outlets[lane], transfer);
+    }
+    if (transfer->verdict)
+        session_wake_lanes(session);
+    struct note *note = transfer->note;
+    if (!note)
+        return;
+    note->transfer = NULL;
+    transfer->note = NULL;
+    if (note->state == NOTE_QUEUED)
+        session_unqueue_note(session, note);
+    if (note->state != NOTE_SENT)
+        note_free(session->agent, note);
+}
+
+bool session_can_lend(const struct session *session, const tl_transfer *transfer)
+{
+    const tl_layout *source = transfer->kind == TRANSFER_READ ? transfer->far : transfer->near;
+    return session->transport->lend && !source->table.has_unshareable &&
+           transfer->info.bytes > SMALL_BYTES;
+}
+
+/* A stream that copies keeps a core busy at each end, and engines need most of theirs. On the
+ * one-copy path only one end works, so it can have twice as many. */
+static unsigned stream_count(const struct session *session, const tl_transfer *transfer)
+{
+    const tl_agent *agent = session->agent;
+    if (!transfer_is_bulk(transfer))
+        return 1;
+    if (agent->options.streams)
+        return agent->options.streams;
+    unsigned cores = agent->progress.core_count;
+    bool in_memory = session->transport->flags & TL_TRANSPORT_IN_MEMORY;
+    unsigned streams = MIN(MAX(cores / 4, 1), in_memory ? 2U : 4U);
+    return session_can_lend(session, transfer) ? MIN(2 * streams, cores) : streams;
+}
+
+static unsigned first_stream(const struct session *session)
+{
+    return session->transport->flags & TL_TRANSPORT_IN_MEMORY ? 0 : 1;
+}
+
+bool session_lane_carries(const struct session *session, unsigned lane, const tl_transfer *transfer)
+{
+    return lane - first_stream(session) < stream_count(session, transfer);
+}
+
+void session_wake_lanes(struct session *session)
+{
+    for (size_t lane = 0; lane < MAX_LANES; lane++) {
+        if (session->outlets[lane])
+            outlet_wake_if_useful(session->outlets[lane]);
+    }
+}
+
+static void dial_streams_for(struct session *session, const tl_transfer *transfer)
+{
+    unsigned end = first_stream(session) + stream_count(session, transfer);
+    for (unsigned lane = 1; lane < end && session->state == TL_PEER_CONNECTED; lane++) {
+        if (!session->outlets[lane] && !session->dials[lane])
+            dial_start(session, lane);
+    }
+}
+
+static void connect_if_needed(struct session *session)
+{
+    if (session->state == TL_PEER_CONNECTED || session->state == TL_PEER_CONNECTING)
+        return;
+    session->state = TL_PEER_CONNECTING;
+    session->attempt = ++session->agent->last_attempt;
+    session->explanation[0] = '\0';
+    dial_start(session, 0);
+}
+
+void session_nudge(struct session *session)
+{
+    if (session->outlets[0])
+        task_nudge(outlet_task(session->outlets[0]));
+}
+
+void session_submit(struct session *session, tl_transfer *transfer)
+{
+    bool is_small = transfer->info.bytes <= SMALL_BYTES;
+    transfer_join_line(transfer, is_small ? &session->small : &session->large);
+    if (session->state != TL_PEER_CONNECTED) {
+        connect_if_needed(session);
+        return;
+    }
+    if (!is_small)
+        dial_streams_for(session, transfer);
+    if (session->state != TL_PEER_CONNECTED)
+        return;
+    struct outlet *outlet = session->outlets[is_small ? 0 : first_stream(session)];
+    if (is_small)
+        outlet_wake_if_useful(outlet);
+    else
+        session_wake_lanes(session);
+    if (outlet)
+        task_nudge(outlet_task(outlet));
+}
+
+void session_queue_note(struct session *session, struct note *note)
+{
+    note->state = NOTE_QUEUED;
+    DL_APPEND(session->notes, note);
+    session->notes_weight += note_weight(note);
+    keep_watch(session);
+    if (session->outlets[0])
+        outlet_wake_if_useful(session->outlets[0]);
+    else
+        connect_if_needed(session);
+}
+
+tl_status session_add_lane(struct session *session, unsigned lane, int socket)
+{
+    tl_status status = outlet_open(session, lane, socket, &session->outlets[lane]);
+    if (status || lane)
+        return status;
+    session->state = TL_PEER_CONNECTED;
+    log_write(&session->agent->log, LOG_INFO, "connected to '%s' over %s%s%s",
+              session->contact.name, session->transport->name, *session->explanation ? "; " : "",
+              session->explanation);
+    const tl_transfer *transfer, *widest = session->large;
+    DL_FOREACH (session->large, transfer) {
+        if (stream_count(session, transfer) > stream_count(session, widest))
+            widest = transfer;
+    }
+    if (widest)
+        dial_streams_for(session, widest);
+    return TL_OK;
+}
+
+void session_lane_lost(struct session *session, unsigned lane, tl_status status, const char *reason)
+{
+    /* Lane 0 may still hold the last confirmations of a peer that has finished and gone. */
+    if (lane && !outlet_awaits_answer(session->outlets[lane]) && !session->large) {
+        outlet_close(session->outlets[lane]);
+        session->outlets[lane] = NULL;
+    } else if (status == TL_ERR_PROTOCOL) {
+        session_fail(session, status, "it broke the protocol: %s", reason);
+    } else {
+        session_fail(session, status, "the %s link was lost: %s", session->transport->name, reason);
+    }
+}
+
+void session_fail(struct session *session, tl_status status, const char *format, ...)
+{
+    tl_agent *agent = session->agent;
+    char cause[sizeof session->explanation];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    memcpy(session->explanation, cause, sizeof cause);
+    bool was_up = session->state == TL_PEER_CONNECTED;
+    session->state = TL_PEER_LOST;
+
+    while (session->live)
+        transfer_fail(session->live, status, "%s", cause);
+    size_t in_doubt = session->outlets[0] ? outlet_unattended_notes(session->outlets[0]) : 0;
+    for (struct note *note; (note = session->notes); in_doubt++) {
+        session_unqueue_note(session, note);
+        note_free(agent, note);
+    }
+    for (size_t lane = 0; lane < MAX_LANES; lane++) {
+        if (session->dials[lane])
+            dial_cancel(session->dials[lane]);
+        if (session->outlets[lane])
+            outlet_close(session->outlets[lane]);
+        session->outlets[lane] = NULL;
+    }
+    session->orphaned_writes = 0;
+    agent->unconfirmed += in_doubt;
+    if (in_doubt)
+        log_write(&agent->log, LOG_WARN, "%zu notification(s) to '%s' may not have arrived: %s",
+                  in_doubt, session->contact.name, cause);
+    else if (was_up && status != TL_ERR_CLOSED)
+        log_write(&agent->log, LOG_INFO, "lost '%s': %s", session->contact.name, cause);
+}
+
+void sessions_hurry(tl_agent *agent)
+{
+    struct session *session, *next;
+    HASH_ITER (hh, agent->sessions, session, next) {
+        if (session->outlets[0])
+            outlet_ask_confirmation(session->outlets[0]);
+    }
+}
+
+void sessions_close_all(tl_agent *agent)
+{
+    struct session *session, *next;
+    HASH_ITER (hh, agent->sessions, session, next)
+        destroy(session);
+}

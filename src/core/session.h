@@ -1,0 +1,82 @@
+/* The agent's connection to one incarnation of a peer, with the transfers that wait for it.
+ *
+ * Lane 0 is dialled on the first post, and carries notifications and small transfers. More lanes
+ * are dialled for large transfers, along the same route. The lanes share their fate: when one is
+ * lost with work on it, or stalls, every live transfer fails, and the next post starts a new
+ * attempt. A session outlives its peer a little, because some clients remove and add a peer
+ * around every transfer.
+ */
+#pragma once
+
+#include "core/transfer.h"
+#include "core/wire.h"
+
+struct session {
+    tl_agent *agent;
+    UT_hash_handle hh;
+    unsigned peers;
+    struct contact contact;
+
+    tl_peer_state state;
+    uint64_t attempt;
+    const tl_transport *transport;
+    tl_route route;
+    struct dial *dials[MAX_LANES];
+    struct outlet *outlets[MAX_LANES];
+    char explanation[TL_MAX_MESSAGE + 1];
+
+    tl_transfer *live;
+    tl_transfer *small, *large; /* lines of transfers with bytes left to cut */
+    struct note *notes;
+    size_t notes_weight;
+    /* Requests of failed WRITEs that may still land. On several lanes they could overtake a newer
+     * WRITE, so those wait. */
+    unsigned orphaned_writes;
+
+    struct timer watchdog;
+    int64_t last_check, unused_time;
+};
+
+/* Finds or makes the session. NULL without memory. */
+struct session *session_hold(tl_agent *agent, const struct contact *contact);
+void session_drop(struct session *session);
+
+/* Makes a live transfer the session's to fail. */
+void session_adopt(struct session *session, tl_transfer *transfer);
+/* Unhooks a transfer that has its verdict. */
+void session_forget(tl_transfer *transfer);
+/* For guests: puts an adopted transfer in line, and gets it started. */
+void session_submit(struct session *session, tl_transfer *transfer);
+/* For guests: starts on what has been queued. May drop the lock. */
+void session_nudge(struct session *session);
+
+/* Queues a note, and dials if need be. */
+void session_queue_note(struct session *session, struct note *note);
+
+/* Whether a lane helps with large transfers of this sort. */
+bool session_lane_carries(const struct session *session, unsigned lane,
+                          const tl_transfer *transfer);
+bool session_can_lend(const struct session *session, const tl_transfer *transfer);
+void session_wake_lanes(struct session *session);
+
+/* A dial has succeeded. Takes the socket on success. */
+tl_status session_add_lane(struct session *session, unsigned lane, int socket);
+void session_lane_lost(struct session *session, unsigned lane, tl_status status,
+                       const char *reason);
+
+/* Closes the lanes and fails every live transfer. The format gives the cause. */
+PRINTF_LIKE(3)
+void session_fail(struct session *session, tl_status status, const char *format, ...);
+
+/* Asks every peer to confirm the notifications that it has. */
+void sessions_hurry(tl_agent *agent);
+void sessions_close_all(tl_agent *agent);
+
+/* note.c */
+tl_status note_check_size(size_t size);
+tl_status session_make_note(struct session *session, const void *message, size_t size,
+                            tl_transfer *transfer, struct note **note);
+/* Takes a note out of the session's queue. */
+void session_unqueue_note(struct session *session, struct note *note);
+/* Frees a note that is in no list, and has no transfer. */
+void note_free(tl_agent *agent, struct note *note);

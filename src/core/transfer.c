@@ -1,0 +1,328 @@
+#include "core/transfer.h"
+
+#include "core/access.h"
+#include "core/copier.h"
+#include "core/pairing.h"
+#include "core/session.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+/* A transfer goes to the back of the line after this much, so that a huge one starves nothing and
+ * ordinary ones still finish in order. */
+#define TURN_BYTES (64 * MIB)
+
+static void destroy(tl_transfer *transfer)
+{
+    tl_layout_release(transfer->near);
+    tl_layout_release(transfer->far);
+    free(transfer->message);
+    free(transfer->failure);
+    free(transfer);
+}
+
+static void leave_line(tl_transfer *transfer)
+{
+    if (transfer->line)
+        DL_DELETE(*transfer->line, transfer);
+    transfer->line = NULL;
+}
+
+void transfer_join_line(tl_transfer *transfer, tl_transfer **line)
+{
+    leave_line(transfer);
+    transfer->line = line;
+    DL_APPEND(*line, transfer);
+}
+
+static void publish(tl_transfer *transfer)
+{
+    tl_agent *agent = transfer->peer->agent;
+    transfer->info.duration = MAX(clock_now() - transfer->info.posted_at, 1);
+    agent->live_transfers--;
+    tickets_redeem(transfer->tickets);
+    transfer->tickets = NULL;
+    if (transfer->detached) {
+        if (transfer->failure)
+            log_write(&agent->log, LOG_WARN, "%s", transfer->failure);
+        agent->unattended--;
+        destroy(transfer);
+    } else {
+        /* The last touch: its owner may now free it without the lock. */
+        atomic_store_explicit(&transfer->status, transfer->verdict, memory_order_release);
+    }
+    progress_announce(&agent->progress);
+}
+
+void transfer_settle(tl_transfer *transfer)
+{
+    if (transfer->verdict != TL_PENDING && !transfer->accesses_in_use)
+        publish(transfer);
+}
+
+static void decide(tl_transfer *transfer, tl_status verdict)
+{
+    tl_agent *agent = transfer->peer->agent;
+    transfer->verdict = verdict;
+    timer_stop(&agent->progress.timers, &transfer->deadline);
+    leave_line(transfer);
+    session_forget(transfer);
+    if (verdict)
+        access_revoke_transfer(agent, transfer);
+    transfer_settle(transfer);
+}
+
+void transfer_succeed(tl_transfer *transfer)
+{
+    decide(transfer, TL_OK);
+}
+
+void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, ...)
+{
+    static const char *const subjects[] = {"the read from", "the write to", "the copy within"};
+    if (transfer->verdict != TL_PENDING)
+        return;
+    char cause[TL_MAX_MESSAGE + 1];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    bool only_notifies = transfer->message && !transfer->info.bytes;
+    bool in_doubt = transfer->note && transfer->note->state == NOTE_SENT;
+    if (asprintf(&transfer->failure, "%s '%s' failed: %s%s",
+                 only_notifies ? "the notification to" : subjects[transfer->kind],
+                 transfer->peer->name, cause,
+                 !in_doubt       ? ""
+                 : only_notifies ? "; outcome unknown: it arrives once or not at all"
+                                 : "; outcome unknown: the data has landed, and the notification "
+                                   "arrives once or not at all") < 0)
+        transfer->failure = NULL;
+    bool link_failed = status != TL_ERR_CANCELLED && status != TL_ERR_DEADLINE;
+    decide(transfer, in_doubt && link_failed ? TL_ERR_OUTCOME_UNKNOWN : status);
+}
+
+uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit)
+{
+    uint64_t before = transfer->bytes_uncut, bytes = MIN(before, limit);
+    bytes = layout_reach(transfer->near, transfer->near_cursor, bytes);
+    bytes = layout_reach(transfer->far, transfer->far_cursor, bytes);
+    transfer->bytes_uncut -= bytes;
+    transfer->unanswered++;
+    uint64_t cut_before = transfer->info.bytes - before;
+    if (!transfer->bytes_uncut)
+        leave_line(transfer);
+    else if ((cut_before + bytes) / TURN_BYTES != cut_before / TURN_BYTES)
+        transfer_join_line(transfer, transfer->line);
+    return bytes;
+}
+
+static void data_landed(tl_transfer *transfer)
+{
+    if (transfer->note)
+        session_queue_note(transfer->session, transfer->note);
+    else
+        transfer_succeed(transfer);
+}
+
+void transfer_advance(tl_transfer *transfer, uint64_t bytes)
+{
+    transfer->info.bytes_done += bytes;
+    if (!--transfer->unanswered && !transfer->line)
+        data_landed(transfer);
+}
+
+static void deadline_passed(struct timer *timer)
+{
+    tl_transfer *transfer = CONTAINER_OF(timer, tl_transfer, deadline);
+    transfer_fail(transfer, TL_ERR_DEADLINE, "its deadline of %g s passed",
+                  clock_seconds(transfer->timeout));
+}
+
+tl_status tl_transfer_create(tl_layout *source, tl_layout *destination, tl_transfer **result)
+{
+    REQUIRE(source && destination && result);
+    tl_status status = pairing_check(source, destination);
+    if (status)
+        return status;
+    tl_transfer *transfer = malloc(sizeof *transfer);
+    if (!transfer)
+        return FAIL_NO_MEMORY("a transfer");
+    bool is_read = !peer_is_self(source->owner);
+    *transfer = (tl_transfer){.peer = is_read ? source->owner : destination->owner,
+                              .near = layout_hold(is_read ? destination : source),
+                              .far = layout_hold(is_read ? source : destination),
+                              .kind = is_read                            ? TRANSFER_READ
+                                      : peer_is_self(destination->owner) ? TRANSFER_COPY
+                                                                         : TRANSFER_WRITE,
+                              .timeout = TL_FOREVER,
+                              .status = TL_ERR_INVALID,
+                              .deadline.fire = deadline_passed,
+                              .info.bytes = source->bytes};
+    *result = transfer;
+    return TL_OK;
+}
+
+/* Takes the lock if the transfer may be changed or posted. */
+static tl_status enter_idle(tl_transfer *transfer)
+{
+    tl_status status = peer_enter(transfer->peer);
+    if (status || transfer_has_ended(transfer))
+        return status;
+    agent_unlock(transfer->peer->agent);
+    return FAIL(TL_ERR_BUSY, "the transfer with '%s' is still running; wait for it or cancel it",
+                transfer->peer->name);
+}
+
+tl_status tl_transfer_set_notification(tl_transfer *transfer, const void *message, size_t size)
+{
+    REQUIRE(transfer);
+    REQUIRE(message || !size);
+    tl_status status = note_check_size(size);
+    if (status)
+        return status;
+    void *copy = message ? malloc(size + 1) : NULL;
+    if (message && !copy)
+        return FAIL_NO_MEMORY("a notification");
+    if (message)
+        memcpy(copy, message, size);
+    status = enter_idle(transfer);
+    if (status) {
+        free(copy);
+        return status;
+    }
+    free(transfer->message);
+    transfer->message = copy;
+    transfer->message_size = size;
+    agent_unlock(transfer->peer->agent);
+    return TL_OK;
+}
+
+tl_status tl_transfer_set_deadline(tl_transfer *transfer, int64_t timeout)
+{
+    REQUIRE(transfer);
+    tl_status status = enter_idle(transfer);
+    if (status)
+        return status;
+    transfer->timeout = timeout;
+    agent_unlock(transfer->peer->agent);
+    return TL_OK;
+}
+
+/* Everything that can refuse a post comes before anything that has an effect. */
+static tl_status prepare(tl_transfer *transfer)
+{
+    tl_status status = TL_OK;
+    if (transfer->kind == TRANSFER_COPY)
+        status = copier_prepare(transfer->peer->agent);
+    if (!status && transfer->message)
+        status = session_make_note(transfer->peer->session, transfer->message,
+                                   transfer->message_size, transfer, &transfer->note);
+    return status;
+}
+
+static void start(tl_transfer *transfer, int64_t now)
+{
+    tl_agent *agent = transfer->peer->agent;
+    free(transfer->failure);
+    transfer->failure = NULL;
+    transfer->verdict = TL_PENDING;
+    atomic_store_explicit(&transfer->status, TL_PENDING, memory_order_relaxed);
+    transfer->near_cursor = transfer->far_cursor = (struct cursor){0};
+    transfer->bytes_uncut = transfer->info.bytes;
+    transfer->unanswered = 0;
+    transfer->info = (tl_transfer_info){.bytes = transfer->info.bytes, .posted_at = now};
+    agent->live_transfers++;
+    if (transfer->timeout >= 0)
+        timer_start(&agent->progress.timers, &transfer->deadline,
+                    clock_after(now, transfer->timeout));
+    struct session *session = transfer->peer->session;
+    session_adopt(session, transfer);
+    /* An empty transfer still makes a round trip, unless its notification does. */
+    if (transfer->note && !transfer->info.bytes) {
+        data_landed(transfer);
+        session_nudge(session);
+    } else if (transfer->kind == TRANSFER_COPY) {
+        copier_submit(agent, transfer);
+    } else {
+        session_submit(session, transfer);
+    }
+}
+
+tl_status tl_transfer_post(tl_transfer *transfer)
+{
+    REQUIRE(transfer);
+    int64_t now = clock_now();
+    tl_status status = enter_idle(transfer);
+    if (status)
+        return status;
+    tl_agent *agent = transfer->peer->agent;
+    status = prepare(transfer);
+    if (!status) {
+        progress_enter(&agent->progress, now);
+        start(transfer, now);
+        int64_t end = clock_now();
+        transfer->info.post_duration = MAX(end - now, 1);
+        progress_leave(&agent->progress, end);
+    }
+    agent_unlock(agent);
+    return status;
+}
+
+static bool has_ended(void *transfer)
+{
+    return transfer_has_ended(transfer);
+}
+
+void tl_transfer_cancel(tl_transfer *transfer)
+{
+    if (!transfer || transfer_has_ended(transfer) || !agent_is_ours(transfer->peer->agent))
+        return;
+    tl_agent *agent = transfer->peer->agent;
+    agent_lock(agent);
+    transfer_fail(transfer, TL_ERR_CANCELLED, "it was cancelled");
+    progress_sleep(&agent->progress, has_ended, transfer, NEVER);
+    agent_unlock(agent);
+}
+
+void tl_transfer_release(tl_transfer *transfer)
+{
+    if (!transfer)
+        return;
+    tl_transfer_cancel(transfer);
+    destroy(transfer);
+}
+
+void tl_transfer_detach(tl_transfer *transfer)
+{
+    if (!transfer)
+        return;
+    tl_agent *agent = transfer->peer->agent;
+    bool runs_on = false;
+    if (!transfer_has_ended(transfer) && agent_is_ours(agent)) {
+        agent_lock(agent);
+        runs_on = transfer->detached = !transfer_has_ended(transfer);
+        agent->unattended += runs_on;
+        agent_unlock(agent);
+    }
+    if (!runs_on)
+        destroy(transfer);
+}
+
+tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *result, size_t result_size)
+{
+    REQUIRE(transfer && result);
+    tl_agent *agent = transfer->peer->agent;
+    if (!agent_is_ours(agent))
+        return agent_closed_error(agent);
+    agent_lock(agent);
+    tl_transfer_info info = transfer->info;
+    info.status = transfer->status;
+    agent_unlock(agent);
+    copy_out(result, result_size, &info, sizeof info);
+    return TL_OK;
+}
+
+uint64_t tl_transfer_segments(const tl_transfer *transfer)
+{
+    return transfer ? pairing_segments(transfer->near, transfer->far) : 0;
+}

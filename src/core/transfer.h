@@ -1,0 +1,73 @@
+/* A transfer is live from its post until publish(), the one place where it ends.
+ *
+ * A live transfer is cut into requests by its session's outlets, or copied by the copier. When all
+ * its data has landed, its notification joins the session's queue, and it ends when that has been
+ * confirmed. Failing is two steps: the verdict unhooks it from everything at once, but it is
+ * published only when no thread is still copying to or from its memory.
+ */
+#pragma once
+
+#include "core/layout.h"
+#include "core/note.h"
+#include "core/peer.h"
+
+struct tl_transfer {
+    tl_peer *peer; /* the agent itself for a copy; kept alive by the layouts */
+    tl_layout *near, *far;
+    enum { TRANSFER_READ, TRANSFER_WRITE, TRANSFER_COPY } kind; /* a copy goes from near to far */
+    void *message;                                              /* NULL for no notification */
+    size_t message_size;
+    int64_t timeout;
+
+    _Atomic tl_status status; /* read without the lock; TL_ERR_INVALID before the first post */
+    tl_status verdict;        /* TL_PENDING until the outcome is decided */
+    char *failure;
+    bool detached;
+    unsigned accesses_in_use;
+    struct timer deadline;
+    struct ticket *tickets;
+
+    struct session *session;
+    tl_transfer *prev_live, *next_live;
+    tl_transfer **line; /* the list of uncut transfers that it is in, if any */
+    tl_transfer *prev, *next;
+    struct cursor near_cursor, far_cursor;
+    uint64_t bytes_uncut;
+    unsigned unanswered;
+    struct note *note;
+
+    tl_transfer_info info;
+};
+
+/* From here, a transfer goes around the caches and gets streams of its own. */
+#define BULK_BYTES (1024 * KIB)
+
+static inline bool transfer_is_bulk(const tl_transfer *transfer)
+{
+    return transfer->info.bytes >= BULK_BYTES;
+}
+
+static inline bool transfer_has_ended(const tl_transfer *transfer)
+{
+    return atomic_load_explicit(&transfer->status, memory_order_acquire) != TL_PENDING;
+}
+
+void transfer_join_line(tl_transfer *transfer, tl_transfer **line);
+
+/* Takes the size of the next request, at most `limit`; the caller moves both cursors that far. */
+uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit);
+
+/* The next four may free a detached transfer. */
+
+/* The bytes of one transfer_cut() are in place. */
+void transfer_advance(tl_transfer *transfer, uint64_t bytes);
+void transfer_succeed(tl_transfer *transfer);
+
+/* Does nothing if the outcome is decided already. The format gives the cause alone. */
+PRINTF_LIKE(3) void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, ...);
+
+/* Ends the transfer if it has a verdict and its memory is not in use. */
+void transfer_settle(tl_transfer *transfer);
+
+/* queue.c */
+void tickets_redeem(struct ticket *tickets);

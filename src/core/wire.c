@@ -1,0 +1,137 @@
+#include "core/wire.h"
+
+#include "platform/text.h"
+
+#define MAGIC 0x4e4c5754 /* "TWLN" */
+#define PROTOCOL_VERSION 1
+
+static void write_preamble(uint8_t **next)
+{
+    write_u32(next, MAGIC);
+    write_u16(next, PROTOCOL_VERSION);
+}
+
+static bool read_preamble(struct reader *reader)
+{
+    return read_u32(reader) == MAGIC && read_u16(reader) == PROTOCOL_VERSION;
+}
+
+void hello_encode(uint8_t bytes[HELLO_SIZE], const struct hello *hello)
+{
+    uint8_t *next = memset(bytes, 0, HELLO_SIZE);
+    write_preamble(&next);
+    write_bytes(&next, hello->target, sizeof hello->target);
+    write_bytes(&next, hello->password, sizeof hello->password);
+    write_bytes(&next, hello->dialler, sizeof hello->dialler);
+    write_u64(&next, hello->attempt);
+    write_u8(&next, hello->lane);
+    write_u8(&next, strlen(hello->name));
+    write_bytes(&next, hello->name, strlen(hello->name));
+}
+
+bool hello_decode(const uint8_t bytes[HELLO_SIZE], struct hello *hello)
+{
+    struct reader reader = {.next = bytes, .left = HELLO_SIZE};
+    if (!read_preamble(&reader))
+        return false;
+    read_bytes(&reader, hello->target, sizeof hello->target);
+    read_bytes(&reader, hello->password, sizeof hello->password);
+    read_bytes(&reader, hello->dialler, sizeof hello->dialler);
+    hello->attempt = read_u64(&reader);
+    hello->lane = read_u8(&reader);
+    size_t length = read_u8(&reader);
+    read_bytes(&reader, hello->name, length);
+    hello->name[length] = '\0';
+    return hello->lane < MAX_LANES && text_is_name(hello->name, length);
+}
+
+void welcome_encode(uint8_t bytes[WELCOME_SIZE], const struct welcome *welcome)
+{
+    uint8_t *next = bytes;
+    write_preamble(&next);
+    write_u16(&next, welcome->answer);
+    write_bytes(&next, welcome->countersign, sizeof welcome->countersign);
+}
+
+bool welcome_decode(const uint8_t bytes[WELCOME_SIZE], struct welcome *welcome)
+{
+    struct reader reader = {.next = bytes, .left = WELCOME_SIZE};
+    if (!read_preamble(&reader))
+        return false;
+    unsigned answer = read_u16(&reader);
+    welcome->answer = (uint8_t)answer;
+    read_bytes(&reader, welcome->countersign, sizeof welcome->countersign);
+    return answer <= ANSWER_FULL;
+}
+
+void frame_encode(uint8_t bytes[HEADER_SIZE], const struct frame *frame)
+{
+    uint8_t *next = bytes;
+    write_u8(&next, frame->type);
+    write_u8(&next, frame->flags);
+    write_u16(&next, frame->refusal);
+    write_u32(&next, frame->body_size);
+    write_u64(&next, frame->value);
+}
+
+bool frame_decode(const uint8_t bytes[HEADER_SIZE], struct frame *frame)
+{
+    struct reader reader = {.next = bytes, .left = HEADER_SIZE};
+    frame->type = read_u8(&reader);
+    frame->flags = read_u8(&reader);
+    unsigned refusal = read_u16(&reader);
+    frame->refusal = (uint8_t)refusal;
+    frame->body_size = read_u32(&reader);
+    frame->value = read_u64(&reader);
+    return refusal < REFUSAL_ABANDONED && frame->body_size <= MAX_BODY_SIZE;
+}
+
+/* Pieces of one region and size form a group, so that a typical block costs 8 bytes. */
+void pieces_encode(uint8_t **cursor, const struct pieces *pieces)
+{
+    uint8_t *next = *cursor;
+    write_u16(&next, pieces->count);
+    for (const struct piece *piece = pieces->at, *end = piece + pieces->count; piece < end;) {
+        const struct piece *first = piece;
+        uint64_t key = first->key, size = first->size;
+        write_u64(&next, key);
+        write_u32(&next, size);
+        uint8_t *group_count = next;
+        for (next += 2; piece < end && piece->key == key && piece->size == size; piece++)
+            write_u64(&next, piece->address);
+        write_u16(&group_count, (uint64_t)(piece - first));
+    }
+    *cursor = next;
+}
+
+bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
+{
+    size_t count = read_u16(reader);
+    if (count > MAX_PIECES || bytes > MAX_REQUEST_BYTES)
+        return false;
+    uint64_t total = 0;
+    for (struct piece *piece = pieces->at, *end = piece + count; piece < end;) {
+        uint64_t key = read_u64(reader), size = read_u32(reader);
+        size_t group = read_u16(reader);
+        const uint8_t *addresses = read_span(reader, group * sizeof(uint64_t));
+        if (!addresses || !size || !group || group > (size_t)(end - piece))
+            return false;
+        total += group * size;
+        for (size_t i = 0; i < group; i++) {
+            uint64_t address;
+            memcpy(&address, addresses + i * sizeof address, sizeof address);
+            *piece++ = (struct piece){key, le64toh(address), size};
+        }
+    }
+    pieces->count = count;
+    pieces->bytes = bytes;
+    return !reader->overrun && total == bytes;
+}
+
+bool token_equal(const uint8_t a[TOKEN_HALF], const uint8_t b[TOKEN_HALF])
+{
+    volatile uint8_t difference = 0;
+    for (size_t i = 0; i < TOKEN_HALF; i++)
+        difference |= a[i] ^ b[i];
+    return !difference;
+}

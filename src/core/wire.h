@@ -1,0 +1,89 @@
+/* The protocol that every stream carries, and its only parser. docs/protocol.md describes it. */
+#pragma once
+
+#include "core/contact.h"
+#include "core/piece.h"
+#include "platform/bytes.h"
+#include "platform/util.h"
+
+#define MAX_LANES (1 + MAX_STREAMS)
+#define MAX_REQUEST_BYTES (16 * MIB)
+
+/* A sender stops while this many notifications, or this many bytes of them, are unconfirmed. That
+ * bounds what a receiver with a full inbox has to hold for it. */
+#define NOTE_WINDOW 1024
+#define NOTE_WINDOW_BYTES MIB
+
+#define HELLO_SIZE 320
+#define WELCOME_SIZE 24
+#define HEADER_SIZE 16
+#define MAX_LIST_SIZE (2 + MAX_PIECES * (14 + 8))
+#define MAX_BODY_SIZE (2 * (size_t)MAX_LIST_SIZE + CACHE_LINE)
+
+struct hello {
+    uint8_t target[TL_INCARNATION_SIZE];
+    uint8_t password[TOKEN_HALF];
+    uint8_t dialler[TL_INCARNATION_SIZE];
+    uint64_t attempt;
+    uint8_t lane;
+    char name[TL_MAX_NAME + 1];
+};
+
+enum answer { ANSWER_WELCOME, ANSWER_OTHER_AGENT, ANSWER_WRONG_TOKEN, ANSWER_FULL };
+
+struct welcome {
+    uint8_t answer;
+    uint8_t countersign[TOKEN_HALF];
+};
+
+enum frame_type {
+    /* From the initiator. Each READ and WRITE is answered by one DONE, in order. */
+    FRAME_READ = 1, /* body: source pieces */
+    FRAME_WRITE,    /* body: destination pieces; then the data */
+    FRAME_NOTE,     /* payload: the message */
+    FRAME_PING,     /* asks for a NOTED */
+    /* From the target. */
+    FRAME_DATA,  /* the data of the oldest unanswered READ; DONE says whether it counts */
+    FRAME_DONE,  /* value: the key of the region that was refused */
+    FRAME_NOTED, /* value: how many notifications of this lane have been queued so far */
+};
+
+enum frame_flag {
+    FRAME_BULK = 1,   /* part of a large transfer */
+    FRAME_LENT = 2,   /* the data is a list of lent pieces in the body; on READ, it may be */
+    FRAME_URGENT = 4, /* someone waits for this notification to be confirmed */
+};
+
+enum refusal {
+    REFUSAL_NONE,
+    REFUSAL_GONE,
+    REFUSAL_BOUNDS,
+    REFUSAL_READ_ONLY,
+    REFUSAL_RECALLED,  /* the lent source was deregistered */
+    REFUSAL_UNMAPPED,  /* the lent source could not be mapped */
+    REFUSAL_ABANDONED, /* local only: the transfer has failed */
+};
+
+struct frame {
+    uint8_t type, flags, refusal;
+    uint32_t body_size;
+    uint64_t value; /* the size of the data, unless the type says otherwise */
+};
+
+/* The decoders return false on anything malformed. */
+
+void hello_encode(uint8_t bytes[HELLO_SIZE], const struct hello *hello);
+bool hello_decode(const uint8_t bytes[HELLO_SIZE], struct hello *hello);
+
+void welcome_encode(uint8_t bytes[WELCOME_SIZE], const struct welcome *welcome);
+bool welcome_decode(const uint8_t bytes[WELCOME_SIZE], struct welcome *welcome);
+
+void frame_encode(uint8_t bytes[HEADER_SIZE], const struct frame *frame);
+bool frame_decode(const uint8_t bytes[HEADER_SIZE], struct frame *frame);
+
+void pieces_encode(uint8_t **next, const struct pieces *pieces);
+/* The pieces must add up to `bytes`. */
+bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces);
+
+/* Takes the same time wherever they differ. */
+bool token_equal(const uint8_t a[TOKEN_HALF], const uint8_t b[TOKEN_HALF]);

@@ -1,0 +1,124 @@
+#include "platform/address.h"
+
+#include "platform/error.h"
+#include "platform/fd.h"
+#include "platform/text.h"
+
+#include <netdb.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/un.h>
+
+static tl_status split_host_and_port(const char *text, char host[NI_MAXHOST], uint16_t *port)
+{
+    const char *start = text, *end = text + strlen(text), *colon = strchr(text, ':');
+    if (*text == '[') {
+        start = text + 1;
+        end = strchr(text, ']');
+        if (!end || (end[1] && end[1] != ':'))
+            return FAIL(TL_ERR_INVALID, "'%s' is not an address; write [IPv6]:port", text);
+        colon = end[1] ? end + 1 : NULL;
+    } else if (colon && !strchr(colon + 1, ':')) {
+        end = colon;
+    } else {
+        colon = NULL;
+    }
+    if (end == start || end - start >= NI_MAXHOST)
+        return FAIL(TL_ERR_INVALID, "'%s' has no usable host", text);
+    snprintf(host, NI_MAXHOST, "%.*s", (int)(end - start), start);
+    uint64_t number = *port;
+    if (colon && text_to_integer(colon + 1, 0, UINT16_MAX, &number))
+        return FAIL(TL_ERR_INVALID, "the port in '%s' is wrong: %s", text, tl_last_error());
+    *port = (uint16_t)number;
+    return TL_OK;
+}
+
+tl_status address_resolve(const char *text, uint16_t default_port, union ip_address *addresses,
+                          size_t capacity, size_t *count)
+{
+    char host[NI_MAXHOST];
+    uint16_t port = default_port;
+    tl_status status = split_host_and_port(text, host, &port);
+    if (status)
+        return status;
+    bool is_ipv6 = strchr(host, ':');
+    struct addrinfo *found,
+        hints = {.ai_socktype = SOCK_STREAM, .ai_flags = is_ipv6 ? AI_NUMERICHOST : 0};
+    int error = getaddrinfo(host, NULL, &hints, &found);
+    if (error)
+        return FAIL(TL_ERR_INVALID, "cannot resolve '%s': %s%s", host, gai_strerror(error),
+                    is_ipv6 ? "; an IPv6 address with a port is written [address]:port" : "");
+    *count = 0;
+    for (struct addrinfo *entry = found; entry && *count < capacity; entry = entry->ai_next) {
+        union ip_address *address = &addresses[(*count)++];
+        memset(address, 0, sizeof *address);
+        memcpy(address, entry->ai_addr, entry->ai_addrlen);
+        address_set_port(address, port);
+    }
+    freeaddrinfo(found);
+    return TL_OK;
+}
+
+socklen_t address_size(const union ip_address *address)
+{
+    return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
+}
+
+uint16_t address_port(const union ip_address *address)
+{
+    return ntohs(address->any.sa_family == AF_INET ? address->v4.sin_port : address->v6.sin6_port);
+}
+
+void address_set_port(union ip_address *address, uint16_t port)
+{
+    if (address->any.sa_family == AF_INET)
+        address->v4.sin_port = htons(port);
+    else
+        address->v6.sin6_port = htons(port);
+}
+
+bool address_is_loopback(const union ip_address *address)
+{
+    if (address->any.sa_family == AF_INET)
+        return ntohl(address->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
+}
+
+bool address_is_link_local(const union ip_address *address)
+{
+    return address->any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr);
+}
+
+const char *address_format(const void *address, socklen_t size, char text[ADDRESS_TEXT_SIZE])
+{
+    int family = ((const struct sockaddr *)address)->sa_family;
+    if (family == AF_UNIX) {
+        const char *path = ((const struct sockaddr_un *)address)->sun_path;
+        int length = (int)size - (int)offsetof(struct sockaddr_un, sun_path) - 1;
+        if (length > 0)
+            snprintf(text, ADDRESS_TEXT_SIZE, "%c%.*s", *path ? *path : '@', length, path + 1);
+        else
+            snprintf(text, ADDRESS_TEXT_SIZE, "this host");
+        return text;
+    }
+    char host[96] = "?", port[8] = "?";
+    getnameinfo(address, size, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(text, ADDRESS_TEXT_SIZE, family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
+    return text;
+}
+
+int address_listen(const void *address, socklen_t size, int socket_type)
+{
+    int family = ((const struct sockaddr *)address)->sa_family, on = 1, off = 0;
+    int fd = FD_OPEN(socket(family, socket_type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    if (fd < 0)
+        return -1;
+    if (family != AF_UNIX)
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (family == AF_INET6)
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+    if (bind(fd, address, size) || listen(fd, SOMAXCONN))
+        fd_close(&fd);
+    return fd;
+}

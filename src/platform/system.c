@@ -1,0 +1,86 @@
+#include "platform/system.h"
+
+#include "platform/containers.h"
+#include "platform/error.h"
+#include "platform/util.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+tl_status system_random(void *into, size_t size)
+{
+    return getentropy(into, size) ? FAIL(TL_ERR_SYSTEM, "cannot get random bytes: %m") : TL_OK;
+}
+
+struct place system_place(void)
+{
+    struct place place = {0};
+    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) {
+        char boot_id[36];
+        if (read(fd, boot_id, sizeof boot_id) == sizeof boot_id)
+            place.host = XXH3_64bits(boot_id, sizeof boot_id);
+        close(fd);
+    }
+    struct stat network;
+    if (stat("/proc/thread-self/ns/net", &network) == 0)
+        place.network = network.st_ino;
+    return place;
+}
+
+tl_distance place_distance(struct place here, struct place there)
+{
+    if (here.host && there.host && here.host != there.host)
+        return TL_OTHER_HOST;
+    if (!here.host || !there.host || !here.network || !there.network)
+        return TL_UNKNOWN_DISTANCE;
+    return here.network == there.network ? TL_SAME_NETWORK : TL_SAME_HOST;
+}
+
+unsigned system_cores(cpu_set_t *cores)
+{
+    if (sched_getaffinity(0, sizeof *cores, cores))
+        CPU_ZERO(cores);
+    return (unsigned)MAX(CPU_COUNT(cores), 1);
+}
+
+tl_status system_start_thread(pthread_t *thread, const cpu_set_t *cores, void *(*run)(void *),
+                              void *argument)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    /* Faults stay deliverable, so that the program's crash handlers see them. */
+    sigdelset(&all, SIGSEGV);
+    sigdelset(&all, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error) {
+        errno = error;
+        return FAIL(TL_ERR_SYSTEM, "cannot start a progress thread: %m");
+    }
+    pthread_setname_np(*thread, "towline");
+    pthread_setaffinity_np(*thread, sizeof *cores, cores);
+    return TL_OK;
+}
+
+void condition_init(pthread_cond_t *condition)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
+void condition_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t until)
+{
+    struct timespec time = clock_timespec(until);
+    if (until == NEVER)
+        pthread_cond_wait(condition, mutex);
+    else
+        pthread_cond_timedwait(condition, mutex, &time);
+}

@@ -1,0 +1,125 @@
+#include "platform/text.h"
+
+#include "platform/util.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define SPACE " \t\r\n"
+
+struct unit {
+    const char *name;
+    uint64_t factor;
+};
+
+static size_t length_without_trailing_space(const char *text)
+{
+    size_t length = strlen(text);
+    while (length && strchr(SPACE, text[length - 1]))
+        length--;
+    return length;
+}
+
+bool text_next_item(const char **list, char *item, size_t capacity)
+{
+    *list += strspn(*list, "," SPACE);
+    size_t length = strcspn(*list, "," SPACE);
+    snprintf(item, capacity, "%.*s", (int)MIN(length, capacity), *list);
+    *list += length;
+    return length > 0;
+}
+
+char *text_trimmed(const char *text)
+{
+    text += strspn(text, SPACE);
+    return strndup(text, length_without_trailing_space(text));
+}
+
+/* A decimal number and one of `units`, which must come to a whole number. Not strtod(), whose
+ * decimal point follows the program's locale. */
+static bool to_quantity(const char *text, const struct unit *units, uint64_t *value)
+{
+    text += strspn(text, SPACE);
+    unsigned __int128 digits = 0;
+    uint64_t divisor = 1;
+    size_t digit_count = 0;
+    for (bool in_fraction = false; digit_count < 19; text++) {
+        if (*text >= '0' && *text <= '9') {
+            digits = 10 * digits + (unsigned)(*text - '0');
+            divisor *= in_fraction ? 10 : 1;
+            digit_count++;
+        } else if (*text == '.' && !in_fraction) {
+            in_fraction = true;
+        } else {
+            break;
+        }
+    }
+    text += strspn(text, SPACE);
+    size_t length = length_without_trailing_space(text);
+    for (; digit_count && units->name; units++) {
+        if (strlen(units->name) != length || strncasecmp(text, units->name, length) != 0)
+            continue;
+        digits *= units->factor;
+        *value = (uint64_t)(digits / divisor);
+        return digits % divisor == 0 && digits / divisor <= INT64_MAX;
+    }
+    return false;
+}
+
+tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint64_t *value)
+{
+    static const struct unit plain[] = {{"", 1}, {0}};
+    /* "1.000" is a thousand in much of the world. */
+    if (!strchr(text, '.') && to_quantity(text, plain, value) && *value >= least && *value <= most)
+        return TL_OK;
+    return FAIL(TL_ERR_INVALID, "'%s' is not a whole number from %" PRIu64 " to %" PRIu64, text,
+                least, most);
+}
+
+tl_status text_to_bytes(const char *text, uint64_t *bytes)
+{
+    static const struct unit binary[] = {{"", 1},      {"b", 1},    {"k", KIB},   {"ki", KIB},
+                                         {"kib", KIB}, {"m", MIB},  {"mi", MIB},  {"mib", MIB},
+                                         {"g", GIB},   {"gi", GIB}, {"gib", GIB}, {0}};
+    static const struct unit ambiguous[] = {{"kb", KIB}, {"mb", MIB}, {"gb", GIB}, {0}};
+    if (to_quantity(text, binary, bytes))
+        return TL_OK;
+    if (to_quantity(text, ambiguous, bytes))
+        return FAIL(TL_ERR_INVALID,
+                    "'%s' may count in 1000s or in 1024s; use KiB, MiB, GiB or plain bytes", text);
+    return FAIL(TL_ERR_INVALID, "'%s' is not a size such as 4096, 64k or 1.5GiB", text);
+}
+
+tl_status text_to_duration(const char *text, int64_t *duration)
+{
+    static const struct unit units[] = {
+        {"", SECOND},       {"s", SECOND},        {"sec", SECOND},      {"ms", MILLISECOND},
+        {"m", 60 * SECOND}, {"min", 60 * SECOND}, {"h", 3600 * SECOND}, {0}};
+    uint64_t value;
+    if (!to_quantity(text, units, &value))
+        return FAIL(TL_ERR_INVALID, "'%s' is not a duration such as 30s, 500ms or 2m", text);
+    *duration = (int64_t)value;
+    return TL_OK;
+}
+
+void text_append(char *buffer, size_t capacity, const char *format, ...)
+{
+    size_t used = strlen(buffer);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(buffer + used, capacity - used, format, arguments);
+    va_end(arguments);
+}
+
+bool text_is_name(const char *name, size_t length)
+{
+    for (size_t i = 0; i < length; i++) {
+        if ((unsigned char)name[i] < ' ' || name[i] == '\x7f')
+            return false;
+    }
+    return length > 0 && length <= TL_MAX_NAME;
+}

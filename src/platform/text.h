@@ -1,0 +1,27 @@
+/* Settings as people type them. Space around a value and the case of a unit never matter. A
+ * failure's message describes the value; the caller adds whose value it was. */
+#pragma once
+
+#include "platform/error.h"
+
+#include <stdbool.h>
+
+/* Copies the next item of a list that commas or spaces separate; a longer one is cut short. */
+bool text_next_item(const char **list, char *item, size_t capacity);
+
+/* A copy without surrounding space, to free; NULL without memory. */
+char *text_trimmed(const char *text);
+
+tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint64_t *value);
+
+/* "4096", "64k", "64KiB", "1.5G". "64KB" is refused: it may mean 64,000. */
+tl_status text_to_bytes(const char *text, uint64_t *bytes);
+
+/* "30" and "30s", "500ms", "2m"; gives nanoseconds. */
+tl_status text_to_duration(const char *text, int64_t *duration);
+
+/* Appends to a string, as far as there is room. */
+PRINTF_LIKE(3) void text_append(char *buffer, size_t capacity, const char *format, ...);
+
+/* Names reach logs and error messages, so they hold no control characters. */
+bool text_is_name(const char *name, size_t length);

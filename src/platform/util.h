@@ -1,0 +1,52 @@
+/* Small things that every file needs. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/param.h> /* MIN, MAX */
+#include <time.h>
+
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+#define GIB ((size_t)1 << 30)
+#define CACHE_LINE ((size_t)64)
+
+#define MICROSECOND ((int64_t)1000)
+#define MILLISECOND (1000 * MICROSECOND)
+#define SECOND (1000 * MILLISECOND)
+#define NEVER INT64_MAX
+
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
+
+static inline int64_t clock_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+/* A negative timeout never passes. */
+static inline int64_t clock_after(int64_t start, int64_t timeout)
+{
+    return timeout < 0 || timeout > NEVER - start ? NEVER : start + timeout;
+}
+
+static inline struct timespec clock_timespec(int64_t time)
+{
+    return (struct timespec){.tv_sec = time / SECOND, .tv_nsec = time % SECOND};
+}
+
+static inline double clock_seconds(int64_t duration)
+{
+    return (double)duration / (double)SECOND;
+}
+
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}

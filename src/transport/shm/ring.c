@@ -1,0 +1,104 @@
+/* The two byte rings. Positions count bytes from the start of the stream and never wrap.
+ *
+ * A position is published with a release store after each slice, so that one process unpacks a
+ * slice while the other packs the next.
+ */
+#include "platform/copy.h"
+#include "platform/error.h"
+#include "platform/vector.h"
+#include "transport/shm/stream.h"
+
+#define SLICE (64 * KIB)
+
+/* An end that goes to rest stores its flag and then reads our positions; we store our positions and
+ * then read its flag. With full barriers on both sides, at least one sees the other. */
+void shm_flush(tl_stream *stream)
+{
+    uint32_t news = (stream->produced != stream->announced_produced ? RESTING_FOR_INPUT : 0) |
+                    (stream->consumed != stream->announced_consumed ? RESTING_FOR_ROOM : 0);
+    if (!news)
+        return;
+    stream->announced_produced = stream->produced;
+    stream->announced_consumed = stream->consumed;
+    if (news & RESTING_FOR_INPUT)
+        atomic_store(&stream->mine->produced, stream->produced);
+    if (news & RESTING_FOR_ROOM)
+        atomic_store(&stream->mine->consumed, stream->consumed);
+    if (atomic_load(&stream->theirs->resting) & news &&
+        atomic_exchange(&stream->theirs->resting, 0))
+        shm_post(stream, (struct shm_message){.kind = SHM_DOORBELL}, -1);
+}
+
+/* The other end's positions are read only when the copies that we hold have run out, which keeps
+ * their cache lines from bouncing. */
+static size_t room(tl_stream *stream)
+{
+    if (stream->produced - stream->their_consumed > RING_SIZE - SLICE) {
+        uint64_t consumed = atomic_load(&stream->theirs->consumed);
+        if (stream->produced - consumed > RING_SIZE)
+            stream->violation = "its read position is outside the ring";
+        else
+            stream->their_consumed = consumed;
+    }
+    return RING_SIZE - (stream->produced - stream->their_consumed);
+}
+
+static size_t arrived(tl_stream *stream)
+{
+    if (stream->their_produced == stream->consumed) {
+        uint64_t produced = atomic_load(&stream->theirs->produced);
+        if (produced - stream->consumed > RING_SIZE)
+            stream->violation = "its write position is outside the ring";
+        else
+            stream->their_produced = produced;
+    }
+    return stream->their_produced - stream->consumed;
+}
+
+static tl_vector window(struct iovec parts[2], char *ring, uint64_t position, size_t size)
+{
+    size_t start = position % RING_SIZE, first = MIN(size, RING_SIZE - start);
+    parts[0] = (struct iovec){ring + start, first};
+    parts[1] = (struct iovec){ring, size - first};
+    return (tl_vector){.next = parts, .count = size > first ? 2 : 1, .bytes = size};
+}
+
+void shm_send(tl_stream *stream, tl_vector *from)
+{
+    if (stream->hung_up || stream->violation)
+        vector_consume(from, from->bytes);
+    for (size_t size; from->bytes && stream->area && (size = room(stream));) {
+        struct iovec parts[2];
+        tl_vector ring = window(parts, stream->outgoing, stream->produced, size);
+        stream->produced += copy_vector(&ring, from, SLICE);
+        if (stream->produced - stream->announced_produced >= SLICE)
+            shm_flush(stream);
+    }
+}
+
+tl_status shm_receive(tl_stream *stream, tl_vector *into)
+{
+    for (size_t size; into->bytes && stream->area && (size = arrived(stream));) {
+        struct iovec parts[2];
+        tl_vector ring = window(parts, stream->incoming, stream->consumed, size);
+        stream->consumed += copy_vector(into, &ring, SLICE);
+        if (stream->consumed - stream->announced_consumed >= SLICE)
+            shm_flush(stream);
+    }
+    if (stream->violation)
+        return FAIL(TL_ERR_PROTOCOL, "%s", stream->violation);
+    if (into->bytes && stream->hung_up)
+        return FAIL(TL_ERR_DISCONNECTED, "the peer closed it, or died");
+    return TL_OK;
+}
+
+bool shm_rest(tl_stream *stream, bool for_input, bool for_room)
+{
+    if (stream->unread_messages || stream->hung_up || stream->violation)
+        return false;
+    if (!stream->area)
+        return true;
+    atomic_store(&stream->mine->resting,
+                 (for_input ? RESTING_FOR_INPUT : 0) | (for_room ? RESTING_FOR_ROOM : 0));
+    return !(for_input && arrived(stream)) && !(for_room && room(stream)) && !stream->violation;
+}

@@ -1,0 +1,139 @@
+/* The life of a stream, and the messages on its Unix socket. */
+#include "platform/error.h"
+#include "platform/memfd.h"
+#include "transport/shm/stream.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* More than a socket holds, so that only a flood is cut short. */
+#define MESSAGES_PER_WAKE 1024
+
+/* Alignment leaves room for a second descriptor, which an honest peer never sends. */
+union descriptor_space {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+bool shm_post(tl_stream *stream, struct shm_message message, int fd)
+{
+    union descriptor_space space = {.bytes = {0}};
+    struct iovec body = {&message, sizeof message};
+    struct msghdr envelope = {.msg_iov = &body, .msg_iovlen = 1};
+    if (fd >= 0) {
+        envelope.msg_control = &space;
+        envelope.msg_controllen = sizeof space;
+        space.header.cmsg_level = SOL_SOCKET;
+        space.header.cmsg_type = SCM_RIGHTS;
+        space.header.cmsg_len = CMSG_LEN(sizeof fd);
+        memcpy(CMSG_DATA(&space.header), &fd, sizeof fd);
+    }
+    return sendmsg(stream->socket, &envelope, MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof message;
+}
+
+static ssize_t take_message(int socket, struct shm_message *message, int *fd)
+{
+    union descriptor_space space;
+    struct iovec body = {message, sizeof *message};
+    struct msghdr envelope = {.msg_iov = &body,
+                              .msg_iovlen = 1,
+                              .msg_control = &space,
+                              .msg_controllen = CMSG_LEN(sizeof *fd)};
+    ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    *fd = -1;
+    if (size >= 0 && CMSG_FIRSTHDR(&envelope) && space.header.cmsg_type == SCM_RIGHTS &&
+        space.header.cmsg_len == CMSG_LEN(sizeof *fd))
+        memcpy(fd, CMSG_DATA(&space.header), sizeof *fd);
+    return size;
+}
+
+static void attach(tl_stream *stream, struct shm_area *area, bool dialled)
+{
+    stream->area = area;
+    stream->mine = &area->ends[!dialled];
+    stream->theirs = &area->ends[dialled];
+    stream->outgoing = area->rings[!dialled];
+    stream->incoming = area->rings[dialled];
+}
+
+static void handle_message(tl_stream *stream, const struct shm_message *message, int fd)
+{
+    if (!stream->area) {
+        void *area = memfd_map_untrusted(fd, 0, sizeof *stream->area, true);
+        if (area && message->kind == SHM_AREA)
+            attach(stream, area, false);
+        else
+            stream->violation = "its shared memory is not sealed, or cannot be mapped here";
+        if (area && !stream->area)
+            munmap(area, sizeof *stream->area);
+    } else if (message->kind == SHM_LOAN) {
+        shm_loan_arrived(stream, message, fd);
+    } else if (message->kind == SHM_RECALL) {
+        shm_loan_recalled(stream, message->id);
+    } else if (message->kind != SHM_DOORBELL) {
+        stream->violation = "it sent an unknown message";
+    }
+}
+
+void shm_wake(tl_stream *stream, uint32_t events)
+{
+    if (stream->area)
+        atomic_store_explicit(&stream->mine->resting, 0, memory_order_relaxed);
+    stream->unread_messages |= events != 0;
+    for (int turn = 0; turn < MESSAGES_PER_WAKE && stream->unread_messages; turn++) {
+        struct shm_message message;
+        int fd;
+        ssize_t size = take_message(stream->socket, &message, &fd);
+        if (size == sizeof message && !stream->violation)
+            handle_message(stream, &message, fd);
+        else if (size > 0 && !stream->violation)
+            stream->violation = "it sent a short message";
+        /* A reset is reported once, ahead of any messages that are still queued. */
+        else if (size == 0 || (size < 0 && errno != ECONNRESET && errno != EINTR)) {
+            stream->hung_up |= size == 0 || errno != EAGAIN;
+            stream->unread_messages = false;
+        }
+        if (fd >= 0)
+            close(fd);
+    }
+}
+
+static tl_status offer_area(tl_stream *stream)
+{
+    int fd;
+    void *area;
+    tl_status status = memfd_create_mapped("towline-ring", sizeof *stream->area, true, &fd, &area);
+    if (status)
+        return status;
+    madvise(area, sizeof *stream->area, MADV_DONTFORK);
+    attach(stream, area, true);
+    if (!shm_post(stream, (struct shm_message){.kind = SHM_AREA}, fd))
+        status = FAIL(TL_ERR_SYSTEM, "cannot pass shared memory to the peer: %m");
+    close(fd);
+    return status;
+}
+
+tl_status shm_open_stream(int socket, bool dialled, tl_stream **result)
+{
+    tl_stream *stream = calloc(1, sizeof *stream);
+    if (!stream)
+        return FAIL_NO_MEMORY("a stream");
+    stream->socket = socket;
+    tl_status status = dialled ? offer_area(stream) : TL_OK;
+    if (status)
+        shm_close_stream(stream);
+    else
+        *result = stream;
+    return status;
+}
+
+void shm_close_stream(tl_stream *stream)
+{
+    shm_end_loans(stream);
+    if (stream->area)
+        munmap(stream->area, sizeof *stream->area);
+    free(stream);
+}

@@ -1,0 +1,86 @@
+/* A stream between two processes on one host: a ring each way in a sealed memfd, beside a Unix
+ * socket that carries descriptors, wakes a sleeper and reports the other end's death.
+ *
+ * The other end can write anything into the shared area at any time. So each end keeps its own
+ * positions privately, checks each position that it reads, and parses only private copies.
+ */
+#pragma once
+
+#include "platform/util.h"
+
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <towline/plugin.h>
+
+#define RING_SIZE (1024 * KIB)
+#define LOAN_SLOTS 512
+
+enum { RESTING_FOR_INPUT = 1, RESTING_FOR_ROOM = 2 };
+
+/* What one end publishes. Fields lie two lines apart, because processors fetch lines in pairs. */
+struct shm_end {
+    alignas(2 * CACHE_LINE) _Atomic uint64_t produced;
+    alignas(2 * CACHE_LINE) _Atomic uint64_t consumed;
+    alignas(2 * CACHE_LINE) _Atomic uint32_t resting; /* cleared by whoever ends the rest */
+    _Atomic uint32_t cannot_borrow;
+    alignas(2 *
+            CACHE_LINE) _Atomic uint64_t lent[LOAN_SLOTS]; /* ids, each in slot id % LOAN_SLOTS */
+};
+
+struct shm_area {
+    struct shm_end ends[2]; /* the dialler's first */
+    alignas(4 * KIB) char rings[2][RING_SIZE];
+};
+
+enum shm_message_kind { SHM_DOORBELL = 1, SHM_AREA, SHM_LOAN, SHM_RECALL };
+
+/* Both ends share a kernel, and so a byte order. */
+struct shm_message {
+    uint64_t kind;
+    uint64_t id, file_offset, address, size;
+};
+
+struct borrowed {
+    uint64_t id, address, size;
+    const char *start; /* where `address` is, here */
+    void *mapping;
+    size_t mapping_size;
+};
+
+struct tl_stream {
+    int socket;
+    bool hung_up;
+    bool unread_messages;
+    const char *violation; /* set once the other end has broken the protocol */
+
+    struct shm_area *area; /* NULL at the accepting end until the dialler has sent it */
+    struct shm_end *mine, *theirs;
+    char *outgoing, *incoming;
+    uint64_t produced, consumed;
+    uint64_t their_produced, their_consumed; /* as last read */
+    uint64_t announced_produced, announced_consumed;
+
+    uint64_t *lent;            /* the private truth behind mine->lent; made on first use */
+    struct borrowed *borrowed; /* by slot; made on first use */
+};
+
+/* socket.c */
+bool shm_post(tl_stream *stream, struct shm_message message, int fd);
+void shm_wake(tl_stream *stream, uint32_t events);
+tl_status shm_open_stream(int socket, bool dialled, tl_stream **result);
+void shm_close_stream(tl_stream *stream);
+
+/* ring.c */
+void shm_send(tl_stream *stream, tl_vector *from);
+void shm_flush(tl_stream *stream);
+tl_status shm_receive(tl_stream *stream, tl_vector *into);
+bool shm_rest(tl_stream *stream, bool for_input, bool for_room);
+
+/* loans.c */
+bool shm_lend(tl_stream *stream, const tl_loan *loan);
+void shm_recall(tl_stream *stream, uint64_t id);
+const void *shm_borrow(tl_stream *stream, uint64_t id, uint64_t address, uint64_t size);
+bool shm_is_lent(tl_stream *stream, uint64_t id);
+void shm_loan_arrived(tl_stream *stream, const struct shm_message *message, int fd);
+void shm_loan_recalled(tl_stream *stream, uint64_t id);
+void shm_end_loans(tl_stream *stream);

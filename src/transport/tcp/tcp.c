@@ -1,0 +1,220 @@
+/* The TCP transport.
+ *
+ * The kernel pays for each iovec, and cannot prefetch across them. So small blocks and headers are
+ * packed through a buffer by our copy kernels, and large blocks go to and from the kernel in place.
+ *
+ * Events are edge-triggered: `readable` and `writable` stay true until a call comes up short.
+ */
+#include "platform/address.h"
+#include "platform/copy.h"
+#include "platform/error.h"
+#include "platform/util.h"
+#include "platform/vector.h"
+#include "transport/builtin.h"
+#include "transport/tcp/endpoints.h"
+
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#define BUFFER_SIZE (256 * KIB)
+#define SEND_IN_PLACE_FROM (16 * KIB) /* mean block size */
+#define RECEIVE_IN_PLACE_FROM (16 * KIB)
+#define READ_AHEAD (8 * KIB)
+#define PARTS_PER_CALL 256
+
+struct buffer {
+    size_t start, end;
+    char *bytes;
+};
+
+struct tl_stream {
+    int socket;
+    bool readable, writable;
+    bool closing;   /* the end is queued behind the data, and no further event will say so */
+    int send_error; /* kept for `receive` to report */
+    struct buffer out, in;
+};
+
+static void set_option(int socket, int level, int name, int value)
+{
+    setsockopt(socket, level, name, &value, sizeof value);
+}
+
+static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
+{
+    (void)dialled;
+    tl_stream *stream = malloc(sizeof *stream + CACHE_LINE + 2 * BUFFER_SIZE);
+    if (!stream)
+        return FAIL_NO_MEMORY("a stream");
+    char *buffers = (char *)(stream + 1) + -(uintptr_t)(stream + 1) % CACHE_LINE;
+    *stream = (tl_stream){.socket = socket,
+                          .readable = true,
+                          .writable = true,
+                          .out.bytes = buffers,
+                          .in.bytes = buffers + BUFFER_SIZE};
+    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    /* Reclaims an idle link whose other host has vanished. */
+    set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+    set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 10);
+    *result = stream;
+    return TL_OK;
+}
+
+static void tcp_close(tl_stream *stream)
+{
+    free(stream);
+}
+
+static void tcp_wake(tl_stream *stream, uint32_t events)
+{
+    stream->closing |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
+    stream->readable |= (events & EPOLLIN) || stream->closing;
+    stream->writable |= (events & (EPOLLOUT | EPOLLHUP | EPOLLERR)) != 0;
+}
+
+static size_t held(const struct buffer *buffer)
+{
+    return buffer->end - buffer->start;
+}
+
+static void drop_front(struct buffer *buffer, size_t size)
+{
+    buffer->start += size;
+    if (buffer->start == buffer->end)
+        buffer->start = buffer->end = 0;
+}
+
+/* Appends the front of `vector` to `parts`, and returns how many bytes that is. */
+static size_t take_parts(const tl_vector *vector, struct iovec *parts, size_t *count)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < MIN(vector->count, PARTS_PER_CALL); i++) {
+        parts[(*count)++] = vector->next[i];
+        bytes += vector->next[i].iov_len;
+    }
+    return bytes;
+}
+
+/* One system call, for what is held back and then the front of `from`. */
+static void transmit(tl_stream *stream, tl_vector *from)
+{
+    struct iovec parts[1 + PARTS_PER_CALL];
+    size_t buffered = held(&stream->out), count = 1;
+    parts[0] = (struct iovec){stream->out.bytes + stream->out.start, buffered};
+    size_t offered = buffered + take_parts(from, parts, &count);
+    int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+    ssize_t sent = count == 1
+                       ? send(stream->socket, parts[0].iov_base, buffered, flags)
+                       : sendmsg(stream->socket,
+                                 &(struct msghdr){.msg_iov = parts, .msg_iovlen = count}, flags);
+    if (sent >= 0) {
+        drop_front(&stream->out, MIN((size_t)sent, buffered));
+        vector_consume(from, (size_t)sent - MIN((size_t)sent, buffered));
+        stream->writable = (size_t)sent == offered;
+    } else if (errno == EAGAIN) {
+        stream->writable = false;
+    } else if (errno != EINTR) {
+        stream->send_error = errno;
+        shutdown(stream->socket, SHUT_RDWR);
+        tcp_wake(stream, EPOLLHUP);
+    }
+}
+
+static void tcp_send(tl_stream *stream, tl_vector *from)
+{
+    bool in_place = from->bytes >= from->count * SEND_IN_PLACE_FROM;
+    struct buffer *out = &stream->out;
+    while (from->bytes && !stream->send_error) {
+        if (!in_place && out->end < BUFFER_SIZE) {
+            struct iovec part;
+            tl_vector space = vector_of(&part, out->bytes + out->end, BUFFER_SIZE - out->end);
+            out->end += copy_vector(&space, from, SIZE_MAX);
+        } else if (stream->writable) {
+            transmit(stream, in_place ? from : &(tl_vector){0});
+        } else {
+            return;
+        }
+    }
+    vector_consume(from, from->bytes);
+}
+
+static void tcp_flush(tl_stream *stream)
+{
+    while (held(&stream->out) && stream->writable && !stream->send_error)
+        transmit(stream, &(tl_vector){0});
+}
+
+/* One system call into the empty buffer, or into the blocks themselves and then the buffer. Reading
+ * a little past what was asked for saves a call for the next header. */
+static tl_status fill(tl_stream *stream, tl_vector *into, bool in_place)
+{
+    struct iovec parts[PARTS_PER_CALL + 1];
+    size_t count = 0, direct = in_place ? take_parts(into, parts, &count) : 0;
+    size_t ahead = !in_place               ? MIN(into->bytes + READ_AHEAD, BUFFER_SIZE)
+                   : direct == into->bytes ? READ_AHEAD
+                                           : 0;
+    parts[count++] = (struct iovec){stream->in.bytes, ahead};
+    ssize_t got =
+        in_place ? recvmsg(stream->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count},
+                           MSG_DONTWAIT)
+                 : recv(stream->socket, stream->in.bytes, ahead, MSG_DONTWAIT);
+    if (got > 0) {
+        vector_consume(into, MIN((size_t)got, direct));
+        stream->in.end = (size_t)got - MIN((size_t)got, direct);
+        stream->readable = (size_t)got == direct + ahead || stream->closing;
+        return TL_OK;
+    }
+    if (got < 0 && (errno == EAGAIN || errno == EINTR)) {
+        stream->readable = errno == EINTR;
+        return TL_OK;
+    }
+    if (got == 0 && !stream->send_error)
+        return FAIL(TL_ERR_DISCONNECTED, "the peer closed it, or died");
+    if (got == 0)
+        errno = stream->send_error;
+    return FAIL(TL_ERR_DISCONNECTED, "%m");
+}
+
+static tl_status tcp_receive(tl_stream *stream, tl_vector *into)
+{
+    bool in_place = into->bytes >= into->count * RECEIVE_IN_PLACE_FROM;
+    struct buffer *in = &stream->in;
+    tl_status status = TL_OK;
+    while (into->bytes && !status && (held(in) || stream->readable)) {
+        if (held(in)) {
+            struct iovec part;
+            tl_vector arrived = vector_of(&part, in->bytes + in->start, held(in));
+            drop_front(in, copy_vector(into, &arrived, SIZE_MAX));
+        } else {
+            status = fill(stream, into, in_place);
+        }
+    }
+    return status;
+}
+
+static bool tcp_rest(tl_stream *stream, bool for_input, bool for_room)
+{
+    bool has_input = stream->readable || held(&stream->in);
+    bool wants_room = for_room || (held(&stream->out) && !stream->send_error);
+    return !(for_input && has_input) && !(wants_room && stream->writable);
+}
+
+const tl_transport tcp_transport = {
+    .size = sizeof(tl_transport),
+    .name = "tcp",
+    .chunk_bytes = 1 * MIB,
+    .window_bytes = 16 * MIB,
+    .listen = tcp_listen,
+    .find_routes = tcp_find_routes,
+    .open = tcp_open,
+    .close = tcp_close,
+    .wake = tcp_wake,
+    .send = tcp_send,
+    .flush = tcp_flush,
+    .receive = tcp_receive,
+    .rest = tcp_rest,
+};
