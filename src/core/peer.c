@@ -2,8 +2,7 @@
 
 #include "core/metadata.h"
 #include "core/session.h"
-
-#include <stdio.h>
+#include "platform/address.h"
 
 tl_peer *peer_hold(tl_peer *peer)
 {
@@ -224,6 +223,8 @@ tl_status tl_peer_describe(tl_peer *peer, tl_peer_info *result, size_t result_si
     if (session) {
         info.state = session->state;
         info.transport = session->state == TL_PEER_CONNECTED ? session->transport->name : NULL;
+        if (info.transport)
+            address_format(&session->route.address, session->route.address_size, info.address);
         memcpy(info.explanation, session->explanation, sizeof info.explanation);
     }
     agent_unlock(peer->agent);

@@ -1,0 +1,161 @@
+#include "bench_options.h"
+
+#include "platform/text.h"
+#include "platform/util.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#define DEFAULT_SIZES "512,4k,32k,256k,256m"
+
+void bench_print_help(void)
+{
+    puts("Usage: towline bench [OPTIONS]\n"
+         "\n"
+         "Starts a second process, moves random blocks each way and verifies every byte. Each row\n"
+         "stands beside a ceiling from the same rounds: memcpy of the same blocks in one process,\n"
+         "or a plain TCP socket that streams as many bytes in one piece.\n"
+         "\n"
+         "  --sizes LIST     Block sizes (default " DEFAULT_SIZES ")\n"
+         "  --preset LIST    A model's cache instead, for a prompt of 2048 tokens; see below\n"
+         "  --paths LIST     shm, shm-alloc (memory from Towline's allocator), tcp; default all\n"
+         "  --pool SIZE      Each pool (default 1GiB, or less where memory is short)\n"
+         "  --time DURATION  For each block size on each path (default 1.5s)\n"
+         "  --peer COMMAND   Run the second process elsewhere: --peer 'ssh node2 towline'\n"
+         "  --json           Print one JSON document\n"
+         "\n"
+         "Presets:");
+    for (const struct preset *preset = presets; preset->name; preset++)
+        printf("  %-16s %s\n", preset->name, preset->description);
+}
+
+/* The machine holds three pools, and should stay usable. */
+static uint64_t default_pool_size(void)
+{
+    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t size = GIB;
+    while (size > memory / 6)
+        size /= 2;
+    return size;
+}
+
+static tl_status choose_paths(struct bench_options *options, const char *list)
+{
+    char item[64];
+    bool any = false;
+    while (text_next_item(&list, item, sizeof item)) {
+        size_t index = 0;
+        while (index < PATH_COUNT && strcasecmp(item, paths[index].name) != 0)
+            index++;
+        if (index == PATH_COUNT)
+            return FAIL(TL_ERR_INVALID, "--paths: '%s' is not shm, shm-alloc or tcp", item);
+        any = options->uses_path[index] = true;
+    }
+    return any ? TL_OK : FAIL(TL_ERR_INVALID, "--paths: choose from shm, shm-alloc and tcp");
+}
+
+/* Those whose transport an agent with the environment's settings would use. */
+static tl_status choose_default_paths(struct bench_options *options)
+{
+    tl_agent *agent;
+    tl_status status = tl_agent_create("probe", NULL, 0, &agent);
+    if (status)
+        return status;
+    tl_transport_info info;
+    for (size_t i = 0; !tl_agent_transport(agent, i, &info, sizeof info); i++) {
+        for (size_t path = 0; path < PATH_COUNT; path++)
+            options->uses_path[path] |= info.listening && !strcmp(info.name, paths[path].transport);
+    }
+    tl_agent_release(agent);
+    return TL_OK;
+}
+
+/* Sizes are separated by commas alone, so that "64 KiB" is one. */
+static tl_status add_sizes(struct bench_options *options, const char *list, bool skips_large)
+{
+    for (size_t length; *list; list += length + (list[length] == ',')) {
+        char item[64];
+        length = strcspn(list, ",");
+        snprintf(item, sizeof item, "%.*s", (int)MIN(length, sizeof item), list);
+        uint64_t size;
+        if (*item == '0' && length == 3)
+            return FAIL(TL_ERR_INVALID, "--sizes: commas separate sizes, not thousands");
+        if (text_to_bytes(item, &size))
+            return FAIL(TL_ERR_INVALID, "--sizes: %s", tl_last_error());
+        if (skips_large && size > options->pool_size / 4)
+            continue;
+        if (options->shape_count == MAX_SHAPES)
+            return FAIL(TL_ERR_LIMIT, "--sizes: at most %d", MAX_SHAPES);
+        if (shape_of_size(&options->shapes[options->shape_count++], size, options->pool_size))
+            return FAIL(TL_ERR_INVALID, "--sizes: %s", tl_last_error());
+    }
+    return TL_OK;
+}
+
+static tl_status add_presets(struct bench_options *options, const char *list)
+{
+    char item[64];
+    while (text_next_item(&list, item, sizeof item)) {
+        if (options->shape_count == MAX_SHAPES)
+            return FAIL(TL_ERR_LIMIT, "--preset: at most %d", MAX_SHAPES);
+        if (shape_of_preset(&options->shapes[options->shape_count++], item, options->pool_size))
+            return FAIL(TL_ERR_INVALID, "--preset: %s", tl_last_error());
+    }
+    return TL_OK;
+}
+
+enum { SIZES, PRESET, PATHS, POOL, TIME, PEER, JSON, HELP, FLAG_COUNT };
+
+static tl_status read_flags(const char *values[FLAG_COUNT], int argc, char **argv)
+{
+    static const struct option flags[] = {{"sizes", required_argument, NULL, SIZES},
+                                          {"preset", required_argument, NULL, PRESET},
+                                          {"paths", required_argument, NULL, PATHS},
+                                          {"pool", required_argument, NULL, POOL},
+                                          {"time", required_argument, NULL, TIME},
+                                          {"peer", required_argument, NULL, PEER},
+                                          {"json", no_argument, NULL, JSON},
+                                          {"help", no_argument, NULL, HELP},
+                                          {0}};
+    for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
+        if (flag == ':')
+            return FAIL(TL_ERR_INVALID, "%s needs a value", argv[optind - 1]);
+        if (flag == '?')
+            return FAIL(TL_ERR_INVALID, "'%s' is not an option; see --help", argv[optind - 1]);
+        values[flag == 'h' ? HELP : flag] = optarg ? optarg : "";
+    }
+    return optind < argc ? FAIL(TL_ERR_INVALID, "unexpected '%s'; see --help", argv[optind])
+                         : TL_OK;
+}
+
+tl_status bench_options_parse(struct bench_options *options, int argc, char **argv)
+{
+    const char *values[FLAG_COUNT] = {0};
+    tl_status status = read_flags(values, argc, argv);
+    *options = (struct bench_options){.wants_help = values[HELP],
+                                      .as_json = values[JSON],
+                                      .pool_size = default_pool_size(),
+                                      .time_per_case = 1500 * MILLISECOND,
+                                      .peer_command = values[PEER]};
+    if (status || options->wants_help)
+        return status;
+    if (values[POOL] && text_to_bytes(values[POOL], &options->pool_size))
+        return FAIL(TL_ERR_INVALID, "--pool: %s", tl_last_error());
+    if (options->pool_size < MIB)
+        return FAIL(TL_ERR_INVALID, "--pool: the least is 1MiB");
+    if (values[TIME] && text_to_duration(values[TIME], &options->time_per_case))
+        return FAIL(TL_ERR_INVALID, "--time: %s", tl_last_error());
+    if (values[SIZES] || !values[PRESET])
+        status = add_sizes(options, values[SIZES] ? values[SIZES] : DEFAULT_SIZES, !values[SIZES]);
+    if (!status && values[PRESET])
+        status = add_presets(options, values[PRESET]);
+    if (status)
+        return status;
+    if (values[PATHS] || values[PEER])
+        return choose_paths(options, values[PATHS] ? values[PATHS] : "tcp");
+    return choose_default_paths(options);
+}

@@ -1,0 +1,144 @@
+/* `towline doctor`: a list of checks, each with its state and the reason for it. */
+#include "commands.h"
+#include "platform/system.h"
+#include "platform/text.h"
+#include "platform/util.h"
+#include "rig.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+static const char help[] =
+    "Usage: towline doctor [--json]\n"
+    "\n"
+    "Shows what is available with this environment's TOWLINE_* settings, what is not and why, and\n"
+    "moves checked data to a second process over each path. Exits with 1 if something failed.";
+
+/* States: "ok"; "off" for what is not available; "failed" for what should work and does not. */
+PRINTF_LIKE(4)
+static void add_check(json_t *checks, const char *name, const char *state, const char *format, ...)
+{
+    char detail[2 * TL_MAX_MESSAGE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(detail, sizeof detail, format, arguments);
+    va_end(arguments);
+    json_t *text = json_string(detail);
+    json_array_append_new(checks, json_pack("{s:s, s:s, s:o}", "name", name, "state", state,
+                                            "detail", text ? text : json_string("(not UTF-8)")));
+}
+
+static void check_machine(json_t *checks)
+{
+    struct utsname system;
+    struct rlimit files;
+    cpu_set_t cores;
+    uname(&system);
+    getrlimit(RLIMIT_NOFILE, &files);
+    add_check(checks, "machine", "ok",
+              "%s %s on %s; %u cores, %ld KiB pages, %ju open files allowed", system.sysname,
+              system.release, system.machine, system_cores(&cores), sysconf(_SC_PAGESIZE) / 1024,
+              (uintmax_t)files.rlim_cur);
+}
+
+static tl_status exercise(struct partner *partner, const struct path *path)
+{
+    struct rig rig;
+    struct shape shape;
+    int64_t ignored;
+    tl_status status = rig_open(&rig, partner, path, 16 * MIB);
+    if (!status)
+        status = shape_of_size(&shape, 4000, 16 * MIB);
+    for (enum operation operation = OP_READ; operation <= OP_WRITE && !status; operation++)
+        status = rig_transfer(&rig, &shape, operation, operation, &ignored);
+    if (!status)
+        status = rig_audit(&rig);
+    rig_close(&rig);
+    return status;
+}
+
+static void self_test(json_t *checks, const char *transport)
+{
+    for (const struct path *path = paths; path < paths + PATH_COUNT; path++) {
+        if (strcmp(path->transport, transport) != 0)
+            continue;
+        char name[64];
+        snprintf(name, sizeof name, "self-test %s", path->name);
+        struct partner partner;
+        tl_status status = partner_start(&partner, NULL);
+        if (!status) {
+            status = exercise(&partner, path);
+            partner_stop(&partner);
+        }
+        add_check(checks, name, status ? "failed" : "ok", "%s",
+                  status ? tl_last_error()
+                         : "read and wrote scattered blocks; every byte is right");
+    }
+}
+
+static void check_agent(json_t *checks)
+{
+    tl_agent *agent;
+    tl_agent_info info;
+    if (tl_agent_create("doctor", NULL, 0, &agent) ||
+        tl_agent_describe(agent, &info, sizeof info)) {
+        add_check(checks, "agent", "failed", "%s", tl_last_error());
+        return;
+    }
+    add_check(checks, "copy kernel", "ok", "%s", info.copy_kernel);
+    tl_transport_info transport;
+    for (size_t i = 0; !tl_agent_transport(agent, i, &transport, sizeof transport); i++) {
+        add_check(checks, transport.name, transport.listening ? "ok" : "off", "%s%s",
+                  transport.listening ? "listening on " : "", transport.detail);
+        if (transport.listening)
+            self_test(checks, transport.name);
+    }
+    tl_agent_release(agent);
+}
+
+static void check_unsupported(json_t *checks)
+{
+    add_check(checks, "RDMA", "off", "not in this version; other hosts are reached over TCP");
+    add_check(checks, "GPU memory", "off", "not in this version");
+}
+
+static const char *field(const json_t *check, const char *name)
+{
+    return json_string_value(json_object_get(check, name));
+}
+
+int doctor_command(int argc, char **argv)
+{
+    bool as_json = argc == 2 && !strcmp(argv[1], "--json");
+    if (argc > 1 && !as_json) {
+        bool asked = !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h");
+        if (!asked)
+            fprintf(stderr, "towline doctor: unexpected '%s'\n\n", argv[argc - 1]);
+        fprintf(asked ? stdout : stderr, "%s\n", help);
+        return asked ? EXIT_SUCCESS : EXIT_USAGE;
+    }
+    json_t *checks = json_array(), *check;
+    check_machine(checks);
+    check_agent(checks);
+    check_unsupported(checks);
+
+    bool healthy = true;
+    size_t index;
+    if (!as_json)
+        printf("Towline %s\n\n", tl_version());
+    json_array_foreach (checks, index, check) {
+        healthy &= strcmp(field(check, "state"), "failed") != 0;
+        if (!as_json)
+            printf("%-7s %-20s %s\n", field(check, "state"), field(check, "name"),
+                   field(check, "detail"));
+    }
+    if (as_json)
+        print_json(json_pack("{s:s, s:b, s:O}", "version", tl_version(), "healthy", healthy,
+                             "checks", checks));
+    json_decref(checks);
+    return healthy ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,129 @@
+#include "report.h"
+
+#include "commands.h"
+#include "platform/util.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define ROW "%-10s %-16s %-6s %7s %10s %10s %8s %-10s %6s\n"
+
+static int ascending(const void *a, const void *b)
+{
+    int64_t left = *(const int64_t *)a, right = *(const int64_t *)b;
+    return (left > right) - (left < right);
+}
+
+struct timing timing_of(int64_t *times, size_t count)
+{
+    qsort(times, count, sizeof *times, ascending);
+    return (struct timing){count, times[(count - 1) / 2], times[(99 * count - 1) / 100]};
+}
+
+const char *format_size(uint64_t bytes, char text[SIZE_TEXT])
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB"};
+    size_t unit = 0;
+    for (; unit + 1 < COUNT_OF(units) && bytes && bytes % KIB == 0; unit++)
+        bytes /= KIB;
+    snprintf(text, SIZE_TEXT, "%" PRIu64 " %s", bytes, units[unit]);
+    return text;
+}
+
+static const char *format_time(int64_t time, char text[SIZE_TEXT])
+{
+    bool is_short = time < MILLISECOND;
+    snprintf(text, SIZE_TEXT, "%.2f %s",
+             (double)time / (double)(is_short ? MICROSECOND : MILLISECOND), is_short ? "us" : "ms");
+    return text;
+}
+
+static void clear_progress(const struct report *report)
+{
+    if (report->shows_progress)
+        fputs("\r\033[K", stderr);
+}
+
+void report_begin(struct report *report, bool as_json, uint64_t pool_size)
+{
+    *report = (struct report){.shows_progress = isatty(STDERR_FILENO)};
+    if (as_json) {
+        report->document = json_pack("{s:s, s:I, s:[]}", "version", tl_version(), "pool_bytes",
+                                     (json_int_t)pool_size, "results");
+        return;
+    }
+    char size[SIZE_TEXT];
+    printf("Random blocks between two pools of %s, in two processes. Times are per request.\n\n",
+           format_size(pool_size, size));
+    printf(ROW, "Path", "Block", "Op", "GB/s", "p50", "p99", "Ceiling", "", "Ratio");
+    fflush(stdout);
+}
+
+void report_progress(const struct report *report, const struct path *path, const char *activity)
+{
+    clear_progress(report);
+    if (report->shows_progress)
+        fprintf(stderr, "%-10s %s...", path->name, activity);
+}
+
+/* Bytes per nanosecond are GB/s. */
+static double speed(const struct shape *shape, const struct timing *timing)
+{
+    return (double)shape_bytes(shape) / (double)timing->p50;
+}
+
+static json_t *result_json(const struct result *result, const char *operation)
+{
+    const struct shape *shape = result->shape;
+    json_t *ceiling = NULL;
+    if (result->ceiling_name)
+        ceiling = json_pack("{s:s, s:f}", "name", result->ceiling_name, "gb_per_s",
+                            speed(shape, &result->ceiling));
+    return json_pack("{s:s, s:s?, s:I, s:I, s:s, s:I, s:f, s:f, s:f, s:o?}", "path",
+                     result->path->name, "preset", shape->preset, "block_bytes",
+                     (json_int_t)shape->block_size, "blocks", (json_int_t)shape_blocks(shape),
+                     "operation", operation, "rounds", (json_int_t)result->timing.rounds,
+                     "gb_per_s", speed(shape, &result->timing), "p50_us",
+                     (double)result->timing.p50 / 1e3, "p99_us", (double)result->timing.p99 / 1e3,
+                     "ceiling", ceiling);
+}
+
+void report_result(struct report *report, const struct result *result)
+{
+    const char *operation = result->operation == OP_READ ? "READ" : "WRITE";
+    if (report->document) {
+        json_array_append_new(json_object_get(report->document, "results"),
+                              result_json(result, operation));
+        return;
+    }
+    const struct shape *shape = result->shape;
+    char block[SIZE_TEXT], p50[SIZE_TEXT], p99[SIZE_TEXT];
+    char ours[SIZE_TEXT] = "-", ceiling[SIZE_TEXT] = "-", ratio[SIZE_TEXT] = "-";
+    if (result->ceiling_name) {
+        snprintf(ours, sizeof ours, "%.2f", speed(shape, &result->timing));
+        snprintf(ceiling, sizeof ceiling, "%.2f", speed(shape, &result->ceiling));
+        snprintf(ratio, sizeof ratio, "%.2f",
+                 (double)result->ceiling.p50 / (double)result->timing.p50);
+    }
+    clear_progress(report);
+    printf(ROW, result->path->name,
+           shape->preset ? shape->preset : format_size(shape->block_size, block), operation, ours,
+           format_time(result->timing.p50, p50), format_time(result->timing.p99, p99), ceiling,
+           result->ceiling_name ? result->ceiling_name : "", ratio);
+    fflush(stdout);
+}
+
+void report_end(struct report *report, bool complete)
+{
+    clear_progress(report);
+    if (!report->document) {
+        if (complete)
+            puts("\nEvery byte was verified.");
+    } else if (complete) {
+        json_object_set_new(report->document, "verified", json_true());
+        print_json(report->document);
+    } else {
+        json_decref(report->document);
+    }
+}
