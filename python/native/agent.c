@@ -1,0 +1,296 @@
+/* The base class of towline.Agent. */
+#include "native.h"
+
+#define MAX_OPTIONS 32
+#define TAKE_BATCH 64
+#define MOST_TAKEN 65536 /* so that a sender as fast as the reader cannot keep it here */
+
+static tl_agent *agent_of(PyObject *self)
+{
+    return HANDLE(self)->as_agent;
+}
+
+static PyObject *open_agent(PyObject *self, PyObject *args)
+{
+    const char *name;
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "sO!", &name, &PyTuple_Type, &pairs))
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(pairs);
+    if (agent_of(self) || count > MAX_OPTIONS)
+        return raise_as(TL_ERR_INVALID, "the agent is open already, or has too many options");
+    tl_option options[MAX_OPTIONS];
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!PyArg_ParseTuple(PyTuple_GetItem(pairs, i), "ss", &options[i].name, &options[i].value))
+            return NULL;
+    }
+    /* With the GIL, which keeps os.environ still while the options are read. */
+    return none_or_raise(tl_agent_create(name, options, (size_t)count, &HANDLE(self)->as_agent));
+}
+
+static PyObject *close_agent(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    PyThreadState *saved = PyEval_SaveThread();
+    tl_agent_close(agent_of(self));
+    PyEval_RestoreThread(saved);
+    Py_RETURN_NONE;
+}
+
+static void dealloc(PyObject *self)
+{
+    tl_agent_release(agent_of(self));
+    handle_free(self);
+}
+
+static PyObject *as_owner(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return peer_wrap(self, tl_agent_self(agent_of(self)), true);
+}
+
+static PyObject *describe(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    tl_agent_info info;
+    tl_status status = tl_agent_describe(agent_of(self), &info, sizeof info);
+    if (status)
+        return raise_status(status);
+    typedef unsigned long long count;
+    return Py_BuildValue("{sKsKsKsKsKsK}", "regions", (count)info.regions, "peers",
+                         (count)info.peers, "live_transfers", (count)info.live_transfers,
+                         "notifications_waiting", (count)info.notifications_waiting,
+                         "notifications_dropped", (count)info.notifications_dropped,
+                         "notifications_unconfirmed", (count)info.notifications_unconfirmed);
+}
+
+static PyObject *register_memory(PyObject *self, PyObject *args)
+{
+    unsigned long long address, size;
+    int read_only;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "KKpz", &address, &size, &read_only, &name))
+        return NULL;
+    tl_region_id id;
+    tl_status status;
+    WITHOUT_GIL(status, tl_register(agent_of(self), (void *)(uintptr_t)address, size,
+                                    read_only ? TL_REGION_READ_ONLY : 0, name, &id));
+    return status ? raise_status(status) : PyLong_FromUnsignedLongLong(id);
+}
+
+static PyObject *deregister_memory(PyObject *self, PyObject *args)
+{
+    unsigned long long id;
+    if (!PyArg_ParseTuple(args, "K", &id))
+        return NULL;
+    tl_status status;
+    WITHOUT_GIL(status, tl_deregister(agent_of(self), id));
+    return none_or_raise(status);
+}
+
+/* `ids` is None, or holds them as uint64 values. */
+static PyObject *export_metadata(PyObject *self, PyObject *ids)
+{
+    Py_buffer view = {0};
+    if (ids != Py_None && PyObject_GetBuffer(ids, &view, PyBUF_SIMPLE))
+        return NULL;
+    void *bytes = NULL;
+    size_t size, count = (size_t)view.len / sizeof(tl_region_id);
+    tl_status status;
+    WITHOUT_GIL(status, ids == Py_None ? tl_metadata_export(agent_of(self), &bytes, &size)
+                                       : tl_metadata_export_partial(agent_of(self), view.buf, count,
+                                                                    &bytes, &size));
+    PyObject *metadata =
+        status ? raise_status(status) : PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
+    PyBuffer_Release(&view);
+    free(bytes);
+    return metadata;
+}
+
+static PyObject *add_peer(PyObject *self, PyObject *metadata)
+{
+    Py_buffer view;
+    if (PyObject_GetBuffer(metadata, &view, PyBUF_SIMPLE))
+        return NULL;
+    tl_peer *peer;
+    tl_status status;
+    WITHOUT_GIL(status, tl_peer_add(agent_of(self), view.buf, (size_t)view.len, &peer));
+    PyObject *owner = status ? raise_status(status) : peer_wrap(self, peer, false);
+    PyBuffer_Release(&view);
+    return owner;
+}
+
+/* ---- Transfers ---- */
+
+enum intent { READ, WRITE, COPY, PREPARE };
+
+static bool check_sides(PyObject *self, enum intent intent, PyObject *source, PyObject *into)
+{
+    static const char *const rules[] = {"read() goes into this agent's own memory",
+                                        "write() takes this agent's own memory",
+                                        "copy() stays within this agent's own memory"};
+    if (HANDLE(source)->agent != self || HANDLE(into)->agent != self)
+        return raise_as(TL_ERR_INVALID, "these blocks were made through another agent");
+    const tl_peer *own = tl_agent_self(agent_of(self));
+    const tl_peer *from = tl_layout_owner(HANDLE(source)->as_layout);
+    const tl_peer *to = tl_layout_owner(HANDLE(into)->as_layout);
+    if (intent == PREPARE || ((intent == READ || from == own) && (intent == WRITE || to == own)))
+        return true;
+    return raise_as(TL_ERR_INVALID,
+                    "%s, but the source belongs to '%s' and the destination to '%s'", rules[intent],
+                    tl_peer_name(from), tl_peer_name(to));
+}
+
+static PyObject *make_transfer(PyObject *self, enum intent intent, PyObject *source, PyObject *into,
+                               PyObject *message, PyObject *deadline)
+{
+    int64_t timeout;
+    if (!check_sides(self, intent, source, into) || !parse_timeout(deadline, &timeout))
+        return NULL;
+    tl_transfer *transfer = NULL;
+    bool has_message = message && message != Py_None, posts = intent != PREPARE;
+    PyThreadState *saved = PyEval_SaveThread();
+    tl_status status =
+        tl_transfer_create(HANDLE(source)->as_layout, HANDLE(into)->as_layout, &transfer);
+    if (!status && timeout >= 0)
+        status = tl_transfer_set_deadline(transfer, timeout);
+    if (!status && posts && !has_message)
+        status = tl_transfer_post(transfer);
+    PyEval_RestoreThread(saved);
+    bool ok = !status && (!has_message || transfer_set_message(transfer, message));
+    if (ok && posts && has_message)
+        WITHOUT_GIL(status, tl_transfer_post(transfer));
+    if (ok && !status)
+        return transfer_wrap(self, transfer);
+    tl_transfer_release(transfer);
+    return status ? raise_status(status) : NULL;
+}
+
+static PyObject *transfer_call(PyObject *self, enum intent intent, PyObject *const *args,
+                               Py_ssize_t count, PyObject *keywords)
+{
+    static const char *const names[] = {"source", "into", "notify", "deadline", NULL};
+    PyObject *values[4] = {0};
+    if (!parse_arguments(args, count, keywords, names, 2, values))
+        return NULL;
+    PyObject *source = blocks_from(values[0]), *into = source ? blocks_from(values[1]) : NULL;
+    PyObject *transfer =
+        into ? make_transfer(self, intent, source, into, values[2], values[3]) : NULL;
+    Py_XDECREF(source);
+    Py_XDECREF(into);
+    return transfer;
+}
+
+#define TRANSFER_METHOD(name, intent)                                              \
+    static PyObject *name(PyObject *self, PyObject *const *args, Py_ssize_t count, \
+                          PyObject *keywords)                                      \
+    {                                                                              \
+        return transfer_call(self, intent, args, count, keywords);                 \
+    }
+
+TRANSFER_METHOD(read_blocks, READ)
+TRANSFER_METHOD(write_blocks, WRITE)
+TRANSFER_METHOD(copy_blocks, COPY)
+TRANSFER_METHOD(prepare_transfer, PREPARE)
+
+/* ---- Notifications ---- */
+
+struct batch {
+    tl_agent *agent;
+    tl_notification *taken[TAKE_BATCH];
+    size_t count;
+};
+
+static tl_status attempt_take(void *argument, int64_t timeout)
+{
+    struct batch *batch = argument;
+    return tl_notification_take(batch->agent, timeout, batch->taken, TAKE_BATCH, &batch->count);
+}
+
+static bool append_notification(PyObject *list, const tl_notification *notification)
+{
+    PyObject *entry = PyStructSequence_New(notification_type);
+    if (!entry)
+        return false;
+    PyStructSequence_SetItem(entry, 0, text_from(notification->sender));
+    PyStructSequence_SetItem(
+        entry, 1, PyBytes_FromStringAndSize(notification->message, (Py_ssize_t)notification->size));
+    bool ok = !PyErr_Occurred() && PyList_Append(list, entry) == 0;
+    Py_DECREF(entry);
+    return ok;
+}
+
+static PyObject *notifications(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keywords)
+{
+    static const char *const names[] = {"timeout", NULL};
+    PyObject *seconds = NULL;
+    int64_t timeout = 0;
+    struct batch batch;
+    batch.agent = agent_of(self);
+    tl_status status;
+    if (!parse_arguments(args, count, keywords, names, 0, &seconds) ||
+        (seconds && !parse_timeout(seconds, &timeout)) ||
+        !wait_interruptibly(attempt_take, &batch, timeout, &status))
+        return NULL;
+    if (status < 0)
+        return raise_status(status);
+    PyObject *list = PyList_New(0);
+    while (status == TL_OK) {
+        for (size_t i = 0; i < batch.count; i++) {
+            if (list && !append_notification(list, batch.taken[i]))
+                Py_CLEAR(list);
+            tl_notification_release(batch.taken[i]);
+        }
+        bool may_be_more = list && batch.count == TAKE_BATCH && PyList_Size(list) < MOST_TAKEN;
+        status = may_be_more ? attempt_take(&batch, 0) : TL_PENDING;
+    }
+    return list;
+}
+
+static PyObject *notification_fd(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    int fd;
+    tl_status status = tl_notification_fd(agent_of(self), &fd);
+    return status ? raise_status(status) : PyLong_FromLong(fd);
+}
+
+#define SIGNATURE "($self, source, into, notify=None, deadline=None)\n--\n\n"
+
+static PyMethodDef methods[] = {
+    {"read", METHOD(read_blocks), FAST_WITH_KEYWORDS,
+     "read" SIGNATURE "Start pulling a peer's blocks into this agent's.\n\n"
+     "The peer gets `notify` once all the data has landed. The transfer fails after `deadline` "
+     "seconds."},
+    {"write", METHOD(write_blocks), FAST_WITH_KEYWORDS,
+     "write" SIGNATURE "Start pushing this agent's blocks into a peer's. See read()."},
+    {"copy", METHOD(copy_blocks), FAST_WITH_KEYWORDS,
+     "copy" SIGNATURE "Start copying between this agent's own blocks. See read()."},
+    {"prepare", METHOD(prepare_transfer), FAST_WITH_KEYWORDS,
+     "prepare" SIGNATURE "Make a read, write or copy, to start with Transfer.post()."},
+    {"notifications", METHOD(notifications), FAST_WITH_KEYWORDS,
+     "notifications($self, timeout=0)\n--\n\nTake the notifications that have arrived, oldest "
+     "first.\n\nWaits up to `timeout` seconds for the first; None waits for ever."},
+    {"fileno", notification_fd, METH_NOARGS,
+     "fileno($self)\n--\n\nA descriptor for select(), readable while notifications wait."},
+    {"_open", open_agent, METH_VARARGS},
+    {"_close", close_agent, METH_NOARGS},
+    {"_as_owner", as_owner, METH_NOARGS},
+    {"_describe", describe, METH_NOARGS},
+    {"_register", register_memory, METH_VARARGS},
+    {"_deregister", deregister_memory, METH_VARARGS},
+    {"_export_metadata", export_metadata, METH_O},
+    {"_add_peer", add_peer, METH_O},
+    {0}};
+
+PyType_Spec agent_spec = {
+    .name = "towline._native.Agent",
+    .basicsize = sizeof(struct handle),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
+    .slots = (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
+                             {Py_tp_dealloc, dealloc},
+                             {Py_tp_traverse, handle_traverse},
+                             {Py_tp_methods, methods},
+                             {0}},
+};

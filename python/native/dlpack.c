@@ -1,0 +1,89 @@
+/* Reading a DLPack capsule. It is left unconsumed, so its own destructor lets go of the tensor. */
+#include "native.h"
+
+#define FLAG_READ_ONLY 1
+#define FLAG_IS_COPY 2
+
+struct dl_tensor {
+    void *data;
+    int32_t device_type, device_id;
+    int32_t dimensions;
+    uint8_t type_code, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides; /* in items; no strides means row-major */
+    uint64_t byte_offset;
+};
+
+struct dl_versioned {
+    uint32_t major, minor;
+    void *context, *deleter;
+    uint64_t flags;
+    struct dl_tensor tensor;
+};
+
+static PyObject *request_capsule(PyObject *object)
+{
+    PyObject *method = PyObject_GetAttrString(object, "__dlpack__");
+    PyObject *none = PyTuple_New(0), *keywords = Py_BuildValue("{s:(ii)}", "max_version", 1, 0);
+    PyObject *capsule = method && none && keywords ? PyObject_Call(method, none, keywords) : NULL;
+    /* The protocol's way to meet a producer from before version 1. */
+    if (!capsule && method && PyErr_ExceptionMatches(PyExc_TypeError)) {
+        PyErr_Clear();
+        capsule = PyObject_CallNoArgs(method);
+    }
+    Py_XDECREF(method);
+    Py_XDECREF(none);
+    Py_XDECREF(keywords);
+    return capsule;
+}
+
+PyObject *dlpack_export(PyObject *object, struct tensor *tensor)
+{
+    PyObject *capsule = request_capsule(object);
+    if (!capsule)
+        return NULL;
+    const struct dl_versioned *versioned = NULL;
+    const struct dl_tensor *described = NULL;
+    if (PyCapsule_IsValid(capsule, "dltensor_versioned"))
+        versioned = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    else if (PyCapsule_IsValid(capsule, "dltensor"))
+        described = PyCapsule_GetPointer(capsule, "dltensor");
+    if (versioned && versioned->major == 1 && !(versioned->flags & FLAG_IS_COPY))
+        described = &versioned->tensor;
+    if (!described || described->bits * described->lanes % 8) {
+        Py_DECREF(capsule);
+        return raise_as(TL_ERR_UNSUPPORTED,
+                        "this %R does not export its own memory, in whole bytes, through DLPack 1",
+                        Py_TYPE(object));
+    }
+    *tensor = (struct tensor){.data = (char *)described->data + described->byte_offset,
+                              .device_type = described->device_type,
+                              .dimensions = described->dimensions,
+                              .type_code = described->type_code,
+                              .item_size = described->bits * described->lanes / 8,
+                              .shape = described->shape,
+                              .strides = described->strides,
+                              .read_only = versioned && (versioned->flags & FLAG_READ_ONLY)};
+    return capsule;
+}
+
+PyObject *dlpack_locate(PyObject *module, PyObject *object)
+{
+    (void)module;
+    struct tensor tensor;
+    PyObject *capsule = dlpack_export(object, &tensor);
+    if (!capsule)
+        return NULL;
+    int64_t items = 1;
+    bool is_contiguous = true;
+    for (int axis = tensor.dimensions - 1; axis >= 0; axis--) {
+        is_contiguous &=
+            !tensor.strides || tensor.shape[axis] == 1 || tensor.strides[axis] == items;
+        items *= tensor.shape[axis];
+    }
+    bool is_host = tensor.device_type == DLPACK_CPU || tensor.device_type == DLPACK_CUDA_HOST ||
+                   tensor.device_type == DLPACK_ROCM_HOST;
+    return Py_BuildValue("NKLNNN", capsule, (unsigned long long)(uintptr_t)tensor.data,
+                         (long long)items * tensor.item_size, PyBool_FromLong(tensor.read_only),
+                         PyBool_FromLong(is_contiguous || !items), PyBool_FromLong(is_host));
+}

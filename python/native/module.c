@@ -1,0 +1,44 @@
+#include "native.h"
+
+PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
+    *shared_type, *notification_type;
+
+static PyMethodDef functions[] = {
+    {"concat", blocks_concat, METH_O,
+     "concat($module, parts, /)\n--\n\nJoin Blocks or Regions of one owner, end to end."},
+    {"wait_any", transfer_wait_any, METH_VARARGS},
+    {"locate_buffer", buffer_locate, METH_O},
+    {"locate_dlpack", dlpack_locate, METH_O},
+    {0}};
+
+static PyStructSequence_Field notification_fields[] = {
+    {"sender", "The name of the agent that sent it."}, {"message", "Its bytes."}, {0}};
+
+static PyStructSequence_Desc notification_description = {
+    "towline.Notification", "A message from a peer.", notification_fields, 2};
+
+static bool add_type(PyObject *module, PyTypeObject **type, PyType_Spec *spec)
+{
+    *type = spec ? (PyTypeObject *)PyType_FromSpec(spec)
+                 : PyStructSequence_NewType(&notification_description);
+    return *type && PyModule_AddType(module, *type) == 0;
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "towline._native",
+                                     .m_size = -1, .m_methods = functions};
+    PyObject *module = PyModule_Create(&definition);
+    if (module && add_type(module, &agent_type, &agent_spec) &&
+        add_type(module, &peer_type, &peer_spec) && add_type(module, &blocks_type, &blocks_spec) &&
+        add_type(module, &transfer_type, &transfer_spec) &&
+        add_type(module, &queue_type, &queue_spec) && add_type(module, &pin_type, &pin_spec) &&
+        add_type(module, &shared_type, &shared_spec) &&
+        add_type(module, &notification_type, NULL) &&
+        PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

@@ -1,0 +1,127 @@
+/* The extension behind the towline package, on CPython's stable ABI. Calls on the data path are
+ * implemented here whole; the rest are thin, and the package wraps them.
+ *
+ * No library thread ever needs the GIL. Every handle holds its Python agent, because the agent
+ * holds the objects that own the registered memory.
+ */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <towline/towline.h>
+
+/* The layout of every type here that wraps one of the library's handles. */
+struct handle {
+    PyObject_HEAD
+    PyObject *agent; /* NULL in an agent itself */
+    union {
+        void *any;
+        tl_agent *as_agent;
+        tl_peer *as_peer;
+        tl_layout *as_layout;
+        tl_transfer *as_transfer;
+        tl_queue *as_queue;
+    };
+};
+
+#define HANDLE(object) ((struct handle *)(object))
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+#define FAST_WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
+#define HANDLE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION)
+
+/* Runs `call` without the GIL, and stores its status. */
+#define WITHOUT_GIL(status, call)                          \
+    do {                                                   \
+        PyThreadState *thread_state = PyEval_SaveThread(); \
+        (status) = (call);                                 \
+        PyEval_RestoreThread(thread_state);                \
+    } while (0)
+
+extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
+    *shared_type, *notification_type;
+extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, queue_spec, pin_spec,
+    shared_spec;
+
+/* ---- support.c ---- */
+
+/* NULL, with the exception for the status and the library's message. */
+PyObject *raise_status(tl_status status);
+PyObject *raise_as(tl_status status, const char *format, ...);
+PyObject *none_or_raise(tl_status status);
+
+/* Names come from peers, so they may not be UTF-8. NULL becomes None. */
+PyObject *text_from(const char *text);
+
+/* The caller sets the pointer, and releases it itself if this fails. */
+PyObject *handle_new(PyTypeObject *type, PyObject *agent);
+int handle_traverse(PyObject *self, visitproc visit, void *arg);
+/* Ends a deallocator that has released the pointer. */
+void handle_free(PyObject *self);
+
+/* Sorts a fast call's arguments into `values`, by the NULL-terminated `names`. */
+bool parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                     const char *const *names, Py_ssize_t required, PyObject **values);
+
+/* Seconds; None, or NULL, is forever. */
+bool parse_timeout(PyObject *seconds, int64_t *timeout);
+
+/* Calls `attempt` without the GIL, in slices, so that signals are handled in between. False with an
+ * exception if a handler raised one. */
+bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout), void *argument,
+                        int64_t timeout, tl_status *status);
+
+/* ---- integers.c ---- */
+
+/* A one-dimensional run of integers, borrowed from an array where possible. */
+struct integers {
+    const char *first;
+    Py_ssize_t count, step;
+    tl_index_type type;
+    Py_buffer view;
+    PyObject *capsule;
+    void *copy;
+};
+
+enum integer_form { AS_INDICES /* contiguous */, AS_COLUMN /* 64 bits wide */ };
+
+/* Release it afterwards, even if this fails. */
+bool integers_from(PyObject *object, enum integer_form form, struct integers *integers);
+void integers_release(struct integers *integers);
+
+/* ---- dlpack.c ---- */
+
+struct tensor {
+    char *data;
+    int device_type, dimensions;
+    int type_code, item_size; /* DLPack's code: 0 is signed, 1 unsigned */
+    const int64_t *shape, *strides;
+    bool read_only;
+};
+
+#define DLPACK_CPU 1
+#define DLPACK_CUDA_HOST 3
+#define DLPACK_ROCM_HOST 11
+
+/* Returns the capsule, which keeps the tensor alive for as long as it lives. */
+PyObject *dlpack_export(PyObject *object, struct tensor *tensor);
+PyObject *dlpack_locate(PyObject *module, PyObject *object);
+
+/* ---- others ---- */
+
+PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed);
+PyObject *blocks_wrap(PyObject *agent, tl_status status, tl_layout *layout);
+/* A new reference to Blocks, from Blocks or a Region. */
+PyObject *blocks_from(PyObject *object);
+PyObject *blocks_concat(PyObject *module, PyObject *parts);
+PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer);
+PyObject *transfer_wait_any(PyObject *module, PyObject *args);
+/* None removes the notification. */
+bool transfer_set_message(tl_transfer *transfer, PyObject *message);
+PyObject *buffer_locate(PyObject *module, PyObject *object);
+
+/* Borrows the bytes of a str or a bytes-like object. Release the view afterwards. */
+bool message_from(PyObject *object, Py_buffer *view);

@@ -1,0 +1,198 @@
+/* The handle inside a towline.Peer or Region: the owner of some memory, which may be the agent. */
+#include "native.h"
+
+struct peer {
+    struct handle handle;
+    bool is_borrowed;
+};
+
+PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed)
+{
+    PyObject *self = handle_new(peer_type, agent);
+    if (self) {
+        HANDLE(self)->as_peer = peer;
+        ((struct peer *)self)->is_borrowed = is_borrowed;
+    } else if (!is_borrowed) {
+        tl_peer_release(peer);
+    }
+    return self;
+}
+
+static void dealloc(PyObject *self)
+{
+    if (!((struct peer *)self)->is_borrowed)
+        tl_peer_release(HANDLE(self)->as_peer);
+    handle_free(self);
+}
+
+static PyObject *identify(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    tl_peer *peer = HANDLE(self)->as_peer;
+    bool is_self = peer == tl_agent_self(HANDLE(HANDLE(self)->agent)->as_agent);
+    return Py_BuildValue("NNN", text_from(tl_peer_name(peer)), PyLong_FromVoidPtr(peer),
+                         PyBool_FromLong(is_self));
+}
+
+static PyObject *describe(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    static const char *const states[] = {"idle", "connecting", "connected", "lost", "removed"};
+    tl_peer_info info;
+    tl_status status = tl_peer_describe(HANDLE(self)->as_peer, &info, sizeof info);
+    if (status)
+        return raise_status(status);
+    return Py_BuildValue("szNN", states[info.state], info.transport, text_from(info.address),
+                         text_from(info.explanation));
+}
+
+static PyObject *remove_peer(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    tl_status status;
+    WITHOUT_GIL(status, tl_peer_remove(HANDLE(self)->as_peer));
+    return none_or_raise(status);
+}
+
+static PyObject *region_tuple(const tl_region_info *info)
+{
+    return Py_BuildValue("KKKNN", (unsigned long long)info->id, (unsigned long long)info->address,
+                         (unsigned long long)info->size,
+                         PyBool_FromLong(info->flags & TL_REGION_READ_ONLY),
+                         text_from(*info->name ? info->name : NULL));
+}
+
+static PyObject *find_region(PyObject *self, PyObject *args)
+{
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name))
+        return NULL;
+    tl_region_info info;
+    tl_status status = tl_region_find(HANDLE(self)->as_peer, name, &info, sizeof info);
+    return status ? raise_status(status) : region_tuple(&info);
+}
+
+static PyObject *list_regions(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    tl_region_info *infos = NULL;
+    size_t capacity, count = 0;
+    tl_status status;
+    do {
+        capacity = count;
+        PyMem_Free(infos);
+        if (!(infos = PyMem_Calloc(capacity, sizeof *infos)))
+            return PyErr_NoMemory();
+        status = tl_region_list(HANDLE(self)->as_peer, infos, sizeof *infos, capacity, &count);
+    } while (!status && count > capacity);
+    PyObject *list = status ? raise_status(status) : PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *region = region_tuple(&infos[i]);
+        if (!region || PyList_SetItem(list, (Py_ssize_t)i, region))
+            Py_CLEAR(list);
+    }
+    PyMem_Free(infos);
+    return list;
+}
+
+/* A single integer stands for a column that repeats it. */
+static bool read_column(PyObject *object, struct integers *integers, Py_ssize_t *rows)
+{
+    if (PyIndex_Check(object) && !PyObject_HasAttrString(object, "__len__")) {
+        PyObject *single = PyTuple_Pack(1, object);
+        bool ok = single && integers_from(single, AS_COLUMN, integers);
+        Py_XDECREF(single);
+        integers->step = 0;
+        return ok;
+    }
+    if (!integers_from(object, AS_COLUMN, integers))
+        return false;
+    if (*rows >= 0 && *rows != integers->count)
+        return raise_as(TL_ERR_INVALID,
+                        "unequal lengths: one argument has %zd values and another %zd", *rows,
+                        integers->count);
+    *rows = integers->count;
+    return true;
+}
+
+static PyObject *layout(PyObject *self, PyObject *args)
+{
+    unsigned long long region;
+    PyObject *objects[4], *blocks = NULL;
+    if (!PyArg_ParseTuple(args, "KOOOO", &region, &objects[0], &objects[1], &objects[2],
+                          &objects[3]))
+        return NULL;
+    struct integers read[4] = {0};
+    Py_ssize_t rows = -1;
+    bool ok = true;
+    for (size_t i = 0; i < 4 && ok; i++)
+        ok = read_column(objects[i], &read[i], &rows);
+    if (ok) {
+        tl_run_columns columns = {{read[0].first, read[0].step},
+                                  {read[1].first, read[1].step},
+                                  {read[2].first, read[2].step},
+                                  {read[3].first, read[3].step}};
+        tl_layout *made = NULL;
+        tl_status status;
+        WITHOUT_GIL(status, tl_layout_from_columns(HANDLE(self)->as_peer, region, &columns,
+                                                   rows < 0 ? 1 : (size_t)rows, &made));
+        blocks = blocks_wrap(HANDLE(self)->agent, status, made);
+    }
+    for (size_t i = 0; i < 4; i++)
+        integers_release(&read[i]);
+    return blocks;
+}
+
+static PyObject *send_message(PyObject *self, PyObject *object, tl_transfer **transfer)
+{
+    Py_buffer message;
+    if (!message_from(object, &message))
+        return NULL;
+    tl_status status;
+    WITHOUT_GIL(status,
+                tl_notify(HANDLE(self)->as_peer, message.buf, (size_t)message.len, transfer));
+    PyObject *result =
+        status || !transfer ? none_or_raise(status) : transfer_wrap(HANDLE(self)->agent, *transfer);
+    PyBuffer_Release(&message);
+    return result;
+}
+
+static PyObject *notify(PyObject *self, PyObject *message)
+{
+    return send_message(self, message, NULL);
+}
+
+static PyObject *deliver(PyObject *self, PyObject *message)
+{
+    tl_transfer *transfer = NULL;
+    return send_message(self, message, &transfer);
+}
+
+static PyObject *get_agent(PyObject *self, void *unused)
+{
+    (void)unused;
+    return Py_NewRef(HANDLE(self)->agent);
+}
+
+static PyMethodDef methods[] = {{"identify", identify, METH_NOARGS},
+                                {"describe", describe, METH_NOARGS},
+                                {"remove", remove_peer, METH_NOARGS},
+                                {"find_region", find_region, METH_VARARGS},
+                                {"list_regions", list_regions, METH_NOARGS},
+                                {"layout", layout, METH_VARARGS},
+                                {"notify", notify, METH_O},
+                                {"deliver", deliver, METH_O},
+                                {0}};
+
+static PyGetSetDef attributes[] = {{"agent", get_agent}, {0}};
+
+PyType_Spec peer_spec = {
+    .name = "towline._native.Owner",
+    .basicsize = sizeof(struct peer),
+    .flags = HANDLE_FLAGS,
+    .slots = (PyType_Slot[]){{Py_tp_dealloc, dealloc},
+                             {Py_tp_traverse, handle_traverse},
+                             {Py_tp_methods, methods},
+                             {Py_tp_getset, attributes},
+                             {0}},
+};

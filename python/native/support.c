@@ -1,0 +1,149 @@
+#include "native.h"
+
+#include <time.h>
+
+#define SECOND 1000000000
+#define SLICE (SECOND / 20)
+
+static PyObject *raise_with(tl_status status, PyObject *message)
+{
+    PyObject *errors = message ? PyImport_ImportModule("towline._errors") : NULL;
+    PyObject *type =
+        errors ? PyObject_CallMethod(errors, "type_for", "s", tl_status_name(status)) : NULL;
+    if (type)
+        PyErr_SetObject(type, message);
+    Py_XDECREF(type);
+    Py_XDECREF(errors);
+    Py_XDECREF(message);
+    return NULL;
+}
+
+PyObject *raise_status(tl_status status)
+{
+    return raise_with(status, text_from(tl_last_error()));
+}
+
+PyObject *raise_as(tl_status status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    PyObject *message = PyUnicode_FromFormatV(format, arguments);
+    va_end(arguments);
+    return raise_with(status, message);
+}
+
+PyObject *none_or_raise(tl_status status)
+{
+    return status ? raise_status(status) : Py_NewRef(Py_None);
+}
+
+PyObject *text_from(const char *text)
+{
+    return text ? PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace")
+                : Py_NewRef(Py_None);
+}
+
+PyObject *handle_new(PyTypeObject *type, PyObject *agent)
+{
+    PyObject *self = PyType_GenericAlloc(type, 0);
+    if (self)
+        HANDLE(self)->agent = Py_XNewRef(agent);
+    return self;
+}
+
+int handle_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    Py_VISIT(HANDLE(self)->agent);
+    Py_VISIT(Py_TYPE(self));
+    return 0;
+}
+
+void handle_free(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject *agent = HANDLE(self)->agent;
+    PyObject_GC_UnTrack(self);
+    PyObject_GC_Del(self);
+    Py_XDECREF(agent);
+    Py_DECREF(type);
+}
+
+static Py_ssize_t position_of(PyObject *keyword, const char *const *names)
+{
+    for (Py_ssize_t i = 0; names[i]; i++) {
+        if (PyUnicode_CompareWithASCIIString(keyword, names[i]) == 0)
+            return i;
+    }
+    return -1;
+}
+
+bool parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                     const char *const *names, Py_ssize_t required, PyObject **values)
+{
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!names[i])
+            return PyErr_Format(PyExc_TypeError, "expected at most %zd arguments", i);
+        values[i] = args[i];
+    }
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_Size(keywords); i++) {
+        PyObject *keyword = PyTuple_GetItem(keywords, i);
+        Py_ssize_t position = position_of(keyword, names);
+        if (position < 0 || values[position])
+            return PyErr_Format(PyExc_TypeError, "%s argument %R",
+                                position < 0 ? "unexpected" : "repeated", keyword);
+        values[position] = args[count + i];
+    }
+    for (Py_ssize_t i = 0; i < required; i++) {
+        if (!values[i])
+            return PyErr_Format(PyExc_TypeError, "missing argument '%s'", names[i]);
+    }
+    return true;
+}
+
+bool parse_timeout(PyObject *seconds, int64_t *timeout)
+{
+    *timeout = TL_FOREVER;
+    if (!seconds || seconds == Py_None)
+        return true;
+    double value = PyFloat_AsDouble(seconds);
+    if (PyErr_Occurred())
+        return false;
+    if (isnan(value))
+        return raise_as(TL_ERR_INVALID, "a time limit must be a number of seconds, not nan");
+    /* What is left of a deadline that has passed is negative, and must not mean forever. */
+    if (value < (double)(INT64_MAX / SECOND / 2))
+        *timeout = value > 0 ? (int64_t)(value * SECOND) : 0;
+    return true;
+}
+
+static int64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * SECOND + time.tv_nsec;
+}
+
+bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout), void *argument,
+                        int64_t timeout, tl_status *status)
+{
+    int64_t end = timeout > SLICE ? now() + timeout : 0;
+    for (;;) {
+        bool is_last = timeout >= 0 && timeout <= SLICE;
+        WITHOUT_GIL(*status, attempt(argument, is_last ? timeout : SLICE));
+        if (*status != TL_PENDING || is_last)
+            return true;
+        if (PyErr_CheckSignals())
+            return false;
+        if (end && (timeout = end - now()) < 0)
+            timeout = 0;
+    }
+}
+
+bool message_from(PyObject *object, Py_buffer *view)
+{
+    if (!PyUnicode_Check(object))
+        return PyObject_GetBuffer(object, view, PyBUF_SIMPLE) == 0;
+    Py_ssize_t size;
+    const char *text = PyUnicode_AsUTF8AndSize(object, &size);
+    return text && PyBuffer_FillInfo(view, object, (void *)text, size, true, PyBUF_SIMPLE) == 0;
+}

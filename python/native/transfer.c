@@ -1,0 +1,257 @@
+/* towline.Transfer. One that is dropped while live runs on, like a task or a future. */
+#include "native.h"
+
+PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer)
+{
+    PyObject *self = handle_new(transfer_type, agent);
+    if (self)
+        HANDLE(self)->as_transfer = transfer;
+    else
+        tl_transfer_release(transfer);
+    return self;
+}
+
+static void dealloc(PyObject *self)
+{
+    tl_transfer_detach(HANDLE(self)->as_transfer);
+    handle_free(self);
+}
+
+bool transfer_set_message(tl_transfer *transfer, PyObject *object)
+{
+    Py_buffer message = {0};
+    if (object != Py_None && !message_from(object, &message))
+        return false;
+    const void *bytes = object == Py_None ? NULL : message.len ? message.buf : "";
+    tl_status status = tl_transfer_set_notification(transfer, bytes, (size_t)message.len);
+    if (status)
+        raise_status(status);
+    PyBuffer_Release(&message);
+    return !status;
+}
+
+static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    static const char *const names[] = {"notify", NULL};
+    PyObject *message = NULL;
+    if (!parse_arguments(args, count, keywords, names, 0, &message) ||
+        (message && !transfer_set_message(HANDLE(self)->as_transfer, message)))
+        return NULL;
+    tl_status status;
+    WITHOUT_GIL(status, tl_transfer_post(HANDLE(self)->as_transfer));
+    return status ? raise_status(status) : Py_NewRef(self);
+}
+
+static PyObject *poll(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    tl_status status;
+    WITHOUT_GIL(status, tl_transfer_wait(HANDLE(self)->as_transfer, 0));
+    return status < 0 ? raise_status(status) : PyBool_FromLong(status == TL_OK);
+}
+
+static tl_status attempt_one(void *transfer, int64_t timeout)
+{
+    return tl_transfer_wait(transfer, timeout);
+}
+
+static PyObject *wait(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    static const char *const names[] = {"timeout", NULL};
+    PyObject *seconds = NULL;
+    int64_t timeout;
+    tl_status status;
+    if (!parse_arguments(args, count, keywords, names, 0, &seconds) ||
+        !parse_timeout(seconds, &timeout) ||
+        !wait_interruptibly(attempt_one, HANDLE(self)->as_transfer, timeout, &status))
+        return NULL;
+    if (status == TL_PENDING)
+        return raise_as(status, "%R is still running after %S s; wait again, or cancel it", self,
+                        seconds);
+    return status ? raise_status(status) : Py_NewRef(self);
+}
+
+struct choice {
+    tl_transfer **transfers;
+    size_t count, index;
+};
+
+static tl_status attempt_any(void *argument, int64_t timeout)
+{
+    struct choice *choice = argument;
+    return tl_transfer_wait_any(choice->transfers, choice->count, timeout, &choice->index);
+}
+
+static PyObject *choose(PyObject *objects, struct choice *choice, PyObject *seconds)
+{
+    for (size_t i = 0; i < choice->count; i++) {
+        PyObject *object = PyTuple_GetItem(objects, (Py_ssize_t)i);
+        if (Py_TYPE(object) != transfer_type)
+            return PyErr_Format(PyExc_TypeError, "expected a Transfer, not %R", Py_TYPE(object));
+        choice->transfers[i] = HANDLE(object)->as_transfer;
+    }
+    if (!choice->count)
+        return raise_as(TL_ERR_INVALID, "there are no transfers to wait for");
+    int64_t timeout;
+    tl_status status;
+    if (!parse_timeout(seconds, &timeout) ||
+        !wait_interruptibly(attempt_any, choice, timeout, &status))
+        return NULL;
+    if (status == TL_PENDING)
+        return raise_as(status, "all %zu transfers are still running after %S s", choice->count,
+                        seconds);
+    return status ? raise_status(status)
+                  : Py_NewRef(PyTuple_GetItem(objects, (Py_ssize_t)choice->index));
+}
+
+PyObject *transfer_wait_any(PyObject *module, PyObject *args)
+{
+    (void)module;
+    PyObject *objects, *seconds;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &objects, &seconds))
+        return NULL;
+    struct choice choice = {.count = (size_t)PyTuple_Size(objects)};
+    choice.transfers = PyMem_Calloc(choice.count, sizeof(tl_transfer *));
+    PyObject *ended = choice.transfers ? choose(objects, &choice, seconds) : PyErr_NoMemory();
+    PyMem_Free(choice.transfers);
+    return ended;
+}
+
+static PyObject *cancel(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    PyThreadState *saved = PyEval_SaveThread();
+    tl_transfer_cancel(HANDLE(self)->as_transfer);
+    PyEval_RestoreThread(saved);
+    Py_RETURN_NONE;
+}
+
+static PyObject *enter(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return Py_NewRef(self);
+}
+
+static PyObject *await(PyObject *self)
+{
+    PyObject *module = PyImport_ImportModule("towline._asyncio");
+    PyObject *waiting =
+        module ? PyObject_CallMethod(module, "wait", "OO", HANDLE(self)->agent, self) : NULL;
+    PyObject *iterator = waiting ? PyObject_CallMethod(waiting, "__await__", NULL) : NULL;
+    Py_XDECREF(waiting);
+    Py_XDECREF(module);
+    return iterator;
+}
+
+static const char *state_of(const tl_transfer_info *info)
+{
+    return info->status == TL_OK            ? "done"
+           : info->status == TL_PENDING     ? "running"
+           : info->status == TL_ERR_INVALID ? "new"
+                                            : "failed";
+}
+
+static PyObject *seconds_or_none(int64_t nanoseconds)
+{
+    return nanoseconds ? PyFloat_FromDouble((double)nanoseconds / 1e9) : Py_NewRef(Py_None);
+}
+
+enum field {
+    STATE,
+    TRANSPORT,
+    BYTES,
+    BYTES_DONE,
+    BYTES_MAPPED,
+    POSTED_AT,
+    POST_DURATION,
+    DURATION
+};
+
+static PyObject *get_field(PyObject *self, void *field)
+{
+    tl_transfer_info info;
+    tl_status status = tl_transfer_describe(HANDLE(self)->as_transfer, &info, sizeof info);
+    if (status)
+        return raise_status(status);
+    switch ((uintptr_t)field) {
+    case STATE:
+        return text_from(state_of(&info));
+    case TRANSPORT:
+        return text_from(info.transport);
+    case BYTES:
+        return PyLong_FromUnsignedLongLong(info.bytes);
+    case BYTES_DONE:
+        return PyLong_FromUnsignedLongLong(info.bytes_done);
+    case BYTES_MAPPED:
+        return PyLong_FromUnsignedLongLong(info.bytes_mapped);
+    case POSTED_AT:
+        return seconds_or_none(info.posted_at);
+    case POST_DURATION:
+        return seconds_or_none(info.post_duration);
+    default:
+        return seconds_or_none(info.duration);
+    }
+}
+
+static PyObject *get_segments(PyObject *self, void *unused)
+{
+    (void)unused;
+    uint64_t segments;
+    WITHOUT_GIL(segments, tl_transfer_segments(HANDLE(self)->as_transfer));
+    return PyLong_FromUnsignedLongLong(segments);
+}
+
+static PyObject *repr(PyObject *self)
+{
+    tl_transfer_info info;
+    if (tl_transfer_describe(HANDLE(self)->as_transfer, &info, sizeof info))
+        return PyUnicode_FromString("<Transfer of the parent process>");
+    bool failed = info.status < 0 && info.status != TL_ERR_INVALID;
+    return PyUnicode_FromFormat("<Transfer %s%s%s: %llu of %llu bytes%s%s>", state_of(&info),
+                                failed ? ", " : "", failed ? tl_status_name(info.status) : "",
+                                (unsigned long long)info.bytes_done, (unsigned long long)info.bytes,
+                                info.transport ? " over " : "",
+                                info.transport ? info.transport : "");
+}
+
+static PyMethodDef methods[] = {
+    {"post", METHOD(post), FAST_WITH_KEYWORDS,
+     "post($self, notify=...)\n--\n\nStart the transfer, or start it again after it has ended.\n\n"
+     "If `notify` is given it replaces the notification; None removes it."},
+    {"poll", poll, METH_NOARGS,
+     "poll($self)\n--\n\nTrue once it has succeeded, False while it runs. Raises if it failed."},
+    {"wait", METHOD(wait), FAST_WITH_KEYWORDS,
+     "wait($self, timeout=None)\n--\n\nReturn the transfer once it has succeeded. Raises if it "
+     "failed.\n\nAfter a WaitTimeoutError or Ctrl-C it is still running."},
+    {"cancel", cancel, METH_NOARGS,
+     "cancel($self)\n--\n\nEnd it if it is running. Afterwards nothing touches its local memory."},
+    {"__enter__", enter, METH_NOARGS},
+    {"__exit__", cancel, METH_VARARGS},
+    {0}};
+
+static PyGetSetDef attributes[] = {
+    {"state", get_field, NULL, "'new', 'running', 'done' or 'failed'.", (void *)STATE},
+    {"transport", get_field, NULL, "What carries it, once something does.", (void *)TRANSPORT},
+    {"nbytes", get_field, NULL, "Its size.", (void *)BYTES},
+    {"bytes_done", get_field, NULL, "How much is known to be in place.", (void *)BYTES_DONE},
+    {"bytes_mapped", get_field, NULL, "How much took the one-copy path.", (void *)BYTES_MAPPED},
+    {"posted_at", get_field, NULL, "On the clock of time.monotonic().", (void *)POSTED_AT},
+    {"post_duration", get_field, NULL, "Seconds that posting took.", (void *)POST_DURATION},
+    {"duration", get_field, NULL, "Seconds from posting to the end.", (void *)DURATION},
+    {"segments", get_segments, NULL, "Pieces left after merging neighbours on both sides."},
+    {0}};
+
+PyType_Spec transfer_spec = {
+    .name = "towline.Transfer",
+    .basicsize = sizeof(struct handle),
+    .flags = HANDLE_FLAGS,
+    .slots = (PyType_Slot[]){{Py_tp_doc, "A read, write or copy. Wait for it, poll it or await it."
+                                         "\n\nLeaving a `with` block cancels it if it still runs."},
+                             {Py_tp_dealloc, dealloc},
+                             {Py_tp_traverse, handle_traverse},
+                             {Py_tp_repr, repr},
+                             {Py_tp_methods, methods},
+                             {Py_tp_getset, attributes},
+                             {Py_am_await, await},
+                             {0}},
+};

@@ -1,0 +1,73 @@
+"""Move KV caches, weights and other scattered blocks between processes and hosts.
+
+agent = towline.Agent("decode-0")
+cache = agent.register(kv_cache, name="kv")
+prefill = agent.connect(metadata)
+agent.read(prefill["kv"].blocks(size)[their_ids], into=cache.blocks(size)[our_ids]).wait()
+"""
+
+from towline._agent import Agent, wait_any
+from towline._errors import (
+    BusyError,
+    ClosedError,
+    DeadlineError,
+    DeniedError,
+    DisconnectedError,
+    InvalidError,
+    LimitError,
+    LinkError,
+    MetadataError,
+    NotFoundError,
+    OutcomeUnknownError,
+    OutOfMemoryError,
+    ProtocolError,
+    RangeError,
+    StaleError,
+    StalledError,
+    SystemCallError,
+    TowlineError,
+    TransferCancelledError,
+    UnreachableError,
+    UnsupportedError,
+    WaitTimeoutError,
+)
+from towline._memory import allocate
+from towline._native import VERSION, Blocks, Notification, Transfer, concat
+from towline._peer import Peer
+from towline._region import Region
+
+__version__ = VERSION
+
+__all__ = [
+    "Agent",
+    "Blocks",
+    "BusyError",
+    "ClosedError",
+    "DeadlineError",
+    "DeniedError",
+    "DisconnectedError",
+    "InvalidError",
+    "LimitError",
+    "LinkError",
+    "MetadataError",
+    "NotFoundError",
+    "Notification",
+    "OutOfMemoryError",
+    "OutcomeUnknownError",
+    "Peer",
+    "ProtocolError",
+    "RangeError",
+    "Region",
+    "StaleError",
+    "StalledError",
+    "SystemCallError",
+    "TowlineError",
+    "Transfer",
+    "TransferCancelledError",
+    "UnreachableError",
+    "UnsupportedError",
+    "WaitTimeoutError",
+    "allocate",
+    "concat",
+    "wait_any",
+]

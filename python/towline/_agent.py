@@ -1,0 +1,139 @@
+"""The agent: the calls that are not on the data path. The others are in the extension."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from array import array
+from weakref import WeakSet
+
+from towline import _native
+from towline._errors import ClosedError, RangeError
+from towline._memory import locate
+from towline._peer import Peer
+from towline._region import Region, Regions
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from typing import Self
+
+    from towline._native import Notification, Transfer
+
+    Option = str | int | float | os.PathLike[str] | Sequence[str] | None
+
+_open_agents: WeakSet[Agent] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Before the interpreter frees registered memory, and so that last notifications get out."""
+    for agent in list(_open_agents):
+        agent.close()
+
+
+def _option_text(value: Option) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+class Agent(_native.Agent, Regions):
+    """Owns registered memory, serves it to peers from its own thread, and starts transfers.
+
+    Options are keyword arguments, such as `transports="tcp"` or `stall_timeout=5`; each defaults
+    to the variable TOWLINE_<NAME>. The agent closes when nothing refers to it any more.
+    """
+
+    def __init__(self, name: str, **options: Option) -> None:
+        self.name = name
+        self._kept: dict[int, object] = {}
+        pairs = ((key, _option_text(value)) for key, value in options.items() if value is not None)
+        self._open(name, tuple(pairs))
+        _open_agents.add(self)
+
+    def register(
+        self, memory: object, name: str | None = None, *, read_only: bool = False
+    ) -> Region:
+        """Register a contiguous tensor, array or buffer, and keep it alive until deregistered.
+
+        Memory that Python treats as read-only, such as `bytes`, is registered read-only.
+        """
+        keep, address, size, is_immutable = locate(memory)
+        return self.register_address(
+            address, size, name, read_only=read_only or is_immutable, keep=keep
+        )
+
+    def register_address(
+        self,
+        address: int,
+        size: int,
+        name: str | None = None,
+        *,
+        read_only: bool = False,
+        keep: object = None,
+    ) -> Region:
+        """Register raw memory. It must stay mapped until deregistered; so long is `keep` held."""
+        address, size = address.__index__(), size.__index__()
+        if not 0 <= address <= address + size < 1 << 64:
+            raise RangeError(f"cannot register {size} bytes at {address:#x}")
+        region = self._register(address, size, read_only, name)
+        if keep is not None:
+            self._kept[region] = keep
+        return Region(self._as_owner(), (region, address, size, read_only, name))
+
+    def _forget(self, region: int) -> None:
+        self._deregister(region)
+        self._kept.pop(region, None)
+
+    def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
+        """What a peer needs to reach all regions, or just the given ones. Keep it secret."""
+        ids = None if regions is None else array("Q", (region._id for region in regions))
+        return self._export_metadata(ids)
+
+    def connect(self, metadata: bytes | bytearray | memoryview) -> Peer:
+        """Load a peer's metadata, or refresh a known peer's. The link is made on first use."""
+        return Peer(self._add_peer(metadata))
+
+    @property
+    def as_peer(self) -> Peer:
+        """The agent itself, for code that treats every rank alike."""
+        return Peer(self._as_owner())
+
+    async def next_notifications(self) -> list[Notification]:
+        """Wait in asyncio for at least one notification, and take all that have arrived."""
+        from towline._asyncio import readable
+
+        while not (arrived := self.notifications()):
+            await readable(self.fileno())
+        return arrived
+
+    def stats(self) -> dict[str, int]:
+        """Counts of regions, peers, live transfers, and waiting or lost notifications."""
+        return self._describe()
+
+    def close(self) -> None:
+        """Fail running transfers and deregister everything. Closing again does nothing."""
+        self._close()
+        self._kept = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._close()  # runs before the attributes that keep registered memory alive are cleared
+
+    def __repr__(self) -> str:
+        try:
+            counts = self._describe()
+        except ClosedError:
+            return f"<Agent {self.name!r} closed>"
+        return f"<Agent {self.name!r}: {counts['regions']} regions, {counts['peers']} peers>"
+
+
+def wait_any(transfers: Iterable[Transfer], timeout: float | None = None) -> Transfer:
+    """Return a transfer that has ended, well or badly. All must belong to one agent."""
+    return _native.wait_any(tuple(transfers), timeout)

@@ -1,0 +1,121 @@
+"""One exception for each of the library's statuses, each also the built-in that fits it."""
+
+
+class TowlineError(Exception):
+    """The base of every error that Towline raises."""
+
+
+class InvalidError(TowlineError, ValueError):
+    """A bad argument or option."""
+
+
+class MetadataError(TowlineError, ValueError):
+    """Damaged or foreign metadata."""
+
+
+class RangeError(TowlineError, IndexError):
+    """Outside registered memory, or an index out of range."""
+
+
+class NotFoundError(TowlineError, KeyError):
+    """No such region, or the peer was removed."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would put it in quotes
+
+
+class DeniedError(TowlineError, PermissionError):
+    """A wrong token, or a write to read-only memory."""
+
+
+class StaleError(TowlineError):
+    """The region was deregistered, or the peer has restarted."""
+
+
+class BusyError(TowlineError):
+    """The transfer is still running."""
+
+
+class LimitError(TowlineError):
+    """Past a stated limit."""
+
+
+class UnsupportedError(TowlineError):
+    """Not available on this machine, or in this version."""
+
+
+class ClosedError(TowlineError):
+    """The agent is closed, or belongs to the parent process."""
+
+
+class OutOfMemoryError(TowlineError, MemoryError):
+    """An allocation failed."""
+
+
+class SystemCallError(TowlineError, OSError):
+    """A system call failed."""
+
+
+class LinkError(TowlineError, ConnectionError):
+    """The base of the errors that a dead, frozen or unreachable peer causes."""
+
+
+class UnreachableError(LinkError):
+    """No allowed transport reaches the peer."""
+
+
+class DisconnectedError(LinkError):
+    """The link was lost."""
+
+
+class StalledError(LinkError):
+    """The peer made no progress for `stall_timeout`."""
+
+
+class ProtocolError(LinkError):
+    """The peer broke the protocol."""
+
+
+class OutcomeUnknownError(LinkError):
+    """The data landed, but the link was lost; the notification came once or not at all."""
+
+
+class TransferCancelledError(TowlineError):
+    """The transfer was cancelled."""
+
+
+class DeadlineError(TowlineError, TimeoutError):
+    """The transfer's own deadline passed, which ended it."""
+
+
+class WaitTimeoutError(TowlineError, TimeoutError):
+    """A wait's timeout passed. The transfer is still running."""
+
+
+_BY_STATUS: dict[str, type[TowlineError]] = {
+    "pending": WaitTimeoutError,
+    "invalid": InvalidError,
+    "no_memory": OutOfMemoryError,
+    "system": SystemCallError,
+    "limit": LimitError,
+    "unsupported": UnsupportedError,
+    "not_found": NotFoundError,
+    "range": RangeError,
+    "denied": DeniedError,
+    "stale": StaleError,
+    "metadata": MetadataError,
+    "busy": BusyError,
+    "unreachable": UnreachableError,
+    "disconnected": DisconnectedError,
+    "stalled": StalledError,
+    "deadline": DeadlineError,
+    "cancelled": TransferCancelledError,
+    "outcome_unknown": OutcomeUnknownError,
+    "protocol": ProtocolError,
+    "closed": ClosedError,
+}
+
+
+def type_for(status: str) -> type[TowlineError]:
+    """Called by the extension."""
+    return _BY_STATUS[status]

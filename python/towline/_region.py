@@ -1,0 +1,116 @@
+"""Registered memory, and the ways to cut it into blocks."""
+
+from __future__ import annotations
+
+from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Self
+
+    from towline._native import Blocks, Integers, Owner, RegionFields
+
+
+class Region:
+    """Registered memory: the agent's own, or a peer's as its metadata describes it.
+
+    As one side of a transfer it is a single block. Offsets and sizes are in bytes.
+    """
+
+    __slots__ = ("_id", "_owner", "address", "name", "nbytes", "read_only")
+
+    def __init__(self, owner: Owner, fields: RegionFields) -> None:
+        self._owner = owner
+        self._id, self.address, self.nbytes, self.read_only, self.name = fields
+
+    def blocks(
+        self, size: int, *, stride: int | None = None, offset: int = 0, count: int | None = None
+    ) -> Blocks:
+        """Blocks of `size` bytes, `stride` apart, from `offset`; by default, all that fit."""
+        stride = size if stride is None else stride
+        if count is None:
+            if size <= 0 or stride <= 0:
+                raise InvalidError(f"size and stride must be positive, not {size} and {stride}")
+            # With no room for one block, asking for one gets the error that says so.
+            room = self.nbytes - int(offset)
+            count = max((room - int(size)) // int(stride) + 1, 1 if room else 0)
+        return self._owner.layout(self._id, offset, size, stride, count)
+
+    def ranges(self, offsets: Integers, sizes: Integers) -> Blocks:
+        """One block for each offset. `sizes` is one size for all, or one for each."""
+        return self._owner.layout(self._id, offsets, sizes, 0, 1)
+
+    def __getitem__(self, span: slice) -> Blocks:
+        """A range of bytes, as one block. Unlike a list's slice, it is never cut to fit."""
+        if not isinstance(span, slice) or span.step not in (None, 1):
+            raise TypeError("index a Region with a range of bytes, or use blocks(size)[indices]")
+        start = 0 if span.start is None else span.start
+        stop = self.nbytes if span.stop is None else span.stop
+        if not 0 <= start <= stop:
+            raise RangeError(f"[{start}:{stop}] is not a range of bytes in {self!r}")
+        return self._owner.layout(self._id, start, stop - start, 0, 1)
+
+    def _as_blocks(self) -> Blocks:
+        return self._owner.layout(self._id, 0, self.nbytes, 0, 1)
+
+    def deregister(self) -> None:
+        """End all access to one of the agent's own regions. Doing it again does nothing."""
+        owner, _, is_own = self._owner.identify()
+        if not is_own:
+            raise InvalidError(f"only '{owner}' can deregister {self!r}")
+        try:  # noqa: SIM105 - contextlib is slow to import
+            self._owner.agent._forget(self._id)
+        except (NotFoundError, ClosedError):
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.deregister()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Region) and other._id == self._id
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __repr__(self) -> str:
+        label = repr(self.name) if self.name else f"at {self.address:#x}"
+        rights = ", read-only" if self.read_only else ""
+        return f"<Region {label} of {self._owner.identify()[0]!r}: {self.nbytes} bytes{rights}>"
+
+
+class Regions:
+    """What an agent and a peer have in common: regions, by name and by address."""
+
+    __slots__ = ()
+
+    def _as_owner(self) -> Owner:
+        raise NotImplementedError
+
+    @property
+    def regions(self) -> list[Region]:
+        """All regions, oldest first."""
+        owner = self._as_owner()
+        return [Region(owner, fields) for fields in owner.list_regions()]
+
+    def __getitem__(self, name: str) -> Region:
+        owner = self._as_owner()
+        return Region(owner, owner.find_region(name))
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            self._as_owner().find_region(name)
+        except NotFoundError:
+            return False
+        return True
+
+    def blocks_at(
+        self, addresses: Integers, sizes: Integers, strides: Integers = 0, counts: Integers = 1
+    ) -> Blocks:
+        """Blocks by address, in any regions. Each row is `count` blocks, `stride` apart.
+
+        Each argument is one number for all rows, or one for each. Rows are never expanded.
+        """
+        return self._as_owner().layout(0, addresses, sizes, strides, counts)
