@@ -1,7 +1,9 @@
 /* The loop that all copy kernels share; each inlines it around its own way to move a cache line.
  *
- * Scattered blocks defeat the hardware prefetcher, and each one starts with a TLB miss. So a second
- * cursor runs a fixed distance ahead of the copy, across block boundaries, prefetching the source.
+ * Scattered blocks cost a TLB miss each, and defeat the hardware prefetcher. Page walks overlap
+ * only when they are issued back to back, so pages are touched in bursts, ahead of the
+ * copy; that nearly doubles the speed of 4 KiB blocks. And a scout runs a fixed distance ahead
+ * of the copy, across block boundaries, prefetching the source.
  */
 #pragma once
 
@@ -12,8 +14,10 @@
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
+#define PAGE (4 * KIB)
+#define BURST 16 /* pages */
 #define SOURCE_LEAD (4 * KIB)
-#define DESTINATION_LEAD 8 /* blocks */
+
 #define STEP (4 * CACHE_LINE)
 
 typedef void move_line_fn(char *aligned_to, const char *from);
@@ -23,17 +27,30 @@ struct scout {
     const struct iovec *next, *last;
 };
 
+ALWAYS_INLINE struct scout scout_start(const tl_vector *vector)
+{
+    return (struct scout){.next = vector->next, .last = vector->next + vector->count};
+}
+
+/* A ragged end is fetched here: it may lie on one more page, and it is written through the cache.
+ */
+ALWAYS_INLINE bool scout_next_block(struct scout *scout)
+{
+    if (scout->next == scout->last)
+        return false;
+    scout->at = scout->next->iov_base;
+    scout->end = scout->at + scout->next->iov_len;
+    scout->next++;
+    if ((uintptr_t)scout->end % CACHE_LINE)
+        __builtin_prefetch(scout->end - 1);
+    return true;
+}
+
 /* Prefetches the next STEP bytes, or the rest of a block if that is less. */
 ALWAYS_INLINE void scout_step(struct scout *scout)
 {
-    if (scout->at >= scout->end) {
-        if (scout->next == scout->last)
-            return;
-        scout->at = scout->next->iov_base;
-        scout->end = scout->at + scout->next->iov_len;
-        scout->next++;
-        __builtin_prefetch(scout->end - 1); /* an unaligned block spills into one more line */
-    }
+    if (scout->at >= scout->end && !scout_next_block(scout))
+        return;
     if ((size_t)(scout->end - scout->at) >= STEP) {
         for (size_t line = 0; line < STEP; line += CACHE_LINE)
             __builtin_prefetch(scout->at + line);
@@ -45,14 +62,34 @@ ALWAYS_INLINE void scout_step(struct scout *scout)
     }
 }
 
-/* Streaming stores need whole lines, so ragged ends are written through the cache: fetch those
- * lines early. This also starts the page walk for the block. */
-ALWAYS_INLINE void prepare_destination(const struct iovec *block)
+/* Keeps one to two bursts of pages touched ahead of the copy. Positions count bytes from its start.
+ */
+struct pager {
+    struct scout scout;
+    size_t touched, next_burst;
+};
+
+ALWAYS_INLINE void touch_burst(struct pager *pager)
 {
-    char *start = block->iov_base, *end = start + block->iov_len;
-    __builtin_prefetch(start, 1);
-    if ((uintptr_t)end % CACHE_LINE)
-        __builtin_prefetch(end - 1, 1);
+    struct scout *scout = &pager->scout;
+    pager->next_burst = pager->touched;
+    for (int page = 0; page < BURST; page++) {
+        if (scout->at >= scout->end && !scout_next_block(scout)) {
+            pager->touched = SIZE_MAX;
+            return;
+        }
+        size_t size = MIN(PAGE, (size_t)(scout->end - scout->at));
+        __builtin_prefetch(scout->at);
+        scout->at += size;
+        pager->touched += size;
+    }
+}
+
+ALWAYS_INLINE struct pager pager_start(const tl_vector *vector)
+{
+    struct pager pager = {.scout = scout_start(vector)};
+    touch_burst(&pager);
+    return pager;
 }
 
 ALWAYS_INLINE void copy_range(char *to, const char *from, size_t size, struct scout *scout,
@@ -76,19 +113,22 @@ ALWAYS_INLINE void copy_range(char *to, const char *from, size_t size, struct sc
 
 ALWAYS_INLINE void copy_loop(tl_vector *to, tl_vector *from, size_t bytes, move_line_fn *move_line)
 {
-    struct scout scout = {.next = from->next, .last = from->next + from->count};
+    struct pager source = pager_start(from), destination = pager_start(to);
+    struct scout scout = scout_start(from);
     for (size_t lead = 0; lead < SOURCE_LEAD; lead += STEP)
         scout_step(&scout);
     /* Local copies, which the stores cannot alias. */
     tl_vector into = *to, out_of = *from;
-    while (bytes) {
-        size_t size = MIN(bytes, MIN(into.next->iov_len, out_of.next->iov_len));
-        if (into.count > DESTINATION_LEAD)
-            prepare_destination(into.next + DESTINATION_LEAD);
+    for (size_t done = 0, size; done < bytes; done += size) {
+        if (done >= source.next_burst)
+            touch_burst(&source);
+        if (done >= destination.next_burst)
+            touch_burst(&destination);
+        size = MIN(bytes, MIN(source.next_burst, destination.next_burst)) - done;
+        size = MIN(size, MIN(into.next->iov_len, out_of.next->iov_len));
         copy_range(into.next->iov_base, out_of.next->iov_base, size, &scout, move_line);
         vector_consume(&into, size);
         vector_consume(&out_of, size);
-        bytes -= size;
     }
     *to = into;
     *from = out_of;

@@ -63,6 +63,17 @@ static tl_vector window(struct iovec parts[2], char *ring, uint64_t position, si
     return (tl_vector){.next = parts, .count = size > first ? 2 : 1, .bytes = size};
 }
 
+static size_t pack(tl_stream *stream, tl_vector *ring, tl_vector *from)
+{
+    if (!from->bulk || MIN(ring->bytes, from->bytes) < SLICE / 2)
+        return copy_vector(ring, from, SLICE);
+    ring->bulk = packing_streams(&stream->packing);
+    int64_t start = clock_now();
+    size_t bytes = copy_vector(ring, from, SLICE);
+    packing_record(&stream->packing, ring->bulk, bytes, clock_now() - start);
+    return bytes;
+}
+
 void shm_send(tl_stream *stream, tl_vector *from)
 {
     if (stream->hung_up || stream->violation)
@@ -70,7 +81,7 @@ void shm_send(tl_stream *stream, tl_vector *from)
     for (size_t size; from->bytes && stream->area && (size = room(stream));) {
         struct iovec parts[2];
         tl_vector ring = window(parts, stream->outgoing, stream->produced, size);
-        stream->produced += copy_vector(&ring, from, SLICE);
+        stream->produced += pack(stream, &ring, from);
         if (stream->produced - stream->announced_produced >= SLICE)
             shm_flush(stream);
     }

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "platform/util.h"
+#include "transport/shm/packing.h"
 
 #include <stdalign.h>
 #include <stdatomic.h>
@@ -59,6 +59,7 @@ struct tl_stream {
     uint64_t produced, consumed;
     uint64_t their_produced, their_consumed; /* as last read */
     uint64_t announced_produced, announced_consumed;
+    struct packing packing;
 
     uint64_t *lent;            /* the private truth behind mine->lent; made on first use */
     struct borrowed *borrowed; /* by slot; made on first use */
