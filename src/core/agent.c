@@ -55,7 +55,8 @@ void agent_hold(tl_agent *agent)
 
 void agent_drop(tl_agent *agent)
 {
-    if (atomic_fetch_sub_explicit(&agent->references, 1, memory_order_acq_rel) > 1)
+    if (atomic_fetch_sub_explicit(&agent->references, 1, memory_order_acq_rel) > 1 ||
+        !agent_is_ours(agent))
         return;
     inbox_destroy(&agent->inbox);
     progress_destroy(&agent->progress);

@@ -199,7 +199,11 @@ static void try_next_route(struct dial *dial)
             return;
         record_failure(dial, status);
     }
-    session_fail(session, dial->status, "cannot connect (%s)", session->explanation);
+    /* Lane 0 may still hold the last confirmations of a peer that has finished and gone. */
+    if (dial->lane && !session->large)
+        dial_cancel(dial);
+    else
+        session_fail(session, dial->status, "cannot connect (%s)", session->explanation);
 }
 
 void dial_start(struct session *session, unsigned lane)

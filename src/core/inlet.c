@@ -2,12 +2,15 @@
 
 #include "core/lane.h"
 
+#define SIGN_OF_LIFE_AFTER (50 * MILLISECOND)
+
 struct inlet {
     struct lane lane;
     struct hello hello;
 
     enum { OWES_NOTHING, OWES_DATA, OWES_DONE_FOR_READ, OWES_DONE_FOR_WRITE } owes;
     bool may_lend;
+    int64_t quiet_since; /* 0 unless a payload is coming in parts */
 
     struct letter *arriving;
     struct inbox_source source;
@@ -139,9 +142,22 @@ static const char *frame_arrived(struct lane *lane, const struct frame *frame, s
     }
 }
 
+/* The sender sees progress only in what it hears, and on a slow link one frame can outlast its
+ * stall timeout. Repeating a confirmation is harmless. */
+static void payload_arriving(struct lane *lane)
+{
+    struct inlet *inlet = inlet_of(lane);
+    int64_t now = clock_now();
+    if (inlet->quiet_since && now - inlet->quiet_since < SIGN_OF_LIFE_AFTER)
+        return;
+    inlet->owes_confirmation |= inlet->quiet_since != 0;
+    inlet->quiet_since = now;
+}
+
 static void frame_received(struct lane *lane, const struct frame *frame)
 {
     struct inlet *inlet = inlet_of(lane);
+    inlet->quiet_since = 0;
     if (frame->type == FRAME_WRITE)
         inlet->owes = OWES_DONE_FOR_WRITE;
     if (frame->type != FRAME_NOTE)
@@ -189,6 +205,7 @@ static const struct lane_role role = {.next_frame = next_frame,
                                       .last_frame = last_frame,
                                       .may_receive = may_receive,
                                       .frame_arrived = frame_arrived,
+                                      .payload_arriving = payload_arriving,
                                       .frame_received = frame_received,
                                       .lost = lost,
                                       .destroy = destroy};

@@ -145,6 +145,9 @@ static bool receive_step(struct lane *lane)
         if (wanted->bytes)
             moved |= at_payload ? move_payload(lane, &lane->in.access, false)
                                 : move(lane, &lane->in.head, false, NULL);
+        if (moved && at_payload && wanted->bytes && !lane->task.ended &&
+            lane->role->payload_arriving)
+            lane->role->payload_arriving(lane);
         if (wanted->bytes || lane->task.ended)
             break;
         const char *violation = next_stage(lane);

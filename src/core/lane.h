@@ -27,6 +27,8 @@ struct lane_role {
     /* If a payload follows, points `lane->in.access` at its place. Returns NULL, or how the peer
      * has broken the protocol. */
     const char *(*frame_arrived)(struct lane *lane, const struct frame *frame, struct reader *body);
+    /* Optional. Some of the payload has come, and more is due. */
+    void (*payload_arriving)(struct lane *lane);
     /* Optional. The frame and its payload are in. */
     void (*frame_received)(struct lane *lane, const struct frame *frame);
 

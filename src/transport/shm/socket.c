@@ -111,7 +111,8 @@ static tl_status offer_area(tl_stream *stream)
     madvise(area, sizeof *stream->area, MADV_DONTFORK);
     attach(stream, area, true);
     if (!shm_post(stream, (struct shm_message){.kind = SHM_AREA}, fd))
-        status = FAIL(TL_ERR_SYSTEM, "cannot pass shared memory to the peer: %m");
+        status = FAIL(errno == EPIPE || errno == ECONNRESET ? TL_ERR_UNREACHABLE : TL_ERR_SYSTEM,
+                      "cannot pass shared memory to the peer: %m");
     close(fd);
     return status;
 }
