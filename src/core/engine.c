@@ -7,6 +7,9 @@
 #include <sys/epoll.h>
 
 #define EVENTS_PER_POLL 64
+/* Waking an idle core can take longer than filling a ring. If both ends of a large transfer slept
+ * after SPIN_TIME, each would keep finding the other asleep. */
+#define PATIENT_SPIN_TIME (2 * MILLISECOND)
 #define TURN_TIME (100 * MICROSECOND)
 /* While only in-memory tasks are lively, this is how long other events may wait. */
 #define EPOLL_INTERVAL (20 * MICROSECOND)
@@ -121,10 +124,11 @@ static void run_task(struct task *task, bool brief, int64_t *now)
         engine->last_active = *now = clock_now();
     if (worked || was_woken)
         task->last_active = *now;
+    int64_t patience = task->is_patient ? PATIENT_SPIN_TIME : SPIN_TIME;
     if (task->ended) {
         task->ops->destroy(task);
         progress_announce(engine->progress);
-    } else if (task->woken || *now - task->last_active < SPIN_TIME || !task->ops->rest(task)) {
+    } else if (task->woken || *now - task->last_active < patience || !task->ops->rest(task)) {
         enqueue(task);
     }
 }

@@ -180,6 +180,12 @@ static void held_note_queued(struct inbox_source *source)
 
 /* ---- Life ---- */
 
+static bool is_streaming(const struct lane *lane)
+{
+    return lane->in.frame.flags & FRAME_MORE || lane->in.access.vector.bytes ||
+           lane->out.access.vector.bytes;
+}
+
 static void close_inlet(struct lane *lane)
 {
     inbox_withdraw(&lane->agent->inbox, &inlet_of(lane)->source);
@@ -207,7 +213,8 @@ static const struct lane_role role = {.next_frame = next_frame,
                                       .frame_arrived = frame_arrived,
                                       .payload_arriving = payload_arriving,
                                       .frame_received = frame_received,
-                                      .lost = lost,
+                                      .is_streaming = is_streaming,
+.lost = lost,
                                       .destroy = destroy};
 
 tl_status inlet_open(tl_agent *agent, const tl_transport *transport, int socket,

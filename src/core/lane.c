@@ -172,6 +172,7 @@ static bool run(struct task *task, bool brief)
         moved |= !task->ended && send_step(lane);
     }
     task->woken |= lane->budget <= 0;
+    task->is_patient = in_memory(lane) && lane->role->is_streaming(lane);
     bool unlocks = worked && !in_memory(lane);
     if (unlocks)
         agent_unlock(lane->agent);

@@ -32,6 +32,9 @@ struct lane_role {
     /* Optional. The frame and its payload are in. */
     void (*frame_received)(struct lane *lane, const struct frame *frame);
 
+    /* Whether the other end is copying a large transfer through the stream, or about to. */
+    bool (*is_streaming)(const struct lane *lane);
+
     /* Must close the lane. */
     void (*lost)(struct lane *lane, tl_status status, const char *reason);
     /* Frees the structure that holds the lane. */

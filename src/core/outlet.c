@@ -16,6 +16,7 @@ struct request {
     struct cursor near;    /* where a READ's data goes */
     uint32_t bytes;
     bool is_write, has_data, was_lent;
+    bool streams; /* bulk data, in the stream itself */
 };
 
 struct outlet {
@@ -126,10 +127,12 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
         layout_skip(transfer->near, &transfer->near_cursor, bytes);
     }
     request.bytes = (uint32_t)bytes;
+    request.streams = is_bulk && !may_lend;
     outlet->window[outlet->issued++ % WINDOW] = request;
     outlet->bytes_unanswered += bytes;
-    struct frame frame = {request.is_write ? FRAME_WRITE : FRAME_READ,
-                          (is_bulk ? FRAME_BULK : 0) | (may_lend ? FRAME_LENT : 0), .value = bytes};
+    struct frame frame = {request.is_write ? FRAME_WRITE : FRAME_READ, .value = bytes};
+    frame.flags = (is_bulk ? FRAME_BULK : 0) | (may_lend ? FRAME_LENT : 0) |
+                  (request.streams && transfer->bytes_uncut ? FRAME_MORE : 0);
     lane_send(lane, frame, body);
 }
 
@@ -283,6 +286,12 @@ static bool may_receive(const struct lane *lane)
     return true;
 }
 
+static bool is_streaming(const struct lane *lane)
+{
+    const struct outlet *outlet = outlet_of(lane);
+    return outlet->answered < outlet->issued && outlet->window[outlet->answered % WINDOW].streams;
+}
+
 static void lost(struct lane *lane, tl_status status, const char *reason)
 {
     session_lane_lost(outlet_of(lane)->session, outlet_of(lane)->number, status, reason);
@@ -304,7 +313,8 @@ tl_status outlet_open(struct session *session, unsigned number, int socket, stru
                                           .frame_sent = frame_sent,
                                           .may_receive = may_receive,
                                           .frame_arrived = frame_arrived,
-                                          .lost = lost,
+                                          .is_streaming = is_streaming,
+.lost = lost,
                                           .destroy = destroy};
     struct outlet *outlet = calloc(1, sizeof *outlet);
     if (!outlet)

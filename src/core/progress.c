@@ -208,8 +208,9 @@ static bool drive(struct progress *progress, condition_fn *condition, void *argu
         engine_turn(engine, now);
         if (condition(argument))
             return true;
-        active = engine->running ? *now : MAX(active, engine->last_active);
-        if (*now >= until || *now - active >= SPIN_TIME || progress->stopping)
+        active = MAX(active, engine->last_active);
+        bool is_idle = !engine->queue && !engine->running && *now - active >= SPIN_TIME;
+        if (*now >= until || is_idle || progress->stopping)
             return false;
         breathe(progress, *now - active);
         *now = clock_now();

@@ -48,6 +48,7 @@ struct task {
     bool woken;         /* since its latest turn began */
     bool ended;         /* destroyed as soon as no thread is running it */
     bool fed_by_events; /* polling it finds nothing that epoll has not reported */
+    bool is_patient;    /* its peer is known to be at work, so it is polled for longer */
     int64_t last_active;
 };
 

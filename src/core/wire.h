@@ -52,6 +52,7 @@ enum frame_flag {
     FRAME_BULK = 1,   /* part of a large transfer */
     FRAME_LENT = 2,   /* the data is a list of lent pieces in the body; on READ, it may be */
     FRAME_URGENT = 4, /* someone waits for this notification to be confirmed */
+    FRAME_MORE = 8,   /* another request of this transfer follows at once */
 };
 
 enum refusal {
