@@ -54,10 +54,10 @@ class PagedCache:
         return cache
 
 
-@torch.no_grad()
 def step(model: Any, tokens: list[int], cache: DynamicCache) -> int:
     """Feeds the tokens, and picks the next greedily."""
-    return int(model(torch.tensor([tokens]), past_key_values=cache).logits[0, -1].argmax())
+    with torch.no_grad():
+        return int(model(torch.tensor([tokens]), past_key_values=cache).logits[0, -1].argmax())
 
 
 def decode(model: Any, first: int, cache: DynamicCache, count: int) -> list[int]:
@@ -114,7 +114,7 @@ def main() -> int:
     cache = DynamicCache()
     alone = tokenizer.decode(decode(model, step(model, prompt, cache), cache, options.tokens))
     print("The same as one process." if text == alone else f"One process wrote instead: {alone!r}")
-    return text != alone
+    return 0 if text == alone else 1
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@
 
 #include <sys/epoll.h>
 
-#define TURN_BYTES (256 * KIB)
+#define TURN_BYTES MIB
 #define BRIEF_TURN_BYTES (16 * KIB)
 #define FRAME_COST 512 /* so that a flood of tiny frames ends a turn too */
 #define WORTH_UNLOCKING (4 * KIB)

@@ -8,7 +8,7 @@
 #include "platform/vector.h"
 #include "transport/shm/stream.h"
 
-#define SLICE (64 * KIB)
+#define SLICE (128 * KIB)
 
 /* An end that goes to rest stores its flag and then reads our positions; we store our positions and
  * then read its flag. With full barriers on both sides, at least one sees the other. */

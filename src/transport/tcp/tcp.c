@@ -20,7 +20,9 @@
 #include <sys/epoll.h>
 
 #define BUFFER_SIZE (256 * KIB)
-#define SEND_IN_PLACE_FROM (16 * KIB) /* mean block size */
+/* Mean block sizes. The kernel reads cold pages so slowly that packing pays well past the size at
+ * which it stops paying for the receiver. */
+#define SEND_IN_PLACE_FROM (512 * KIB)
 #define RECEIVE_IN_PLACE_FROM (16 * KIB)
 #define READ_AHEAD (8 * KIB)
 #define PARTS_PER_CALL 256
