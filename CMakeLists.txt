@@ -6,8 +6,9 @@ project(towline VERSION ${version} LANGUAGES C)
 
 option(TOWLINE_CLI "Build the towline program" ON)
 option(TOWLINE_TESTS "Build the C tests and examples" OFF)
+option(TOWLINE_PYTHON "Build the Python extension, as pip does" OFF)
 option(TOWLINE_WERROR "Treat warnings as errors" OFF)
-set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers, such as address;undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -20,6 +21,7 @@ add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -Wmissing-prototypes -Wno-missing-field-initializers
                     -fstack-protector-strong $<$<BOOL:${TOWLINE_WERROR}>:-Werror>)
 if(TOWLINE_SANITIZE)
+  list(JOIN TOWLINE_SANITIZE , TOWLINE_SANITIZE)
   add_compile_options(-fsanitize=${TOWLINE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${TOWLINE_SANITIZE})

@@ -214,7 +214,7 @@ static const struct lane_role role = {.next_frame = next_frame,
                                       .payload_arriving = payload_arriving,
                                       .frame_received = frame_received,
                                       .is_streaming = is_streaming,
-.lost = lost,
+                                      .lost = lost,
                                       .destroy = destroy};
 
 tl_status inlet_open(tl_agent *agent, const tl_transport *transport, int socket,

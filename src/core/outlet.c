@@ -314,7 +314,7 @@ tl_status outlet_open(struct session *session, unsigned number, int socket, stru
                                           .may_receive = may_receive,
                                           .frame_arrived = frame_arrived,
                                           .is_streaming = is_streaming,
-.lost = lost,
+                                          .lost = lost,
                                           .destroy = destroy};
     struct outlet *outlet = calloc(1, sizeof *outlet);
     if (!outlet)

@@ -1,0 +1,81 @@
+# Every target does its own set-up, in .venv and build/, with nothing but a compiler and Python.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+
+DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
+CMAKE_FLAGS ?=
+C_FILES = $(shell find include src cli python tests examples -name '*.[ch]')
+
+.PHONY: help all bench bench-targets test test-c test-python test-asan test-tsan test-torch \
+	package lint format clean
+.NOTPARALLEL:
+
+help: ## Show this list
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
+
+$(VENV)/.ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+# $(call build,FOLDER,FLAGS)
+define build
+	$(VENV)/bin/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -D$(DEPENDENCIES) $(2) \
+		$(CMAKE_FLAGS)
+	$(VENV)/bin/cmake --build build/$(1)
+endef
+
+define build_and_test
+	$(call build,$(1),-DTOWLINE_TESTS=ON $(2))
+	$(VENV)/bin/ctest --test-dir build/$(1) --output-on-failure --no-tests=error
+endef
+
+all: $(VENV)/.ready ## Build libtowline and the towline program, in build/release
+	$(call build,release)
+
+package: $(VENV)/.ready ## Install the Python package into .venv
+	$(VENV)/bin/pip install --quiet --no-build-isolation --no-deps \
+		--config-settings build-dir=build/python --config-settings cmake.define.$(DEPENDENCIES) .
+
+bench: all ## Move scattered KV blocks between two processes, and print the table
+	build/release/towline bench $(ARGS)
+
+bench-targets: package ## Measure every speed and size target
+	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python bench/targets.py
+
+test: test-c test-python test-asan test-tsan ## Run the tests
+
+test-c: $(VENV)/.ready ## The C suites
+	$(call build_and_test,release)
+
+test-asan: $(VENV)/.ready ## The C suites under AddressSanitizer and UBSan
+	$(call build_and_test,asan,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 \
+		'-DTOWLINE_SANITIZE=address;undefined')
+
+test-tsan: $(VENV)/.ready ## The C suites under ThreadSanitizer
+	$(call build_and_test,tsan,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTOWLINE_SANITIZE=thread)
+
+test-python: package ## The Python suites, without those that need torch
+	$(VENV)/bin/pytest -m 'not torch' $(ARGS)
+
+test-torch: package ## Tensors, and GPT-2 prefill and decode; downloads torch and the model
+	$(VENV)/bin/pip install --quiet torch transformers
+	$(VENV)/bin/pytest -m torch $(ARGS)
+
+lint: $(VENV)/.ready ## Check formatting, clang-tidy, ruff and mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+	$(call build,lint,-DCMAKE_BUILD_TYPE=Debug -DTOWLINE_TESTS=ON -DTOWLINE_PYTHON=ON \
+		-DTOWLINE_WERROR=ON -DPython_EXECUTABLE=$(VENV)/bin/python)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/lint
+
+format: $(VENV)/.ready ## Format the C and the Python
+	$(VENV)/bin/clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format .
+
+clean: ## Remove everything that make has made
+	rm -rf build $(VENV)

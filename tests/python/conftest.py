@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+from processes import Remote
+
+import towline
+
+for variable in [name for name in os.environ if name.startswith("TOWLINE_")]:
+    del os.environ[variable]
+os.environ["TOWLINE_INTERFACES"] = "lo"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request, monkeypatch):
+    monkeypatch.setenv("TOWLINE_TRANSPORTS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def agent():
+    with towline.Agent("near") as near:
+        yield near
+
+
+@pytest.fixture
+def remote():
+    """Another process with an agent "far", and a region "pool" of `pattern(POOL_SIZE)`."""
+    with Remote() as process:
+        yield process
+
+
+@pytest.fixture
+def peer(agent, remote):
+    return agent.connect(remote.evaluate("agent.metadata()"))

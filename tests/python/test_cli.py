@@ -1,0 +1,94 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import towline
+
+PROGRAM = Path(sys.executable).with_name("towline")
+QUICK = ["bench", "--pool", "16MiB", "--time", "0"]
+
+
+def run(*arguments, **environment):
+    return subprocess.run(
+        [PROGRAM, *arguments], capture_output=True, text=True, env=os.environ | environment
+    )
+
+
+def test_version():
+    assert run("--version").stdout == f"towline {towline.__version__}\n"
+
+
+def test_bench_prints_a_verified_table():
+    result = run(*QUICK)
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert (result.returncode, result.stderr) == (0, "")
+    assert ["Path", "Block", "Op", "GB/s", "p50", "p99", "Ceiling", "Ratio"] in rows
+    for path in ("shm", "shm-alloc", "tcp"):
+        assert [path, "256", "KiB", "WRITE"] in [row[:4] for row in rows]
+    assert result.stdout.endswith("Every byte was verified.\n")
+
+
+def test_bench_json_with_odd_sizes_a_preset_and_a_peer_command():
+    options = ["--sizes", "1001, 64 KiB,1.5k", "--preset", "GPT2", "--peer", f"env {PROGRAM}"]
+    document = json.loads(run(*QUICK, *options, "--json").stdout)
+    reads = [row for row in document["results"] if row["operation"] == "READ"]
+    assert document["verified"]
+    assert [row["block_bytes"] for row in reads] == [8, 1001, 65536, 1536, 192 * 1024]
+    assert (reads[-1]["preset"], reads[-1]["blocks"] % 24) == ("gpt2", 0)
+    assert {(row["path"], row["ceiling"]["name"]) for row in reads[1:]} == {("tcp", "plain TCP")}
+    assert all(0 < row["p50_us"] <= row["p99_us"] for row in reads)
+
+
+def test_bench_shows_progress_on_a_terminal():
+    screen, terminal = pty.openpty()
+    command = [PROGRAM, *QUICK, "--paths", "shm", "--sizes", "4k"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    assert b"filling the pools" in os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "named"),
+    [
+        (["--sizes", "64KB"], 2, "1000s or in 1024s"),
+        (["--sizes", "4,096"], 2, "not thousands"),
+        (["--sizes", "0"], 2, "at least one byte"),
+        (["--sizes", "1g"], 2, "raise --pool"),
+        (["--preset", "llama9"], 2, "no preset 'llama9'"),
+        (["--paths", "rdma"], 2, "'rdma' is not"),
+        (["--time", "soon"], 2, "not a duration"),
+        (["--nonsense"], 2, "'--nonsense' is not an option"),
+        (["--pool"], 2, "--pool needs a value"),
+        (["--peer", "false"], 1, "the second process has ended"),
+    ],
+)
+def test_bench_names_what_is_wrong(arguments, status, named):
+    result = run(*QUICK, *arguments)
+    assert result.returncode == status
+    assert named in result.stderr
+
+
+def checks(result):
+    return {check["name"]: check for check in json.loads(result.stdout)["checks"]}
+
+
+def test_doctor_tests_each_path():
+    result = run("doctor", "--json")
+    assert result.returncode == 0
+    for path in ("shm", "shm-alloc", "tcp"):
+        assert checks(result)[f"self-test {path}"]["state"] == "ok"
+    assert "self-test tcp" in run("doctor").stdout
+
+
+def test_doctor_says_why_not():
+    shm = checks(run("doctor", "--json", TOWLINE_TRANSPORTS="tcp"))["shm"]
+    assert (shm["state"], "TOWLINE_TRANSPORTS" in shm["detail"]) == ("off", True)
+    broken = run("doctor", "--json", TOWLINE_INTERFACES='eth"9')
+    assert broken.returncode == 1
+    assert "'eth\"9' is not up" in checks(broken)["agent"]["detail"]

@@ -1,0 +1,127 @@
+import ctypes
+import gc
+import mmap
+import weakref
+
+import numpy as np
+import pytest
+from processes import PATIENCE, POOL_SIZE, pattern
+
+import towline
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+
+
+class OldDLPack:
+    def __init__(self, array):
+        self.__dlpack__ = lambda: array.__dlpack__()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        memoryview,
+        lambda buffer: np.frombuffer(buffer, "datetime64[s]").reshape(2, 4),
+        lambda buffer: (ctypes.c_char * 64).from_buffer(buffer),
+        lambda buffer: OnlyDLPack(np.frombuffer(buffer, np.float16).reshape(4, 1, 8)),
+        lambda buffer: OldDLPack(np.frombuffer(buffer, np.float32)),
+    ],
+)
+def test_each_protocol_gives_the_objects_own_memory(agent, peer, wrap):
+    buffer = bytearray(64)
+    agent.read(peer["pool"][:64], into=agent.register(wrap(buffer))).wait(PATIENCE)
+    assert buffer == pattern(POOL_SIZE)[:64].tobytes()
+
+
+def frozen_array():
+    array = np.zeros(8, np.uint8)
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bytes(8),
+        frozen_array,
+        lambda: OnlyDLPack(frozen_array()),
+        lambda: mmap.mmap(-1, 8, prot=mmap.PROT_READ),
+    ],
+)
+def test_immutable_memory_is_read_only(agent, peer, make):
+    region = agent.register(make())
+    assert region.read_only
+    with pytest.raises(towline.DeniedError, match="read-only"):
+        agent.read(peer["pool"][:8], into=region)
+
+
+@pytest.mark.parametrize("view", [np.zeros((4, 4)).T, np.zeros(8)[::2], np.zeros(8)[::-1]])
+@pytest.mark.parametrize("wrap", [np.asarray, OnlyDLPack])
+def test_memory_that_is_not_row_major_is_refused(agent, view, wrap):
+    with pytest.raises(towline.InvalidError, match="not contiguous"):
+        agent.register(wrap(view))
+
+
+def test_what_cannot_be_registered(agent):
+    with pytest.raises(TypeError, match="cannot register a list"):
+        agent.register([1, 2])
+    with pytest.raises(towline.UnsupportedError, match="not in host memory"):
+        agent.register(type("DeviceArray", (), {"__cuda_array_interface__": {}})())
+    with pytest.raises(towline.RangeError, match="not all mapped"):
+        agent.register_address(4096, 16)
+    with pytest.raises(towline.RangeError):
+        agent.register_address(-1, 16)
+    agent.register(b"", name="twice")
+    with pytest.raises(towline.InvalidError, match="'twice' is registered already"):
+        agent.register(b"x", name="twice")
+    assert agent.stats()["regions"] == 1
+
+
+@pytest.mark.parametrize("end", ["deregister", "close"])
+def test_memory_is_kept_alive_exactly_while_registered(agent, end):
+    array = np.zeros(8)
+    alive = weakref.ref(array)
+    agent.register(array, name="kept")
+    del array
+    gc.collect()
+    assert alive() is not None
+    agent["kept"].deregister() if end == "deregister" else agent.close()
+    assert alive() is None
+
+
+def test_a_registered_buffer_cannot_move(agent):
+    buffer = bytearray(8)
+    with agent.register(buffer) as region, pytest.raises(BufferError):
+        buffer.extend(bytes(1 << 20))
+    region.deregister()
+    buffer.extend(b"now it can")
+
+
+def test_metadata_is_refreshed_in_place(agent, remote, peer):
+    ours = agent.register(bytearray(4))
+    stale = peer["pool"][:4]
+    remote.execute("extra = agent.register(b'more', name='extra'); region.deregister()")
+    with pytest.raises(towline.StaleError, match="region 'pool' is no longer registered"):
+        agent.read(stale, into=ours).wait(PATIENCE)
+    assert agent.connect(remote.evaluate("agent.metadata([extra])")) == peer
+    assert [region.name for region in peer.regions] == ["pool", "extra"]
+    agent.connect(remote.evaluate("agent.metadata()"))
+    assert ("pool" in peer, "extra" in peer) == (False, True)
+    with pytest.raises(KeyError, match="'far' has no region 'pool'"):
+        peer["pool"]
+    with pytest.raises(towline.InvalidError, match="only 'far' can deregister"):
+        peer["extra"].deregister()
+    agent.read(peer["extra"], into=ours).wait(PATIENCE)
+
+
+def test_bad_metadata_changes_nothing(agent, remote):
+    good = remote.evaluate("agent.metadata()")
+    flipped = good[:40] + bytes([good[40] ^ 1]) + good[41:]
+    for bad, named in [(good[:-1], "cut short"), (flipped, "damaged"), (b"nixl", "not Towline")]:
+        with pytest.raises(towline.MetadataError, match=named):
+            agent.connect(bad)
+    assert agent.stats()["peers"] == 0
+    assert agent.connect(good).ping().wait(PATIENCE).transport == "shm"

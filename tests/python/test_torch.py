@@ -1,0 +1,48 @@
+import gc
+from pathlib import Path
+
+import pytest
+from processes import PATIENCE, POOL_SIZE, pattern, run_script
+
+import towline
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch", reason="torch is not installed; run `make test-torch`")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int64"])
+def test_a_view_of_a_tensor_is_filled_in_place(torch, agent, peer, dtype):
+    whole = torch.zeros(3, 64, dtype=torch.uint8).view(getattr(torch, dtype))
+    blocks = peer["pool"].blocks(32)[torch.tensor([5, 0, 1], dtype=torch.int32)[::2]]
+    agent.read(blocks, into=agent.register(whole[1])).wait(PATIENCE)
+    middle = pattern(POOL_SIZE).reshape(-1, 32)[[5, 1]].tobytes()
+    assert whole.view(torch.uint8).numpy().tobytes() == bytes(64) + middle + bytes(64)
+
+
+def test_the_storage_outlives_a_tensor_that_is_pointed_elsewhere(torch, agent):
+    tensor, copy = torch.full([1 << 22], 7, dtype=torch.uint8), bytearray(1 << 22)
+    region = agent.register(tensor)
+    tensor.set_()
+    gc.collect()
+    agent.copy(region, into=agent.register(copy)).wait(PATIENCE)
+    assert copy == bytes([7]) * len(copy)
+
+
+def test_tensors_that_are_refused_or_empty(torch, agent):
+    assert agent.register(torch.empty(0, 3)).nbytes == 0
+    assert agent.register(torch.nn.Parameter(torch.ones(2))).nbytes == 8
+    with pytest.raises(towline.InvalidError, match="not contiguous"):
+        agent.register(torch.zeros(2, 3).T)
+    with pytest.raises(towline.UnsupportedError, match="not in host memory"):
+        agent.register(torch.zeros(2, device="meta"))
+
+
+@pytest.mark.timeout(900)
+def test_prefill_and_decode_write_what_one_process_does(torch, transport):
+    output = run_script(Path(__file__).parents[2] / "examples/prefill_decode.py", timeout=900)
+    assert f"bytes of KV cache over {transport}." in output
+    assert output.endswith("The same as one process.\n")
