@@ -1,0 +1,52 @@
+towline_dependency(cmocka HEADER cmocka.h LIBRARY cmocka DEBIAN libcmocka-dev libcmocka0)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC towline_internal cmocka)
+if(TOWLINE_SANITIZE)
+  target_compile_definitions(test_support PUBLIC SANITIZED)
+endif()
+if(TOWLINE_SANITIZE MATCHES thread)
+  target_compile_definitions(test_support PUBLIC THREAD_SANITIZED)
+endif()
+
+# Makes a program of each file in the folder, and a test of it for each set-up that is given.
+function(add_suites folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+  foreach(source ${sources})
+    get_filename_component(suite ${source} NAME_WE)
+    set(program ${folder}_${suite})
+    add_executable(${program} ${source})
+    target_link_libraries(${program} PRIVATE test_support)
+    foreach(setup ${ARGN})
+      add_test(NAME ${folder}.${suite}.${setup} COMMAND ${program} ${setup})
+    endforeach()
+    if(NOT ARGN)
+      add_test(NAME ${folder}.${suite} COMMAND ${program})
+    endif()
+  endforeach()
+endfunction()
+
+add_suites(unit)
+add_suites(conformance shm shm_mapped tcp tcp_streams) # the table in support/fixture.c
+add_suites(faults)
+
+add_executable(hello ${PROJECT_SOURCE_DIR}/examples/hello.c)
+target_link_libraries(hello PRIVATE towline)
+add_test(NAME library.hello COMMAND hello)
+set_tests_properties(library.hello PROPERTIES ENVIRONMENT TOWLINE_INTERFACES=lo
+                     PASS_REGULAR_EXPRESSION "^hello from the owner\n$")
+
+add_test(NAME library.linkage
+         COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:towline> -DNM=${CMAKE_NM}
+                 -DOBJDUMP=${CMAKE_OBJDUMP} -DHEADER=${PROJECT_SOURCE_DIR}/include/towline/towline.h
+                 -DSANITIZE=${TOWLINE_SANITIZE} -P ${CMAKE_CURRENT_SOURCE_DIR}/linkage.cmake)
+
+get_property(all_tests DIRECTORY PROPERTY TESTS)
+set_tests_properties(${all_tests} PROPERTIES TIMEOUT 120)
+if(TOWLINE_SANITIZE MATCHES thread)
+  # By default, each process would sleep for a second as it exits, and run on after a report.
+  set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT
+               "TSAN_OPTIONS=atexit_sleep_ms=0 halt_on_error=1")
+endif()

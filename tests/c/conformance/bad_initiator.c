@@ -1,0 +1,232 @@
+/* An initiator that breaks the protocol loses its link. The target survives, and serves others. */
+#include "support/forge.h"
+#include "support/raw_link.h"
+
+#define SMALL_POOL (64 * KIB)
+
+static struct contact target;
+
+static void open_target(const char *options)
+{
+    open_pair("", options, SMALL_POOL);
+    target = contact_in(child_metadata(&them));
+    assert_works(&us, peer);
+}
+
+static struct raw_link dial(uint8_t lane)
+{
+    struct raw_link link = raw_dial(&target, lane);
+    raw_open_stream(&link, true);
+    return link;
+}
+
+static void assert_target_is_unharmed(void)
+{
+    assert_works(&us, peer);
+    DO(&them, check_main_untouched);
+}
+
+static struct piece piece_of_main(uint64_t offset, uint64_t size)
+{
+    return (struct piece){them.node.main.id, (uintptr_t)them.node.main.bytes + offset, size};
+}
+
+TEST(strangers_are_turned_away)
+{
+    open_target("");
+    for (int round = 0; round < 20; round++) {
+        uint8_t noise[HELLO_SIZE];
+        fill_pattern(noise, sizeof noise, random_next());
+        struct raw_link link = raw_connect(&target);
+        size_t size = round % 2 ? sizeof noise : 1 + random_below(sizeof noise - 1);
+        require(send(link.socket, noise, size, MSG_NOSIGNAL) == (ssize_t)size);
+        if (size < sizeof noise)
+            shutdown(link.socket, SHUT_WR);
+        assert_hung_up(&link);
+    }
+    assert_target_is_unharmed();
+}
+
+TEST(silent_strangers_do_not_keep_a_peer_out)
+{
+    struct raw_link silent[300];
+    open_pair("", "", SMALL_POOL);
+    target = contact_in(child_metadata(&them));
+    for (size_t i = 0; i < COUNT_OF(silent); i++)
+        silent[i] = raw_connect(&target);
+    assert_target_is_unharmed();
+    assert_hung_up(&silent[0]);
+    for (size_t i = 1; i < COUNT_OF(silent); i++)
+        raw_close(&silent[i]);
+}
+
+TEST(a_malformed_or_unexpected_frame_ends_the_link)
+{
+    static const struct frame headers[] = {
+        {0},
+        {200},
+        {FRAME_DATA, .value = 8},
+        {FRAME_DONE},
+        {FRAME_NOTED},
+        {FRAME_READ},
+        {FRAME_WRITE, .value = 8},
+        {FRAME_PING, .refusal = REFUSAL_ABANDONED},
+        {FRAME_PING, .body_size = MAX_BODY_SIZE + 1},
+        {FRAME_NOTE, .value = TL_MAX_NOTIFICATION + 1},
+        {FRAME_NOTE, .value = UINT64_MAX},
+    };
+    open_target("");
+    for (size_t i = 0; i < COUNT_OF(headers); i++) {
+        struct raw_link link = dial(0);
+        raw_send_header(&link, headers[i]);
+        assert_hung_up(&link);
+    }
+    struct raw_link data_lane = dial(1);
+    raw_send_header(&data_lane, (struct frame){.type = FRAME_NOTE});
+    assert_hung_up(&data_lane);
+    assert_target_is_unharmed();
+    assert_child_not_notified();
+}
+
+TEST(a_list_that_does_not_match_its_frame_ends_the_link)
+{
+    static const struct {
+        uint8_t flags;
+        uint64_t stated, listed;
+    } cases[] = {
+        {0, 9, 8},          {0, 7, 8}, {0, 0, 0}, {0, MAX_REQUEST_BYTES + 1, MAX_REQUEST_BYTES + 1},
+        {FRAME_LENT, 8, 8}, /* lacks its second list */
+    };
+    open_target("");
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct raw_link link = dial(0);
+        struct raw_frame write = {{FRAME_WRITE, cases[i].flags, .value = cases[i].stated}};
+        raw_add_piece(&write, piece_of_main(0, cases[i].listed));
+        raw_send_frame(&link, &write);
+        assert_hung_up(&link);
+    }
+    assert_target_is_unharmed();
+}
+
+TEST(a_request_outside_a_region_is_refused_and_the_link_goes_on)
+{
+    open_target("");
+    uint64_t key = them.node.main.id;
+    const struct {
+        struct piece piece;
+        enum refusal refusal;
+    } cases[] = {
+        {piece_of_main(SMALL_POOL - 7, 8), REFUSAL_BOUNDS},
+        {piece_of_main((uint64_t)-1, 8), REFUSAL_BOUNDS},
+        {{key, 0, 8}, REFUSAL_BOUNDS},
+        {{key, UINT64_MAX - 3, 8}, REFUSAL_BOUNDS},
+        {{key, (uintptr_t)them.node.spare.bytes, 8}, REFUSAL_BOUNDS},
+        {{0, (uintptr_t)them.node.main.bytes, 8}, REFUSAL_GONE},
+    };
+    struct raw_link link = dial(0);
+    for (size_t i = 0; i < 2 * COUNT_OF(cases); i++) {
+        struct raw_frame request = {{i % 2 ? FRAME_WRITE : FRAME_READ, .value = 8}};
+        raw_add_piece(&request, cases[i / 2].piece);
+        raw_send_frame(&link, &request);
+        if (i % 2)
+            raw_send(&link, "intruder", 8);
+        struct frame answer = raw_receive_frame(&link);
+        assert_int_equal(answer.type, FRAME_DONE);
+        assert_int_equal(answer.refusal, cases[i / 2].refusal);
+    }
+    raw_close(&link);
+    assert_target_is_unharmed();
+}
+
+static void start_collecting(struct node *node, void *fd)
+{
+    assert_ok(tl_notification_fd(node->agent, fd));
+}
+
+TEST(notifications_past_the_window_end_the_link)
+{
+    static const uint8_t message[64 * KIB];
+    open_target("notification_backlog=5");
+    CALL(&them, start_collecting, &(int){0});
+    for (size_t size = 0; size <= sizeof message; size += sizeof message) {
+        struct raw_link link = dial(0);
+        for (size_t left = 10 + (size ? NOTE_WINDOW_BYTES / size : NOTE_WINDOW); left; left--) {
+            raw_send_header(&link, (struct frame){FRAME_NOTE, .value = size});
+            raw_send(&link, message, size);
+        }
+        assert_hung_up(&link);
+    }
+    assert_int_equal(child_info(&them).notifications_waiting, 5);
+    assert_target_is_unharmed();
+}
+
+TEST(an_initiator_that_stops_half_way_holds_up_nothing)
+{
+    open_target("");
+    struct raw_link deaf = dial(0), mute = dial(0);
+    struct raw_frame request = {{FRAME_READ, .value = SMALL_POOL}};
+    raw_add_piece(&request, piece_of_main(0, SMALL_POOL));
+    for (int i = 0; i < 500; i++)
+        raw_send_frame(&deaf, &request);
+    request.header.type = FRAME_WRITE;
+    raw_send_frame(&mute, &request);
+    assert_works(&us, peer);
+    DO(&them, deregister_main);
+    raw_send(&mute, us.main.bytes, SMALL_POOL);
+    assert_int_equal(raw_receive_frame(&mute).refusal, REFUSAL_GONE);
+    assert_target_is_unharmed();
+    DO(&them, close_node);
+    raw_close(&deaf);
+    raw_close(&mute);
+}
+
+/* Sends a sound frame with a few of its bytes changed. */
+static void send_mutant(struct raw_link *link)
+{
+    static const uint8_t types[] = {FRAME_READ, FRAME_WRITE, FRAME_WRITE, FRAME_NOTE, FRAME_PING};
+    uint64_t size = 1 + random_below(2000);
+    struct raw_frame frame = {
+        {types[random_below(COUNT_OF(types))], (uint8_t)random_below(8), .value = size}};
+    raw_add_piece(&frame, piece_of_main(random_below(2) ? 0 : SMALL_POOL - size, size));
+    if (frame.header.flags & FRAME_LENT)
+        raw_add_piece(&frame, (struct piece){random_below(3), random_below(2), size});
+    uint8_t bytes[HEADER_SIZE + 64];
+    size_t length = HEADER_SIZE + frame.header.body_size;
+    frame_encode(bytes, &frame.header);
+    memcpy(bytes + HEADER_SIZE, frame.body, frame.header.body_size);
+    for (uint64_t changes = random_below(3); changes; changes--)
+        bytes[random_below(length)] ^= (uint8_t)(1U << random_below(8));
+    raw_send(link, bytes, length);
+    bool is_carried = frame.header.type == FRAME_WRITE && !(frame.header.flags & FRAME_LENT);
+    if (is_carried || frame.header.type == FRAME_NOTE)
+        raw_send(link, us.main.bytes, size);
+}
+
+TEST(mutated_frames_change_nothing_outside_their_region)
+{
+    open_target("");
+    for (int round = 0; round < ROUNDS(400, 100); round++) {
+        struct raw_link link = dial(0);
+        for (int frames = 0; frames < 6; frames++)
+            send_mutant(&link);
+        shutdown(link.socket, SHUT_WR);
+        assert_hung_up(&link);
+    }
+    assert_works(&us, peer);
+    DO(&them, check_guards);
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(strangers_are_turned_away),
+        CASE(silent_strangers_do_not_keep_a_peer_out),
+        CASE(a_malformed_or_unexpected_frame_ends_the_link),
+        CASE(a_list_that_does_not_match_its_frame_ends_the_link),
+        CASE(a_request_outside_a_region_is_refused_and_the_link_goes_on),
+        CASE(notifications_past_the_window_end_the_link),
+        CASE(an_initiator_that_stops_half_way_holds_up_nothing),
+        CASE(mutated_frames_change_nothing_outside_their_region),
+    };
+    return RUN_SUITE(tests, NULL);
+}

@@ -1,0 +1,283 @@
+/* Agents in containers. Every test begins in a network namespace of its own, and starts its peers
+ * under unshare(1). */
+#include "support/fixture.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <sched.h>
+#include <spawn.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define COMMAND(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define OWN_NETWORK COMMAND("unshare", "--net")
+
+static bool succeeds(const char *const *command)
+{
+    pid_t pid;
+    int status;
+    posix_spawn_file_actions_t quiet;
+    posix_spawn_file_actions_init(&quiet);
+    posix_spawn_file_actions_addopen(&quiet, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+    int error = posix_spawnp(&pid, command[0], &quiet, NULL, (char *const *)command, environ);
+    posix_spawn_file_actions_destroy(&quiet);
+    return !error && waitpid(pid, &status, 0) == pid && status == 0;
+}
+
+static void enter_new_network(void)
+{
+    if (!succeeds(COMMAND("unshare", "--net", "true")) || unshare(CLONE_NEWNET))
+        skip_because("this machine forbids network namespaces, or lacks unshare(1)");
+    if (!succeeds(COMMAND("ip", "link", "set", "lo", "up")))
+        skip_because("ip(8) is not installed");
+}
+
+static void raise_loopback(struct node *node, void *argument)
+{
+    (void)node;
+    (void)argument;
+    require(succeeds(COMMAND("ip", "link", "set", "lo", "up")));
+}
+
+static void spawn_in_own_network(struct child *child)
+{
+    child_spawn(child, OWN_NETWORK);
+    DO(child, raise_loopback);
+}
+
+static void open_spawned(struct child *child, const char *name, const char *options)
+{
+    struct config config = config_for(name, options, POOL_SIZE);
+    child_open(child, &config);
+}
+
+struct exchange {
+    struct blob metadata;
+    char transport[8];
+};
+
+static void exchange(struct node *node, void *argument)
+{
+    struct exchange *with = argument;
+    tl_peer *other;
+    assert_ok(tl_peer_add(node->agent, with->metadata.bytes, with->metadata.size, &other));
+    snprintf(with->transport, sizeof with->transport, "%s", assert_works(node, other));
+    tl_peer_release(other);
+}
+
+static void assert_reaches(struct child *initiator, struct child *target, const char *transport)
+{
+    struct exchange with = {child_metadata(target)};
+    CALL(initiator, exchange, &with);
+    assert_string_equal(with.transport, transport);
+}
+
+struct user {
+    uid_t id;
+    bool taken;
+};
+
+static void become_user(struct node *node, void *argument)
+{
+    (void)node;
+    struct user *user = argument;
+    user->taken = !setgroups(0, NULL) && !setgid(user->id) && !setuid(user->id);
+}
+
+/* Otherwise the child stays who it is, which is not the machine's root either. */
+static void change_user_if_root(struct child *child, uid_t id)
+{
+    struct user user = {id};
+    CALL(child, become_user, &user);
+    if (!user.taken)
+        print_message("not root, so both processes have the same user\n");
+}
+
+static void lock_down(struct node *node, void *argument)
+{
+    (void)node;
+    (void)argument;
+    require(prctl(PR_SET_DUMPABLE, 0) == 0);
+    require(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){0, 0}) == 0);
+}
+
+/* LeakSanitizer needs ptrace to check a process as it exits. */
+static void leave_without_checks(struct node *node, void *argument)
+{
+    close_node(node, argument);
+    _exit(0);
+}
+
+static void assert_children_share_memory(const char *options)
+{
+    static const char *const setups[] = {"shm_mapped", "shm"};
+    for (size_t i = 0; i < COUNT_OF(setups); i++) {
+        choose_setup(setups[i]);
+        open_spawned(&them, "them", options);
+        open_spawned(&bystander, "bystander", options);
+        assert_reaches(&them, &bystander, "shm");
+        assert_reaches(&bystander, &them, "shm");
+        DO(&them, close_node);
+        DO(&bystander, close_node);
+    }
+    child_begin(&them, leave_without_checks, NULL, 0);
+    child_begin(&bystander, leave_without_checks, NULL, 0);
+}
+
+TEST(unrelated_users_share_memory)
+{
+    child_spawn(&them, NULL);
+    child_spawn(&bystander, NULL);
+    change_user_if_root(&them, 61001);
+    change_user_if_root(&bystander, 61002);
+    assert_children_share_memory("");
+}
+
+TEST(locked_down_containers_share_memory)
+{
+#define CONTAINER "unshare", "--pid", "--ipc", "--mount", "--mount-proc", "--kill-child"
+    if (!succeeds(COMMAND(CONTAINER, "true")))
+        skip_because("this machine forbids PID, IPC or mount namespaces");
+    child_spawn(&them, COMMAND(CONTAINER));
+    child_spawn(&bystander, COMMAND(CONTAINER));
+    change_user_if_root(&them, 61001);
+    change_user_if_root(&bystander, 61002);
+    DO(&them, lock_down);
+    DO(&bystander, lock_down);
+    assert_children_share_memory("");
+}
+
+static size_t count_sockets(const char *directory)
+{
+    DIR *listing = opendir(directory);
+    require(listing);
+    size_t count = 0;
+    for (struct dirent *entry; (entry = readdir(listing));)
+        count += entry->d_type != DT_DIR;
+    closedir(listing);
+    return count;
+}
+
+TEST(separate_networks_share_memory_through_a_directory)
+{
+    enter_new_network();
+    char directory[] = "/tmp/towline-test-XXXXXX", option[64];
+    require(mkdtemp(directory) && chmod(directory, 01777) == 0);
+    snprintf(option, sizeof option, "socket_dir=%s", directory);
+
+    open_child(&them, "killed", option, 4 * KIB);
+    child_kill(&them);
+    assert_int_equal(count_sockets(directory), 1);
+    open_us(option, 4 * KIB); /* sweeps up what the killed agent left */
+    assert_int_equal(count_sockets(directory), 1);
+    node_close(&us);
+
+    spawn_in_own_network(&them);
+    spawn_in_own_network(&bystander);
+    change_user_if_root(&them, 61001);
+    change_user_if_root(&bystander, 61002);
+    assert_children_share_memory(option);
+    assert_int_equal(rmdir(directory), 0);
+}
+
+TEST(separate_networks_without_a_way_between_them_say_why)
+{
+    enter_new_network();
+    spawn_in_own_network(&them);
+    open_spawned(&them, "them", "");
+    open_us("", POOL_SIZE);
+    peer = add_peer(child_metadata(&them));
+    assert_fails(run(main_transfer(WRITE, 0, 8)), TL_ERR_UNREACHABLE, "TOWLINE_SOCKET_DIR");
+    assert_contains(peer_info(peer).explanation, "shm: the peer is in another network namespace");
+    assert_contains(peer_info(peer).explanation, "tcp: the peer listens on loopback only");
+}
+
+TEST(tcp_works_with_ipv6_alone)
+{
+    static const char *const options[] = {"transports=tcp", "transports=tcp interfaces=all",
+                                          "transports=tcp interfaces=::1 advertise=[::1]"};
+    enter_new_network();
+    if (access("/proc/net/if_inet6", F_OK))
+        skip_because("this kernel has no IPv6");
+    require(succeeds(COMMAND("ip", "address", "del", "127.0.0.1/8", "dev", "lo")));
+    for (size_t i = 0; i < COUNT_OF(options); i++) {
+        open_pair(options[i], options[i], POOL_SIZE);
+        assert_string_equal(assert_works(&us, peer), "tcp");
+        start_over();
+    }
+}
+
+static void set_up_veth(struct node *node, void *address)
+{
+    (void)node;
+    require(succeeds(COMMAND("ip", "address", "add", address, "dev", "veth0")));
+    require(succeeds(COMMAND("ip", "link", "set", "veth0", "up")));
+}
+
+static void join_by_veth(void)
+{
+    enter_new_network();
+    spawn_in_own_network(&them);
+    char pid[16], ours[] = "192.0.2.1/24", theirs[] = "192.0.2.2/24";
+    snprintf(pid, sizeof pid, "%d", them.pid);
+    if (!succeeds(COMMAND("ip", "link", "add", "veth0", "type", "veth", "peer", "name", "veth0",
+                          "netns", pid)))
+        skip_because("this kernel has no veth devices");
+    set_up_veth(NULL, ours);
+    CALL(&them, set_up_veth, &theirs);
+}
+
+TEST(joined_networks_use_tcp_at_the_advertised_address)
+{
+    /* In the last, nothing routes to the first address, so the second must be tried. */
+    static const char *const options[] = {"interfaces=veth0", "interfaces=all",
+                                          "interfaces=all advertise=198.51.100.1,192.0.2.2"};
+    join_by_veth();
+    open_us("interfaces=veth0", POOL_SIZE);
+    for (size_t i = 0; i < COUNT_OF(options); i++) {
+        open_spawned(&them, "them", options[i]);
+        peer = add_peer(child_metadata(&them));
+        assert_string_equal(assert_works(&us, peer), "tcp");
+        assert_contains(peer_info(peer).explanation, "another network namespace");
+        struct exchange back = {agent_metadata(us.agent)};
+        CALL(&them, exchange, &back);
+        assert_string_equal(back.transport, "tcp");
+        DO(&them, close_node);
+    }
+}
+
+TEST(a_list_without_tcp_refuses_to_fall_back)
+{
+    join_by_veth();
+    open_spawned(&them, "them", "interfaces=veth0");
+    open_us("transports=shm", POOL_SIZE);
+    peer = add_peer(child_metadata(&them));
+    assert_fails(run(main_transfer(READ, 0, 8)), TL_ERR_UNREACHABLE, "another network namespace");
+}
+
+/* Anyone else can make namespaces only as root of a user namespace. */
+static void restart_as_root_if_possible(int argc, char **argv)
+{
+    if (geteuid() != 0 && succeeds(COMMAND("unshare", "--map-root-user", "true")))
+        execlp("unshare", "unshare", "--map-root-user", argv[0], argc > 1 ? argv[1] : NULL, NULL);
+}
+
+int main(int argc, char **argv)
+{
+    serve_if_child(argc, argv);
+    restart_as_root_if_possible(argc, argv);
+    const struct CMUnitTest tests[] = {
+        CASE(unrelated_users_share_memory),
+        CASE(locked_down_containers_share_memory),
+        CASE(separate_networks_share_memory_through_a_directory),
+        CASE(separate_networks_without_a_way_between_them_say_why),
+        CASE(tcp_works_with_ipv6_alone),
+        CASE(joined_networks_use_tcp_at_the_advertised_address),
+        CASE(a_list_without_tcp_refuses_to_fall_back),
+    };
+    return RUN_SUITE(tests, "shm");
+}
