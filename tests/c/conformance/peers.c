@@ -6,6 +6,12 @@
 
 #define SMALL_POOL (64 * KIB)
 
+#ifdef THREAD_SANITIZED
+#define KILLS 30 /* processes start slowly */
+#else
+#define KILLS 125
+#endif
+
 TEST(a_target_serves_an_initiator_that_it_never_added)
 {
     connect_pair();
@@ -142,7 +148,7 @@ static tl_status read_until_it_fails(struct blob metadata, const uint8_t *expect
 TEST(a_peer_killed_at_any_moment_gives_only_errors)
 {
     open_us("", SMALL_POOL);
-    for (int round = 0; round < ROUNDS(125, 40); round++) {
+    for (int round = 0; round < KILLS; round++) {
         open_child(&them, "them", "", SMALL_POOL);
         struct blob metadata = child_metadata(&them);
         uint8_t *expected = pool_pattern(&them.node.main);

@@ -37,7 +37,7 @@ struct raw_link raw_connect(const struct contact *target)
     tl_route route = route_to(target);
     int fd = socket(route.address.ss_family, route.socket_type | SOCK_CLOEXEC, 0);
     require(fd >= 0 && connect(fd, (struct sockaddr *)&route.address, route.address_size) == 0);
-    return (struct raw_link){known_transports[transport_index()], fd};
+    return (struct raw_link){known_transports[transport_index()], .socket = fd};
 }
 
 struct raw_link raw_dial(const struct contact *target, uint8_t lane)
@@ -70,7 +70,7 @@ struct raw_link raw_accept(int listener)
     int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     uint8_t bytes[HELLO_SIZE];
     receive_greeting(fd, bytes, sizeof bytes);
-    return (struct raw_link){known_transports[transport_index()], fd};
+    return (struct raw_link){known_transports[transport_index()], .socket = fd};
 }
 
 void raw_welcome(const struct raw_link *link, const struct contact *closed)

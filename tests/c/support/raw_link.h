@@ -6,8 +6,8 @@
 
 struct raw_link {
     const tl_transport *transport;
-    int socket;
     tl_stream *stream; /* NULL until raw_open_stream() */
+    int socket;
     bool is_lost;
 };
 

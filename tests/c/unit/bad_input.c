@@ -192,7 +192,8 @@ TEST(a_struct_of_another_version_is_filled_to_its_own_size)
 TEST(every_status_has_a_name_of_its_own)
 {
     for (tl_status one = TL_ERR_CLOSED; one <= TL_PENDING; one++) {
-        for (tl_status other = TL_ERR_CLOSED - 1; other < one; other++)
+        assert_string_not_equal(tl_status_name(one), "unknown");
+        for (tl_status other = TL_ERR_CLOSED; other < one; other++)
             assert_string_not_equal(tl_status_name(one), tl_status_name(other));
     }
 }
