@@ -186,7 +186,7 @@ static void send_mutant(struct raw_link *link)
     static const uint8_t types[] = {FRAME_READ, FRAME_WRITE, FRAME_WRITE, FRAME_NOTE, FRAME_PING};
     uint64_t size = 1 + random_below(2000);
     struct raw_frame frame = {
-        {types[random_below(COUNT_OF(types))], (uint8_t)random_below(8), .value = size}};
+        {types[random_below(COUNT_OF(types))], (uint8_t)random_next(), .value = size}};
     raw_add_piece(&frame, piece_of_main(random_below(2) ? 0 : SMALL_POOL - size, size));
     if (frame.header.flags & FRAME_LENT)
         raw_add_piece(&frame, (struct piece){random_below(3), random_below(2), size});

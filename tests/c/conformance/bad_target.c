@@ -123,7 +123,7 @@ TEST(data_after_the_end_does_not_land)
 static void send_random_answer(struct raw_link *link)
 {
     static const uint64_t values[] = {0, 1, SIZE, SIZE, SIZE, UINT64_MAX};
-    struct raw_frame frame = {{(uint8_t)(FRAME_DATA + random_below(3)), (uint8_t)random_below(8),
+    struct raw_frame frame = {{(uint8_t)(FRAME_DATA + random_below(3)), (uint8_t)random_next(),
                                random_below(3) ? 0 : (uint8_t)random_below(REFUSAL_ABANDONED),
                                .value = values[random_below(COUNT_OF(values))]}};
     if (random_below(2))

@@ -64,19 +64,21 @@ static bool is_back_at(struct child *child, struct usage baseline)
 TEST(small_writes_leave_nothing_behind)
 {
     enum { BATCH = 250 };
+    /* Each post over a socket costs a system call, so those get fewer. */
+    int period = strcmp(setup->transport, "shm") == 0 ? 10 : 2;
     open_pair("", "", 4 * KIB);
     assert_works(&us, peer);
     struct usage ours = usage_of(NULL), theirs = usage_of(&them);
-    for (int round = 0; round < ROUNDS(1000000, 20000) / BATCH; round++) {
+    for (int round = 0; round < period * ROUNDS(100000, 4000) / BATCH; round++) {
         tl_transfer *writes[BATCH];
         for (size_t i = 0; i < BATCH; i++) {
             writes[i] =
                 transfer_between(self, us.main.id, 8 * i, peer, them.node.main.id, 8 * i, 8);
             assert_ok(tl_transfer_post(writes[i]));
         }
-        /* One batch in ten runs to its end, and the rest are released in flight. */
+        /* One batch in each period runs to its end, and the rest are released in flight. */
         for (size_t i = 0; i < BATCH; i++) {
-            if (round % 10 == 0)
+            if (round % period == 0)
                 assert_ends(writes[i], TL_OK);
             tl_transfer_release(writes[i]);
         }
