@@ -29,7 +29,7 @@ endef
 
 define build_and_test
 	$(call build,$(1),-DTOWLINE_TESTS=ON $(2))
-	$(VENV)/bin/ctest --test-dir build/$(1) --output-on-failure --no-tests=error
+	$(VENV)/bin/ctest --test-dir build/$(1) --parallel 2 --output-on-failure --no-tests=error
 endef
 
 all: $(VENV)/.ready ## Build libtowline and the towline program, in build/release

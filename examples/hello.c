@@ -19,7 +19,7 @@ static void check(tl_status status)
     }
 }
 
-static void own(FILE *to_reader)
+static void own(int to_reader)
 {
     char words[][BLOCK] = {"the", "unused", "hello", "other", "from"};
     tl_agent *agent;
@@ -30,8 +30,8 @@ static void own(FILE *to_reader)
     void *metadata;
     size_t size;
     check(tl_metadata_export(agent, &metadata, &size));
-    fwrite(metadata, 1, size, to_reader);
-    fclose(to_reader);
+    if (write(to_reader, metadata, size) < 0)
+        exit(1);
     free(metadata);
 
     /* The read needs nothing from this thread. The notification says that it is over. */
@@ -42,10 +42,12 @@ static void own(FILE *to_reader)
     tl_agent_release(agent);
 }
 
-static void pull(FILE *from_owner)
+static void pull(int from_owner)
 {
     char metadata[4096], words[3][BLOCK];
-    size_t size = fread(metadata, 1, sizeof metadata, from_owner);
+    ssize_t size = read(from_owner, metadata, sizeof metadata);
+    if (size < 0)
+        exit(1);
 
     tl_agent *agent;
     tl_peer *owner;
@@ -53,7 +55,7 @@ static void pull(FILE *from_owner)
     tl_region_info theirs;
     check(tl_agent_create("reader", NULL, 0, &agent));
     check(tl_register(agent, words, sizeof words, 0, NULL, &ours));
-    check(tl_peer_add(agent, metadata, size, &owner));
+    check(tl_peer_add(agent, metadata, (size_t)size, &owner));
     check(tl_region_find(owner, "words", &theirs, sizeof theirs));
 
     tl_layout *pool, *source, *destination;
@@ -87,10 +89,10 @@ int main(void)
     pid_t child = fork();
     if (child == 0) {
         close(channel[1]);
-        pull(fdopen(channel[0], "r"));
+        pull(channel[0]);
         return 0;
     }
-    own(fdopen(channel[1], "w"));
+    own(channel[1]);
     waitpid(child, &status, 0);
     return status != 0;
 }

@@ -192,7 +192,7 @@ TL_API tl_status tl_metadata_export_partial(tl_agent *agent, const tl_region_id 
 /* Loads metadata, without dialling, and gives a handle to release. For a known peer, full metadata
  * replaces its regions and partial metadata adds to them, in place. A new incarnation of a known
  * name replaces the old one, whose handles become stale.
- * Errors: TL_ERR_METADATA, TL_ERR_DENIED. */
+ * Errors: TL_ERR_METADATA, TL_ERR_DENIED, TL_ERR_STALE for an incarnation that was replaced. */
 TL_API tl_status tl_peer_add(tl_agent *agent, const void *metadata, size_t size, tl_peer **peer);
 
 /* Forgets the peer and its regions. Live transfers run to their end; later posts are refused. The

@@ -34,6 +34,7 @@ struct tl_agent {
 
     struct acceptor *acceptor;
     struct lane *lanes;
+    size_t inlet_count;
     struct inbox inbox;
 
     uint64_t live_transfers;

@@ -142,8 +142,7 @@ void task_nudge(struct task *task)
 
 bool engine_rest_tasks(struct engine *engine)
 {
-    struct task *task, *next;
-    DL_FOREACH_SAFE (engine->queue, task, next) {
+    for (struct task *task; (task = engine->queue);) {
         if (task->woken || !task->ops->rest(task))
             return false;
         dequeue(task);

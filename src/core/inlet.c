@@ -4,6 +4,8 @@
 
 #define SIGN_OF_LIFE_AFTER (50 * MILLISECOND)
 
+#define MAX_INLETS 16384
+
 struct inlet {
     struct lane lane;
     struct hello hello;
@@ -202,6 +204,7 @@ static void lost(struct lane *lane, tl_status status, const char *reason)
 
 static void destroy(struct lane *lane)
 {
+    lane->agent->inlet_count--;
     letter_free(inlet_of(lane)->arriving);
     free(inlet_of(lane));
 }
@@ -220,6 +223,8 @@ static const struct lane_role role = {.next_frame = next_frame,
 tl_status inlet_open(tl_agent *agent, const tl_transport *transport, int socket,
                      const struct hello *hello)
 {
+    if (agent->inlet_count >= MAX_INLETS)
+        return FAIL(TL_ERR_LIMIT, "an agent accepts at most %d streams", MAX_INLETS);
     struct inlet *inlet = calloc(1, sizeof *inlet);
     if (!inlet)
         return FAIL_NO_MEMORY("a connection");
@@ -228,6 +233,8 @@ tl_status inlet_open(tl_agent *agent, const tl_transport *transport, int socket,
     tl_status status = lane_open(&inlet->lane, agent, &role, transport, socket, false, hello->lane);
     if (status)
         free(inlet);
+    else
+        agent->inlet_count++;
     return status;
 }
 

@@ -148,6 +148,24 @@ static tl_status refresh(tl_peer *peer, struct metadata *metadata)
     return peer_is_self(peer) ? TL_OK : merge(peer, metadata);
 }
 
+static bool succeeds(const tl_peer *peer, const struct contact *contact)
+{
+    for (size_t i = 0; i < COUNT_OF(peer->predecessors); i++) {
+        if (!memcmp(peer->predecessors[i], contact->identity.incarnation, TL_INCARNATION_SIZE))
+            return true;
+    }
+    return false;
+}
+
+static void replace(tl_peer *old, tl_peer *successor)
+{
+    memcpy(successor->predecessors[0], old->session->contact.identity.incarnation,
+           TL_INCARNATION_SIZE);
+    memcpy(successor->predecessors + 1, old->predecessors,
+           sizeof old->predecessors - TL_INCARNATION_SIZE);
+    forget(old, true);
+}
+
 static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **result)
 {
     tl_peer *known = agent->self;
@@ -157,6 +175,8 @@ static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **resu
         *result = known;
         return refresh(known, metadata);
     }
+    if (known && succeeds(known, &metadata->contact))
+        return FAIL(TL_ERR_STALE, "this metadata is from before '%s' restarted", known->name);
     tl_peer *peer = peer_new(agent, &metadata->contact);
     if (!peer)
         return FAIL_NO_MEMORY("a peer");
@@ -168,7 +188,7 @@ static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **resu
         return FAIL_NO_MEMORY("a peer");
     }
     if (known)
-        forget(known, true);
+        replace(known, peer);
     *result = peer;
     return TL_OK;
 }

@@ -15,6 +15,9 @@ struct tl_peer {
     struct region_table *regions; /* `loaded`, or the agent's own */
     struct region_table loaded;
     uint64_t full_snapshot; /* of the newest full metadata; older metadata has nothing to add */
+    /* The incarnations that had this name before, newest first; their metadata may still turn up.
+     */
+    uint8_t predecessors[16][TL_INCARNATION_SIZE];
     UT_hash_handle hh;
     char name[TL_MAX_NAME + 1];
 };

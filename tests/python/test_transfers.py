@@ -153,12 +153,15 @@ def test_a_dropped_transfer_runs_on(agent, remote, peer):
 def test_a_restarted_peer_is_a_new_incarnation(transport, agent, remote, peer):
     ours, old = agent.register(bytearray(8)), peer["pool"][:8]
     agent.read(old, into=ours).wait(PATIENCE)
+    late_metadata = remote.evaluate("agent.metadata()")
     remote.kill()
     with pytest.raises(ConnectionError, match="the read from 'far' failed"):
         agent.read(old, into=ours).wait(PATIENCE)
     assert peer.state == "lost"
     with Remote() as successor:
         renewed = agent.connect(successor.evaluate("agent.metadata()"))
+        with pytest.raises(towline.StaleError, match="from before 'far' restarted"):
+            agent.connect(late_metadata)
         agent.read(renewed["pool"][:8], into=ours).wait(PATIENCE)
         assert (renewed != peer, peer.state) == (True, "removed")
         with pytest.raises(towline.StaleError, match="restarted"):
