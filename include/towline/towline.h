@@ -195,6 +195,9 @@ TL_API tl_status tl_metadata_export_partial(tl_agent *agent, const tl_region_id 
  * Errors: TL_ERR_METADATA, TL_ERR_DENIED, TL_ERR_STALE for an incarnation that was replaced. */
 TL_API tl_status tl_peer_add(tl_agent *agent, const void *metadata, size_t size, tl_peer **peer);
 
+/* A handle to release, for the current peer of that name. Errors: TL_ERR_NOT_FOUND. */
+TL_API tl_status tl_peer_find(tl_agent *agent, const char *name, tl_peer **peer);
+
 /* Forgets the peer and its regions. Live transfers run to their end; later posts are refused. The
  * link is kept for ten seconds, in case the peer is added again. Removing twice does nothing. */
 TL_API tl_status tl_peer_remove(tl_peer *peer);

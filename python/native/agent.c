@@ -120,6 +120,16 @@ static PyObject *add_peer(PyObject *self, PyObject *metadata)
     return owner;
 }
 
+static PyObject *find_peer(PyObject *self, PyObject *args)
+{
+    const char *name;
+    if (!PyArg_ParseTuple(args, "s", &name))
+        return NULL;
+    tl_peer *peer;
+    tl_status status = tl_peer_find(agent_of(self), name, &peer);
+    return status ? raise_status(status) : peer_wrap(self, peer, false);
+}
+
 /* ---- Transfers ---- */
 
 enum intent { READ, WRITE, COPY, PREPARE };
@@ -282,6 +292,7 @@ static PyMethodDef methods[] = {
     {"_deregister", deregister_memory, METH_VARARGS},
     {"_export_metadata", export_metadata, METH_O},
     {"_add_peer", add_peer, METH_O},
+    {"_find_peer", find_peer, METH_VARARGS},
     {0}};
 
 PyType_Spec agent_spec = {

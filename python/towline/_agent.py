@@ -95,6 +95,10 @@ class Agent(_native.Agent, Regions):
         """Load a peer's metadata, or refresh a known peer's. The link is made on first use."""
         return Peer(self._add_peer(metadata))
 
+    def peer(self, name: str) -> Peer:
+        """The current peer of that name."""
+        return Peer(self._find_peer(name))
+
     @property
     def as_peer(self) -> Peer:
         """The agent itself, for code that treats every rank alike."""

@@ -212,6 +212,20 @@ tl_status tl_peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer *
     return status;
 }
 
+tl_status tl_peer_find(tl_agent *agent, const char *name, tl_peer **result)
+{
+    REQUIRE(agent && name && result);
+    tl_status status = agent_enter(agent);
+    if (status)
+        return status;
+    tl_peer *peer;
+    HASH_FIND_STR(agent->peers, name, peer);
+    if (peer)
+        *result = peer_hold(peer);
+    agent_unlock(agent);
+    return peer ? TL_OK : FAIL(TL_ERR_NOT_FOUND, "no metadata is loaded for '%s'", name);
+}
+
 tl_status tl_peer_remove(tl_peer *peer)
 {
     REQUIRE(peer);

@@ -86,7 +86,10 @@ def test_a_removed_peer_can_be_added_again(agent, remote, peer):
         peer.ping().wait(PATIENCE)
     with pytest.raises(towline.NotFoundError, match="peer 'far' was removed"):
         peer.notify(b"anyone?")
-    assert agent.connect(remote.evaluate("agent.metadata()")).state == "connected"
+    with pytest.raises(towline.NotFoundError, match="no metadata is loaded for 'far'"):
+        agent.peer("far")
+    assert agent.connect(remote.evaluate("agent.metadata()")) == agent.peer("far")
+    assert agent.peer("far").state == "connected"
 
 
 def test_own_metadata_gives_the_agent_itself(agent):
