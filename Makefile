@@ -35,9 +35,9 @@ endef
 all: $(VENV)/.ready ## Build libtowline and the towline program, in build/release
 	$(call build,release)
 
-package: $(VENV)/.ready ## Install the Python package into .venv
+package: $(VENV)/.ready ## Install the towline and nixl packages into .venv
 	$(VENV)/bin/pip install --quiet --no-build-isolation --no-deps \
-		--config-settings build-dir=build/python --config-settings cmake.define.$(DEPENDENCIES) .
+		--config-settings build-dir=build/python --config-settings cmake.define.$(DEPENDENCIES) . ./compat
 
 bench: all ## Move scattered KV blocks between two processes, and print the table
 	build/release/towline bench $(ARGS)

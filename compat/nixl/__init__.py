@@ -1,0 +1,10 @@
+"""NIXL's Python API on Towline. This is not NVIDIA's package, and both ends must run Towline."""
+
+from nixl import _api, _bindings, _utils, logging  # noqa: F401 - clients reach these as attributes
+from nixl._api import *  # noqa: F403
+from nixl._bindings import *  # noqa: F403
+from nixl._utils import *  # noqa: F403
+from nixl.logging import *  # noqa: F403
+
+# The local part lets pins on NIXL's own version match.
+__version__ = "1.5.1+towline"

@@ -1,0 +1,439 @@
+"""`nixlAgent`: NIXL's lower layer, on one Towline agent."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import towline
+from nixl import _settings
+from nixl._descs import as_name, nixlRegDList, nixlRemoteDList, nixlXferDList, table_words
+from nixl._enums import nixl_mem_t, nixl_status_t, nixl_thread_sync_t, nixl_xfer_op_t
+from nixl._errands import DEFAULT_COMM_PORT, Errands, address_of
+from nixl._errors import (
+    nixlBackendError,
+    nixlInvalidParamError,
+    nixlNoTelemetryError,
+    nixlNotFoundError,
+    nixlNotPostedError,
+    nixlNotSupportedError,
+    nixlRemoteDisconnectError,
+    translated,
+)
+from nixl._handles import Backend, PreparedList, Request
+from nixl._registrations import Registrations, require_host_memory
+from towline import TowlineError
+
+Text = str | bytes
+Backends = Sequence[int]
+
+SUCCESS, IN_PROGRESS = nixl_status_t.NIXL_SUCCESS, nixl_status_t.NIXL_IN_PROG
+LOCAL_SIDE = ("", "NIXL_INIT_AGENT")
+# "UCX" stands for the best transport to each peer.
+PLUGINS: dict[str, tuple[dict[str, str], list[str]]] = {"UCX": ({"device_list": ""}, ["DRAM_SEG"])}
+NIXL_ONLY_PLUGINS = {"POSIX", "OBJ", "AZURE_BLOB", "GDS", "GDS_MT", "HF3FS", "LIBFABRIC"}
+
+
+@dataclass
+class nixlAgentConfig:
+    """Only the listener and telemetry fields matter: Towline always progresses and locks."""
+
+    useProgThread: bool = False
+    useListenThread: bool = False
+    listenPort: int = DEFAULT_COMM_PORT
+    syncMode: nixl_thread_sync_t = nixl_thread_sync_t.NIXL_THREAD_SYNC_NONE
+    numWorkers: int = 1
+    pthrDelay: int = 0
+    lthrDelay: int = 100_000
+    captureTelemetry: bool = False
+    etcdWatchTimeout: timedelta = timedelta(seconds=5)
+
+
+@dataclass
+class nixlXferTelemetry:
+    """Times are microseconds; `startTime` is on the monotonic clock."""
+
+    startTime: int = 0
+    postDuration: int = 0
+    xferDuration: int = 0
+    totalBytes: int = 0
+    descCount: int = 0
+
+
+def _released(what: str) -> Exception:
+    return nixlInvalidParamError.because(f"the {what} handle has been released")
+
+
+def _blocks(owner: towline.Agent | towline.Peer, words: Any, width: int) -> towline.Blocks:
+    """From rows of (address, length, device), and in a width of 5, (stride, count) too."""
+    with memoryview(words) as view:
+        columns = (view[column::width] for column in (0, 1, 3, 4) if column < width)
+        return owner.blocks_at(*columns)
+
+
+def _forget_if_lost(peer: towline.Peer) -> bool:
+    """NIXL's clients shake hands again only when a disconnected peer has been forgotten."""
+    if is_lost := not peer.is_self and peer.state == "lost":
+        peer.remove()
+    return is_lost
+
+
+class nixlAgent:
+    def __init__(self, name: Text, config: nixlAgentConfig, /) -> None:
+        self._started: towline.Agent | None = None
+        self._registrations: Registrations
+        self._name = as_name(name)
+        if not self._name:
+            raise ValueError("an agent needs a name")
+        self._listen_port = config.listenPort if config.useListenThread else None
+        self._has_telemetry = config.captureTelemetry or _settings.telemetry_is_on()
+        self._lock = threading.RLock()
+        self._backends: dict[str, Backend] = {}
+        self._notifiers: dict[Text, Callable[[Text], None]] = {}
+        self._errands = Errands()
+        self._failed_fetches: dict[str, TowlineError] = {}
+        if config.useListenThread:
+            self._start({})
+
+    def __del__(self) -> None:
+        if self._started is not None:
+            self._started.close()
+
+    def _start(self, parameters: Mapping[str, str]) -> towline.Agent:
+        """Late, because the interfaces may come with the backend's parameters."""
+        with self._lock:
+            if self._started is not None:
+                if not _settings.chosen_devices(parameters):
+                    return self._started
+                if self._registrations or self._started.stats()["peers"]:
+                    raise nixlInvalidParamError.because("choose devices before using the agent")
+                self._started.close()
+                self._started = None
+            try:
+                engine = towline.Agent(self._name, **_settings.agent_options(parameters))
+                if self._listen_port is not None:
+                    self._listen_port = engine.listen(f":{self._listen_port}")
+            except TowlineError as error:
+                raise nixlBackendError.because(error) from None
+            self._registrations = Registrations(engine)
+            self._started = engine
+            return engine
+
+    @property
+    def engine(self) -> towline.Agent:
+        """The Towline agent beneath."""
+        return self._start({}) if self._started is None else self._started
+
+    def _peer(self, name: Text) -> towline.Peer:
+        name = as_name(name)
+        return self.engine.as_peer if name == self._name else self.engine.peer(name)
+
+    # Backends
+
+    def getAvailPlugins(self) -> list[str]:
+        return list(PLUGINS)
+
+    def getPluginParams(self, name: str, /) -> tuple[dict[str, str], list[str]]:
+        if name not in PLUGINS:
+            kind = nixlNotSupportedError if name in NIXL_ONLY_PLUGINS else nixlNotFoundError
+            raise kind.because(f"Towline has no backend {name!r}; it has {', '.join(PLUGINS)}")
+        defaults, memory_types = PLUGINS[name]
+        return dict(defaults), list(memory_types)
+
+    def getBackendParams(self, backend: Backend, /) -> tuple[dict[str, str], list[str]]:
+        return dict(backend.parameters), self.getPluginParams(backend.name)[1]
+
+    def createBackend(self, name: str, parameters: Mapping[str, str], /) -> Backend:
+        self.getPluginParams(name)
+        with self._lock:
+            if name in self._backends:
+                raise nixlInvalidParamError.because(f"backend {name!r} exists already")
+            self._start(parameters)
+            self._backends[name] = Backend(name, dict(parameters))
+            return self._backends[name]
+
+    # Memory
+
+    def _registered(self) -> Registrations:
+        if not self._backends:
+            raise nixlNotFoundError.because("the agent has no backend; create one first")
+        return self._registrations
+
+    def registerMem(self, descs: nixlRegDList, backends: Backends = ()) -> nixl_status_t:
+        try:
+            self._registered().add(descs)
+        except towline.RangeError as error:
+            raise nixlBackendError.because(error) from None
+        except TowlineError as error:
+            raise translated(error) from None
+        return SUCCESS
+
+    def deregisterMem(self, descs: nixlRegDList, backends: Backends = ()) -> nixl_status_t:
+        self._registered().remove(descs)
+        return SUCCESS
+
+    def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
+        raise nixlNotSupportedError.because("only storage can be queried")
+
+    def prepMemView(self, dlist: nixlXferDList | nixlRemoteDList, backends: Backends = ()) -> int:
+        raise nixlNotSupportedError.because("this version of Towline has no GPU memory views")
+
+    def releaseMemView(self, mvh: int) -> None:
+        """There are none to release, and NIXL too passes over an unknown one."""
+
+    # Requests
+
+    def prepXferDlist(self, *arguments: Any, **keywords: Any) -> PreparedList:
+        """Takes (agent_name, descs), (descs) for the local side, or (agent_name, mem_type, descs)
+        with strided rows; each may be followed by `backend`."""
+        names = ("agent_name", "mem_type", "descs")
+        given = [*arguments, *(keywords[name] for name in names if name in keywords)]
+        name = as_name(given.pop(0)) if isinstance(given[0], str | bytes) else ""
+        words: Any
+        if isinstance(given[0], nixlXferDList):
+            mem_type, words, width = given[0].getType(), given[0]._words, 3
+        else:
+            width = 3 if given[1].shape[1:] == (3,) else 5
+            mem_type, words = nixl_mem_t(given[0]), table_words(given[1], width)
+        require_host_memory(mem_type)
+        try:
+            owner = None if name in LOCAL_SIDE else self._peer(name)
+            return PreparedList(owner, _blocks(owner or self.engine, words, width))
+        except TowlineError as error:
+            raise translated(error) from None
+
+    def _request(
+        self,
+        operation: nixl_xfer_op_t,
+        ours: towline.Blocks,
+        peer: towline.Peer,
+        theirs: towline.Blocks,
+        message: Text,
+    ) -> Request:
+        if len(ours) != len(theirs):
+            raise nixlInvalidParamError.because(
+                f"there are {len(ours)} local descriptors and {len(theirs)} remote ones"
+            )
+        sides = (theirs, ours) if operation == nixl_xfer_op_t.NIXL_READ else (ours, theirs)
+        try:
+            return Request(peer, self.engine.prepare(*sides, message or None))
+        except TowlineError as error:
+            raise translated(error) from None
+
+    def makeXferReq(
+        self,
+        operation: nixl_xfer_op_t,
+        local_side: PreparedList,
+        local_indices: Any,
+        remote_side: PreparedList,
+        remote_indices: Any,
+        notif_msg: Text = "",
+        backend: Backends = (),
+        skip_desc_merg: bool = False,
+    ) -> Request:
+        ours, theirs, peer = local_side.blocks, remote_side.blocks, remote_side.owner
+        if ours is None or theirs is None:
+            raise _released("list")
+        if local_side.owner is not None or peer is None:
+            raise nixlInvalidParamError.because(
+                "the local list must be prepared for NIXL_INIT_AGENT, and the remote one for a name"
+            )
+        try:
+            ours, theirs = ours[local_indices], theirs[remote_indices]
+        except (TowlineError, TypeError) as error:
+            raise nixlInvalidParamError.because(error) from None
+        return self._request(operation, ours, peer, theirs, notif_msg)
+
+    def createXferReq(
+        self,
+        operation: nixl_xfer_op_t,
+        local_descs: nixlXferDList,
+        remote_descs: nixlXferDList,
+        remote_agent: Text,
+        notif_msg: Text = "",
+        backend: Backends = (),
+    ) -> Request:
+        for descs in (local_descs, remote_descs):
+            if not isinstance(descs, nixlXferDList):
+                raise TypeError(f"expected a nixlXferDList, not {type(descs).__name__}")
+            require_host_memory(descs.getType())
+        try:
+            peer = self._peer(remote_agent)
+            ours = _blocks(self.engine, local_descs._words, 3)
+            theirs = _blocks(peer, remote_descs._words, 3)
+        except TowlineError as error:
+            raise translated(error) from None
+        return self._request(operation, ours, peer, theirs, notif_msg)
+
+    def postXferReq(self, reqh: Request, notif_msg: Text = "") -> nixl_status_t:
+        """Always "in progress", which some clients assert; the outcome comes from the status."""
+        if (transfer := reqh.transfer) is None:
+            raise _released("request")
+        try:
+            if notif_msg:
+                transfer.post(notif_msg)
+            else:
+                transfer.post()
+        except TowlineError as error:
+            raise translated(error) from None
+        return IN_PROGRESS
+
+    def getXferStatus(self, reqh: Request, /) -> nixl_status_t:
+        if (transfer := reqh.transfer) is None:
+            raise _released("request")
+        try:
+            return SUCCESS if transfer.poll() else IN_PROGRESS
+        except towline.InvalidError as error:
+            raise nixlNotPostedError.because(error) from None
+        except towline.ClosedError as error:
+            raise translated(error) from None
+        except TowlineError as error:
+            if _forget_if_lost(reqh.peer):
+                raise nixlRemoteDisconnectError.because(error) from None
+            raise translated(error) from None
+
+    def getXferTelemetry(self, reqh: Request) -> nixlXferTelemetry:
+        if not self._has_telemetry:
+            raise nixlNoTelemetryError.because("create the agent with capture_telemetry=True")
+        self.getXferStatus(reqh)
+        if (transfer := reqh.transfer) is None:
+            raise _released("request")
+        start = transfer.posted_at or 0
+        # Clients divide by these, so they are never zero.
+        durations = transfer.post_duration or 0, transfer.duration or time.monotonic() - start
+        posting, moving = (max(round(seconds * 1e6), 1) for seconds in durations)
+        return nixlXferTelemetry(
+            int(start * 1e6), posting, moving, transfer.nbytes, transfer.segments
+        )
+
+    def estimateXferCost(self, req_handle: Request) -> tuple[int, int, int]:
+        """No estimate, in the form that NIXL gives when it has none."""
+        return 0, 0, -1
+
+    def queryXferBackend(self, reqh: Request, /) -> Backend:
+        return self._backends["UCX"]
+
+    def releaseXferReq(self, reqh: Request, /) -> nixl_status_t:
+        if (transfer := reqh.transfer) is not None:
+            transfer.cancel()
+        reqh.transfer = None
+        return SUCCESS
+
+    def releasedDlistH(self, prepared: PreparedList, /) -> nixl_status_t:
+        prepared.blocks = None
+        return SUCCESS
+
+    # Notifications
+
+    def getNotifs(
+        self, notif_map: Mapping[str, Sequence[bytes]], backends: Backends = ()
+    ) -> dict[str, list[bytes]]:
+        merged = {name: list(old) for name, old in notif_map.items()} if notif_map else {}
+        for sender, message in (self._started or self.engine).notifications():
+            merged.setdefault(sender, []).append(message)
+        return merged
+
+    def genNotif(self, remote_agent: Text, msg: Text, backends: Backends = ()) -> nixl_status_t:
+        try:
+            try:
+                self._notifiers[remote_agent](msg)
+            except (KeyError, towline.StaleError):  # not cached, or removed or replaced since
+                self._notifiers.pop(remote_agent, None)
+                notify = self._notifiers[remote_agent] = self._peer(remote_agent).notify
+                notify(msg)
+        except TowlineError as error:
+            raise translated(error) from None
+        return SUCCESS
+
+    # Metadata
+
+    def getLocalMD(self) -> bytes:
+        return self.engine.metadata()
+
+    def getLocalPartialMD(
+        self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Backends = ()
+    ) -> bytes:
+        """Always with the connection details, which are small."""
+        return self.engine.metadata(self._registered().regions_of(descs))
+
+    def loadRemoteMD(self, metadata: bytes, /) -> bytes:
+        try:
+            peer = self.engine.connect(metadata)
+        except TowlineError as error:
+            raise translated(error) from None
+        if peer.name == self._name:
+            if not peer.is_self:
+                peer.remove()
+            raise nixlInvalidParamError.because(f"{peer.name!r} is this agent's own name")
+        return peer.name.encode()
+
+    def invalidateRemoteMD(self, name: Text, /) -> nixl_status_t:
+        self._notifiers.pop(name, None)
+        try:
+            self.engine.peer(as_name(name)).remove()
+        except (towline.NotFoundError, towline.ClosedError):
+            return nixl_status_t.NIXL_ERR_NOT_FOUND
+        return SUCCESS
+
+    def checkRemoteMD(self, name: Text, descs: nixlXferDList, /) -> nixl_status_t:
+        try:
+            peer = self._peer(name)
+            if not _forget_if_lost(peer):
+                _blocks(peer, descs._words, 3)
+                return SUCCESS
+        except (towline.NotFoundError, towline.RangeError, towline.StaleError):
+            pass
+        # Clients poll this with no deadline, so a fetch that has failed must end the loop.
+        if failure := self._failed_fetches.pop(as_name(name), None):
+            raise translated(failure)
+        return nixl_status_t.NIXL_ERR_NOT_FOUND
+
+    def makeConnection(self, name: Text, backends: Backends = (), /) -> nixl_status_t:
+        try:
+            self._peer(name).ping()
+        except TowlineError as error:
+            raise translated(error) from None
+        return SUCCESS
+
+    def sendLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
+        address = address_of(ip_addr, port)
+        self._errands.start(address, partial(self.engine.announce, address))
+
+    def sendLocalPartialMD(
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Backends = (),
+        ip_addr: str = "",
+        port: int = 0,
+        label: str = "",
+    ) -> None:
+        address, regions = address_of(ip_addr, port), self._registered().regions_of(descs)
+        self._errands.start(address, partial(self.engine.announce, address, regions))
+
+    def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
+        address = address_of(ip_addr, port)
+        self._errands.start(address, partial(self.engine.withdraw, address))
+
+    def fetchRemoteMD(
+        self, remote_agent: Text, ip_addr: str = "", port: int = 0, label: str = ""
+    ) -> None:
+        address, name = address_of(ip_addr, port), as_name(remote_agent)
+        self._failed_fetches.pop(name, None)
+        self._errands.start(
+            address, partial(_fetch, self.engine, address, name, self._failed_fetches)
+        )
+
+
+def _fetch(
+    engine: towline.Agent, address: str, name: str, failures: dict[str, TowlineError]
+) -> None:
+    try:
+        if (found := engine.fetch(address).name) != name:
+            raise towline.NotFoundError(f"the agent at {address} is {found!r}, not {name!r}")
+    except TowlineError as error:
+        failures[name] = error
+        raise

@@ -1,0 +1,368 @@
+"""NIXL's upper layer. It reaches `nixlAgent` through `agent.agent` on every call, because clients
+replace that attribute. Parameter names and defaults are part of the API."""
+
+# ruff: noqa: B006
+
+from __future__ import annotations
+
+import pickle
+import threading
+from typing import Any
+
+from nixl import _bindings as nixlBind
+from nixl._agent import SUCCESS, Text, nixlAgent
+from nixl._convert import MEMORY_TYPES, convert, convert_or_none
+from nixl._descs import as_bytes, as_name, deserialize, is_table
+from nixl._enums import nixl_thread_sync_t
+from nixl._errands import DEFAULT_COMM_PORT
+from nixl._errors import logger
+from nixl._handles import Backend, PreparedList, Request
+
+__all__ = [
+    "DEFAULT_COMM_PORT",
+    "logger",
+    "nixlBind",
+    "nixl_agent",
+    "nixl_agent_config",
+    "nixl_backend_handle",
+    "nixl_prepped_dlist_handle",
+    "nixl_thread_sync_t",
+    "nixl_xfer_handle",
+]
+
+nixl_backend_handle = int
+
+
+class _OwnedHandle:
+    """Released when collected. It holds the lower agent, so it may outlive its `nixl_agent`."""
+
+    __slots__ = ("_agent", "_handle", "_released")
+    _agent: nixlAgent
+    _handle: Any
+
+    def __init__(self, agent: nixlAgent, value: PreparedList | Request) -> None:
+        self._agent, self._handle, self._released = agent, value, False
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+    def __del__(self) -> None:
+        if not self._released:
+            self.release()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._handle:#x}, released={self._released})"
+
+
+class nixl_prepped_dlist_handle(_OwnedHandle):
+    __slots__ = ()
+
+    def release(self) -> None:
+        self._agent.releasedDlistH(self._handle)
+        self._released = True
+
+
+class nixl_xfer_handle(_OwnedHandle):
+    __slots__ = ()
+
+    def release(self) -> None:
+        """Cancels the transfer if it is running. Afterwards nothing touches its local memory."""
+        self._agent.releaseXferReq(self._handle)
+        self._released = True
+
+
+class nixl_agent_config:
+    def __init__(
+        self,
+        enable_prog_thread: bool = True,
+        enable_listen_thread: bool = False,
+        listen_port: int = DEFAULT_COMM_PORT,
+        capture_telemetry: bool = False,
+        num_threads: int = 0,
+        backends: list[str] = ["UCX"],
+        sync_mode: nixl_thread_sync_t | None = None,
+    ) -> None:
+        if sync_mode is not None and not isinstance(sync_mode, nixl_thread_sync_t):
+            raise TypeError(f"sync_mode must be a nixl_thread_sync_t, not {sync_mode!r}")
+        self.enable_pthread = enable_prog_thread
+        self.enable_listen = enable_listen_thread
+        self.port = listen_port
+        self.capture_telemetry = capture_telemetry
+        self.num_threads = num_threads
+        self.backends = list(backends)
+        self.sync_mode = sync_mode
+
+
+class nixl_agent:
+    def __init__(
+        self,
+        agent_name: str,
+        nixl_conf: nixl_agent_config | None = None,
+        instantiate_all: bool = False,
+    ) -> None:
+        config = nixl_conf or nixl_agent_config()
+        lower = nixlBind.nixlAgentConfig(config.enable_pthread, config.enable_listen, config.port)
+        lower.captureTelemetry = config.capture_telemetry
+        self.agent = nixlBind.nixlAgent(agent_name, lower)
+        self.name = agent_name
+        self.notifs: dict[str, list[bytes]] = {}
+        self._notifs_lock = threading.RLock()
+        self.backends: dict[str, Backend] = {}
+        self.backend_mems: dict[str, list[str]] = {}
+        self.backend_options: dict[str, dict[str, str]] = {}
+        self.nixl_mems = dict(MEMORY_TYPES)
+        self.nixl_ops = {"WRITE": nixlBind.NIXL_WRITE, "READ": nixlBind.NIXL_READ}
+        self.plugin_list = self.agent.getAvailPlugins()
+        for backend in self.plugin_list if instantiate_all and not nixl_conf else config.backends:
+            if backend in self.plugin_list:
+                self.create_backend(backend)
+            else:
+                logger.warning("skipping backend %s, which Towline does not have", backend)
+
+    def _handles(self, backends: list[str] | None) -> list[Backend]:
+        return [self.backends[name] for name in backends] if backends else []
+
+    # Backends
+
+    def get_plugin_list(self) -> list[str]:
+        return self.plugin_list
+
+    def get_plugin_mem_types(self, backend: str) -> list[str]:
+        return self.agent.getPluginParams(backend)[1] if backend in self.plugin_list else []
+
+    def get_plugin_params(self, backend: str) -> dict[str, str]:
+        return self.agent.getPluginParams(backend)[0] if backend in self.plugin_list else {}
+
+    def get_backend_mem_types(self, backend: str) -> list[str]:
+        return self.backend_mems.get(backend, [])
+
+    def get_backend_params(self, backend: str) -> dict[str, str]:
+        return self.backend_options.get(backend, {})
+
+    def create_backend(self, backend: str, initParams: dict[str, str] = {}) -> None:
+        self.backends[backend] = handle = self.agent.createBackend(backend, initParams)
+        self.backend_options[backend], self.backend_mems[backend] = self.agent.getBackendParams(
+            handle
+        )
+
+    # Descriptors
+
+    def get_xfer_descs(
+        self, descs: Any, mem_type: str | None = None
+    ) -> nixlBind.nixlXferDList | None:
+        """From tensors, tuples of (address, length, device) or an N x 3 array; else None."""
+        return convert_or_none(nixlBind.nixlXferDList, descs, mem_type)
+
+    def get_reg_descs(
+        self, descs: Any, mem_type: str | None = None
+    ) -> nixlBind.nixlRegDList | None:
+        """From tensors, tuples of (address, length, device, meta) or an N x 3 array; else None."""
+        return convert_or_none(nixlBind.nixlRegDList, descs, mem_type)
+
+    def get_remote_descs(
+        self, descs: Any, mem_type: str | None = None
+    ) -> nixlBind.nixlRemoteDList | None:
+        """From tuples of (address, length, device, agent name); else None."""
+        return convert_or_none(nixlBind.nixlRemoteDList, descs, mem_type)
+
+    def get_serialized_descs(self, descs: Any) -> bytes:
+        return pickle.dumps(descs)
+
+    def deserialize_descs(self, serialized_descs: bytes) -> Any:
+        """Accepts a descriptor list and nothing else."""
+        return deserialize(serialized_descs)
+
+    # Memory
+
+    def register_memory(
+        self, reg_list: Any, mem_type: str | None = None, backends: list[str] = []
+    ) -> nixlBind.nixlRegDList:
+        descs = convert(nixlBind.nixlRegDList, reg_list, mem_type)
+        self.agent.registerMem(descs, self._handles(backends))
+        return descs
+
+    def deregister_memory(
+        self, dereg_list: nixlBind.nixlRegDList, backends: list[str] = []
+    ) -> None:
+        descs = convert(nixlBind.nixlRegDList, dereg_list, None)
+        self.agent.deregisterMem(descs, self._handles(backends))
+
+    def query_memory(
+        self, reg_list: Any, backend: str, mem_type: str | None = None
+    ) -> list[dict[str, str] | None]:
+        if backend not in self.backends:
+            raise ValueError(
+                f"backend {backend!r} has not been created; there is {list(self.backends)}"
+            )
+        descs = convert(nixlBind.nixlRegDList, reg_list, mem_type)
+        return self.agent.queryMem(descs, self.backends[backend])
+
+    def prep_mem_view(self, dlist: Any, *, backends: list[str] | None = None) -> int:
+        return self.agent.prepMemView(dlist, self._handles(backends))
+
+    def release_mem_view(self, mvh: int) -> None:
+        self.agent.releaseMemView(mvh)
+
+    # Transfers
+
+    def prep_xfer_dlist(
+        self,
+        agent_name: Text,
+        xfer_list: Any,
+        mem_type: str | None = None,
+        backends: list[str] = [],
+    ) -> nixl_prepped_dlist_handle:
+        """Also takes N x 5 rows of (address, length, device, stride, count)."""
+        descs: tuple[Any, ...]
+        if is_table(xfer_list) and mem_type is not None:
+            descs = self.nixl_mems[mem_type], xfer_list
+        else:
+            descs = (convert(nixlBind.nixlXferDList, xfer_list, mem_type),)
+        prepared = self.agent.prepXferDlist(agent_name, *descs, self._handles(backends))
+        return nixl_prepped_dlist_handle(self.agent, prepared)
+
+    def make_prepped_xfer(
+        self,
+        operation: str,
+        local_xfer_side: nixl_prepped_dlist_handle,
+        local_indices: Any,
+        remote_xfer_side: nixl_prepped_dlist_handle,
+        remote_indices: Any,
+        notif_msg: Text = b"",
+        backends: list[str] = [],
+        skip_desc_merge: bool = False,
+    ) -> nixl_xfer_handle:
+        request = self.agent.makeXferReq(
+            self.nixl_ops[operation],
+            local_xfer_side._handle,
+            local_indices,
+            remote_xfer_side._handle,
+            remote_indices,
+            notif_msg,
+            self._handles(backends),
+            skip_desc_merge,
+        )
+        return nixl_xfer_handle(self.agent, request)
+
+    def initialize_xfer(
+        self,
+        operation: str,
+        local_descs: nixlBind.nixlXferDList,
+        remote_descs: nixlBind.nixlXferDList,
+        remote_agent: Text,
+        notif_msg: Text = b"",
+        backends: list[str] = [],
+    ) -> nixl_xfer_handle:
+        direction, handles = self.nixl_ops[operation], self._handles(backends)
+        request = self.agent.createXferReq(
+            direction, local_descs, remote_descs, remote_agent, notif_msg, handles
+        )
+        return nixl_xfer_handle(self.agent, request)
+
+    def transfer(self, handle: nixl_xfer_handle, notif_msg: Text = b"") -> str:
+        return "DONE" if self.agent.postXferReq(handle._handle, notif_msg) is SUCCESS else "PROC"
+
+    def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
+        """Gives "DONE" or "PROC", and raises if the transfer failed."""
+        return "DONE" if self.agent.getXferStatus(handle._handle) is SUCCESS else "PROC"
+
+    def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlBind.nixlXferTelemetry:
+        return self.agent.getXferTelemetry(handle._handle)
+
+    def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
+        duration, margin, _ = self.agent.estimateXferCost(req_handle._handle)
+        return duration, margin, "UNKNOWN"
+
+    def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
+        return self.agent.queryXferBackend(handle._handle).name
+
+    def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
+        handle.release()
+
+    def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
+        handle.release()
+
+    # Notifications
+
+    def send_notif(
+        self, remote_agent_name: Text, notif_msg: Text, backend: str | None = None
+    ) -> None:
+        self.agent.genNotif(
+            remote_agent_name, notif_msg, (self.backends[backend],) if backend else ()
+        )
+
+    def get_new_notifs(self, backends: list[str] = []) -> dict[str, list[bytes]]:
+        return self.agent.getNotifs({}, self._handles(backends) if backends else ())
+
+    def update_notifs(self, backends: list[str] = []) -> dict[str, list[bytes]]:
+        """Adds the new ones to `notifs`, which it returns and never drains."""
+        with self._notifs_lock:
+            for sender, messages in self.get_new_notifs(backends).items():
+                self.notifs.setdefault(sender, []).extend(messages)
+            return self.notifs
+
+    def check_remote_xfer_done(
+        self,
+        remote_agent_name: Text,
+        lookup_tag: Text,
+        backends: list[str] = [],
+        tag_is_prefix: bool = True,
+    ) -> bool:
+        """Takes the first of that agent's notifications that starts with, or holds, the tag."""
+        tag = as_bytes(lookup_tag)
+        with self._notifs_lock:
+            messages = self.update_notifs(backends).get(as_name(remote_agent_name), [])
+            for position, message in enumerate(messages):
+                if message.startswith(tag) if tag_is_prefix else tag in message:
+                    del messages[position]
+                    return True
+        return False
+
+    # Metadata
+
+    def get_agent_metadata(self) -> bytes:
+        return self.agent.getLocalMD()
+
+    def get_partial_agent_metadata(
+        self, descs: nixlBind.nixlRegDList, inc_conn_info: bool = False, backends: list[str] = []
+    ) -> bytes:
+        return self.agent.getLocalPartialMD(descs, inc_conn_info, self._handles(backends))
+
+    def add_remote_agent(self, metadata: bytes) -> bytes:
+        return self.agent.loadRemoteMD(metadata)
+
+    def remove_remote_agent(self, agent: Text) -> None:
+        self.agent.invalidateRemoteMD(agent)
+
+    def check_remote_metadata(
+        self, agent: Text, descs: nixlBind.nixlXferDList | None = None
+    ) -> bool:
+        descs = descs or nixlBind.nixlXferDList(nixlBind.DRAM_SEG)
+        return self.agent.checkRemoteMD(agent, descs) is SUCCESS
+
+    def make_connection(self, remote_agent: Text, backends: list[str] = []) -> None:
+        self.agent.makeConnection(remote_agent, self._handles(backends))
+
+    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        self.agent.sendLocalMD(ip_addr, port)
+
+    def send_partial_agent_metadata(
+        self,
+        descs: nixlBind.nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: list[str] = [],
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+    ) -> None:
+        handles = self._handles(backends)
+        self.agent.sendLocalPartialMD(descs, inc_conn_info, handles, ip_addr, port, label)
+
+    def fetch_remote_metadata(
+        self, remote_agent: Text, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+    ) -> None:
+        """Returns at once; poll check_remote_metadata(), which raises if the fetch fails."""
+        self.agent.fetchRemoteMD(remote_agent, ip_addr, port, label)
+
+    def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        self.agent.invalidateLocalMD(ip_addr, port)

@@ -1,0 +1,205 @@
+"""Descriptor lists, and their bytes.
+
+A list keeps its numbers in one flat array, three to a row, which Towline reads in place.
+"""
+
+import operator
+import struct
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any, ClassVar, Self
+
+from nixl._enums import nixl_mem_t
+from nixl._errors import nixlNotFoundError
+
+_HEADER = struct.Struct("<4sBBQ")  # magic, kind, memory type, rows
+_MAGIC = b"TLD1"
+
+
+def is_table(value: object) -> bool:
+    """Whether it is a numpy array; numpy itself is never imported."""
+    return hasattr(value, "__array_interface__") and hasattr(value, "ndim")
+
+
+def table_words(table: Any, width: int) -> memoryview:
+    """The rows of an N x `width` array of 64-bit integers, end to end."""
+    if table.shape[1:] != (width,) or table.dtype not in ("uint64", "int64"):
+        raise ValueError(f"descs must be an Nx{width} numpy array of uint64 or int64")
+    if not table.flags.c_contiguous:
+        raise ValueError("descs must be a C-contiguous numpy array")
+    return memoryview(table if len(table) else b"").cast("B").cast("Q")
+
+
+def as_bytes(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else bytes(memoryview(text))
+
+
+def as_name(name: str | bytes) -> str:
+    return name if isinstance(name, str) else name.decode()
+
+
+class _DescList:
+    """Has no length, so that an empty one is true, as in NIXL."""
+
+    _WIDTH: ClassVar[int]  # of a tuple: address, length, device, and perhaps a text
+    __slots__ = ("_texts", "_type", "_words")
+
+    def __init__(self, type: nixl_mem_t, descs: Any = None, init_size: int = 0) -> None:
+        self._type = nixl_mem_t(type)
+        self._words = array("Q")
+        self._texts: list[bytes] = []
+        if is_table(descs) and descs.ndim:
+            self._words.frombytes(table_words(descs, 3).cast("B"))
+        elif isinstance(descs, Sequence):
+            self._words, self._texts = self._parse(descs)
+        else:
+            self._words.frombytes(bytes(24 * operator.index(init_size if descs is None else descs)))
+        if self._WIDTH == 4 and not self._texts:
+            self._texts = [b""] * self.descCount()
+
+    @classmethod
+    def _parse(cls, rows: Sequence[Any]) -> tuple["array[int]", list[bytes]]:
+        try:
+            if set(map(len, rows)) - {cls._WIDTH}:
+                raise ValueError(f"each descriptor must have exactly {cls._WIDTH} elements")
+            if cls._WIDTH == 3:
+                return array("Q", list(chain.from_iterable(rows))), []
+            numbers = [number for row in rows for number in row[:3]]
+            return array("Q", numbers), [as_bytes(row[3]) for row in rows]
+        except (TypeError, OverflowError) as error:
+            raise ValueError(f"a descriptor is malformed: {error}") from None
+
+    def _position(self, index: int) -> int:
+        if not 0 <= index < self.descCount():
+            raise IndexError(f"index {index} is out of range for {self.descCount()} descriptors")
+        return operator.index(index)
+
+    def _rows(self) -> Iterator[tuple[int, int, int]]:
+        words = iter(self._words)
+        return zip(words, words, words, strict=True)
+
+    def getType(self) -> nixl_mem_t:
+        return self._type
+
+    def descCount(self) -> int:
+        return len(self._words) // 3
+
+    def isEmpty(self) -> bool:
+        return not self._words
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        at = self._position(index)
+        return (*self._words[3 * at : 3 * at + 3], *self._texts[at : at + 1])
+
+    def __setitem__(self, index: int, desc: tuple[Any, ...]) -> None:
+        at = self._position(index)
+        self._words[3 * at : 3 * at + 3], self._texts[at : at + 1] = self._parse([desc])
+
+    def addDesc(self, desc: tuple[Any, ...], /) -> None:
+        words, texts = self._parse([desc])
+        self._words += words
+        self._texts += texts
+
+    append = addDesc
+
+    def remDesc(self, index: int, /) -> None:
+        at = self._position(index)
+        del self._words[3 * at : 3 * at + 3], self._texts[at : at + 1]
+
+    def index(self, desc: tuple[Any, ...], /) -> int:
+        try:
+            return operator.indexOf(self._rows(), tuple(desc[:3]))
+        except ValueError:
+            raise nixlNotFoundError.because(f"{desc} is not in the list") from None
+
+    def clear(self) -> None:
+        self._words, self._texts = array("Q"), []
+
+    def print(self) -> None:
+        print(self, *(self[index] for index in range(self.descCount())), sep="\n    ")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, type(self)):
+            return NotImplemented
+        return (self._type, self._words, self._texts) == (other._type, other._words, other._texts)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.descCount()} in {self._type.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        header = _HEADER.pack(_MAGIC, _KINDS.index(type(self)), self._type, self.descCount())
+        numbers = _little_endian(self._words + array("Q", map(len, self._texts)))
+        return _restore, (b"".join([header, numbers.tobytes(), *self._texts]),)
+
+    @classmethod
+    def _of(cls, mem_type: nixl_mem_t, words: "array[int]", texts: list[bytes]) -> Self:
+        made = cls(mem_type)
+        made._words, made._texts = words, texts
+        return made
+
+
+class nixlXferDList(_DescList):
+    """Rows of (address, length, device)."""
+
+    _WIDTH = 3
+    __slots__ = ()
+
+
+class nixlRegDList(_DescList):
+    """Rows of (address, length, device, meta)."""
+
+    _WIDTH = 4
+    __slots__ = ()
+
+    def trim(self) -> nixlXferDList:
+        return nixlXferDList._of(self._type, self._words[:], [])
+
+
+class nixlRemoteDList(_DescList):
+    """Rows of (address, length, device, agent name)."""
+
+    _WIDTH = 4
+    __slots__ = ()
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        *numbers, name = super().__getitem__(index)
+        return (*numbers, name.decode())
+
+
+_KINDS: list[type[_DescList]] = [nixlXferDList, nixlRegDList, nixlRemoteDList]
+
+
+def _little_endian(numbers: "array[int]") -> "array[int]":
+    if sys.byteorder == "big":
+        numbers.byteswap()
+    return numbers
+
+
+def _restore(payload: bytes) -> _DescList:
+    """After the header come the rows, then each text's length, then the texts."""
+    magic, kind, mem_type, rows = _HEADER.unpack_from(payload)
+    cls: type[_DescList] = _KINDS[kind]
+    texts_at = _HEADER.size + 8 * cls._WIDTH * rows
+    numbers = _little_endian(array("Q", payload[_HEADER.size : texts_at]))
+    edges = list(accumulate(numbers[3 * rows :], initial=texts_at))
+    if magic != _MAGIC or edges[-1] != len(payload):
+        raise ValueError("its length is wrong")
+    texts = [payload[start:end] for start, end in pairwise(edges)]
+    return cls._of(nixl_mem_t(mem_type), numbers[: 3 * rows], texts)
+
+
+def deserialize(pickled: bytes) -> _DescList:
+    """Reads a pickled list without unpickling it: bytes from a peer must never run code."""
+    import pickletools
+    from itertools import islice
+
+    try:
+        operations = list(islice(pickletools.genops(as_bytes(pickled)), 32))
+        *names, payload = (value for _, value, _ in operations if isinstance(value, str | bytes))
+        if " ".join(map(str, names)) != f"{__name__} _restore" or not isinstance(payload, bytes):
+            raise ValueError("it holds something else")
+        return _restore(payload)
+    except (ValueError, IndexError, OverflowError, MemoryError, struct.error) as error:
+        raise ValueError(f"these bytes are not a descriptor list of Towline's: {error}") from None

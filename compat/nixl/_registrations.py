@@ -1,0 +1,68 @@
+"""NIXL registers and deregisters by value. Equal descriptors share one region, and are counted."""
+
+import threading
+from collections import Counter
+
+import towline
+from nixl._descs import nixlRegDList
+from nixl._enums import nixl_mem_t
+from nixl._errors import nixlNotFoundError, nixlNotSupportedError
+
+Row = tuple[int, int, int]
+
+
+def require_host_memory(mem_type: nixl_mem_t) -> None:
+    if mem_type != nixl_mem_t.DRAM_SEG:
+        raise nixlNotSupportedError.because(f"this version of Towline has no {mem_type.name}")
+
+
+class Registrations:
+    def __init__(self, engine: towline.Agent) -> None:
+        self._engine = engine
+        self._lock = threading.RLock()  # a finaliser may deregister in the middle of a call
+        self._regions: dict[Row, towline.Region] = {}
+        self._counts: Counter[Row] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._regions)
+
+    def add(self, descs: nixlRegDList) -> None:
+        """All of them, or none."""
+        require_host_memory(descs.getType())
+        rows, regions, register = list(descs._rows()), self._regions, self._engine.register_address
+        with self._lock:
+            try:
+                for row in rows:
+                    if row not in regions:
+                        regions[row] = register(row[0], row[1])
+            except BaseException:
+                self._drop_unused(rows)
+                raise
+            self._counts.update(rows)
+
+    def remove(self, descs: nixlRegDList) -> None:
+        """All of them, or none."""
+        with self._lock:
+            wanted = self._check(descs, Counter(descs._rows()))
+            self._counts.subtract(wanted)
+            self._drop_unused(list(wanted))
+
+    def regions_of(self, descs: nixlRegDList) -> list[towline.Region]:
+        with self._lock:
+            return [self._regions[row] for row in self._check(descs, Counter(set(descs._rows())))]
+
+    def _check(self, descs: nixlRegDList, wanted: Counter[Row]) -> Counter[Row]:
+        require_host_memory(descs.getType())
+        for (address, length, device), times in wanted.items():
+            if (held := self._counts[address, length, device]) < times:
+                raise nixlNotFoundError.because(
+                    f"{length} bytes at {address:#x} on device {device} are named {times} time(s) "
+                    f"and registered {held} time(s)"
+                )
+        return wanted
+
+    def _drop_unused(self, rows: list[Row]) -> None:
+        for row in rows:
+            if not self._counts[row] and row in self._regions:
+                del self._counts[row]
+                self._regions.pop(row).deregister()
