@@ -8,7 +8,7 @@ DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
 CMAKE_FLAGS ?=
 C_FILES = $(shell find include src cli python tests examples -name '*.[ch]')
 
-.PHONY: help all bench bench-targets test test-c test-python test-asan test-tsan test-torch \
+.PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-torch \
 	package lint format clean
 .NOTPARALLEL:
 
@@ -44,6 +44,16 @@ bench: all ## Move scattered KV blocks between two processes, and print the tabl
 
 bench-targets: package ## Measure every speed and size target
 	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python bench/targets.py
+
+build/rivals/.ready: bench/compare/requirements-rivals.txt
+	$(PYTHON) -m venv build/rivals
+	build/rivals/bin/pip install --quiet --no-deps --requirement $<
+	@touch $@
+
+compare: package build/rivals/.ready ## Measure beside NIXL and Mooncake, and draw the chart
+	$(VENV)/bin/pip install --quiet matplotlib
+	$(VENV)/bin/python bench/compare/compare.py --rivals build/rivals/bin/python \
+		--chart docs/compare.svg $(ARGS)
 
 test: test-c test-python test-asan test-tsan ## Run the tests
 

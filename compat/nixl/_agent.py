@@ -88,7 +88,7 @@ class nixlAgent:
         self._name = as_name(name)
         if not self._name:
             raise ValueError("an agent needs a name")
-        self._listen_port = config.listenPort if config.useListenThread else None
+        self.listen_port = config.listenPort if config.useListenThread else None
         self._has_telemetry = config.captureTelemetry or _settings.telemetry_is_on()
         self._lock = threading.RLock()
         self._backends: dict[str, Backend] = {}
@@ -114,8 +114,8 @@ class nixlAgent:
                 self._started = None
             try:
                 engine = towline.Agent(self._name, **_settings.agent_options(parameters))
-                if self._listen_port is not None:
-                    self._listen_port = engine.listen(f":{self._listen_port}")
+                if self.listen_port is not None:
+                    self.listen_port = engine.listen(f":{self.listen_port}")
             except TowlineError as error:
                 raise nixlBackendError.because(error) from None
             self._registrations = Registrations(engine)

@@ -2,11 +2,12 @@ import os
 
 import pytest
 from hypothesis import settings
+from nixl_support import Pair, start_target
 from processes import Remote
 
 import towline
 
-for variable in [name for name in os.environ if name.startswith("TOWLINE_")]:
+for variable in [name for name in os.environ if name.startswith(("TOWLINE_", "NIXL_", "UCX_"))]:
     del os.environ[variable]
 os.environ["TOWLINE_INTERFACES"] = "lo"
 
@@ -36,3 +37,9 @@ def remote():
 @pytest.fixture
 def peer(agent, remote):
     return agent.connect(remote.evaluate("agent.metadata()"))
+
+
+@pytest.fixture
+def pair():
+    with start_target() as target:
+        yield Pair(target, capture_telemetry=True)

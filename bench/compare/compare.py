@@ -1,0 +1,159 @@
+"""Towline beside NIXL, Mooncake and a plain socket, taking turns in one run.
+
+Towline runs on its defaults; each rival gets the better of its default and tuned set-ups. Everything
+runs in a network namespace that has only loopback. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from chart import draw, size_label
+from measure import blocks_per_request
+
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = [128, 512, 1000, 4 * KIB, 10_001, 32 * KIB, 256 * KIB, 256 * MIB]
+# The least speed-up over NIXL: for blocks up to each size, and for the other cases if not 1.
+BY_SIZE = {
+    "host": [(512, 20), (4 * KIB, 6), (32 * KIB, 2.5), (sys.maxsize, 1.5)],
+    "tcp": [(512, 15), (4 * KIB, 5), (32 * KIB, 1.3), (sys.maxsize, 1)],
+}
+BY_CASE = {
+    "host": {"8 B WRITE": 2, "notification round trip": 3.0},
+    "tcp": {"notification round trip": 0.9},
+}
+ENOUGH_OF_A_SOCKET = 0.9
+
+QUIET = {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR", "OPENBLAS_NUM_THREADS": "1"}
+LINKS = {"host": {}, "tcp": {"UCX_TLS": "tcp", "TOWLINE_TRANSPORTS": "tcp"}}
+NIXL_TUNING = {"UCX_CMA_TX_QUOTA": "64", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
+
+Seconds = dict[str, float]  # by case
+
+
+class Entry(NamedTuple):
+    column: str
+    is_rival: bool
+    arguments: list[str]
+    environment: dict[str, str]
+    links: tuple[str, ...] = ("host", "tcp")
+
+
+ENTRIES = [
+    Entry("Towline", False, ["nixl"], {}),
+    Entry("NIXL", True, ["nixl"], {}),
+    Entry("NIXL", True, ["--polled", "nixl"], NIXL_TUNING),
+    # Without its pool, Mooncake opens a connection for each block and runs out of ports.
+    Entry("Mooncake", True, ["mooncake"], {"MC_TCP_ENABLE_CONNECTION_POOL": "1"}, ("tcp",)),
+    Entry("Plain socket", False, ["socket"], {}, ("tcp",)),
+]
+
+
+def measure(entry: Entry, link: str, options: argparse.Namespace) -> Seconds:
+    python = options.rivals if entry.is_rival else sys.executable
+    environment = os.environ | QUIET | {"UCX_NET_DEVICES": "lo"} | LINKS[link] | entry.environment
+    isolate = [
+        "unshare",
+        "-rn" if os.getuid() else "-n",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+    ]
+    with tempfile.NamedTemporaryFile() as output:
+        command = [python, Path(__file__).with_name("measure.py"), *entry.arguments, output.name]
+        done = subprocess.run(
+            [*isolate, "-", *command, *map(str, options.sizes)],
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        if done.returncode:
+            sys.exit(f"{entry.column} failed over {link}:\n{done.stderr[-2000:]}")
+        seconds: Seconds = json.load(output)
+        return seconds
+
+
+def measure_link(link: str, options: argparse.Namespace) -> dict[str, Seconds]:
+    """For each column and case: the median over the runs, of the better set-up."""
+    entries = [entry for entry in ENTRIES if link in entry.links]
+    runs = [[measure(entry, link, options) for entry in entries] for _ in range(options.runs)]
+    columns: dict[str, Seconds] = {}
+    for entry, samples in zip(entries, zip(*runs, strict=True), strict=True):
+        best = columns.setdefault(entry.column, {})
+        for case in samples[0]:
+            median = statistics.median(sample[case] for sample in samples)
+            best[case] = min(median, best.get(case, median))
+    return columns
+
+
+def block_size(case: str) -> int | None:
+    size, _, operation = case.partition(" ")
+    return int(size) if operation in ("READ", "WRITE") else None
+
+
+def gb_per_second(size: int, seconds: float) -> float:
+    return size * blocks_per_request(size) / seconds / 1e9
+
+
+def cell(case: str, seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if size := block_size(case):
+        return f"{gb_per_second(size, seconds):.2f} GB/s"
+    return f"{seconds * 1e3:.2f} ms" if seconds > 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def report(link: str, columns: dict[str, Seconds]) -> int:
+    """Prints a Markdown table, and returns how many targets were missed."""
+    print(f"\n| {link} | {' | '.join(columns)} | Over NIXL | Target |")
+    print("|---" + "|--:" * (len(columns) + 2) + "|")
+    missed = 0
+    for case, ours in columns["Towline"].items():
+        size, nixl = block_size(case), columns["NIXL"][case]
+        target = BY_CASE[link].get(case, 1)
+        if size:
+            target = next(ratio for most, ratio in BY_SIZE[link] if size <= most)
+        verdict = f"{target:g}"
+        socket = columns.get("Plain socket", {}).get(case)
+        if socket and nixl / target < socket / ENOUGH_OF_A_SOCKET:
+            target = nixl / (socket / ENOUGH_OF_A_SOCKET)
+            verdict += f", or {target:.2f} for {ENOUGH_OF_A_SOCKET} x the socket"
+        if nixl / ours < target:
+            missed, verdict = missed + 1, verdict + " MISSED"
+        label = f"{size_label(size)} {case.split()[1]}" if size else case
+        cells = " | ".join(cell(case, column.get(case)) for column in columns.values())
+        print(f"| {label} | {cells} | {nixl / ours:.2f} | {verdict} |", flush=True)
+    return missed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rivals", required=True, help="a Python that has NIXL and Mooncake")
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="where to draw the READ speeds")
+    options = parser.parse_args()
+    missed, speeds = 0, {}
+    for link in options.links:
+        columns = measure_link(link, options)
+        missed += report(link, columns)
+        speeds[link] = {
+            name: {size: gb_per_second(size, column[f"{size} READ"]) for size in options.sizes}
+            for name, column in columns.items()
+        }
+    if options.chart:
+        draw(speeds, options.chart)
+    print(f"\n{missed} missed" if missed else "\nEvery target met.")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
