@@ -148,7 +148,8 @@ TL_API tl_status tl_memory_free(void *address);
 
 /* Regions may be unaligned, empty, overlapping or equal. The memory must stay mapped until it is
  * deregistered. `name` may be NULL, and is unique among the agent's regions.
- * Errors: TL_ERR_RANGE if the memory is not mapped, TL_ERR_LIMIT. */
+ * Errors: TL_ERR_RANGE if the memory is not mapped, TL_ERR_DENIED if its first or last page
+ * lacks the rights that `flags` ask for, TL_ERR_LIMIT. */
 TL_API tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags,
                              const char *name, tl_region_id *region);
 
@@ -358,7 +359,8 @@ typedef struct tl_notification {
 TL_API tl_status tl_notify(tl_peer *peer, const void *message, size_t size, tl_transfer **transfer);
 
 /* Takes up to `capacity` notifications, oldest first, or gives TL_PENDING when the timeout passes
- * with none. From the first call on, a full backlog holds senders back instead of dropping. */
+ * with none. With a capacity of 0 it only waits for one. From the first call on, a full backlog
+ * holds senders back instead of dropping. */
 TL_API tl_status tl_notification_take(tl_agent *agent, int64_t timeout, tl_notification **taken,
                                       size_t capacity, size_t *count);
 

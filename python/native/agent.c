@@ -211,10 +211,16 @@ struct batch {
     size_t count;
 };
 
-static tl_status attempt_take(void *argument, int64_t timeout)
+static tl_status take_batch(void *argument)
 {
     struct batch *batch = argument;
-    return tl_notification_take(batch->agent, timeout, batch->taken, TAKE_BATCH, &batch->count);
+    return tl_notification_take(batch->agent, 0, batch->taken, TAKE_BATCH, &batch->count);
+}
+
+static tl_status attempt_wait(void *argument, int64_t timeout)
+{
+    struct batch *batch = argument;
+    return tl_notification_take(batch->agent, timeout, NULL, 0, &batch->count);
 }
 
 static bool append_notification(PyObject *list, const tl_notification *notification)
@@ -241,7 +247,7 @@ static PyObject *notifications(PyObject *self, PyObject *const *args, Py_ssize_t
     tl_status status;
     if (!parse_arguments(args, count, keywords, names, 0, &seconds) ||
         (seconds && !parse_timeout(seconds, &timeout)) ||
-        !wait_interruptibly(attempt_take, &batch, timeout, &status))
+        !wait_interruptibly(attempt_wait, take_batch, &batch, timeout, &status))
         return NULL;
     if (status < 0)
         return raise_status(status);
@@ -253,7 +259,7 @@ static PyObject *notifications(PyObject *self, PyObject *const *args, Py_ssize_t
             tl_notification_release(batch.taken[i]);
         }
         bool may_be_more = list && batch.count == TAKE_BATCH && PyList_Size(list) < MOST_TAKEN;
-        status = may_be_more ? attempt_take(&batch, 0) : TL_PENDING;
+        status = may_be_more ? take_batch(&batch) : TL_PENDING;
     }
     return list;
 }

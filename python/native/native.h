@@ -70,9 +70,11 @@ bool parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords
 bool parse_timeout(PyObject *seconds, int64_t *timeout);
 
 /* Calls `attempt` without the GIL, in slices, so that signals are handled in between. False with an
- * exception if a handler raised one. */
-bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout), void *argument,
-                        int64_t timeout, tl_status *status);
+ * exception if a handler raised one. Such an exception would discard the call's result, so what
+ * must not be lost is taken by `claim`, which is optional, after the handlers have run. */
+bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout),
+                        tl_status (*claim)(void *argument), void *argument, int64_t timeout,
+                        tl_status *status);
 
 /* ---- integers.c ---- */
 

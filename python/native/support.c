@@ -123,13 +123,20 @@ static int64_t now(void)
     return time.tv_sec * SECOND + time.tv_nsec;
 }
 
-bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout), void *argument,
-                        int64_t timeout, tl_status *status)
+bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout),
+                        tl_status (*claim)(void *argument), void *argument, int64_t timeout,
+                        tl_status *status)
 {
-    int64_t end = timeout > SLICE ? now() + timeout : 0;
+    int64_t end = timeout > (claim ? 0 : SLICE) ? now() + timeout : 0;
     for (;;) {
         bool is_last = timeout >= 0 && timeout <= SLICE;
         WITHOUT_GIL(*status, attempt(argument, is_last ? timeout : SLICE));
+        if (*status == TL_OK && claim) {
+            if (PyErr_CheckSignals())
+                return false;
+            *status = claim(argument);
+            is_last = !timeout; /* another thread may have been first */
+        }
         if (*status != TL_PENDING || is_last)
             return true;
         if (PyErr_CheckSignals())

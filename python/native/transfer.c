@@ -63,7 +63,7 @@ static PyObject *wait(PyObject *self, PyObject *const *args, Py_ssize_t count, P
     tl_status status;
     if (!parse_arguments(args, count, keywords, names, 0, &seconds) ||
         !parse_timeout(seconds, &timeout) ||
-        !wait_interruptibly(attempt_one, HANDLE(self)->as_transfer, timeout, &status))
+        !wait_interruptibly(attempt_one, NULL, HANDLE(self)->as_transfer, timeout, &status))
         return NULL;
     if (status == TL_PENDING)
         return raise_as(status, "%R is still running after %S s; wait again, or cancel it", self,
@@ -95,7 +95,7 @@ static PyObject *choose(PyObject *objects, struct choice *choice, PyObject *seco
     int64_t timeout;
     tl_status status;
     if (!parse_timeout(seconds, &timeout) ||
-        !wait_interruptibly(attempt_any, choice, timeout, &status))
+        !wait_interruptibly(attempt_any, NULL, choice, timeout, &status))
         return NULL;
     if (status == TL_PENDING)
         return raise_as(status, "all %zu transfers are still running after %S s", choice->count,

@@ -8,7 +8,7 @@ from array import array
 from weakref import WeakSet
 
 from towline import _native
-from towline._errors import ClosedError, RangeError
+from towline._errors import ClosedError, RangeError, begin_exit
 from towline._memory import locate
 from towline._peer import Peer
 from towline._region import Region, Regions
@@ -28,6 +28,7 @@ _open_agents: WeakSet[Agent] = WeakSet()
 @atexit.register
 def _close_all() -> None:
     """Before the interpreter frees registered memory, and so that last notifications get out."""
+    begin_exit()
     for agent in list(_open_agents):
         agent.close()
 
@@ -35,6 +36,8 @@ def _close_all() -> None:
 def _option_text(value: Option) -> str:
     if isinstance(value, list | tuple):
         return ",".join(value)
+    if isinstance(value, float):  # to the nanosecond, and never with an exponent
+        return f"{value:.9f}".rstrip("0").rstrip(".")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 

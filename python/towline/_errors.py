@@ -1,5 +1,7 @@
 """One exception for each of the library's statuses, each also the built-in that fits it."""
 
+from _thread import get_ident
+
 
 class TowlineError(Exception):
     """The base of every error that Towline raises."""
@@ -116,6 +118,17 @@ _BY_STATUS: dict[str, type[TowlineError]] = {
 }
 
 
-def type_for(status: str) -> type[TowlineError]:
+_exiting_thread: int | None = None
+
+
+def begin_exit() -> None:
+    """From now on, a daemon thread whose call fails ends quietly, as it was about to anyway."""
+    global _exiting_thread
+    _exiting_thread = get_ident()
+
+
+def type_for(status: str) -> type[BaseException]:
     """Called by the extension."""
+    if _exiting_thread not in (None, get_ident()):
+        return SystemExit
     return _BY_STATUS[status]

@@ -32,6 +32,8 @@ def _locate_torch(tensor: Any) -> Location:
 def locate(memory: Any) -> tuple[object, int, int, bool]:
     """What keeps the memory alive; its address and size; and whether it is read-only."""
     kind = type(memory).__name__
+    if getattr(getattr(memory, "dtype", None), "hasobject", False):
+        raise InvalidError(f"this {kind} holds references to objects, not data")
     location: Location | None
     if hasattr(memory, "data_ptr") and hasattr(memory, "untyped_storage"):
         location = _locate_torch(memory)

@@ -142,7 +142,8 @@ static bool has_news(void *argument)
 tl_status tl_notification_take(tl_agent *agent, int64_t timeout, tl_notification **taken,
                                size_t capacity, size_t *count)
 {
-    REQUIRE(agent && taken && capacity && count);
+    REQUIRE(agent && count);
+    REQUIRE(taken || !capacity);
     *count = 0;
     if (!agent_is_ours(agent))
         return agent_closed_error(agent);
@@ -150,12 +151,13 @@ tl_status tl_notification_take(tl_agent *agent, int64_t timeout, tl_notification
     agent_lock(agent);
     inbox->is_collected = true;
     progress_wait(&agent->progress, has_news, inbox, timeout);
+    bool has_any = inbox->letters;
     while (*count < capacity && inbox->letters)
         taken[(*count)++] = &pop(inbox)->notification;
     release_held(agent);
     bool is_closed = inbox->is_closed;
     agent_unlock(agent);
-    return *count ? TL_OK : is_closed ? agent_closed_error(agent) : TL_PENDING;
+    return has_any ? TL_OK : is_closed ? agent_closed_error(agent) : TL_PENDING;
 }
 
 tl_status tl_notification_fd(tl_agent *agent, int *fd)

@@ -21,6 +21,21 @@ static tl_status check_mapped(void *address, size_t size)
     return TL_OK;
 }
 
+/* The same for rights. A GPU's addresses are mapped with none, and a file's often without writing.
+ * Only the two ends are tried, because touching every page would commit them all. */
+static tl_status check_rights(const char *start, size_t size, bool is_writable)
+{
+    if (!size)
+        return TL_OK;
+    const char *last = start + size - 1;
+    if (system_can_touch(start, is_writable) && system_can_touch(last, is_writable))
+        return TL_OK;
+    bool is_readable = system_can_touch(start, false) && system_can_touch(last, false);
+    return FAIL(TL_ERR_DENIED, "cannot register %zu bytes at %p: %s", size, (const void *)start,
+                is_readable ? "this process cannot write them; register them read-only"
+                            : "this process cannot read them; only host memory will do");
+}
+
 static tl_status add_region(tl_agent *agent, struct region *region)
 {
     if (region_table_count(&agent->regions) >= TL_MAX_REGIONS)
@@ -51,6 +66,8 @@ tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flag
                     TL_MAX_NAME);
     uint64_t key = 0;
     tl_status status = check_mapped(address, size);
+    if (!status)
+        status = check_rights(address, size, !(flags & TL_REGION_READ_ONLY));
     while (!status && !key)
         status = system_random(&key, sizeof key);
     if (status)

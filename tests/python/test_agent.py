@@ -37,6 +37,11 @@ def test_options_as_people_type_them(remote, spelling):
         assert "`transports`" in peer.explanation
 
 
+@pytest.mark.parametrize("seconds", [3 * 0.1, 1 / 3, 100.0])
+def test_a_computed_number_of_seconds_is_accepted(seconds):
+    towline.Agent("near", stall_timeout=seconds).close()
+
+
 def test_bad_options_are_named(monkeypatch):
     with pytest.raises(ValueError, match="there is no option 'transport'"):
         towline.Agent("x", transport="tcp")
@@ -108,6 +113,18 @@ def test_a_notification_sent_just_before_exit_arrives(transport, agent):
         script.replace("; ", "; kept = ") + "; kept.notify('global')", agent.metadata().hex()
     )
     assert [each.message for each in agent.notifications()] == [b"temporary", b"global"]
+
+
+def test_a_waiting_daemon_thread_ends_quietly_at_exit():
+    script = """
+import atexit, sys, threading
+atexit.register(lambda: thread.join())  # runs after Towline's own handler
+import towline
+sys.stderr = sys.stdout
+thread = threading.Thread(target=towline.Agent("brief").notifications, args=[None], daemon=True)
+thread.start()
+"""
+    assert run_script(script) == ""
 
 
 def test_a_forked_child_cannot_use_or_harm_the_agent(remote):

@@ -70,6 +70,9 @@ def test_what_cannot_be_registered(agent):
         agent.register([1, 2])
     with pytest.raises(towline.UnsupportedError, match="not in host memory"):
         agent.register(type("DeviceArray", (), {"__cuda_array_interface__": {}})())
+    for dtype in (object, [("size", int), ("owner", object)]):
+        with pytest.raises(towline.InvalidError, match="references to objects"):
+            agent.register(np.zeros(4, dtype))
     with pytest.raises(towline.RangeError, match="not all mapped"):
         agent.register_address(4096, 16)
     with pytest.raises(towline.RangeError):

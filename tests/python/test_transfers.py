@@ -141,6 +141,19 @@ def test_ctrl_c_interrupts_a_wait(agent, remote, peer, call):
     assert transfer.wait(PATIENCE).state == "done"
 
 
+def test_ctrl_c_loses_no_notification(agent):
+    def interrupt_and_notify():
+        os.kill(os.getpid(), signal.SIGINT)
+        agent.as_peer.notify(b"kept")
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.11, interrupt_and_notify).start()
+    with pytest.raises(KeyboardInterrupt):
+        agent.notifications(None)
+    signal.signal(signal.SIGINT, before)
+    assert agent.notifications(PATIENCE) == [("near", b"kept")]
+
+
 def test_a_dropped_transfer_runs_on(agent, remote, peer):
     remote.freeze()
     agent.write(agent.register(b"onwards!"), into=peer["pool"][:8], notify=b"landed")

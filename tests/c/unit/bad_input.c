@@ -1,6 +1,9 @@
 /* A bad call gives the right status and a message that names the cause, and changes nothing. */
 #include "support/fixture.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #define SIZE (4 * KIB)
 
 TEST(a_block_outside_its_region_is_named)
@@ -139,6 +142,25 @@ TEST(a_bad_registration_registers_nothing)
     assert_fails(agent_create("", "", &agent), TL_ERR_INVALID, "name");
 }
 
+TEST(memory_that_would_fault_is_refused)
+{
+    open_us("", SIZE);
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    char *bytes = mmap(NULL, 3 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(bytes != MAP_FAILED);
+    require(!mprotect(bytes + page, page, PROT_READ));
+    require(!mprotect(bytes + 2 * page, page, PROT_NONE));
+    tl_region_id id;
+    assert_fails(tl_register(us.agent, bytes, page + 1, 0, NULL, &id), TL_ERR_DENIED, "read-only");
+    assert_fails(tl_register(us.agent, bytes, 2 * page + 1, TL_REGION_READ_ONLY, NULL, &id),
+                 TL_ERR_DENIED, "cannot read");
+    assert_ok(tl_register(us.agent, bytes + 1, page - 1, 0, NULL, &id));
+    assert_ok(tl_deregister(us.agent, id));
+    assert_ok(tl_register(us.agent, bytes, 2 * page, TL_REGION_READ_ONLY, NULL, &id));
+    assert_ok(tl_deregister(us.agent, id));
+    munmap(bytes, 3 * page);
+}
+
 TEST(shareable_memory_is_freed_once_and_outlasts_its_regions)
 {
     void *memory;
@@ -208,6 +230,7 @@ int main(int argc, char **argv)
         CASE(layouts_of_the_wrong_owners_are_refused),
         CASE(a_copy_whose_sides_overlap_is_refused),
         CASE(a_bad_registration_registers_nothing),
+        CASE(memory_that_would_fault_is_refused),
         CASE(shareable_memory_is_freed_once_and_outlasts_its_regions),
         CASE(null_is_refused_or_ignored),
         CASE(a_struct_of_another_version_is_filled_to_its_own_size),
