@@ -48,6 +48,8 @@ bench-targets: package ## Measure every speed and size target
 build/rivals/.ready: bench/compare/requirements-rivals.txt
 	$(PYTHON) -m venv build/rivals
 	build/rivals/bin/pip install --quiet --no-deps --requirement $<
+	# Mooncake links these even when it uses TCP.
+	-tools/unpack-debian-packages build/rivals/system libibverbs1 libnl-3-200 libnl-route-3-200
 	@touch $@
 
 compare: package build/rivals/.ready ## Measure beside NIXL and Mooncake, and draw the chart

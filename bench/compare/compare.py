@@ -58,6 +58,9 @@ ENTRIES = [
 def measure(entry: Entry, link: str, options: argparse.Namespace) -> Seconds:
     python = options.rivals if entry.is_rival else sys.executable
     environment = os.environ | QUIET | {"UCX_NET_DEVICES": "lo"} | LINKS[link] | entry.environment
+    if entry.column == "Mooncake":
+        libraries = Path(python).absolute().parents[1].glob("system/**/*-linux-gnu")
+        environment["LD_LIBRARY_PATH"] = ":".join(map(str, libraries))
     isolate = [
         "unshare",
         "-rn" if os.getuid() else "-n",

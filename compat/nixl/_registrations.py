@@ -29,16 +29,23 @@ class Registrations:
     def add(self, descs: nixlRegDList) -> None:
         """All of them, or none."""
         require_host_memory(descs.getType())
-        rows, regions, register = list(descs._rows()), self._regions, self._engine.register_address
+        rows, regions = list(descs._rows()), self._regions
         with self._lock:
             try:
                 for row in rows:
                     if row not in regions:
-                        regions[row] = register(row[0], row[1])
+                        regions[row] = self._register(row[0], row[1])
             except BaseException:
                 self._drop_unused(rows)
                 raise
             self._counts.update(rows)
+
+    def _register(self, address: int, length: int) -> towline.Region:
+        """NIXL's callers cannot say that memory is read-only, as a mapped file of weights is."""
+        try:
+            return self._engine.register_address(address, length)
+        except towline.DeniedError:
+            return self._engine.register_address(address, length, read_only=True)
 
     def remove(self, descs: nixlRegDList) -> None:
         """All of them, or none."""

@@ -169,7 +169,7 @@ TL_API tl_status tl_region_list(tl_peer *owner, tl_region_info *infos, size_t in
 /* ---- Metadata and peers ---- */
 
 typedef enum tl_peer_state {
-    TL_PEER_IDLE,       /* nothing has been posted yet */
+    TL_PEER_IDLE,       /* nothing has been posted since its metadata was loaded */
     TL_PEER_CONNECTING, /* dialling, or waiting for the answer */
     TL_PEER_CONNECTED,  /* the link is up */
     TL_PEER_LOST,       /* the last link or attempt failed; the next post dials again */

@@ -123,7 +123,11 @@ void access_revoke_region(tl_agent *agent, const struct region *region)
             transfer_fail(access->transfer, TL_ERR_STALE, "its own memory, %s, was deregistered",
                           region_format(region, text));
     }
-    progress_sleep(&agent->progress, is_unused, &(struct revocation){agent, region->key}, NEVER);
+}
+
+void access_await_region(tl_agent *agent, uint64_t key)
+{
+    progress_sleep(&agent->progress, is_unused, &(struct revocation){agent, key}, NEVER);
 }
 
 void access_revoke_transfer(tl_agent *agent, const tl_transfer *transfer)

@@ -38,8 +38,11 @@ void access_close(tl_agent *agent, struct access *access);
 void access_enter(struct access *access);
 void access_leave(tl_agent *agent, struct access *access);
 
-/* The region has left the table. Returns once no thread is using it; drops the lock meanwhile. */
+/* The region has left the table. */
 void access_revoke_region(tl_agent *agent, const struct region *region);
+
+/* Returns once no thread is using the region's memory; drops the lock meanwhile. */
+void access_await_region(tl_agent *agent, uint64_t key);
 
 /* Does not wait: an access in use calls transfer_settle() when it is left. */
 void access_revoke_transfer(tl_agent *agent, const tl_transfer *transfer);

@@ -94,6 +94,7 @@ static void remove_region(tl_agent *agent, struct region *region)
     if (region->allocation)
         lanes_recall(agent, region->loan.id);
     access_revoke_region(agent, region);
+    access_await_region(agent, region->key);
     shareable_drop(region->allocation);
     free(region);
 }
@@ -110,6 +111,8 @@ tl_status tl_deregister(tl_agent *agent, tl_region_id id)
     struct region *region = region_by_key(&agent->regions, id);
     if (region)
         remove_region(agent, region);
+    else
+        access_await_region(agent, id); /* another thread may be half-way through the same call */
     agent_unlock(agent);
     return region ? TL_OK : FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
 }

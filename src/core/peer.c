@@ -145,6 +145,7 @@ static tl_status refresh(tl_peer *peer, struct metadata *metadata)
     const struct identity *known = &peer->session->contact.identity;
     if (memcmp(known, &metadata->contact.identity, sizeof *known) != 0)
         return FAIL(TL_ERR_DENIED, "this metadata for '%s' has a wrong token", peer->name);
+    session_renew(peer->session);
     return peer_is_self(peer) ? TL_OK : merge(peer, metadata);
 }
 

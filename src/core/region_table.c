@@ -151,9 +151,9 @@ static bool is_better(const struct region *region, const struct region *best)
         return true;
     if (region->seen != best->seen)
         return region->seen > best->seen;
-    if (region->size != best->size)
-        return region->size < best->size;
-    return best->flags & ~region->flags & TL_REGION_READ_ONLY;
+    if ((region->flags ^ best->flags) & TL_REGION_READ_ONLY)
+        return best->flags & TL_REGION_READ_ONLY;
+    return region->size < best->size;
 }
 
 static struct region *best_cover(struct region *tree, uint64_t start, uint64_t end,

@@ -53,5 +53,5 @@ struct region *region_by_key(const struct region_table *table, uint64_t key);
 struct region *region_by_name(const struct region_table *table, const char *name);
 
 /* Of the regions that cover the range, the one most likely to stay registered for as long as the
- * range is wanted: the most recently seen, and of those the tightest. */
+ * range is wanted: the most recently seen, then a writable one, then the tightest. */
 struct region *region_by_range(const struct region_table *table, uint64_t address, uint64_t size);

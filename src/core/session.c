@@ -63,6 +63,14 @@ static void check(struct timer *watchdog)
         keep_watch(session);
 }
 
+void session_renew(struct session *session)
+{
+    if (session->state != TL_PEER_LOST)
+        return;
+    session->state = TL_PEER_IDLE;
+    session->explanation[0] = '\0';
+}
+
 struct session *session_hold(tl_agent *agent, const struct contact *contact)
 {
     struct session *session;
@@ -80,10 +88,8 @@ struct session *session_hold(tl_agent *agent, const struct contact *contact)
             return NULL;
         }
     }
-    if (!session->peers++ && session->state == TL_PEER_LOST) {
-        session->state = TL_PEER_IDLE;
-        session->explanation[0] = '\0';
-    }
+    session->peers++;
+    session_renew(session);
     session->unused_time = 0;
     return session;
 }
@@ -134,8 +140,8 @@ bool session_can_lend(const struct session *session, const tl_transfer *transfer
            transfer->info.bytes > SMALL_BYTES;
 }
 
-/* A stream that copies keeps a core busy at each end, and engines need most of theirs. On the
- * one-copy path only one end works, so it can have twice as many. */
+/* A stream keeps a core busy at each end, and engines need most of theirs. On the one-copy path
+ * only one end works, so two cores are enough for two. Rings are what limits shared memory. */
 static unsigned stream_count(const struct session *session, const tl_transfer *transfer)
 {
     const tl_agent *agent = session->agent;
@@ -144,9 +150,8 @@ static unsigned stream_count(const struct session *session, const tl_transfer *t
     if (agent->options.streams)
         return agent->options.streams;
     unsigned cores = agent->progress.core_count;
-    bool in_memory = session->transport->flags & TL_TRANSPORT_IN_MEMORY;
-    unsigned streams = MIN(MAX(cores / 4, 1), in_memory ? 2U : 4U);
-    return session_can_lend(session, transfer) ? MIN(2 * streams, cores) : streams;
+    unsigned most = session->transport->flags & TL_TRANSPORT_IN_MEMORY ? 2 : 4;
+    return MIN(session_can_lend(session, transfer) ? cores : MAX(cores / 4, 1), most);
 }
 
 static unsigned first_stream(const struct session *session)

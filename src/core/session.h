@@ -39,6 +39,8 @@ struct session {
 
 /* Finds or makes the session. NULL without memory. */
 struct session *session_hold(tl_agent *agent, const struct contact *contact);
+/* Freshly loaded metadata makes a lost peer idle again. */
+void session_renew(struct session *session);
 void session_drop(struct session *session);
 
 /* Makes a live transfer the session's to fail. */

@@ -121,6 +121,14 @@ def test_bad_ranges_name_their_cause(region, make, error, named):
         make(region)
 
 
+def test_a_read_only_region_does_not_hide_a_writable_one_around_it(agent):
+    pool = bytearray(8)
+    whole = agent.register(pool)
+    agent.register(memoryview(pool)[2:4], read_only=True)
+    agent.copy(agent.register(b"ab"), into=agent.blocks_at(whole.address + 2, 2)).wait(PATIENCE)
+    assert pool[2:4] == b"ab"
+
+
 def test_unequal_sides_change_nothing(agent):
     target = bytearray(12)
     source, into = agent.register(b"x" * 12), agent.register(target)

@@ -89,6 +89,16 @@ def test_registration_is_by_value():
     assert agent.agent.engine.stats()["regions"] == 0
 
 
+def test_a_read_only_mapping_can_be_read(pair):
+    pair.remote.execute("""
+import mmap
+frozen = np.frombuffer(mmap.mmap(-1, 4096, prot=mmap.PROT_READ), np.uint8)
+agent.register_memory(descs_of(frozen, ""), "DRAM")""")
+    pair.shake_hands()
+    pair.pool[:] = 1
+    assert pair.read_address(pair.remote.evaluate("frozen.ctypes.data"), 4) == bytes(4)
+
+
 def test_two_live_agents_may_share_a_name(pair):
     twin = nixl.nixl_agent("near")
     twin.add_remote_agent(pair.remote.evaluate("agent.get_agent_metadata()"))

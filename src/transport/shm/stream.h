@@ -12,7 +12,7 @@
 #include <stdatomic.h>
 #include <towline/plugin.h>
 
-#define RING_SIZE (1024 * KIB)
+#define RING_SIZE (768 * KIB)
 #define LOAN_SLOTS 512
 
 enum { RESTING_FOR_INPUT = 1, RESTING_FOR_ROOM = 2 };
