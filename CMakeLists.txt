@@ -29,14 +29,19 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+include(cmake/Plugins.cmake)
 find_package(Threads REQUIRED)
 towline_dependency(xxhash HEADER xxhash.h DEBIAN libxxhash-dev)
 towline_dependency(uthash HEADER uthash.h DEBIAN uthash-dev)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+towline_add_plugins(library_sources)
 add_library(towline_objects OBJECT ${library_sources})
 target_include_directories(towline_objects PUBLIC include src)
-target_link_libraries(towline_objects PUBLIC xxhash uthash Threads::Threads)
+target_link_libraries(towline_objects PUBLIC xxhash uthash Threads::Threads ${CMAKE_DL_LIBS})
+file(RELATIVE_PATH libraries "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+set_property(SOURCE src/platform/loader.c
+             PROPERTY COMPILE_DEFINITIONS "LIBRARIES_FROM_PROGRAMS=\"${libraries}\"")
 
 # For the program, the Python extension and the tests, which each carry their own copy.
 add_library(towline_internal STATIC)

@@ -22,6 +22,16 @@ extern "C" {
 #define TL_MAX_ADDRESS 1024
 #define TL_INCARNATION_SIZE 16
 
+/* A plugin is a shared object, towline-NAME.so, that exports one table, tl_NAME_plugin, which
+ * begins with this. It calls nothing in the library, of which a process may hold several copies.
+ * So it keeps its own message for each thread, and the core asks for it after a call has failed. */
+typedef struct tl_plugin {
+    size_t size; /* of the whole table */
+    const char *(*last_error)(void);
+} tl_plugin;
+
+#define TL_PLUGIN_EXPORT __attribute__((visibility("default")))
+
 /* Scattered memory, consumed from the front as bytes move. No entry is empty. For an
  * in-memory transport, the entries may go on past `bytes`. */
 typedef struct tl_vector {

@@ -11,6 +11,10 @@ if(TOWLINE_SANITIZE MATCHES thread)
   target_compile_definitions(test_support PUBLIC THREAD_SANITIZED)
 endif()
 
+# The test programs find the plugins beside them.
+add_dependencies(test_support towline_plugins)
+file(CREATE_LINK "${TOWLINE_PLUGIN_BUILD_DIR}" "${CMAKE_CURRENT_BINARY_DIR}/plugins" SYMBOLIC)
+
 # Makes a program of each file in the folder, and a test of it for each set-up that is given.
 function(add_suites folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)

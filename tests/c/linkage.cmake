@@ -18,7 +18,7 @@ endif()
 
 execute_process(COMMAND ${OBJDUMP} -p ${LIBRARY} OUTPUT_VARIABLE headers COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "NEEDED +[^\n]+" needed "${headers}")
-list(FILTER needed EXCLUDE REGEX " (libc|libpthread)\\.| ld-linux")
+list(FILTER needed EXCLUDE REGEX " (libc|libdl|libpthread)\\.| ld-linux")
 if(SANITIZE)
   list(FILTER needed EXCLUDE REGEX " lib(a|t|ub)san\\.")
 endif()

@@ -1,0 +1,15 @@
+/* Loads plugins, which keep heavy libraries out of the core. plugin.h says what one exports.
+ *
+ * A plugin is never unloaded, so its table stays valid, and loading it again gives the same one.
+ * Its symbols, and those of its libraries, stay out of the program's way.
+ */
+#pragma once
+
+#include <towline/plugin.h>
+
+/* Finds towline-NAME.so, whose table must have at least `table_size` bytes. It reads the
+ * environment. Errors: TL_ERR_UNSUPPORTED, with each path that was tried and what was wrong. */
+tl_status plugin_load(const char *name, size_t table_size, const tl_plugin **plugin);
+
+/* Wraps each call into a plugin: returns `status`, and makes a failure's message this thread's. */
+tl_status plugin_result(const tl_plugin *plugin, tl_status status);
