@@ -143,6 +143,34 @@ typedef struct tl_transport {
     bool (*is_lent)(tl_stream *stream, uint64_t id);
 } tl_transport;
 
+typedef struct tl_tls_key tl_tls_key;
+typedef struct tl_tls_link tl_tls_link;
+
+/* The table of the tls plugin: TLS 1.3 over any stream socket, between holders of one secret. */
+typedef struct tl_tls {
+    tl_plugin plugin;
+    const char *(*library_version)(void);
+
+    /* Slow on purpose. Any number of threads may use a key; it must outlive its links. */
+    tl_status (*key_create)(const char *secret, tl_tls_key **key);
+    void (*key_release)(tl_tls_key *key);
+
+    /* Both ends must name the same purpose, so that a link meant for one protocol cannot be led
+     * into another. The text and the socket stay the caller's, and outlive the link. */
+    tl_status (*open)(const tl_tls_key *key, const char *purpose, int socket, bool dialled,
+                      tl_tls_link **link);
+    void (*close)(tl_tls_link *link);
+
+    /* One thread at a time makes the next three calls. Each gives TL_PENDING, with the poll()
+     * events to wait for, until it is done. Errors: TL_ERR_DISCONNECTED, TL_ERR_PROTOCOL. */
+
+    /* Must succeed before the other two. Errors: TL_ERR_DENIED. */
+    tl_status (*handshake)(tl_tls_link *link, short *awaited);
+    /* After TL_PENDING, the next call must begin with the bytes that were not consumed. */
+    tl_status (*send)(tl_tls_link *link, tl_vector *from, short *awaited);
+    tl_status (*receive)(tl_tls_link *link, tl_vector *into, short *awaited);
+} tl_tls;
+
 #ifdef __cplusplus
 }
 #endif

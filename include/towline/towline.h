@@ -57,7 +57,7 @@ typedef enum tl_status {
     TL_ERR_UNSUPPORTED = -5,      /* not available on this machine */
     TL_ERR_NOT_FOUND = -6,        /* no such region, or the peer was removed */
     TL_ERR_RANGE = -7,            /* outside registered memory, or an index out of range */
-    TL_ERR_DENIED = -8,           /* a wrong token, or a write to read-only memory */
+    TL_ERR_DENIED = -8,           /* a wrong token or secret, or read-only memory */
     TL_ERR_STALE = -9,            /* the region was deregistered, or the peer has restarted */
     TL_ERR_METADATA = -10,        /* damaged or foreign metadata */
     TL_ERR_BUSY = -11,            /* the transfer is still running */
@@ -207,6 +207,47 @@ TL_API void tl_peer_release(tl_peer *peer);
 TL_API const char *tl_peer_name(const tl_peer *peer);
 
 TL_API tl_status tl_peer_describe(tl_peer *peer, tl_peer_info *info, size_t info_size);
+
+/* ---- Metadata by address ----
+ *
+ * Without the `secret` option, only agents of one user in one network namespace trust each other.
+ * With it, those that have the same secret do, and no others.
+ */
+
+/* How long a call to a listener may take. Until then, a refused connection is tried again. */
+typedef struct tl_patience {
+    int64_t timeout;
+    /* May be NULL. Asked on the calling thread, at least every 50 ms except while a host name is
+     * looked up; anything but 0 ends the call with TL_ERR_CANCELLED. */
+    int (*is_interrupted)(void *argument);
+    void *argument;
+} tl_patience;
+
+/* Serves the calls below from one more thread, until the agent closes. `address` is "host:port",
+ * "[IPv6]:port", ":port" or NULL; no host means the agent's `interfaces`, and no port, or 0, picks
+ * one. `port`, if not NULL, gets the one that was bound. An agent listens once. */
+TL_API tl_status tl_agent_listen(tl_agent *agent, const char *address, uint16_t *port);
+
+/* These four block. One that fails after its request was sent may still have taken effect there.
+ * Errors: TL_ERR_UNREACHABLE, TL_ERR_DENIED, TL_ERR_PROTOCOL, TL_ERR_CANCELLED, and those of
+ * tl_peer_add() at the end that loads the metadata. */
+
+/* Loads the listening agent's full metadata, and gives a handle to release. */
+TL_API tl_status tl_peer_fetch(tl_agent *agent, const char *address, const tl_patience *patience,
+                               tl_peer **peer);
+
+/* When this returns, the listening agent has loaded our metadata. Errors: TL_ERR_LIMIT. */
+TL_API tl_status tl_agent_announce(tl_agent *agent, const char *address,
+                                   const tl_patience *patience);
+
+/* The same for the given regions alone. Errors: TL_ERR_NOT_FOUND. */
+TL_API tl_status tl_agent_announce_partial(tl_agent *agent, const char *address,
+                                           const tl_region_id *regions, size_t count,
+                                           const tl_patience *patience);
+
+/* The listening agent removes this incarnation, if it knows it. */
+TL_API tl_status tl_agent_withdraw(tl_agent *agent, const char *address,
+                                   const tl_patience *patience);
 
 /* ---- Layouts: immutable, numbered lists of blocks that have one owner ---- */
 

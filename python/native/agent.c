@@ -293,6 +293,10 @@ static PyMethodDef methods[] = {
     {"_export_metadata", export_metadata, METH_O},
     {"_add_peer", add_peer, METH_O},
     {"_find_peer", find_peer, METH_VARARGS},
+    {"_listen", discovery_listen, METH_VARARGS},
+    {"_fetch", discovery_fetch, METH_VARARGS},
+    {"_announce", discovery_announce, METH_VARARGS},
+    {"_withdraw", discovery_withdraw, METH_VARARGS},
     {0}};
 
 PyType_Spec agent_spec = {

@@ -110,6 +110,13 @@ struct tensor {
 PyObject *dlpack_export(PyObject *object, struct tensor *tensor);
 PyObject *dlpack_locate(PyObject *module, PyObject *object);
 
+/* ---- discovery.c: methods of an agent ---- */
+
+PyObject *discovery_listen(PyObject *agent, PyObject *args);
+PyObject *discovery_fetch(PyObject *agent, PyObject *args);
+PyObject *discovery_announce(PyObject *agent, PyObject *args);
+PyObject *discovery_withdraw(PyObject *agent, PyObject *args);
+
 /* ---- others ---- */
 
 PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed);

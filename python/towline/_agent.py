@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from towline._native import Notification, Transfer
 
-    Option = str | int | float | os.PathLike[str] | Sequence[str] | None
+    Option = str | bytes | int | float | os.PathLike[str] | Sequence[str] | None
 
 _open_agents: WeakSet[Agent] = WeakSet()
 
@@ -35,7 +35,11 @@ def _close_all() -> None:
 def _option_text(value: Option) -> str:
     if isinstance(value, list | tuple):
         return ",".join(value)
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+
+
+def _ids_of(regions: Iterable[Region] | None) -> array[int] | None:
+    return None if regions is None else array("Q", (region._id for region in regions))
 
 
 class Agent(_native.Agent, Regions):
@@ -88,8 +92,7 @@ class Agent(_native.Agent, Regions):
 
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
         """What a peer needs to reach all regions, or just the given ones. Keep it secret."""
-        ids = None if regions is None else array("Q", (region._id for region in regions))
-        return self._export_metadata(ids)
+        return self._export_metadata(_ids_of(regions))
 
     def connect(self, metadata: bytes | bytearray | memoryview) -> Peer:
         """Load a peer's metadata, or refresh a known peer's. The link is made on first use."""
@@ -98,6 +101,28 @@ class Agent(_native.Agent, Regions):
     def peer(self, name: str) -> Peer:
         """The current peer of that name."""
         return Peer(self._find_peer(name))
+
+    def listen(self, address: str = "") -> int:
+        """Serve metadata at "host:port" until the agent closes, and return the port.
+
+        No host means the agent's `interfaces`; no port, or 0, picks one. Without the `secret`
+        option, only this user's agents in this network namespace are served.
+        """
+        return self._listen(address)
+
+    def fetch(self, address: str, timeout: float | None = 30) -> Peer:
+        """Load the metadata of the agent that listens there, waiting for it to start if need be."""
+        return Peer(self._fetch(address, timeout))
+
+    def announce(
+        self, address: str, regions: Iterable[Region] | None = None, timeout: float | None = 30
+    ) -> None:
+        """Have the agent that listens there load our metadata: all regions, or the given ones."""
+        self._announce(address, _ids_of(regions), timeout)
+
+    def withdraw(self, address: str, timeout: float | None = 30) -> None:
+        """Have the agent that listens there remove this one from its peers."""
+        self._withdraw(address, timeout)
 
     @property
     def as_peer(self) -> Peer:

@@ -25,7 +25,7 @@ class NotFoundError(TowlineError, KeyError):
 
 
 class DeniedError(TowlineError, PermissionError):
-    """A wrong token, or a write to read-only memory."""
+    """A wrong token or secret, an untrusted listener, or a write to read-only memory."""
 
 
 class StaleError(TowlineError):

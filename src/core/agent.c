@@ -5,6 +5,7 @@
 #include "core/inlet.h"
 #include "core/peer.h"
 #include "core/session.h"
+#include "discovery/listener/listener.h"
 #include "platform/copy.h"
 #include "platform/fd.h"
 #include "platform/text.h"
@@ -129,9 +130,21 @@ static bool is_closed(void *agent)
     return ((tl_agent *)agent)->state == AGENT_CLOSED;
 }
 
+static void stop_listening(tl_agent *agent)
+{
+    struct listener *listener = agent->listener;
+    if (!listener)
+        return;
+    agent->listener = NULL;
+    agent_unlock(agent);
+    listener_stop(listener);
+    agent_lock(agent);
+}
+
 static void shut_down(tl_agent *agent)
 {
     agent->state = AGENT_LINGERING;
+    stop_listening(agent);
     sessions_hurry(agent);
     progress_wait(&agent->progress, nothing_is_unattended, agent, LINGER_TIME);
 

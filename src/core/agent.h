@@ -33,6 +33,7 @@ struct tl_agent {
     struct copier *copier;    /* made on first use */
 
     struct acceptor *acceptor;
+    struct listener *listener; /* for metadata by address, once asked for */
     struct lane *lanes;
     size_t inlet_count;
     struct inbox inbox;

@@ -89,6 +89,11 @@ static tl_status set_notification_backlog(struct options *options, const char *v
     return text_to_integer(value, 1, UINT32_MAX, &options->notification_backlog);
 }
 
+static tl_status set_secret(struct options *options, const char *value)
+{
+    return secret_load(&options->secret, value);
+}
+
 static tl_status set_log(struct options *options, const char *value)
 {
     static const struct {
@@ -118,6 +123,7 @@ static const struct setting {
     {"streams", "TOWLINE_STREAMS", set_streams},
     {"stall_timeout", "TOWLINE_STALL_TIMEOUT", set_stall_timeout},
     {"notification_backlog", "TOWLINE_NOTIFICATION_BACKLOG", set_notification_backlog},
+    {"secret", "TOWLINE_SECRET", set_secret},
     {"log", "TOWLINE_LOG", set_log},
 };
 
@@ -128,6 +134,7 @@ static tl_status apply(struct options *options, const struct setting *setting, c
     if (!value)
         return FAIL_NO_MEMORY("an option");
     tl_status status = *value ? setting->set(options, value) : TL_OK;
+    explicit_bzero(value, strlen(value)); /* it may be the secret */
     free(value);
     if (status)
         error_set("%s: %s", given ? setting->name : setting->variable, tl_last_error());
@@ -172,4 +179,5 @@ void options_free(struct options *options)
     free(options->interfaces);
     free(options->advertise);
     free(options->socket_dir);
+    secret_free(&options->secret);
 }

@@ -1,6 +1,7 @@
 /* An agent's options, from the caller and the environment. docs/configuration.md lists them. */
 #pragma once
 
+#include "core/secret.h"
 #include "platform/log.h"
 
 #include <towline/plugin.h>
@@ -19,6 +20,7 @@ struct options {
     unsigned streams; /* 0 leaves it to the number of cores */
     int64_t stall_timeout;
     uint64_t notification_backlog;
+    struct secret secret;
     enum log_level log_level;
 };
 

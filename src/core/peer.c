@@ -140,12 +140,18 @@ static bool same_incarnation(const struct contact *a, const struct contact *b)
     return !memcmp(a->identity.incarnation, b->identity.incarnation, TL_INCARNATION_SIZE);
 }
 
-static tl_status refresh(tl_peer *peer, struct metadata *metadata)
+static tl_status check_token(const tl_peer *peer, const struct contact *contact)
 {
     const struct identity *known = &peer->session->contact.identity;
-    if (memcmp(known, &metadata->contact.identity, sizeof *known) != 0)
+    if (memcmp(known, &contact->identity, sizeof *known) != 0)
         return FAIL(TL_ERR_DENIED, "this metadata for '%s' has a wrong token", peer->name);
-    return peer_is_self(peer) ? TL_OK : merge(peer, metadata);
+    return TL_OK;
+}
+
+static tl_status refresh(tl_peer *peer, struct metadata *metadata)
+{
+    tl_status status = check_token(peer, &metadata->contact);
+    return status || peer_is_self(peer) ? status : merge(peer, metadata);
 }
 
 static bool succeeds(const tl_peer *peer, const struct contact *contact)
@@ -166,7 +172,8 @@ static void replace(tl_peer *old, tl_peer *successor)
     forget(old, true);
 }
 
-static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **result)
+static tl_status load(tl_agent *agent, struct metadata *metadata, size_t most_peers,
+                      tl_peer **result)
 {
     tl_peer *known = agent->self;
     if (!same_incarnation(&agent->contact, &metadata->contact))
@@ -177,6 +184,9 @@ static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **resu
     }
     if (known && succeeds(known, &metadata->contact))
         return FAIL(TL_ERR_STALE, "this metadata is from before '%s' restarted", known->name);
+    if (!known && HASH_COUNT(agent->peers) >= most_peers)
+        return FAIL(TL_ERR_LIMIT, "agent '%s' has %zu peers already", agent->contact.name,
+                    most_peers);
     tl_peer *peer = peer_new(agent, &metadata->contact);
     if (!peer)
         return FAIL_NO_MEMORY("a peer");
@@ -193,19 +203,43 @@ static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **resu
     return TL_OK;
 }
 
-tl_status tl_peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
+tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, size_t most_peers,
+                   tl_peer **result)
 {
-    REQUIRE(agent && result);
-    REQUIRE(bytes || !size);
     struct metadata metadata;
     tl_status status = metadata_parse(&metadata, bytes, size);
     if (!status)
         status = agent_enter(agent);
     if (!status) {
         tl_peer *peer;
-        status = load(agent, &metadata, &peer);
-        if (!status)
+        status = load(agent, &metadata, most_peers, &peer);
+        if (!status && result)
             *result = peer_hold(peer);
+        agent_unlock(agent);
+    }
+    metadata_free(&metadata);
+    return status;
+}
+
+tl_status tl_peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
+{
+    REQUIRE(agent && result);
+    REQUIRE(bytes || !size);
+    return peer_add(agent, bytes, size, SIZE_MAX, result);
+}
+
+tl_status peer_withdraw(tl_agent *agent, const void *bytes, size_t size)
+{
+    struct metadata metadata;
+    tl_status status = metadata_parse(&metadata, bytes, size);
+    if (!status)
+        status = agent_enter(agent);
+    if (!status) {
+        tl_peer *peer;
+        HASH_FIND_STR(agent->peers, metadata.contact.name, peer);
+        if (peer && same_incarnation(&peer->session->contact, &metadata.contact) &&
+            !(status = check_token(peer, &metadata.contact)))
+            forget(peer, false);
         agent_unlock(agent);
     }
     metadata_free(&metadata);

@@ -25,6 +25,14 @@ struct tl_peer {
 tl_status peer_create_self(tl_agent *agent);
 void peers_remove_all(tl_agent *agent);
 
+/* These two take metadata, and are called without the lock. */
+
+/* tl_peer_add(), but a new name is refused once there are `most_peers`. `result` may be NULL. */
+tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, size_t most_peers,
+                   tl_peer **result);
+/* Removes the incarnation that made the metadata, if it is a current peer. */
+tl_status peer_withdraw(tl_agent *agent, const void *bytes, size_t size);
+
 /* Takes the agent's lock if the agent is open and the peer is current. */
 tl_status peer_enter(tl_peer *peer);
 

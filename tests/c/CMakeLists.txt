@@ -4,6 +4,9 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline_internal cmocka)
+if(TARGET towline-tls)
+  target_compile_definitions(test_support PUBLIC HAS_TLS_PLUGIN)
+endif()
 if(TOWLINE_SANITIZE)
   target_compile_definitions(test_support PUBLIC SANITIZED)
 endif()
@@ -41,6 +44,14 @@ target_link_libraries(hello PRIVATE towline)
 add_test(NAME library.hello COMMAND hello)
 set_tests_properties(library.hello PROPERTIES ENVIRONMENT TOWLINE_INTERFACES=lo
                      PASS_REGULAR_EXPRESSION "^hello from the owner\n$")
+
+if(TARGET towline-tls)
+  # A secret makes the shared library find its plugin.
+  add_test(NAME library.plugin COMMAND hello)
+  set_tests_properties(library.plugin PROPERTIES
+                       ENVIRONMENT "TOWLINE_INTERFACES=lo;TOWLINE_SECRET=correct-horse-battery-staple"
+                       PASS_REGULAR_EXPRESSION "^hello from the owner\n$")
+endif()
 
 add_test(NAME library.linkage
          COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:towline> -DNM=${CMAKE_NM}

@@ -1,5 +1,7 @@
 /* Agents in containers. Every test begins in a network namespace of its own, and starts its peers
  * under unshare(1). */
+#include "discovery/listener/door.h"
+#include "support/address.h"
 #include "support/fixture.h"
 
 #include <dirent.h>
@@ -259,6 +261,106 @@ TEST(a_list_without_tcp_refuses_to_fall_back)
     assert_fails(run(main_transfer(READ, 0, 8)), TL_ERR_UNREACHABLE, "another network namespace");
 }
 
+static void be_denied(struct node *node, void *address)
+{
+    assert_refused(node->agent, *(struct address *)address, TL_ERR_DENIED, "TOWLINE_SECRET");
+}
+
+/* As a caller would that does not check who the listener is. */
+static void knock_regardless(struct node *node, void *port)
+{
+    (void)node;
+    struct sockaddr_in address = {AF_INET, htons(*(uint16_t *)port), {htonl(INADDR_LOOPBACK)}};
+    uint8_t bytes[MAX(GREETING_SIZE, ENVELOPE_SIZE + 1)];
+    struct greeting greeting;
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    require(fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
+    require(recv(fd, bytes, GREETING_SIZE, MSG_WAITALL) == GREETING_SIZE);
+    assert_ok(greeting_decode(bytes, GREETING_SIZE, &greeting));
+    close(fd);
+    struct sockaddr_un door;
+    socklen_t size = door_address(greeting.door, &door);
+    fd = socket(AF_UNIX, SOCK_STREAM, 0);
+    require(fd >= 0 && connect(fd, (struct sockaddr *)&door, size) == 0);
+    envelope_encode(bytes, &(struct envelope){REQUEST_FETCH});
+    send(fd, bytes, ENVELOPE_SIZE, MSG_NOSIGNAL);
+    require(recv(fd, bytes, sizeof bytes, 0) <= 0);
+    close(fd);
+}
+
+/* The agent comes first, because the other user may not be able to read the plugin. */
+static void open_as_another_user(const char *options)
+{
+    open_child(&them, "them", options, POOL_SIZE);
+    struct user user = {61001};
+    CALL(&them, become_user, &user);
+    if (!user.taken)
+        skip_because("only root can start another user's process");
+    open_us(options, POOL_SIZE);
+}
+
+TEST(another_user_is_denied_metadata_without_a_secret)
+{
+    open_as_another_user("");
+    assert_refused(us.agent, address_of("127.0.0.1", child_listen(&them, "")), TL_ERR_DENIED,
+                   "user 61001");
+    uint16_t port = 0;
+    assert_ok(tl_agent_listen(us.agent, NULL, &port));
+    struct address address = address_of("127.0.0.1", port);
+    CALL(&them, be_denied, &address);
+    CALL(&them, knock_regardless, &port);
+    assert_int_equal(agent_info(us.agent).peers + child_info(&them).peers, 0);
+    child_begin(&them, leave_without_checks, NULL, 0);
+}
+
+TEST(another_user_gets_metadata_with_the_secret)
+{
+    need_tls();
+    open_as_another_user(SECRET);
+    assert_meets(&us, &them, address_of("127.0.0.1", child_listen(&them, "")));
+    child_begin(&them, leave_without_checks, NULL, 0);
+}
+
+TEST(another_network_is_denied_metadata_without_a_secret)
+{
+    join_by_veth();
+    open_spawned(&them, "them", "interfaces=all");
+    open_us("interfaces=veth0", POOL_SIZE);
+    struct address address = address_of("192.0.2.2", child_listen(&them, ""));
+    assert_refused(us.agent, address, TL_ERR_DENIED, "another container");
+    assert_contains(tl_last_error(), "TOWLINE_SECRET");
+    assert_int_equal(child_info(&them).peers, 0);
+    /* An agent's own network may use any of its addresses. */
+    open_child(&bystander, "bystander", "interfaces=all", POOL_SIZE);
+    assert_meets(&us, &bystander, address_of("192.0.2.1", child_listen(&bystander, "")));
+}
+
+TEST(another_network_gets_metadata_with_the_secret)
+{
+    need_tls();
+    join_by_veth();
+    open_spawned(&them, "them", "interfaces=veth0 " SECRET);
+    open_us("interfaces=veth0 " SECRET, POOL_SIZE);
+    assert_meets(&us, &them, address_of("192.0.2.2", child_listen(&them, "")));
+}
+
+TEST(metadata_by_address_works_with_ipv6_alone)
+{
+    static const char *const options[] = {"transports=tcp", "transports=tcp interfaces=all",
+                                          "transports=tcp " SECRET};
+    need_tls();
+    enter_new_network();
+    if (access("/proc/net/if_inet6", F_OK))
+        skip_because("this kernel has no IPv6");
+    require(succeeds(COMMAND("ip", "address", "del", "127.0.0.1/8", "dev", "lo")));
+    for (size_t i = 0; i < COUNT_OF(options); i++) {
+        open_us(options[i], POOL_SIZE);
+        open_child(&them, "them", options[i], POOL_SIZE);
+        assert_meets(&us, &them, address_of("[::1]", child_listen(&them, "")));
+        start_over();
+    }
+}
+
 /* Anyone else can make namespaces only as root of a user namespace. */
 static void restart_as_root_if_possible(int argc, char **argv)
 {
@@ -273,11 +375,16 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         CASE(unrelated_users_share_memory),
         CASE(locked_down_containers_share_memory),
+        CASE(another_user_is_denied_metadata_without_a_secret),
+        CASE(another_user_gets_metadata_with_the_secret),
         CASE(separate_networks_share_memory_through_a_directory),
         CASE(separate_networks_without_a_way_between_them_say_why),
         CASE(tcp_works_with_ipv6_alone),
         CASE(joined_networks_use_tcp_at_the_advertised_address),
         CASE(a_list_without_tcp_refuses_to_fall_back),
+        CASE(another_network_is_denied_metadata_without_a_secret),
+        CASE(another_network_gets_metadata_with_the_secret),
+        CASE(metadata_by_address_works_with_ipv6_alone),
     };
     return RUN_SUITE(tests, "shm");
 }

@@ -1,0 +1,303 @@
+/* Calls a listener, on the caller's own thread.
+ *
+ * Nothing is sent until the listener has proved itself. Every request can be repeated harmlessly,
+ * so a connection that is refused or lost is tried again until the timeout. Waits are cut into
+ * slices, between which the call sees whether the agent has closed or its caller has lost interest.
+ */
+#include "core/agent.h"
+#include "discovery/listener/channel.h"
+#include "discovery/listener/door.h"
+#include "discovery/listener/ports.h"
+#include "platform/fd.h"
+#include "platform/text.h"
+#include "platform/vector.h"
+
+#include <errno.h>
+#include <poll.h>
+
+#define SLICE (50 * MILLISECOND)
+#define CONNECT_TIME (3500 * MILLISECOND) /* for one attempt: the first SYN and two more */
+#define FIRST_PAUSE (5 * MILLISECOND)
+#define LONGEST_PAUSE (200 * MILLISECOND)
+
+struct call {
+    tl_agent *agent;
+    const tl_patience *patience;
+    int64_t deadline;
+    struct channel channel;
+    struct envelope request;
+    void *content;
+    char *reply;
+    size_t reply_size;
+};
+
+static tl_status check_still_wanted(const struct call *call)
+{
+    const tl_patience *patience = call->patience;
+    if (patience->is_interrupted && patience->is_interrupted(patience->argument))
+        return FAIL(TL_ERR_CANCELLED, "the call was interrupted");
+    tl_status status = agent_enter(call->agent);
+    if (!status)
+        agent_unlock(call->agent);
+    return status;
+}
+
+/* Waits for the channel, if it is open. TL_PENDING when `limit` or the call's deadline passes. */
+static tl_status await(struct call *call, int64_t limit)
+{
+    int64_t until = MIN(call->deadline, clock_after(clock_now(), limit));
+    for (;;) {
+        tl_status status = check_still_wanted(call);
+        int64_t left = until - clock_now();
+        if (status || left <= 0)
+            return status ? status : TL_PENDING;
+        struct timespec slice = clock_timespec(MIN(left, SLICE));
+        if (ppoll(&(struct pollfd){call->channel.fd, call->channel.awaited}, 1, &slice, NULL) > 0)
+            return TL_OK;
+    }
+}
+
+static tl_status await_listener(struct call *call)
+{
+    tl_status status = await(call, call->agent->options.stall_timeout);
+    return status == TL_PENDING ? FAIL(TL_ERR_UNREACHABLE, "the listener did not answer in time")
+                                : status;
+}
+
+static tl_status move_all(struct call *call, tl_status (*move)(struct channel *, tl_vector *),
+                          void *bytes, size_t size)
+{
+    struct iovec storage;
+    tl_vector rest = vector_of(&storage, bytes, size);
+    tl_status status;
+    while ((status = move(&call->channel, &rest)) == TL_PENDING && !(status = await_listener(call)))
+        continue;
+    return status;
+}
+
+/* Dialling a free port of this host, the kernel may pick that same port to dial from. */
+static bool is_connected_to_itself(int socket)
+{
+    union ip_address ours = {0}, theirs = {0};
+    return getsockname(socket, &ours.any, &(socklen_t){sizeof ours}) == 0 &&
+           getpeername(socket, &theirs.any, &(socklen_t){sizeof theirs}) == 0 &&
+           memcmp(&ours, &theirs, address_size(&ours)) == 0;
+}
+
+static tl_status dial(struct call *call, const union ip_address *address)
+{
+    int fd = FD_OPEN(socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    call->channel = (struct channel){.fd = fd, .awaited = POLLOUT};
+    if (fd < 0 || (connect(fd, &address->any, address_size(address)) && errno != EINPROGRESS))
+        return FAIL(TL_ERR_DISCONNECTED, "%m");
+    tl_status status = await(call, CONNECT_TIME);
+    if (status < 0)
+        return status;
+    int error = 0;
+    getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    if (!error && is_connected_to_itself(fd)) {
+        /* A reset frees the port at once, for the listener that is to come. */
+        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+        error = ECONNREFUSED;
+    }
+    errno = error ? error : ETIMEDOUT;
+    return error || status ? FAIL(TL_ERR_DISCONNECTED, "%m") : TL_OK;
+}
+
+static tl_status hear_greeting(struct call *call, struct greeting *greeting)
+{
+    uint8_t bytes[GREETING_SIZE];
+    struct iovec storage;
+    tl_vector rest = vector_of(&storage, bytes, sizeof bytes);
+    for (;;) {
+        tl_status status = channel_receive(&call->channel, &rest);
+        if (greeting_decode(bytes, sizeof bytes - rest.bytes, greeting))
+            return TL_ERR_PROTOCOL;
+        if (status != TL_PENDING)
+            return status;
+        status = await(call, MIN(INTRODUCTION_TIME, call->agent->options.stall_timeout));
+        if (status == TL_PENDING)
+            return FAIL(TL_ERR_UNREACHABLE,
+                        "the port is open but silent, so its process is frozen, or it is not a "
+                        "Towline listener (NIXL's, perhaps); both ends must run Towline");
+        if (status)
+            return status;
+    }
+}
+
+static tl_status go_to_door(struct call *call, const struct greeting *greeting)
+{
+    tl_status status = door_find_dialled(call->channel.fd, &call->request.dialled);
+    if (status)
+        return status;
+    channel_close(&call->channel);
+    struct sockaddr_un address;
+    socklen_t size = door_address(greeting->door, &address);
+    int fd = FD_OPEN(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    call->channel.fd = fd;
+    if (fd >= 0 && connect(fd, (struct sockaddr *)&address, size) == 0)
+        return door_check_user(fd);
+    if (errno != ECONNREFUSED)
+        return FAIL(TL_ERR_DISCONNECTED, "cannot reach the listener's Unix socket: %m");
+    return FAIL(TL_ERR_DENIED, "the listener is behind a forwarded port, or has just closed; to "
+                               "reach another host or container, " SECRET_REMEDY);
+}
+
+static tl_status authenticate(struct call *call, const struct greeting *greeting)
+{
+    const struct secret *secret = &call->agent->options.secret;
+    if (greeting->has_secret != (secret->key != NULL))
+        return FAIL(TL_ERR_DENIED, "%s has a secret and %s has none; " SECRET_REMEDY,
+                    secret->key ? "this agent" : "the listener",
+                    secret->key ? "the listener" : "this agent");
+    if (!secret->key)
+        return go_to_door(call, greeting);
+    tl_status status;
+    while ((status = channel_secure(&call->channel, secret, true)) == TL_PENDING &&
+           !(status = await_listener(call)))
+        continue;
+    return status == TL_ERR_DENIED ? FAIL(status, "%s; " SECRET_REMEDY, tl_last_error()) : status;
+}
+
+static tl_status refusal(const struct call *call, unsigned code)
+{
+    static const tl_status passed_on[] = {TL_ERR_METADATA, TL_ERR_DENIED, TL_ERR_STALE,
+                                          TL_ERR_LIMIT, TL_ERR_NO_MEMORY};
+    tl_status status = TL_ERR_PROTOCOL;
+    for (size_t i = 0; i < COUNT_OF(passed_on); i++) {
+        if ((int)code == -passed_on[i])
+            status = passed_on[i];
+    }
+    size_t length = MIN(call->reply_size, TL_MAX_MESSAGE);
+    for (size_t i = 0; i < length; i++) {
+        if (!text_is_name(&call->reply[i], 1))
+            call->reply[i] = '?';
+    }
+    return FAIL(status, "the listener refused: %.*s", (int)length, call->reply);
+}
+
+static tl_status exchange(struct call *call)
+{
+    uint8_t bytes[ENVELOPE_SIZE];
+    struct envelope reply;
+    envelope_encode(bytes, &call->request);
+    tl_status status = move_all(call, channel_send, bytes, sizeof bytes);
+    if (!status)
+        status = move_all(call, channel_send, call->content, call->request.size);
+    if (!status)
+        status = move_all(call, channel_receive, bytes, sizeof bytes);
+    if (!status)
+        status = envelope_decode(bytes, &reply);
+    if (status)
+        return status;
+    free(call->reply);
+    call->reply_size = reply.size;
+    if (!(call->reply = malloc(call->reply_size + 1)))
+        return FAIL_NO_MEMORY("a peer's metadata");
+    status = move_all(call, channel_receive, call->reply, call->reply_size);
+    return !status && reply.code ? refusal(call, reply.code) : status;
+}
+
+/* TL_ERR_DISCONNECTED means that it is worth another try. */
+static tl_status attempt(struct call *call, const union ip_address *address)
+{
+    struct greeting greeting = {0};
+    tl_status status = dial(call, address);
+    if (!status)
+        status = hear_greeting(call, &greeting);
+    if (!status)
+        status = authenticate(call, &greeting);
+    if (!status)
+        status = exchange(call);
+    channel_close(&call->channel);
+    return status;
+}
+
+static tl_status attempt_each(struct call *call, const union ip_address *addresses, size_t count)
+{
+    char tried[TL_MAX_MESSAGE + 1] = "", shown[ADDRESS_TEXT_SIZE];
+    for (size_t i = 0; i < count; i++) {
+        tl_status status = attempt(call, &addresses[i]);
+        if (status != TL_ERR_DISCONNECTED)
+            return status;
+        text_append(tried, sizeof tried, "%s%s (%s)", i ? ", " : "",
+                    address_format(&addresses[i], address_size(&addresses[i]), shown),
+                    tl_last_error());
+    }
+    return FAIL(TL_ERR_DISCONNECTED, "no listener answered in time; tried %s", tried);
+}
+
+static tl_status persist(struct call *call, const char *address)
+{
+    union ip_address addresses[TL_MAX_ROUTES];
+    size_t count = 0;
+    call->deadline = clock_after(clock_now(), call->patience->timeout);
+    tl_status status = check_still_wanted(call);
+    if (!status)
+        status = ports_resolve(address, addresses, &count);
+    for (int64_t pause = FIRST_PAUSE; !status; pause = MIN(2 * pause, LONGEST_PAUSE)) {
+        if ((status = attempt_each(call, addresses, count)) != TL_ERR_DISCONNECTED)
+            break;
+        /* The check for an interruption may make other calls on this thread. */
+        char reason[TL_MAX_MESSAGE + 1] = "";
+        text_append(reason, sizeof reason, "%s", tl_last_error());
+        if ((status = await(call, pause)) == TL_PENDING)
+            status = clock_now() < call->deadline ? TL_OK : FAIL(TL_ERR_UNREACHABLE, "%s", reason);
+    }
+    return status;
+}
+
+static tl_status finish(struct call *call, tl_status status, const char *verb, const char *address)
+{
+    free(call->content);
+    free(call->reply);
+    return status ? FAIL(status, "cannot %s '%s': %s", verb, address, tl_last_error()) : TL_OK;
+}
+
+tl_status tl_peer_fetch(tl_agent *agent, const char *address, const tl_patience *patience,
+                        tl_peer **peer)
+{
+    REQUIRE(agent && address && patience && peer);
+    struct call call = {.agent = agent, .patience = patience, .request.code = REQUEST_FETCH};
+    tl_status status = persist(&call, address);
+    if (!status)
+        status = tl_peer_add(agent, call.reply, call.reply_size, peer);
+    return finish(&call, status, "fetch metadata from", address);
+}
+
+static tl_status push(tl_agent *agent, const char *address, enum request request, bool is_full,
+                      const tl_region_id *regions, size_t count, const tl_patience *patience)
+{
+    struct call call = {.agent = agent, .patience = patience};
+    size_t size = 0;
+    tl_status status =
+        is_full ? tl_metadata_export(agent, &call.content, &size)
+                : tl_metadata_export_partial(agent, regions, count, &call.content, &size);
+    call.request = (struct envelope){.code = request, .size = (uint32_t)size};
+    if (!status)
+        status = persist(&call, address);
+    return finish(&call, status, request == REQUEST_ANNOUNCE ? "announce to" : "withdraw from",
+                  address);
+}
+
+tl_status tl_agent_announce(tl_agent *agent, const char *address, const tl_patience *patience)
+{
+    REQUIRE(agent && address && patience);
+    return push(agent, address, REQUEST_ANNOUNCE, true, NULL, 0, patience);
+}
+
+tl_status tl_agent_announce_partial(tl_agent *agent, const char *address,
+                                    const tl_region_id *regions, size_t count,
+                                    const tl_patience *patience)
+{
+    REQUIRE(agent && address && patience);
+    REQUIRE(regions || !count);
+    return push(agent, address, REQUEST_ANNOUNCE, false, regions, count, patience);
+}
+
+/* Metadata without regions says who we are, and its token proves it. */
+tl_status tl_agent_withdraw(tl_agent *agent, const char *address, const tl_patience *patience)
+{
+    REQUIRE(agent && address && patience);
+    return push(agent, address, REQUEST_WITHDRAW, false, NULL, 0, patience);
+}

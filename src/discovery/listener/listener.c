@@ -1,0 +1,210 @@
+#include "discovery/listener/listener.h"
+
+#include "discovery/listener/door.h"
+#include "discovery/listener/ports.h"
+#include "discovery/listener/visit.h"
+#include "platform/fd.h"
+
+#include <errno.h>
+#include <poll.h>
+
+#define MAX_VISITS 256 /* past it, the oldest stranger makes way */
+#define ACCEPTS_PER_TURN 16
+#define ACCEPT_RETRY (50 * MILLISECOND)
+
+struct listener {
+    struct host host;
+    uint16_t port;
+    int door; /* -1 if there is a secret */
+    int stop_flag;
+    pthread_t thread;
+    uint8_t greeting[GREETING_SIZE];
+    struct visit *visits; /* oldest first */
+    size_t visit_count;
+    int64_t accept_after; /* a pause, when descriptors or visits have run out */
+};
+
+static void dismiss(struct listener *listener, struct visit *visit)
+{
+    DL_DELETE(listener->visits, visit);
+    listener->visit_count--;
+    visit_end(visit);
+}
+
+static struct visit *oldest_stranger(const struct listener *listener)
+{
+    struct visit *visit;
+    DL_SEARCH_SCALAR(listener->visits, visit, stage, VISIT_STRANGER);
+    return visit;
+}
+
+static void admit(struct listener *listener, int socket, bool is_trusted)
+{
+    if (listener->visit_count == MAX_VISITS)
+        dismiss(listener, oldest_stranger(listener));
+    struct visit *visit = visit_begin(&listener->host, socket, is_trusted);
+    if (visit) {
+        DL_APPEND(listener->visits, visit);
+        listener->visit_count++;
+    }
+}
+
+static void meet_at_port(struct listener *listener, int socket)
+{
+    ssize_t sent = send(socket, listener->greeting, GREETING_SIZE, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent == GREETING_SIZE && listener->host.agent->options.secret.key)
+        admit(listener, socket, false);
+    else
+        fd_close(&socket);
+}
+
+/* Another user's Towline makes the same check, and so knows why it is turned away. */
+static void meet_at_door(struct listener *listener, int socket)
+{
+    if (door_check_user(socket) == TL_OK) {
+        admit(listener, socket, true);
+        return;
+    }
+    log_write(&listener->host.agent->log, LOG_INFO, "refused a caller: %s", tl_last_error());
+    fd_close(&socket);
+}
+
+static void accept_some(struct listener *listener, int from)
+{
+    for (int turn = 0; turn < ACCEPTS_PER_TURN; turn++) {
+        bool is_full = listener->visit_count == MAX_VISITS && !oldest_stranger(listener);
+        int socket =
+            is_full ? -1 : FD_OPEN(accept4(from, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+        if (socket < 0) {
+            if (is_full || (errno != EAGAIN && errno != ECONNABORTED))
+                listener->accept_after = clock_now() + ACCEPT_RETRY;
+            return;
+        }
+        (from == listener->door ? meet_at_door : meet_at_port)(listener, socket);
+    }
+}
+
+/* False once the listener is to stop. */
+static bool take_turn(struct listener *listener)
+{
+    /* The stop flag, then the visits, then what accepts. */
+    struct pollfd watched[1 + MAX_VISITS + TL_MAX_ROUTES + 1], *end = watched;
+    *end++ = (struct pollfd){listener->stop_flag, POLLIN};
+    int64_t now = clock_now(), until = NEVER;
+    struct visit *visit, *next;
+    DL_FOREACH (listener->visits, visit) {
+        *end++ = (struct pollfd){visit->channel.fd, visit->channel.awaited};
+        until = MIN(until, visit->deadline);
+    }
+    if (now < listener->accept_after) {
+        until = MIN(until, listener->accept_after);
+    } else {
+        *end++ = (struct pollfd){listener->door, POLLIN};
+        for (size_t i = 0; i < listener->host.ports.socket_count; i++)
+            *end++ = (struct pollfd){listener->host.ports.sockets[i], POLLIN};
+    }
+    struct timespec left = clock_timespec(MAX(until - now, 0));
+    ppoll(watched, (nfds_t)(end - watched), until == NEVER ? NULL : &left, NULL);
+    if (watched[0].revents)
+        return false;
+
+    now = clock_now();
+    const struct pollfd *entry = watched + 1;
+    DL_FOREACH_SAFE (listener->visits, visit, next) {
+        bool is_over = entry++->revents && !visit_advance(visit);
+        if (is_over || visit->deadline <= now)
+            dismiss(listener, visit);
+    }
+    for (; entry < end; entry++) {
+        if (entry->revents)
+            accept_some(listener, entry->fd);
+    }
+    return true;
+}
+
+static void *run(void *argument)
+{
+    struct listener *listener = argument;
+    while (take_turn(listener))
+        continue;
+    struct visit *visit, *next;
+    DL_FOREACH_SAFE (listener->visits, visit, next)
+        visit_end(visit);
+    return NULL;
+}
+
+static void destroy(struct listener *listener)
+{
+    ports_close(&listener->host.ports);
+    fd_close(&listener->door);
+    fd_close(&listener->stop_flag);
+    free(listener);
+}
+
+void listener_stop(struct listener *listener)
+{
+    flag_set(listener->stop_flag, true);
+    pthread_join(listener->thread, NULL);
+    destroy(listener);
+}
+
+static tl_status open_door(struct listener *listener, uint8_t id[DOOR_ID_SIZE])
+{
+    tl_status status = system_random(id, DOOR_ID_SIZE);
+    if (status)
+        return status;
+    struct sockaddr_un address;
+    socklen_t size = door_address(id, &address);
+    listener->door = address_listen(&address, size, SOCK_STREAM);
+    return listener->door < 0 ? FAIL(TL_ERR_SYSTEM, "cannot listen on a Unix socket: %m") : TL_OK;
+}
+
+static tl_status open_sockets(struct listener *listener, const char *address)
+{
+    const tl_agent *agent = listener->host.agent;
+    struct greeting greeting = {.has_secret = agent->options.secret.key != NULL};
+    tl_status status =
+        ports_open(address, agent->site.interfaces, &listener->host.ports, &listener->port);
+    if (!status && !greeting.has_secret)
+        status = open_door(listener, greeting.door);
+    if (!status && (listener->stop_flag = flag_open()) < 0)
+        status = FAIL(TL_ERR_SYSTEM, "cannot make an eventfd: %m");
+    greeting_encode(listener->greeting, &greeting);
+    return status;
+}
+
+/* Takes the lock if the agent is open and has no listener. */
+static tl_status enter_to_listen(tl_agent *agent)
+{
+    tl_status status = agent_enter(agent);
+    if (status || !agent->listener)
+        return status;
+    unsigned port = agent->listener->port;
+    agent_unlock(agent);
+    return FAIL(TL_ERR_INVALID, "agent '%s' listens on port %u already", agent->contact.name, port);
+}
+
+tl_status tl_agent_listen(tl_agent *agent, const char *address, uint16_t *port)
+{
+    REQUIRE(agent);
+    tl_status status = enter_to_listen(agent);
+    if (status)
+        return status;
+    agent_unlock(agent); /* looking a name up may block */
+    struct listener *listener = malloc(sizeof *listener);
+    if (!listener)
+        return FAIL_NO_MEMORY("a listener");
+    *listener = (struct listener){.host.agent = agent, .door = -1, .stop_flag = -1};
+    status = open_sockets(listener, address ? address : "");
+    uint16_t bound = listener->port;
+    if (!status && !(status = enter_to_listen(agent))) {
+        status = system_start_thread(&listener->thread, &agent->progress.cores, run, listener);
+        agent->listener = status ? NULL : listener;
+        agent_unlock(agent);
+    }
+    if (status)
+        destroy(listener);
+    else if (port)
+        *port = bound;
+    return status;
+}

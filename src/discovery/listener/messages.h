@@ -1,0 +1,41 @@
+/* What callers and listeners say to each other; docs/protocol.md lays it out.
+ *
+ * The listener speaks first, so a caller sends nothing to another program's port. Only the greeting
+ * travels before both ends are trusted, and it holds nothing secret.
+ */
+#pragma once
+
+#include "platform/address.h"
+#include "platform/util.h"
+
+#define DOOR_ID_SIZE 16
+#define GREETING_SIZE (8 + DOOR_ID_SIZE)
+#define ENVELOPE_SIZE 24
+/* More than the largest metadata: every region, with the longest name. */
+#define MAX_CONTENT_SIZE ((size_t)TL_MAX_REGIONS * (32 + TL_MAX_NAME))
+
+/* How long each end waits to hear who the other is, unless `stall_timeout` is shorter. */
+#define INTRODUCTION_TIME (10 * SECOND)
+
+#define SECRET_REMEDY "set TOWLINE_SECRET to the same value on both ends"
+
+struct greeting {
+    bool has_secret;
+    uint8_t door[DOOR_ID_SIZE]; /* without a secret, where to go on */
+};
+
+enum request { REQUEST_FETCH = 1, REQUEST_ANNOUNCE, REQUEST_WITHDRAW };
+
+/* Comes before the content of a request or a reply. */
+struct envelope {
+    uint16_t code; /* a request, or a reply's status, negated */
+    uint32_t size;
+    struct sockaddr_in6 dialled; /* in a request, the address that the caller reached */
+};
+
+void greeting_encode(uint8_t bytes[GREETING_SIZE], const struct greeting *greeting);
+/* Checks the `size` bytes that have come, and fills `greeting` once they are all there. */
+tl_status greeting_decode(const uint8_t *bytes, size_t size, struct greeting *greeting);
+
+void envelope_encode(uint8_t bytes[ENVELOPE_SIZE], const struct envelope *envelope);
+tl_status envelope_decode(const uint8_t bytes[ENVELOPE_SIZE], struct envelope *envelope);
