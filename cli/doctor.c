@@ -1,5 +1,7 @@
 /* `towline doctor`: a list of checks, each with its state and the reason for it. */
 #include "commands.h"
+#include "platform/loader.h"
+#include "platform/origin.h"
 #include "platform/system.h"
 #include "platform/text.h"
 #include "platform/util.h"
@@ -18,7 +20,8 @@ static const char help[] =
     "Shows what is available with this environment's TOWLINE_* settings, what is not and why, and\n"
     "moves checked data to a second process over each path. Exits with 1 if something failed.";
 
-/* States: "ok"; "off" for what is not available; "failed" for what should work and does not. */
+/* States: "ok"; "off" for what is not available; "warning" for what may get in the way; "failed"
+ * for what should work and does not. */
 PRINTF_LIKE(4)
 static void add_check(json_t *checks, const char *name, const char *state, const char *format, ...)
 {
@@ -80,6 +83,41 @@ static void self_test(json_t *checks, const char *transport)
     }
 }
 
+static bool has_secret(void)
+{
+    const char *secret = getenv("TOWLINE_SECRET");
+    return secret && secret[strspn(secret, " \t\r\n")];
+}
+
+static void check_secret(json_t *checks, tl_agent *agent)
+{
+    if (!has_secret()) {
+        add_check(checks, "secret", "off",
+                  "TOWLINE_SECRET is not set, so metadata by address is only for this user in "
+                  "this network namespace");
+        return;
+    }
+    uint16_t port = 0;
+    tl_peer *peer = NULL;
+    char address[32];
+    tl_status status = tl_agent_listen(agent, "localhost", &port);
+    snprintf(address, sizeof address, "localhost:%u", port);
+    if (!status)
+        status = tl_peer_fetch(agent, address, &(tl_patience){.timeout = 10 * SECOND}, &peer);
+    add_check(checks, "secret", status ? "failed" : "ok", "%s",
+              status ? tl_last_error() : "fetched metadata over TLS 1.3 with TOWLINE_SECRET");
+    tl_peer_release(peer);
+}
+
+static void check_tls(json_t *checks)
+{
+    const tl_plugin *plugin;
+    if (plugin_load("tls", sizeof(tl_tls), &plugin))
+        add_check(checks, "tls plugin", has_secret() ? "failed" : "off", "%s", tl_last_error());
+    else
+        add_check(checks, "tls plugin", "ok", "%s", ((const tl_tls *)plugin)->library_version());
+}
+
 static void check_agent(json_t *checks)
 {
     tl_agent *agent;
@@ -97,7 +135,39 @@ static void check_agent(json_t *checks)
         if (transport.listening)
             self_test(checks, transport.name);
     }
+    check_secret(checks, agent);
     tl_agent_release(agent);
+}
+
+/* Gives the first match's name, without ".dist-info". */
+static bool find_distribution(const struct origin *origin, const char *pattern, char name[NAME_MAX])
+{
+    glob_t matches;
+    origin_match_packages(origin, pattern, &matches);
+    bool found = matches.gl_pathc > 0;
+    if (found) {
+        const char *folder = strrchr(matches.gl_pathv[0], '/') + 1;
+        snprintf(name, NAME_MAX, "%.*s", (int)(strrchr(folder, '.') - folder), folder);
+    }
+    globfree(&matches);
+    return found;
+}
+
+static void check_nixl(json_t *checks)
+{
+    struct origin origin;
+    char ours[NAME_MAX], theirs[NAME_MAX];
+    if (origin_find(&origin))
+        return;
+    bool has_ours = find_distribution(&origin, "nixl-*+towline*.dist-info", ours);
+    if (find_distribution(&origin, "nixl[-_]cu1[23]-*.dist-info", theirs))
+        add_check(checks, "nixl", has_ours ? "failed" : "warning",
+                  "NVIDIA's %s is installed%s, and some clients import nixl_cu13 or nixl_cu12 "
+                  "before nixl. To run them on Towline: `pip uninstall -y nixl nixl-cu12 "
+                  "nixl-cu13`, then `pip install ./compat` in Towline's repository",
+                  theirs, has_ours ? " beside Towline's nixl" : "");
+    else if (has_ours)
+        add_check(checks, "nixl", "ok", "Towline's %s is installed", ours);
 }
 
 static void check_unsupported(json_t *checks)
@@ -124,6 +194,8 @@ int doctor_command(int argc, char **argv)
     json_t *checks = json_array(), *check;
     check_machine(checks);
     check_agent(checks);
+    check_tls(checks);
+    check_nixl(checks);
     check_unsupported(checks);
 
     bool healthy = true;

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -92,3 +93,40 @@ def test_doctor_says_why_not():
     broken = run("doctor", "--json", TOWLINE_INTERFACES='eth"9')
     assert broken.returncode == 1
     assert "'eth\"9' is not up" in checks(broken)["agent"]["detail"]
+
+
+def test_doctor_tests_the_secret(tmp_path):
+    plain = checks(run("doctor", "--json"))
+    assert plain["secret"]["state"] == "off"
+    secret = "correct horse battery staple"
+    hidden = run("doctor", "--json", TOWLINE_SECRET=secret, TOWLINE_PLUGIN_DIR=str(tmp_path))
+    assert (hidden.returncode, checks(hidden)["tls plugin"]["state"]) == (1, "failed")
+    assert str(tmp_path) in checks(hidden)["tls plugin"]["detail"]
+    if not Path(towline.__file__).with_name("plugins").joinpath("towline-tls.so").exists():
+        pytest.skip("this build has no tls plugin, for lack of OpenSSL")
+    result = run("doctor", "--json", TOWLINE_SECRET=secret)
+    assert [checks(result)[name]["state"] for name in ("tls plugin", "secret")] == ["ok", "ok"]
+    assert secret not in result.stdout + hidden.stdout
+
+
+@pytest.mark.parametrize(
+    ("installed", "state"),
+    [
+        ([], None),
+        (["nixl-1.5.1+towline"], "ok"),
+        (["nixl-1.5.1", "nixl_cu12-1.5.1"], "warning"),
+        (["nixl-1.5.1+towline", "nixl_cu13-1.5.1"], "failed"),
+    ],
+)
+def test_doctor_notices_nvidias_nixl(tmp_path, installed, state):
+    prefix = tmp_path / "odd [name] {1,2}"
+    (prefix / "bin").mkdir(parents=True)
+    for name in installed:
+        (prefix / "lib/python3.12/site-packages" / f"{name}.dist-info").mkdir(parents=True)
+    program = shutil.copy(PROGRAM, prefix / "bin")
+    result = subprocess.run([program, "doctor", "--json"], capture_output=True, text=True)
+    check = checks(result).get("nixl", {})
+    assert (check.get("state"), result.returncode) == (state, state == "failed")
+    if state in ("warning", "failed"):
+        assert installed[-1] in check["detail"]
+        assert "pip uninstall -y nixl nixl-cu12 nixl-cu13" in check["detail"]
