@@ -106,7 +106,7 @@ static tl_status dial(struct call *call, const union ip_address *address)
 
 static tl_status hear_greeting(struct call *call, struct greeting *greeting)
 {
-    uint8_t bytes[GREETING_SIZE];
+    uint8_t bytes[GREETING_SIZE] = {0};
     struct iovec storage;
     tl_vector rest = vector_of(&storage, bytes, sizeof bytes);
     for (;;) {

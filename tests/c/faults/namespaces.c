@@ -347,7 +347,7 @@ TEST(another_network_gets_metadata_with_the_secret)
 TEST(metadata_by_address_works_with_ipv6_alone)
 {
     static const char *const options[] = {"transports=tcp", "transports=tcp interfaces=all",
-                                          "transports=tcp " SECRET};
+                                          ("transports=tcp " SECRET)};
     need_tls();
     enter_new_network();
     if (access("/proc/net/if_inet6", F_OK))
