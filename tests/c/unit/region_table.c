@@ -18,8 +18,8 @@ static void assert_finds_best_cover(const struct region_table *table, uint64_t a
             continue;
         require(found && found->seen >= other->seen);
         if (found->seen == other->seen)
-            require(found->size < other->size ||
-                    (found->size == other->size && found->flags <= other->flags));
+            require(found->flags < other->flags ||
+                    (found->flags == other->flags && found->size <= other->size));
     }
 }
 
