@@ -68,7 +68,8 @@ typedef enum tl_status {
     TL_ERR_CANCELLED = -16,       /* cancelled by the caller */
     TL_ERR_OUTCOME_UNKNOWN = -17, /* the data landed; the notification came once or not at all */
     TL_ERR_PROTOCOL = -18,        /* the peer broke the protocol */
-    TL_ERR_CLOSED = -19           /* the agent is closed, or belongs to the parent process */
+    TL_ERR_CLOSED = -19,          /* the agent is closed, or belongs to the parent process */
+    TL_ERR_IO = -20 /* a file, a disk or an object store failed */
 } tl_status;
 
 /* The version of the library that is loaded. */
@@ -250,6 +251,44 @@ TL_API tl_status tl_agent_announce_partial(tl_agent *agent, const char *address,
 TL_API tl_status tl_agent_withdraw(tl_agent *agent, const char *address,
                                    const tl_patience *patience);
 
+/* ---- Storage: a store is a peer whose regions are files or objects ---- */
+
+enum {
+    TL_ITEM_WRITE = 1,    /* without this, or one of the next two, it is read-only */
+    TL_ITEM_CREATE = 2,   /* a missing file is created; an existing one is never truncated */
+    TL_ITEM_ATOMIC = 4,   /* each write replaces the whole item, durably, or leaves it as it was */
+    TL_ITEM_DIRECT = 8,   /* files: bypass the page cache; requests need no alignment */
+    TL_ITEM_SYNC = 16,    /* files: a write succeeds only once it is on the disk */
+    TL_ITEM_NO_ATIME = 32 /* files: reading leaves the access time alone */
+};
+
+#define TL_ITEM_SIZE ((int64_t)-1) /* as a size: whatever the item has now */
+
+/* `kind` is "file", "s3" or "azure"; docs/storage.md lists the options. It waits for no network.
+ * tl_peer_remove() closes the store, and fails its live transfers. Errors: TL_ERR_UNSUPPORTED. */
+TL_API tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_option *options,
+                               size_t option_count, tl_peer **store);
+
+/* Makes the first `size` bytes of a file, a block device or an object a region; a write may extend
+ * a file that far. A file is opened now. An object is looked at only for TL_ITEM_SIZE, which waits
+ * for the store, and is always atomic. A write to an atomic item covers it from offset 0, in order.
+ * Errors: TL_ERR_NOT_FOUND, TL_ERR_DENIED, TL_ERR_IO, TL_ERR_LIMIT. */
+TL_API tl_status tl_store_register(tl_peer *store, const char *name, uint32_t flags, int64_t size,
+                                   tl_region_info *info, size_t info_size);
+
+/* The same for an open file. The descriptor stays the caller's, and its own flags apply. */
+TL_API tl_status tl_store_register_fd(tl_peer *store, int fd, int64_t size, tl_region_info *info,
+                                      size_t info_size);
+
+/* Fails the transfers that use the item, waits for the kernel to finish with it, and closes it.
+ * Errors: TL_ERR_NOT_FOUND. */
+TL_API tl_status tl_store_deregister(tl_peer *store, tl_region_id region);
+
+/* The size of each named item, or -1 where there is none. Waits for the store.
+ * Errors: TL_ERR_DENIED, TL_ERR_UNREACHABLE, TL_ERR_STALLED, TL_ERR_IO. */
+TL_API tl_status tl_store_query(tl_peer *store, const char *const *names, size_t count,
+                                int64_t *sizes);
+
 /* ---- Layouts: immutable, numbered lists of blocks that have one owner ---- */
 
 /* `count` blocks of `size` bytes, each `stride` bytes after the one before. */
@@ -267,7 +306,7 @@ typedef struct tl_column {
 } tl_column;
 
 typedef struct tl_run_columns {
-    tl_column start, size, stride, count;
+    tl_column region, start, size, stride, count;
 } tl_run_columns;
 
 /* The width in bytes, negated for signed integers. */
@@ -289,9 +328,8 @@ typedef enum tl_index_type {
 TL_API tl_status tl_layout_create(tl_peer *owner, tl_region_id region, const tl_run *runs,
                                   size_t count, tl_layout **layout);
 
-/* The same, for runs that the caller already holds in some other table. */
-TL_API tl_status tl_layout_from_columns(tl_peer *owner, tl_region_id region,
-                                        const tl_run_columns *columns, size_t count,
+/* The same, for runs that the caller already holds in some other table, each with its region. */
+TL_API tl_status tl_layout_from_columns(tl_peer *owner, const tl_run_columns *columns, size_t count,
                                         tl_layout **layout);
 
 /* The blocks with the given numbers, in that order. Errors: TL_ERR_RANGE, TL_ERR_LIMIT. */
@@ -318,7 +356,7 @@ TL_API void tl_layout_release(tl_layout *layout);
 /* Times are nanoseconds on CLOCK_MONOTONIC, and describe the latest post. */
 typedef struct tl_transfer_info {
     tl_status status;      /* TL_ERR_INVALID before the first post */
-    const char *transport; /* "shm", "tcp" or "self"; NULL until one has carried something */
+    const char *transport; /* "shm", "tcp", "self" or a store's kind; NULL until it has begun */
     uint64_t bytes;
     uint64_t bytes_done;
     uint64_t bytes_mapped; /* of those done, how many took the one-copy path */

@@ -1,0 +1,112 @@
+/* What a storage back end provides. See plugin.h for plugins and their errors.
+ *
+ * The core owns validation, threads, deadlines and completion. It cuts each transfer into batches of
+ * extents, and its worker threads hand them to the store, whose calls may block. A worker makes one
+ * call at a time; different workers call at once, also for one item.
+ */
+#ifndef TOWLINE_STORE_H
+#define TOWLINE_STORE_H
+
+#include <towline/plugin.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A file or an object to be registered. */
+typedef struct tl_item {
+    const char *name; /* with a descriptor, only a label, which may be empty */
+    int fd;           /* or -1 */
+    uint32_t flags;   /* TL_ITEM_*; a store adds TL_ITEM_ATOMIC if it can only write items whole */
+    int64_t size;     /* a store replaces TL_ITEM_SIZE if it can tell without waiting */
+} tl_item;
+
+/* A range of one item, and the local memory that goes with it. */
+typedef struct tl_extent {
+    void *item;
+    void *draft; /* from `begin`, in a write to an atomic item */
+    uint64_t offset, size;
+    struct iovec *parts; /* none is empty; the store may change the entries */
+    size_t part_count;
+} tl_extent;
+
+/* The core's side of one call. */
+typedef struct tl_job tl_job;
+struct tl_job {
+    /* The parts' memory may be touched only between these two, and cancelling waits for `leave`: so
+     * never wait for a network in between. If `enter` gives false, do not leave, and return
+     * TL_ERR_CANCELLED. Each `leave` counts as progress against the stall timeout. */
+    bool (*enter)(tl_job *job);
+    void (*leave)(tl_job *job);
+    /* Cheap. A store that waits asks at least every 50 ms, and returns TL_ERR_CANCELLED. */
+    bool (*is_cancelled)(tl_job *job);
+};
+
+typedef struct tl_store_traits {
+    char name[TL_MAX_NAME + 1]; /* for messages, such as "s3://bucket"; never a secret */
+    unsigned workers;           /* the most threads that are worth running */
+    size_t batch_extents;       /* the most extents, and bytes, in one call */
+    uint64_t batch_bytes;
+    /* A draft is written in equal parts of at least `batch_bytes`, the last perhaps shorter, and in
+     * no more than this many. */
+    uint64_t most_parts;
+    bool answers_at_once; /* `query` does not wait for a network, and takes a NULL worker and job */
+} tl_store_traits;
+
+/* Errors name the item and the cause: TL_ERR_NOT_FOUND, TL_ERR_RANGE past its end, TL_ERR_DENIED,
+ * TL_ERR_UNREACHABLE, and TL_ERR_IO for the rest. */
+typedef struct tl_store_backend {
+    tl_plugin plugin;
+
+    /* Waits for no network. One table may serve several kinds. */
+    tl_status (*open)(const char *kind, const tl_option *options, size_t option_count,
+                      int64_t stall_timeout, tl_store_traits *traits, void **store);
+    void (*close)(void *store);
+
+    /* Waits for no network. */
+    tl_status (*open_item)(void *store, tl_item *spec, void **item);
+    void (*close_item)(void *item);
+
+    /* What one thread keeps between calls, such as a connection or a ring. */
+    tl_status (*start_worker)(void *store, void **worker);
+    void (*stop_worker)(void *worker);
+
+    /* The size of an item, or -1 if there is none. */
+    tl_status (*query)(void *worker, tl_job *job, const char *name, int64_t *size);
+
+    /* Success means every byte of every extent. Only a draft's one part can be empty. */
+    tl_status (*read)(void *worker, tl_job *job, tl_extent *extents, size_t count);
+    tl_status (*write)(void *worker, tl_job *job, tl_extent *extents, size_t count);
+
+    /* An atomic item is written as `begin`, one `write` for each part, in any order, and `commit`.
+     * `end` always follows a `begin` that succeeded: it frees the draft and, unless it was
+     * committed, removes every trace of it, within a bounded time. */
+    tl_status (*begin)(void *worker, tl_job *job, void *item, uint64_t size, uint64_t part_size,
+                       void **draft);
+    tl_status (*commit)(void *worker, tl_job *job, void *draft);
+    void (*end)(void *worker, void *draft);
+} tl_store_backend;
+
+/* One vectored read or write, for the uring plugin. */
+typedef struct tl_file_operation {
+    int fd;
+    uint64_t offset;
+    const struct iovec *parts;
+    unsigned part_count;
+    int64_t result; /* bytes, or a negated errno */
+} tl_file_operation;
+
+typedef struct tl_uring {
+    tl_plugin plugin;
+    /* For the calling thread. Errors: TL_ERR_UNSUPPORTED where the kernel or a sandbox denies it. */
+    tl_status (*open)(unsigned depth, void **ring);
+    void (*close)(void *ring);
+    /* Any number of operations. Returns when each has its result, and the kernel holds none. */
+    void (*run)(void *ring, bool writes, tl_file_operation *operations, size_t count);
+} tl_uring;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
