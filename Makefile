@@ -77,16 +77,16 @@ test-torch: package ## Tensors, and GPT-2 prefill and decode; downloads torch an
 	$(VENV)/bin/pytest -m torch $(ARGS)
 
 lint: $(VENV)/.ready ## Check formatting, clang-tidy, ruff and mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	$(call build,lint,-DCMAKE_BUILD_TYPE=Debug -DTOWLINE_TESTS=ON -DTOWLINE_PYTHON=ON \
 		-DTOWLINE_WERROR=ON -DPython_EXECUTABLE=$(VENV)/bin/python)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/lint
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/lint
 
 format: $(VENV)/.ready ## Format the C and the Python
-	$(VENV)/bin/clang-format -i $(C_FILES)
+	@$(VENV)/bin/clang-format -i $(C_FILES)
 	$(VENV)/bin/ruff format .
 
 clean: ## Remove everything that make has made

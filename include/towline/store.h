@@ -1,8 +1,8 @@
 /* What a storage back end provides. See plugin.h for plugins and their errors.
  *
- * The core owns validation, threads, deadlines and completion. It cuts each transfer into batches of
- * extents, and its worker threads hand them to the store, whose calls may block. A worker makes one
- * call at a time; different workers call at once, also for one item.
+ * The core owns validation, threads, deadlines and completion. It cuts each transfer into batches
+ * of extents, and its worker threads hand them to the store, whose calls may block. A worker makes
+ * one call at a time; different workers call at once, also for one item.
  */
 #ifndef TOWLINE_STORE_H
 #define TOWLINE_STORE_H
@@ -15,9 +15,9 @@ extern "C" {
 
 /* A file or an object to be registered. */
 typedef struct tl_item {
-    const char *name; /* with a descriptor, only a label, which may be empty */
+    const char *name; /* "" with a descriptor */
     int fd;           /* or -1 */
-    uint32_t flags;   /* TL_ITEM_*; a store adds TL_ITEM_ATOMIC if it can only write items whole */
+    uint32_t flags;   /* TL_ITEM_*; a store adds ATOMIC if it needs it, and a descriptor's WRITE */
     int64_t size;     /* a store replaces TL_ITEM_SIZE if it can tell without waiting */
 } tl_item;
 
@@ -43,9 +43,10 @@ struct tl_job {
 };
 
 typedef struct tl_store_traits {
-    char name[TL_MAX_NAME + 1]; /* for messages, such as "s3://bucket"; never a secret */
-    unsigned workers;           /* the most threads that are worth running */
-    size_t batch_extents;       /* the most extents, and bytes, in one call */
+    char name[TL_MAX_NAME + 1];      /* for messages, such as "s3://bucket"; never a secret */
+    char detail[TL_MAX_MESSAGE + 1]; /* how it works here, and why not better; may be empty */
+    unsigned workers;                /* the most threads that are worth running */
+    size_t batch_extents;            /* the most extents, and bytes, in one call */
     uint64_t batch_bytes;
     /* A draft is written in equal parts of at least `batch_bytes`, the last perhaps shorter, and in
      * no more than this many. */
@@ -67,7 +68,8 @@ typedef struct tl_store_backend {
     tl_status (*open_item)(void *store, tl_item *spec, void **item);
     void (*close_item)(void *item);
 
-    /* What one thread keeps between calls, such as a connection or a ring. */
+    /* What one thread keeps between calls, such as a connection or a ring. Starting is quick, and
+     * happens on another thread. */
     tl_status (*start_worker)(void *store, void **worker);
     void (*stop_worker)(void *worker);
 
@@ -98,7 +100,8 @@ typedef struct tl_file_operation {
 
 typedef struct tl_uring {
     tl_plugin plugin;
-    /* For the calling thread. Errors: TL_ERR_UNSUPPORTED where the kernel or a sandbox denies it. */
+    /* Errors: TL_ERR_UNSUPPORTED where the kernel or a sandbox denies it.
+     */
     tl_status (*open)(unsigned depth, void **ring);
     void (*close)(void *ring);
     /* Any number of operations. Returns when each has its result, and the kernel holds none. */

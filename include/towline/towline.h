@@ -69,7 +69,7 @@ typedef enum tl_status {
     TL_ERR_OUTCOME_UNKNOWN = -17, /* the data landed; the notification came once or not at all */
     TL_ERR_PROTOCOL = -18,        /* the peer broke the protocol */
     TL_ERR_CLOSED = -19,          /* the agent is closed, or belongs to the parent process */
-    TL_ERR_IO = -20 /* a file, a disk or an object store failed */
+    TL_ERR_IO = -20               /* a file, a disk or an object store failed */
 } tl_status;
 
 /* The version of the library that is loaded. */

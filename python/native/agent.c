@@ -1,7 +1,6 @@
 /* The base class of towline.Agent. */
 #include "native.h"
 
-#define MAX_OPTIONS 32
 #define TAKE_BATCH 64
 #define MOST_TAKEN 65536 /* so that a sender as fast as the reader cannot keep it here */
 
@@ -10,22 +9,33 @@ static tl_agent *agent_of(PyObject *self)
     return HANDLE(self)->as_agent;
 }
 
+bool parse_options(PyObject *args, const char **name, tl_option options[MAX_OPTIONS], size_t *count)
+{
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "sO!", name, &PyTuple_Type, &pairs))
+        return false;
+    *count = (size_t)PyTuple_Size(pairs);
+    if (*count > MAX_OPTIONS)
+        return raise_as(TL_ERR_INVALID, "there are not %zu options", *count);
+    for (size_t i = 0; i < *count; i++) {
+        PyObject *pair = PyTuple_GetItem(pairs, (Py_ssize_t)i);
+        if (!PyArg_ParseTuple(pair, "ss", &options[i].name, &options[i].value))
+            return false;
+    }
+    return true;
+}
+
 static PyObject *open_agent(PyObject *self, PyObject *args)
 {
     const char *name;
-    PyObject *pairs;
-    if (!PyArg_ParseTuple(args, "sO!", &name, &PyTuple_Type, &pairs))
-        return NULL;
-    Py_ssize_t count = PyTuple_Size(pairs);
-    if (agent_of(self) || count > MAX_OPTIONS)
-        return raise_as(TL_ERR_INVALID, "the agent is open already, or has too many options");
     tl_option options[MAX_OPTIONS];
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (!PyArg_ParseTuple(PyTuple_GetItem(pairs, i), "ss", &options[i].name, &options[i].value))
-            return NULL;
-    }
+    size_t count;
+    if (!parse_options(args, &name, options, &count))
+        return NULL;
+    if (agent_of(self))
+        return raise_as(TL_ERR_INVALID, "the agent is open already");
     /* With the GIL, which keeps os.environ still while the options are read. */
-    return none_or_raise(tl_agent_create(name, options, (size_t)count, &HANDLE(self)->as_agent));
+    return none_or_raise(tl_agent_create(name, options, count, &HANDLE(self)->as_agent));
 }
 
 static PyObject *close_agent(PyObject *self, PyObject *unused)
@@ -298,6 +308,7 @@ static PyMethodDef methods[] = {
     {"_deregister", deregister_memory, METH_VARARGS},
     {"_export_metadata", export_metadata, METH_O},
     {"_add_peer", add_peer, METH_O},
+    {"_open_store", store_open, METH_VARARGS},
     {"_find_peer", find_peer, METH_VARARGS},
     {"_listen", discovery_listen, METH_VARARGS},
     {"_fetch", discovery_fetch, METH_VARARGS},

@@ -119,7 +119,21 @@ PyObject *discovery_fetch(PyObject *agent, PyObject *args);
 PyObject *discovery_announce(PyObject *agent, PyObject *args);
 PyObject *discovery_withdraw(PyObject *agent, PyObject *args);
 
+/* ---- store.c: methods of an agent, and of an owner that is a store ---- */
+
+PyObject *store_open(PyObject *agent, PyObject *args);
+PyObject *store_register(PyObject *store, PyObject *args);
+PyObject *store_deregister(PyObject *store, PyObject *args);
+PyObject *store_query(PyObject *store, PyObject *names);
+
 /* ---- others ---- */
+
+#define MAX_OPTIONS 32
+
+/* From (name, ((option, value), ...)). The texts are borrowed from the arguments. */
+bool parse_options(PyObject *args, const char **name, tl_option options[MAX_OPTIONS],
+                   size_t *count);
+PyObject *region_tuple(const tl_region_info *info);
 
 PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed);
 PyObject *blocks_wrap(PyObject *agent, tl_status status, tl_layout *layout);

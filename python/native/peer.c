@@ -54,7 +54,7 @@ static PyObject *remove_peer(PyObject *self, PyObject *unused)
     return none_or_raise(status);
 }
 
-static PyObject *region_tuple(const tl_region_info *info)
+PyObject *region_tuple(const tl_region_info *info)
 {
     return Py_BuildValue("KKKNN", (unsigned long long)info->id, (unsigned long long)info->address,
                          (unsigned long long)info->size,
@@ -117,28 +117,29 @@ static bool read_column(PyObject *object, struct integers *integers, Py_ssize_t 
 
 static PyObject *layout(PyObject *self, PyObject *args)
 {
-    unsigned long long region;
-    PyObject *objects[4], *blocks = NULL;
-    if (!PyArg_ParseTuple(args, "KOOOO", &region, &objects[0], &objects[1], &objects[2],
-                          &objects[3]))
+    enum { COLUMNS = 5 };
+    PyObject *objects[COLUMNS], *blocks = NULL;
+    if (!PyArg_ParseTuple(args, "OOOOO", &objects[0], &objects[1], &objects[2], &objects[3],
+                          &objects[4]))
         return NULL;
-    struct integers read[4] = {0};
+    struct integers read[COLUMNS] = {0};
     Py_ssize_t rows = -1;
     bool ok = true;
-    for (size_t i = 0; i < 4 && ok; i++)
+    for (size_t i = 0; i < COLUMNS && ok; i++)
         ok = read_column(objects[i], &read[i], &rows);
     if (ok) {
         tl_run_columns columns = {{read[0].first, read[0].step},
                                   {read[1].first, read[1].step},
                                   {read[2].first, read[2].step},
-                                  {read[3].first, read[3].step}};
+                                  {read[3].first, read[3].step},
+                                  {read[4].first, read[4].step}};
         tl_layout *made = NULL;
         tl_status status;
-        WITHOUT_GIL(status, tl_layout_from_columns(HANDLE(self)->as_peer, region, &columns,
+        WITHOUT_GIL(status, tl_layout_from_columns(HANDLE(self)->as_peer, &columns,
                                                    rows < 0 ? 1 : (size_t)rows, &made));
         blocks = blocks_wrap(HANDLE(self)->agent, status, made);
     }
-    for (size_t i = 0; i < 4; i++)
+    for (size_t i = 0; i < COLUMNS; i++)
         integers_release(&read[i]);
     return blocks;
 }
@@ -180,6 +181,9 @@ static PyMethodDef methods[] = {{"identify", identify, METH_NOARGS},
                                 {"find_region", find_region, METH_VARARGS},
                                 {"list_regions", list_regions, METH_NOARGS},
                                 {"layout", layout, METH_VARARGS},
+                                {"register_item", store_register, METH_VARARGS},
+                                {"deregister_item", store_deregister, METH_VARARGS},
+                                {"query", store_query, METH_O},
                                 {"notify", notify, METH_O},
                                 {"deliver", deliver, METH_O},
                                 {0}};

@@ -24,6 +24,7 @@ from towline._errors import (
     RangeError,
     StaleError,
     StalledError,
+    StorageError,
     SystemCallError,
     TowlineError,
     TransferCancelledError,
@@ -35,6 +36,7 @@ from towline._memory import allocate
 from towline._native import VERSION, Blocks, Notification, Transfer, concat
 from towline._peer import Peer
 from towline._region import Region
+from towline._store import Store
 
 __version__ = VERSION
 
@@ -60,6 +62,8 @@ __all__ = [
     "Region",
     "StaleError",
     "StalledError",
+    "StorageError",
+    "Store",
     "SystemCallError",
     "TowlineError",
     "Transfer",

@@ -12,6 +12,7 @@ from towline._errors import ClosedError, RangeError, begin_exit
 from towline._memory import locate
 from towline._peer import Peer
 from towline._region import Region, Regions
+from towline._store import Store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,6 +42,10 @@ def _option_text(value: Option) -> str:
     return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
 
 
+def _option_pairs(options: dict[str, Option]) -> tuple[tuple[str, str], ...]:
+    return tuple((key, _option_text(value)) for key, value in options.items() if value is not None)
+
+
 def _ids_of(regions: Iterable[Region] | None) -> array[int] | None:
     return None if regions is None else array("Q", (region._id for region in regions))
 
@@ -55,8 +60,7 @@ class Agent(_native.Agent, Regions):
     def __init__(self, name: str, **options: Option) -> None:
         self.name = name
         self._kept: dict[int, object] = {}
-        pairs = ((key, _option_text(value)) for key, value in options.items() if value is not None)
-        self._open(name, tuple(pairs))
+        self._open(name, _option_pairs(options))
         _open_agents.add(self)
 
     def register(
@@ -100,6 +104,10 @@ class Agent(_native.Agent, Regions):
     def connect(self, metadata: bytes | bytearray | memoryview) -> Peer:
         """Load a peer's metadata, or refresh a known peer's. The link is made on first use."""
         return Peer(self._add_peer(metadata))
+
+    def open_store(self, kind: str, **options: Option) -> Store:
+        """Open "file", "s3" or "azure" storage. It stays open until it or the agent is closed."""
+        return Store(self._open_store(kind, _option_pairs(options)))
 
     def peer(self, name: str) -> Peer:
         """The current peer of that name."""

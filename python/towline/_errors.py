@@ -58,6 +58,10 @@ class SystemCallError(TowlineError, OSError):
     """A system call failed."""
 
 
+class StorageError(TowlineError, OSError):
+    """A file, a disk or an object store failed."""
+
+
 class LinkError(TowlineError, ConnectionError):
     """The base of the errors that a dead, frozen or unreachable peer causes."""
 
@@ -115,6 +119,7 @@ _BY_STATUS: dict[str, type[TowlineError]] = {
     "outcome_unknown": OutcomeUnknownError,
     "protocol": ProtocolError,
     "closed": ClosedError,
+    "io": StorageError,
 }
 
 

@@ -54,14 +54,17 @@ class Region:
         return self._owner.layout(self._id, 0, self.nbytes, 0, 1)
 
     def deregister(self) -> None:
-        """End all access to one of the agent's own regions. Doing it again does nothing."""
+        """End all access to the agent's own region, or a store's. Doing it again does nothing."""
+        try:  # noqa: SIM105 - contextlib is slow to import
+            self._deregister()
+        except (NotFoundError, ClosedError):
+            pass
+
+    def _deregister(self) -> None:
         owner, _, is_own = self._owner.identify()
         if not is_own:
             raise InvalidError(f"only '{owner}' can deregister {self!r}")
-        try:  # noqa: SIM105 - contextlib is slow to import
-            self._owner.agent._forget(self._id)
-        except (NotFoundError, ClosedError):
-            pass
+        self._owner.agent._forget(self._id)
 
     def __enter__(self) -> Self:
         return self

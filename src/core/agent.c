@@ -5,6 +5,7 @@
 #include "core/inlet.h"
 #include "core/peer.h"
 #include "core/session.h"
+#include "core/store.h"
 #include "discovery/listener/listener.h"
 #include "platform/copy.h"
 #include "platform/fd.h"
@@ -150,6 +151,7 @@ static void shut_down(tl_agent *agent)
 
     agent->state = AGENT_STOPPING;
     acceptor_stop(agent);
+    stores_close_all(agent);
     peers_remove_all(agent);
     sessions_close_all(agent);
     copier_close(agent);

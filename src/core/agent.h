@@ -30,7 +30,8 @@ struct tl_agent {
     tl_peer *peers;           /* by name */
     struct session *sessions; /* by identity */
     uint64_t last_attempt;    /* numbers the dials, so that a target knows which is newer */
-    struct copier *copier;    /* made on first use */
+    struct store *stores;
+    struct copier *copier; /* made on first use */
 
     struct acceptor *acceptor;
     struct listener *listener; /* for metadata by address, once asked for */

@@ -94,6 +94,8 @@ static tl_status place_by_address(struct builder *builder, tl_run run)
 {
     if (!run.size)
         return append(builder, 0, 0, &run);
+    if (builder->owner->is_store)
+        return FAIL(TL_ERR_INVALID, "a store has no addresses; name each block's item");
     if ((unsigned __int128)(run.count - 1) * run.stride > UINT64_MAX - run.start)
         return FAIL(TL_ERR_RANGE, "the run from block %" PRIu64 " passes the last address",
                     builder->table.blocks);
@@ -146,23 +148,25 @@ static uint64_t cell(const tl_column *column, size_t row)
     return value;
 }
 
-tl_status tl_layout_from_columns(tl_peer *owner, tl_region_id region, const tl_run_columns *columns,
-                                 size_t count, tl_layout **layout)
+tl_status tl_layout_from_columns(tl_peer *owner, const tl_run_columns *columns, size_t count,
+                                 tl_layout **layout)
 {
     REQUIRE(owner && columns && layout);
-    REQUIRE(!count || (columns->start.first && columns->size.first && columns->stride.first &&
-                       columns->count.first));
-    struct builder builder = {.owner = owner, .region = region};
+    REQUIRE(!count || (columns->region.first && columns->start.first && columns->size.first &&
+                       columns->stride.first && columns->count.first));
+    struct builder builder = {.owner = owner};
     tl_run pending = {0};
     tl_status status = TL_OK;
     for (size_t row = 0; row < count && !status; row++) {
+        tl_region_id region = cell(&columns->region, row);
         tl_run run = {cell(&columns->start, row), cell(&columns->size, row),
                       cell(&columns->stride, row), cell(&columns->count, row)};
-        if (!run.count || (pending.count && absorb(&pending, &run)))
+        if (!run.count || (pending.count && region == builder.region && absorb(&pending, &run)))
             continue;
         if (pending.count)
             status = place(&builder, &pending);
         pending = run;
+        builder.region = region;
     }
     return finish(&builder, status ? status : place(&builder, &pending), layout);
 }
@@ -173,11 +177,12 @@ tl_status tl_layout_create(tl_peer *owner, tl_region_id region, const tl_run *ru
     REQUIRE(runs || !count);
     tl_run_columns columns = {0};
     if (count)
-        columns = (tl_run_columns){{&runs->start, sizeof *runs},
+        columns = (tl_run_columns){{&region, 0},
+                                   {&runs->start, sizeof *runs},
                                    {&runs->size, sizeof *runs},
                                    {&runs->stride, sizeof *runs},
                                    {&runs->count, sizeof *runs}};
-    return tl_layout_from_columns(owner, region, &columns, count, layout);
+    return tl_layout_from_columns(owner, &columns, count, layout);
 }
 
 static tl_status append_layout(struct builder *builder, const tl_layout *layout)

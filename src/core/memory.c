@@ -68,8 +68,8 @@ tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flag
     tl_status status = check_mapped(address, size);
     if (!status)
         status = check_rights(address, size, !(flags & TL_REGION_READ_ONLY));
-    while (!status && !key)
-        status = system_random(&key, sizeof key);
+    if (!status)
+        status = region_draw_key(&key);
     if (status)
         return status;
     struct region *region = region_new(key, (uintptr_t)address, size, flags, name, strlen(name));

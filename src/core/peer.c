@@ -2,7 +2,10 @@
 
 #include "core/metadata.h"
 #include "core/session.h"
+#include "core/store.h"
 #include "platform/address.h"
+
+#include <stdio.h>
 
 tl_peer *peer_hold(tl_peer *peer)
 {
@@ -26,6 +29,8 @@ tl_status peer_enter(tl_peer *peer)
         return status;
     bool replaced = peer->state == PEER_REPLACED;
     agent_unlock(peer->agent);
+    if (peer->is_store)
+        return FAIL(TL_ERR_CLOSED, "store '%s' is closed", peer->name);
     if (replaced)
         return FAIL(TL_ERR_STALE, "peer '%s' has restarted; use handles made from its new metadata",
                     peer->name);
@@ -64,6 +69,24 @@ static void detach(tl_peer *peer)
     peer->session = NULL;
     peer->state = PEER_REMOVED;
     region_table_free(&peer->loaded);
+}
+
+tl_peer *peer_create_for_store(tl_agent *agent, struct store *store, const char *name)
+{
+    tl_peer *peer = peer_new(agent, &agent->contact);
+    if (peer) {
+        peer->is_store = true;
+        peer->store = store;
+        snprintf(peer->name, sizeof peer->name, "%s", name);
+    }
+    return peer;
+}
+
+void peer_end_store(tl_peer *peer)
+{
+    peer->store = NULL;
+    detach(peer);
+    tl_peer_release(peer);
 }
 
 static void forget(tl_peer *peer, bool replaced)
@@ -271,7 +294,9 @@ tl_status tl_peer_remove(tl_peer *peer)
     tl_status status = agent_enter(agent);
     if (status)
         return status;
-    if (peer->state == PEER_CURRENT)
+    if (peer->state == PEER_CURRENT && peer->is_store)
+        store_close(peer->store);
+    else if (peer->state == PEER_CURRENT)
         forget(peer, false);
     agent_unlock(agent);
     return TL_OK;
@@ -290,7 +315,11 @@ tl_status tl_peer_describe(tl_peer *peer, tl_peer_info *result, size_t result_si
         return status;
     tl_peer_info info = {.state = TL_PEER_REMOVED};
     const struct session *session = peer->session;
-    if (session) {
+    if (peer->store) {
+        info.state = TL_PEER_CONNECTED;
+        info.transport = peer->store->kind;
+        memcpy(info.explanation, peer->store->traits.detail, sizeof info.explanation);
+    } else if (session) {
         info.state = session->state;
         info.transport = session->state == TL_PEER_CONNECTED ? session->transport->name : NULL;
         if (info.transport)

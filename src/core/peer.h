@@ -18,11 +18,16 @@ struct tl_peer {
     /* The incarnations that had this name before, newest first; their metadata may still turn up.
      */
     uint8_t predecessors[16][TL_INCARNATION_SIZE];
+    bool is_store;
+    struct store *store; /* NULL once that is closed */
     UT_hash_handle hh;
     char name[TL_MAX_NAME + 1];
 };
 
 tl_status peer_create_self(tl_agent *agent);
+/* The store owns the handle until peer_end_store(). NULL without memory. */
+tl_peer *peer_create_for_store(tl_agent *agent, struct store *store, const char *name);
+void peer_end_store(tl_peer *peer);
 void peers_remove_all(tl_agent *agent);
 
 /* These two take metadata, and are called without the lock. */

@@ -1,9 +1,18 @@
 #include "core/region_table.h"
 
+#include "platform/system.h"
 #include "platform/util.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+
+tl_status region_draw_key(uint64_t *key)
+{
+    tl_status status = TL_OK;
+    for (*key = 0; !status && !*key;)
+        status = system_random(key, sizeof *key);
+    return status;
+}
 
 struct region *region_new(uint64_t key, uint64_t address, uint64_t size, uint32_t flags,
                           const char *name, size_t name_length)
@@ -21,6 +30,8 @@ const char *region_format(const struct region *region, char text[REGION_TEXT_SIZ
 {
     if (!region)
         snprintf(text, REGION_TEXT_SIZE, "a region");
+    else if (region->label)
+        snprintf(text, REGION_TEXT_SIZE, "item '%.*s'", TL_MAX_NAME, region->label);
     else if (*region->name)
         snprintf(text, REGION_TEXT_SIZE, "region '%s'", region->name);
     else

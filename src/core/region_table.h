@@ -14,6 +14,9 @@ struct region {
     struct shareable *allocation; /* the agent's own region: set if it can be lent */
     tl_loan loan;
 
+    struct item *item; /* a store's region */
+    const char *label;
+
     UT_hash_handle by_key, by_name;
     /* An interval tree, kept balanced as a treap. */
     struct region *left, *right;
@@ -29,6 +32,8 @@ struct region_table {
 };
 
 #define REGION_TEXT_SIZE (TL_MAX_NAME + 64)
+
+tl_status region_draw_key(uint64_t *key);
 
 /* NULL without memory. The name need not be terminated. */
 struct region *region_new(uint64_t key, uint64_t address, uint64_t size, uint32_t flags,

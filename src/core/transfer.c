@@ -4,6 +4,7 @@
 #include "core/copier.h"
 #include "core/pairing.h"
 #include "core/session.h"
+#include "core/store.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -67,6 +68,8 @@ static void decide(tl_transfer *transfer, tl_status verdict)
     timer_stop(&agent->progress.timers, &transfer->deadline);
     leave_line(transfer);
     session_forget(transfer);
+    if (transfer->peer->store)
+        store_forget(transfer->peer->store, transfer);
     if (verdict)
         access_revoke_transfer(agent, transfer);
     transfer_settle(transfer);
@@ -101,18 +104,23 @@ void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, 
     decide(transfer, in_doubt && link_failed ? TL_ERR_OUTCOME_UNKNOWN : status);
 }
 
-uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit)
+void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last)
 {
-    uint64_t before = transfer->bytes_uncut, bytes = MIN(before, limit);
-    bytes = layout_reach(transfer->near, transfer->near_cursor, bytes);
-    bytes = layout_reach(transfer->far, transfer->far_cursor, bytes);
+    uint64_t cut_before = transfer->info.bytes - transfer->bytes_uncut;
     transfer->bytes_uncut -= bytes;
     transfer->unanswered++;
-    uint64_t cut_before = transfer->info.bytes - before;
-    if (!transfer->bytes_uncut)
+    if (was_last)
         leave_line(transfer);
     else if ((cut_before + bytes) / TURN_BYTES != cut_before / TURN_BYTES)
         transfer_join_line(transfer, transfer->line);
+}
+
+uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit)
+{
+    uint64_t bytes = MIN(transfer->bytes_uncut, limit);
+    bytes = layout_reach(transfer->near, transfer->near_cursor, bytes);
+    bytes = layout_reach(transfer->far, transfer->far_cursor, bytes);
+    transfer_took(transfer, bytes, bytes == transfer->bytes_uncut);
     return bytes;
 }
 
@@ -237,8 +245,10 @@ static void start(tl_transfer *transfer, int64_t now)
                     clock_after(now, transfer->timeout));
     struct session *session = transfer->peer->session;
     session_adopt(session, transfer);
-    /* An empty transfer still makes a round trip, unless its notification does. */
-    if (transfer->note && !transfer->info.bytes) {
+    if (transfer->peer->store) {
+        store_submit(transfer->peer->store, transfer);
+    } else if (transfer->note && !transfer->info.bytes) {
+        /* An empty transfer makes a round trip, unless its notification does. */
         data_landed(transfer);
         session_nudge(session);
     } else if (transfer->kind == TRANSFER_COPY) {

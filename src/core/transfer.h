@@ -1,9 +1,10 @@
 /* A transfer is live from its post until publish(), the one place where it ends.
  *
- * A live transfer is cut into requests by its session's outlets, or copied by the copier. When all
- * its data has landed, its notification joins the session's queue, and it ends when that has been
- * confirmed. Failing is two steps: the verdict unhooks it from everything at once, but it is
- * published only when no thread is still copying to or from its memory.
+ * A live transfer is cut into requests by its session's outlets, copied by the copier, or cut into
+ * batches by a store's workers. When all its data has landed, its notification joins the session's
+ * queue, and it ends when that has been confirmed. Failing is two steps: the verdict unhooks it
+ * from everything at once, but it is published only when no thread is still copying to or from its
+ * memory.
  */
 #pragma once
 
@@ -56,6 +57,9 @@ void transfer_join_line(tl_transfer *transfer, tl_transfer **line);
 
 /* Takes the size of the next request, at most `limit`; the caller moves both cursors that far. */
 uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit);
+
+/* The same for a caller that has chosen the size itself. */
+void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last);
 
 /* The next four may free a detached transfer. */
 

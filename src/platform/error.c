@@ -44,6 +44,7 @@ const char *tl_status_name(tl_status status)
         [-TL_ERR_OUTCOME_UNKNOWN] = "outcome_unknown",
         [-TL_ERR_PROTOCOL] = "protocol",
         [-TL_ERR_CLOSED] = "closed",
+        [-TL_ERR_IO] = "io",
     };
     if (status == TL_PENDING)
         return "pending";

@@ -220,9 +220,10 @@ TEST(an_expanded_list_in_columns_folds_into_a_run)
     for (size_t i = 0; i < COUNT_OF(starts); i++)
         starts[i] = 3 + 16 * i;
     open_us("", REGION_SIZE);
-    tl_run_columns columns = {{starts, sizeof *starts}, {&size, 0}, {&one, 0}, {&one, 0}};
+    tl_run_columns columns = {
+        {&us.main.id, 0}, {starts, sizeof *starts}, {&size, 0}, {&one, 0}, {&one, 0}};
     tl_layout *layout;
-    assert_ok(tl_layout_from_columns(self, us.main.id, &columns, COUNT_OF(starts), &layout));
+    assert_ok(tl_layout_from_columns(self, &columns, COUNT_OF(starts), &layout));
     assert_int_equal(keep_layout(layout)->table.count, 1);
     assert_int_equal(offset_of_block(layout, 999), starts[999]);
 }

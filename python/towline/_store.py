@@ -1,0 +1,106 @@
+"""Files, block devices and objects, as the far side of a transfer."""
+
+from __future__ import annotations
+
+import os
+from array import array
+
+from towline._errors import ClosedError, InvalidError
+from towline._region import Region
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Self
+
+    from towline._native import Blocks, Integers, Owner
+
+    Name = str | bytes | os.PathLike[str]
+
+
+class _Item(Region):
+    __slots__ = ()
+
+    def _deregister(self) -> None:
+        self._owner.deregister_item(self._id)
+
+
+class Store:
+    """Storage that an agent has opened. Its items are regions, to read and write like a peer's."""
+
+    __slots__ = ("_owner", "kind", "name")
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self.name = owner.identify()[0]
+        self.kind = owner.describe()[1]
+
+    @property
+    def explanation(self) -> str:
+        """How it does its I/O here, and why not in a faster way."""
+        return self._owner.describe()[3]
+
+    def register(
+        self,
+        item: Name | int,
+        size: int | None = None,
+        *,
+        write: bool = False,
+        create: bool = False,
+        atomic: bool = False,
+        direct: bool = False,
+        sync: bool = False,
+        no_atime: bool = False,
+    ) -> Region:
+        """The first `size` bytes of a path, key or open descriptor; by default, all that it has.
+
+        It is read-only without `write`, `create` (a missing file) or `atomic` (each write replaces
+        it whole, as with every object). `direct` bypasses the page cache. With `sync`, a write
+        succeeds only once it is on the disk.
+        """
+        chosen = (write, create, atomic, direct, sync, no_atime)  # in the order of TL_ITEM_*
+        flags = sum(1 << bit for bit, is_set in enumerate(chosen) if is_set)
+        if size is not None and not 0 <= size < 1 << 63:
+            raise InvalidError(f"{size} is not a size")
+        if isinstance(item, int):
+            if flags:
+                raise InvalidError("a descriptor's own flags apply; give them to os.open()")
+            name = f"descriptor {item}"
+        else:
+            name, item = os.fsdecode(item), os.fsencode(item)
+        fields = self._owner.register_item(item, flags, -1 if size is None else size)
+        return _Item(self._owner, (*fields[:4], name))
+
+    def query(self, names: Iterable[Name]) -> list[int | None]:
+        """The size of each item, or None where there is none. Waits for the store."""
+        if isinstance(names, str | bytes):
+            raise TypeError("query() takes a list of names")
+        return self._owner.query(tuple(map(os.fsencode, names)))
+
+    def ranges(
+        self,
+        items: Iterable[Region],
+        offsets: Integers,
+        sizes: Integers,
+        strides: Integers = 0,
+        counts: Integers = 1,
+    ) -> Blocks:
+        """One row of blocks for each item given; the other arguments are one for all, or each."""
+        ids = array("Q", [item._id for item in items])
+        return self._owner.layout(ids, offsets, sizes, strides, counts)
+
+    def close(self) -> None:
+        """Fail its running transfers and deregister its items. Closing again does nothing."""
+        try:  # noqa: SIM105 - contextlib is slow to import
+            self._owner.remove()
+        except ClosedError:
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Store {self.name!r}>"

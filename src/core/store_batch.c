@@ -1,0 +1,223 @@
+/* Cutting a transfer into batches. Neighbouring blocks of one item become one extent, however the
+ * local memory behind them is scattered. An atomic item's parts each get a batch to themselves. */
+#include "core/store.h"
+#include "platform/vector.h"
+
+#include <inttypes.h>
+
+/* The rest of the block at the cursor, which is not at the end. */
+static struct piece peek(const tl_layout *layout, struct cursor cursor, const struct run **run)
+{
+    struct piece piece = layout_block(layout, cursor.block, run);
+    return (struct piece){piece.key, piece.address + cursor.offset, piece.size - cursor.offset};
+}
+
+/* Moves past up to `limit` bytes that continue at `start`, and returns how many there were. */
+static uint64_t take_neighbours(const tl_layout *layout, struct cursor *cursor, struct piece start,
+                                uint64_t limit, const struct run **run)
+{
+    uint64_t taken = 0;
+    while (cursor->block < layout->blocks) {
+        struct piece piece = peek(layout, *cursor, run);
+        if (piece.key != start.key || piece.address != start.address + taken)
+            break;
+        if (piece.size > limit - taken) {
+            cursor->offset += limit - taken;
+            return limit;
+        }
+        taken += piece.size;
+        *cursor = (struct cursor){.block = cursor->block + 1};
+    }
+    return taken;
+}
+
+static void add_extent(struct batch *batch, struct item *item, uint64_t offset, uint64_t size)
+{
+    item->users++;
+    batch->items[batch->count] = item;
+    batch->extents[batch->count++] = (tl_extent){item->handle, .offset = offset, .size = size};
+    batch->bytes += size;
+}
+
+static struct draft *draft_being_cut(const struct store *store, const tl_transfer *transfer)
+{
+    struct draft *draft;
+    DL_FOREACH (store->drafts, draft) {
+        if (draft->transfer == transfer && draft->bytes_cut < draft->size)
+            break;
+    }
+    return draft;
+}
+
+static tl_status start_draft(struct store *store, tl_transfer *transfer,
+                             const struct region *region, struct piece first, struct draft **result)
+{
+    struct cursor cursor = transfer->far_cursor;
+    const struct run *run = transfer->far->table.runs;
+    if (first.address ||
+        take_neighbours(transfer->far, &cursor, first, UINT64_MAX, &run) != region->size)
+        return FAIL(TL_ERR_INVALID,
+                    "'%s' is written whole, so the blocks must cover its %" PRIu64
+                    " bytes in order",
+                    region->label, region->size);
+    struct draft *draft = malloc(sizeof *draft);
+    if (!draft)
+        return FAIL_NO_MEMORY("a write");
+    const tl_store_traits *traits = &store->traits;
+    uint64_t least = traits->most_parts ? (region->size / traits->most_parts / MIB + 1) * MIB : 0;
+    *draft = (struct draft){.item = region->item,
+                            .transfer = transfer,
+                            .size = region->size,
+                            .part_size = MAX(traits->batch_bytes, least)};
+    region->item->users++;
+    DL_APPEND(store->drafts, draft);
+    *result = draft;
+    return TL_OK;
+}
+
+static tl_status cut_part(struct store *store, struct batch *batch, tl_transfer *transfer,
+                          const struct region *region, struct piece first)
+{
+    struct draft *draft = draft_being_cut(store, transfer);
+    tl_status status = draft ? TL_OK : start_draft(store, transfer, region, first, &draft);
+    if (status)
+        return status;
+    const struct run *run = transfer->far->table.runs;
+    uint64_t size =
+        take_neighbours(transfer->far, &transfer->far_cursor, first, draft->part_size, &run);
+    add_extent(batch, draft->item, first.address, size);
+    draft->bytes_cut += size;
+    draft->workers++;
+    batch->draft = draft;
+    return TL_OK;
+}
+
+static tl_status cut_extents(struct store *store, struct batch *batch, tl_transfer *transfer)
+{
+    const tl_layout *far = transfer->far;
+    const struct run *run = far->table.runs;
+    struct cursor *cursor = &transfer->far_cursor;
+    const struct region *region = NULL;
+    while (cursor->block < far->blocks && batch->count < store->traits.batch_extents &&
+           batch->bytes < store->traits.batch_bytes) {
+        struct piece piece = peek(far, *cursor, &run);
+        if (piece.key && (!region || region->key != piece.key))
+            region = region_by_key(store->peer->regions, piece.key);
+        if (piece.key && !region)
+            return FAIL(TL_ERR_STALE, "the item of block %" PRIu64 " was deregistered",
+                        cursor->block);
+        bool is_draft = piece.key && batch->is_write && region->item->is_atomic;
+        if (is_draft && (piece.size || !region->size))
+            return batch->count ? TL_OK : cut_part(store, batch, transfer, region, piece);
+        if (piece.size && region)
+            add_extent(batch, region->item, piece.address,
+                       take_neighbours(far, cursor, piece, store->traits.batch_bytes - batch->bytes,
+                                       &run));
+        else
+            cursor->block++;
+    }
+    return TL_OK;
+}
+
+/* Makes room for one more access. */
+static bool grow(struct batch *batch)
+{
+    if (batch->access_count < batch->access_capacity)
+        return true;
+    size_t count = batch->access_capacity + 1;
+    struct access **accesses = realloc(batch->accesses, count * sizeof(struct access *));
+    if (!accesses)
+        return false;
+    batch->accesses = accesses;
+    accesses[count - 1] = calloc(1, sizeof(struct access));
+    batch->access_capacity += accesses[count - 1] != NULL;
+    return accesses[count - 1];
+}
+
+/* TL_PENDING if an access has failed the transfer. */
+static tl_status open_accesses(tl_agent *agent, struct batch *batch, tl_transfer *transfer)
+{
+    uint64_t left = batch->bytes;
+    do {
+        if (!grow(batch))
+            return FAIL_NO_MEMORY("a batch");
+        struct access *access = batch->accesses[batch->access_count++];
+        uint64_t bytes = layout_reach(transfer->near, transfer->near_cursor, left);
+        layout_walk(transfer->near, &transfer->near_cursor, bytes, &access->pieces);
+        if (!access_open(agent, access, batch->is_write ? 0 : ACCESS_WRITE, transfer))
+            return TL_PENDING;
+        left -= bytes;
+    } while (left);
+    return TL_OK;
+}
+
+/* Deals the local memory out to the extents. */
+static tl_status deal_parts(struct batch *batch)
+{
+    size_t most = batch->access_count * MAX_PIECES + batch->count;
+    if (most > batch->part_capacity) {
+        free(batch->parts);
+        batch->parts = malloc(most * sizeof *batch->parts);
+        batch->part_capacity = batch->parts ? most : 0;
+        if (!batch->parts)
+            return FAIL_NO_MEMORY("a batch");
+    }
+    struct iovec *next = batch->parts;
+    struct access **access = batch->accesses;
+    for (tl_extent *extent = batch->extents; extent < batch->extents + batch->count; extent++) {
+        extent->parts = next;
+        for (uint64_t left = extent->size; left; left -= next++->iov_len) {
+            access += !(*access)->vector.bytes;
+            tl_vector *memory = &(*access)->vector;
+            *next = (struct iovec){memory->next->iov_base, MIN(memory->next->iov_len, left)};
+            vector_consume(memory, next->iov_len);
+        }
+        extent->part_count = (size_t)(next - extent->parts);
+    }
+    return TL_OK;
+}
+
+bool batch_cut(struct store *store, struct batch *batch)
+{
+    tl_transfer *transfer = store->line;
+    batch->is_write = transfer->kind == TRANSFER_WRITE;
+    tl_status status = cut_extents(store, batch, transfer);
+    if (!status) {
+        transfer_took(transfer, batch->bytes, transfer->far_cursor.block == transfer->far->blocks);
+        status = open_accesses(store->agent, batch, transfer);
+    }
+    if (!status)
+        status = deal_parts(batch);
+    if (status < 0)
+        transfer_fail(transfer, status, "%s", tl_last_error());
+    return !status;
+}
+
+tl_transfer *batch_transfer(const struct batch *batch)
+{
+    return batch->access_count && !batch->accesses[0]->refusal ? batch->accesses[0]->transfer
+                                                               : NULL;
+}
+
+void batch_clear(struct store *store, struct batch *batch)
+{
+    for (size_t i = 0; i < batch->access_count; i++)
+        access_close(store->agent, batch->accesses[i]);
+    for (size_t i = 0; i < batch->count; i++)
+        batch->items[i]->users--;
+    if (batch->draft)
+        batch->draft->workers--;
+    batch->access_count = batch->count = batch->bytes = 0;
+    batch->draft = NULL;
+    progress_announce(&store->agent->progress);
+}
+
+void batch_free(struct batch *batch)
+{
+    for (size_t i = 0; i < batch->access_capacity; i++)
+        free(batch->accesses[i]);
+    free(batch->accesses);
+    free(batch->parts);
+    free(batch->extents);
+    free(batch->items);
+}

@@ -1,0 +1,232 @@
+/* Registering a store's items, and asking about them. */
+#include "core/store.h"
+#include "platform/loader.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#define WRITING (TL_ITEM_WRITE | TL_ITEM_CREATE | TL_ITEM_ATOMIC)
+#define ALL_FLAGS (WRITING | TL_ITEM_DIRECT | TL_ITEM_SYNC | TL_ITEM_NO_ATIME)
+
+/* Takes the lock, and keeps the store from being freed until leave(), even while it is dropped. */
+static tl_status enter(tl_peer *peer, struct store **store)
+{
+    if (!peer->is_store)
+        return FAIL(TL_ERR_INVALID, "'%s' is not a store", peer->name);
+    tl_status status = peer_enter(peer);
+    if (!status) {
+        *store = peer->store;
+        (*store)->callers++;
+    }
+    return status;
+}
+
+static void leave(struct store *store)
+{
+    tl_agent *agent = store->agent;
+    store->callers--;
+    progress_announce(&agent->progress);
+    agent_unlock(agent);
+}
+
+void query_fail(struct query *query, tl_status status, const char *message)
+{
+    if (query->status)
+        return;
+    query->status = status;
+    query->asked = query->count;
+    snprintf(query->failure, sizeof query->failure, "%s", message);
+}
+
+static bool is_answered(void *argument)
+{
+    const struct query *query = argument;
+    return query->asked == query->count && !query->unanswered;
+}
+
+/* Drops the lock meanwhile. */
+static tl_status ask(struct store *store, const char *const *names, size_t count, int64_t *sizes)
+{
+    tl_status status = TL_OK;
+    if (store->traits.answers_at_once) {
+        agent_unlock(store->agent);
+        for (size_t i = 0; i < count && !status; i++)
+            status = store->backend->query(NULL, NULL, names[i], &sizes[i]);
+        agent_lock(store->agent);
+        return plugin_result(&store->backend->plugin, status);
+    }
+    if (store->is_closing)
+        return FAIL(TL_ERR_CLOSED, "store '%s' was closed", store->peer->name);
+    struct query query = {.names = names, .sizes = sizes, .count = count};
+    DL_APPEND(store->queries, &query);
+    store_rouse(store);
+    progress_sleep(&store->agent->progress, is_answered, &query, NEVER);
+    DL_DELETE(store->queries, &query);
+    return query.status ? FAIL(query.status, "%s", query.failure) : TL_OK;
+}
+
+tl_status tl_store_query(tl_peer *peer, const char *const *names, size_t count, int64_t *sizes)
+{
+    REQUIRE(peer);
+    REQUIRE((names && sizes) || !count);
+    for (size_t i = 0; i < count; i++)
+        REQUIRE(names[i]);
+    struct store *store;
+    tl_status status = enter(peer, &store);
+    if (status)
+        return status;
+    status = ask(store, names, count, sizes);
+    leave(store);
+    return status;
+}
+
+static void close_item(const struct store *store, struct item *item)
+{
+    store->backend->close_item(item->handle);
+    free(item);
+}
+
+static tl_status add_region(struct store *store, const tl_item *spec, bool writable,
+                            struct item *item, tl_region_info *info)
+{
+    struct region_table *table = store->peer->regions;
+    if (store->is_closing)
+        return FAIL(TL_ERR_CLOSED, "store '%s' was closed", store->peer->name);
+    if (region_table_count(table) >= TL_MAX_REGIONS)
+        return FAIL(TL_ERR_LIMIT, "a store holds at most %d items at once", TL_MAX_REGIONS);
+    *info =
+        (tl_region_info){.size = (uint64_t)spec->size, .flags = writable ? 0 : TL_REGION_READ_ONLY};
+    tl_status status = region_draw_key(&info->id);
+    if (status)
+        return status;
+    struct region *region = region_new(info->id, 0, info->size, info->flags, "", 0);
+    if (!region || !region_table_add(table, region)) {
+        free(region);
+        return FAIL_NO_MEMORY("an item");
+    }
+    region->item = item;
+    region->label = item->label;
+    return TL_OK;
+}
+
+/* Drops the lock meanwhile. */
+static tl_status open_item(struct store *store, tl_item *spec, struct item **result)
+{
+    char described[32];
+    snprintf(described, sizeof described, "descriptor %d", spec->fd);
+    const char *label = spec->fd < 0 ? spec->name : described;
+    struct item *item = calloc(1, sizeof *item + strlen(label) + 1);
+    if (!item)
+        return FAIL_NO_MEMORY("an item");
+    memcpy(item->label, label, strlen(label) + 1);
+    agent_unlock(store->agent);
+    tl_status status = store->backend->open_item(store->handle, spec, &item->handle);
+    agent_lock(store->agent);
+    if (status) {
+        free(item);
+        return plugin_result(&store->backend->plugin, status);
+    }
+    item->is_atomic = spec->flags & TL_ITEM_ATOMIC;
+    *result = item;
+    if (spec->size == TL_ITEM_SIZE)
+        status = ask(store, &spec->name, 1, &spec->size);
+    if (!status && spec->size < 0)
+        status = FAIL(TL_ERR_NOT_FOUND, "'%s' has no item '%s'; to write one, give its size",
+                      store->peer->name, spec->name);
+    return status;
+}
+
+static tl_status register_item(tl_peer *peer, tl_item spec, tl_region_info *result, size_t size)
+{
+    if (spec.size < TL_ITEM_SIZE)
+        return FAIL(TL_ERR_INVALID, "%" PRId64 " is not a size", spec.size);
+    /* A descriptor's own flags decide, so the back end reports them. */
+    bool writable = spec.flags & WRITING;
+    struct store *store;
+    tl_status status = enter(peer, &store);
+    if (status)
+        return status;
+    struct item *item = NULL;
+    tl_region_info info;
+    status = open_item(store, &spec, &item);
+    if (!status)
+        status =
+            add_region(store, &spec, spec.fd < 0 ? writable : spec.flags & WRITING, item, &info);
+    if (!status)
+        copy_out(result, size, &info, sizeof info);
+    else if (item)
+        close_item(store, item);
+    leave(store);
+    return status;
+}
+
+tl_status tl_store_register(tl_peer *store, const char *name, uint32_t flags, int64_t size,
+                            tl_region_info *info, size_t info_size)
+{
+    REQUIRE(store && name && info);
+    if (flags & ~(uint32_t)ALL_FLAGS)
+        return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for an item", flags);
+    return register_item(store, (tl_item){name, -1, flags, size}, info, info_size);
+}
+
+tl_status tl_store_register_fd(tl_peer *store, int fd, int64_t size, tl_region_info *info,
+                               size_t info_size)
+{
+    REQUIRE(store && info);
+    if (fd < 0)
+        return FAIL(TL_ERR_INVALID, "%d is not a descriptor", fd);
+    return register_item(store, (tl_item){"", fd, 0, size}, info, info_size);
+}
+
+static void fail_users(const struct store *store, const struct item *item)
+{
+    for (unsigned i = 0; i < store->worker_count; i++) {
+        const struct batch *batch = &store->workers[i]->batch;
+        for (size_t extent = 0; extent < batch->count; extent++) {
+            if (batch->items[extent] == item && batch_transfer(batch))
+                transfer_fail(batch_transfer(batch), TL_ERR_STALE, "'%s' was deregistered",
+                              item->label);
+        }
+    }
+    const struct draft *draft;
+    DL_FOREACH (store->drafts, draft) {
+        if (draft->item == item && draft->transfer)
+            transfer_fail(draft->transfer, TL_ERR_STALE, "'%s' was deregistered", item->label);
+    }
+}
+
+static bool is_unused(void *item)
+{
+    return !((struct item *)item)->users;
+}
+
+tl_status tl_store_deregister(tl_peer *peer, tl_region_id id)
+{
+    REQUIRE(peer);
+    struct store *store;
+    tl_status status = enter(peer, &store);
+    if (status)
+        return status;
+    struct region *region = region_by_key(peer->regions, id);
+    if (region) {
+        struct item *item = region->item;
+        region_table_remove(peer->regions, region);
+        free(region);
+        if (item->users)
+            fail_users(store, item);
+        progress_sleep(&store->agent->progress, is_unused, item, NEVER);
+        agent_unlock(store->agent);
+        close_item(store, item);
+        agent_lock(store->agent);
+    } else {
+        status = FAIL(TL_ERR_NOT_FOUND, "that item is not registered with '%s'", peer->name);
+    }
+    leave(store);
+    return status;
+}
+
+void store_close_items(struct store *store)
+{
+    for (struct region *region = store->peer->regions->by_key; region; region = region->by_key.next)
+        close_item(store, region->item);
+}

@@ -1,0 +1,138 @@
+/* The file store's table, options and workers. */
+#include "storage/file/file.h"
+
+#include "platform/loader.h"
+#include "platform/text.h"
+#include "platform/util.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define RING_DEPTH 64
+
+enum engine { ENGINE_AUTO, ENGINE_URING, ENGINE_THREADS };
+
+struct settings {
+    enum engine engine;
+    uint64_t threads;
+};
+
+struct file_store {
+    const tl_uring *uring; /* NULL for the thread pool */
+};
+
+static tl_status set_option(struct settings *settings, const char *name, const char *value)
+{
+    static const char *const engines[] = {"auto", "uring", "threads"};
+    if (!strcasecmp(name, "threads"))
+        return text_to_integer(value, 1, 256, &settings->threads);
+    if (strcasecmp(name, "engine") != 0)
+        return FAIL(TL_ERR_INVALID, "a file store's options are engine and threads");
+    for (size_t i = 0; i < COUNT_OF(engines); i++) {
+        if (!strcasecmp(value, engines[i])) {
+            settings->engine = (enum engine)i;
+            return TL_OK;
+        }
+    }
+    return FAIL(TL_ERR_INVALID, "'%s' is not auto, uring or threads", value);
+}
+
+static tl_status read_options(struct settings *settings, const tl_option *options, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        char *value = text_trimmed(options[i].value);
+        tl_status status =
+            value ? set_option(settings, options[i].name, value) : FAIL_NO_MEMORY("an option");
+        free(value);
+        if (status)
+            return FAIL(status, "%s: %s", options[i].name, tl_last_error());
+    }
+    return TL_OK;
+}
+
+static tl_status find_uring(const tl_uring **result)
+{
+    const tl_plugin *plugin;
+    tl_status status = plugin_load("uring", sizeof(tl_uring), &plugin);
+    if (status)
+        return status;
+    const tl_uring *uring = (const tl_uring *)plugin;
+    void *trial;
+    status = plugin_result(plugin, uring->open(1, &trial));
+    if (!status) {
+        uring->close(trial);
+        *result = uring;
+    }
+    return status;
+}
+
+static tl_status open_store(const char *kind, const tl_option *options, size_t count,
+                            int64_t stall_timeout, tl_store_traits *traits, void **result)
+{
+    (void)kind;
+    (void)stall_timeout;
+    struct settings settings = {0};
+    const tl_uring *uring = NULL;
+    tl_status status = read_options(&settings, options, count);
+    if (status)
+        return status;
+    if (settings.engine != ENGINE_THREADS && (status = find_uring(&uring)) &&
+        settings.engine == ENGINE_URING)
+        return status;
+    /* Without a ring, only threads can keep a disk's queue full. */
+    *traits = (tl_store_traits){.name = "files",
+                                .workers = uring ? 4 : 32,
+                                .batch_extents = uring ? 128 : 16,
+                                .batch_bytes = 4 * MIB,
+                                .answers_at_once = true};
+    if (settings.threads)
+        traits->workers = (unsigned)settings.threads;
+    snprintf(traits->detail, sizeof traits->detail, "%s%s%s", uring ? "io_uring" : "a thread pool",
+             status ? ", because " : "", status ? tl_last_error() : "");
+    struct file_store *store = malloc(sizeof *store);
+    if (!store)
+        return FAIL_NO_MEMORY("a store");
+    store->uring = uring;
+    *result = store;
+    return TL_OK;
+}
+
+static tl_status start_worker(void *store, void **result)
+{
+    struct file_worker *worker = calloc(1, sizeof *worker);
+    if (!worker)
+        return FAIL_NO_MEMORY("a worker");
+    worker->uring = ((struct file_store *)store)->uring;
+    /* A worker that cannot have a ring, as under a low limit on locked memory, works without. */
+    if (worker->uring && worker->uring->open(RING_DEPTH, &worker->ring))
+        worker->ring = NULL;
+    *result = worker;
+    return TL_OK;
+}
+
+static void stop_worker(void *argument)
+{
+    struct file_worker *worker = argument;
+    if (worker->ring)
+        worker->uring->close(worker->ring);
+    free(worker->bounce);
+    free(worker);
+}
+
+const tl_store_backend file_backend = {
+    .plugin = {sizeof(tl_store_backend), tl_last_error},
+    .open = open_store,
+    .close = free,
+    .open_item = file_open,
+    .close_item = file_close,
+    .start_worker = start_worker,
+    .stop_worker = stop_worker,
+    .query = file_query,
+    .read = file_read,
+    .write = file_write,
+    .begin = file_begin,
+    .commit = file_commit,
+    .end = file_end,
+};

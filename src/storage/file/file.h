@@ -1,0 +1,44 @@
+/* The store for files and block devices. */
+#pragma once
+
+#include <sys/types.h>
+#include <towline/store.h>
+
+extern const tl_store_backend file_backend;
+
+struct file {
+    int fd; /* an atomic item's is its directory */
+    bool is_callers, is_atomic, is_direct;
+    int open_flags;
+    size_t alignment; /* for direct I/O; a whole number of pages */
+    dev_t device;
+    ino_t inode;
+    char path[];
+};
+
+struct file_worker {
+    const tl_uring *uring;
+    void *ring;   /* NULL where io_uring is not used */
+    char *bounce; /* made on first use */
+};
+
+/* item.c */
+tl_status file_open(void *store, tl_item *spec, void **item);
+void file_close(void *item);
+tl_status file_query(void *worker, tl_job *job, const char *path, int64_t *size);
+/* Fails if the caller has closed its descriptor, or reused the number for another file. */
+tl_status file_check(const struct file *file);
+struct file *file_new(const char *path);
+/* For errno. */
+tl_status file_status(void);
+
+/* publish.c */
+tl_status file_begin(void *worker, tl_job *job, void *item, uint64_t size, uint64_t part_size,
+                     void **draft);
+tl_status file_commit(void *worker, tl_job *job, void *draft);
+void file_end(void *worker, void *draft);
+const struct file *file_of_draft(const void *draft);
+
+/* io.c */
+tl_status file_read(void *worker, tl_job *job, tl_extent *extents, size_t count);
+tl_status file_write(void *worker, tl_job *job, tl_extent *extents, size_t count);

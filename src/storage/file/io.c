@@ -1,0 +1,208 @@
+/* Reading and writing extents.
+ *
+ * Direct I/O needs aligned offsets, lengths and memory. Other extents go through an aligned buffer.
+ * Their ragged ends are written through the page cache, in pages that no direct write of ours
+ * touches, so the bytes beside them are never rewritten and the file never grows too far.
+ */
+#include "platform/copy.h"
+#include "platform/error.h"
+#include "platform/util.h"
+#include "platform/vector.h"
+#include "storage/file/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define BOUNCE_SIZE MIB
+#define GROUP_SIZE 128
+
+/* A range of one file on its way. */
+struct span {
+    const struct file *file;
+    bool writes;
+    uint64_t offset;
+    tl_vector memory;
+};
+
+/* Spans that are handed to the ring together. */
+struct group {
+    struct span spans[GROUP_SIZE];
+    size_t count;
+};
+
+static void advance(struct span *span, size_t bytes)
+{
+    span->offset += bytes;
+    vector_consume(&span->memory, bytes);
+}
+
+/* `result` is 0 at the end of the file, or a negated errno. */
+static tl_status span_failed(const struct span *span, int64_t result)
+{
+    errno = result ? (int)-result : ENOSPC;
+    if (!result && !span->writes)
+        return FAIL(TL_ERR_RANGE,
+                    "cannot read %zu bytes at offset %" PRIu64 " of '%s': that is past its end",
+                    span->memory.bytes, span->offset, span->file->path);
+    return FAIL(TL_ERR_IO, "cannot %s %zu bytes at offset %" PRIu64 " of '%s': %m",
+                span->writes ? "write" : "read", span->memory.bytes, span->offset,
+                span->file->path);
+}
+
+static tl_status finish(struct span *span, int fd)
+{
+    while (span->memory.bytes) {
+        /* A direct read comes up short only at the end, and cannot be resumed from there. */
+        if (span->file->is_direct && !span->writes && span->offset % span->file->alignment)
+            return span_failed(span, 0);
+        ssize_t moved = (span->writes ? pwritev : preadv)(
+            fd, span->memory.next, (int)MIN(span->memory.count, IOV_MAX), (off_t)span->offset);
+        if (moved > 0)
+            advance(span, (size_t)moved);
+        else if (moved == 0 || errno != EINTR)
+            return span_failed(span, moved ? -errno : 0);
+    }
+    return TL_OK;
+}
+
+static tl_status run_group(struct file_worker *worker, struct group *group)
+{
+    tl_file_operation operations[GROUP_SIZE];
+    size_t count = group->count;
+    group->count = 0;
+    if (count > 1) {
+        for (size_t i = 0; i < count; i++) {
+            const struct span *span = &group->spans[i];
+            operations[i] = (tl_file_operation){span->file->fd, span->offset, span->memory.next,
+                                                (unsigned)MIN(span->memory.count, IOV_MAX)};
+        }
+        worker->uring->run(worker->ring, group->spans->writes, operations, count);
+    }
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < count && !status; i++) {
+        struct span *span = &group->spans[i];
+        int64_t result = count > 1 ? operations[i].result : 0;
+        if (result < 0 && result != -EAGAIN && result != -EINTR && result != -ECANCELED)
+            return span_failed(span, result);
+        advance(span, (size_t)MAX(result, 0));
+        status = finish(span, span->file->fd);
+    }
+    return status;
+}
+
+static bool is_aligned(const struct span *span)
+{
+    uint64_t bits = span->offset;
+    for (size_t i = 0; i < span->memory.count; i++)
+        bits |= (uintptr_t)span->memory.next[i].iov_base | span->memory.next[i].iov_len;
+    return bits % span->file->alignment == 0;
+}
+
+static tl_status read_unaligned(char *bounce, struct span *span)
+{
+    size_t alignment = span->file->alignment;
+    while (span->memory.bytes) {
+        size_t lead = span->offset % alignment;
+        size_t size = MIN(roundup(lead + span->memory.bytes, alignment), BOUNCE_SIZE);
+        ssize_t got =
+            TEMP_FAILURE_RETRY(pread(span->file->fd, bounce, size, (off_t)(span->offset - lead)));
+        if (got <= (ssize_t)lead)
+            return span_failed(span, got < 0 ? -errno : 0);
+        struct iovec part;
+        tl_vector arrived = vector_of(&part, bounce + lead, (size_t)got - lead);
+        span->offset += copy_vector(&span->memory, &arrived, SIZE_MAX);
+    }
+    return TL_OK;
+}
+
+static tl_status write_unaligned(char *bounce, struct span *span)
+{
+    const struct file *file = span->file;
+    int cached = -1;
+    tl_status status = TL_OK;
+    while (span->memory.bytes && !status) {
+        size_t left = span->memory.bytes, lead = span->offset % file->alignment;
+        bool is_ragged = lead || left < file->alignment;
+        size_t size = is_ragged ? MIN(left, file->alignment - lead)
+                                : MIN(left - left % file->alignment, BOUNCE_SIZE);
+        if (is_ragged && cached < 0) {
+            char link[32];
+            snprintf(link, sizeof link, "/proc/self/fd/%d", file->fd);
+            cached = open(link, O_WRONLY | O_CLOEXEC | (file->open_flags & O_SYNC));
+            if (cached < 0)
+                return span_failed(span, -errno);
+        }
+        struct iovec part;
+        tl_vector space = vector_of(&part, bounce, size);
+        copy_vector(&space, &span->memory, size);
+        struct span piece = {file, true, span->offset, vector_of(&part, bounce, size)};
+        status = finish(&piece, is_ragged ? cached : file->fd);
+        span->offset += size;
+    }
+    if (cached >= 0)
+        close(cached);
+    return status;
+}
+
+static tl_status move_span(struct file_worker *worker, struct group *group, struct span span)
+{
+    const struct file *file = span.file;
+    if (file->is_direct && !is_aligned(&span)) {
+        if (!worker->bounce && !(worker->bounce = aligned_alloc(64 * KIB, BOUNCE_SIZE)))
+            return FAIL_NO_MEMORY("an aligned buffer");
+        return (span.writes ? write_unaligned : read_unaligned)(worker->bounce, &span);
+    }
+    /* A ring would only pass a cached write on to a kernel thread, which is slower than making it.
+     */
+    if (!worker->ring || (span.writes && !file->is_direct))
+        return finish(&span, file->fd);
+    group->spans[group->count++] = span;
+    return group->count == GROUP_SIZE ? run_group(worker, group) : TL_OK;
+}
+
+static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extents, size_t count,
+                      bool writes)
+{
+    if (!job->enter(job))
+        return FAIL(TL_ERR_CANCELLED, "it was cancelled");
+    struct group group;
+    group.count = 0;
+    tl_status status = TL_OK;
+    for (tl_extent *extent = extents; extent < extents + count && !status; extent++) {
+        const struct file *file = extent->draft ? file_of_draft(extent->draft) : extent->item;
+        if (file->is_atomic)
+            status = FAIL(TL_ERR_INVALID,
+                          "'%s' is registered to be published; register it again to "
+                          "read it",
+                          file->path);
+        else if (extent == extents || extent[-1].item != extent->item)
+            status = file_check(file);
+        tl_vector memory = {extent->parts, extent->part_count, extent->size, !writes};
+        if (!status)
+            status = move_span(worker, &group, (struct span){file, writes, extent->offset, memory});
+    }
+    if (!status)
+        status = run_group(worker, &group);
+    job->leave(job);
+    return status;
+}
+
+tl_status file_read(void *worker, tl_job *job, tl_extent *extents, size_t count)
+{
+    return move(worker, job, extents, count, false);
+}
+
+tl_status file_write(void *worker, tl_job *job, tl_extent *extents, size_t count)
+{
+    tl_status status = move(worker, job, extents, count, true);
+    /* Starts the disk on each part now, so that the sync at the end is short. */
+    if (!status && extents->draft)
+        sync_file_range(file_of_draft(extents->draft)->fd, (off_t)extents->offset,
+                        (off_t)extents->size, SYNC_FILE_RANGE_WRITE);
+    return status;
+}

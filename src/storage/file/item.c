@@ -1,0 +1,183 @@
+/* Opening files, and adopting the caller's descriptors. */
+#include "platform/error.h"
+#include "platform/util.h"
+#include "storage/file/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <linux/fs.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+tl_status file_status(void)
+{
+    switch (errno) {
+    case ENOENT:
+    case ENOTDIR:
+        return TL_ERR_NOT_FOUND;
+    case EACCES:
+    case EPERM:
+    case EROFS:
+        return TL_ERR_DENIED;
+    default:
+        return TL_ERR_IO;
+    }
+}
+
+struct file *file_new(const char *path)
+{
+    struct file *file = calloc(1, sizeof *file + strlen(path) + 1);
+    if (file) {
+        file->fd = -1;
+        file->alignment = (size_t)sysconf(_SC_PAGESIZE);
+        memcpy(file->path, path, strlen(path) + 1);
+    }
+    return file;
+}
+
+void file_close(void *item)
+{
+    struct file *file = item;
+    if (file->fd >= 0 && !file->is_callers)
+        close(file->fd);
+    free(file);
+}
+
+static tl_status cannot_open(const struct file *file, const char *what)
+{
+    tl_status status = file_status();
+    bool refuses_direct = errno == EINVAL && file->is_direct;
+    return FAIL(status, "cannot open %s'%s': %m%s", what, file->path,
+                refuses_direct ? "; its file system may not support direct I/O" : "");
+}
+
+static tl_status inspect(struct file *file, int64_t *size)
+{
+    struct stat status;
+    if (fstat(file->fd, &status))
+        return cannot_open(file, "");
+    if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode))
+        return FAIL(TL_ERR_INVALID, "'%s' is not a file or a block device", file->path);
+    file->device = status.st_dev;
+    file->inode = status.st_ino;
+    uint64_t bytes = (uint64_t)status.st_size;
+    int sector = 0;
+    if (S_ISBLK(status.st_mode) &&
+        (ioctl(file->fd, BLKGETSIZE64, &bytes) || ioctl(file->fd, BLKSSZGET, &sector)))
+        return cannot_open(file, "");
+    file->alignment = MAX(file->alignment, (size_t)sector);
+    if (*size == TL_ITEM_SIZE)
+        *size = (int64_t)bytes;
+    return TL_OK;
+}
+
+static tl_status adopt(struct file *file, tl_item *spec)
+{
+    file->fd = spec->fd;
+    file->is_callers = true;
+    file->open_flags = fcntl(spec->fd, F_GETFL);
+    if (file->open_flags < 0)
+        return FAIL(TL_ERR_IO, "descriptor %d is not open", spec->fd);
+    if (file->open_flags & O_APPEND)
+        return FAIL(TL_ERR_INVALID, "'%s' is open for appending, which ignores offsets",
+                    file->path);
+    file->is_direct = file->open_flags & O_DIRECT;
+    spec->flags = (file->open_flags & O_ACCMODE) == O_RDONLY ? 0 : TL_ITEM_WRITE;
+    return inspect(file, &spec->size);
+}
+
+/* The directory is opened now, so that a missing one is found early and the working directory does
+ * not matter later. */
+static tl_status open_directory(struct file *file, const tl_item *spec)
+{
+    char copy[PATH_MAX];
+    size_t length = strlen(file->path);
+    if (!length || length >= sizeof copy || file->path[length - 1] == '/')
+        return FAIL(TL_ERR_INVALID, "'%s' is not a name for a file", file->path);
+    if (spec->size == TL_ITEM_SIZE)
+        return FAIL(TL_ERR_INVALID, "give the size of '%s', which is to be written whole",
+                    file->path);
+    file->is_atomic = true;
+    file->fd =
+        open(dirname(memcpy(copy, file->path, length + 1)), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    return file->fd < 0 ? cannot_open(file, "the directory of ") : TL_OK;
+}
+
+static tl_status open_path(struct file *file, tl_item *spec)
+{
+    uint32_t flags = spec->flags;
+    file->is_direct = flags & TL_ITEM_DIRECT;
+    file->open_flags = (flags & TL_ITEM_DIRECT ? O_DIRECT : 0) |
+                       (flags & TL_ITEM_SYNC ? O_DSYNC : 0) |
+                       (flags & TL_ITEM_NO_ATIME ? O_NOATIME : 0) | O_CLOEXEC;
+    if (flags & TL_ITEM_ATOMIC)
+        return open_directory(file, spec);
+    int mode = flags & TL_ITEM_CREATE  ? O_RDWR | O_CREAT
+               : flags & TL_ITEM_WRITE ? O_RDWR
+                                       : O_RDONLY;
+    /* Without O_NONBLOCK, opening a FIFO by mistake would hang. */
+    file->fd = open(file->path, mode | file->open_flags | O_NONBLOCK | O_NOCTTY, 0666);
+    if (file->fd < 0 || fcntl(file->fd, F_SETFL, file->open_flags))
+        return cannot_open(file, "");
+    return inspect(file, &spec->size);
+}
+
+tl_status file_open(void *store, tl_item *spec, void **item)
+{
+    (void)store;
+    char link[32], found[PATH_MAX] = "";
+    if (spec->fd >= 0) {
+        snprintf(link, sizeof link, "/proc/self/fd/%d", spec->fd);
+        if (readlink(link, found, sizeof found - 1) < 0)
+            snprintf(found, sizeof found, "descriptor %d", spec->fd);
+    }
+    struct file *file = file_new(spec->fd < 0 ? spec->name : found);
+    if (!file)
+        return FAIL_NO_MEMORY("a file");
+    tl_status status = spec->fd < 0 ? open_path(file, spec) : adopt(file, spec);
+    if (status)
+        file_close(file);
+    else
+        *item = file;
+    return status;
+}
+
+tl_status file_check(const struct file *file)
+{
+    struct stat status;
+    if (file->is_callers &&
+        (fstat(file->fd, &status) || status.st_dev != file->device || status.st_ino != file->inode))
+        return FAIL(TL_ERR_IO, "descriptor %d of '%s' was closed while it was registered", file->fd,
+                    file->path);
+    return TL_OK;
+}
+
+tl_status file_query(void *worker, tl_job *job, const char *path, int64_t *size)
+{
+    (void)worker;
+    (void)job;
+    struct stat found;
+    *size = -1;
+    if (stat(path, &found)) {
+        tl_status status = file_status();
+        return status == TL_ERR_NOT_FOUND ? TL_OK : FAIL(status, "cannot look at '%s': %m", path);
+    }
+    if (S_ISREG(found.st_mode))
+        *size = found.st_size;
+    if (!S_ISBLK(found.st_mode))
+        return TL_OK;
+    tl_item spec = {path, -1, 0, TL_ITEM_SIZE};
+    void *device;
+    tl_status status = file_open(NULL, &spec, &device);
+    if (!status) {
+        file_close(device);
+        *size = spec.size;
+    }
+    return status;
+}
