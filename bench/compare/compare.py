@@ -1,6 +1,6 @@
 """Towline beside NIXL, Mooncake and a plain socket, taking turns in one run.
 
-Towline runs on its defaults; each rival gets the better of its default and tuned set-ups. Everything
+Towline runs on its defaults; NIXL gets the better of its default and tuned set-ups. Everything
 runs in a network namespace that has only loopback. Exits with 1 if a target is missed.
 """
 
@@ -34,6 +34,13 @@ QUIET = {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR", "OPENBLAS_NUM_THREA
 LINKS = {"host": {}, "tcp": {"UCX_TLS": "tcp", "TOWLINE_TRANSPORTS": "tcp"}}
 NIXL_TUNING = {"UCX_CMA_TX_QUOTA": "64", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
 
+# Mooncake's default queues refuse a request of this many blocks.
+MOONCAKE_TUNING = {
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+}
+
 Seconds = dict[str, float]  # by case
 
 
@@ -49,8 +56,7 @@ ENTRIES = [
     Entry("Towline", False, ["nixl"], {}),
     Entry("NIXL", True, ["nixl"], {}),
     Entry("NIXL", True, ["--polled", "nixl"], NIXL_TUNING),
-    # Without its pool, Mooncake opens a connection for each block and runs out of ports.
-    Entry("Mooncake", True, ["mooncake"], {"MC_TCP_ENABLE_CONNECTION_POOL": "1"}, ("tcp",)),
+    Entry("Mooncake", True, ["mooncake"], MOONCAKE_TUNING, ("tcp",)),
     Entry("Plain socket", False, ["socket"], {}, ("tcp",)),
 ]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import towline
 from nixl import _settings
+from nixl._backends import PLUGINS, describe_plugin, storage_for
 from nixl._descs import as_name, nixlRegDList, nixlRemoteDList, nixlXferDList, table_words
 from nixl._enums import nixl_mem_t, nixl_status_t, nixl_thread_sync_t, nixl_xfer_op_t
 from nixl._errands import DEFAULT_COMM_PORT, Errands, address_of
@@ -24,17 +25,16 @@ from nixl._errors import (
     translated,
 )
 from nixl._handles import Backend, PreparedList, Request
-from nixl._registrations import Registrations, require_host_memory
+from nixl._registrations import Registrations
+from nixl._storage import STORES, Storage
 from towline import TowlineError
 
 Text = str | bytes
-Backends = Sequence[int]
+Backends = Sequence[Backend]
 
 SUCCESS, IN_PROGRESS = nixl_status_t.NIXL_SUCCESS, nixl_status_t.NIXL_IN_PROG
 LOCAL_SIDE = ("", "NIXL_INIT_AGENT")
-# "UCX" stands for the best transport to each peer.
-PLUGINS: dict[str, tuple[dict[str, str], list[str]]] = {"UCX": ({"device_list": ""}, ["DRAM_SEG"])}
-NIXL_ONLY_PLUGINS = {"POSIX", "OBJ", "AZURE_BLOB", "GDS", "GDS_MT", "HF3FS", "LIBFABRIC"}
+DRAM = nixl_mem_t.DRAM_SEG
 
 
 @dataclass
@@ -108,8 +108,10 @@ class nixlAgent:
             if self._started is not None:
                 if not _settings.chosen_devices(parameters):
                     return self._started
-                if self._registrations or self._started.stats()["peers"]:
-                    raise nixlInvalidParamError.because("choose devices before using the agent")
+                if self._backends or self._started.stats()["peers"]:
+                    raise nixlInvalidParamError.because(
+                        "choose devices with the agent's first backend"
+                    )
                 self._started.close()
                 self._started = None
             try:
@@ -137,11 +139,7 @@ class nixlAgent:
         return list(PLUGINS)
 
     def getPluginParams(self, name: str, /) -> tuple[dict[str, str], list[str]]:
-        if name not in PLUGINS:
-            kind = nixlNotSupportedError if name in NIXL_ONLY_PLUGINS else nixlNotFoundError
-            raise kind.because(f"Towline has no backend {name!r}; it has {', '.join(PLUGINS)}")
-        defaults, memory_types = PLUGINS[name]
-        return dict(defaults), list(memory_types)
+        return describe_plugin(name)
 
     def getBackendParams(self, backend: Backend, /) -> tuple[dict[str, str], list[str]]:
         return dict(backend.parameters), self.getPluginParams(backend.name)[1]
@@ -151,8 +149,12 @@ class nixlAgent:
         with self._lock:
             if name in self._backends:
                 raise nixlInvalidParamError.because(f"backend {name!r} exists already")
-            self._start(parameters)
-            self._backends[name] = Backend(name, dict(parameters))
+            engine = self._start({} if name in STORES else parameters)
+            try:
+                storage = Storage(engine, name, parameters) if name in STORES else None
+            except TowlineError as error:
+                raise nixlBackendError.because(error) from None
+            self._backends[name] = Backend(name, dict(parameters), storage)
             return self._backends[name]
 
     # Memory
@@ -162,21 +164,29 @@ class nixlAgent:
             raise nixlNotFoundError.because("the agent has no backend; create one first")
         return self._registrations
 
+    def _registry(self, mem_type: nixl_mem_t, backends: Backends) -> Registrations | Storage:
+        if mem_type == DRAM:
+            return self._registered()
+        return storage_for(mem_type, backends or self._backends.values())[1]
+
     def registerMem(self, descs: nixlRegDList, backends: Backends = ()) -> nixl_status_t:
         try:
-            self._registered().add(descs)
-        except towline.RangeError as error:
-            raise nixlBackendError.because(error) from None
+            self._registry(descs.getType(), backends).add(descs)
         except TowlineError as error:
-            raise translated(error) from None
+            raise nixlBackendError.because(error) from None
         return SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Backends = ()) -> nixl_status_t:
-        self._registered().remove(descs)
+        self._registry(descs.getType(), backends).remove(descs)
         return SUCCESS
 
-    def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
-        raise nixlNotSupportedError.because("only storage can be queried")
+    def queryMem(self, descs: nixlRegDList, backend: Backend) -> list[dict[str, str] | None]:
+        if backend.storage is None:
+            raise nixlNotSupportedError.because("only storage can be queried")
+        try:
+            return backend.storage.query(descs)
+        except TowlineError as error:
+            raise nixlBackendError.because(error) from None
 
     def prepMemView(self, dlist: nixlXferDList | nixlRemoteDList, backends: Backends = ()) -> int:
         raise nixlNotSupportedError.because("this version of Towline has no GPU memory views")
@@ -186,42 +196,67 @@ class nixlAgent:
 
     # Requests
 
-    def prepXferDlist(self, *arguments: Any, **keywords: Any) -> PreparedList:
-        """Takes (agent_name, descs), (descs) for the local side, or (agent_name, mem_type, descs)
-        with strided rows; each may be followed by `backend`."""
-        names = ("agent_name", "mem_type", "descs")
-        given = [*arguments, *(keywords[name] for name in names if name in keywords)]
-        name = as_name(given.pop(0)) if isinstance(given[0], str | bytes) else ""
-        words: Any
-        if isinstance(given[0], nixlXferDList):
-            mem_type, words, width = given[0].getType(), given[0]._words, 3
-        else:
-            width = 3 if given[1].shape[1:] == (3,) else 5
-            mem_type, words = nixl_mem_t(given[0]), table_words(given[1], width)
-        require_host_memory(mem_type)
+    def _prepare(
+        self, name: str, mem_type: nixl_mem_t, words: Any, width: int, backends: Backends
+    ) -> PreparedList:
         try:
             owner = None if name in LOCAL_SIDE else self._peer(name)
-            return PreparedList(owner, _blocks(owner or self.engine, words, width))
+            if mem_type == DRAM:
+                return PreparedList(owner, _blocks(owner or self.engine, words, width), None)
+            backend, storage = storage_for(mem_type, backends or self._backends.values())
+            if owner and not owner.is_self:
+                raise nixlNotSupportedError.because("storage is reached under the agent's own name")
+            return PreparedList(owner, storage.blocks(words, width), backend)
         except TowlineError as error:
             raise translated(error) from None
+
+    def prepXferDlist(self, *arguments: Any, backend: Backends = (), **named: Any) -> PreparedList:
+        """Takes (agent_name, descs), (descs) for the local side, or (agent_name, mem_type, descs)
+        with rows in an array; each may be followed by `backend`."""
+        given = [
+            *arguments,
+            *(named[key] for key in ("agent_name", "mem_type", "descs") if key in named),
+        ]
+        name = as_name(given.pop(0)) if isinstance(given[0], str | bytes) else ""
+        if isinstance(given[-1], list | tuple):
+            backend = given.pop()
+        if isinstance(given[0], nixlXferDList):
+            return self._prepare(name, given[0].getType(), given[0]._words, 3, backend)
+        width = 3 if given[1].shape[1:] == (3,) else 5
+        return self._prepare(
+            name, nixl_mem_t(given[0]), table_words(given[1], width), width, backend
+        )
 
     def _request(
         self,
         operation: nixl_xfer_op_t,
-        ours: towline.Blocks,
-        peer: towline.Peer,
-        theirs: towline.Blocks,
+        local: PreparedList,
+        remote: PreparedList,
         message: Text,
+        indices: tuple[Any, Any] | None = None,
     ) -> Request:
+        ours, theirs, peer = local.blocks, remote.blocks, remote.owner
+        if ours is None or theirs is None:
+            raise _released("list")
+        if local.owner is not None or peer is None:
+            raise nixlInvalidParamError.because(
+                "the local list must be prepared for NIXL_INIT_AGENT, and the remote one for a name"
+            )
+        try:
+            if indices:
+                ours, theirs = ours[indices[0]], theirs[indices[1]]
+        except (TowlineError, TypeError) as error:
+            raise nixlInvalidParamError.because(error) from None
         if len(ours) != len(theirs):
             raise nixlInvalidParamError.because(
                 f"there are {len(ours)} local descriptors and {len(theirs)} remote ones"
             )
         sides = (theirs, ours) if operation == nixl_xfer_op_t.NIXL_READ else (ours, theirs)
         try:
-            return Request(peer, self.engine.prepare(*sides, message or None))
+            transfer = self.engine.prepare(*sides, message or None)
         except TowlineError as error:
             raise translated(error) from None
+        return Request(peer, transfer, remote.store or local.store)
 
     def makeXferReq(
         self,
@@ -234,18 +269,8 @@ class nixlAgent:
         backend: Backends = (),
         skip_desc_merg: bool = False,
     ) -> Request:
-        ours, theirs, peer = local_side.blocks, remote_side.blocks, remote_side.owner
-        if ours is None or theirs is None:
-            raise _released("list")
-        if local_side.owner is not None or peer is None:
-            raise nixlInvalidParamError.because(
-                "the local list must be prepared for NIXL_INIT_AGENT, and the remote one for a name"
-            )
-        try:
-            ours, theirs = ours[local_indices], theirs[remote_indices]
-        except (TowlineError, TypeError) as error:
-            raise nixlInvalidParamError.because(error) from None
-        return self._request(operation, ours, peer, theirs, notif_msg)
+        indices = local_indices, remote_indices
+        return self._request(operation, local_side, remote_side, notif_msg, indices)
 
     def createXferReq(
         self,
@@ -256,17 +281,12 @@ class nixlAgent:
         notif_msg: Text = "",
         backend: Backends = (),
     ) -> Request:
-        for descs in (local_descs, remote_descs):
+        sides = []
+        for name, descs in (("", local_descs), (as_name(remote_agent), remote_descs)):
             if not isinstance(descs, nixlXferDList):
                 raise TypeError(f"expected a nixlXferDList, not {type(descs).__name__}")
-            require_host_memory(descs.getType())
-        try:
-            peer = self._peer(remote_agent)
-            ours = _blocks(self.engine, local_descs._words, 3)
-            theirs = _blocks(peer, remote_descs._words, 3)
-        except TowlineError as error:
-            raise translated(error) from None
-        return self._request(operation, ours, peer, theirs, notif_msg)
+            sides.append(self._prepare(name, descs.getType(), descs._words, 3, backend))
+        return self._request(operation, sides[0], sides[1], notif_msg)
 
     def postXferReq(self, reqh: Request, notif_msg: Text = "") -> nixl_status_t:
         """Always "in progress", which some clients assert; the outcome comes from the status."""
@@ -286,11 +306,13 @@ class nixlAgent:
             raise _released("request")
         try:
             return SUCCESS if transfer.poll() else IN_PROGRESS
-        except towline.InvalidError as error:
-            raise nixlNotPostedError.because(error) from None
         except towline.ClosedError as error:
             raise translated(error) from None
         except TowlineError as error:
+            if transfer.state == "new":
+                raise nixlNotPostedError.because(error) from None
+            if reqh.store:
+                raise nixlBackendError.because(error) from None
             if _forget_if_lost(reqh.peer):
                 raise nixlRemoteDisconnectError.because(error) from None
             raise translated(error) from None
@@ -314,7 +336,7 @@ class nixlAgent:
         return 0, 0, -1
 
     def queryXferBackend(self, reqh: Request, /) -> Backend:
-        return self._backends["UCX"]
+        return reqh.store or self._backends.get("UCX") or next(iter(self._backends.values()))
 
     def releaseXferReq(self, reqh: Request, /) -> nixl_status_t:
         if (transfer := reqh.transfer) is not None:

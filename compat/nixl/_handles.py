@@ -5,6 +5,7 @@ import itertools
 from typing import Self
 
 import towline
+from nixl._storage import Storage
 
 _numbers = itertools.count(1)
 
@@ -15,18 +16,25 @@ class _Handle(int):
 
 
 class Backend(_Handle):
-    def __init__(self, name: str, parameters: dict[str, str]) -> None:
+    def __init__(self, name: str, parameters: dict[str, str], storage: Storage | None) -> None:
+        self.storage = storage
         self.name = name
         self.parameters = parameters
 
 
 class PreparedList(_Handle):
-    def __init__(self, owner: towline.Peer | None, blocks: towline.Blocks) -> None:
+    def __init__(
+        self, owner: towline.Peer | None, blocks: towline.Blocks, store: Backend | None
+    ) -> None:
+        self.store = store  # None for memory
         self.owner = owner  # None for the local side
         self.blocks: towline.Blocks | None = blocks  # None once released
 
 
 class Request(_Handle):
-    def __init__(self, peer: towline.Peer, transfer: towline.Transfer) -> None:
+    def __init__(
+        self, peer: towline.Peer, transfer: towline.Transfer, store: Backend | None
+    ) -> None:
+        self.store = store
         self.peer = peer
         self.transfer: towline.Transfer | None = transfer  # None once released

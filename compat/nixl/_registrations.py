@@ -5,15 +5,9 @@ from collections import Counter
 
 import towline
 from nixl._descs import nixlRegDList
-from nixl._enums import nixl_mem_t
-from nixl._errors import nixlNotFoundError, nixlNotSupportedError
+from nixl._errors import nixlNotFoundError
 
 Row = tuple[int, int, int]
-
-
-def require_host_memory(mem_type: nixl_mem_t) -> None:
-    if mem_type != nixl_mem_t.DRAM_SEG:
-        raise nixlNotSupportedError.because(f"this version of Towline has no {mem_type.name}")
 
 
 class Registrations:
@@ -23,12 +17,8 @@ class Registrations:
         self._regions: dict[Row, towline.Region] = {}
         self._counts: Counter[Row] = Counter()
 
-    def __bool__(self) -> bool:
-        return bool(self._regions)
-
     def add(self, descs: nixlRegDList) -> None:
         """All of them, or none."""
-        require_host_memory(descs.getType())
         rows, regions = list(descs._rows()), self._regions
         with self._lock:
             try:
@@ -59,7 +49,6 @@ class Registrations:
             return [self._regions[row] for row in self._check(descs, Counter(set(descs._rows())))]
 
     def _check(self, descs: nixlRegDList, wanted: Counter[Row]) -> Counter[Row]:
-        require_host_memory(descs.getType())
         for (address, length, device), times in wanted.items():
             if (held := self._counts[address, length, device]) < times:
                 raise nixlNotFoundError.because(

@@ -56,7 +56,7 @@ static tl_status start_draft(struct store *store, tl_transfer *transfer,
     const struct run *run = transfer->far->table.runs;
     if (first.address ||
         take_neighbours(transfer->far, &cursor, first, UINT64_MAX, &run) != region->size)
-        return FAIL(TL_ERR_INVALID,
+        return FAIL(TL_ERR_RANGE,
                     "'%s' is written whole, so the blocks must cover its %" PRIu64
                     " bytes in order",
                     region->label, region->size);

@@ -172,7 +172,9 @@ static void serve_line(struct worker *worker)
     uint64_t bytes = batch->bytes;
     batch_clear(worker->store, batch);
     if (transfer && status)
-        transfer_fail(transfer, status, "%s", tl_last_error());
+        /* As an outcome, TL_ERR_INVALID would mean that it was never posted. */
+        transfer_fail(transfer, status == TL_ERR_INVALID ? TL_ERR_IO : status, "%s",
+                      tl_last_error());
     else if (transfer)
         transfer_advance(transfer, bytes);
 }

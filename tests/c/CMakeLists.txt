@@ -39,6 +39,15 @@ add_suites(unit)
 add_suites(conformance shm shm_mapped tcp tcp_streams) # the table in support/fixture.c
 add_suites(faults)
 
+# The object stores need servers, so tests/python/test_store_contract.py runs this on those.
+add_executable(stores_contract stores/contract.c)
+target_link_libraries(stores_contract PRIVATE test_support)
+add_test(NAME stores.file COMMAND stores_contract file)
+add_test(NAME stores.file.threads COMMAND stores_contract file engine=threads)
+add_test(NAME stores.file.direct COMMAND stores_contract file direct)
+add_test(NAME stores.file.atomic COMMAND stores_contract file atomic)
+add_test(NAME stores.file.atomic_direct COMMAND stores_contract file atomic direct engine=threads)
+
 add_executable(hello ${PROJECT_SOURCE_DIR}/examples/hello.c)
 target_link_libraries(hello PRIVATE towline)
 add_test(NAME library.hello COMMAND hello)

@@ -176,7 +176,7 @@ static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extent
     for (tl_extent *extent = extents; extent < extents + count && !status; extent++) {
         const struct file *file = extent->draft ? file_of_draft(extent->draft) : extent->item;
         if (file->is_atomic)
-            status = FAIL(TL_ERR_INVALID,
+            status = FAIL(TL_ERR_DENIED,
                           "'%s' is registered to be published; register it again to "
                           "read it",
                           file->path);

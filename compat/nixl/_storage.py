@@ -1,0 +1,180 @@
+"""NIXL's storage backends, on Towline's stores.
+
+A storage descriptor is (offset, length, id). Registering binds the id to a descriptor, a path or a
+key, which transfers then name by the id alone.
+"""
+
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import towline
+from nixl._descs import nixlRegDList
+from nixl._enums import nixl_mem_t
+from nixl._errors import nixlInvalidParamError, nixlNotFoundError
+
+_PATH_MODE = re.compile(rb"(ro|rw)((?:,(?:direct|sync|noatime|create))*):(.+)", re.DOTALL)
+_ANY_SIZE = 1 << 62
+Options = dict[str, str | None]
+
+
+def _is_true(value: str) -> bool:
+    return value.strip().lower() in ("1", "true", "yes", "on")
+
+
+def _s3_options(given: Mapping[str, str]) -> Options:
+    passed_on = ("region", "access_key", "secret_key", "session_token", "ca_bundle")
+    options: Options = {name: given.get(name) or None for name in passed_on}
+    options["bucket"] = given.get("bucket") or os.environ.get("AWS_DEFAULT_BUCKET")
+    endpoint = given.get("endpoint_override") or os.environ.get("AWS_ENDPOINT_OVERRIDE")
+    if endpoint and "://" not in endpoint:
+        endpoint = f"{given.get('scheme') or 'https'}://{endpoint}"
+    options["endpoint"] = endpoint or None
+    if addressing := given.get("use_virtual_addressing"):
+        options["addressing"] = "virtual" if _is_true(addressing) else "path"
+    return options
+
+
+def _azure_options(given: Mapping[str, str]) -> Options:
+    passed_on = ("account_name", "account_key", "sas_token", "connection_string", "ca_bundle")
+    options: Options = {name: given.get(name) or None for name in passed_on}
+    for ours, theirs in (("account_url", "account_url"), ("container", "container_name")):
+        options[ours] = given.get(theirs) or os.environ.get(f"AZURE_STORAGE_{theirs.upper()}")
+    return options
+
+
+# For each backend: Towline's kind of store, its memory type, and its options from NIXL's.
+STORES: dict[str, tuple[str, nixl_mem_t, Callable[[Mapping[str, str]], Options]]] = {
+    "POSIX": ("file", nixl_mem_t.FILE_SEG, lambda given: {}),
+    "OBJ": ("s3", nixl_mem_t.OBJ_SEG, _s3_options),
+    "AZURE_BLOB": ("azure", nixl_mem_t.OBJ_SEG, _azure_options),
+}
+
+
+class _Binding:
+    """What one id stands for, and the ranges of it that are registered."""
+
+    def __init__(self, name: bytes) -> None:
+        self.name = name
+        self.ranges: Counter[tuple[int, int]] = Counter()
+        self.items: dict[int, towline.Region] = {}  # by size
+
+    def extent(self) -> tuple[int, int]:
+        """A length of 0 registers all that follows."""
+        ends = (start + (length or _ANY_SIZE) for start, length in self.ranges)
+        return min(start for start, _ in self.ranges), max(ends)
+
+
+class Storage:
+    def __init__(self, engine: towline.Agent, backend: str, parameters: Mapping[str, str]) -> None:
+        kind, self.mem_type, options = STORES[backend]
+        self._store = engine.open_store(kind, **options(parameters))
+        self._holds_files = self.mem_type == nixl_mem_t.FILE_SEG
+        self._lock = threading.RLock()
+        self._bindings: dict[int, dict[bytes, _Binding]] = {}  # by id, then by name
+
+    def _named_rows(self, descs: nixlRegDList) -> Iterator[tuple[int, int, int, bytes]]:
+        """A descriptor's name is empty, whatever text came with it."""
+        for (start, length, number), text in zip(descs._rows(), descs._texts, strict=True):
+            if self._holds_files:
+                yield start, length, number, text if _PATH_MODE.fullmatch(text) else b""
+            else:
+                yield start, length, number, text or b"%d" % number
+
+    def _open_file(self, number: int, name: bytes) -> towline.Region:
+        if not (mode := _PATH_MODE.fullmatch(name)):
+            return self._store.register(number, _ANY_SIZE)
+        flags, writes = mode[2].split(b","), mode[1] == b"rw"
+        return self._store.register(
+            mode[3],
+            _ANY_SIZE,
+            write=writes,
+            create=writes and b"create" in flags,
+            direct=b"direct" in flags,
+            sync=b"sync" in flags,
+            no_atime=b"noatime" in flags,
+        )
+
+    def add(self, descs: nixlRegDList) -> None:
+        """All of them, or none. Files are opened now, so that a missing one is an error now."""
+        added = []
+        with self._lock:
+            try:
+                for row in self._named_rows(descs):
+                    start, length, number, name = row
+                    binding = self._bindings.get(number, {}).get(name) or _Binding(name)
+                    if self._holds_files and not binding.items:
+                        binding.items[_ANY_SIZE] = self._open_file(number, name)
+                    binding.ranges[start, length] += 1
+                    self._bindings.setdefault(number, {})[name] = binding
+                    added.append(row)
+            except BaseException:
+                self._drop(Counter(added))
+                raise
+
+    def remove(self, descs: nixlRegDList) -> None:
+        """All of them, or none."""
+        wanted = Counter(self._named_rows(descs))
+        with self._lock:
+            for (start, length, number, name), times in wanted.items():
+                binding = self._bindings.get(number, {}).get(name)
+                if not binding or binding.ranges[start, length] < times:
+                    raise nixlNotFoundError.because(
+                        f"{length} bytes at {start} of id {number} {name!r} are not registered"
+                    )
+            self._drop(wanted)
+
+    def _drop(self, rows: Counter[tuple[int, int, int, bytes]]) -> None:
+        for (start, length, number, name), times in rows.items():
+            binding = self._bindings[number][name]
+            binding.ranges[start, length] -= times
+            if not binding.ranges[start, length]:
+                del binding.ranges[start, length]
+            if binding.ranges:
+                continue
+            del self._bindings[number][name]
+            if not self._bindings[number]:
+                del self._bindings[number]
+            for item in binding.items.values():
+                item.deregister()
+
+    def _item(self, number: int, start: int, end: int) -> towline.Region:
+        bindings = list(self._bindings.get(number, {}).values())
+        if len(bindings) > 1:
+            names = " and ".join(repr(binding.name) for binding in bindings)
+            raise nixlInvalidParamError.because(f"id {number} is registered for both {names}")
+        least, most = bindings[0].extent() if bindings else (0, -1)
+        if start < least or end > most:
+            raise nixlNotFoundError.because(
+                f"bytes {start} to {end} of id {number} are not registered"
+            )
+        # An object is written whole, so it is as long as what this list says of it.
+        items, size = bindings[0].items, _ANY_SIZE if self._holds_files else end
+        if size not in items:
+            items[size] = self._store.register(bindings[0].name, size, write=True)
+        return items[size]
+
+    def blocks(self, words: Any, width: int) -> towline.Blocks:
+        """From rows of (offset, length, id), and in a width of 5, (stride, count) too."""
+        with memoryview(words) as view:
+            starts, lengths, numbers, *strided = (view[at::width].tolist() for at in range(width))
+        ends = [start + length for start, length in zip(starts, lengths, strict=True)]
+        if strided:
+            rows = zip(ends, *strided, strict=True)
+            ends = [end + stride * max(count - 1, 0) for end, stride, count in rows]
+        spans: dict[int, tuple[int, int]] = {}
+        for number, start, end in zip(numbers, starts, ends, strict=True):
+            least, most = spans.get(number, (start, end))
+            spans[number] = min(least, start), max(most, end)
+        with self._lock:
+            items = {number: self._item(number, *span) for number, span in spans.items()}
+        return self._store.ranges(map(items.__getitem__, numbers), starts, lengths, *strided)
+
+    def query(self, descs: nixlRegDList) -> list[dict[str, str] | None]:
+        names = descs._texts
+        if self._holds_files:
+            names = [mode[3] if (mode := _PATH_MODE.fullmatch(name)) else name for name in names]
+        return [None if size is None else {"size": str(size)} for size in self._store.query(names)]

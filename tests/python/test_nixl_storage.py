@@ -1,0 +1,121 @@
+"""What NIXL's storage clients rely on silently."""
+
+import os
+
+import nixl
+import numpy as np
+import pytest
+from nixl_support import descs_of, until
+from processes import pattern
+
+PAGE = 8192
+
+
+class Client:
+    def __init__(self, backend, mem_type, parameters=None):
+        self.agent = nixl.nixl_agent("ObjAgent", nixl.nixl_agent_config(backends=[]))
+        self.agent.create_backend(backend, parameters or {"use_uring": "true"})
+        self.backend, self.mem_type = backend, mem_type
+        self.pool = pattern(4 * PAGE).reshape(4, PAGE)
+        self.agent.register_memory(descs_of(self.pool, ""), "DRAM", backends=[backend])
+
+    def register(self, *rows):
+        return self.agent.register_memory(list(rows), self.mem_type)
+
+    def move(self, operation, pages, rows):
+        ours = self.agent.get_xfer_descs([descs_of(self.pool[page])[0] for page in pages], "DRAM")
+        theirs = self.agent.get_xfer_descs(rows, self.mem_type)
+        handle = self.agent.initialize_xfer(operation, ours, theirs, "ObjAgent")
+        assert self.agent.transfer(handle) == "PROC"
+        until(lambda: self.agent.check_xfer_state(handle) == "DONE")
+        assert self.agent.query_xfer_backend(handle) == self.backend
+
+    def query(self, *names):
+        rows = [(0, 1, 0, str(name)) for name in names]
+        return self.agent.query_memory(rows, self.backend, mem_type=self.mem_type)
+
+
+@pytest.fixture
+def files():
+    return Client("POSIX", "FILE")
+
+
+def test_the_address_is_the_offset_and_the_device_a_descriptor(files, tmp_path):
+    with open(tmp_path / "f", "w+b") as file:
+        files.register((0, 3 * PAGE, file.fileno(), "any text: not a mode"))
+        files.move("WRITE", [1, 0], [(2 * PAGE, PAGE, file.fileno()), (0, PAGE, file.fileno())])
+        assert file.read() == files.pool[0].tobytes() + bytes(PAGE) + files.pool[1].tobytes()
+        with pytest.raises(nixl.nixlNotFoundError):
+            files.move("READ", [0], [(3 * PAGE, PAGE, file.fileno())])
+
+
+def test_path_mode_with_prepared_and_strided_lists(files, tmp_path):
+    agent, expected = files.agent, files.pool.copy()
+    written = files.register(
+        *((0, 2 * PAGE, n, f"rw,create,sync:{tmp_path}/a:{n}") for n in (7, 8))
+    )
+    assert [path.stat().st_size for path in tmp_path.iterdir()] == [0, 0]
+    files.move("WRITE", range(4), [(at, PAGE, n) for n in (7, 8) for at in (0, PAGE)])
+    agent.deregister_memory(written)
+
+    files.register(*((0, 2 * PAGE, n - 7, f"ro,noatime:{tmp_path}/a:{n}") for n in (7, 8)))
+    rows = np.array([[0, PAGE, n, PAGE, 2] for n in (0, 1)], np.uint64)
+    theirs = agent.prep_xfer_dlist("ObjAgent", rows, "FILE")
+    ours = agent.prep_xfer_dlist("", [descs_of(page)[0] for page in files.pool], "DRAM")
+    agent.transfer(handle := agent.make_prepped_xfer("READ", ours, range(4), theirs, [3, 2, 1, 0]))
+    until(lambda: agent.check_xfer_state(handle) == "DONE")
+    assert np.array_equal(files.pool, expected[::-1])
+    with pytest.raises(nixl.nixlNotAllowedError):
+        files.move("WRITE", [0], [(0, PAGE, 0)])
+
+
+def test_registering_a_missing_path_raises_and_does_no_harm(files, tmp_path):
+    descriptors = len(os.listdir("/proc/self/fd"))
+    with pytest.raises(nixl.nixlBackendError):
+        files.register((0, 1, 1, f"rw,create:{tmp_path}/good"), (0, 1, 2, f"ro:{tmp_path}/missing"))
+    assert len(os.listdir("/proc/self/fd")) == descriptors
+    files.register((0, PAGE, 1, f"rw:{tmp_path}/good"))
+    files.move("WRITE", [0], [(0, PAGE, 1)])
+    assert files.query(tmp_path / "good", tmp_path / "missing") == [{"size": str(PAGE)}, None]
+
+
+def test_nothing_is_cached_by_descriptor_past_deregistration(files, tmp_path):
+    numbers = set()
+    for page in range(2):
+        with open(tmp_path / str(page), "w+b") as file:
+            registration = files.register((0, PAGE, file.fileno(), ""))
+            numbers.add(file.fileno())
+            files.move("WRITE", [page], [(0, PAGE, file.fileno())])
+            files.agent.deregister_memory(registration)
+            assert file.read() == files.pool[page].tobytes()
+    with pytest.raises(nixl.nixlNotFoundError):
+        files.move("READ", [0], [(0, PAGE, numbers.pop())])
+
+
+def test_a_short_read_raises(files, tmp_path):
+    (tmp_path / "f").write_bytes(b"short")
+    files.register((0, PAGE, 0, f"ro:{tmp_path}/f"))
+    with pytest.raises(nixl.nixlBackendError) as caught:
+        files.move("READ", [0], [(0, PAGE, 0)])
+    assert f"{tmp_path}/f" in caught.value.__notes__[0]
+
+
+def check_two_names_under_one_id(client, first, second):
+    dropped = client.register((0, PAGE, 0, first))
+    client.register((0, PAGE, 0, second))
+    with pytest.raises(nixl.nixlInvalidParamError):
+        client.move("WRITE", [0], [(0, PAGE, 0)])
+    client.agent.deregister_memory(dropped)
+    client.move("WRITE", [0], [(0, PAGE, 0)])
+    client.move("READ", [1], [(0, PAGE, 0)])
+    assert np.array_equal(client.pool[0], client.pool[1])
+
+
+def test_two_paths_under_one_id(files, tmp_path):
+    check_two_names_under_one_id(files, f"rw,create:{tmp_path}/a", f"rw,create:{tmp_path}/b")
+    assert files.query(tmp_path / "a", tmp_path / "b") == [{"size": "0"}, {"size": str(PAGE)}]
+
+
+def test_storage_needs_its_backend():
+    with pytest.raises(nixl.nixlNotFoundError):
+        nixl.nixl_agent("a").register_memory([(0, 1, 0, "key")], "OBJ")
