@@ -8,8 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LEAST_ROUNDS 5
-#define MOST_ROUNDS 1000
 #define LATENCY_ROUNDS 10000
 
 struct bench {
@@ -38,8 +36,8 @@ static tl_status measure_latency(struct bench *bench, struct rig *rig)
             status = rig_latency(rig, operation, times, rounds);
         if (status)
             return status;
-        report_result(&bench->report,
-                      &(struct result){rig->path, &tiny, operation, timing_of(times, rounds)});
+        report_result(&bench->report, &(struct result){rig->path->name, &tiny, operation,
+                                                       timing_of(times, rounds)});
     }
     return TL_OK;
 }
@@ -67,7 +65,7 @@ static tl_status measure_shape(struct bench *bench, struct rig *rig, const struc
         status = run_round(bench, rig, shape, &times[OP_READ][rounds], &times[OP_WRITE][rounds],
                            &ceilings[rounds]);
     for (enum operation operation = OP_READ; operation <= OP_WRITE && !status; operation++)
-        report_result(&bench->report, &(struct result){rig->path, shape, operation,
+        report_result(&bench->report, &(struct result){rig->path->name, shape, operation,
                                                        timing_of(times[operation], rounds),
                                                        is_tcp(rig->path) ? "plain TCP" : "memcpy",
                                                        timing_of(ceilings, rounds)});
@@ -92,7 +90,7 @@ static tl_status measure_path(struct bench *bench, const struct path *path)
 {
     const struct bench_options *options = &bench->options;
     struct rig rig;
-    report_progress(&bench->report, path, "filling the pools");
+    report_progress(&bench->report, path->name, "filling the pools");
     tl_status status = rig_open(&rig, &bench->partner, path, options->pool_size);
     if (!status && !is_tcp(path) && !bench->spare.bytes)
         status = pool_create(&bench->spare, options->pool_size, PARTNER_SEED + 1, false);
@@ -102,10 +100,11 @@ static tl_status measure_path(struct bench *bench, const struct path *path)
         status = measure_latency(bench, &rig);
     for (size_t i = 0; i < options->shape_count && !status; i++) {
         char size[SIZE_TEXT];
-        report_progress(&bench->report, path, format_size(options->shapes[i].block_size, size));
+        report_progress(&bench->report, path->name,
+                        format_size(options->shapes[i].block_size, size));
         status = measure_shape(bench, &rig, &options->shapes[i]);
     }
-    report_progress(&bench->report, path, "checking the pools");
+    report_progress(&bench->report, path->name, "checking the pools");
     if (!status)
         status = rig_audit(&rig);
     if (status) {
@@ -125,10 +124,13 @@ int bench_command(int argc, char **argv)
         bench_print_help();
         return EXIT_SUCCESS;
     }
+    if (bench.options.target_count)
+        return bench_storage(&bench.options);
     tl_status status = partner_start(&bench.partner, bench.options.peer_command);
     if (status)
         return complain("bench", EXIT_FAILURE);
-    report_begin(&bench.report, bench.options.as_json, bench.options.pool_size);
+    report_begin(&bench.report, bench.options.as_json, bench.options.pool_size,
+                 "between two processes");
     for (size_t i = 0; i < PATH_COUNT && !status; i++) {
         if (bench.options.uses_path[i])
             status = measure_path(&bench, &paths[i]);

@@ -11,24 +11,30 @@
 #include <unistd.h>
 
 #define DEFAULT_SIZES "512,4k,32k,256k,256m"
+#define STORAGE_SIZES "4k,32k,256k,4m"
 
 void bench_print_help(void)
 {
-    puts("Usage: towline bench [OPTIONS]\n"
-         "\n"
-         "Starts a second process, moves random blocks each way and verifies every byte. Each row\n"
-         "stands beside a ceiling from the same rounds: memcpy of the same blocks in one process,\n"
-         "or a plain TCP socket that streams as many bytes in one piece.\n"
-         "\n"
-         "  --sizes LIST     Block sizes (default " DEFAULT_SIZES ")\n"
-         "  --preset LIST    A model's cache instead, for a prompt of 2048 tokens; see below\n"
-         "  --paths LIST     shm, shm-alloc (memory from Towline's allocator), tcp; default all\n"
-         "  --pool SIZE      Each pool (default 1GiB, or less where memory is short)\n"
-         "  --time DURATION  For each block size on each path (default 1.5s)\n"
-         "  --peer COMMAND   Run the second process elsewhere: --peer 'ssh node2 towline'\n"
-         "  --json           Print one JSON document\n"
-         "\n"
-         "Presets:");
+    puts(
+        "Usage: towline bench [OPTIONS]\n"
+        "\n"
+        "Starts a second process, moves random blocks each way and verifies every byte. Each row\n"
+        "stands beside a ceiling from the same rounds: memcpy of the same blocks in one process,\n"
+        "or a plain TCP socket that streams as many bytes in one piece.\n"
+        "\n"
+        "  --sizes LIST     Block sizes (default " DEFAULT_SIZES ")\n"
+        "  --preset LIST    A model's cache instead, for a prompt of 2048 tokens; see below\n"
+        "  --paths LIST     shm, shm-alloc (memory from Towline's allocator), tcp; default all\n"
+        "  --pool SIZE      Each pool (default 1GiB, or less where memory is short)\n"
+        "  --time DURATION  For each block size on each path (default 1.5s)\n"
+        "  --peer COMMAND   Run the second process elsewhere: --peer 'ssh node2 towline'\n"
+        "  --dir FOLDER     Files in that folder instead, buffered and direct, beside pread and "
+        "pwrite\n"
+        "  --store SPEC     An object store instead: s3,bucket=NAME,OPTION=VALUE,... or azure,...\n"
+        "                   It leaves up to 256 objects under towline-bench/.\n"
+        "  --json           Print one JSON document\n"
+        "\n"
+        "Presets:");
     for (const struct preset *preset = presets; preset->name; preset++)
         printf("  %-16s %s\n", preset->name, preset->description);
 }
@@ -108,9 +114,30 @@ static tl_status add_presets(struct bench_options *options, const char *list)
     return TL_OK;
 }
 
-enum { SIZES, PRESET, PATHS, POOL, TIME, PEER, JSON, HELP, FLAG_COUNT };
+/* Cuts up the argument, and points into it. */
+static tl_status add_object_store(struct bench_options *options, char *spec)
+{
+    struct storage_target *target = &options->targets[options->target_count++];
+    target->name = target->kind = strsep(&spec, ",");
+    for (char *value; (value = strsep(&spec, ","));) {
+        const char *name = strsep(&value, "=");
+        if (!value || target->option_count == MAX_STORE_OPTIONS)
+            return FAIL(TL_ERR_INVALID, "--store: write it as s3,bucket=NAME,OPTION=VALUE");
+        target->options[target->option_count++] = (tl_option){name + strspn(name, " "), value};
+    }
+    return TL_OK;
+}
 
-static tl_status read_flags(const char *values[FLAG_COUNT], int argc, char **argv)
+static void add_files(struct bench_options *options, const char *folder)
+{
+    for (int direct = 0; direct < 2; direct++)
+        options->targets[options->target_count++] = (struct storage_target){
+            direct ? "file-direct" : "file", "file", .directory = folder, .is_direct = direct};
+}
+
+enum { SIZES, PRESET, PATHS, POOL, TIME, PEER, FOLDER, STORE, JSON, HELP, FLAG_COUNT };
+
+static tl_status read_flags(char *values[FLAG_COUNT], int argc, char **argv)
 {
     static const struct option flags[] = {{"sizes", required_argument, NULL, SIZES},
                                           {"preset", required_argument, NULL, PRESET},
@@ -118,6 +145,8 @@ static tl_status read_flags(const char *values[FLAG_COUNT], int argc, char **arg
                                           {"pool", required_argument, NULL, POOL},
                                           {"time", required_argument, NULL, TIME},
                                           {"peer", required_argument, NULL, PEER},
+                                          {"dir", required_argument, NULL, FOLDER},
+                                          {"store", required_argument, NULL, STORE},
                                           {"json", no_argument, NULL, JSON},
                                           {"help", no_argument, NULL, HELP},
                                           {0}};
@@ -134,7 +163,7 @@ static tl_status read_flags(const char *values[FLAG_COUNT], int argc, char **arg
 
 tl_status bench_options_parse(struct bench_options *options, int argc, char **argv)
 {
-    const char *values[FLAG_COUNT] = {0};
+    char *values[FLAG_COUNT] = {0};
     tl_status status = read_flags(values, argc, argv);
     *options = (struct bench_options){.wants_help = values[HELP],
                                       .as_json = values[JSON],
@@ -149,8 +178,15 @@ tl_status bench_options_parse(struct bench_options *options, int argc, char **ar
         return FAIL(TL_ERR_INVALID, "--pool: the least is 1MiB");
     if (values[TIME] && text_to_duration(values[TIME], &options->time_per_case))
         return FAIL(TL_ERR_INVALID, "--time: %s", tl_last_error());
-    if (values[SIZES] || !values[PRESET])
-        status = add_sizes(options, values[SIZES] ? values[SIZES] : DEFAULT_SIZES, !values[SIZES]);
+    if (values[FOLDER])
+        add_files(options, values[FOLDER]);
+    if (values[STORE])
+        status = add_object_store(options, values[STORE]);
+    if (options->target_count && (values[PATHS] || values[PEER]))
+        return FAIL(TL_ERR_INVALID, "--dir and --store do not go with --paths or --peer");
+    const char *usual = options->target_count ? STORAGE_SIZES : DEFAULT_SIZES;
+    if (!status && (values[SIZES] || !values[PRESET]))
+        status = add_sizes(options, values[SIZES] ? values[SIZES] : usual, !values[SIZES]);
     if (!status && values[PRESET])
         status = add_presets(options, values[PRESET]);
     if (status)

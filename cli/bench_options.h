@@ -1,9 +1,11 @@
 /* The command line of `towline bench`. */
 #pragma once
 
-#include "partner.h"
+#include "storage_rig.h"
 
 #define MAX_SHAPES 64
+#define LEAST_ROUNDS 5
+#define MOST_ROUNDS 1000
 
 struct bench_options {
     bool wants_help, as_json;
@@ -13,7 +15,12 @@ struct bench_options {
     uint64_t pool_size;
     int64_t time_per_case;
     const char *peer_command;
+    struct storage_target targets[3]; /* in place of the paths, if there are any */
+    size_t target_count;
 };
 
 tl_status bench_options_parse(struct bench_options *options, int argc, char **argv);
 void bench_print_help(void);
+
+/* Returns the exit status. */
+int bench_storage(const struct bench_options *options);

@@ -118,6 +118,23 @@ static void check_tls(json_t *checks)
         add_check(checks, "tls plugin", "ok", "%s", ((const tl_tls *)plugin)->library_version());
 }
 
+static void check_storage(json_t *checks, tl_agent *agent)
+{
+    tl_peer *files;
+    tl_peer_info info;
+    if (tl_store_open(agent, "file", NULL, 0, &files) ||
+        tl_peer_describe(files, &info, sizeof info)) {
+        add_check(checks, "files", "failed", "%s", tl_last_error());
+    } else {
+        add_check(checks, "files", "ok", "through %s", info.explanation);
+        tl_peer_release(files);
+    }
+    const tl_plugin *objects;
+    bool found = !plugin_load("objects", sizeof *objects, &objects);
+    add_check(checks, "S3 and Azure", found ? "ok" : "off", "%s",
+              found ? "the plugin loads; no server was contacted" : tl_last_error());
+}
+
 static void check_agent(json_t *checks)
 {
     tl_agent *agent;
@@ -136,6 +153,7 @@ static void check_agent(json_t *checks)
             self_test(checks, transport.name);
     }
     check_secret(checks, agent);
+    check_storage(checks, agent);
     tl_agent_release(agent);
 }
 

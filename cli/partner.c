@@ -62,6 +62,18 @@ void side_destroy(struct side *side)
     side->agent = NULL;
 }
 
+tl_status move_layouts(tl_layout *from, tl_layout *to)
+{
+    tl_transfer *transfer = NULL;
+    tl_status status = tl_transfer_create(from, to, &transfer);
+    if (!status)
+        status = tl_transfer_post(transfer);
+    if (!status)
+        status = tl_transfer_wait(transfer, TL_FOREVER);
+    tl_transfer_release(transfer);
+    return status;
+}
+
 static int spawn(pid_t *pid, const char *command, int input, int output)
 {
     char *line = NULL;

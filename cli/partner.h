@@ -65,6 +65,9 @@ tl_status side_create(struct side *side, const struct path *path, uint64_t pool_
                       bool is_local);
 void side_destroy(struct side *side);
 
+/* Makes a transfer, waits for it and releases it. */
+tl_status move_layouts(tl_layout *from, tl_layout *to);
+
 /* Blocking, and all or nothing. */
 bool read_exactly(int fd, void *into, size_t size);
 bool write_exactly(int fd, const void *from, size_t size);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define ROW "%-10s %-16s %-6s %7s %10s %10s %8s %-10s %6s\n"
+#define ROW "%-11s %-16s %-6s %7s %10s %10s %8s %-10s %6s\n"
 
 static int ascending(const void *a, const void *b)
 {
@@ -45,7 +45,7 @@ static void clear_progress(const struct report *report)
         fputs("\r\033[K", stderr);
 }
 
-void report_begin(struct report *report, bool as_json, uint64_t pool_size)
+void report_begin(struct report *report, bool as_json, uint64_t pool_size, const char *where)
 {
     *report = (struct report){.shows_progress = isatty(STDERR_FILENO)};
     if (as_json) {
@@ -54,17 +54,17 @@ void report_begin(struct report *report, bool as_json, uint64_t pool_size)
         return;
     }
     char size[SIZE_TEXT];
-    printf("Random blocks between two pools of %s, in two processes. Times are per request.\n\n",
-           format_size(pool_size, size));
+    printf("Random blocks in pools of %s, %s. Times are per request.\n\n",
+           format_size(pool_size, size), where);
     printf(ROW, "Path", "Block", "Op", "GB/s", "p50", "p99", "Ceiling", "", "Ratio");
     fflush(stdout);
 }
 
-void report_progress(const struct report *report, const struct path *path, const char *activity)
+void report_progress(const struct report *report, const char *path, const char *activity)
 {
     clear_progress(report);
     if (report->shows_progress)
-        fprintf(stderr, "%-10s %s...", path->name, activity);
+        fprintf(stderr, "%-10s %s...", path, activity);
 }
 
 /* Bytes per nanosecond are GB/s. */
@@ -80,13 +80,12 @@ static json_t *result_json(const struct result *result, const char *operation)
     if (result->ceiling_name)
         ceiling = json_pack("{s:s, s:f}", "name", result->ceiling_name, "gb_per_s",
                             speed(shape, &result->ceiling));
-    return json_pack("{s:s, s:s?, s:I, s:I, s:s, s:I, s:f, s:f, s:f, s:o?}", "path",
-                     result->path->name, "preset", shape->preset, "block_bytes",
-                     (json_int_t)shape->block_size, "blocks", (json_int_t)shape_blocks(shape),
-                     "operation", operation, "rounds", (json_int_t)result->timing.rounds,
-                     "gb_per_s", speed(shape, &result->timing), "p50_us",
-                     (double)result->timing.p50 / 1e3, "p99_us", (double)result->timing.p99 / 1e3,
-                     "ceiling", ceiling);
+    return json_pack("{s:s, s:s?, s:I, s:I, s:s, s:I, s:f, s:f, s:f, s:o?}", "path", result->path,
+                     "preset", shape->preset, "block_bytes", (json_int_t)shape->block_size,
+                     "blocks", (json_int_t)shape_blocks(shape), "operation", operation, "rounds",
+                     (json_int_t)result->timing.rounds, "gb_per_s", speed(shape, &result->timing),
+                     "p50_us", (double)result->timing.p50 / 1e3, "p99_us",
+                     (double)result->timing.p99 / 1e3, "ceiling", ceiling);
 }
 
 void report_result(struct report *report, const struct result *result)
@@ -100,16 +99,17 @@ void report_result(struct report *report, const struct result *result)
     const struct shape *shape = result->shape;
     char block[SIZE_TEXT], p50[SIZE_TEXT], p99[SIZE_TEXT];
     char ours[SIZE_TEXT] = "-", ceiling[SIZE_TEXT] = "-", ratio[SIZE_TEXT] = "-";
-    if (result->ceiling_name) {
+    if (shape_bytes(shape) > sizeof(uint64_t))
         snprintf(ours, sizeof ours, "%.2f", speed(shape, &result->timing));
+    if (result->ceiling_name) {
         snprintf(ceiling, sizeof ceiling, "%.2f", speed(shape, &result->ceiling));
         snprintf(ratio, sizeof ratio, "%.2f",
                  (double)result->ceiling.p50 / (double)result->timing.p50);
     }
     clear_progress(report);
-    printf(ROW, result->path->name,
-           shape->preset ? shape->preset : format_size(shape->block_size, block), operation, ours,
-           format_time(result->timing.p50, p50), format_time(result->timing.p99, p99), ceiling,
+    printf(ROW, result->path, shape->preset ? shape->preset : format_size(shape->block_size, block),
+           operation, ours, format_time(result->timing.p50, p50),
+           format_time(result->timing.p99, p99), ceiling,
            result->ceiling_name ? result->ceiling_name : "", ratio);
     fflush(stdout);
 }

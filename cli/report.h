@@ -11,11 +11,11 @@ struct timing {
 };
 
 struct result {
-    const struct path *path;
+    const char *path;
     const struct shape *shape;
     enum operation operation;
     struct timing timing;
-    const char *ceiling_name; /* NULL for a latency, which has none */
+    const char *ceiling_name; /* NULL if there is none */
     struct timing ceiling;
 };
 
@@ -27,8 +27,8 @@ struct report {
 /* Sorts `times`. */
 struct timing timing_of(int64_t *times, size_t count);
 
-void report_begin(struct report *report, bool as_json, uint64_t pool_size);
-void report_progress(const struct report *report, const struct path *path, const char *activity);
+void report_begin(struct report *report, bool as_json, uint64_t pool_size, const char *where);
+void report_progress(const struct report *report, const char *path, const char *activity);
 void report_result(struct report *report, const struct result *result);
 void report_end(struct report *report, bool complete);
 

@@ -39,17 +39,11 @@ static tl_status move_once(tl_layout *source, tl_layout *destination, const stru
 {
     int64_t start = clock_now();
     tl_layout *from = NULL, *to = NULL;
-    tl_transfer *transfer = NULL;
     tl_status status = tl_layout_select(source, draw->source, draw->count, TL_UINT32, &from);
     if (!status)
         status = tl_layout_select(destination, draw->destination, draw->count, TL_UINT32, &to);
     if (!status)
-        status = tl_transfer_create(from, to, &transfer);
-    if (!status)
-        status = tl_transfer_post(transfer);
-    if (!status)
-        status = tl_transfer_wait(transfer, TL_FOREVER);
-    tl_transfer_release(transfer);
+        status = move_layouts(from, to);
     tl_layout_release(from);
     tl_layout_release(to);
     *time = clock_now() - start;

@@ -19,6 +19,9 @@ typedef struct tl_item {
     int fd;           /* or -1 */
     uint32_t flags;   /* TL_ITEM_*; a store adds ATOMIC if it needs it, and a descriptor's WRITE */
     int64_t size;     /* a store replaces TL_ITEM_SIZE if it can tell without waiting */
+    /* Set by a store: writes to it gain nothing from several workers. They then come in far larger
+     * batches than the traits say, each of this item alone. */
+    bool writes_in_turn;
 } tl_item;
 
 /* A range of one item, and the local memory that goes with it. */
@@ -76,7 +79,8 @@ typedef struct tl_store_backend {
     /* The size of an item, or -1 if there is none. */
     tl_status (*query)(void *worker, tl_job *job, const char *name, int64_t *size);
 
-    /* Success means every byte of every extent. Only a draft's one part can be empty. */
+    /* The store may reorder the extents. Success means every byte of every one. Only a draft's one
+     * part can be empty. */
     tl_status (*read)(void *worker, tl_job *job, tl_extent *extents, size_t count);
     tl_status (*write)(void *worker, tl_job *job, tl_extent *extents, size_t count);
 

@@ -39,6 +39,9 @@ struct tl_agent {
     size_t inlet_count;
     struct inbox inbox;
 
+    uintptr_t last_polled; /* a storage transfer; only ever compared */
+    unsigned poll_streak;
+
     uint64_t live_transfers;
     uint64_t unattended; /* detached transfers, and notifications sent without a handle */
     uint64_t unconfirmed;

@@ -198,6 +198,11 @@ void progress_leave(struct progress *progress, int64_t now)
         engine_kick(engine);
 }
 
+bool progress_is_hammered(const struct progress *progress)
+{
+    return progress->engines->eagerness >= EAGER_FROM;
+}
+
 /* Returns when the condition holds, the time is up, or there has been no work for a while. */
 static bool drive(struct progress *progress, condition_fn *condition, void *argument, int64_t *now,
                   int64_t until)

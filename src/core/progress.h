@@ -107,6 +107,9 @@ struct engine *progress_engine(struct progress *progress, unsigned number);
 void progress_enter(struct progress *progress, int64_t now);
 void progress_leave(struct progress *progress, int64_t now);
 
+/* Whether callers are coming back to back, as in a polling loop. */
+bool progress_is_hammered(const struct progress *progress);
+
 /* Works until the condition holds, and sleeps when there is no work. False on timeout. */
 bool progress_wait(struct progress *progress, condition_fn *condition, void *argument,
                    int64_t timeout);

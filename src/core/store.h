@@ -12,10 +12,12 @@
 #include <towline/store.h>
 
 #define MAX_WORKERS 256
+#define SERIAL_BATCH_EXTENTS 16384
+#define SERIAL_BATCH_BYTES (64 * MIB)
 
 struct item {
     void *handle;
-    bool is_atomic;
+    bool is_atomic, writes_in_turn;
     unsigned users; /* batches and drafts; it is closed only when there are none */
     char label[];
 };

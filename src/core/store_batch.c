@@ -98,23 +98,36 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
     const struct run *run = far->table.runs;
     struct cursor *cursor = &transfer->far_cursor;
     const struct region *region = NULL;
-    while (cursor->block < far->blocks && batch->count < store->traits.batch_extents &&
-           batch->bytes < store->traits.batch_bytes) {
+    uint64_t most_extents = store->traits.batch_extents, most_bytes = store->traits.batch_bytes;
+    bool is_serial = false;
+    while (cursor->block < far->blocks && batch->count < most_extents &&
+           batch->bytes < most_bytes) {
         struct piece piece = peek(far, *cursor, &run);
-        if (piece.key && (!region || region->key != piece.key))
+        if (!piece.key) {
+            cursor->block++;
+            continue;
+        }
+        if (!region || region->key != piece.key)
             region = region_by_key(store->peer->regions, piece.key);
-        if (piece.key && !region)
+        if (!region)
             return FAIL(TL_ERR_STALE, "the item of block %" PRIu64 " was deregistered",
                         cursor->block);
-        bool is_draft = piece.key && batch->is_write && region->item->is_atomic;
-        if (is_draft && (piece.size || !region->size))
+        struct item *item = region->item;
+        if (batch->is_write && item->is_atomic && (piece.size || !region->size))
             return batch->count ? TL_OK : cut_part(store, batch, transfer, region, piece);
-        if (piece.size && region)
-            add_extent(batch, region->item, piece.address,
-                       take_neighbours(far, cursor, piece, store->traits.batch_bytes - batch->bytes,
-                                       &run));
-        else
+        if (is_serial && item != batch->items[0])
+            break;
+        if (!piece.size) {
             cursor->block++;
+            continue;
+        }
+        if (!batch->count && batch->is_write && item->writes_in_turn) {
+            is_serial = true;
+            most_extents = SERIAL_BATCH_EXTENTS;
+            most_bytes = SERIAL_BATCH_BYTES;
+        }
+        add_extent(batch, item, piece.address,
+                   take_neighbours(far, cursor, piece, most_bytes - batch->bytes, &run));
     }
     return TL_OK;
 }

@@ -127,6 +127,7 @@ static tl_status open_item(struct store *store, tl_item *spec, struct item **res
         return plugin_result(&store->backend->plugin, status);
     }
     item->is_atomic = spec->flags & TL_ITEM_ATOMIC;
+    item->writes_in_turn = spec->writes_in_turn;
     *result = item;
     if (spec->size == TL_ITEM_SIZE)
         status = ask(store, &spec->name, 1, &spec->size);

@@ -1,6 +1,11 @@
 /* Polling and waiting for transfers. */
 #include "core/transfer.h"
 
+/* A store's workers need the core that a polling loop would burn. So a caller that has polled one
+ * storage transfer this many times in a row, back to back, is put to sleep for a moment. */
+#define POLLS_BEFORE_NAP 32
+#define NAP (200 * MICROSECOND)
+
 struct candidates {
     tl_transfer *const *transfers;
     size_t count;
@@ -22,6 +27,15 @@ static tl_status never_posted(const tl_transfer *transfer)
     return FAIL(TL_ERR_INVALID, "the transfer with '%s' has not been posted", transfer->peer->name);
 }
 
+static bool is_busy_polled(tl_agent *agent, const tl_transfer *transfer)
+{
+    bool again =
+        agent->last_polled == (uintptr_t)transfer && progress_is_hammered(&agent->progress);
+    agent->last_polled = (uintptr_t)transfer;
+    agent->poll_streak = again ? agent->poll_streak + 1 : 0;
+    return agent->poll_streak >= POLLS_BEFORE_NAP;
+}
+
 tl_status tl_transfer_wait(tl_transfer *transfer, int64_t timeout)
 {
     REQUIRE(transfer);
@@ -31,7 +45,12 @@ tl_status tl_transfer_wait(tl_transfer *transfer, int64_t timeout)
     if (!agent_is_ours(agent))
         return agent_closed_error(agent);
     agent_lock(agent);
-    progress_wait(&agent->progress, any_has_ended, &(struct candidates){&transfer, 1, 0}, timeout);
+    struct candidates only = {&transfer, 1, 0};
+    if (!progress_wait(&agent->progress, any_has_ended, &only, timeout) && !timeout &&
+        transfer->peer->is_store && is_busy_polled(agent, transfer)) {
+        agent->poll_streak = 0;
+        progress_sleep(&agent->progress, any_has_ended, &only, clock_now() + NAP);
+    }
     tl_status status = transfer->status;
     if (status == TL_ERR_INVALID)
         never_posted(transfer);

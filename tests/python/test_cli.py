@@ -45,6 +45,16 @@ def test_bench_json_with_odd_sizes_a_preset_and_a_peer_command():
     assert all(0 < row["p50_us"] <= row["p99_us"] for row in reads)
 
 
+def test_bench_on_files_leaves_nothing_behind(tmp_path):
+    result = run(*QUICK, "--dir", tmp_path, "--sizes", "5000,64k", "--json")
+    if "for file-direct" in result.stderr:
+        pytest.skip("the temporary folder does not support O_DIRECT")
+    rows = json.loads(result.stdout)["results"]
+    writes = [(row["path"], bool(row["ceiling"])) for row in rows if row["operation"] == "WRITE"]
+    assert writes == [("file", True)] * 2 + [("file-direct", False), ("file-direct", True)]
+    assert not list(tmp_path.iterdir())
+
+
 def test_bench_shows_progress_on_a_terminal():
     screen, terminal = pty.openpty()
     command = [PROGRAM, *QUICK, "--paths", "shm", "--sizes", "4k"]

@@ -1,6 +1,7 @@
 /* The store for files and block devices. */
 #pragma once
 
+#include <pthread.h>
 #include <sys/types.h>
 #include <towline/store.h>
 
@@ -9,8 +10,10 @@ extern const tl_store_backend file_backend;
 struct file {
     int fd; /* an atomic item's is its directory */
     bool is_callers, is_atomic, is_direct;
+    bool writes_in_turn; /* the kernel takes cached writes to one file one at a time */
     int open_flags;
     size_t alignment; /* for direct I/O; a whole number of pages */
+    pthread_mutex_t cached_writes;
     dev_t device;
     ino_t inode;
     char path[];

@@ -20,6 +20,7 @@
 
 #define BOUNCE_SIZE MIB
 #define GROUP_SIZE 128
+#define TURN_BYTES (4 * MIB) /* between two chances to cancel */
 
 /* A range of one file on its way. */
 struct span {
@@ -78,6 +79,8 @@ static tl_status run_group(struct file_worker *worker, struct group *group)
     if (count > 1) {
         for (size_t i = 0; i < count; i++) {
             const struct span *span = &group->spans[i];
+            /* Starts the page walks together, which the kernel's copies would meet one by one. */
+            __builtin_prefetch(span->memory.next->iov_base);
             operations[i] = (tl_file_operation){span->file->fd, span->offset, span->memory.next,
                                                 (unsigned)MIN(span->memory.count, IOV_MAX)};
         }
@@ -197,8 +200,35 @@ tl_status file_read(void *worker, tl_job *job, tl_extent *extents, size_t count)
     return move(worker, job, extents, count, false);
 }
 
+static int by_offset(const void *a, const void *b)
+{
+    uint64_t left = ((const tl_extent *)a)->offset, right = ((const tl_extent *)b)->offset;
+    return (left > right) - (left < right);
+}
+
+/* Waiters for the kernel's lock on a file spin, so they wait here instead. Writing in order keeps
+ * the page cache's bookkeeping for each large page in the processor's cache. */
+static tl_status write_in_turn(struct file_worker *worker, tl_job *job, tl_extent *extents,
+                               size_t count)
+{
+    struct file *file = extents->item;
+    qsort(extents, count, sizeof *extents, by_offset);
+    tl_status status = TL_OK;
+    pthread_mutex_lock(&file->cached_writes);
+    for (size_t done = 0, taken; done < count && !status; done += taken) {
+        uint64_t bytes = 0;
+        for (taken = 0; done + taken < count && taken < GROUP_SIZE && bytes < TURN_BYTES; taken++)
+            bytes += extents[done + taken].size;
+        status = move(worker, job, extents + done, taken, true);
+    }
+    pthread_mutex_unlock(&file->cached_writes);
+    return status;
+}
+
 tl_status file_write(void *worker, tl_job *job, tl_extent *extents, size_t count)
 {
+    if (((struct file *)extents->item)->writes_in_turn)
+        return write_in_turn(worker, job, extents, count);
     tl_status status = move(worker, job, extents, count, true);
     /* Starts the disk on each part now, so that the sync at the end is short. */
     if (!status && extents->draft)

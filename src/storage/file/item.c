@@ -35,6 +35,7 @@ struct file *file_new(const char *path)
     struct file *file = calloc(1, sizeof *file + strlen(path) + 1);
     if (file) {
         file->fd = -1;
+        pthread_mutex_init(&file->cached_writes, NULL);
         file->alignment = (size_t)sysconf(_SC_PAGESIZE);
         memcpy(file->path, path, strlen(path) + 1);
     }
@@ -46,6 +47,7 @@ void file_close(void *item)
     struct file *file = item;
     if (file->fd >= 0 && !file->is_callers)
         close(file->fd);
+    pthread_mutex_destroy(&file->cached_writes);
     free(file);
 }
 
@@ -64,6 +66,7 @@ static tl_status inspect(struct file *file, int64_t *size)
         return cannot_open(file, "");
     if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode))
         return FAIL(TL_ERR_INVALID, "'%s' is not a file or a block device", file->path);
+    file->writes_in_turn = S_ISREG(status.st_mode) && !(file->open_flags & (O_DIRECT | O_DSYNC));
     file->device = status.st_dev;
     file->inode = status.st_ino;
     uint64_t bytes = (uint64_t)status.st_size;
@@ -141,6 +144,7 @@ tl_status file_open(void *store, tl_item *spec, void **item)
     if (!file)
         return FAIL_NO_MEMORY("a file");
     tl_status status = spec->fd < 0 ? open_path(file, spec) : adopt(file, spec);
+    spec->writes_in_turn = file->writes_in_turn;
     if (status)
         file_close(file);
     else

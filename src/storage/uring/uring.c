@@ -24,6 +24,11 @@ static tl_status ring_open(unsigned depth, void **result)
         errno = -error;
         return FAIL(TL_ERR_UNSUPPORTED, "io_uring_setup: %m");
     }
+    if (!(ring->queue.features & IORING_FEAT_RW_CUR_POS)) {
+        io_uring_queue_exit(&ring->queue);
+        free(ring);
+        return FAIL(TL_ERR_UNSUPPORTED, "this kernel's io_uring is too old; it needs Linux 5.6");
+    }
     io_uring_ring_dontfork(&ring->queue);
     ring->depth = depth;
     *result = ring;
@@ -39,8 +44,13 @@ static void ring_close(void *ring)
 static void prepare(struct ring *ring, bool writes, tl_file_operation *operation)
 {
     struct io_uring_sqe *entry = io_uring_get_sqe(&ring->queue);
-    (writes ? io_uring_prep_writev : io_uring_prep_readv)(entry, operation->fd, operation->parts,
-                                                          operation->part_count, operation->offset);
+    const struct iovec *parts = operation->parts;
+    if (operation->part_count == 1)
+        io_uring_prep_rw(writes ? IORING_OP_WRITE : IORING_OP_READ, entry, operation->fd,
+                         parts->iov_base, (unsigned)parts->iov_len, operation->offset);
+    else
+        io_uring_prep_rw(writes ? IORING_OP_WRITEV : IORING_OP_READV, entry, operation->fd, parts,
+                         operation->part_count, operation->offset);
     io_uring_sqe_set_data(entry, operation);
 }
 
