@@ -1,0 +1,182 @@
+/* Where a container is, and who asks. Four sources may each describe an account. The first that
+ * says where it is decides that, and the first with a credential decides that.
+ */
+#include "settings.h"
+
+#include <openssl/evp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { URL, NAME, KEY, SAS, PROTOCOL, SUFFIX, ACCOUNT_FIELDS };
+enum { OPTIONS, OPTION_STRING, VARIABLE_STRING, VARIABLES, SOURCES };
+enum { CONTAINER = SHARED_SETTINGS, CONNECTION_STRING, ACCOUNT, SETTINGS = ACCOUNT + SAS + 1 };
+
+static const char *const names[SETTINGS] = {
+    SHARED_SETTING_NAMES, "container",   "connection_string", "account_url",
+    "account_name",       "account_key", "sas_token"};
+
+size_t azure_decode_key(const char *text, uint8_t key[MAX_AZURE_KEY_TEXT])
+{
+    size_t length = strlen(text), padding = length - strcspn(text, "=");
+    if (length > MAX_AZURE_KEY_TEXT || padding > 2 || !is_made_of(text, "+/="))
+        return 0;
+    int size = EVP_DecodeBlock(key, (const uint8_t *)text, (int)length);
+    return size > 0 ? (size_t)size - padding : 0;
+}
+
+static tl_status read_connection_string(char *text, const char *source, char **account)
+{
+    static const char *const fields[ACCOUNT_FIELDS] = {"BlobEndpoint",
+                                                       "AccountName",
+                                                       "AccountKey",
+                                                       "SharedAccessSignature",
+                                                       "DefaultEndpointsProtocol",
+                                                       "EndpointSuffix"};
+    if (!text)
+        return TL_OK;
+    tl_status status = TL_OK;
+    for (char *item; !status && (item = strsep(&text, ";"));) {
+        item += strspn(item, " ");
+        const char *equals = strchr(item, '=');
+        if (*item && !equals)
+            return FAIL(TL_ERR_INVALID, "%s is not of the form Name=value;Name=value", source);
+        size_t length = strcspn(item, " =");
+        for (size_t i = 0; i < ACCOUNT_FIELDS && equals; i++) {
+            if (strlen(fields[i]) == length && !strncasecmp(item, fields[i], length))
+                status = setting_default(&account[i], equals + 1, source);
+        }
+    }
+    if (!status && !account[URL] && !account[NAME])
+        return FAIL(TL_ERR_INVALID, "%s has neither AccountName nor BlobEndpoint", source);
+    return status;
+}
+
+static tl_status read_environment(char *accounts[SOURCES][ACCOUNT_FIELDS])
+{
+    static const char *const variables[] = {"AZURE_STORAGE_SERVICE_ENDPOINT",
+                                            "AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_KEY",
+                                            "AZURE_STORAGE_SAS_TOKEN"};
+    const char *source = "AZURE_STORAGE_CONNECTION_STRING";
+    char *text = NULL;
+    tl_status status = setting_from_environment(&text, source);
+    size_t length = text ? strlen(text) : 0;
+    if (!status)
+        status = read_connection_string(text, source, accounts[VARIABLE_STRING]);
+    if (text)
+        explicit_bzero(text, length);
+    free(text);
+    for (size_t i = 0; i <= SAS && !status; i++)
+        status = setting_from_environment(&accounts[VARIABLES][i], variables[i]);
+    return status;
+}
+
+static char **first_with(char *accounts[SOURCES][ACCOUNT_FIELDS], size_t one, size_t other)
+{
+    for (size_t i = 0; i < SOURCES; i++) {
+        if (accounts[i][one] || accounts[i][other])
+            return accounts[i];
+    }
+    return NULL;
+}
+
+static tl_status set_address(struct store *store, char **account)
+{
+    if (account[URL])
+        return settings_apply_url(store, "account_url", account[URL], &account[SAS]);
+    if (!is_made_of(account[NAME], ""))
+        return FAIL(TL_ERR_INVALID, "account_name may hold only letters and digits");
+    struct string url = {0};
+    string_add(&url, "%s://%s.blob.%s", account[PROTOCOL] ? account[PROTOCOL] : "https",
+               account[NAME], account[SUFFIX] ? account[SUFFIX] : "core.windows.net");
+    tl_status status = url.is_broken
+                           ? FAIL_NO_MEMORY("a URL")
+                           : settings_apply_url(store, "the account's address", url.data, NULL);
+    string_free(&url);
+    return status;
+}
+
+/* An emulator has the account in its path, and Azure at the start of its host. */
+static tl_status set_account_name(struct store *store, const char *given)
+{
+    const char *host = string_text(&store->host), *path = string_text(&store->path);
+    if (given)
+        store->identity = strdup(given);
+    else if (*path)
+        store->identity = strndup(path + 1, strcspn(path + 1, "/"));
+    else if (strstr(host, ".blob."))
+        store->identity = strndup(host, strcspn(host, ".-"));
+    else
+        return FAIL(TL_ERR_INVALID, "account_key needs account_name");
+    if (!store->identity)
+        return FAIL_NO_MEMORY("an option");
+    for (char *at = store->identity; *at; at++)
+        *at = (char)(*at >= 'A' && *at <= 'Z' ? *at - 'A' + 'a' : *at);
+    return TL_OK;
+}
+
+static tl_status set_credential(struct store *store, char **account, const char *name)
+{
+    if (!account[KEY]) {
+        const char *token = account[SAS] + (*account[SAS] == '?');
+        if (strncmp(token, "sig=", 4) != 0 && !strstr(token, "&sig="))
+            return FAIL(TL_ERR_INVALID,
+                        "sas_token has no sig=; give the whole query, with plain &");
+        return setting_default(&store->token, token, "sas_token");
+    }
+    uint8_t key[MAX_AZURE_KEY_TEXT];
+    size_t size = azure_decode_key(account[KEY], key);
+    explicit_bzero(key, sizeof key);
+    if (!size)
+        return FAIL(TL_ERR_INVALID, "account_key is not base64");
+    store->secret = setting_take(&account[KEY]);
+    return set_account_name(store, name ? name : account[NAME]);
+}
+
+static tl_status configure(struct store *store, char **values,
+                           char *accounts[SOURCES][ACCOUNT_FIELDS])
+{
+    char *container = values[CONTAINER];
+    if (!container)
+        return FAIL(TL_ERR_INVALID, "an azure store needs the option container");
+    if (!is_made_of(container + (*container == '$'), "-") || strlen(container) > 63)
+        return FAIL(TL_ERR_INVALID, "container must be a bare name of letters, digits and hyphens");
+    snprintf(store->name, sizeof store->name, "azure://%s", container);
+
+    for (size_t i = 0; i <= SAS; i++)
+        accounts[OPTIONS][i] = setting_take(&values[ACCOUNT + i]);
+    tl_status status = settings_apply_shared(store, values);
+    if (!status)
+        status = read_connection_string(values[CONNECTION_STRING], "connection_string",
+                                        accounts[OPTION_STRING]);
+    if (!status && (!first_with(accounts, URL, NAME) || !first_with(accounts, KEY, SAS)))
+        status = read_environment(accounts);
+    if (status)
+        return status;
+
+    char **place = first_with(accounts, URL, NAME);
+    if (!place)
+        return FAIL(TL_ERR_INVALID, "give account_url, account_name or connection_string");
+    if ((status = set_address(store, place)))
+        return status;
+    char **credential = first_with(accounts, KEY, SAS);
+    if (!credential)
+        return FAIL(TL_ERR_INVALID, "no credentials: give account_key, sas_token or "
+                                    "connection_string, or set AZURE_STORAGE_KEY");
+    status = set_credential(store, credential, place[NAME]);
+    string_add(&store->path, "/%s", container);
+    return status;
+}
+
+tl_status azure_configure(struct store *store, const tl_option *options, size_t count)
+{
+    char *values[SETTINGS] = {0}, *accounts[SOURCES][ACCOUNT_FIELDS] = {0};
+    tl_status status = settings_read(names, values, SETTINGS, options, count);
+    if (!status)
+        status = configure(store, values, accounts);
+    settings_free(values, SETTINGS);
+    for (size_t i = 0; i < SOURCES; i++)
+        settings_free(accounts[i], ACCOUNT_FIELDS);
+    return status;
+}

@@ -1,0 +1,125 @@
+/* Nothing here depends on the program's locale. */
+#include "encoding.h"
+
+#include "platform/util.h"
+
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool reserve(struct string *string, size_t extra)
+{
+    size_t needed = string->length + extra + 1;
+    if (!string->is_broken && needed > string->capacity) {
+        size_t capacity = MAX(2 * needed, 512);
+        char *data = OPENSSL_clear_realloc(string->data, string->capacity, capacity);
+        string->is_broken = !data;
+        if (data) {
+            string->data = data;
+            string->capacity = capacity;
+        }
+    }
+    return !string->is_broken;
+}
+
+void string_add(struct string *string, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    size_t length = (size_t)vsnprintf(NULL, 0, format, arguments);
+    va_end(arguments);
+    if (!reserve(string, length))
+        return;
+    va_start(arguments, format);
+    vsnprintf(string->data + string->length, length + 1, format, arguments);
+    va_end(arguments);
+    string->length += length;
+}
+
+static bool is_letter_digit_or(char c, const char *others)
+{
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
+           strchr(others, c);
+}
+
+void string_add_escaped(struct string *string, const char *text, const char *kept)
+{
+    if (!reserve(string, 3 * strlen(text)))
+        return;
+    char *end = string->data + string->length;
+    for (; *text; text++) {
+        if (is_letter_digit_or(*text, "-._~") || strchr(kept, *text))
+            *end++ = *text;
+        else
+            end += snprintf(end, 4, "%%%02X", (unsigned char)*text);
+    }
+    *end = '\0';
+    string->length = (size_t)(end - string->data);
+}
+
+const char *string_text(const struct string *string)
+{
+    return string->data ? string->data : "";
+}
+
+void string_free(struct string *string)
+{
+    OPENSSL_clear_free(string->data, string->length);
+    *string = (struct string){0};
+}
+
+void secret_free(char *text)
+{
+    if (text)
+        OPENSSL_cleanse(text, strlen(text));
+    free(text);
+}
+
+void hex_encode(const uint8_t *bytes, size_t size, char *hex)
+{
+    for (size_t i = 0; i < size; i++) {
+        *hex++ = "0123456789abcdef"[bytes[i] >> 4];
+        *hex++ = "0123456789abcdef"[bytes[i] & 15];
+    }
+    *hex = '\0';
+}
+
+bool sha256_hex(const char *text, char hex[HEX_SIZE(DIGEST_SIZE)])
+{
+    uint8_t digest[DIGEST_SIZE] = {0};
+    bool is_done = EVP_Digest(text, strlen(text), digest, NULL, EVP_sha256(), NULL);
+    hex_encode(digest, sizeof digest, hex);
+    return is_done;
+}
+
+bool hmac_sha256(const void *key, size_t key_size, const char *text, uint8_t digest[DIGEST_SIZE])
+{
+    uint8_t result[DIGEST_SIZE] = {0};
+    bool is_done =
+        HMAC(EVP_sha256(), key, (int)key_size, (const uint8_t *)text, strlen(text), result, NULL);
+    memcpy(digest, result, sizeof result);
+    return is_done;
+}
+
+bool is_made_of(const char *text, const char *others)
+{
+    while (*text && is_letter_digit_or(*text, others))
+        text++;
+    return !*text;
+}
+
+bool xml_field(const char *xml, const char *name, char *value, size_t capacity)
+{
+    char tag[32];
+    size_t tag_length = (size_t)snprintf(tag, sizeof tag, "<%s>", name);
+    const char *start = strstr(xml, tag), *end = start ? strstr(start, "</") : NULL;
+    *value = '\0';
+    if (!end || (size_t)(end - start) - tag_length >= capacity)
+        return false;
+    snprintf(value, capacity, "%.*s", (int)(end - start - (ptrdiff_t)tag_length),
+             start + tag_length);
+    return *value;
+}

@@ -1,0 +1,74 @@
+/* One attempt at one request, over a connection that one thread keeps. */
+#pragma once
+
+#include "platform/util.h"
+#include "service.h"
+
+#include <curl/curl.h>
+
+#define MAX_TAG 256
+#define CANCEL_CHECK_INTERVAL (25 * MILLISECOND)
+
+struct field {
+    const char *name, *value;
+};
+
+struct request {
+    const char *method, *key;
+    struct field query[2]; /* sorted by name, as both signatures want */
+    struct field header;   /* in lower case; each signer has one place for it in its order */
+    const char *xml;       /* a body */
+    const tl_extent *upload, *download;
+    const char *result_end; /* a 200 counts only if its body holds this */
+    int64_t deadline;       /* or 0 */
+    int64_t grace;          /* how long an attempt goes on once it is cancelled */
+
+    /* Kept from one attempt to the next. */
+    unsigned attempts;
+    uint64_t downloaded;
+    char range[48], if_match[MAX_TAG];
+};
+
+struct reply {
+    long status;                             /* 0 if none came */
+    int64_t length;                          /* -1 if not stated */
+    int64_t first, last, total;              /* of Content-Range; likewise */
+    char tag[MAX_TAG], code[64], region[64]; /* "" if not stated */
+    char draft_id[HEX_SIZE(DRAFT_ID_BYTES)];
+    size_t text_length;
+    char text[8 * KIB]; /* the start of a body that is not an object's */
+};
+
+struct connection {
+    struct store *store;
+    CURLM *multi;
+    CURL *easy;
+    struct reply reply;
+    char failure[CURL_ERROR_SIZE];
+};
+
+enum outcome {
+    ANSWERED, /* with any status */
+    BROKEN,   /* worth another attempt, like the next; `failure` says what happened */
+    SILENT,
+    UNTRUSTED,
+    WRONG_RANGE, /* a success that is not the bytes asked for; none of them was stored */
+    CANCELLED,
+    NO_MEMORY
+};
+
+tl_status connection_open(struct store *store, struct connection **connection);
+void connection_close(struct connection *connection);
+
+/* The job may be NULL if the request has no extent. */
+enum outcome http_exchange(struct connection *connection, tl_job *job, struct request *request,
+                           int64_t patience);
+
+PRINTF_LIKE(2) bool http_add_header(struct curl_slist **headers, const char *format, ...);
+
+uint64_t request_body_size(const struct request *request);
+
+static inline bool reply_is_success(const struct reply *reply)
+{
+    return reply->status >= 200 && reply->status < 300;
+}

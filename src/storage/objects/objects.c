@@ -1,0 +1,240 @@
+/* The objects plugin: S3 and Azure Blob Storage as stores.
+ *
+ * Each worker keeps one connection, and each extent is one request. A draft of one part is a plain
+ * upload, which the server publishes only if all of it arrives.
+ */
+#include "request.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/random.h>
+
+#define LEAST_PATIENCE (100 * MILLISECOND)
+#define MOST_PATIENCE (60 * SECOND)
+#define CONTAINER_TRUST (10 * SECOND)
+
+static CURLcode curl_start_result;
+
+static void start_curl(void)
+{
+    curl_start_result = curl_global_init(CURL_GLOBAL_DEFAULT);
+}
+
+static void store_close(void *handle)
+{
+    struct store *store = handle;
+    string_free(&store->host);
+    string_free(&store->path);
+    free(store->ca_bundle);
+    free(store->identity);
+    secret_free(store->secret);
+    secret_free(store->token);
+    free(store->region);
+    free(store);
+}
+
+static tl_status store_open(const char *kind, const tl_option *options, size_t option_count,
+                            int64_t stall_timeout, tl_store_traits *traits, void **handle)
+{
+    const struct service *service = strcasecmp(kind, "s3") ? &azure_service : &s3_service;
+    if (strcasecmp(kind, service->kind) != 0)
+        return FAIL(TL_ERR_UNSUPPORTED, "'%s' is not s3 or azure", kind);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start_curl);
+    if (curl_start_result)
+        return FAIL(TL_ERR_UNSUPPORTED, "cannot start libcurl: %s",
+                    curl_easy_strerror(curl_start_result));
+
+    struct store *store = calloc(1, sizeof *store);
+    if (!store)
+        return FAIL_NO_MEMORY("a store");
+    store->service = service;
+    /* A third leaves time for a second attempt, with twice the patience, before the core gives up.
+     */
+    store->patience = stall_timeout > 0 ? MAX(LEAST_PATIENCE, MIN(stall_timeout / 3, MOST_PATIENCE))
+                                        : MOST_PATIENCE;
+    tl_status status = service->configure(store, options, option_count);
+    if (!status && (store->host.is_broken || store->path.is_broken))
+        status = FAIL_NO_MEMORY("a store");
+    if (status) {
+        store_close(store);
+        return status;
+    }
+    *traits = (tl_store_traits){.workers = store->connections,
+                                .batch_extents = 1,
+                                .batch_bytes = store->part_size,
+                                .most_parts = service->most_parts};
+    memcpy(traits->name, store->name, sizeof traits->name);
+    *handle = store;
+    return TL_OK;
+}
+
+static tl_status check_key(const struct store *store, const char *key)
+{
+    /* An empty one would make the request one about the bucket. */
+    if (!*key || strlen(key) > MAX_KEY)
+        return FAIL_OBJECT(TL_ERR_INVALID, store, key, "a key has 1 to %d bytes", MAX_KEY);
+    return store->service->check_key ? store->service->check_key(store, key) : TL_OK;
+}
+
+static tl_status open_item(void *handle, tl_item *spec, void **item)
+{
+    struct store *store = handle;
+    if (spec->fd >= 0)
+        return FAIL(TL_ERR_INVALID, "%s holds objects, which have no descriptors", store->name);
+    tl_status status = check_key(store, spec->name);
+    if (status)
+        return status;
+    size_t size = strlen(spec->name) + 1;
+    struct object *object = malloc(sizeof *object + size);
+    if (!object)
+        return FAIL_NO_MEMORY("an object");
+    object->store = store;
+    memcpy(object->key, spec->name, size);
+    if (spec->flags & (TL_ITEM_WRITE | TL_ITEM_CREATE))
+        spec->flags |= TL_ITEM_ATOMIC;
+    *item = object;
+    return TL_OK;
+}
+
+static tl_status start_worker(void *store, void **worker)
+{
+    return connection_open(store, (struct connection **)worker);
+}
+
+static void stop_worker(void *worker)
+{
+    connection_close(worker);
+}
+
+/* S3's answer to a HEAD has no body, so a missing bucket looks like a missing key, and a refusal
+ * has no reason. A GET of one byte has both. */
+static tl_status ask_why(struct connection *connection, tl_job *job, const char *key)
+{
+    struct request request = {.method = "GET", .key = key, .range = "bytes=0-0"};
+    tl_status status = request_run(connection, job, &request);
+    if (status && status != TL_ERR_NOT_FOUND && connection->reply.status != 416)
+        return status;
+    connection->store->container_trusted_until = clock_now() + CONTAINER_TRUST;
+    return TL_OK;
+}
+
+static tl_status query(void *worker, tl_job *job, const char *key, int64_t *size)
+{
+    struct connection *connection = worker;
+    const struct reply *reply = &connection->reply;
+    tl_status status = check_key(connection->store, key);
+    if (status)
+        return status;
+    struct request request = {.method = "HEAD", .key = key};
+    status = request_run(connection, job, &request);
+    *size = status ? -1 : reply->length;
+    if (!status && *size < 0)
+        return FAIL_OBJECT(TL_ERR_IO, connection->store, key, "the server did not state its size");
+    if (!status || status == TL_ERR_NOT_FOUND)
+        return TL_OK;
+    if (*reply->code || reply->status / 100 != 4 || reply->status == 429)
+        return status;
+    if (reply->status == 404)
+        return clock_now() < connection->store->container_trusted_until
+                   ? TL_OK
+                   : ask_why(connection, job, key);
+    long refusal = reply->status;
+    tl_status reason = ask_why(connection, job, key);
+    return reason
+               ? reason
+               : FAIL_OBJECT(status, connection->store, key, "HEAD failed with HTTP %ld", refusal);
+}
+
+static tl_status read_extents(void *worker, tl_job *job, tl_extent *extents, size_t count)
+{
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < count && !status; i++) {
+        const struct object *object = extents[i].item;
+        struct request request = {.method = "GET", .key = object->key, .download = &extents[i]};
+        status = request_run(worker, job, &request);
+    }
+    return status;
+}
+
+static tl_status write_extents(void *worker, tl_job *job, tl_extent *extents, size_t count)
+{
+    tl_status status = TL_OK;
+    for (const tl_extent *extent = extents; extent < extents + count && !status; extent++) {
+        struct draft *draft = extent->draft;
+        const struct service *service = draft->object->store->service;
+        status =
+            draft->part_count == 1
+                ? service->put(worker, job, draft->object->key, extent)
+                : service->put_part(worker, job, draft, extent->offset / draft->part_size, extent);
+    }
+    return status;
+}
+
+static tl_status begin(void *worker, tl_job *job, void *item, uint64_t size, uint64_t part_size,
+                       void **handle)
+{
+    const struct object *object = item;
+    const struct service *service = object->store->service;
+    uint64_t part_count = size > part_size ? (size - 1) / part_size + 1 : 1;
+    if (MIN(size, part_size) > service->most_part_size || part_count > service->most_parts)
+        return FAIL_OBJECT(TL_ERR_LIMIT, object->store, object->key,
+                           "%" PRIu64 " bytes are more than one object can hold", size);
+    uint8_t id[DRAFT_ID_BYTES] = {0};
+    if (part_count > 1 && getrandom(id, sizeof id, 0) != sizeof id)
+        return FAIL(TL_ERR_SYSTEM, "cannot get random bytes: %m");
+    struct draft *draft = calloc(1, sizeof *draft + part_count * sizeof *draft->part_tags);
+    if (!draft)
+        return FAIL_NO_MEMORY("an upload");
+    draft->object = object;
+    draft->part_size = part_size;
+    draft->part_count = part_count;
+    hex_encode(id, sizeof id, draft->id);
+    tl_status status =
+        part_count > 1 && service->begin ? service->begin(worker, job, draft) : TL_OK;
+    if (status)
+        free(draft);
+    else
+        *handle = draft;
+    return status;
+}
+
+static tl_status commit(void *worker, tl_job *job, void *handle)
+{
+    struct draft *draft = handle;
+    const struct service *service = draft->object->store->service;
+    tl_status status = draft->part_count > 1 ? service->commit(worker, job, draft) : TL_OK;
+    draft->is_committed = !status;
+    return status;
+}
+
+static void end(void *worker, void *handle)
+{
+    struct draft *draft = handle;
+    const struct service *service = draft->object->store->service;
+    if (draft->part_count > 1 && !draft->is_committed && service->abort)
+        service->abort(worker, draft);
+    for (uint64_t i = 0; i < draft->part_count; i++)
+        free(draft->part_tags[i]);
+    free(draft);
+}
+
+TL_PLUGIN_EXPORT const tl_store_backend tl_objects_plugin = {
+    .plugin = {sizeof(tl_store_backend), tl_last_error},
+    .open = store_open,
+    .close = store_close,
+    .open_item = open_item,
+    .close_item = free,
+    .start_worker = start_worker,
+    .stop_worker = stop_worker,
+    .query = query,
+    .read = read_extents,
+    .write = write_extents,
+    .begin = begin,
+    .commit = commit,
+    .end = end,
+};

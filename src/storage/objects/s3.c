@@ -1,0 +1,123 @@
+/* Writing to S3. A multipart upload whose id is known is either completed or aborted. */
+#include "request.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+/* How long a cancelled upload may hold its worker, to learn its id and then to abort it. */
+#define BEGIN_GRACE (3 * SECOND)
+#define ABORT_TIME (5 * SECOND)
+
+static tl_status put(struct connection *connection, tl_job *job, const char *key,
+                     const tl_extent *extent)
+{
+    struct request request = {.method = "PUT", .key = key, .upload = extent};
+    return request_run(connection, job, &request);
+}
+
+static tl_status begin(struct connection *connection, tl_job *job, struct draft *draft)
+{
+    struct request request = {.method = "POST",
+                              .key = draft->object->key,
+                              .query = {{"uploads", ""}},
+                              .header = {"x-amz-meta-towline-draft", draft->id},
+                              .xml = "",
+                              .result_end = "</UploadId>",
+                              .grace = BEGIN_GRACE};
+    tl_status status = request_run(connection, job, &request);
+    if (!status &&
+        !xml_field(connection->reply.text, "UploadId", draft->upload_id, sizeof draft->upload_id))
+        return FAIL_OBJECT(TL_ERR_IO, connection->store, request.key,
+                           "the server gave no usable upload id");
+    return status;
+}
+
+static tl_status put_part(struct connection *connection, tl_job *job, struct draft *draft,
+                          uint64_t index, const tl_extent *extent)
+{
+    char number[24];
+    snprintf(number, sizeof number, "%" PRIu64, index + 1);
+    struct request request = {.method = "PUT",
+                              .key = draft->object->key,
+                              .query = {{"partNumber", number}, {"uploadId", draft->upload_id}},
+                              .upload = extent};
+    tl_status status = request_run(connection, job, &request);
+    if (status || request.attempts > 1)
+        draft->has_stray_part = true;
+    if (status)
+        return status;
+    if (!*connection->reply.tag)
+        return FAIL_OBJECT(TL_ERR_IO, connection->store, request.key,
+                           "the server gave no usable ETag for part %s", number);
+    draft->part_tags[index] = strdup(connection->reply.tag);
+    return draft->part_tags[index] ? TL_OK : FAIL_NO_MEMORY("a part's tag");
+}
+
+/* An upload is gone both once it is complete and once someone has aborted it. The object's ETag
+ * cannot tell which, as encryption changes it, so the object carries the id of its draft. */
+static tl_status confirm_commit(struct connection *connection, tl_job *job,
+                                const struct draft *draft)
+{
+    struct request request = {.method = "HEAD", .key = draft->object->key};
+    tl_status status = request_run(connection, job, &request);
+    if (status == TL_ERR_CANCELLED || (!status && !strcmp(connection->reply.draft_id, draft->id)))
+        return status;
+    return FAIL_OBJECT(TL_ERR_IO, connection->store, request.key,
+                       "its upload is gone (NoSuchUpload), and cannot be shown to have completed");
+}
+
+static tl_status commit(struct connection *connection, tl_job *job, struct draft *draft)
+{
+    struct string list = {0};
+    string_add(&list,
+               "<CompleteMultipartUpload xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">");
+    for (uint64_t i = 0; i < draft->part_count; i++)
+        string_add(&list, "<Part><PartNumber>%" PRIu64 "</PartNumber><ETag>%s</ETag></Part>", i + 1,
+                   draft->part_tags[i]);
+    string_add(&list, "</CompleteMultipartUpload>");
+    if (list.is_broken) {
+        string_free(&list);
+        return FAIL_NO_MEMORY("a list of parts");
+    }
+    struct request request = {.method = "POST",
+                              .key = draft->object->key,
+                              .query = {{"uploadId", draft->upload_id}},
+                              .xml = list.data,
+                              .result_end = "</CompleteMultipartUploadResult>"};
+    tl_status status = request_run(connection, job, &request);
+    string_free(&list);
+    /* Also after one attempt: libcurl repeats a request whose kept connection gave no answer. */
+    if (status && !strcmp(connection->reply.code, "NoSuchUpload"))
+        return confirm_commit(connection, job, draft);
+    return status;
+}
+
+static void abort_upload(struct connection *connection, struct draft *draft)
+{
+    int64_t deadline = clock_now() + ABORT_TIME;
+    /* S3 may keep a part that was still arriving, and advises aborting again. */
+    for (int rounds = draft->has_stray_part ? 2 : 1; rounds--;) {
+        struct request request = {.method = "DELETE",
+                                  .key = draft->object->key,
+                                  .query = {{"uploadId", draft->upload_id}},
+                                  .deadline = deadline};
+        if (request_run(connection, NULL, &request))
+            return;
+    }
+}
+
+const struct service s3_service = {
+    .kind = "s3",
+    .missing_object_code = "NoSuchKey",
+    .least_part_size = 5 * MIB,
+    .most_part_size = 5 * GIB,
+    .most_parts = 10000,
+    .configure = s3_configure,
+    .sign = s3_sign,
+    .put = put,
+    .begin = begin,
+    .put_part = put_part,
+    .commit = commit,
+    .abort = abort_upload,
+};

@@ -1,0 +1,17 @@
+/* One profile of AWS's shared credentials and config files. */
+#pragma once
+
+#include "platform/error.h"
+
+#include <stdbool.h>
+
+enum {
+    PROFILE_ACCESS_KEY,
+    PROFILE_SECRET_KEY,
+    PROFILE_SESSION_TOKEN,
+    PROFILE_REGION,
+    PROFILE_FIELDS
+};
+
+/* Fills `fields`, which begin as NULLs. A missing file or profile is no error. */
+tl_status profile_read(const char *name, char *fields[PROFILE_FIELDS], bool *is_found);

@@ -1,0 +1,83 @@
+/* What the services share, and the table of what each does in its own way. */
+#pragma once
+
+#include "encoding.h"
+
+#include <stdatomic.h>
+#include <towline/store.h>
+
+#define MAX_KEY 1024
+#define DRAFT_ID_BYTES 16
+
+struct connection;
+struct curl_slist;
+struct request;
+
+/* Constant once it is open, but for `container_trusted_until`. */
+struct store {
+    const struct service *service;
+    char name[TL_MAX_NAME + 1];
+    bool is_secure;
+    struct string host; /* with the port, unless that is the scheme's own */
+    struct string path; /* of the bucket or container, escaped, without a last slash */
+    char *ca_bundle;
+    unsigned connections;
+    uint64_t part_size;
+    int64_t patience; /* with a silent connection, at the first attempt */
+
+    char *identity; /* the access key or the account */
+    char *secret;
+    char *token; /* a session token or a shared access signature */
+    char *region;
+
+    _Atomic int64_t container_trusted_until;
+};
+
+struct object {
+    struct store *store;
+    char key[];
+};
+
+struct draft {
+    const struct object *object;
+    uint64_t part_size, part_count;
+    char id[HEX_SIZE(DRAFT_ID_BYTES)]; /* random */
+    bool is_committed;
+    atomic_bool has_stray_part; /* one that failed, and so may yet land */
+    char upload_id[1024];
+    char *part_tags[]; /* each written by one worker, and read after all have finished */
+};
+
+struct service {
+    const char *kind;
+    const char *missing_object_code;
+    uint64_t least_part_size, most_part_size, most_parts;
+
+    tl_status (*configure)(struct store *store, const tl_option *options, size_t count);
+    /* Optional. Refuses a key that the service would take for another. */
+    tl_status (*check_key)(const struct store *store, const char *key);
+    /* Adds the request's own header and those that authorise it. It may extend the query. */
+    bool (*sign)(const struct store *store, const struct request *request, const char *path,
+                 struct string *query, struct curl_slist **headers);
+
+    tl_status (*put)(struct connection *connection, tl_job *job, const char *key,
+                     const tl_extent *extent);
+
+    /* For drafts of several parts. `begin` and `abort` are optional. */
+    tl_status (*begin)(struct connection *connection, tl_job *job, struct draft *draft);
+    tl_status (*put_part)(struct connection *connection, tl_job *job, struct draft *draft,
+                          uint64_t index, const tl_extent *extent);
+    tl_status (*commit)(struct connection *connection, tl_job *job, struct draft *draft);
+    void (*abort)(struct connection *connection, struct draft *draft);
+};
+
+extern const struct service s3_service, azure_service;
+
+tl_status s3_configure(struct store *store, const tl_option *options, size_t count);
+bool s3_sign(const struct store *store, const struct request *request, const char *path,
+             struct string *query, struct curl_slist **headers);
+
+#define MAX_AZURE_KEY_TEXT 256
+tl_status azure_configure(struct store *store, const tl_option *options, size_t count);
+/* Gives the size of the decoded key, or 0 if the text is not base64. */
+size_t azure_decode_key(const char *text, uint8_t key[MAX_AZURE_KEY_TEXT]);
