@@ -1,0 +1,139 @@
+"""Where an s3 store finds its address and its credentials, as seen on the wire."""
+
+import objects_http as http
+import pytest
+from objects_s3 import botocore_agrees, signed_as
+
+import towline
+
+pytestmark = pytest.mark.objects
+
+KEYS = {"access_key": "option", "secret_key": "option-secret"}
+
+SAVED_ON_WINDOWS = (
+    "\ufeff[default]\r\n"
+    "# aws_access_key_id = retired\r\n"
+    "aws_access_key_id=usual\r\n"
+    "aws_secret_access_key=usual-secret\r\n"
+    "\r\n"
+    " [ work ] ; for the cluster\r\n"
+    "\tAWS_ACCESS_KEY_ID  =  work   # since May\r\n"
+    "aws_secret_access_key = work#;=secret \r\n"
+    "aws_session_token = " + "t" * 5000 + "=="
+)
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch):
+    http.require_isolation()
+    pytest.importorskip("botocore")
+    with http.Server(lambda request: http.Reply()) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.url)
+        yield running
+
+
+@pytest.fixture
+def ask(agent, server):
+    def send_one_request(**options):
+        with agent.open_store("s3", **{"bucket": "bucket", **options}) as store:
+            store.query(["key"])
+        return server.requests[-1]
+
+    return send_one_request
+
+
+@pytest.fixture
+def aws_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("AWS_SHARED_CREDENTIALS_FILE")
+    monkeypatch.delenv("AWS_CONFIG_FILE")
+    (folder := tmp_path / ".aws").mkdir()
+    (folder / "credentials").write_bytes(SAVED_ON_WINDOWS.encode())
+    (folder / "config").write_text("[profile work]\nregion = eu-north-1\n")
+    return folder
+
+
+def test_each_source_of_credentials_gives_way_whole(ask, aws_folder, monkeypatch):
+    def check(request, name, region, secret, token):
+        assert signed_as(request) == (name, region)
+        assert botocore_agrees(request, secret)
+        assert request.headers["x-amz-security-token"] == token
+
+    work = "work", "eu-north-1", "work#;=secret", "t" * 5000 + "=="
+    check(ask(), "usual", "us-east-1", "usual-secret", None)
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    check(ask(), *work)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "variable")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", " variable-secret\r\n")
+    check(ask(), "variable", "eu-north-1", "variable-secret", None)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "variable-token")
+    check(ask(profile="work"), *work)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-west-1")
+    check(ask(), "variable", "us-west-1", "variable-secret", "variable-token")
+    monkeypatch.setenv("AWS_REGION", "us-west-2")
+    check(ask(**KEYS), "option", "us-west-2", "option-secret", None)
+    check(
+        ask(**KEYS, session_token="own", REGION=" auto "), "option", "auto", "option-secret", "own"
+    )
+
+
+def test_a_file_in_utf16_is_named(ask, aws_folder):
+    (aws_folder / "credentials").write_bytes(SAVED_ON_WINDOWS.encode("utf-16-le"))
+    with pytest.raises(towline.InvalidError, match="credentials' is in UTF-16"):
+        ask()
+
+
+def test_an_endpoint_may_have_a_path_and_the_one_for_s3_wins(ask, server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f" {server.url}/gateway/ ")
+    request = ask(**KEYS)
+    assert request.target == "/gateway/bucket/key"
+    assert botocore_agrees(request, "option-secret")
+
+
+def test_the_authority_may_come_from_the_environment(agent, tmp_path, monkeypatch):
+    certificate = http.make_certificate(tmp_path)
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+    with http.Server(lambda request: http.Reply(), certificate) as secure:
+        without_scheme = f"127.0.0.1:{secure.server_port}"
+        store = agent.open_store("s3", bucket="bucket", endpoint=without_scheme, **KEYS)
+        assert store.query(["key"]) == [0]
+
+
+def test_a_servers_words_do_not_reach_a_message(ask, server):
+    body = b"<Error><Code>InvalidToken</Code><Message>Bad token hush</Message></Error>"
+    server.answer = lambda request: http.Reply(400, {}, body)
+    with pytest.raises(towline.DeniedError, match="InvalidToken") as caught:
+        ask(**KEYS, session_token="hush")
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "no credentials"),
+        ({"profile": "absent"}, "profile 'absent'"),
+        ({"secret_key": "hush"}, "both access_key and secret_key"),
+        ({"session_token": "hush"}, "session_token"),
+        ({**KEYS, "secret": "hush"}, "no option 'secret'"),
+        ({**KEYS, "session_token": "hush\r\nX: y"}, "session_token holds a line break"),
+        ({**KEYS, "bucket": " "}, "needs the option bucket"),
+        ({**KEYS, "bucket": "s3://bucket"}, "bucket must be a bare name"),
+        ({**KEYS, "bucket": ".."}, "bucket must be a bare name"),
+        ({**KEYS, "region": "us east"}, "region"),
+        ({**KEYS, "endpoint": "ftp://127.0.0.1"}, "endpoint is not a URL"),
+        ({**KEYS, "endpoint": "http://127.0.0.1:port"}, "endpoint is not a URL"),
+        ({**KEYS, "endpoint": "http://me:hush@127.0.0.1"}, "endpoint may hold no user"),
+        ({**KEYS, "endpoint": "http://127.0.0.1/?hush"}, "endpoint may hold no"),
+        ({**KEYS, "addressing": "dns"}, "addressing: 'dns'"),
+        ({**KEYS, "addressing": "virtual"}, "needs an endpoint with a host name"),
+        ({**KEYS, "connections": 0}, "connections: '0'"),
+        ({**KEYS, "part_size": "4MiB"}, "part_size: '4MiB' is not from 5 MiB"),
+        ({**KEYS, "part_size": "8MB"}, "part_size: '8MB' may count"),
+        ({**KEYS, "ca_bundle": "/absent.pem"}, "ca_bundle: cannot read"),
+    ],
+)
+def test_bad_options_are_refused_by_name(ask, server, options, message):
+    with pytest.raises(towline.InvalidError, match=message) as caught:
+        ask(**options)
+    assert "hush" not in str(caught.value)
+    assert not server.requests
