@@ -30,7 +30,7 @@ def _sign(lines):
 
 
 def _error(status, code):
-    body = f'<?xml version="1.0" encoding="utf-8"?><Error><Code>{code}</Code></Error>'
+    body = f'<?xml version="1.0"?><Error><Code>{code}</Code><Message>No.</Message></Error>'
     headers = {"x-ms-error-code": code, "Content-Type": "application/xml"}
     return Reply(status, headers, body.encode())
 

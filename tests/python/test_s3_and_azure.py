@@ -82,6 +82,12 @@ def test_sizes_around_a_part_survive_refusals_and_cuts(agent, service, store, ke
     assert not service.server.faults
 
 
+def test_an_empty_write_replaces_the_object(agent, store, key):
+    write(agent, store, key, pattern(10))
+    write(agent, store, key, pattern(0))
+    assert store.query([key]) == [0]
+
+
 def test_scattered_blocks_go_out_and_come_back_after_retries(agent, service, store, key):
     size, count = 4099, 1500
     pool, back = pattern(size * count), np.zeros(size * count, np.uint8)

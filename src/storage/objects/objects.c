@@ -69,6 +69,8 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
                                 .batch_bytes = store->part_size,
                                 .most_parts = service->most_parts};
     memcpy(traits->name, store->name, sizeof traits->name);
+    snprintf(traits->detail, sizeof traits->detail, "%s://%s, on up to %u connections",
+             store->is_secure ? "https" : "http", store->host.data, store->connections);
     *handle = store;
     return TL_OK;
 }
