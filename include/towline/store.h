@@ -43,6 +43,9 @@ struct tl_job {
     void (*leave)(tl_job *job);
     /* Cheap. A store that waits asks at least every 50 ms, and returns TL_ERR_CANCELLED. */
     bool (*is_cancelled)(tl_job *job);
+    /* In a read, for a store whose items can be replaced while they are open. TL_ERR_STALE if the
+     * transfer has read another version of the item. Errors: TL_ERR_NO_MEMORY. */
+    tl_status (*note_version)(tl_job *job, const void *item, const char *version);
 };
 
 typedef struct tl_store_traits {

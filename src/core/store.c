@@ -91,8 +91,9 @@ void store_submit(struct store *store, tl_transfer *transfer)
     store_rouse(store);
 }
 
-void store_forget(struct store *store, const tl_transfer *transfer)
+void store_forget(struct store *store, tl_transfer *transfer)
 {
+    versions_forget(transfer);
     bool needs_worker = false;
     struct draft *draft;
     DL_FOREACH (store->drafts, draft) {

@@ -96,7 +96,7 @@ struct store {
 /* store.c */
 void store_submit(struct store *store, tl_transfer *transfer);
 /* Unhooks a transfer that has its verdict. */
-void store_forget(struct store *store, const tl_transfer *transfer);
+void store_forget(struct store *store, tl_transfer *transfer);
 /* Gets a worker going, and watches for a stall. Fails everything if there can be no worker. */
 void store_rouse(struct store *store);
 /* These two drop the lock. */
@@ -114,6 +114,10 @@ bool batch_cut(struct store *store, struct batch *batch);
 tl_transfer *batch_transfer(const struct batch *batch);
 void batch_clear(struct store *store, struct batch *batch);
 void batch_free(struct batch *batch);
+
+/* store_versions.c */
+tl_status versions_note(tl_transfer *transfer, const void *item, const char *name);
+void versions_forget(tl_transfer *transfer);
 
 /* store_worker.c */
 bool store_has_work(const struct store *store);

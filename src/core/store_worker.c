@@ -53,6 +53,16 @@ static void job_leave(tl_job *job)
     agent_unlock(agent);
 }
 
+static tl_status job_note_version(tl_job *job, const void *item, const char *version)
+{
+    struct worker *worker = worker_of(job);
+    agent_lock(worker->store->agent);
+    tl_transfer *transfer = batch_transfer(&worker->batch);
+    tl_status status = transfer ? versions_note(transfer, item, version) : TL_OK;
+    agent_unlock(worker->store->agent);
+    return status;
+}
+
 static struct query *open_query(const struct store *store)
 {
     struct query *query;
@@ -225,7 +235,7 @@ tl_status worker_start(struct store *store)
     if (!worker)
         return FAIL_NO_MEMORY("a worker");
     size_t extents = MAX(store->traits.batch_extents, SERIAL_BATCH_EXTENTS);
-    *worker = (struct worker){.job = {job_enter, job_leave, job_is_cancelled},
+    *worker = (struct worker){.job = {job_enter, job_leave, job_is_cancelled, job_note_version},
                               .store = store,
                               .batch = {.extents = calloc(extents, sizeof(tl_extent)),
                                         .items = calloc(extents, sizeof(struct item *))}};

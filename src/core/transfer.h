@@ -36,6 +36,7 @@ struct tl_transfer {
     uint64_t bytes_uncut;
     unsigned unanswered;
     struct note *note;
+    struct version *versions; /* of the store's items that it has read from */
 
     tl_transfer_info info;
 };

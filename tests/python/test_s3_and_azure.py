@@ -196,6 +196,23 @@ def test_a_cut_read_goes_on_only_with_the_same_version(agent, service, store, ke
     assert service.server.seen("GET")[-1].headers["Range"] == f"bytes={MIB // 2}-{MIB - 1}"
 
 
+def test_a_read_never_mixes_two_versions(agent, service, store, key):
+    write(agent, store, key, pattern(PART + 1))
+    early = service.server.inject(http.Hold("after"), "GET")
+    late = service.server.inject(http.Hold("before"), "GET")
+    into = np.zeros(PART + 1, np.uint8)
+    transfer = start_read(agent, store, key, into)
+    assert early.reached.wait(PATIENCE)
+    write(agent, store, key, pattern(PART + 1, seed=1))
+    early.released.set()
+    late.released.set()
+    with pytest.raises(towline.StorageError, match="replaced while it was being read"):
+        transfer.wait(PATIENCE)
+    transfer.post()
+    transfer.wait(PATIENCE)
+    assert np.array_equal(into, pattern(PART + 1, seed=1))
+
+
 @pytest.mark.parametrize(
     "reply",
     [

@@ -152,14 +152,25 @@ static tl_status query(void *worker, tl_job *job, const char *key, int64_t *size
                : FAIL_OBJECT(status, connection->store, key, "HEAD failed with HTTP %ld", refusal);
 }
 
+static tl_status read_extent(struct connection *connection, tl_job *job, const tl_extent *extent)
+{
+    const struct object *object = extent->item;
+    struct request request = {.method = "GET", .key = object->key, .download = extent};
+    tl_status status = request_run(connection, job, &request);
+    if (status || !*connection->reply.tag)
+        return status;
+    status = job->note_version(job, object, connection->reply.tag);
+    if (status == TL_ERR_STALE)
+        return FAIL_OBJECT(TL_ERR_IO, object->store, object->key,
+                           "it was replaced while it was being read");
+    return status ? FAIL_NO_MEMORY("an object's version") : TL_OK;
+}
+
 static tl_status read_extents(void *worker, tl_job *job, tl_extent *extents, size_t count)
 {
     tl_status status = TL_OK;
-    for (size_t i = 0; i < count && !status; i++) {
-        const struct object *object = extents[i].item;
-        struct request request = {.method = "GET", .key = object->key, .download = &extents[i]};
-        status = request_run(worker, job, &request);
-    }
+    for (size_t i = 0; i < count && !status; i++)
+        status = read_extent(worker, job, &extents[i]);
     return status;
 }
 
