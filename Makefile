@@ -8,7 +8,7 @@ DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
 CMAKE_FLAGS ?=
 C_FILES = $(shell find include src cli python tests examples -name '*.[ch]')
 
-.PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-torch \
+.PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
 	package lint format clean
 .NOTPARALLEL:
 
@@ -57,7 +57,12 @@ compare: package build/rivals/.ready ## Measure beside NIXL and Mooncake, and dr
 	$(VENV)/bin/python bench/compare/compare.py --rivals build/rivals/bin/python \
 		--chart docs/compare.svg $(ARGS)
 
-test: test-c test-python test-asan test-tsan ## Run the tests
+compare-storage: package build/rivals/.ready ## Measure storage beside NIXL and fio, which it needs
+	tools/fetch-minio build/minio
+	PYTHONPATH=tests/python tools/on-loopback $(VENV)/bin/python bench/compare/storage.py \
+		--rivals build/rivals/bin/python $(ARGS)
+
+test: test-c test-python test-asan test-tsan test-objects ## Run the tests
 
 test-c: $(VENV)/.ready ## The C suites
 	$(call build_and_test,release)
@@ -69,12 +74,20 @@ test-asan: $(VENV)/.ready ## The C suites under AddressSanitizer and UBSan
 test-tsan: $(VENV)/.ready ## The C suites under ThreadSanitizer
 	$(call build_and_test,tsan,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTOWLINE_SANITIZE=thread)
 
-test-python: package ## The Python suites, without those that need torch
-	$(VENV)/bin/pytest -m 'not torch' $(ARGS)
+test-python: package ## The Python suites, without those that need torch or a server
+	$(VENV)/bin/pytest -m 'not torch and not objects' $(ARGS)
+
+# Where no namespace can be made, the tests run outside one, skip, and say why.
+test-objects: package ## S3 against MinIO, and Azure against a mock
+	tools/fetch-minio build/minio
+	$$(tools/on-loopback true && echo tools/on-loopback) $(VENV)/bin/pytest -m objects $(ARGS)
 
 test-torch: package ## Tensors, and GPT-2 prefill and decode; downloads torch and the model
 	$(VENV)/bin/pip install --quiet torch transformers
 	$(VENV)/bin/pytest -m torch $(ARGS)
+
+interop: ## Real clients of NIXL, unmodified; ARGS picks some. Downloads several GB
+	$(PYTHON) tests/interop/run $(ARGS)
 
 lint: $(VENV)/.ready ## Check formatting, clang-tidy, ruff and mypy
 	@$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)

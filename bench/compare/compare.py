@@ -29,6 +29,7 @@ BY_CASE = {
     "tcp": {"notification round trip": 0.9},
 }
 ENOUGH_OF_A_SOCKET = 0.9
+ON_LOOPBACK = Path(__file__).parents[2] / "tools/on-loopback"
 
 QUIET = {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR", "OPENBLAS_NUM_THREADS": "1"}
 LINKS = {"host": {}, "tcp": {"UCX_TLS": "tcp", "TOWLINE_TRANSPORTS": "tcp"}}
@@ -67,17 +68,10 @@ def measure(entry: Entry, link: str, options: argparse.Namespace) -> Seconds:
     if entry.column == "Mooncake":
         libraries = Path(python).absolute().parents[1].glob("system/**/*-linux-gnu")
         environment["LD_LIBRARY_PATH"] = ":".join(map(str, libraries))
-    isolate = [
-        "unshare",
-        "-rn" if os.getuid() else "-n",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-    ]
     with tempfile.NamedTemporaryFile() as output:
         command = [python, Path(__file__).with_name("measure.py"), *entry.arguments, output.name]
         done = subprocess.run(
-            [*isolate, "-", *command, *map(str, options.sizes)],
+            [ON_LOOPBACK, *command, *map(str, options.sizes)],
             env=environment,
             capture_output=True,
             text=True,

@@ -1,8 +1,8 @@
 """Towline's storage beside NIXL's and fio, taking turns in one run.
 
 Files: random blocks of a 1 GiB file, 64 MiB a request, through the `nixl` API. NIXL gets the better
-of its io_uring and AIO queues, and fio the best of three engines on the same pattern. S3 is measured
-when --s3 names a server. Exits with 1 if a target is missed.
+of its io_uring and AIO queues, and fio the best of three engines on the same pattern. S3 is a MinIO on
+loopback. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -12,10 +12,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from chart import size_label
 from measure_storage import FILE_SIZE, NEW_FILES, request_bytes, settle_cache
+from objects_s3 import minio
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [4 * KIB, 32 * KIB, 256 * KIB, 4 * MIB]
@@ -93,15 +95,22 @@ def main() -> int:
     parser.add_argument("--rivals", required=True, help="a Python that has NIXL")
     parser.add_argument("--dir", type=Path, default=Path("build"), help="where to put the files")
     parser.add_argument("--sizes", nargs="*", type=int, default=SIZES, help="in bytes")
-    parser.add_argument("--s3", type=json.loads, help="NIXL's OBJ parameters, as JSON")
+    parser.add_argument("--no-s3", action="store_true")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     results: dict[str, dict[object, list[Speeds]]] = {"Towline": {}, "NIXL": {}, "fio": {}}
-    with tempfile.TemporaryDirectory(dir=options.dir) as folder:
+    server = nullcontext() if options.no_s3 else minio(options.dir)
+    with tempfile.TemporaryDirectory(dir=options.dir) as folder, server as bucket:
         path = Path(folder, "pool")
         with path.open("wb") as file:
             file.writelines(os.urandom(MIB) for _ in range(FILE_SIZE // MIB))
-        job = {"path": str(path), "sizes": options.sizes, "s3": options.s3}
+        s3 = bucket and bucket | {
+            "endpoint_override": bucket["endpoint"],
+            "scheme": "http",
+            "region": "us-east-1",
+            "req_checksum": "required",
+        }
+        job = {"path": str(path), "sizes": options.sizes, "s3": s3}
         for _ in range(options.runs):
             ours = through_nixl_api(sys.executable, job | {"posix": {}})
             results["Towline"].setdefault(None, []).append(ours)
