@@ -1,8 +1,8 @@
 """Towline's storage beside NIXL's and fio, taking turns in one run.
 
-Files: random blocks of a 1 GiB file, 64 MiB a request, through the `nixl` API. NIXL gets the better
-of its io_uring and AIO queues, and fio the best of three engines on the same pattern. S3 is a MinIO on
-loopback. Exits with 1 if a target is missed.
+Files: random blocks of a 1 GiB file, 64 MiB a request, through the `nixl` API. NIXL gets the
+better of its io_uring and AIO queues, and fio the best of three engines on the same pattern. S3 is
+a MinIO on loopback. Exits with 1 if a target is missed.
 """
 
 import argparse

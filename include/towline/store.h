@@ -99,9 +99,9 @@ typedef struct tl_store_backend {
 /* One vectored read or write, for the uring plugin. */
 typedef struct tl_file_operation {
     int fd;
-    uint64_t offset;
-    const struct iovec *parts;
     unsigned part_count;
+    const struct iovec *parts;
+    uint64_t offset;
     int64_t result; /* bytes, or a negated errno */
 } tl_file_operation;
 

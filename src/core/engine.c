@@ -83,6 +83,7 @@ static void enqueue(struct task *task)
 static void dequeue(struct task *task)
 {
     struct engine *engine = task->engine;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a queued task is in this list */
     DL_DELETE(engine->queue, task);
     engine->queued--;
     engine->queued_for_events -= task->fed_by_events;

@@ -7,13 +7,12 @@
 #include <stdio.h>
 
 #define SMALL_BYTES (16 * KIB)
-#define CHECK_INTERVAL (100 * MILLISECOND)
 #define KEEP_UNUSED (10 * SECOND)
 
 static void destroy(struct session *session)
 {
     session_fail(session, TL_ERR_CLOSED, "the agent was closed");
-    timer_stop(&session->agent->progress.timers, &session->watchdog);
+    timer_stop(&session->agent->progress.timers, &session->watchdog.timer);
     HASH_DEL(session->agent->sessions, session);
     free(session);
 }
@@ -27,27 +26,11 @@ static bool is_busy(const struct session *session)
     return session->live || session->notes;
 }
 
-static int64_t check_interval(const struct session *session)
-{
-    return MIN(CHECK_INTERVAL, session->agent->options.stall_timeout / 8);
-}
-
-/* The watchdog runs only while there is work, or the session is waiting to be dropped. */
-static void keep_watch(struct session *session)
-{
-    if (session->watchdog.running)
-        return;
-    session->last_check = clock_now();
-    timer_start(&session->agent->progress.timers, &session->watchdog,
-                session->last_check + check_interval(session));
-}
-
 static void check(struct timer *watchdog)
 {
-    struct session *session = CONTAINER_OF(watchdog, struct session, watchdog);
+    struct session *session = CONTAINER_OF(watchdog, struct session, watchdog.timer);
     int64_t stall_timeout = session->agent->options.stall_timeout;
-    /* Time for which this process itself was frozen is not the peer's fault. */
-    int64_t elapsed = MIN(clock_now() - session->last_check, 2 * check_interval(session));
+    int64_t elapsed = watchdog_elapsed(session->agent, &session->watchdog);
     for (size_t lane = 0; lane < MAX_LANES; lane++) {
         if (session->outlets[lane] &&
             outlet_check(session->outlets[lane], elapsed) >= stall_timeout)
@@ -60,7 +43,7 @@ static void check(struct timer *watchdog)
         (session->unused_time >= KEEP_UNUSED || session->state != TL_PEER_CONNECTED))
         destroy(session);
     else if (busy || !session->peers)
-        keep_watch(session);
+        watchdog_wind(session->agent, &session->watchdog);
 }
 
 void session_renew(struct session *session)
@@ -81,7 +64,7 @@ struct session *session_hold(tl_agent *agent, const struct contact *contact)
             return NULL;
         session->agent = agent;
         session->contact = *contact;
-        session->watchdog.fire = check;
+        session->watchdog.timer.fire = check;
         HASH_ADD(hh, agent->sessions, contact.identity, sizeof contact->identity, session);
         if (!HASH_ADDED(session, hh)) {
             free(session);
@@ -99,7 +82,7 @@ void session_drop(struct session *session)
     if (--session->peers)
         return;
     if (session->state == TL_PEER_CONNECTED || is_busy(session))
-        keep_watch(session);
+        watchdog_wind(session->agent, &session->watchdog);
     else
         destroy(session);
 }
@@ -108,7 +91,7 @@ void session_adopt(struct session *session, tl_transfer *transfer)
 {
     transfer->session = session;
     DL_APPEND2(session->live, transfer, prev_live, next_live);
-    keep_watch(session);
+    watchdog_wind(session->agent, &session->watchdog);
 }
 
 void session_forget(tl_transfer *transfer)
@@ -223,7 +206,7 @@ void session_queue_note(struct session *session, struct note *note)
     note->state = NOTE_QUEUED;
     DL_APPEND(session->notes, note);
     session->notes_weight += note_weight(note);
-    keep_watch(session);
+    watchdog_wind(session->agent, &session->watchdog);
     if (session->outlets[0])
         outlet_wake_if_useful(session->outlets[0]);
     else

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "core/transfer.h"
+#include "core/watchdog.h"
 #include "core/wire.h"
 
 struct session {
@@ -33,8 +34,8 @@ struct session {
      * WRITE, so those wait. */
     unsigned orphaned_writes;
 
-    struct timer watchdog;
-    int64_t last_check, unused_time;
+    struct watchdog watchdog; /* ticks while there is work, or the session waits to be dropped */
+    int64_t unused_time;
 };
 
 /* Finds or makes the session. NULL without memory. */

@@ -8,8 +8,6 @@
 #include <stdio.h>
 #include <strings.h>
 
-#define CHECK_INTERVAL (100 * MILLISECOND)
-
 static const struct kind {
     const char *name;
     const char *plugin; /* NULL for the one that is built in */
@@ -39,24 +37,11 @@ static bool is_busy(const struct store *store)
     return store_has_work(store);
 }
 
-static int64_t check_interval(const struct store *store)
-{
-    return MIN(CHECK_INTERVAL, store->agent->options.stall_timeout / 8);
-}
-
-static void keep_watch(struct store *store)
-{
-    store->last_check = clock_now();
-    timer_start(&store->agent->progress.timers, &store->watchdog,
-                store->last_check + check_interval(store));
-}
-
 static void check(struct timer *watchdog)
 {
-    struct store *store = CONTAINER_OF(watchdog, struct store, watchdog);
+    struct store *store = CONTAINER_OF(watchdog, struct store, watchdog.timer);
     int64_t stall_timeout = store->agent->options.stall_timeout;
-    /* Time for which this process itself was frozen is not the store's fault. */
-    int64_t elapsed = MIN(clock_now() - store->last_check, 2 * check_interval(store));
+    int64_t elapsed = watchdog_elapsed(store->agent, &store->watchdog);
     store->silent_time = store->progressed ? 0 : store->silent_time + elapsed;
     store->progressed = false;
     if (store->silent_time >= stall_timeout) {
@@ -65,14 +50,14 @@ static void check(struct timer *watchdog)
         store->silent_time = 0;
     }
     if (is_busy(store))
-        keep_watch(store);
+        watchdog_wind(store->agent, &store->watchdog);
 }
 
 void store_rouse(struct store *store)
 {
-    if (!store->watchdog.running && !store->is_closing) {
+    if (!store->watchdog.timer.running && !store->is_closing) {
         store->progressed = true;
-        keep_watch(store);
+        watchdog_wind(store->agent, &store->watchdog);
     }
     if (store->wake_ups < store->idle_workers) {
         store->wake_ups++;
@@ -139,7 +124,7 @@ tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_option *opti
     if (!store)
         return FAIL_NO_MEMORY("a store");
     store->agent = agent;
-    store->watchdog.fire = check;
+    store->watchdog.timer.fire = check;
     tl_status status = open_backend(store, kind, options, option_count);
     if (status) {
         free(store);
@@ -174,7 +159,7 @@ void store_close(struct store *store)
     tl_agent *agent = store->agent;
     store->is_closing = true;
     store->peer->state = PEER_REMOVED;
-    timer_stop(&agent->progress.timers, &store->watchdog);
+    timer_stop(&agent->progress.timers, &store->watchdog.timer);
     fail_everything(store, TL_ERR_CLOSED, "the store was closed");
     pthread_cond_broadcast(&store->work);
     progress_sleep(&agent->progress, has_no_callers, store, NEVER);

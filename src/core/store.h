@@ -8,6 +8,7 @@
 
 #include "core/access.h"
 #include "core/transfer.h"
+#include "core/watchdog.h"
 
 #include <towline/store.h>
 
@@ -88,9 +89,9 @@ struct store {
     unsigned worker_count, idle_workers, wake_ups;
     pthread_cond_t work;
 
-    struct timer watchdog;
+    struct watchdog watchdog;
     bool progressed;
-    int64_t last_check, silent_time;
+    int64_t silent_time;
 };
 
 /* store.c */

@@ -3,8 +3,9 @@
 import time
 
 import numpy as np
-from nixl._api import nixl_agent, nixl_agent_config
 from processes import PATIENCE, POOL_SIZE, Remote, pattern
+
+from nixl._api import nixl_agent, nixl_agent_config
 
 BLOCK = 4096
 BLOCKS = POOL_SIZE // BLOCK

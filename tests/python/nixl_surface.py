@@ -10,8 +10,8 @@ from enum import Enum
 import nixl
 
 _PREFIXES = ("nixl", "NIXL_", "DEFAULT_", "HAVE_")
-_HELPERS = "malloc_passthru free_passthru ba_buf verify_transfer".split()
-_LOGGING = "get_logger setup_logging set_log_level_by_env".split()
+_HELPERS = ["malloc_passthru", "free_passthru", "ba_buf", "verify_transfer"]
+_LOGGING = ["get_logger", "setup_logging", "set_log_level_by_env"]
 
 
 def _parameters(function):

@@ -187,7 +187,8 @@ def test_a_crash_leaves_the_old_file_or_the_whole_new_one(tmp_path):
     script = """
 import itertools, sys, towline
 agent, data = towline.Agent("a"), bytearray(9 << 20)
-ours, file = agent.register(data), agent.open_store("file").register(sys.argv[1], 9 << 20, atomic=True)
+ours = agent.register(data)
+file = agent.open_store("file").register(sys.argv[1], len(data), atomic=True)
 for value in itertools.cycle(range(1, 256)):
     data[:] = bytes([value]) * len(data)
     transfer = agent.write(ours, into=file)
@@ -257,7 +258,8 @@ def test_buffering_does_not_grow_with_the_transfer(tmp_path):
 import resource, sys, towline
 agent, data = towline.Agent("a"), bytearray(b"x") * (200 << 20)
 ours = agent.register(data)[1:]
-file = agent.open_store("file", engine="threads").register(sys.argv[1], ours.nbytes, create=True, direct=True)
+store = agent.open_store("file", engine="threads")
+file = store.register(sys.argv[1], ours.nbytes, create=True, direct=True)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 agent.write(ours, into=file).wait()
 agent.read(file, into=ours).wait()
@@ -271,8 +273,9 @@ def test_a_file_size_limit_is_an_error_and_not_a_signal(tmp_path):
 import signal, sys, towline
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 agent = towline.Agent("a")
+file = agent.open_store("file").register(sys.argv[1], 99, create=True)
 try:
-    agent.write(agent.register(bytes(99)), agent.open_store("file").register(sys.argv[1], 99, create=True)).wait()
+    agent.write(agent.register(bytes(99)), into=file).wait()
 except towline.StorageError as error:
     print(str(error).rpartition(": ")[2])
 """

@@ -2,11 +2,12 @@
 
 import socket
 
-import nixl
 import numpy as np
 import pytest
-from nixl import _settings
 from nixl_support import BLOCK, descs_of, start_target, until
+
+import nixl
+from nixl import _settings
 
 EXTRA = """
 extra = np.frombuffer(bytearray(b"extra bytes"), np.uint8)

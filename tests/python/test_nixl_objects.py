@@ -8,13 +8,14 @@ import pickle
 import time
 from pathlib import Path
 
-import nixl
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from nixl_surface import surface
 from nixl_support import BLOCK, descs_of
+from nixl_surface import surface
+
+import nixl
 
 
 @pytest.fixture(scope="module")

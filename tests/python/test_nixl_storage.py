@@ -2,11 +2,12 @@
 
 import os
 
-import nixl
 import numpy as np
 import pytest
 from nixl_support import descs_of, until
 from processes import pattern
+
+import nixl
 
 PAGE = 8192
 

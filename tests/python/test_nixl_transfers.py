@@ -5,11 +5,12 @@ import os
 import threading
 import time
 
-import nixl
 import numpy as np
 import pytest
 from nixl_support import BLOCK, BLOCKS, Pair, descs_of, start_target, until
 from processes import POOL_SIZE, run_script
+
+import nixl
 
 pytestmark = pytest.mark.usefixtures("transport")
 
@@ -326,7 +327,8 @@ threads, before = os.listdir("/proc/self/task"), set(os.listdir("/proc/self/fd")
 agent = nixl.nixl_agent("a")
 agent.send_notif("a", b"dial")
 while not agent.get_new_notifs(): pass
-new = [fd for fd in set(os.listdir("/proc/self/fd")) - before if os.path.exists(f"/proc/self/fd/{fd}")]
+listed = set(os.listdir("/proc/self/fd")) - before
+new = [fd for fd in listed if os.path.exists(f"/proc/self/fd/{fd}")]
 print(len(threads), len(new) > 3, any(os.get_inheritable(int(fd)) for fd in new))
 """
     assert run_script(script) == "1 True False\n"

@@ -83,6 +83,17 @@ def test_a_file_in_utf16_is_named(ask, aws_folder):
         ask()
 
 
+def test_quotes_are_dropped_and_a_pasted_space_is_named(ask, aws_folder):
+    text = "[default]\naws_access_key_id = \"quoted\"\naws_secret_access_key ={}'hush'\n"
+    (aws_folder / "credentials").write_text(text.format(" "))
+    request = ask()
+    assert signed_as(request)[0] == "quoted"
+    assert botocore_agrees(request, "hush")
+    (aws_folder / "credentials").write_text(text.format("\N{NO-BREAK SPACE}"), "utf-8")
+    with pytest.raises(towline.InvalidError, match=r"aws_secret_access_key in .* outside ASCII"):
+        ask()
+
+
 def test_an_endpoint_may_have_a_path_and_the_one_for_s3_wins(ask, server, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f" {server.url}/gateway/ ")
     request = ask(**KEYS)

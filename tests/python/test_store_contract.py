@@ -5,12 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nixl
 import numpy as np
 import pytest
 from objects_azure import azure_mock
 from objects_s3 import minio
 from test_nixl_storage import PAGE, Client, check_two_names_under_one_id
+
+import nixl
 
 pytestmark = pytest.mark.objects
 

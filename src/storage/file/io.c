@@ -81,8 +81,9 @@ static tl_status run_group(struct file_worker *worker, struct group *group)
             const struct span *span = &group->spans[i];
             /* Starts the page walks together, which the kernel's copies would meet one by one. */
             __builtin_prefetch(span->memory.next->iov_base);
-            operations[i] = (tl_file_operation){span->file->fd, span->offset, span->memory.next,
-                                                (unsigned)MIN(span->memory.count, IOV_MAX)};
+            operations[i] =
+                (tl_file_operation){span->file->fd, (unsigned)MIN(span->memory.count, IOV_MAX),
+                                    span->memory.next, span->offset};
         }
         worker->uring->run(worker->ring, group->spans->writes, operations, count);
     }

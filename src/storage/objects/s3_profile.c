@@ -46,6 +46,25 @@ static bool is_heading_of(char *heading, const char *name)
     return !strcmp(heading, name);
 }
 
+/* No credential or region holds a quote or anything but ASCII, so neither can be meant. */
+static tl_status set_field(char **field, const char *name, char *value, const char *path)
+{
+    size_t length = strlen(value);
+    if (length >= 2 && strchr("\"'", *value) && value[length - 1] == *value) {
+        value[length - 1] = '\0';
+        value++;
+    }
+    for (const char *at = value; *at; at++) {
+        if ((unsigned char)*at > '~')
+            return FAIL(TL_ERR_INVALID,
+                        "%s in '%s' holds a character outside ASCII, such as a "
+                        "no-break space; type it again",
+                        name, path);
+    }
+    secret_free(setting_take(field));
+    return setting_default(field, value, path);
+}
+
 static tl_status read_field(char *line, const char *path, char **fields, size_t first_field)
 {
     static const char *const names[PROFILE_FIELDS] = {"aws_access_key_id", "aws_secret_access_key",
@@ -56,10 +75,8 @@ static tl_status read_field(char *line, const char *path, char **fields, size_t 
     *separator = '\0';
     const char *name = trim(line);
     for (size_t i = first_field; i < PROFILE_FIELDS; i++) {
-        if (!strcasecmp(name, names[i])) {
-            secret_free(setting_take(&fields[i]));
-            return setting_default(&fields[i], separator + 1, path);
-        }
+        if (!strcasecmp(name, names[i]))
+            return set_field(&fields[i], names[i], trim(separator + 1), path);
     }
     return TL_OK;
 }

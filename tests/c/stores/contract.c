@@ -135,7 +135,7 @@ TEST(one_transfer_writes_many_items_and_a_query_finds_them)
     const char *asked[2 * COUNT];
     int64_t sizes[2 * COUNT];
     for (size_t i = 0; i < 2 * COUNT; i++) {
-        char name[16];
+        char name[32];
         snprintf(name, sizeof name, "many %zu", i);
         snprintf(names[i], sizeof names[i], "%s", path_of(name));
         asked[i] = names[i];
@@ -243,7 +243,7 @@ TEST(once_a_read_is_ended_nothing_touches_its_memory)
 TEST(an_interrupted_write_never_succeeds_with_later_bytes_or_shows_half_an_atomic_item)
 {
     for (int round = 0; round < 2 * ENDINGS; round++) {
-        char name[16];
+        char name[32];
         snprintf(name, sizeof name, "torn %d", round);
         start_over();
         open_store(LARGE);
@@ -262,7 +262,7 @@ TEST(an_interrupted_write_never_succeeds_with_later_bytes_or_shows_half_an_atomi
 static void *churn(void *argument)
 {
     size_t number = (size_t)argument, size = 100003, offset = 2 * number * size;
-    char name[16];
+    char name[32];
     snprintf(name, sizeof name, "thread %zu", number);
     for (uint64_t round = 0; round < 15; round++) {
         fill_pattern(us.main.bytes + offset, size, round);
