@@ -318,7 +318,8 @@ class nixlAgent:
             raise translated(error) from None
 
     def getXferTelemetry(self, reqh: Request) -> nixlXferTelemetry:
-        if not self._has_telemetry:
+        # vLLM's object tier asks after each transfer, unguarded, without having turned it on.
+        if not self._has_telemetry and not reqh.store:
             raise nixlNoTelemetryError.because("create the agent with capture_telemetry=True")
         self.getXferStatus(reqh)
         if (transfer := reqh.transfer) is None:

@@ -73,8 +73,13 @@ class Storage:
         kind, self.mem_type, options = STORES[backend]
         self._store = engine.open_store(kind, **options(parameters))
         self._holds_files = self.mem_type == nixl_mem_t.FILE_SEG
+        self._is_s3 = kind == "s3"
         self._lock = threading.RLock()
         self._bindings: dict[int, dict[bytes, _Binding]] = {}  # by id, then by name
+
+    def _key(self, text: bytes) -> bytes:
+        """NIXL's AWS SDK drops leading and repeated slashes. vLLM's keys have them."""
+        return re.sub(rb"/+", b"/", text).lstrip(b"/") if self._is_s3 else text
 
     def _named_rows(self, descs: nixlRegDList) -> Iterator[tuple[int, int, int, bytes]]:
         """A descriptor's name is empty, whatever text came with it."""
@@ -82,7 +87,7 @@ class Storage:
             if self._holds_files:
                 yield start, length, number, text if _PATH_MODE.fullmatch(text) else b""
             else:
-                yield start, length, number, text or b"%d" % number
+                yield start, length, number, self._key(text) or b"%d" % number
 
     def _open_file(self, number: int, name: bytes) -> towline.Region:
         if not (mode := _PATH_MODE.fullmatch(name)):
@@ -174,7 +179,7 @@ class Storage:
         return self._store.ranges(map(items.__getitem__, numbers), starts, lengths, *strided)
 
     def query(self, descs: nixlRegDList) -> list[dict[str, str] | None]:
-        names = descs._texts
+        names = list(map(self._key, descs._texts))
         if self._holds_files:
             names = [mode[3] if (mode := _PATH_MODE.fullmatch(name)) else name for name in names]
         return [None if size is None else {"size": str(size)} for size in self._store.query(names)]

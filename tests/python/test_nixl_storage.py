@@ -30,6 +30,7 @@ class Client:
         assert self.agent.transfer(handle) == "PROC"
         until(lambda: self.agent.check_xfer_state(handle) == "DONE")
         assert self.agent.query_xfer_backend(handle) == self.backend
+        assert self.agent.get_xfer_telemetry(handle).totalBytes == sum(row[1] for row in rows)
 
     def query(self, *names):
         rows = [(0, 1, 0, str(name)) for name in names]

@@ -66,6 +66,15 @@ def test_nixl_writes_queries_and_reads_objects(objects):
         objects.move("READ", [0], [(0, PAGE, 7)])
 
 
+@pytest.mark.parametrize("server", ["s3"], indirect=True)
+@pytest.mark.parametrize("key", ["/lead/ing", "twice//over"])
+def test_nixl_drops_the_empty_segments_of_an_s3_key(objects, key):
+    objects.register((0, PAGE, 1, key))
+    objects.move("WRITE", [0], [(0, PAGE, 1)])
+    tidy = "/".join(filter(None, key.split("/")))
+    assert objects.query(key, tidy) == [{"size": str(PAGE)}] * 2
+
+
 def test_nixl_with_two_keys_under_one_id(objects):
     check_two_names_under_one_id(objects, "dropped", "kept")
     assert objects.query("dropped", "kept") == [None, {"size": str(PAGE)}]
