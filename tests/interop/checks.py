@@ -1,0 +1,23 @@
+"""Assertions that the clients' tests share."""
+
+import importlib.metadata
+import sysconfig
+import time
+from pathlib import Path
+
+PATIENCE = 120  # seconds; only ever reached by a test that is failing
+
+
+def assert_runs_on_towline(*pids):
+    """No test imports towline, so only the client's `nixl` can have loaded it into a process."""
+    assert importlib.metadata.version("nixl").endswith("+towline")
+    mapped = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in pids)
+    assert f"{sysconfig.get_path('platlib')}/towline/" in mapped
+    assert "libnixl" not in mapped
+
+
+def eventually(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
