@@ -19,12 +19,14 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#define BUFFER_SIZE (256 * KIB)
+#define OUT_SIZE (512 * KIB)
+#define IN_SIZE (256 * KIB)
 /* Mean block sizes. The kernel reads cold pages so slowly that packing pays well past the size at
  * which it stops paying for the receiver. */
 #define SEND_IN_PLACE_FROM (512 * KIB)
 #define RECEIVE_IN_PLACE_FROM (16 * KIB)
 #define READ_AHEAD (8 * KIB)
+#define SMALL_READ KIB
 #define PARTS_PER_CALL 256
 
 struct buffer {
@@ -35,8 +37,11 @@ struct buffer {
 struct tl_stream {
     int socket;
     bool readable, writable;
-    bool closing;   /* the end is queued behind the data, and no further event will say so */
-    int send_error; /* kept for `receive` to report */
+    bool closing;    /* the end is queued behind the data, and no further event will say so */
+    int send_error;  /* kept for `receive` to report */
+    bool is_one_way; /* the last read was small, and nothing has been sent since */
+    size_t peeked;   /* bytes that we have, but that are still in the socket */
+    bool peek_is_fresh;
     struct buffer out, in;
 };
 
@@ -45,10 +50,19 @@ static void set_option(int socket, int level, int name, int value)
     setsockopt(socket, level, name, &value, sizeof value);
 }
 
+/* Loopback has no congestion to control, and the pacing of an algorithm such as BBR only costs. */
+static void stop_pacing_on_loopback(int socket)
+{
+    union ip_address peer = {0};
+    if (getpeername(socket, &peer.any, &(socklen_t){sizeof peer}) == 0 &&
+        address_is_loopback(&peer))
+        setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+}
+
 static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
 {
     (void)dialled;
-    tl_stream *stream = malloc(sizeof *stream + CACHE_LINE + 2 * BUFFER_SIZE);
+    tl_stream *stream = malloc(sizeof *stream + CACHE_LINE + OUT_SIZE + IN_SIZE);
     if (!stream)
         return FAIL_NO_MEMORY("a stream");
     char *buffers = (char *)(stream + 1) + -(uintptr_t)(stream + 1) % CACHE_LINE;
@@ -56,8 +70,9 @@ static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
                           .readable = true,
                           .writable = true,
                           .out.bytes = buffers,
-                          .in.bytes = buffers + BUFFER_SIZE};
+                          .in.bytes = buffers + OUT_SIZE};
     set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    stop_pacing_on_loopback(socket);
     /* Reclaims an idle link whose other host has vanished. */
     set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 60);
@@ -66,8 +81,19 @@ static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
     return TL_OK;
 }
 
+/* Where nothing flows back to carry it, the kernel sends an acknowledgement from inside the read
+ * that empties the socket, which delays a notification by a third. So such a read only peeks, and
+ * the bytes are taken out a turn later. */
+static void discard_peeked(tl_stream *stream)
+{
+    if (stream->peeked)
+        recv(stream->socket, NULL, stream->peeked, MSG_DONTWAIT | MSG_TRUNC);
+    stream->peeked = 0;
+}
+
 static void tcp_close(tl_stream *stream)
 {
+    discard_peeked(stream);
     free(stream);
 }
 
@@ -109,6 +135,7 @@ static void transmit(tl_stream *stream, tl_vector *from)
     parts[0] = (struct iovec){stream->out.bytes + stream->out.start, buffered};
     size_t offered = buffered + take_parts(from, parts, &count);
     int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+    stream->is_one_way = false;
     ssize_t sent = count == 1
                        ? send(stream->socket, parts[0].iov_base, buffered, flags)
                        : sendmsg(stream->socket,
@@ -131,9 +158,9 @@ static void tcp_send(tl_stream *stream, tl_vector *from)
     bool in_place = from->bytes >= from->count * SEND_IN_PLACE_FROM;
     struct buffer *out = &stream->out;
     while (from->bytes && !stream->send_error) {
-        if (!in_place && out->end < BUFFER_SIZE) {
+        if (!in_place && out->end < OUT_SIZE) {
             struct iovec part;
-            tl_vector space = vector_of(&part, out->bytes + out->end, BUFFER_SIZE - out->end);
+            tl_vector space = vector_of(&part, out->bytes + out->end, OUT_SIZE - out->end);
             out->end += copy_vector(&space, from, SIZE_MAX);
         } else if (stream->writable) {
             transmit(stream, in_place ? from : &(tl_vector){0});
@@ -146,6 +173,9 @@ static void tcp_send(tl_stream *stream, tl_vector *from)
 
 static void tcp_flush(tl_stream *stream)
 {
+    if (!stream->peek_is_fresh)
+        discard_peeked(stream);
+    stream->peek_is_fresh = false;
     while (held(&stream->out) && stream->writable && !stream->send_error)
         transmit(stream, &(tl_vector){0});
 }
@@ -156,15 +186,20 @@ static tl_status fill(tl_stream *stream, tl_vector *into, bool in_place)
 {
     struct iovec parts[PARTS_PER_CALL + 1];
     size_t count = 0, direct = in_place ? take_parts(into, parts, &count) : 0;
-    size_t ahead = !in_place               ? MIN(into->bytes + READ_AHEAD, BUFFER_SIZE)
+    size_t ahead = !in_place               ? MIN(into->bytes + READ_AHEAD, IN_SIZE)
                    : direct == into->bytes ? READ_AHEAD
                                            : 0;
     parts[count++] = (struct iovec){stream->in.bytes, ahead};
+    discard_peeked(stream);
+    int peek = stream->is_one_way && into->bytes < SMALL_READ ? MSG_PEEK : 0;
     ssize_t got =
         in_place ? recvmsg(stream->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count},
                            MSG_DONTWAIT)
-                 : recv(stream->socket, stream->in.bytes, ahead, MSG_DONTWAIT);
+                 : recv(stream->socket, stream->in.bytes, ahead, MSG_DONTWAIT | peek);
     if (got > 0) {
+        stream->is_one_way = (size_t)got < SMALL_READ;
+        stream->peek_is_fresh = peek;
+        stream->peeked = peek ? (size_t)got : 0;
         vector_consume(into, MIN((size_t)got, direct));
         stream->in.end = (size_t)got - MIN((size_t)got, direct);
         stream->readable = (size_t)got == direct + ahead || stream->closing;
@@ -200,6 +235,7 @@ static tl_status tcp_receive(tl_stream *stream, tl_vector *into)
 
 static bool tcp_rest(tl_stream *stream, bool for_input, bool for_room)
 {
+    discard_peeked(stream);
     bool has_input = stream->readable || held(&stream->in);
     bool wants_room = for_room || (held(&stream->out) && !stream->send_error);
     return !(for_input && has_input) && !(wants_room && stream->writable);
