@@ -64,10 +64,16 @@ class _DescList:
         try:
             if set(map(len, rows)) - {cls._WIDTH}:
                 raise ValueError(f"each descriptor must have exactly {cls._WIDTH} elements")
-            if cls._WIDTH == 3:
-                return array("Q", list(chain.from_iterable(rows))), []
-            numbers = [number for row in rows for number in row[:3]]
-            return array("Q", numbers), [as_bytes(row[3]) for row in rows]
+            fields, texts = list(chain.from_iterable(rows)), []
+            if cls._WIDTH == 4:
+                texts = fields[3::4]
+                del fields[3::4]
+                texts = (
+                    [b""] * len(texts)
+                    if texts.count("") == len(texts)
+                    else list(map(as_bytes, texts))
+                )
+            return array("Q", fields), texts
         except (TypeError, OverflowError) as error:
             raise ValueError(f"a descriptor is malformed: {error}") from None
 

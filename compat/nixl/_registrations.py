@@ -2,33 +2,54 @@
 
 import threading
 from collections import Counter
+from collections.abc import Sequence
+from itertools import count, repeat
 
 import towline
 from nixl._descs import nixlRegDList
 from nixl._errors import nixlNotFoundError
 
 Row = tuple[int, int, int]
+# A place in a list, so that a long registration makes no object for each of its regions.
+Place = tuple[towline.RegionList | Sequence[towline.Region], int]
 
 
 class Registrations:
     def __init__(self, engine: towline.Agent) -> None:
         self._engine = engine
         self._lock = threading.RLock()  # a finaliser may deregister in the middle of a call
-        self._regions: dict[Row, towline.Region] = {}
-        self._counts: Counter[Row] = Counter()
+        self._places: dict[Row, Place] = {}
+        self._repeats: Counter[Row] = Counter()  # registrations after the first
 
     def add(self, descs: nixlRegDList) -> None:
         """All of them, or none."""
-        rows, regions = list(descs._rows()), self._regions
+        rows = list(descs._rows())
         with self._lock:
+            if not self._add_together(rows, memoryview(descs._words[:])):
+                self._add_singly(rows)
+
+    def _add_together(self, rows: list[Row], words: memoryview) -> bool:
+        """For the usual list: all new, all different and all writable."""
+        distinct = dict.fromkeys(rows)
+        if len(distinct) < len(rows) or not distinct.keys().isdisjoint(self._places.keys()):
+            return False
+        try:
+            regions = self._engine.register_addresses(words[0::3], words[1::3])
+        except towline.DeniedError:
+            return False
+        self._places.update(zip(rows, zip(repeat(regions), count()), strict=False))
+        return True
+
+    def _add_singly(self, rows: list[Row]) -> None:
+        for done, row in enumerate(rows):
+            if row in self._places:
+                self._repeats[row] += 1
+                continue
             try:
-                for row in rows:
-                    if row not in regions:
-                        regions[row] = self._register(row[0], row[1])
+                self._places[row] = [self._register(row[0], row[1])], 0
             except BaseException:
-                self._drop_unused(rows)
+                self._drop(rows[:done])
                 raise
-            self._counts.update(rows)
 
     def _register(self, address: int, length: int) -> towline.Region:
         """NIXL's callers cannot say that memory is read-only, as a mapped file of weights is."""
@@ -39,26 +60,32 @@ class Registrations:
 
     def remove(self, descs: nixlRegDList) -> None:
         """All of them, or none."""
+        rows = list(descs._rows())
         with self._lock:
-            wanted = self._check(descs, Counter(descs._rows()))
-            self._counts.subtract(wanted)
-            self._drop_unused(list(wanted))
+            self._check(Counter(rows))
+            self._drop(rows)
 
     def regions_of(self, descs: nixlRegDList) -> list[towline.Region]:
+        wanted = Counter(set(descs._rows()))
         with self._lock:
-            return [self._regions[row] for row in self._check(descs, Counter(set(descs._rows())))]
+            self._check(wanted)
+            return [regions[at] for regions, at in map(self._places.__getitem__, wanted)]
 
-    def _check(self, descs: nixlRegDList, wanted: Counter[Row]) -> Counter[Row]:
-        for (address, length, device), times in wanted.items():
-            if (held := self._counts[address, length, device]) < times:
+    def _check(self, wanted: Counter[Row]) -> None:
+        for row, times in wanted.items():
+            if (held := (row in self._places) + self._repeats[row]) < times:
+                address, length, device = row
                 raise nixlNotFoundError.because(
                     f"{length} bytes at {address:#x} on device {device} are named {times} time(s) "
                     f"and registered {held} time(s)"
                 )
-        return wanted
 
-    def _drop_unused(self, rows: list[Row]) -> None:
+    def _drop(self, rows: list[Row]) -> None:
         for row in rows:
-            if not self._counts[row] and row in self._regions:
-                del self._counts[row]
-                self._regions.pop(row).deregister()
+            if row not in self._repeats:
+                regions, at = self._places.pop(row)
+                regions[at].deregister()
+            elif self._repeats[row] > 1:
+                self._repeats[row] -= 1
+            else:
+                del self._repeats[row]

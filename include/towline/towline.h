@@ -154,6 +154,10 @@ TL_API tl_status tl_memory_free(void *address);
 TL_API tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags,
                              const char *name, tl_region_id *region);
 
+/* Registers nameless regions, all or none, much faster than one by one. The errors are the same. */
+TL_API tl_status tl_register_many(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                                  size_t count, uint32_t flags, tl_region_id *regions);
+
 /* When this returns, nothing changes the memory through this region, and no transfer succeeds with
  * bytes read from it later. It does not wait for any peer. Errors: TL_ERR_NOT_FOUND. */
 TL_API tl_status tl_deregister(tl_agent *agent, tl_region_id region);

@@ -88,6 +88,45 @@ static PyObject *register_memory(PyObject *self, PyObject *args)
     return status ? raise_status(status) : PyLong_FromUnsignedLongLong(id);
 }
 
+/* Gives uint64 values: all the addresses, then the sizes, then the ids. */
+static PyObject *register_columns(PyObject *self, const struct integers columns[2], Py_ssize_t rows,
+                                  uint32_t flags)
+{
+    uint64_t *table = PyMem_Calloc(3 * (size_t)rows, sizeof *table);
+    if (!table)
+        return PyErr_NoMemory();
+    for (Py_ssize_t at = 0; at < 2 * rows; at++) {
+        const struct integers *column = &columns[at >= rows];
+        memcpy(&table[at], column->first + (at - (at >= rows) * rows) * column->step,
+               sizeof *table);
+    }
+    tl_status status;
+    WITHOUT_GIL(status, tl_register_many(agent_of(self), table, table + rows, (size_t)rows, flags,
+                                         table + 2 * rows));
+    PyObject *result =
+        status ? raise_status(status)
+               : PyBytes_FromStringAndSize((char *)table, 3 * rows * (Py_ssize_t)sizeof *table);
+    PyMem_Free(table);
+    return result;
+}
+
+static PyObject *register_many(PyObject *self, PyObject *args)
+{
+    PyObject *addresses, *sizes, *result = NULL;
+    int read_only;
+    if (!PyArg_ParseTuple(args, "OOp", &addresses, &sizes, &read_only))
+        return NULL;
+    struct integers columns[2] = {0};
+    Py_ssize_t rows = -1;
+    if (integers_column(addresses, &columns[0], &rows) &&
+        integers_column(sizes, &columns[1], &rows))
+        result = register_columns(self, columns, rows < 0 ? 1 : rows,
+                                  read_only ? TL_REGION_READ_ONLY : 0);
+    integers_release(&columns[0]);
+    integers_release(&columns[1]);
+    return result;
+}
+
 static PyObject *deregister_memory(PyObject *self, PyObject *args)
 {
     unsigned long long id;
@@ -305,6 +344,7 @@ static PyMethodDef methods[] = {
     {"_as_owner", as_owner, METH_NOARGS},
     {"_describe", describe, METH_NOARGS},
     {"_register", register_memory, METH_VARARGS},
+    {"_register_many", register_many, METH_VARARGS},
     {"_deregister", deregister_memory, METH_VARARGS},
     {"_export_metadata", export_metadata, METH_O},
     {"_add_peer", add_peer, METH_O},

@@ -112,6 +112,25 @@ bool integers_from(PyObject *object, enum integer_form form, struct integers *in
     return form == AS_COLUMN || integers->step == width || compact(integers, width);
 }
 
+bool integers_column(PyObject *object, struct integers *integers, Py_ssize_t *rows)
+{
+    if (PyIndex_Check(object) && !PyObject_HasAttrString(object, "__len__")) {
+        PyObject *single = PyTuple_Pack(1, object);
+        bool ok = single && integers_from(single, AS_COLUMN, integers);
+        Py_XDECREF(single);
+        integers->step = 0;
+        return ok;
+    }
+    if (!integers_from(object, AS_COLUMN, integers))
+        return false;
+    if (*rows >= 0 && *rows != integers->count)
+        return raise_as(TL_ERR_INVALID,
+                        "unequal lengths: one argument has %zd values and another %zd", *rows,
+                        integers->count);
+    *rows = integers->count;
+    return true;
+}
+
 void integers_release(struct integers *integers)
 {
     PyBuffer_Release(&integers->view);

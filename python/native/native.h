@@ -92,6 +92,8 @@ enum integer_form { AS_INDICES /* contiguous */, AS_COLUMN /* 64 bits wide */ };
 
 /* Release it afterwards, even if this fails. */
 bool integers_from(PyObject *object, enum integer_form form, struct integers *integers);
+/* The same for a column, where a single integer repeats. `rows` is -1 until an array sets it. */
+bool integers_column(PyObject *object, struct integers *integers, Py_ssize_t *rows);
 void integers_release(struct integers *integers);
 
 /* ---- dlpack.c ---- */

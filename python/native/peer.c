@@ -95,26 +95,6 @@ static PyObject *list_regions(PyObject *self, PyObject *unused)
     return list;
 }
 
-/* A single integer stands for a column that repeats it. */
-static bool read_column(PyObject *object, struct integers *integers, Py_ssize_t *rows)
-{
-    if (PyIndex_Check(object) && !PyObject_HasAttrString(object, "__len__")) {
-        PyObject *single = PyTuple_Pack(1, object);
-        bool ok = single && integers_from(single, AS_COLUMN, integers);
-        Py_XDECREF(single);
-        integers->step = 0;
-        return ok;
-    }
-    if (!integers_from(object, AS_COLUMN, integers))
-        return false;
-    if (*rows >= 0 && *rows != integers->count)
-        return raise_as(TL_ERR_INVALID,
-                        "unequal lengths: one argument has %zd values and another %zd", *rows,
-                        integers->count);
-    *rows = integers->count;
-    return true;
-}
-
 static PyObject *layout(PyObject *self, PyObject *args)
 {
     enum { COLUMNS = 5 };
@@ -126,7 +106,7 @@ static PyObject *layout(PyObject *self, PyObject *args)
     Py_ssize_t rows = -1;
     bool ok = true;
     for (size_t i = 0; i < COLUMNS && ok; i++)
-        ok = read_column(objects[i], &read[i], &rows);
+        ok = integers_column(objects[i], &read[i], &rows);
     if (ok) {
         tl_run_columns columns = {{read[0].first, read[0].step},
                                   {read[1].first, read[1].step},

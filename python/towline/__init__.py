@@ -35,7 +35,7 @@ from towline._errors import (
 from towline._memory import allocate
 from towline._native import VERSION, Blocks, Notification, Transfer, concat
 from towline._peer import Peer
-from towline._region import Region
+from towline._region import Region, RegionList
 from towline._store import Store
 
 __version__ = VERSION
@@ -60,6 +60,7 @@ __all__ = [
     "ProtocolError",
     "RangeError",
     "Region",
+    "RegionList",
     "StaleError",
     "StalledError",
     "StorageError",

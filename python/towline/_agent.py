@@ -11,7 +11,7 @@ from towline import _native
 from towline._errors import ClosedError, RangeError, begin_exit
 from towline._memory import locate
 from towline._peer import Peer
-from towline._region import Region, Regions
+from towline._region import Region, RegionList, Regions
 from towline._store import Store
 
 TYPE_CHECKING = False
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Self
 
-    from towline._native import Notification, Transfer
+    from towline._native import Integers, Notification, Transfer
 
     Option = str | bytes | int | float | os.PathLike[str] | Sequence[str] | None
 
@@ -92,6 +92,14 @@ class Agent(_native.Agent, Regions):
         if keep is not None:
             self._kept[region] = keep
         return Region(self._as_owner(), (region, address, size, read_only, name))
+
+    def register_addresses(
+        self, addresses: Integers, sizes: Integers, *, read_only: bool = False
+    ) -> RegionList:
+        """Register many ranges of raw memory, all or none, much faster than one by one."""
+        return RegionList(
+            self._as_owner(), self._register_many(addresses, sizes, read_only), read_only
+        )
 
     def _forget(self, region: int) -> None:
         self._deregister(region)

@@ -84,6 +84,22 @@ class Region:
         return f"<Region {label} of {self._owner.identify()[0]!r}: {self.nbytes} bytes{rights}>"
 
 
+class RegionList:
+    """Regions that were registered together. Each becomes an object only when it is asked for."""
+
+    __slots__ = ("_owner", "_read_only", "_table")
+
+    def __init__(self, owner: Owner, table: bytes, read_only: bool) -> None:
+        self._owner, self._table, self._read_only = owner, memoryview(table).cast("Q"), read_only
+
+    def __len__(self) -> int:
+        return len(self._table) // 3
+
+    def __getitem__(self, index: int) -> Region:
+        address, size, region = self._table[range(len(self))[index] :: len(self)]
+        return Region(self._owner, (region, address, size, self._read_only, None))
+
+
 class Regions:
     """What an agent and a peer have in common: regions, by name and by address."""
 

@@ -3,38 +3,10 @@
 #include "core/lane.h"
 #include "core/peer.h"
 #include "memory/host/shareable.h"
+#include "platform/mappings.h"
 #include "platform/text.h"
 
-#include <errno.h>
 #include <stdio.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-/* Without this check, a wrong address would be found by a peer's transfer, as a crash. */
-static tl_status check_mapped(void *address, size_t size)
-{
-    uintptr_t start = (uintptr_t)address, lead = start % (uintptr_t)sysconf(_SC_PAGESIZE);
-    if (size && (size > (uintptr_t)INTPTR_MAX || size > UINTPTR_MAX - start ||
-                 (msync((void *)(start - lead), size + lead, MS_ASYNC) && errno == ENOMEM)))
-        return FAIL(TL_ERR_RANGE, "cannot register %zu bytes at %p: they are not all mapped", size,
-                    address);
-    return TL_OK;
-}
-
-/* The same for rights. A GPU's addresses are mapped with none, and a file's often without writing.
- * Only the two ends are tried, because touching every page would commit them all. */
-static tl_status check_rights(const char *start, size_t size, bool is_writable)
-{
-    if (!size)
-        return TL_OK;
-    const char *last = start + size - 1;
-    if (system_can_touch(start, is_writable) && system_can_touch(last, is_writable))
-        return TL_OK;
-    bool is_readable = system_can_touch(start, false) && system_can_touch(last, false);
-    return FAIL(TL_ERR_DENIED, "cannot register %zu bytes at %p: %s", size, (const void *)start,
-                is_readable ? "this process cannot write them; register them read-only"
-                            : "this process cannot read them; only host memory will do");
-}
 
 static tl_status add_region(tl_agent *agent, struct region *region)
 {
@@ -54,39 +26,6 @@ static tl_status add_region(tl_agent *agent, struct region *region)
     return TL_OK;
 }
 
-tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags, const char *name,
-                      tl_region_id *id)
-{
-    REQUIRE(agent && id);
-    if (flags & ~(uint32_t)TL_REGION_READ_ONLY)
-        return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
-    name = name ? name : "";
-    if (*name && !text_is_name(name, strlen(name)))
-        return FAIL(TL_ERR_INVALID, "a region's name is up to %d bytes, with no control characters",
-                    TL_MAX_NAME);
-    uint64_t key = 0;
-    tl_status status = check_mapped(address, size);
-    if (!status)
-        status = check_rights(address, size, !(flags & TL_REGION_READ_ONLY));
-    if (!status)
-        status = region_draw_key(&key);
-    if (status)
-        return status;
-    struct region *region = region_new(key, (uintptr_t)address, size, flags, name, strlen(name));
-    if (!region)
-        return FAIL_NO_MEMORY("a region");
-    status = agent_enter(agent);
-    if (!status) {
-        status = add_region(agent, region);
-        agent_unlock(agent);
-    }
-    if (status)
-        free(region);
-    else
-        *id = key;
-    return status;
-}
-
 static void remove_region(tl_agent *agent, struct region *region)
 {
     region_table_remove(&agent->regions, region);
@@ -97,6 +36,58 @@ static void remove_region(tl_agent *agent, struct region *region)
     access_await_region(agent, region->key);
     shareable_drop(region->allocation);
     free(region);
+}
+
+static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                                 size_t count, uint32_t flags, const char *name, tl_region_id *ids)
+{
+    if (flags & ~(uint32_t)TL_REGION_READ_ONLY)
+        return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
+    tl_status status = mappings_check(addresses, sizes, count, !(flags & TL_REGION_READ_ONLY));
+    if (!status)
+        status = region_draw_keys(ids, count);
+    if (!status)
+        status = agent_enter(agent);
+    if (status)
+        return status;
+    size_t added = 0;
+    for (; added < count; added++) {
+        struct region *region =
+            region_new(ids[added], addresses[added], sizes[added], flags, name, strlen(name));
+        status = region ? add_region(agent, region) : FAIL_NO_MEMORY("a region");
+        if (status) {
+            free(region);
+            break;
+        }
+    }
+    while (status && added)
+        remove_region(agent, region_by_key(&agent->regions, ids[--added]));
+    agent_unlock(agent);
+    return status;
+}
+
+tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags, const char *name,
+                      tl_region_id *id)
+{
+    REQUIRE(agent && id);
+    name = name ? name : "";
+    if (*name && !text_is_name(name, strlen(name)))
+        return FAIL(TL_ERR_INVALID, "a region's name is up to %d bytes, with no control characters",
+                    TL_MAX_NAME);
+    tl_region_id key;
+    tl_status status = register_ranges(agent, &(uint64_t){(uintptr_t)address}, &(uint64_t){size}, 1,
+                                       flags, name, &key);
+    if (!status)
+        *id = key;
+    return status;
+}
+
+tl_status tl_register_many(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                           size_t count, uint32_t flags, tl_region_id *ids)
+{
+    REQUIRE(agent);
+    REQUIRE((addresses && sizes && ids) || !count);
+    return register_ranges(agent, addresses, sizes, count, flags, "", ids);
 }
 
 tl_status tl_deregister(tl_agent *agent, tl_region_id id)

@@ -6,11 +6,11 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-tl_status region_draw_key(uint64_t *key)
+tl_status region_draw_keys(uint64_t *keys, size_t count)
 {
-    tl_status status = TL_OK;
-    for (*key = 0; !status && !*key;)
-        status = system_random(key, sizeof *key);
+    tl_status status = system_random(keys, count * sizeof *keys);
+    for (size_t i = 0; i < count && !status; i++)
+        keys[i] += !keys[i];
     return status;
 }
 

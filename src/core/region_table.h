@@ -33,7 +33,7 @@ struct region_table {
 
 #define REGION_TEXT_SIZE (TL_MAX_NAME + 64)
 
-tl_status region_draw_key(uint64_t *key);
+tl_status region_draw_keys(uint64_t *keys, size_t count);
 
 /* NULL without memory. The name need not be terminated. */
 struct region *region_new(uint64_t key, uint64_t address, uint64_t size, uint32_t flags,

@@ -96,7 +96,7 @@ static tl_status add_region(struct store *store, const tl_item *spec, bool writa
         return FAIL(TL_ERR_LIMIT, "a store holds at most %d items at once", TL_MAX_REGIONS);
     *info =
         (tl_region_info){.size = (uint64_t)spec->size, .flags = writable ? 0 : TL_REGION_READ_ONLY};
-    tl_status status = region_draw_key(&info->id);
+    tl_status status = region_draw_keys(&info->id, 1);
     if (status)
         return status;
     struct region *region = region_new(info->id, 0, info->size, info->flags, "", 0);

@@ -6,28 +6,18 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/futex.h>
 #include <signal.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 tl_status system_random(void *into, size_t size)
 {
-    return getentropy(into, size) ? FAIL(TL_ERR_SYSTEM, "cannot get random bytes: %m") : TL_OK;
-}
-
-/* Futex calls make the kernel load a word, or add 0 to it atomically, and no sandbox denies them.
- */
-bool system_can_touch(const void *address, bool for_writing)
-{
-    uintptr_t word = (uintptr_t)address & ~(uintptr_t)(sizeof(uint32_t) - 1);
-    uint32_t unused = 0;
-    long result = for_writing
-                      ? syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, NULL, word,
-                                FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0))
-                      : syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, NULL, &unused, 0);
-    return result >= 0 || errno != EFAULT;
+    const size_t most = 256; /* in one call */
+    for (size_t done = 0; done < size; done += most) {
+        if (getentropy((char *)into + done, MIN(most, size - done)))
+            return FAIL(TL_ERR_SYSTEM, "cannot get random bytes: %m");
+    }
+    return TL_OK;
 }
 
 struct place system_place(void)

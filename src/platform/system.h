@@ -14,9 +14,6 @@ struct place {
 
 tl_status system_random(void *into, size_t size);
 
-/* Whether a load, or a store, at this address would succeed. It changes no byte. */
-bool system_can_touch(const void *address, bool for_writing);
-
 struct place system_place(void);
 tl_distance place_distance(struct place here, struct place there);
 

@@ -95,6 +95,26 @@ def test_memory_is_kept_alive_exactly_while_registered(agent, end):
     assert alive() is None
 
 
+@pytest.mark.parametrize("count", [0, 3, 2000])  # a long list is checked in another way
+def test_many_ranges_are_registered_all_or_none(agent, peer, count):
+    pool, frozen = np.zeros(2 * count, np.uint8), mmap.mmap(-1, 8, prot=mmap.PROT_READ)
+    addresses = pool.ctypes.data + 2 * np.arange(count)
+    for bad, error in [
+        (4096, towline.RangeError),
+        (np.frombuffer(frozen, np.uint8).ctypes.data, towline.DeniedError),
+    ]:
+        with pytest.raises(error):
+            agent.register_addresses([*addresses, bad], 2)
+    assert agent.stats()["regions"] == 0
+    regions = agent.register_addresses(addresses, 2)
+    assert [(region.address, region.nbytes) for region in regions] == [(at, 2) for at in addresses]
+    for region in list(regions)[-1:]:
+        agent.read(peer["pool"][:2], into=region).wait(PATIENCE)
+        assert np.array_equal(pool[-2:], pattern(POOL_SIZE)[:2])
+        regions[-1].deregister()
+    assert agent.stats()["regions"] == max(count - 1, 0)
+
+
 def test_a_registered_buffer_cannot_move(agent):
     buffer = bytearray(8)
     with agent.register(buffer) as region, pytest.raises(BufferError):
