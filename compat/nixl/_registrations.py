@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import count, repeat
 
 import towline
-from nixl._descs import nixlRegDList
+from nixl._descs import nixlRegDList, nixlXferDList
 from nixl._errors import nixlNotFoundError
 
 Row = tuple[int, int, int]
@@ -18,26 +18,35 @@ class Registrations:
     def __init__(self, engine: towline.Agent) -> None:
         self._engine = engine
         self._lock = threading.RLock()  # a finaliser may deregister in the middle of a call
-        self._places: dict[Row, Place] = {}
+        self._indexed: dict[Row, Place] = {}
+        self._latest: tuple[nixlXferDList, towline.RegionList] | None = None
         self._repeats: Counter[Row] = Counter()  # registrations after the first
+
+    @property
+    def _places(self) -> dict[Row, Place]:
+        """The latest list is indexed only when it is needed: most are registered once, for good."""
+        if self._latest:
+            (descs, regions), self._latest = self._latest, None
+            self._indexed.update(zip(descs._rows(), zip(repeat(regions), count()), strict=False))
+        return self._indexed
 
     def add(self, descs: nixlRegDList) -> None:
         """All of them, or none."""
-        rows = list(descs._rows())
         with self._lock:
-            if not self._add_together(rows, memoryview(descs._words[:])):
-                self._add_singly(rows)
+            if not self._add_together(descs.trim()):
+                self._add_singly(list(descs._rows()))
 
-    def _add_together(self, rows: list[Row], words: memoryview) -> bool:
+    def _add_together(self, descs: nixlXferDList) -> bool:
         """For the usual list: all new, all different and all writable."""
-        distinct = dict.fromkeys(rows)
-        if len(distinct) < len(rows) or not distinct.keys().isdisjoint(self._places.keys()):
+        words, known = memoryview(descs._words), self._places
+        if len(set(descs._words[::3])) < descs.descCount():
+            return False
+        if known and not known.keys().isdisjoint(descs._rows()):
             return False
         try:
-            regions = self._engine.register_addresses(words[0::3], words[1::3])
+            self._latest = descs, self._engine.register_addresses(words[0::3], words[1::3])
         except towline.DeniedError:
             return False
-        self._places.update(zip(rows, zip(repeat(regions), count()), strict=False))
         return True
 
     def _add_singly(self, rows: list[Row]) -> None:

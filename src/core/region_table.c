@@ -88,7 +88,8 @@ static struct region *with(struct region *tree, struct region *region)
     }
     struct region **side = precedes(region, tree) ? &tree->left : &tree->right;
     *side = with(*side, region);
-    return refreshed(tree);
+    tree->subtree_end = MAX(tree->subtree_end, region->address + region->size);
+    return tree;
 }
 
 static struct region *without(struct region *tree, const struct region *region)
