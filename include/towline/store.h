@@ -19,8 +19,8 @@ typedef struct tl_item {
     int fd;           /* or -1 */
     uint32_t flags;   /* TL_ITEM_*; a store adds ATOMIC if it needs it, and a descriptor's WRITE */
     int64_t size;     /* a store replaces TL_ITEM_SIZE if it can tell without waiting */
-    /* Set by a store: writes to it gain nothing from several workers. They then come in far larger
-     * batches than the traits say, each of this item alone. */
+    /* Set by a store: it takes writes one at a time. Each batch is then of this item alone, and
+     * small extents come in far larger batches than the traits say, so that they can be sorted. */
     bool writes_in_turn;
 } tl_item;
 

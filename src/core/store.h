@@ -13,8 +13,10 @@
 #include <towline/store.h>
 
 #define MAX_WORKERS 256
-#define SERIAL_BATCH_EXTENTS 16384
-#define SERIAL_BATCH_BYTES (64 * MIB)
+/* For an item that is written in turn, while the mean extent is below the last. */
+#define SORTED_BATCH_EXTENTS 16384
+#define SORTED_BATCH_BYTES (64 * MIB)
+#define SORTED_EXTENT_BYTES (128 * KIB)
 
 struct item {
     void *handle;

@@ -92,16 +92,24 @@ static tl_status cut_part(struct store *store, struct batch *batch, tl_transfer 
     return TL_OK;
 }
 
+static bool is_full(const struct batch *batch, const tl_store_traits *traits, bool is_sorted)
+{
+    if (!is_sorted)
+        return batch->count >= traits->batch_extents || batch->bytes >= traits->batch_bytes;
+    bool gains_by_order = batch->bytes < batch->count * SORTED_EXTENT_BYTES;
+    return batch->count >= SORTED_BATCH_EXTENTS ||
+           batch->bytes >= (gains_by_order ? SORTED_BATCH_BYTES : traits->batch_bytes);
+}
+
 static tl_status cut_extents(struct store *store, struct batch *batch, tl_transfer *transfer)
 {
     const tl_layout *far = transfer->far;
     const struct run *run = far->table.runs;
     struct cursor *cursor = &transfer->far_cursor;
     const struct region *region = NULL;
-    uint64_t most_extents = store->traits.batch_extents, most_bytes = store->traits.batch_bytes;
-    bool is_serial = false;
-    while (cursor->block < far->blocks && batch->count < most_extents &&
-           batch->bytes < most_bytes) {
+    const tl_store_traits *traits = &store->traits;
+    bool is_sorted = false;
+    while (cursor->block < far->blocks && !is_full(batch, traits, is_sorted)) {
         struct piece piece = peek(far, *cursor, &run);
         if (!piece.key) {
             cursor->block++;
@@ -115,19 +123,16 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
         struct item *item = region->item;
         if (batch->is_write && item->is_atomic && (piece.size || !region->size))
             return batch->count ? TL_OK : cut_part(store, batch, transfer, region, piece);
-        if (is_serial && item != batch->items[0])
+        bool goes_alone = is_sorted || (batch->is_write && item->writes_in_turn);
+        if (batch->count && goes_alone && item != batch->items[0])
             break;
         if (!piece.size) {
             cursor->block++;
             continue;
         }
-        if (!batch->count && batch->is_write && item->writes_in_turn) {
-            is_serial = true;
-            most_extents = SERIAL_BATCH_EXTENTS;
-            most_bytes = SERIAL_BATCH_BYTES;
-        }
-        add_extent(batch, item, piece.address,
-                   take_neighbours(far, cursor, piece, most_bytes - batch->bytes, &run));
+        is_sorted = goes_alone;
+        uint64_t room = traits->batch_bytes - (is_sorted ? 0 : batch->bytes);
+        add_extent(batch, item, piece.address, take_neighbours(far, cursor, piece, room, &run));
     }
     return TL_OK;
 }

@@ -234,7 +234,7 @@ tl_status worker_start(struct store *store)
     struct worker *worker = malloc(sizeof *worker);
     if (!worker)
         return FAIL_NO_MEMORY("a worker");
-    size_t extents = MAX(store->traits.batch_extents, SERIAL_BATCH_EXTENTS);
+    size_t extents = MAX(store->traits.batch_extents, SORTED_BATCH_EXTENTS);
     *worker = (struct worker){.job = {job_enter, job_leave, job_is_cancelled, job_note_version},
                               .store = store,
                               .batch = {.extents = calloc(extents, sizeof(tl_extent)),

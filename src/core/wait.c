@@ -3,7 +3,7 @@
 
 /* A store's workers need the core that a polling loop would burn. So a caller that has polled one
  * storage transfer this many times in a row, back to back, is put to sleep for a moment. */
-#define POLLS_BEFORE_NAP 32
+#define POLLS_BEFORE_NAP 8
 #define NAP (500 * MICROSECOND)
 
 struct candidates {

@@ -143,3 +143,15 @@ size_t copy_vector(tl_vector *to, tl_vector *from, size_t limit)
     }
     return bytes;
 }
+
+/* Loads, because the processor drops prefetches that come this fast. */
+void copy_warm(const tl_vector *vector)
+{
+    for (const struct iovec *part = vector->next; part < vector->next + vector->count; part++) {
+        const char *start = part->iov_base;
+        for (size_t at = 0; at < part->iov_len; at += PAGE)
+            __builtin_prefetch(start + at);
+        for (size_t at = 0; at < part->iov_len; at += CACHE_LINE)
+            (void)*(const volatile char *)(start + at);
+    }
+}

@@ -8,6 +8,9 @@
  * follow the call. A range may be copied onto itself, but must not overlap otherwise. */
 size_t copy_vector(tl_vector *to, tl_vector *from, size_t limit);
 
+/* Brings the bytes into this core's cache, for a system call that is about to copy them. */
+void copy_warm(const tl_vector *vector);
+
 struct copy_kernel {
     const char *name;
     bool (*is_supported)(void);

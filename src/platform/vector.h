@@ -1,6 +1,8 @@
 /* Building and consuming a tl_vector. */
 #pragma once
 
+#include "platform/util.h"
+
 #include <towline/plugin.h>
 
 /* A vector of one range, which may be empty. `storage` must outlive it. */
@@ -22,4 +24,19 @@ static inline void vector_consume(tl_vector *vector, size_t bytes)
         vector->next->iov_base = (char *)vector->next->iov_base + bytes;
         vector->next->iov_len -= bytes;
     }
+}
+
+/* Moves the front of `vector` into a vector of its own, of at most `capacity` parts and `limit`
+ * bytes. */
+static inline tl_vector vector_take(tl_vector *vector, struct iovec *parts, size_t capacity,
+                                    size_t limit)
+{
+    tl_vector front = {.next = parts, .bulk = vector->bulk};
+    while (vector->bytes && front.count < capacity && front.bytes < limit) {
+        size_t size = MIN(vector->next->iov_len, limit - front.bytes);
+        parts[front.count++] = (struct iovec){vector->next->iov_base, size};
+        front.bytes += size;
+        vector_consume(vector, size);
+    }
+    return front;
 }

@@ -84,7 +84,7 @@ static tl_status open_store(const char *kind, const tl_option *options, size_t c
     /* Without a ring, only threads can keep a disk's queue full. */
     *traits = (tl_store_traits){.name = "files",
                                 .workers = uring ? 4 : 32,
-                                .batch_extents = uring ? 128 : 16,
+                                .batch_extents = uring ? 256 : 16,
                                 .batch_bytes = 4 * MIB,
                                 .answers_at_once = true};
     if (settings.threads)

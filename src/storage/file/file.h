@@ -1,7 +1,7 @@
 /* The store for files and block devices. */
 #pragma once
 
-#include <pthread.h>
+#include <semaphore.h>
 #include <sys/types.h>
 #include <towline/store.h>
 
@@ -13,7 +13,7 @@ struct file {
     bool writes_in_turn; /* the kernel takes cached writes to one file one at a time */
     int open_flags;
     size_t alignment; /* for direct I/O; a whole number of pages */
-    pthread_mutex_t cached_writes;
+    sem_t cached_writers;
     dev_t device;
     ino_t inode;
     char path[];

@@ -19,8 +19,10 @@
 #include <unistd.h>
 
 #define BOUNCE_SIZE MIB
-#define GROUP_SIZE 128
+#define GROUP_SIZE 256
 #define TURN_BYTES (4 * MIB) /* between two chances to cancel */
+#define WARM_FROM (128 * KIB)
+#define WARM_SLICE (512 * KIB) /* fits in a core's own cache */
 
 /* A range of one file on its way. */
 struct span {
@@ -34,6 +36,7 @@ struct span {
 struct group {
     struct span spans[GROUP_SIZE];
     size_t count;
+    bool has_missed; /* a read was not in the page cache, so the rest are unlikely to be */
 };
 
 static void advance(struct span *span, size_t bytes)
@@ -71,6 +74,31 @@ static tl_status finish(struct span *span, int fd)
     return TL_OK;
 }
 
+/* The kernel holds the file's lock while it copies. Fetching the next slice first lets one worker
+ * wait for memory while another has the lock. */
+static tl_status write_warmed(struct span *span)
+{
+    tl_status status = TL_OK;
+    while (span->memory.bytes && !status) {
+        struct iovec parts[GROUP_SIZE];
+        struct span slice = *span;
+        slice.memory = vector_take(&span->memory, parts, COUNT_OF(parts), WARM_SLICE);
+        span->offset += slice.memory.bytes;
+        copy_warm(&slice.memory);
+        status = finish(&slice, span->file->fd);
+    }
+    return status;
+}
+
+/* A plain call beats the ring for what the page cache has. False if some of it is not there. */
+static bool read_cached(struct span *span)
+{
+    ssize_t got = preadv2(span->file->fd, span->memory.next, (int)MIN(span->memory.count, IOV_MAX),
+                          (off_t)span->offset, RWF_NOWAIT);
+    advance(span, (size_t)MAX(got, 0));
+    return !span->memory.bytes;
+}
+
 static tl_status run_group(struct file_worker *worker, struct group *group)
 {
     tl_file_operation operations[GROUP_SIZE];
@@ -79,8 +107,6 @@ static tl_status run_group(struct file_worker *worker, struct group *group)
     if (count > 1) {
         for (size_t i = 0; i < count; i++) {
             const struct span *span = &group->spans[i];
-            /* Starts the page walks together, which the kernel's copies would meet one by one. */
-            __builtin_prefetch(span->memory.next->iov_base);
             operations[i] =
                 (tl_file_operation){span->file->fd, (unsigned)MIN(span->memory.count, IOV_MAX),
                                     span->memory.next, span->offset};
@@ -161,10 +187,13 @@ static tl_status move_span(struct file_worker *worker, struct group *group, stru
             return FAIL_NO_MEMORY("an aligned buffer");
         return (span.writes ? write_unaligned : read_unaligned)(worker->bounce, &span);
     }
-    /* A ring would only pass a cached write on to a kernel thread, which is slower than making it.
-     */
+    if (span.writes && file->writes_in_turn && span.memory.bytes >= WARM_FROM)
+        return write_warmed(&span);
+    /* A ring would pass a cached write on to a kernel thread, which is slower than making it. */
     if (!worker->ring || (span.writes && !file->is_direct))
         return finish(&span, file->fd);
+    if (!file->is_direct && !group->has_missed && !(group->has_missed = !read_cached(&span)))
+        return TL_OK;
     group->spans[group->count++] = span;
     return group->count == GROUP_SIZE ? run_group(worker, group) : TL_OK;
 }
@@ -176,6 +205,7 @@ static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extent
         return FAIL(TL_ERR_CANCELLED, "it was cancelled");
     struct group group;
     group.count = 0;
+    group.has_missed = false;
     tl_status status = TL_OK;
     for (tl_extent *extent = extents; extent < extents + count && !status; extent++) {
         const struct file *file = extent->draft ? file_of_draft(extent->draft) : extent->item;
@@ -207,7 +237,7 @@ static int by_offset(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-/* Waiters for the kernel's lock on a file spin, so they wait here instead. Writing in order keeps
+/* Waiters for the kernel's lock on a file spin, so all but one wait here. Writing in order keeps
  * the page cache's bookkeeping for each large page in the processor's cache. */
 static tl_status write_in_turn(struct file_worker *worker, tl_job *job, tl_extent *extents,
                                size_t count)
@@ -215,14 +245,14 @@ static tl_status write_in_turn(struct file_worker *worker, tl_job *job, tl_exten
     struct file *file = extents->item;
     qsort(extents, count, sizeof *extents, by_offset);
     tl_status status = TL_OK;
-    pthread_mutex_lock(&file->cached_writes);
+    TEMP_FAILURE_RETRY(sem_wait(&file->cached_writers));
     for (size_t done = 0, taken; done < count && !status; done += taken) {
         uint64_t bytes = 0;
         for (taken = 0; done + taken < count && taken < GROUP_SIZE && bytes < TURN_BYTES; taken++)
             bytes += extents[done + taken].size;
         status = move(worker, job, extents + done, taken, true);
     }
-    pthread_mutex_unlock(&file->cached_writes);
+    sem_post(&file->cached_writers);
     return status;
 }
 

@@ -35,7 +35,7 @@ struct file *file_new(const char *path)
     struct file *file = calloc(1, sizeof *file + strlen(path) + 1);
     if (file) {
         file->fd = -1;
-        pthread_mutex_init(&file->cached_writes, NULL);
+        sem_init(&file->cached_writers, 0, 2); /* one in the kernel, and one getting ready */
         file->alignment = (size_t)sysconf(_SC_PAGESIZE);
         memcpy(file->path, path, strlen(path) + 1);
     }
@@ -47,7 +47,7 @@ void file_close(void *item)
     struct file *file = item;
     if (file->fd >= 0 && !file->is_callers)
         close(file->fd);
-    pthread_mutex_destroy(&file->cached_writes);
+    sem_destroy(&file->cached_writers);
     free(file);
 }
 

@@ -82,9 +82,11 @@ static void ring_run(void *argument, bool writes, tl_file_operation *operations,
             submitted += (size_t)MAX(taken, 0);
             ring->is_broken = taken <= 0 && prepared > submitted && taken != -EINTR;
         }
+        /* Refilling a quarter of the queue at a time saves wake-ups, and the disk its doorbells. */
+        size_t awaited = MIN(submitted - completed, submitted < count ? ring->depth / 4 : count);
         struct io_uring_cqe *first;
-        if (completed < submitted)
-            io_uring_wait_cqe(&ring->queue, &first);
+        if (awaited)
+            io_uring_wait_cqe_nr(&ring->queue, &first, (unsigned)awaited);
         completed += reap(ring);
     }
 }
