@@ -171,6 +171,19 @@ TL_API tl_status tl_region_find(tl_peer *owner, const char *name, tl_region_info
 TL_API tl_status tl_region_list(tl_peer *owner, tl_region_info *infos, size_t info_size,
                                 size_t capacity, size_t *count);
 
+/* ---- GPUs ---- */
+
+typedef struct tl_gpu_info {
+    const char *runtime; /* "cuda" or "hip" */
+    int major, minor;    /* the version of the CUDA driver's interface, or of HIP */
+    int count;           /* of GPUs */
+    char explanation[TL_MAX_MESSAGE + 1]; /* why this runtime, and how blocks are copied */
+} tl_gpu_info;
+
+/* Opens the process's GPU runtime, as the first use of device memory does.
+ * Errors: TL_ERR_UNSUPPORTED, with what is missing. */
+TL_API tl_status tl_gpu_describe(tl_gpu_info *info, size_t info_size);
+
 /* ---- Metadata and peers ---- */
 
 typedef enum tl_peer_state {

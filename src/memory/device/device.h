@@ -1,0 +1,135 @@
+/* GPUs, whichever runtime drives them. A process uses one runtime, opened by the first call that
+ * needs it, and numbers its GPUs as that does.
+ *
+ * Every call is thread-safe, leaves the thread's current context and device as it found them, and
+ * is harmless while some stream is being captured. None synchronises a whole device on purpose, but
+ * those marked slow may wait in the driver, so they are never made under an agent's lock.
+ * Errors: TL_ERR_UNSUPPORTED names what is missing; TL_ERR_SYSTEM names the call and its result.
+ */
+#pragma once
+
+#include "memory/device/segment.h"
+
+#include <stdbool.h>
+#include <towline/towline.h>
+
+/* ---- Memory ---- */
+
+struct device_range {
+    int gpu;
+    const char *unshareable; /* why no other process can map it, and the remedy; or NULL. Static. */
+};
+
+/* Slow. Checks that the range, which is not empty, is all memory of one GPU that a kernel can use.
+ * Errors: TL_ERR_INVALID for host memory, TL_ERR_RANGE if it is not all allocated. */
+tl_status device_inspect(uint64_t address, uint64_t size, struct device_range *range);
+
+/* Slow. Makes the GPU ready for everything below, kernels included, once.
+ * Errors: TL_ERR_INVALID if there is no GPU of that number. */
+tl_status device_prepare(int gpu);
+
+/* The GPU whose own memory this is, or -1. Cheap, and asks only a runtime that the process has
+ * already started. */
+int device_claiming(uint64_t address);
+
+/* These five are slow. */
+
+/* Host memory that every GPU reads and writes coherently, at the same address. Page-aligned. */
+tl_status device_alloc_pinned(int gpu, size_t size, void **address);
+void device_free_pinned(int gpu, void *address);
+
+tl_status device_alloc(int gpu, size_t size, uint64_t *address);
+void device_free(int gpu, uint64_t address);
+
+/* From any host memory. The bytes are there when it returns. */
+tl_status device_upload(int gpu, uint64_t to, const void *from, size_t size);
+
+/* ---- Work ---- */
+
+/* A non-blocking stream of high priority. One thread at a time uses it. */
+struct device_queue;
+struct device_event;
+
+/* Slow. Its kernels use at most `share` percent of the GPU's multiprocessors. */
+tl_status device_queue_open(int gpu, unsigned share, struct device_queue **queue);
+/* Slow. Its work has ended, or failed. */
+void device_queue_close(struct device_queue *queue);
+
+/* One launch, or one batched copy where our kernels cannot be loaded. The list is in pinned memory,
+ * and stays as it is until the copy has ended. It is not empty. */
+tl_status device_queue_copy(struct device_queue *queue, const struct segment *segments,
+                            size_t count);
+/* Adds to an aligned 64-bit word, atomically at system scope, after the queue's earlier work. */
+tl_status device_queue_add(struct device_queue *queue, uint64_t address, uint64_t value);
+/* The runtime's handle, for device_event_record(). */
+void *device_queue_stream(const struct device_queue *queue);
+
+tl_status device_event_open(int gpu, struct device_event **event);
+void device_event_close(struct device_event *event);
+
+/* Marks the work that is in `stream` now; NULL is the legacy default stream. When the event has
+ * happened, that work's writes are visible to the host and to other processes.
+ * Errors: TL_ERR_INVALID if the stream is another GPU's, or is being captured. */
+tl_status device_event_record(struct device_event *event, void *stream);
+/* TL_OK once it has happened, TL_PENDING until then, or the error that ended the work. */
+tl_status device_event_query(struct device_event *event);
+/* Slow. Sleeps until it has happened. */
+tl_status device_event_wait(struct device_event *event);
+
+/* ---- Sharing between the processes of a host. Every call is slow. ---- */
+
+enum device_sharing { SHARED_BY_HANDLE = 1, SHARED_BY_CHUNKS };
+
+/* Plain bytes that cross to the importer, which does not trust them. */
+struct device_offer {
+    uint64_t process; /* random; an importer in the same process needs no handle */
+    uint32_t runtime, sharing;
+    int32_t gpu;
+    uint32_t reserved;
+    uint64_t base, size; /* the owner's addresses that will be mapped; they cover the range */
+    uint8_t handle[64];
+};
+
+/* One physical allocation behind a range of virtual memory management. */
+struct device_chunk {
+    uint64_t address, size;
+};
+
+struct device_mapping;
+
+/* The range is one that device_inspect() found shareable. */
+tl_status device_export(uint64_t address, uint64_t size, struct device_offer *offer);
+
+/* For SHARED_BY_CHUNKS: the chunk that begins at `address`, which is the offer's base or the end of
+ * the previous chunk. The descriptor is close-on-exec, and the caller's. */
+tl_status device_export_chunk(int gpu, uint64_t address, struct device_chunk *chunk, int *fd);
+
+/* Begins a mapping for kernels on `gpu` to read and write. Several mappings of one allocation share
+ * the driver's. */
+tl_status device_import(const struct device_offer *offer, int gpu, struct device_mapping **mapping);
+
+/* The owner's address of the next chunk that the mapping needs, or 0 once it is complete. */
+uint64_t device_mapping_wants(const struct device_mapping *mapping);
+
+/* The descriptor stays the caller's. Errors: TL_ERR_PROTOCOL unless it is the chunk that is wanted,
+ * within the offer. */
+tl_status device_import_chunk(struct device_mapping *mapping, struct device_chunk chunk, int fd);
+
+/* Where the offer's base is here, in a complete mapping. All of the offer's size is mapped. */
+uint64_t device_mapping_base(const struct device_mapping *mapping);
+
+/* Complete or not. No kernel uses it any more. */
+void device_mapping_close(struct device_mapping *mapping);
+
+/* ---- GPUDirect Storage, through cuFile. Every call is slow. ---- */
+
+/* Opens the library, once. Errors: TL_ERR_UNSUPPORTED, with the reason. */
+tl_status device_files_prepare(void);
+
+/* The descriptor stays open until device_file_close(). */
+tl_status device_file_open(int fd, void **file);
+void device_file_close(void *file);
+
+/* Like pread() and pwrite(), but the result is the bytes moved or a negated errno. */
+int64_t device_file_move(void *file, bool writes, int gpu, uint64_t address, size_t size,
+                         uint64_t offset);
