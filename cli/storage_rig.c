@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <unistd.h>
 
 #define OBJECT_PREFIX "towline-bench/"
@@ -17,11 +18,13 @@ static tl_status make_file(struct storage_rig *rig)
     const struct storage_target *target = rig->target;
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/towline-bench-XXXXXX", target->directory);
+    size_t size = rig->side.pool.size, whole_pages = size - size % (size_t)sysconf(_SC_PAGESIZE);
     rig->fd = mkostemp(path, O_CLOEXEC);
     if (rig->fd < 0 || unlink(path) || (target->is_direct && fcntl(rig->fd, F_SETFL, O_DIRECT)) ||
-        !write_exactly(rig->fd, rig->side.pool.bytes, rig->side.pool.size) || fsync(rig->fd))
-        return FAIL(TL_ERR_IO, "cannot make a file for %s in '%s': %m", target->name,
-                    target->directory);
+        !write_exactly(rig->fd, rig->side.pool.bytes, whole_pages) ||
+        ftruncate(rig->fd, (off_t)size) || fsync(rig->fd))
+        return FAIL(TL_ERR_IO, "cannot make a file%s in '%s': %m",
+                    target->is_direct ? " for direct I/O" : "", target->directory);
     tl_region_info info = {0};
     tl_status status = tl_store_register_fd(rig->store, rig->fd, TL_ITEM_SIZE, &info, sizeof info);
     rig->file = info.id;
@@ -32,6 +35,8 @@ tl_status storage_rig_open(struct storage_rig *rig, const struct storage_target 
                            uint64_t pool_size)
 {
     *rig = (struct storage_rig){.target = target, .fd = -1};
+    if (!target->directory && !strcasecmp(target->kind, "file"))
+        return FAIL(TL_ERR_INVALID, "--store is for objects; for files, give --dir");
     tl_status status = side_create(&rig->side, paths, pool_size, OUR_SEED, true);
     if (!status)
         status = tl_store_open(rig->side.agent, target->kind, target->options, target->option_count,
