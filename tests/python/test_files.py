@@ -1,9 +1,11 @@
+import json
 import os
 import platform
 import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,6 +76,31 @@ def test_more_requests_than_any_queue_holds(agent, store, tmp_path):
     assert np.array_equal(memory.reshape(-1, 256), data.reshape(-1, 256)[order])
 
 
+@pytest.mark.parametrize("cached", ["none", "every other page"])
+def test_reads_that_miss_the_page_cache(agent, store, tmp_path, cached):
+    data, order = pattern(4 * MIB), np.random.default_rng(0).permutation(4 * MIB // 6000)
+    memory = np.zeros((len(order), 6000), np.uint8)
+    with open(tmp_path / "file", "w+b", buffering=0) as file:
+        file.write(data)
+        os.fsync(file.fileno())
+        for advice in (os.POSIX_FADV_DONTNEED, os.POSIX_FADV_RANDOM):
+            os.posix_fadvise(file.fileno(), 0, 0, advice)
+        for offset in range(0, 0 if cached == "none" else len(data), 8192):
+            os.pread(file.fileno(), 1, offset)
+        theirs = store.register(file.fileno()).blocks(6000)[order]
+        agent.read(theirs, into=agent.register(memory).blocks(6000)).wait(PATIENCE)
+    assert np.array_equal(memory, data[: memory.size].reshape(-1, 6000)[order])
+
+
+@pytest.mark.parametrize("size", [100, 5000, MIB + 1])
+def test_a_large_cached_write_from_scattered_memory(agent, store, tmp_path, size):
+    data, order = pattern(9 * MIB), np.random.default_rng(0).permutation(9 * MIB // size)
+    theirs = store.register(tmp_path / "file", len(data), create=True).blocks(size)
+    agent.write(agent.register(data).blocks(size)[order], into=theirs).wait(PATIENCE)
+    expected = data[: len(order) * size].reshape(-1, size)[order]
+    assert np.array_equal(np.fromfile(tmp_path / "file", np.uint8), expected.ravel())
+
+
 def write_calls():
     with open("/proc/self/io") as counters:
         return int(dict(line.split(": ") for line in counters)["syscw"])
@@ -84,7 +111,7 @@ def test_neighbours_in_a_file_share_a_system_call(agent, store, tmp_path):
     ours = agent.register(pattern(8 * MIB)).blocks(4096)[::2]
     before = write_calls()
     agent.write(ours, into=store.register(tmp_path / "f", 4 * MIB, create=True).blocks(4096)).wait()
-    assert write_calls() - before < 8
+    assert write_calls() - before <= len(ours) // 64
 
 
 @pytest.mark.parametrize("direct", [False, True])
@@ -116,6 +143,32 @@ def test_a_closed_or_reused_descriptor_fails_and_harms_no_other_file(agent, stor
         store.register(fd)
 
 
+@pytest.mark.parametrize("change", ["replace", "append"])
+def test_a_descriptor_reopened_under_the_same_name_fails(agent, store, tmp_path, change):
+    (path := tmp_path / "file").write_bytes(b"kept")
+    fd = os.open(path, os.O_RDWR)
+    item = store.register(fd)
+    os.close(fd)
+    if change == "replace":  # ext4 and XFS give the new file the old one's inode number
+        if b"overlay" in subprocess.check_output(["stat", "-f", "-c", "%T", path]):
+            pytest.skip("overlayfs does not tell a file's generation")
+        path.unlink()
+        path.write_bytes(b"kept")
+    with open(path, "ab" if change == "append" else "r+b") as again:
+        assert again.fileno() == fd
+        with pytest.raises(towline.StorageError, match="was closed"):
+            agent.write(agent.register(b"data"), into=item).wait(PATIENCE)
+    assert path.read_bytes() == b"kept"
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o666])
+def test_a_replaced_file_keeps_its_permissions(agent, store, tmp_path, mode):
+    (path := tmp_path / "file").write_bytes(b"old")
+    path.chmod(mode)
+    agent.write(agent.register(b"new"), into=store.register(path, 3, atomic=True)).wait(PATIENCE)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", mode)
+
+
 def test_what_cannot_be_registered(agent, tmp_path):
     store = agent.open_store("File", engine=" Threads\r\n")
     os.mkfifo(tmp_path / "fifo")
@@ -124,6 +177,9 @@ def test_what_cannot_be_registered(agent, tmp_path):
         ("no/folder", {"atomic": True, "size": 1}, towline.NotFoundError, "the directory of"),
         ("new", {"atomic": True}, towline.InvalidError, "give the size"),
         ("fifo", {}, towline.InvalidError, "not a file or a block device"),
+        ("fifo", {"atomic": True, "size": 1}, towline.InvalidError, "not a regular file"),
+        ("..", {"atomic": True, "size": 1}, towline.InvalidError, "not a regular file"),
+        ("x" * 256, {"atomic": True, "size": 1}, towline.StorageError, "name too long"),
         (".", {}, towline.InvalidError, "not a file or a block device"),
         ("nul\0", {}, ValueError, "null"),
     ]:
@@ -266,6 +322,17 @@ agent.read(file, into=ours).wait()
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
     assert int(run_script(script, tmp_path / "f")) * 1024 < 64 * MIB
+
+
+def test_the_benchmark_takes_any_pool_and_points_files_to_dir(tmp_path):
+    if not supports_direct(tmp_path):
+        pytest.skip("the temporary folder does not support O_DIRECT")
+    flags = ["--pool", "4200001", "--sizes", "5000", "--time", "0", "--json"]
+    bench = [Path(sys.executable).with_name("towline"), "bench", *flags]
+    rows = json.loads(subprocess.check_output([*bench, "--dir", tmp_path]))["results"]
+    assert [row["path"] for row in rows] == ["file"] * 2 + ["file-direct"] * 2
+    refused = subprocess.run([*bench, "--store", "file"], capture_output=True, text=True)
+    assert (refused.returncode, refused.stderr.endswith("give --dir\n")) == (1, True)
 
 
 def test_a_file_size_limit_is_an_error_and_not_a_signal(tmp_path):

@@ -59,6 +59,15 @@ static tl_status cannot_open(const struct file *file, const char *what)
                 refuses_direct ? "; its file system may not support direct I/O" : "");
 }
 
+/* A new file often gets the inode number of one just deleted, but not its generation. */
+static ino_t lasting_inode(int fd, const struct stat *status)
+{
+    unsigned long generation = 0;
+    if (S_ISREG(status->st_mode))
+        ioctl(fd, FS_IOC_GETVERSION, &generation);
+    return status->st_ino ^ (ino_t)generation << 32;
+}
+
 static tl_status inspect(struct file *file, int64_t *size)
 {
     struct stat status;
@@ -68,7 +77,7 @@ static tl_status inspect(struct file *file, int64_t *size)
         return FAIL(TL_ERR_INVALID, "'%s' is not a file or a block device", file->path);
     file->writes_in_turn = S_ISREG(status.st_mode) && !(file->open_flags & (O_DIRECT | O_DSYNC));
     file->device = status.st_dev;
-    file->inode = status.st_ino;
+    file->inode = file->is_callers ? lasting_inode(file->fd, &status) : status.st_ino;
     uint64_t bytes = (uint64_t)status.st_size;
     int sector = 0;
     if (S_ISBLK(status.st_mode) &&
@@ -105,6 +114,13 @@ static tl_status open_directory(struct file *file, const tl_item *spec)
         return FAIL(TL_ERR_INVALID, "'%s' is not a name for a file", file->path);
     if (spec->size == TL_ITEM_SIZE)
         return FAIL(TL_ERR_INVALID, "give the size of '%s', which is to be written whole",
+                    file->path);
+    struct stat old;
+    bool exists = stat(file->path, &old) == 0;
+    if (!exists && errno == ENAMETOOLONG)
+        return cannot_open(file, "");
+    if (exists && !S_ISREG(old.st_mode))
+        return FAIL(TL_ERR_INVALID, "'%s' is not a regular file, so it cannot be replaced whole",
                     file->path);
     file->is_atomic = true;
     file->fd =
@@ -156,7 +172,8 @@ tl_status file_check(const struct file *file)
 {
     struct stat status;
     if (file->is_callers &&
-        (fstat(file->fd, &status) || status.st_dev != file->device || status.st_ino != file->inode))
+        (fstat(file->fd, &status) || status.st_dev != file->device ||
+         lasting_inode(file->fd, &status) != file->inode || fcntl(file->fd, F_GETFL) & O_APPEND))
         return FAIL(TL_ERR_IO, "descriptor %d of '%s' was closed while it was registered", file->fd,
                     file->path);
     return TL_OK;

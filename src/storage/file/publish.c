@@ -11,13 +11,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 struct file_draft {
     const struct file *target;
     struct file *contents;
     char name[32]; /* in the target's directory; a rename needs one to start from */
-    bool has_name;
+    bool has_name, replaces;
+    mode_t old_mode;
 };
 
 const struct file *file_of_draft(const void *draft)
@@ -31,6 +33,12 @@ static tl_status cannot(const struct file_draft *draft, const char *action)
     return FAIL(status, "cannot %s '%s': %m", action, draft->target->path);
 }
 
+static const char *final_name(const struct file *target)
+{
+    const char *slash = strrchr(target->path, '/');
+    return slash ? slash + 1 : target->path;
+}
+
 static tl_status create(struct file_draft *draft)
 {
     const struct file *target = draft->target;
@@ -42,11 +50,16 @@ static tl_status create(struct file_draft *draft)
     struct file *contents = draft->contents;
     contents->is_direct = target->is_direct;
     contents->open_flags = target->open_flags & ~O_DSYNC;
-    contents->fd = openat(target->fd, ".", O_TMPFILE | O_RDWR | contents->open_flags, 0666);
+    /* A private file stays private. The owner must be able to write until the draft is whole. */
+    struct stat old;
+    draft->replaces = fstatat(target->fd, final_name(target), &old, 0) == 0;
+    draft->old_mode = draft->replaces ? old.st_mode & ACCESSPERMS : 0;
+    mode_t mode = draft->replaces ? S_IRUSR | S_IWUSR : DEFFILEMODE;
+    contents->fd = openat(target->fd, ".", O_TMPFILE | O_RDWR | contents->open_flags, mode);
     /* Network file systems have no nameless files, and a crash may leave this one behind. */
     if (contents->fd < 0 && errno == EOPNOTSUPP) {
         contents->fd =
-            openat(target->fd, draft->name, O_CREAT | O_EXCL | O_RDWR | contents->open_flags, 0666);
+            openat(target->fd, draft->name, O_CREAT | O_EXCL | O_RDWR | contents->open_flags, mode);
         draft->has_name = contents->fd >= 0;
     }
     return contents->fd < 0 ? cannot(draft, "create") : TL_OK;
@@ -77,14 +90,16 @@ tl_status file_commit(void *worker, tl_job *job, void *argument)
     (void)worker;
     struct file_draft *draft = argument;
     int directory = draft->target->fd;
+    /* A file system without permissions may refuse, and then there are none to keep. */
+    if (draft->replaces)
+        fchmod(draft->contents->fd, draft->old_mode);
     if (fsync(draft->contents->fd))
         return cannot(draft, "sync");
     if (job->is_cancelled(job))
         return FAIL(TL_ERR_CANCELLED, "it was cancelled");
     char link[32];
     snprintf(link, sizeof link, "/proc/self/fd/%d", draft->contents->fd);
-    const char *slash = strrchr(draft->target->path, '/');
-    const char *final = slash ? slash + 1 : draft->target->path;
+    const char *final = final_name(draft->target);
     /* A new name can be given in one step, which no crash can leave half done. */
     if (draft->has_name || linkat(AT_FDCWD, link, directory, final, AT_SYMLINK_FOLLOW)) {
         if (!draft->has_name &&
