@@ -40,6 +40,12 @@ class Store:
         """How it does its I/O here, and why not in a faster way."""
         return self._owner.describe()[3]
 
+    def _encode(self, name: Name) -> bytes:
+        """A key is the same on every host, whatever its locale."""
+        if self.kind != "file" and isinstance(name, str):
+            return name.encode("utf-8", "surrogateescape")
+        return os.fsencode(name)
+
     def register(
         self,
         item: Name | int,
@@ -56,7 +62,7 @@ class Store:
 
         It is read-only without `write`, `create` (a missing file) or `atomic` (each write replaces
         it whole, as with every object). `direct` bypasses the page cache. With `sync`, a write
-        succeeds only once it is on the disk.
+        succeeds only once it is on the disk. It stays open until it is deregistered.
         """
         chosen = (write, create, atomic, direct, sync, no_atime)  # in the order of TL_ITEM_*
         flags = sum(1 << bit for bit, is_set in enumerate(chosen) if is_set)
@@ -67,7 +73,7 @@ class Store:
                 raise InvalidError("a descriptor's own flags apply; give them to os.open()")
             name = f"descriptor {item}"
         else:
-            name, item = os.fsdecode(item), os.fsencode(item)
+            name, item = os.fsdecode(item), self._encode(item)
         fields = self._owner.register_item(item, flags, -1 if size is None else size)
         return _Item(self._owner, (*fields[:4], name))
 
@@ -75,7 +81,7 @@ class Store:
         """The size of each item, or None where there is none. Waits for the store."""
         if isinstance(names, str | bytes):
             raise TypeError("query() takes a list of names")
-        return self._owner.query(tuple(map(os.fsencode, names)))
+        return self._owner.query(tuple(map(self._encode, names)))
 
     def ranges(
         self,

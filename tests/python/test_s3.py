@@ -124,6 +124,7 @@ def _keep_alive_first(request, answer):
     [
         [http.refuse(200, "InternalError")],
         [lambda request, answer: http.Reply(200, {}, b"  \n")],
+        [http.refuse(409, "OperationAborted")],
         [http.lose_answer],
         [http.refuse(503), http.lose_answer],
         [http.cut_body],

@@ -1,8 +1,11 @@
 """Where an s3 store finds its address and its credentials, as seen on the wire."""
 
+import os
+
 import objects_http as http
 import pytest
 from objects_s3 import botocore_agrees, signed_as
+from processes import run_script
 
 import towline
 
@@ -83,6 +86,14 @@ def test_a_file_in_utf16_is_named(ask, aws_folder):
         ask()
 
 
+def test_an_unreadable_file_matters_only_without_credentials(ask, aws_folder):
+    (aws_folder / "credentials").unlink()
+    (aws_folder / "credentials").mkdir()
+    assert signed_as(ask(**KEYS)) == ("option", "us-east-1")
+    with pytest.raises(towline.DeniedError, match="credentials': Is a directory"):
+        ask()
+
+
 def test_quotes_are_dropped_and_a_pasted_space_is_named(ask, aws_folder):
     text = "[default]\naws_access_key_id = \"quoted\"\naws_secret_access_key ={}'hush'\n"
     (aws_folder / "credentials").write_text(text.format(" "))
@@ -99,6 +110,69 @@ def test_an_endpoint_may_have_a_path_and_the_one_for_s3_wins(ask, server, monkey
     request = ask(**KEYS)
     assert request.target == "/gateway/bucket/key"
     assert botocore_agrees(request, "option-secret")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "[profile work]\nendpoint_url = {url}/right\n[default]\nendpoint_url = {url}\n",
+        "[profile work]\nsqs =\n  endpoint_url = {url}\nendpoint_url = {url}/right\n",
+        "[profile work]\r\nS3 =\r\n\r\n\tendpoint_url = {url}/right\r\nendpoint_url = {url}\r\n",
+        "[profile work]\nendpoint_url = {url}/right\ns3 =\n  a = 1\nsqs =\n  endpoint_url = {url}",
+        "[services own]\ns3 =\n  endpoint_url = {url}/right\nsqs =\n  endpoint_url = {url}\n"
+        "[profile work]\nservices = own\nendpoint_url = {url}\n",
+    ],
+)
+def test_a_profile_may_name_the_endpoint(ask, server, aws_folder, monkeypatch, config):
+    (aws_folder / "config").write_bytes(config.format(url=server.url).encode())
+    assert ask(profile="work").target == "/bucket/key"
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert ask(profile="work").target == "/right/bucket/key"
+    assert ask(profile="work", region="auto", **KEYS).target == "/right/bucket/key"
+
+
+def test_a_profiles_missing_services_are_named(ask, aws_folder):
+    (aws_folder / "config").write_text("[default]\nservices = own\n")
+    with pytest.raises(towline.InvalidError, match=r"no \[services own\]"):
+        ask()
+
+
+def test_a_proxys_password_does_not_reach_a_message(ask, monkeypatch):
+    monkeypatch.setenv("http_proxy", "htp://me:hush@127.0.0.1:1")
+    with pytest.raises(towline.UnreachableError, match="proxy") as caught:
+        ask(**KEYS)
+    assert "hush" not in str(caught.value)
+
+
+def test_a_server_without_tls_is_named_as_such(ask, server):
+    with pytest.raises(towline.UnreachableError, match="begin its address with http://"):
+        ask(**KEYS, endpoint=f"127.0.0.1:{server.server_port}")
+
+
+def test_a_key_is_utf8_in_any_locale(server):
+    script = """
+import towline
+store = towline.Agent("a").open_store("s3", bucket="b", access_key="a", secret_key="s")
+store.query(["\\u00e9"])
+store.register("\\u00e9")
+"""
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    run_script(script, env=os.environ | ascii_only)
+    assert [request.target for request in server.requests] == ["/b/%C3%A9"] * 2
+
+
+def test_the_authority_is_found_again_after_its_link_moves(agent, tmp_path, monkeypatch):
+    (old := tmp_path / "old").mkdir()
+    with http.Server(lambda request: http.Reply(), http.make_certificate(old)) as secure:
+        monkeypatch.chdir(tmp_path)
+        os.symlink("old", "current")
+        options = {"bucket": "bucket", "endpoint": secure.url, "ca_bundle": "current/server.pem"}
+        store = agent.open_store("s3", **options, **KEYS)
+        os.rename("old", "new")
+        os.remove("current")
+        os.symlink("new", "current")
+        os.chdir("/")
+        assert store.query(["key"]) == [0]
 
 
 def test_the_authority_may_come_from_the_environment(agent, tmp_path, monkeypatch):

@@ -69,10 +69,10 @@ static bool set_lasting_options(struct connection *connection)
 #if LIBCURL_VERSION_NUM >= 0x075700
     curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* cancelling does not wait for a name server */
 #endif
-    if (!store->ca_bundle)
+    if (!store->ca_bundle.data)
         return true;
     curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
-    return !curl_easy_setopt(easy, CURLOPT_CAINFO, store->ca_bundle);
+    return !curl_easy_setopt(easy, CURLOPT_CAINFO, store->ca_bundle.data);
 }
 
 tl_status connection_open(struct store *store, struct connection **connection)
@@ -146,13 +146,26 @@ static bool set_method(CURL *easy, const struct request *request)
     return !curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method);
 }
 
+static void word_failure(struct connection *connection, CURLcode result)
+{
+    char *failure = connection->failure;
+    /* libcurl repeats the address of a proxy that it cannot use, with its password. */
+    if (strchr(failure, '@'))
+        snprintf(failure, sizeof connection->failure, "the proxy's address cannot be used");
+    else if (!*failure)
+        snprintf(failure, sizeof connection->failure, "%s",
+                 result ? curl_easy_strerror(result) : "the reply ended early");
+    size_t length = strlen(failure);
+    if (result == CURLE_SSL_CONNECT_ERROR)
+        snprintf(failure + length, sizeof connection->failure - length,
+                 "; if the server has no TLS, begin its address with http://");
+}
+
 static enum outcome judge(struct connection *connection, struct exchange *exchange, CURLcode result)
 {
     if (exchange->verdict != ANSWERED)
         return exchange->verdict;
-    if (!*connection->failure)
-        snprintf(connection->failure, sizeof connection->failure, "%s",
-                 result ? curl_easy_strerror(result) : "the reply ended early");
+    word_failure(connection, result);
     if (result == CURLE_OUT_OF_MEMORY)
         return NO_MEMORY;
     if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE)

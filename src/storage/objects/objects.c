@@ -29,7 +29,7 @@ static void store_close(void *handle)
     struct store *store = handle;
     string_free(&store->host);
     string_free(&store->path);
-    free(store->ca_bundle);
+    string_free(&store->ca_bundle);
     free(store->identity);
     secret_free(store->secret);
     secret_free(store->token);

@@ -11,6 +11,7 @@
 #include <sys/random.h>
 
 #define MOST_ATTEMPTS 8
+#define MOST_SILENCES 4 /* the store's own deadline does not help while other requests move */
 #define FIRST_BACKOFF (40 * MILLISECOND)
 #define LONGEST_BACKOFF (2 * SECOND)
 #define LONGEST_SHOWN_KEY 400
@@ -129,7 +130,7 @@ static bool may_pass(const struct reply *reply)
     return (reply->status >= 500 && reply->status != 501 && reply->status != 507) ||
            reply->status == 408 || reply->status == 429 || has_code(reply, "RequestTimeout") ||
            has_code(reply, "InternalError") || has_code(reply, "SlowDown") ||
-           has_code(reply, "ServiceUnavailable");
+           has_code(reply, "ServiceUnavailable") || has_code(reply, "OperationAborted");
 }
 
 /* Between a half and the whole of the interval, so that refused workers do not return together. */
@@ -179,20 +180,21 @@ tl_status request_run(struct connection *connection, tl_job *job, struct request
     struct reply *reply = &connection->reply;
     reply->status = 0;
     *reply->code = '\0';
-    for (int64_t patience = connection->store->patience;;) {
+    for (unsigned silences = 0;;) {
+        /* The server may only be slow. */
+        int64_t patience = connection->store->patience << silences;
         enum outcome outcome = attempt(connection, job, request, patience);
         if (outcome == ANSWERED && has_succeeded(reply, request))
             return TL_OK;
         bool is_passing =
             outcome == BROKEN || outcome == SILENT || (outcome == ANSWERED && may_pass(reply));
-        if (!is_passing || request->attempts == MOST_ATTEMPTS ||
+        silences += outcome == SILENT;
+        if (!is_passing || request->attempts == MOST_ATTEMPTS || silences == MOST_SILENCES ||
             (request->deadline && clock_now() >= request->deadline)) {
             tl_status status = explain(connection, request, outcome);
             error_name_object(connection->store, request->key);
             return status;
         }
-        if (outcome == SILENT) /* the server may only be slow */
-            patience *= 2;
         back_off(job, request);
     }
 }

@@ -17,6 +17,17 @@
 #define SPACE " \t\r\n"
 #define UTF8_MARK "\xef\xbb\xbf"
 
+/* The search of one file for one section. */
+struct reader {
+    const char *kind, *name; /* as in the heading "[kind name]", whose first word may be missing */
+    char *fields[PROFILE_FIELDS];
+    bool is_found;
+    const char *path;
+    /* A name without a value, such as "s3 =", owns the lines below it that are indented further. */
+    char owner[32];
+    size_t owner_indent;
+};
+
 static char *trim(char *text)
 {
     text += strspn(text, SPACE);
@@ -36,17 +47,17 @@ static void cut_comment(char *line)
     }
 }
 
-static bool is_heading_of(char *heading, const char *name)
+static bool is_wanted_heading(const struct reader *reader, char *heading)
 {
     heading[strcspn(heading, "]")] = '\0';
     heading = trim(heading + 1);
     size_t word = strcspn(heading, SPACE);
-    if (heading[word] && word == strlen("profile") && !strncasecmp(heading, "profile", word))
+    if (heading[word] && word == strlen(reader->kind) && !strncasecmp(heading, reader->kind, word))
         heading = trim(heading + word);
-    return !strcmp(heading, name);
+    return !strcmp(heading, reader->name);
 }
 
-/* No credential or region holds a quote or anything but ASCII, so neither can be meant. */
+/* No field holds a quote or anything but ASCII, so neither can be meant. */
 static tl_status set_field(char **field, const char *name, char *value, const char *path)
 {
     size_t length = strlen(value);
@@ -65,47 +76,59 @@ static tl_status set_field(char **field, const char *name, char *value, const ch
     return setting_default(field, value, path);
 }
 
-static tl_status read_field(char *line, const char *path, char **fields, size_t first_field)
+static tl_status read_field(struct reader *reader, char *line)
 {
-    static const char *const names[PROFILE_FIELDS] = {"aws_access_key_id", "aws_secret_access_key",
-                                                      "aws_session_token", "region"};
+    static const char *const names[PROFILE_FIELDS] = {
+        "aws_access_key_id", "aws_secret_access_key", "aws_session_token", "region",
+        "endpoint_url",      "s3.endpoint_url",       "services"};
+    size_t indent = strspn(line, SPACE);
     char *separator = strpbrk(line, "=:");
     if (!separator)
         return TL_OK;
     *separator = '\0';
-    const char *name = trim(line);
-    for (size_t i = first_field; i < PROFILE_FIELDS; i++) {
+    if (indent <= reader->owner_indent)
+        *reader->owner = '\0';
+    char name[64], *value = trim(separator + 1);
+    snprintf(name, sizeof name, "%s%s", reader->owner, trim(line));
+    for (size_t i = 0; i < PROFILE_FIELDS; i++) {
         if (!strcasecmp(name, names[i]))
-            return set_field(&fields[i], names[i], trim(separator + 1), path);
+            return set_field(&reader->fields[i], names[i], value, reader->path);
+    }
+    if (!*value && !*reader->owner) {
+        snprintf(reader->owner, sizeof reader->owner, "%.30s.", name);
+        reader->owner_indent = indent;
     }
     return TL_OK;
 }
 
-static tl_status read_file(const char *path, const char *name, char **fields, bool *is_found)
+static tl_status read_file(struct reader *reader, const char *path)
 {
     FILE *file = fopen(path, "re");
     if (!file) {
         return errno == ENOENT || errno == ENOTDIR
                    ? TL_OK
-                   : FAIL(TL_ERR_INVALID, "cannot read '%s': %m", path);
+                   : FAIL(TL_ERR_DENIED, "cannot read '%s': %m", path);
     }
-    size_t first_field = fields[PROFILE_ACCESS_KEY] ? PROFILE_REGION : 0, capacity = 0;
+    reader->path = path;
+    size_t capacity = 0;
     char *buffer = NULL;
     bool is_inside = false;
     tl_status status = TL_OK;
     while (!status && getline(&buffer, &capacity, file) > 0) {
         char *line = buffer + (strncmp(buffer, UTF8_MARK, 3) ? 0 : 3);
         cut_comment(line);
-        line = trim(line);
-        if (!strncmp(line, "\xff\xfe", 2) || !strncmp(line, "\xfe\xff", 2))
+        char *text = trim(line);
+        if (!strncmp(text, "\xff\xfe", 2) || !strncmp(text, "\xfe\xff", 2)) {
             status = FAIL(TL_ERR_INVALID, "'%s' is in UTF-16; save it as UTF-8", path);
-        else if (*line == '[')
-            *is_found |= is_inside = is_heading_of(line, name);
-        else if (is_inside)
-            status = read_field(line, path, fields, first_field);
+        } else if (*text == '[') {
+            reader->is_found |= is_inside = is_wanted_heading(reader, text);
+            *reader->owner = '\0';
+        } else if (is_inside) {
+            status = read_field(reader, line);
+        }
     }
     if (!status && ferror(file))
-        status = FAIL(TL_ERR_INVALID, "cannot read '%s': %m", path);
+        status = FAIL(TL_ERR_DENIED, "cannot read '%s': %m", path);
     if (buffer)
         explicit_bzero(buffer, capacity);
     free(buffer);
@@ -123,8 +146,8 @@ static void add_home(struct string *path)
     string_add(path, "%s", home ? home : "");
 }
 
-static tl_status read_shared_file(const char *variable, const char *usual_path, const char *name,
-                                  char **fields, bool *is_found)
+static tl_status read_shared_file(struct reader *reader, const char *variable,
+                                  const char *usual_path)
 {
     char *chosen = NULL;
     tl_status status = setting_from_environment(&chosen, variable);
@@ -136,23 +159,44 @@ static tl_status read_shared_file(const char *variable, const char *usual_path, 
     }
     string_add(&path, "%s", given);
     if (!status)
-        status = path.is_broken ? FAIL_NO_MEMORY("a path")
-                                : read_file(path.data, name, fields, is_found);
+        status = path.is_broken ? FAIL_NO_MEMORY("a path") : read_file(reader, path.data);
     string_free(&path);
     free(chosen);
     return status;
 }
 
+static tl_status read_config(struct reader *reader)
+{
+    return read_shared_file(reader, "AWS_CONFIG_FILE", "~/.aws/config");
+}
+
+static tl_status read_services(char **fields)
+{
+    struct reader reader = {.kind = "services", .name = fields[PROFILE_SERVICES]};
+    tl_status status = read_config(&reader);
+    if (!status && !reader.is_found)
+        status = FAIL(TL_ERR_INVALID, "AWS's config file has no [services %s]", reader.name);
+    fields[PROFILE_S3_ENDPOINT] = setting_take(&reader.fields[PROFILE_S3_ENDPOINT]);
+    settings_free(reader.fields, PROFILE_FIELDS);
+    return status;
+}
+
 tl_status profile_read(const char *name, char *fields[PROFILE_FIELDS], bool *is_found)
 {
-    tl_status status = read_shared_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", name,
-                                        fields, is_found);
-    char *region = setting_take(&fields[PROFILE_REGION]);
+    struct reader first = {.kind = "profile", .name = name}, second = first;
+    tl_status status =
+        read_shared_file(&first, "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials");
     if (!status)
-        status = read_shared_file("AWS_CONFIG_FILE", "~/.aws/config", name, fields, is_found);
-    if (region) {
-        free(fields[PROFILE_REGION]);
-        fields[PROFILE_REGION] = region;
+        status = read_config(&second);
+    *is_found = first.is_found || second.is_found;
+    bool has_credential = first.fields[PROFILE_ACCESS_KEY];
+    for (size_t i = 0; i < PROFILE_FIELDS; i++) {
+        bool is_first = i < PROFILE_REGION ? has_credential : first.fields[i] != NULL;
+        fields[i] = setting_take(is_first ? &first.fields[i] : &second.fields[i]);
     }
+    settings_free(first.fields, PROFILE_FIELDS);
+    settings_free(second.fields, PROFILE_FIELDS);
+    if (!status && fields[PROFILE_SERVICES] && !fields[PROFILE_S3_ENDPOINT])
+        status = read_services(fields);
     return status;
 }

@@ -55,7 +55,7 @@ static tl_status read_environment(char **values)
 
 static tl_status read_profile(char **values)
 {
-    if (values[ACCESS_KEY] && values[REGION])
+    if (values[ACCESS_KEY] && values[REGION] && values[ENDPOINT])
         return TL_OK;
     const char *name = values[PROFILE] ? values[PROFILE] : "default";
     char *fields[PROFILE_FIELDS] = {0};
@@ -63,14 +63,19 @@ static tl_status read_profile(char **values)
     tl_status status = profile_read(name, fields, &is_found);
     if (!values[REGION])
         values[REGION] = setting_take(&fields[PROFILE_REGION]);
-    if (values[ACCESS_KEY]) {
-        status = TL_OK; /* only a region was wanted, and containers often cannot read a home */
-    } else if (!status && fields[PROFILE_ACCESS_KEY] && fields[PROFILE_SECRET_KEY]) {
+    if (!values[ENDPOINT])
+        values[ENDPOINT] = setting_take(&fields[PROFILE_S3_ENDPOINT]);
+    if (!values[ENDPOINT])
+        values[ENDPOINT] = setting_take(&fields[PROFILE_ENDPOINT]);
+    bool needs_credential = !status && !values[ACCESS_KEY];
+    if (values[ACCESS_KEY] && status == TL_ERR_DENIED) {
+        status = TL_OK; /* containers often cannot read a home, and no credential is needed */
+    } else if (needs_credential && fields[PROFILE_ACCESS_KEY] && fields[PROFILE_SECRET_KEY]) {
         secret_free(values[SESSION_TOKEN]);
         values[ACCESS_KEY] = setting_take(&fields[PROFILE_ACCESS_KEY]);
         values[SECRET_KEY] = setting_take(&fields[PROFILE_SECRET_KEY]);
         values[SESSION_TOKEN] = setting_take(&fields[PROFILE_SESSION_TOKEN]);
-    } else if (!status) {
+    } else if (needs_credential) {
         status = FAIL(TL_ERR_INVALID,
                       "no credentials: the profile '%s' %s; give access_key and secret_key, or set "
                       "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",

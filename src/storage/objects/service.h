@@ -20,7 +20,7 @@ struct store {
     bool is_secure;
     struct string host; /* with the port, unless that is the scheme's own */
     struct string path; /* of the bucket or container, escaped, without a last slash */
-    char *ca_bundle;
+    struct string ca_bundle;
     unsigned connections;
     uint64_t part_size;
     int64_t patience; /* with a silent connection, at the first attempt */

@@ -5,6 +5,7 @@
 #include "platform/util.h"
 
 #include <curl/curl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -83,6 +84,17 @@ void settings_free(char **values, size_t count)
         secret_free(values[i]);
 }
 
+/* Each new connection reads it. By then the working directory may have changed, and so may a link's
+ * target, as when Kubernetes renews a mounted secret. */
+static tl_status set_ca_bundle(struct store *store, const char *path)
+{
+    char directory[PATH_MAX] = "";
+    if (access(path, R_OK) != 0 || (*path != '/' && !getcwd(directory, sizeof directory)))
+        return FAIL(TL_ERR_INVALID, "ca_bundle: cannot read '%s': %m", path);
+    string_add(&store->ca_bundle, "%s%s%s", directory, *directory ? "/" : "", path);
+    return store->ca_bundle.is_broken ? FAIL_NO_MEMORY("a path") : TL_OK;
+}
+
 tl_status settings_apply_shared(struct store *store, char **values)
 {
     uint64_t connections = DEFAULT_CONNECTIONS;
@@ -99,12 +111,7 @@ tl_status settings_apply_shared(struct store *store, char **values)
         return FAIL(TL_ERR_INVALID, "part_size: '%s' is not from %zu MiB to %zu MiB",
                     values[PART_SIZE], (size_t)(service->least_part_size / MIB),
                     (size_t)(service->most_part_size / MIB));
-
-    /* In full, because each new connection reads it, whatever the working directory is by then. */
-    if (values[CA_BUNDLE] && (!(store->ca_bundle = realpath(values[CA_BUNDLE], NULL)) ||
-                              access(store->ca_bundle, R_OK) != 0))
-        return FAIL(TL_ERR_INVALID, "ca_bundle: cannot read '%s': %m", values[CA_BUNDLE]);
-    return TL_OK;
+    return values[CA_BUNDLE] ? set_ca_bundle(store, values[CA_BUNDLE]) : TL_OK;
 }
 
 bool host_is_address(const char *host)
