@@ -1,11 +1,12 @@
 """Azure's credentials and blocks, against a mock that Microsoft's client must also accept."""
 
+import time
 from datetime import UTC, datetime, timedelta
 
 import objects_http as http
 import pytest
 from objects_azure import ACCOUNT, ACCOUNT_KEY, CONTAINER, BlobService, azure_mock, azure_options
-from objects_transfers import MIB, read, round_trips, start_write, write
+from objects_transfers import MIB, read, round_trips, start_read, start_write, write
 from processes import PATIENCE, pattern
 
 import towline
@@ -123,6 +124,17 @@ def test_an_address_is_made_from_the_account_and_the_suffix(server, open_store):
     )
 
 
+def test_a_containers_own_url_names_the_same_blobs(server, open_store):
+    account = f"http://{ACCOUNT}.blob.core.localhost:{server.server_port}"
+    server.answer = lambda request: http.Reply()
+    open_store(account_url=f"{account}/{CONTAINER}?sv=1&sig=2").query(["blob"])
+    open_store(account_url=f"{account}/{CONTAINER}/", account_key=ACCOUNT_KEY).query(["blob"])
+    assert [request.path for request in server.requests] == [f"/{CONTAINER}/blob"] * 2
+    assert server.requests[1].headers["Authorization"].startswith(f"SharedKey {ACCOUNT}:")
+    with pytest.raises(towline.InvalidError, match="account_url names another container"):
+        open_store(account_url=f"{account}/other?sv=1&sig=2")
+
+
 def test_a_commit_whose_answer_was_lost_is_repeated(agent, server, open_store):
     server.inject(http.lose_answer, "PUT", "blocklist")
     assert round_trips(agent, open_store(**azure_options(server)), "blob", THREE_BLOCKS)
@@ -139,6 +151,21 @@ def test_two_writers_never_mix_their_blocks(agent, server, open_store):
     with pytest.raises(towline.StorageError, match="InvalidBlockList; another writer"):
         loser.wait(PATIENCE)
     assert server.answer.blobs["blob"] == winner.tobytes()
+
+
+def test_a_silent_request_ends_while_others_keep_the_store_busy(server):
+    for _ in range(5):
+        server.inject(http.Hold(), "GET")
+    with towline.Agent("impatient", stall_timeout=1) as agent:
+        store = agent.open_store("azure", **azure_options(server))
+        transfer = start_read(agent, store, "blob", bytearray(1))
+        for _ in range(20 * PATIENCE):
+            store.query(["other"])
+            if transfer.state == "failed":
+                break
+            time.sleep(0.05)
+        with pytest.raises(towline.UnreachableError, match=r"after 4 attempts: .* went silent"):
+            transfer.wait(0)
 
 
 def test_a_cancelled_write_publishes_nothing(agent, server, open_store):

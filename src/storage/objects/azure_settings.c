@@ -97,13 +97,30 @@ static tl_status set_address(struct store *store, char **account)
     return status;
 }
 
+static bool is_azures_host(const char *host)
+{
+    return strstr(host, ".blob.core.") || strstr(host, ".blob.storage.");
+}
+
+/* Azure's portal hands out URLs that end in the container. A second one would become part of every
+ * blob's name. */
+static tl_status add_container(struct store *store, const char *container)
+{
+    if (!is_azures_host(string_text(&store->host)) || !store->path.length)
+        string_add(&store->path, "/%s", container);
+    else if (strcmp(store->path.data + 1, container) != 0)
+        return FAIL(TL_ERR_INVALID, "account_url names another container than '%s', or a blob",
+                    container);
+    return TL_OK;
+}
+
 /* An emulator has the account in its path, and Azure at the start of its host. */
 static tl_status set_account_name(struct store *store, const char *given)
 {
     const char *host = string_text(&store->host), *path = string_text(&store->path);
     if (given)
         store->identity = strdup(given);
-    else if (*path)
+    else if (*path && !is_azures_host(host))
         store->identity = strndup(path + 1, strcspn(path + 1, "/"));
     else if (strstr(host, ".blob."))
         store->identity = strndup(host, strcspn(host, ".-"));
@@ -165,8 +182,7 @@ static tl_status configure(struct store *store, char **values,
         return FAIL(TL_ERR_INVALID, "no credentials: give account_key, sas_token or "
                                     "connection_string, or set AZURE_STORAGE_KEY");
     status = set_credential(store, credential, place[NAME]);
-    string_add(&store->path, "/%s", container);
-    return status;
+    return status ? status : add_container(store, container);
 }
 
 tl_status azure_configure(struct store *store, const tl_option *options, size_t count)
