@@ -6,7 +6,7 @@ export PATH := $(VENV)/bin:$(PATH)
 
 DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
 CMAKE_FLAGS ?=
-C_FILES = $(shell find include src cli python tests examples -name '*.[ch]')
+C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
 .PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
 	package lint format clean

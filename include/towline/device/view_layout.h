@@ -4,8 +4,9 @@
  * An element that is mapped is written directly. For the others, a kernel puts commands in a ring
  * in pinned host memory, and a host thread carries them out:
  *
- * 1. Take a ticket, by adding 1 to the view's `tickets`. They count from 0.
- * 2. Wait until ticket - ring->consumed < TL_PROXY_SLOTS.
+ * 1. Add 1 to the view's `claims`. Unless that was below ring->consumed + TL_PROXY_SLOTS, take it
+ *    back, and try again or give up.
+ * 2. Take a ticket, by adding 1 to the view's `tickets`. They count from 0. Its slot is free.
  * 3. Fill commands[ticket % TL_PROXY_SLOTS], and release-store ticket + 1 in its `sequence`.
  *
  * The thread takes commands in the order of their tickets, so each ticket must be filled. An add
@@ -32,7 +33,7 @@ typedef struct tl_proxy_command {
     tl_u64 reserved[3];
 } tl_proxy_command;
 
-/* The host writes these, with release stores. */
+/* The host writes these with release stores, `failed` before `ended`. */
 typedef struct tl_proxy_progress {
     tl_u64 ended;  /* every command to this element with a lower ticket has ended */
     tl_u64 failed; /* 0, or 1 + the ticket of the first that failed; all later ones fail too */
@@ -51,13 +52,14 @@ typedef struct tl_view_element {
     tl_u32 reserved;
 } tl_view_element;
 
-/* In the memory of the view's GPU. Only `tickets` ever changes. */
+/* In the memory of the view's GPU. Only the last two ever change, and they start at 0. */
 typedef struct tl_device_view {
     tl_u64 count;
     const tl_view_element *elements;
     tl_proxy_ring *ring;         /* these two are null unless some element needs the proxy */
     tl_proxy_progress *progress; /* one for each element, in pinned host memory */
     tl_u64 tickets;
+    tl_u64 claims;
 } tl_device_view;
 
 #endif
