@@ -39,6 +39,10 @@ add_suites(unit)
 add_suites(conformance shm shm_mapped tcp tcp_streams) # the table in support/fixture.c
 add_suites(faults)
 
+add_subdirectory(emulation)
+add_suites(device warp32 warp64)
+target_link_libraries(device_primitives PRIVATE gpu_emulation)
+
 # The object stores need servers, so tests/python/test_store_contract.py runs this on those.
 add_executable(stores_contract stores/contract.c)
 target_link_libraries(stores_contract PRIVATE test_support)
