@@ -1,5 +1,7 @@
 towline_dependency(cmocka HEADER cmocka.h LIBRARY cmocka DEBIAN libcmocka-dev libcmocka0)
 
+add_subdirectory(standin)
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)

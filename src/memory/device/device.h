@@ -21,7 +21,8 @@ struct device_range {
 };
 
 /* Slow. Checks that the range, which is not empty, is all memory of one GPU that a kernel can use.
- * Errors: TL_ERR_INVALID for host memory, TL_ERR_RANGE if it is not all allocated. */
+ * Errors: TL_ERR_INVALID for host memory, TL_ERR_RANGE if it is not all allocated, TL_ERR_DENIED if
+ * its GPU has not been given access. */
 tl_status device_inspect(uint64_t address, uint64_t size, struct device_range *range);
 
 /* Slow. Makes the GPU ready for everything below, kernels included, once.
@@ -101,11 +102,11 @@ struct device_mapping;
 tl_status device_export(uint64_t address, uint64_t size, struct device_offer *offer);
 
 /* For SHARED_BY_CHUNKS: the chunk that begins at `address`, which is the offer's base or the end of
- * the previous chunk. The descriptor is close-on-exec, and the caller's. */
+ * the previous chunk. The descriptor is the caller's, for fd_close(). */
 tl_status device_export_chunk(int gpu, uint64_t address, struct device_chunk *chunk, int *fd);
 
-/* Begins a mapping for kernels on `gpu` to read and write. Several mappings of one allocation share
- * the driver's. */
+/* Begins a mapping for kernels on `gpu` to read and write. Those of one IPC handle share the
+ * driver's. */
 tl_status device_import(const struct device_offer *offer, int gpu, struct device_mapping **mapping);
 
 /* The owner's address of the next chunk that the mapping needs, or 0 once it is complete. */

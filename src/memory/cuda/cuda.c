@@ -1,0 +1,147 @@
+/* The CUDA driver, of version 12 or later. Work goes into each GPU's primary context, which is the
+ * one that the CUDA runtime, and so every framework, uses. */
+#include "memory/cuda/copies.h"
+#include "memory/device/libraries.h"
+#include "platform/util.h"
+
+#include <string.h>
+
+struct cuda_calls cuda;
+
+static bool is_started(void *library)
+{
+    int (*count_gpus)(int *), count;
+    return library_bind(library, "cuDeviceGetCount", &count_gpus) && count_gpus(&count) == 0;
+}
+
+/* Asking with the prototype's version, not the driver's, is what keeps the prototype. */
+static bool find_call(cuda_find_fn *find, const char *name, int version, void *slot)
+{
+    void *function = NULL;
+    int verdict;
+    if (find(name, &function, version, CUDA_LEGACY_STREAM_CALLS, &verdict))
+        function = NULL;
+    memcpy(slot, &function, sizeof function);
+    return function != NULL;
+}
+
+static tl_status open_driver(void *library)
+{
+#define COMMON(name, symbol, version, ...) {#symbol, version, &driver.calls.name},
+#define OWN(name, symbol, version, ...) {#symbol, version, &cuda.name},
+#define NAME(name, symbol, ...) .name = #symbol,
+    static const struct {
+        const char *name;
+        int version;
+        void *slot;
+    } needed[] = {DRIVER_CALLS(COMMON) CUDA_CALLS(OWN)}, optional[] = {CUDA_OPTIONAL_CALLS(OWN)};
+    driver.names = (struct driver_names){DRIVER_CALLS(NAME)};
+
+    /* Without its number, the name may be the toolkit's stub. */
+    const char *problem, *const names[] = {"libcuda.so.1", NULL};
+    if (!library && !(library = library_load(names, &problem)))
+        return FAIL(TL_ERR_UNSUPPORTED, "NVIDIA's driver is missing (%s)", problem);
+    cuda_find_fn *find;
+    if (!library_bind(library, "cuGetProcAddress_v2", &find))
+        return FAIL(TL_ERR_UNSUPPORTED, "%s is older than CUDA 12; update the driver",
+                    library_path(library));
+    for (size_t i = 0; i < COUNT_OF(needed); i++) {
+        if (!find_call(find, needed[i].name, needed[i].version, needed[i].slot))
+            return FAIL(TL_ERR_UNSUPPORTED, "%s lacks %s; it may be a stub, and not the driver",
+                        library_path(library), needed[i].name);
+    }
+    int version;
+    tl_status status = DRIVER(get_version, &version);
+    if (status)
+        return status;
+    driver.major = version / 1000;
+    driver.minor = version % 1000 / 10;
+    for (size_t i = 0; i < COUNT_OF(optional); i++) {
+        if (optional[i].version <= version)
+            find_call(find, optional[i].name, optional[i].version, optional[i].slot);
+    }
+    return TL_OK;
+}
+
+/* The context is retained while the GPU is being prepared, and for good. */
+static tl_status enter(struct gpu *gpu)
+{
+    if (!gpu->context) {
+        int result = cuda.retain_context(&gpu->context, gpu->device);
+        if (result) {
+            gpu->context = NULL;
+            return driver_status(result, "cuDevicePrimaryCtxRetain");
+        }
+    }
+    return driver_status(cuda.push_context(gpu->context), "cuCtxPushCurrent");
+}
+
+static void leave(void)
+{
+    void *ours;
+    cuda.pop_context(&ours);
+}
+
+/* The driver writes from one to eight bytes of each value, so they all start as zero. */
+static enum residence locate(uint64_t address, int *gpu)
+{
+    uint64_t type = 0, is_managed = 0, number = 0;
+    int attributes[] = {CUDA_POINTER_MEMORY_TYPE, CUDA_POINTER_IS_MANAGED, CUDA_POINTER_GPU};
+    void *values[] = {&type, &is_managed, &number};
+    int result = cuda.describe_pointer(COUNT_OF(attributes), attributes, values, address);
+    *gpu = (int32_t)number;
+    if (result || (!is_managed && type != MEMORY_TYPE_DEVICE))
+        return IN_HOST_MEMORY;
+    return is_managed ? IN_MANAGED_MEMORY : IN_GPU_MEMORY;
+}
+
+static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
+{
+    uint64_t context = 0, reachable_at = 0, has_ipc = 0, handle_types = 0, pool = 0;
+    int attributes[] = {CUDA_POINTER_CONTEXT, CUDA_POINTER_DEVICE_POINTER, CUDA_POINTER_HAS_IPC,
+                        CUDA_POINTER_HANDLE_TYPES, CUDA_POINTER_POOL};
+    void *values[] = {&context, &reachable_at, &has_ipc, &handle_types, &pool};
+    int result = cuda.describe_pointer(COUNT_OF(attributes), attributes, values, allocation->base);
+    if (result)
+        return driver_status(result, "cuPointerGetAttributes");
+    if (context && context != (uintptr_t)gpu->context && !reachable_at)
+        return FAIL(TL_ERR_DENIED, "they belong to another CUDA context; allocate them in the "
+                                   "GPU's primary context, as the CUDA runtime does");
+    if (pool) {
+        allocation->unshareable =
+            "it comes from a stream-ordered pool (cudaMallocAsync); use the framework's default "
+            "allocator";
+    } else if (has_ipc) {
+        allocation->sharing = SHARED_BY_HANDLE;
+    } else if (handle_types & HANDLE_TYPE_FD) {
+        allocation->sharing = SHARED_BY_CHUNKS;
+    } else {
+        allocation->unshareable = chunks_lack_descriptors;
+    }
+    return pool || has_ipc ? TL_OK : memory_check_access(gpu, allocation);
+}
+
+static int enable_peer(const struct gpu *peer)
+{
+    return cuda.enable_peer(peer->context, 0);
+}
+
+const struct runtime cuda_runtime = {
+    .name = "cuda",
+    .title = "CUDA",
+    .id = 1,
+    .library = "libcuda",
+    .companion = "libcudart",
+    .multiprocessor_attribute = CUDA_MULTIPROCESSOR_COUNT,
+    .pinned_flags = PINNED_PORTABLE | PINNED_MAPPED,
+    .is_started = is_started,
+    .open = open_driver,
+    .enter = enter,
+    .leave = leave,
+    .load_kernels = cuda_load_kernels,
+    .explain_copies = cuda_explain_copies,
+    .copy_batch = cuda_copy_batch,
+    .locate = locate,
+    .classify = classify,
+    .enable_peer = enable_peer,
+};

@@ -1,0 +1,101 @@
+/* Preparing a GPU, making it current, and turning the driver's results into errors. */
+#include "memory/device/kernels.h"
+#include "memory/device/runtime.h"
+
+static _Thread_local int outer_capture_mode;
+
+int driver_result(int result)
+{
+    if (result && driver.runtime->forget_error)
+        driver.runtime->forget_error();
+    return result;
+}
+
+tl_status driver_status(int result, const char *call)
+{
+    if (!driver_result(result))
+        return TL_OK;
+    const char *name = NULL;
+    if (DRIVER_QUIETLY(name_error, result, &name) || !name)
+        name = "an unknown error";
+    error_set("%s failed with %s (%d)", call, name, result);
+    if (result == RESULT_NOT_SUPPORTED || result == RESULT_NO_PEER_ACCESS)
+        return TL_ERR_UNSUPPORTED;
+    return result == RESULT_OUT_OF_MEMORY ? TL_ERR_NO_MEMORY : TL_ERR_SYSTEM;
+}
+
+tl_status runtime_relax(void)
+{
+    outer_capture_mode = CAPTURE_RELAXED;
+    return DRIVER(exchange_capture_mode, &outer_capture_mode);
+}
+
+void runtime_unrelax(void)
+{
+    DRIVER_QUIETLY(exchange_capture_mode, &outer_capture_mode);
+}
+
+static tl_status enter(struct gpu *gpu)
+{
+    tl_status status = runtime_relax();
+    if (!status && (status = driver.runtime->enter(gpu)))
+        runtime_unrelax();
+    return status;
+}
+
+tl_status gpu_leave(tl_status status)
+{
+    driver.runtime->leave();
+    runtime_unrelax();
+    return status;
+}
+
+/* Finding a kernel also loads it. Left to the first launch, that could wait behind other work. */
+tl_status gpu_load_image(struct gpu *gpu, const void *image, bool has_gather)
+{
+    void *module;
+    tl_status status = DRIVER(load_module, &module, image);
+    if (!status)
+        status = DRIVER(find_kernel, &gpu->add, module, ADD_KERNEL);
+    if (!status && has_gather)
+        status = DRIVER(find_kernel, &gpu->gather, module, GATHER_KERNEL);
+    if (status)
+        gpu->add = gpu->gather = NULL;
+    return status;
+}
+
+static tl_status prepare(struct gpu *gpu)
+{
+    tl_status status = DRIVER(get_device, &gpu->device, gpu->number);
+    if (!status)
+        status = DRIVER(get_attribute, &gpu->multiprocessors,
+                        driver.runtime->multiprocessor_attribute, gpu->device);
+    if (!status)
+        status = enter(gpu) ?: gpu_leave(driver.runtime->load_kernels(gpu));
+    if (status)
+        return FAIL(status, "cannot use GPU %d: %s", gpu->number, tl_last_error());
+    gpu->is_ready = true;
+    return TL_OK;
+}
+
+tl_status device_prepare(int number)
+{
+    tl_status status = runtime_open();
+    if (status)
+        return status;
+    if (number < 0 || number >= driver.count)
+        return FAIL(TL_ERR_INVALID, "there is no GPU %d: %s shows this process %d, numbered from 0",
+                    number, driver.runtime->title, driver.count);
+    struct gpu *gpu = &driver.gpus[number];
+    if (gpu->is_ready)
+        return TL_OK;
+    pthread_mutex_lock(&gpu->preparing);
+    status = gpu->is_ready ? TL_OK : prepare(gpu);
+    pthread_mutex_unlock(&gpu->preparing);
+    return status;
+}
+
+tl_status gpu_enter(int number)
+{
+    return device_prepare(number) ?: enter(&driver.gpus[number]);
+}

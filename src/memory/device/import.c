@@ -1,0 +1,218 @@
+/* The importer's half of sharing device memory. Nothing in an offer is taken on trust. */
+#include "memory/device/runtime.h"
+#include "platform/containers.h"
+#include "platform/util.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The largest page that a GPU maps. */
+#define CHUNK_ALIGNMENT (2 * MIB)
+
+/* An IPC handle that is open on one GPU. Many tensors lie in one allocation. */
+struct opening {
+    struct opening_key {
+        struct ipc_handle handle;
+        int gpu;
+    } key;
+    uint64_t base, size;
+    size_t users;
+    UT_hash_handle hh;
+};
+
+struct mapped_chunk {
+    uint64_t address, size;
+    struct mapped_chunk *next;
+};
+
+struct device_mapping {
+    int gpu;
+    uint64_t owners_base, base, size;
+    uint64_t mapped; /* bytes, from the base */
+    struct opening *opening;
+    bool is_reserved;
+    struct mapped_chunk *chunks;
+};
+
+/* Held across the driver's calls, so that a handle is never opened while it is being closed. */
+static pthread_mutex_t openings_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct opening *openings;
+
+static tl_status add_opening(const struct opening_key *key, struct opening **result)
+{
+    struct opening *opening = calloc(1, sizeof *opening);
+    if (!opening)
+        return FAIL_NO_MEMORY("a mapping of GPU memory");
+    opening->key = *key;
+    tl_status status = DRIVER(ipc_open, &opening->base, key->handle, IPC_ENABLE_PEER_ACCESS);
+    if (!status) {
+        uint64_t base;
+        size_t size;
+        bool is_known = !DRIVER_QUIETLY(find_allocation, &base, &size, opening->base);
+        opening->size = is_known ? base + size - opening->base : UINT64_MAX;
+        HASH_ADD(hh, openings, key, sizeof *key, opening);
+        if (HASH_ADDED(opening, hh)) {
+            *result = opening;
+            return TL_OK;
+        }
+        DRIVER_QUIETLY(ipc_close, opening->base);
+        status = FAIL_NO_MEMORY("a mapping of GPU memory");
+    }
+    free(opening);
+    return status;
+}
+
+static tl_status open_handle(const struct device_offer *offer, struct device_mapping *mapping)
+{
+    struct opening_key key = {.gpu = mapping->gpu};
+    memcpy(&key.handle, offer->handle, sizeof key.handle);
+    pthread_mutex_lock(&openings_lock);
+    HASH_FIND(hh, openings, &key, sizeof key, mapping->opening);
+    tl_status status = mapping->opening ? TL_OK : add_opening(&key, &mapping->opening);
+    if (!status)
+        mapping->opening->users++;
+    pthread_mutex_unlock(&openings_lock);
+    if (status)
+        return status;
+    if (offer->size > mapping->opening->size)
+        return FAIL(TL_ERR_PROTOCOL, "the offer is of %" PRIu64 " bytes, its memory of %" PRIu64,
+                    offer->size, mapping->opening->size);
+    mapping->base = mapping->opening->base;
+    mapping->mapped = offer->size;
+    return TL_OK;
+}
+
+static void close_handle(struct opening *opening)
+{
+    pthread_mutex_lock(&openings_lock);
+    if (--opening->users == 0) {
+        DRIVER_QUIETLY(ipc_close, opening->base);
+        HASH_DEL(openings, opening);
+        free(opening);
+    }
+    pthread_mutex_unlock(&openings_lock);
+}
+
+static tl_status enable_peer(int peer)
+{
+    int result = driver_result(driver.runtime->enable_peer(&driver.gpus[peer]));
+    return result == RESULT_PEER_ALREADY_ENABLED ? TL_OK
+                                                 : driver_status(result, "enabling peer access");
+}
+
+/* A process cannot open its own handles, and has no need to. */
+static tl_status use_in_place(const struct device_offer *offer, struct device_mapping *mapping)
+{
+    int owner;
+    struct allocation cover = {0};
+    tl_status status = memory_survey(offer->base, offer->size, &owner, &cover);
+    if (status || owner != offer->gpu || cover.sharing != offer->sharing)
+        return FAIL(TL_ERR_PROTOCOL, "the offer names this process, which has no such memory");
+    mapping->base = offer->base;
+    mapping->mapped = offer->size;
+    return owner == mapping->gpu ? TL_OK : ON_GPU(mapping->gpu, enable_peer(owner));
+}
+
+static tl_status begin(const struct device_offer *offer, struct device_mapping *mapping)
+{
+    if (offer->runtime != driver.runtime->id)
+        return FAIL(TL_ERR_UNSUPPORTED, "its owner does not use %s", driver.runtime->title);
+    bool has_chunks = offer->sharing == SHARED_BY_CHUNKS;
+    if ((!has_chunks && offer->sharing != SHARED_BY_HANDLE) || !offer->base || !offer->size ||
+        offer->size > UINT64_MAX - offer->base)
+        return FAIL(TL_ERR_PROTOCOL, "the offer is malformed");
+    /* Peer access does not reach chunks, and who may reach the owner's range is its own affair. */
+    if (offer->process == driver.process && (!has_chunks || offer->gpu == mapping->gpu))
+        return use_in_place(offer, mapping);
+    if (!has_chunks)
+        return ON_GPU(mapping->gpu, open_handle(offer, mapping));
+    tl_status status =
+        ON_GPU(mapping->gpu, DRIVER(reserve, &mapping->base, offer->size, CHUNK_ALIGNMENT, 0, 0));
+    mapping->is_reserved = !status;
+    return status;
+}
+
+tl_status device_import(const struct device_offer *offer, int gpu, struct device_mapping **result)
+{
+    tl_status status = device_prepare(gpu);
+    if (status)
+        return status;
+    struct device_mapping *mapping = malloc(sizeof *mapping);
+    if (!mapping)
+        return FAIL_NO_MEMORY("a mapping of GPU memory");
+    *mapping = (struct device_mapping){.gpu = gpu, .owners_base = offer->base, .size = offer->size};
+    if ((status = begin(offer, mapping))) {
+        error_set("cannot map a peer's memory for GPU %d: %s", gpu, tl_last_error());
+        device_mapping_close(mapping);
+        return status;
+    }
+    *result = mapping;
+    return TL_OK;
+}
+
+uint64_t device_mapping_wants(const struct device_mapping *mapping)
+{
+    return mapping->mapped < mapping->size ? mapping->owners_base + mapping->mapped : 0;
+}
+
+/* Access is granted at once, because some versions of HIP use the descriptor only then. */
+static tl_status map_chunk(int gpu, const struct mapped_chunk *chunk, int fd)
+{
+    uint64_t handle;
+    void *descriptor = driver.imports_by_pointer ? &fd : (void *)(intptr_t)fd;
+    tl_status status = DRIVER(chunk_import, &handle, descriptor, HANDLE_TYPE_FD);
+    if (status)
+        return status;
+    struct access_grant grant = {{LOCATION_DEVICE, gpu}, ACCESS_READ_WRITE};
+    if (!(status = DRIVER(map, chunk->address, chunk->size, 0, handle, 0)) &&
+        (status = DRIVER(set_access, chunk->address, chunk->size, &grant, 1)))
+        DRIVER_QUIETLY(unmap, chunk->address, chunk->size);
+    DRIVER_QUIETLY(chunk_release, handle); /* the mapping keeps the memory */
+    return status;
+}
+
+tl_status device_import_chunk(struct device_mapping *mapping, struct device_chunk chunk, int fd)
+{
+    if (chunk.address != device_mapping_wants(mapping) || !chunk.size ||
+        chunk.size > mapping->size - mapping->mapped)
+        return FAIL(TL_ERR_PROTOCOL,
+                    "the chunk of %" PRIu64 " bytes at %#" PRIx64 " is not the offer's next",
+                    chunk.size, chunk.address);
+    struct mapped_chunk *added = malloc(sizeof *added);
+    if (!added)
+        return FAIL_NO_MEMORY("a mapping of GPU memory");
+    *added = (struct mapped_chunk){mapping->base + mapping->mapped, chunk.size, mapping->chunks};
+    tl_status status = ON_GPU(mapping->gpu, map_chunk(mapping->gpu, added, fd));
+    if (status) {
+        free(added);
+        return FAIL(status, "cannot map a peer's memory for GPU %d: %s", mapping->gpu,
+                    tl_last_error());
+    }
+    mapping->chunks = added;
+    mapping->mapped += chunk.size;
+    return TL_OK;
+}
+
+uint64_t device_mapping_base(const struct device_mapping *mapping)
+{
+    return mapping->base;
+}
+
+void device_mapping_close(struct device_mapping *mapping)
+{
+    if (!mapping)
+        return;
+    if (gpu_enter(mapping->gpu) == TL_OK) {
+        for (const struct mapped_chunk *chunk = mapping->chunks; chunk; chunk = chunk->next)
+            DRIVER_QUIETLY(unmap, chunk->address, chunk->size);
+        if (mapping->is_reserved)
+            DRIVER_QUIETLY(unreserve, mapping->base, mapping->size);
+        if (mapping->opening)
+            close_handle(mapping->opening);
+        gpu_leave(TL_OK);
+    }
+    for (struct mapped_chunk *chunk; (chunk = mapping->chunks); free(chunk))
+        mapping->chunks = chunk->next;
+    free(mapping);
+}

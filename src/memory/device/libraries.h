@@ -1,0 +1,18 @@
+/* Finding a vendor's library, and above all the copy that the process already uses. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* The first loaded library whose file name is `stem`, then ".so" or a wheel's "-HASH.so"; or NULL.
+ * It is never unloaded afterwards. */
+void *library_loaded(const char *stem);
+
+/* The first of these names, which end with NULL, that loads. Otherwise NULL, and `*problem` is the
+ * loader's most telling complaint, until this thread's next call. */
+void *library_load(const char *const *names, const char **problem);
+
+const char *library_path(void *library);
+
+/* Stores a function's address in the function pointer at `slot`. */
+bool library_bind(void *library, const char *name, void *slot);

@@ -1,0 +1,123 @@
+/* The process's GPU runtime, as the rest of this layer sees it.
+ *
+ * `driver` is written only while the runtime is being chosen, and a GPU's record only while it is
+ * being prepared. Both are constant afterwards, so nothing that follows takes a lock to read them.
+ */
+#pragma once
+
+#include "memory/device/device.h"
+#include "memory/device/driver.h"
+#include "platform/error.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#define REASON_SIZE 256
+
+struct gpu {
+    pthread_mutex_t preparing;
+    atomic_bool is_ready;
+    int number, device;
+    int multiprocessors;
+    void *context;               /* CUDA's */
+    char *code; /* HIP's, which reads it for as long as the module is loaded */
+    void *gather, *add;          /* the kernels; either may be missing */
+    char no_gather[REASON_SIZE]; /* why */
+};
+
+enum residence { IN_HOST_MEMORY, IN_MANAGED_MEMORY, IN_GPU_MEMORY };
+
+/* One allocation, or one chunk of virtual memory management. */
+struct allocation {
+    uint64_t base;
+    size_t size;
+    enum device_sharing sharing; /* or 0, and then there is a reason */
+    const char *unshareable;
+};
+
+/* What CUDA and HIP do differently. Those that take a GPU are called with it entered. */
+struct runtime {
+    const char *name, *title;
+    uint32_t id;
+    const char *library, *companion; /* how their file names begin; a companion only hints */
+    int multiprocessor_attribute;
+    unsigned pinned_flags;
+
+    /* Whether the process has initialised this library, which it has loaded. Starts nothing. */
+    bool (*is_started)(void *library);
+    /* Fills in `driver`, from the library that is already loaded if there is one. */
+    tl_status (*open)(void *library);
+
+    tl_status (*enter)(struct gpu *gpu);
+    void (*leave)(void);
+    /* Optional: follows each call that fails. */
+    void (*forget_error)(void);
+
+    tl_status (*load_kernels)(struct gpu *gpu);
+    /* Says how blocks are copied: on that GPU, or as far as is known if it is NULL. */
+    void (*explain_copies)(const struct gpu *gpu, char *text, size_t capacity);
+    /* Needed if `load_kernels` can leave out the gather. `*scratch` is the queue's, to free(). */
+    tl_status (*copy_batch)(void *stream, const struct segment *segments, size_t count,
+                            void **scratch);
+
+    /* Takes any address, on any thread. */
+    enum residence (*locate)(uint64_t address, int *gpu);
+    /* Finds how an allocation in the GPU's own memory can be shared. */
+    tl_status (*classify)(const struct gpu *gpu, struct allocation *allocation);
+    int (*enable_peer)(const struct gpu *peer);
+};
+
+extern const struct runtime cuda_runtime, hip_runtime;
+
+extern struct driver {
+    const struct runtime *runtime;
+    struct driver_calls calls;
+    struct driver_names names;
+    int major, minor, count;
+    bool imports_by_pointer; /* `chunk_import` takes the descriptor's address, not its value */
+    uint64_t process;
+    struct gpu *gpus;
+} driver;
+
+/* ---- choice.c ---- */
+
+/* Cheap once it has succeeded. A failure is not remembered: the process may yet load a runtime. */
+tl_status runtime_open(void);
+/* Opens it only if that starts nothing. */
+bool runtime_open_if_started(void);
+/* Refuses every later call, for a reason that is static. */
+void runtime_retire(const char *reason);
+
+/* ---- gpu.c ---- */
+
+/* Makes a call, and gives its status with a message, or only its result. */
+#define DRIVER(call, ...) driver_status(driver.calls.call(__VA_ARGS__), driver.names.call)
+#define DRIVER_QUIETLY(call, ...) driver_result(driver.calls.call(__VA_ARGS__))
+
+tl_status driver_status(int result, const char *call);
+int driver_result(int result);
+
+/* Between these, the thread's capture mode is relaxed. Otherwise a capture on any thread forbids it
+ * to allocate, wait or even query, and is ruined by the attempt. They do not nest. */
+tl_status runtime_relax(void);
+void runtime_unrelax(void);
+
+/* Prepares the GPU if need be, and evaluates `work` relaxed, with that GPU current. */
+#define ON_GPU(number, work) (gpu_enter(number) ?: gpu_leave(work))
+
+tl_status gpu_enter(int number);
+tl_status gpu_leave(tl_status status);
+
+/* Loads an image that has both kernels, or only the add. */
+tl_status gpu_load_image(struct gpu *gpu, const void *image, bool has_gather);
+
+/* ---- memory.c ---- */
+
+/* As device_inspect(), but gives the allocations that cover the range, joined into one. */
+tl_status memory_survey(uint64_t address, uint64_t size, int *gpu, struct allocation *cover);
+
+/* A chunk can be mapped and yet closed to its GPU. Errors: TL_ERR_DENIED. */
+tl_status memory_check_access(const struct gpu *gpu, const struct allocation *chunk);
+
+/* A reason for `unshareable`, under either runtime. */
+extern const char chunks_lack_descriptors[];

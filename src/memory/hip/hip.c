@@ -1,0 +1,185 @@
+/* HIP, of ROCm 6 or later. A second copy of its library would know none of the first one's memory
+ * or streams, so the copy that the process has loaded always comes first. */
+#include "memory/device/libraries.h"
+#include "memory/device/runtime.h"
+#include "memory/hip/calls.h"
+#include "memory/hip/compile.h"
+#include "platform/text.h"
+#include "platform/util.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static struct hip_calls hip;
+static void *hip_library;
+static _Thread_local int outer_gpu, entered_gpu;
+
+/* Any call into HIP would start it, so this asks the HSA runtime below it for its version. */
+static bool is_started(void *library)
+{
+    int (*get_info)(int attribute, void *value);
+    uint64_t version;
+    return library_bind(library, "hsa_system_get_info", &get_info) && get_info(0, &version) == 0;
+}
+
+static bool is_at_least(int major, int minor)
+{
+    return driver.major > major || (driver.major == major && driver.minor >= minor);
+}
+
+static void *load(const char **problem)
+{
+    char installed[PATH_MAX];
+    snprintf(installed, sizeof installed, "%s/lib/libamdhip64.so",
+             getenv("ROCM_PATH") ?: "/opt/rocm");
+    const char *const names[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
+                                 installed, NULL};
+    return library_load(names, problem);
+}
+
+static tl_status open_runtime(void *library)
+{
+#define COMMON(name, cuda, version, symbol, ...) {#symbol, &driver.calls.name},
+#define OWN(name, symbol, ...) {#symbol, &hip.name},
+#define NAME(name, cuda, version, symbol, ...) .name = #symbol,
+    static const struct {
+        const char *name;
+        void *slot;
+    } needed[] = {DRIVER_CALLS(COMMON) HIP_CALLS(OWN)};
+    driver.names = (struct driver_names){DRIVER_CALLS(NAME)};
+
+    const char *problem;
+    if (!library && !(library = load(&problem)))
+        return FAIL(TL_ERR_UNSUPPORTED, "ROCm is missing (%s)", problem);
+    hip_library = library;
+    for (size_t i = 0; i < COUNT_OF(needed); i++) {
+        if (!library_bind(library, needed[i].name, needed[i].slot))
+            return FAIL(TL_ERR_UNSUPPORTED, "%s lacks %s; Towline needs ROCm 6 or later",
+                        library_path(library), needed[i].name);
+    }
+    int version;
+    tl_status status = DRIVER(get_version, &version);
+    if (status)
+        return status;
+    driver.major = version / 10000000;
+    driver.minor = version / 100000 % 100;
+    if (!is_at_least(6, 0))
+        return FAIL(TL_ERR_UNSUPPORTED, "%s is HIP %d.%d; Towline needs ROCm 6 or later",
+                    library_path(library), driver.major, driver.minor);
+    driver.imports_by_pointer = !is_at_least(7, 1);
+    return TL_OK;
+}
+
+static tl_status enter(struct gpu *gpu)
+{
+    entered_gpu = gpu->number;
+    tl_status status = driver_status(hip.get_gpu(&outer_gpu), "hipGetDevice");
+    if (status || outer_gpu == entered_gpu)
+        return status;
+    return driver_status(hip.set_gpu(entered_gpu), "hipSetDevice");
+}
+
+static void leave(void)
+{
+    if (outer_gpu != entered_gpu)
+        driver_result(hip.set_gpu(outer_gpu));
+}
+
+/* HIP keeps a thread's last error, and torch would raise ours after its next launch. */
+static void forget_error(void)
+{
+    hip.take_error();
+}
+
+/* CUDA refuses calls once it has shut down; HIP would use what it has freed. */
+static void retire(void)
+{
+    runtime_retire("the process is exiting");
+}
+
+static void retire_at_exit(void)
+{
+    atexit(retire);
+}
+
+static tl_status load_kernels(struct gpu *gpu)
+{
+    static pthread_once_t handler_installed = PTHREAD_ONCE_INIT;
+    pthread_once(&handler_installed, retire_at_exit);
+    char *code;
+    tl_status status = hip_compile(hip_library, driver.major, NULL, &code);
+    if (status)
+        return status;
+    if ((status = gpu_load_image(gpu, code, true)))
+        free(code);
+    else
+        gpu->code = code;
+    return status;
+}
+
+static void explain_copies(const struct gpu *gpu, char *text, size_t capacity)
+{
+    text_append(text, capacity, "blocks are copied by the gather kernel, which hiprtc %s",
+                gpu ? "has compiled" : "compiles when a GPU is first used");
+}
+
+static enum residence locate(uint64_t address, int *gpu)
+{
+    struct hip_pointer pointer = {0};
+    int result = driver_result(hip.describe_pointer(&pointer, (void *)(uintptr_t)address));
+    *gpu = pointer.gpu;
+    if (result || (!pointer.is_managed && pointer.type != MEMORY_TYPE_DEVICE))
+        return IN_HOST_MEMORY;
+    return pointer.is_managed ? IN_MANAGED_MEMORY : IN_GPU_MEMORY;
+}
+
+/* HIP has no attribute that tells how memory can be shared, so this tries each way. Before 7.1,
+ * retaining a handle takes no reference, and crashes on memory that is not a chunk. */
+static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
+{
+    uint64_t chunk;
+    if (is_at_least(7, 1) &&
+        !DRIVER_QUIETLY(chunk_retain, &chunk, (void *)(uintptr_t)allocation->base)) {
+        struct hip_chunk_properties properties = {0};
+        driver_result(hip.describe_chunk(&properties, chunk));
+        DRIVER_QUIETLY(chunk_release, chunk);
+        if (properties.handle_types == HANDLE_TYPE_FD)
+            allocation->sharing = SHARED_BY_CHUNKS;
+        else
+            allocation->unshareable = chunks_lack_descriptors;
+        return memory_check_access(gpu, allocation);
+    }
+    struct ipc_handle handle;
+    if (DRIVER_QUIETLY(ipc_export, &handle, allocation->base))
+        allocation->unshareable =
+            "HIP gives it no IPC handle; use the framework's default allocator (expandable "
+            "segments need ROCm 7.1), and set HSA_ENABLE_IPC_MODE_LEGACY as the kernel driver needs";
+    else
+        allocation->sharing = SHARED_BY_HANDLE;
+    return TL_OK;
+}
+
+static int enable_peer(const struct gpu *peer)
+{
+    return hip.enable_peer(peer->number, 0);
+}
+
+const struct runtime hip_runtime = {
+    .name = "hip",
+    .title = "HIP",
+    .id = 2,
+    .library = "libamdhip64",
+    .multiprocessor_attribute = HIP_MULTIPROCESSOR_COUNT,
+    .pinned_flags = PINNED_PORTABLE | PINNED_MAPPED | HIP_PINNED_COHERENT,
+    .is_started = is_started,
+    .open = open_runtime,
+    .enter = enter,
+    .leave = leave,
+    .forget_error = forget_error,
+    .load_kernels = load_kernels,
+    .explain_copies = explain_copies,
+    .locate = locate,
+    .classify = classify,
+    .enable_peer = enable_peer,
+};
