@@ -44,6 +44,7 @@ add_suites(faults)
 add_subdirectory(emulation)
 add_suites(device warp32 warp64)
 target_link_libraries(device_primitives PRIVATE gpu_emulation)
+include(gpu/suites.cmake)
 
 # The object stores need servers, so tests/python/test_store_contract.py runs this on those.
 add_executable(stores_contract stores/contract.c)

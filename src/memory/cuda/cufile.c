@@ -123,7 +123,8 @@ int64_t device_file_move(void *file, bool writes, int gpu, uint64_t address, siz
     int64_t moved = 0;
     for (size_t part = 0; done < size && moved == (int64_t)part;) {
         part = size - done;
-        if ((moved = move_within_allocation(file, writes, address + done, &part, offset + done)) > 0)
+        if ((moved = move_within_allocation(file, writes, address + done, &part, offset + done)) >
+            0)
             done += (size_t)moved;
     }
     gpu_leave(TL_OK);

@@ -1,17 +1,16 @@
+/* The library's kernels, for CUDA and HIP. */
+#include "memory/device/gather.h"
 #include "memory/device/kernels.h"
-#include "memory/device/segment.h"
 
-extern "C" __global__ void towline_gather(const struct segment *list, unsigned count)
+/* Half of a multiprocessor's registers at most, so that a block can start beside other work. */
+TL_KERNEL void __launch_bounds__(GATHER_THREADS, 2)
+    towline_gather(const struct segment *list, unsigned count)
 {
-    for (unsigned i = blockIdx.x; i < count; i += gridDim.x) {
-        struct segment segment = list[i];
-        for (unsigned at = threadIdx.x; at < segment.size; at += blockDim.x)
-            ((char *)segment.to)[at] = ((const char *)segment.from)[at];
-    }
+    __shared__ union gather_run runs[2];
+    gather(list, count, runs);
 }
 
-extern "C" __global__ void towline_add(unsigned long long *word, unsigned long long value)
+TL_KERNEL void towline_add(unsigned long long *word, unsigned long long value)
 {
-    __threadfence_system();
-    atomicAdd_system(word, value);
+    tl_add_release(word, value);
 }

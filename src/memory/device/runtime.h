@@ -20,7 +20,7 @@ struct gpu {
     int number, device;
     int multiprocessors;
     void *context;               /* CUDA's */
-    char *code; /* HIP's, which reads it for as long as the module is loaded */
+    char *code;                  /* HIP's, which reads it for as long as the module is loaded */
     void *gather, *add;          /* the kernels; either may be missing */
     char no_gather[REASON_SIZE]; /* why */
 };

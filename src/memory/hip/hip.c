@@ -154,7 +154,8 @@ static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
     if (DRIVER_QUIETLY(ipc_export, &handle, allocation->base))
         allocation->unshareable =
             "HIP gives it no IPC handle; use the framework's default allocator (expandable "
-            "segments need ROCm 7.1), and set HSA_ENABLE_IPC_MODE_LEGACY as the kernel driver needs";
+            "segments need ROCm 7.1), and set HSA_ENABLE_IPC_MODE_LEGACY as the kernel driver "
+            "needs";
     else
         allocation->sharing = SHARED_BY_HANDLE;
     return TL_OK;

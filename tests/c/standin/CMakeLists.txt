@@ -31,6 +31,6 @@ add_standin(hiprtc hip hiprtc) # without a number, as in a ROCm torch
 function(standin_environment result pose)
   get_target_property(root standin BINARY_DIR)
   string(REGEX MATCH "^[a-z]+" folder ${pose})
-  set(${result} TOWLINE_STANDIN=${pose} TOWLINE_GPU_RUNTIME=${folder}
+  set(${result} GPU_STANDIN=${pose}
       "LD_LIBRARY_PATH=${root}/${folder}:${root}/cufile" PARENT_SCOPE)
 endfunction()

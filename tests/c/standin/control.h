@@ -5,7 +5,7 @@
  *
  * A process picks one with two variables, which its children inherit:
  *
- *   TOWLINE_STANDIN   cuda-13.0 (if unset), cuda-12.8, hip-6.3, hip-7.1 or any other version; or
+ *   GPU_STANDIN       cuda-13.0 (if unset), cuda-12.8, hip-6.3, hip-7.1 or any other version; or
  *                     none, for a driver that sees no GPU
  *   LD_LIBRARY_PATH   standin/cuda or standin/hip in the build folder, and standin/cufile
  *

@@ -65,7 +65,8 @@ static ssize_t move(int fd, bool writes, uint64_t address, size_t size, off_t of
     int cached = open(path, (fcntl(fd, F_GETFL) & O_ACCMODE) | O_CLOEXEC);
     if (cached < 0)
         return -1;
-    ssize_t moved = writes ? pwrite(cached, bytes, size, offset) : pread(cached, bytes, size, offset);
+    ssize_t moved =
+        writes ? pwrite(cached, bytes, size, offset) : pread(cached, bytes, size, offset);
     close(cached);
     return moved;
 }

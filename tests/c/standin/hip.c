@@ -85,11 +85,11 @@ static int model_describe_chunk(struct hip_chunk_properties *properties, uint64_
 
 /* An indirect function gives the model's its name in HIP, without a wrapper for each. */
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
-#define EXPORT(name, symbol, parameters)                          \
+#define EXPORT(name, symbol, parameters)                               \
     __attribute__((used)) static int(*resolve_##name(void)) parameters \
-    {                                                             \
-        return model_##name;                                      \
-    }                                                             \
+    {                                                                  \
+        return model_##name;                                           \
+    }                                                                  \
     __attribute__((visibility("default"), ifunc("resolve_" #name))) int symbol parameters;
 #define EXPORT_COMMON(name, cuda, version, symbol, parameters) EXPORT(name, symbol, parameters)
 /* NOLINTEND(bugprone-macro-parentheses) */

@@ -15,7 +15,8 @@ struct program {
 };
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses) */
-#define DECLARE(name, symbol, parameters) __attribute__((visibility("default"))) int symbol parameters;
+#define DECLARE(name, symbol, parameters) \
+    __attribute__((visibility("default"))) int symbol parameters;
 HIPRTC_CALLS(DECLARE)
 
 int hiprtcCreateProgram(void **handle, const char *source, const char *name, int header_count,

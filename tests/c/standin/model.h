@@ -1,4 +1,5 @@
-/* The model that the stand-ins share. Each call that CUDA and HIP have in common is model_NAME(). */
+/* The model that the stand-ins share. Each call that CUDA and HIP have in common is model_NAME().
+ */
 #pragma once
 
 #include "control.h"

@@ -18,7 +18,7 @@ static _Thread_local struct thread_state thread;
 
 static void read_pose(void)
 {
-    const char *text = getenv("TOWLINE_STANDIN") ?: "cuda-13.0";
+    const char *text = getenv("GPU_STANDIN") ?: "cuda-13.0";
     pose.is_cuda = strncmp(text, "cuda-", 5) == 0;
     pose.is_hip = strncmp(text, "hip-", 4) == 0;
     if (pose.is_cuda || pose.is_hip) {
@@ -26,7 +26,7 @@ static void read_pose(void)
         pose.major = (int)strtol(text + (pose.is_cuda ? 5 : 4), &dot, 10);
         pose.minor = *dot ? (int)strtol(dot + 1, NULL, 10) : 0;
     } else if (strcmp(text, "none") != 0) {
-        model_abort("TOWLINE_STANDIN is '%s'; see control.h", text);
+        model_abort("GPU_STANDIN is '%s'; see control.h", text);
     }
 }
 
