@@ -10,6 +10,10 @@
 #include <random>
 #include <vector>
 
+#ifdef TL_DEVICE_PORT
+#include "emulated_cuda.h"
+#endif
+
 [[noreturn]] static void fail_at(const char *file, int line, const char *format, ...)
 {
     va_list arguments;
@@ -28,6 +32,7 @@
     ((condition) ? (void)0 : fail_at(__FILE__, __LINE__, "%s is false", #condition))
 #define assert_same_bytes(actual, expected, size) require(memcmp(actual, expected, size) == 0)
 #include "cases/all.h"
+#include "cases/nixl.h"
 
 #define CUDA(call)                                                                   \
     do {                                                                             \
@@ -45,10 +50,10 @@ static void launch(void (*kernel)(void *), unsigned blocks, unsigned threads, vo
 {
     require(size <= STATE_LIMIT);
     /* Where it can, a block gets more than one dimension, which must change nothing. */
-    dim3 shape = threads % 4 ? dim3(threads) : dim3(threads / 4, 2, 2);
+    dim3 shape = threads % 4 ? dim3{threads, 1, 1} : dim3{threads / 4, 2, 2};
+    void *arguments[] = {&state_on_gpu};
     CUDA(cudaMemcpy(state_on_gpu, state, size, cudaMemcpyHostToDevice));
-    kernel<<<blocks, shape>>>(state_on_gpu);
-    CUDA(cudaGetLastError());
+    CUDA(cudaLaunchKernel((const void *)kernel, dim3{blocks, 1, 1}, shape, arguments));
     CUDA(cudaMemcpy(state, state_on_gpu, size, cudaMemcpyDeviceToHost));
 }
 
@@ -77,7 +82,7 @@ int main(int argc, char **argv)
     const struct {
         const char *name;
         void (*run)();
-    } cases[] = {EACH_CASE(LISTED)};
+    } cases[] = {EACH_CASE(LISTED) LISTED(nixl_calls_work_at_each_level)};
 
     CUDA(cudaMalloc(&state_on_gpu, STATE_LIMIT));
     int passed = 0;
