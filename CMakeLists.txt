@@ -61,14 +61,12 @@ if(NOT SKBUILD)
   set(version_script "${PROJECT_SOURCE_DIR}/src/libtowline.map")
   add_library(towline SHARED)
   target_link_libraries(towline PRIVATE towline_objects)
-  target_include_directories(towline PUBLIC include)
   # Never unloaded: its fork handlers stay registered.
   target_link_options(towline PRIVATE "LINKER:--version-script=${version_script}" LINKER:-z,nodelete)
   set_target_properties(towline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                                            LINK_DEPENDS "${version_script}")
-  install(TARGETS towline)
-  install(DIRECTORY include/towline TYPE INCLUDE)
 endif()
+include(cmake/Package.cmake)
 
 if(TOWLINE_TESTS)
   enable_testing()

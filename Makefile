@@ -9,7 +9,7 @@ CMAKE_FLAGS ?=
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
 .PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
-	package lint format clean
+	test-device-headers package lint format clean
 .NOTPARALLEL:
 
 help: ## Show this list
@@ -81,6 +81,10 @@ test-python: package ## The Python suites, without those that need torch or a se
 test-objects: package ## S3 against MinIO, and Azure against a mock
 	tools/fetch-minio build/minio
 	$$(tools/on-loopback true && echo tools/on-loopback) $(VENV)/bin/pytest -m objects $(ARGS)
+
+test-device-headers: all ## Compile against the installed headers with each GPU compiler; downloads some
+	tools/fetch-gpu-compilers build/gpu-compilers
+	tests/gpu/check-headers build/release build/gpu-compilers
 
 test-torch: package ## Tensors, and GPT-2 prefill and decode; downloads torch and the model
 	$(VENV)/bin/pip install --quiet torch transformers

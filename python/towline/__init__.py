@@ -6,6 +6,8 @@ prefill = agent.connect(metadata)
 agent.read(prefill["kv"].blocks(size)[their_ids], into=cache.blocks(size)[our_ids]).wait()
 """
 
+import os as _os
+
 from towline._agent import Agent, wait_any
 from towline._errors import (
     BusyError,
@@ -39,6 +41,12 @@ from towline._region import Region, RegionList
 from towline._store import Store
 
 __version__ = VERSION
+
+
+def get_include() -> str:
+    """The folder to put on a compiler's path, for `<towline/device/primitives.h>`."""
+    return _os.path.join(_os.path.dirname(__file__), "include")
+
 
 __all__ = [
     "Agent",
@@ -74,5 +82,6 @@ __all__ = [
     "WaitTimeoutError",
     "allocate",
     "concat",
+    "get_include",
     "wait_any",
 ]
