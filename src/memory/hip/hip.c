@@ -134,12 +134,12 @@ static enum residence locate(uint64_t address, int *gpu)
     return pointer.is_managed ? IN_MANAGED_MEMORY : IN_GPU_MEMORY;
 }
 
-/* HIP has no attribute that tells how memory can be shared, so this tries each way. Before 7.1,
- * retaining a handle takes no reference, and crashes on memory that is not a chunk. */
+/* HIP has no attribute that tells how memory can be shared, so this tries each way. Before 7.14,
+ * retaining a handle crashes unless the memory is a chunk, which nothing can tell from a pool's. */
 static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
 {
     uint64_t chunk;
-    if (is_at_least(7, 1) &&
+    if (is_at_least(7, 14) &&
         !DRIVER_QUIETLY(chunk_retain, &chunk, (void *)(uintptr_t)allocation->base)) {
         struct hip_chunk_properties properties = {0};
         driver_result(hip.describe_chunk(&properties, chunk));
@@ -154,7 +154,7 @@ static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
     if (DRIVER_QUIETLY(ipc_export, &handle, allocation->base))
         allocation->unshareable =
             "HIP gives it no IPC handle; use the framework's default allocator (expandable "
-            "segments need ROCm 7.1), and set HSA_ENABLE_IPC_MODE_LEGACY as the kernel driver "
+            "segments need ROCm 7.14), and set HSA_ENABLE_IPC_MODE_LEGACY as the kernel driver "
             "needs";
     else
         allocation->sharing = SHARED_BY_HANDLE;

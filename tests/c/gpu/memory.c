@@ -28,7 +28,7 @@ TEST(each_kind_of_memory_is_usable_and_says_if_it_cannot_be_shared)
         enum standin_kind kind;
         const char *reason;
     } kinds[] = {{STANDIN_BLOCK},
-                 {STANDIN_CHUNKS, shares_chunks() ? NULL : "need ROCm 7.1"},
+                 {STANDIN_CHUNKS, shares_chunks() ? NULL : "need ROCm 7.14"},
                  {STANDIN_PRIVATE_CHUNKS, shares_chunks() ? "POSIX file descriptor" : no_handle},
                  {STANDIN_POOLED, poses_as("cuda") ? "stream-ordered pool" : no_handle},
                  {STANDIN_MANAGED, "managed memory"}};

@@ -13,7 +13,7 @@ static inline bool poses_as(const char *prefix)
 
 static inline bool shares_chunks(void)
 {
-    return !poses_as("hip-6") && !poses_as("hip-7.0");
+    return poses_as("cuda") || poses_as("hip-7.14");
 }
 
 static inline uint64_t alloc_pattern(int gpu, enum standin_kind kind, size_t size,

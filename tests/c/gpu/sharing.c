@@ -57,13 +57,13 @@ static void check_zeroed(struct node *node, void *argument)
     free(zeros);
 }
 
+/* An older HIP cannot export chunks, but imports those of a newer one. */
 static struct tensor their_tensor(enum standin_kind kind)
 {
-    if (kind == STANDIN_CHUNKS && !shares_chunks())
-        skip_because("this version of HIP cannot share chunks");
+    static const char *const newer_hip[] = {"env", "GPU_STANDIN=hip-7.14", NULL};
     struct tensor tensor = {kind};
     if (!them.pid)
-        child_spawn(&them, NULL);
+        child_spawn(&them, kind == STANDIN_CHUNKS && !shares_chunks() ? newer_hip : NULL);
     CALL(&them, make_tensor, &tensor);
     return tensor;
 }

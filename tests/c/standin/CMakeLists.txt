@@ -27,7 +27,7 @@ add_standin(cufile cufile cufile 0)
 add_standin(hip hip amdhip64 7)
 add_standin(hiprtc hip hiprtc) # without a number, as in a ROCm torch
 
-# Gives a test's ENVIRONMENT for a pose such as cuda-12.8 or hip-7.1.
+# Gives a test's ENVIRONMENT for a pose such as cuda-12.8 or hip-7.14.
 function(standin_environment result pose)
   get_target_property(root standin BINARY_DIR)
   string(REGEX MATCH "^[a-z]+" folder ${pose})

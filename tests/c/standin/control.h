@@ -5,7 +5,7 @@
  *
  * A process picks one with two variables, which its children inherit:
  *
- *   GPU_STANDIN       cuda-13.0 (if unset), cuda-12.8, hip-6.3, hip-7.1 or any other version; or
+ *   GPU_STANDIN       cuda-13.0 (if unset), cuda-12.8, hip-6.3, hip-7.14 or any other version; or
  *                     none, for a driver that sees no GPU
  *   LD_LIBRARY_PATH   standin/cuda or standin/hip in the build folder, and standin/cufile
  *
@@ -26,7 +26,7 @@
 
 enum standin_kind {
     STANDIN_BLOCK,          /* as from cudaMalloc */
-    STANDIN_CHUNKS,         /* virtual memory management; HIP cannot share it before 7.1 */
+    STANDIN_CHUNKS,         /* virtual memory management; HIP cannot share it before 7.14 */
     STANDIN_PRIVATE_CHUNKS, /* the same, with no handle type to export */
     STANDIN_POOLED,         /* as from cudaMallocAsync; it cannot be exported */
     STANDIN_MANAGED,        /* the host can touch it; it cannot be exported */

@@ -91,7 +91,7 @@ struct pose {
 };
 
 struct pose model_pose(void);
-bool model_is_old_hip(void); /* before 7.1 */
+bool model_is_hip_before(int major, int minor);
 bool model_is_started(void);
 struct thread_state *model_thread(void);
 int model_current_gpu(void); /* or -1 */

@@ -80,7 +80,7 @@ static struct physical *physical_of(uint64_t chunk)
 int model_chunk_retain(uint64_t *chunk, void *address)
 {
     ADMIT();
-    if (model_is_old_hip())
+    if (model_is_hip_before(7, 14))
         model_abort("this version of HIP cannot retain a handle safely");
     struct span span;
     EXPECT(model_find_span((uintptr_t)address, &span) && span.kind == SPAN_CHUNK,
@@ -111,7 +111,7 @@ int model_chunk_export(void *fd, uint64_t chunk, int type, unsigned long long fl
 int model_chunk_import(uint64_t *chunk, void *descriptor, int type)
 {
     ADMIT();
-    int fd = model_is_old_hip() ? *(int *)descriptor : (int)(intptr_t)descriptor;
+    int fd = model_is_hip_before(7, 1) ? *(int *)descriptor : (int)(intptr_t)descriptor;
     EXPECT(type == HANDLE_TYPE_FD && inode_of(fd), RESULT_INVALID_VALUE);
     EXPECT(!model_has_fault(STANDIN_FAIL_IMPORTS), RESULT_MAP_FAILED);
     EXPECT((fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) >= 0, RESULT_OUT_OF_MEMORY);

@@ -36,9 +36,9 @@ struct pose model_pose(void)
     return pose;
 }
 
-bool model_is_old_hip(void)
+bool model_is_hip_before(int major, int minor)
 {
-    return model_pose().is_hip && pose.major * 100 + pose.minor < 701;
+    return model_pose().is_hip && pose.major * 100 + pose.minor < major * 100 + minor;
 }
 
 bool model_is_started(void)
