@@ -9,7 +9,7 @@ CMAKE_FLAGS ?=
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
 .PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
-	test-device-headers package lint format clean
+	test-device-headers test-kernels package lint format clean
 .NOTPARALLEL:
 
 help: ## Show this list
@@ -85,6 +85,10 @@ test-objects: package ## S3 against MinIO, and Azure against a mock
 test-device-headers: all ## Compile against the installed headers with each GPU compiler; downloads some
 	tools/fetch-gpu-compilers build/gpu-compilers
 	tests/gpu/check-headers build/release build/gpu-compilers
+
+test-kernels: $(VENV)/.ready ## Check the kernels and driver calls with each vendor's tools; downloads some
+	tools/fetch-gpu-compilers build/gpu-compilers
+	tools/check-kernels build/kernels build/gpu-compilers -D$(DEPENDENCIES)
 
 test-torch: package ## Tensors, and GPT-2 prefill and decode; downloads torch and the model
 	$(VENV)/bin/pip install --quiet torch transformers
