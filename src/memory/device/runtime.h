@@ -31,7 +31,7 @@ enum residence { IN_HOST_MEMORY, IN_MANAGED_MEMORY, IN_GPU_MEMORY };
 struct allocation {
     uint64_t base;
     size_t size;
-    enum device_sharing sharing; /* or 0, and then there is a reason */
+    uint32_t sharing; /* an enum device_sharing; or 0, and then there is a reason */
     const char *unshareable;
 };
 

@@ -20,11 +20,13 @@ struct event {
     int gpu, error;
     uint64_t recorded, reached; /* tickets */
     int references;
+    struct event *next;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t progressed = PTHREAD_COND_INITIALIZER;
 static struct stream *streams, *default_stream;
+static struct event *events; /* so that those left at exit are the driver's, and not leaks */
 static bool work_is_held;
 
 static bool is_kernel(const struct work *work)
@@ -34,8 +36,13 @@ static bool is_kernel(const struct work *work)
 
 static void drop_event(struct event *event)
 {
-    if (--event->references == 0)
-        free(event);
+    if (--event->references)
+        return;
+    struct event **link = &events;
+    while (*link != event)
+        link = &(*link)->next;
+    *link = event->next;
+    free(event);
 }
 
 static void run_first(struct stream *stream)
@@ -241,7 +248,10 @@ int model_event_create(void **handle, unsigned flags)
     ADMIT();
     EXPECT(flags == (EVENT_BLOCKING | EVENT_UNTIMED), RESULT_INVALID_VALUE);
     struct event *event = *handle = model_allocate(sizeof *event);
-    *event = (struct event){model_current_gpu(), .references = 1};
+    pthread_mutex_lock(&lock);
+    *event = (struct event){model_current_gpu(), .references = 1, .next = events};
+    events = event;
+    pthread_mutex_unlock(&lock);
     model_tally(STANDIN_EVENTS, 1);
     return 0;
 }
