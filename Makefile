@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
+OWN_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(VENV)/bin:$(PATH)
 
 DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
@@ -9,7 +10,7 @@ CMAKE_FLAGS ?=
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
 .PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
-	test-device-headers test-kernels package lint format clean
+	test-device-headers test-kernels test-gpu-python gpu-check package lint format clean
 .NOTPARALLEL:
 
 help: ## Show this list
@@ -62,7 +63,7 @@ compare-storage: package build/rivals/.ready ## Measure storage beside NIXL and 
 	PYTHONPATH=tests/python tools/on-loopback $(VENV)/bin/python bench/compare/storage.py \
 		--rivals build/rivals/bin/python $(ARGS)
 
-test: test-c test-python test-asan test-tsan test-objects ## Run the tests
+test: test-c test-python test-gpu-python test-asan test-tsan test-objects ## Run the tests
 
 test-c: $(VENV)/.ready ## The C suites
 	$(call build_and_test,release)
@@ -76,6 +77,18 @@ test-tsan: $(VENV)/.ready ## The C suites under ThreadSanitizer
 
 test-python: package ## The Python suites, without those that need torch or a server
 	$(VENV)/bin/pytest -m 'not torch and not objects' $(ARGS)
+
+test-gpu-python: package ## The Python suites for GPU memory, on the stand-ins for CUDA and HIP
+	$(VENV)/bin/cmake -S tests/c/standin -B build/standin -G Ninja --log-level=WARNING
+	$(VENV)/bin/cmake --build build/standin
+	for pose in cuda-13.0 hip-7.14; do \
+		GPU_STANDIN=$$pose PYTHONPATH=tests/python:tests/gpu/python \
+		LD_LIBRARY_PATH=build/standin:build/standin/$${pose%-*}:build/standin/cufile \
+		$(VENV)/bin/pytest tests/gpu/python $(ARGS) || exit; \
+	done
+
+gpu-check: ## Everything that needs a real NVIDIA GPU; uses PYTHON's torch and pytest, and no .venv
+	PYTHON=$(OWN_PYTHON) tests/gpu/check build/gpu-check -D$(DEPENDENCIES)
 
 # Where no namespace can be made, the tests run outside one, skip, and say why.
 test-objects: package ## S3 against MinIO, and Azure against a mock

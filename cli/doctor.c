@@ -191,7 +191,18 @@ static void check_nixl(json_t *checks)
 static void check_unsupported(json_t *checks)
 {
     add_check(checks, "RDMA", "off", "not in this version; other hosts are reached over TCP");
-    add_check(checks, "GPU memory", "off", "not in this version");
+}
+
+static void check_gpu(json_t *checks)
+{
+    tl_gpu_info gpu;
+    tl_status status = tl_gpu_describe(&gpu, sizeof gpu);
+    if (status)
+        add_check(checks, "GPU memory", status == TL_ERR_UNSUPPORTED ? "off" : "failed", "%s",
+                  tl_last_error());
+    else
+        add_check(checks, "GPU memory", "ok", "%s %d.%d, with %d GPU(s); %s", gpu.runtime,
+                  gpu.major, gpu.minor, gpu.count, gpu.explanation);
 }
 
 static const char *field(const json_t *check, const char *name)
@@ -213,6 +224,7 @@ int doctor_command(int argc, char **argv)
     check_machine(checks);
     check_agent(checks);
     check_tls(checks);
+    check_gpu(checks);
     check_nixl(checks);
     check_unsupported(checks);
 

@@ -1,7 +1,10 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.c)
-python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI ${sources})
+# The stable ABI by hand, because USE_SABI needs a newer CMake than some GPU images have.
+python_add_library(_native MODULE ${sources})
+target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000)
+set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
 target_link_libraries(_native PRIVATE towline_internal)
 # Its copy of the library stays private, so that it cannot clash with a libtowline in the process.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

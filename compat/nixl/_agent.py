@@ -15,6 +15,7 @@ from nixl._descs import as_name, nixlRegDList, nixlRemoteDList, nixlXferDList, t
 from nixl._enums import nixl_mem_t, nixl_status_t, nixl_thread_sync_t, nixl_xfer_op_t
 from nixl._errands import DEFAULT_COMM_PORT, Errands, address_of
 from nixl._errors import (
+    logger,
     nixlBackendError,
     nixlInvalidParamError,
     nixlNoTelemetryError,
@@ -27,6 +28,7 @@ from nixl._errors import (
 from nixl._handles import Backend, PreparedList, Request
 from nixl._registrations import Registrations
 from nixl._storage import STORES, Storage
+from nixl._views import make_view
 from towline import TowlineError
 
 Text = str | bytes
@@ -34,7 +36,7 @@ Backends = Sequence[Backend]
 
 SUCCESS, IN_PROGRESS = nixl_status_t.NIXL_SUCCESS, nixl_status_t.NIXL_IN_PROG
 LOCAL_SIDE = ("", "NIXL_INIT_AGENT")
-DRAM = nixl_mem_t.DRAM_SEG
+DRAM, VRAM = nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG
 
 
 @dataclass
@@ -84,7 +86,8 @@ def _forget_if_lost(peer: towline.Peer) -> bool:
 class nixlAgent:
     def __init__(self, name: Text, config: nixlAgentConfig, /) -> None:
         self._started: towline.Agent | None = None
-        self._registrations: Registrations
+        self._registrations: dict[nixl_mem_t, Registrations]
+        self._views: dict[int, towline.View] = {}
         self._name = as_name(name)
         if not self._name:
             raise ValueError("an agent needs a name")
@@ -120,7 +123,9 @@ class nixlAgent:
                     self.listen_port = engine.listen(f":{self.listen_port}")
             except TowlineError as error:
                 raise nixlBackendError.because(error) from None
-            self._registrations = Registrations(engine)
+            self._registrations = {
+                kind: Registrations(engine, on_gpu=kind == VRAM) for kind in (DRAM, VRAM)
+            }
             self._started = engine
             return engine
 
@@ -159,14 +164,14 @@ class nixlAgent:
 
     # Memory
 
-    def _registered(self) -> Registrations:
+    def _registered(self, mem_type: nixl_mem_t) -> Registrations:
         if not self._backends:
             raise nixlNotFoundError.because("the agent has no backend; create one first")
-        return self._registrations
+        return self._registrations[VRAM if mem_type == VRAM else DRAM]
 
     def _registry(self, mem_type: nixl_mem_t, backends: Backends) -> Registrations | Storage:
-        if mem_type == DRAM:
-            return self._registered()
+        if mem_type in (DRAM, VRAM):
+            return self._registered(mem_type)
         return storage_for(mem_type, backends or self._backends.values())[1]
 
     def registerMem(self, descs: nixlRegDList, backends: Backends = ()) -> nixl_status_t:
@@ -177,7 +182,10 @@ class nixlAgent:
         return SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Backends = ()) -> nixl_status_t:
-        self._registry(descs.getType(), backends).remove(descs)
+        try:
+            self._registry(descs.getType(), backends).remove(descs)
+        except towline.BusyError as error:
+            raise nixlBackendError.because(error) from None
         return SUCCESS
 
     def queryMem(self, descs: nixlRegDList, backend: Backend) -> list[dict[str, str] | None]:
@@ -189,10 +197,18 @@ class nixlAgent:
             raise nixlBackendError.because(error) from None
 
     def prepMemView(self, dlist: nixlXferDList | nixlRemoteDList, backends: Backends = ()) -> int:
-        raise nixlNotSupportedError.because("this version of Towline has no GPU memory views")
+        try:
+            view = make_view(self.engine, dlist, self._peer)
+        except TowlineError as error:
+            raise translated(error) from None
+        self._views[view.handle] = view
+        return view.handle
 
     def releaseMemView(self, mvh: int) -> None:
-        """There are none to release, and NIXL too passes over an unknown one."""
+        if (view := self._views.pop(mvh, None)) is None:
+            logger.warning("%#x is not a memory view of this agent", mvh)
+        else:
+            view.release()
 
     # Requests
 
@@ -201,7 +217,7 @@ class nixlAgent:
     ) -> PreparedList:
         try:
             owner = None if name in LOCAL_SIDE else self._peer(name)
-            if mem_type == DRAM:
+            if mem_type in (DRAM, VRAM):
                 return PreparedList(owner, _blocks(owner or self.engine, words, width), None)
             backend, storage = storage_for(mem_type, backends or self._backends.values())
             if owner and not owner.is_self:
@@ -293,10 +309,11 @@ class nixlAgent:
         if (transfer := reqh.transfer) is None:
             raise _released("request")
         try:
+            # NIXL's clients order transfers with their streams themselves.
             if notif_msg:
-                transfer.post(notif_msg)
+                transfer.post(notif_msg, None)
             else:
-                transfer.post()
+                transfer.post(after=None)
         except TowlineError as error:
             raise translated(error) from None
         return IN_PROGRESS
@@ -380,7 +397,7 @@ class nixlAgent:
         self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Backends = ()
     ) -> bytes:
         """Always with the connection details, which are small."""
-        return self.engine.metadata(self._registered().regions_of(descs))
+        return self.engine.metadata(self._registered(descs.getType()).regions_of(descs))
 
     def loadRemoteMD(self, metadata: bytes, /) -> bytes:
         try:
@@ -434,7 +451,10 @@ class nixlAgent:
         port: int = 0,
         label: str = "",
     ) -> None:
-        address, regions = address_of(ip_addr, port), self._registered().regions_of(descs)
+        address, regions = (
+            address_of(ip_addr, port),
+            self._registered(descs.getType()).regions_of(descs),
+        )
         self._errands.start(address, partial(self.engine.announce, address, regions))
 
     def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:

@@ -9,15 +9,15 @@ from nixl._storage import STORES, Storage
 
 # "UCX" stands for the best transport to each peer.
 PLUGINS = ["UCX", *STORES]
-_ONLY_IN_NIXL = {"GDS", "GDS_MT", "HF3FS", "LIBFABRIC"}
+_ONLY_IN_NIXL = {"HF3FS", "LIBFABRIC"}
 
 
 def describe_plugin(name: str) -> tuple[dict[str, str], list[str]]:
     """Its default parameters and its memory types."""
     if name in STORES:
-        return {}, ["DRAM_SEG", STORES[name][1].name]
+        return {}, ["DRAM_SEG", "VRAM_SEG", STORES[name][1].name]
     if name in PLUGINS:
-        return {"device_list": ""}, ["DRAM_SEG"]
+        return {"device_list": ""}, ["DRAM_SEG", "VRAM_SEG"]
     kind = nixlNotSupportedError if name in _ONLY_IN_NIXL else nixlNotFoundError
     raise kind.because(f"Towline has no backend {name!r}; it has {', '.join(PLUGINS)}")
 

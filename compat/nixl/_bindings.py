@@ -22,7 +22,7 @@ from nixl._errors import (
 )
 
 NIXL_INIT_AGENT = ""
-HAVE_UCX_GPU_DEVICE_API = False
+HAVE_UCX_GPU_DEVICE_API = True
 
 NIXL_THREAD_SYNC_NONE = nixl_thread_sync_t.NIXL_THREAD_SYNC_NONE
 NIXL_THREAD_SYNC_STRICT = nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT

@@ -7,7 +7,7 @@ from itertools import count, repeat
 
 import towline
 from nixl._descs import nixlRegDList, nixlXferDList
-from nixl._errors import nixlNotFoundError
+from nixl._errors import logger, nixlNotFoundError
 
 Row = tuple[int, int, int]
 # A place in a list, so that a long registration makes no object for each of its regions.
@@ -15,8 +15,9 @@ Place = tuple[towline.RegionList | Sequence[towline.Region], int]
 
 
 class Registrations:
-    def __init__(self, engine: towline.Agent) -> None:
-        self._engine = engine
+    def __init__(self, engine: towline.Agent, *, on_gpu: bool) -> None:
+        self._engine, self._on_gpu = engine, on_gpu
+        self._has_warned = False
         self._lock = threading.RLock()  # a finaliser may deregister in the middle of a call
         self._indexed: dict[Row, Place] = {}
         self._latest: tuple[nixlXferDList, towline.RegionList] | None = None
@@ -33,7 +34,7 @@ class Registrations:
     def add(self, descs: nixlRegDList) -> None:
         """All of them, or none."""
         with self._lock:
-            if not self._add_together(descs.trim()):
+            if self._on_gpu or not self._add_together(descs.trim()):
                 self._add_singly(list(descs._rows()))
 
     def _add_together(self, descs: nixlXferDList) -> bool:
@@ -55,13 +56,26 @@ class Registrations:
                 self._repeats[row] += 1
                 continue
             try:
-                self._places[row] = [self._register(row[0], row[1])], 0
+                self._places[row] = [self._register(*row)], 0
             except BaseException:
                 self._drop(rows[:done])
                 raise
 
-    def _register(self, address: int, length: int) -> towline.Region:
+    def _register_on_gpu(self, address: int, length: int, device: int) -> towline.Region:
+        """Some clients give their rank as the device, which NIXL lets pass."""
+        try:
+            return self._engine.register_address(address, length, gpu=device)
+        except towline.InvalidError:
+            region = self._engine.register_address(address, length, gpu="any")
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("VRAM given as device %d is on GPU %d; using that", device, region.gpu)
+        return region
+
+    def _register(self, address: int, length: int, device: int) -> towline.Region:
         """NIXL's callers cannot say that memory is read-only, as a mapped file of weights is."""
+        if self._on_gpu:
+            return self._register_on_gpu(address, length, device)
         try:
             return self._engine.register_address(address, length)
         except towline.DeniedError:
@@ -92,8 +106,9 @@ class Registrations:
     def _drop(self, rows: list[Row]) -> None:
         for row in rows:
             if row not in self._repeats:
-                regions, at = self._places.pop(row)
-                regions[at].deregister()
+                regions, at = self._places[row]
+                regions[at].deregister()  # if it is busy, it stays listed for another try
+                del self._places[row]
             elif self._repeats[row] > 1:
                 self._repeats[row] -= 1
             else:

@@ -1,6 +1,7 @@
 """Towline's options, from what operators tell NIXL and UCX. A TOWLINE_* variable beats theirs."""
 
 import os
+import re
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,6 +51,13 @@ def chosen_devices(parameters: Mapping[str, str]) -> str:
     return parameters.get("device_list") or parameters.get("ucx_devices") or ""
 
 
+def _forbids_gpu_ipc(parameters: Mapping[str, str]) -> bool:
+    """vLLM's sleep mode swaps the pages under registered memory, and so leaves out `cuda_ipc`."""
+    given = re.search(r"\bTLS=(\S*)", parameters.get("engine_config", ""))
+    transports = (given[1] if given else os.environ.get("UCX_TLS", "")).strip().lower()
+    return transports.startswith("^") and bool(re.search(r"\b(cuda|rocm)_ipc\b", transports))
+
+
 def agent_options(parameters: Mapping[str, str]) -> dict[str, str | None]:
     options: dict[str, str | None] = {}
     if devices := chosen_devices(parameters):
@@ -57,6 +65,8 @@ def agent_options(parameters: Mapping[str, str]) -> dict[str, str | None]:
     elif not os.environ.get("TOWLINE_INTERFACES"):
         devices = os.environ.get("UCX_NET_DEVICES", "")
         options["interfaces"] = _choose_interfaces("UCX_NET_DEVICES", devices)
+    if _forbids_gpu_ipc(parameters) and not os.environ.get("TOWLINE_GPU_IPC"):
+        options["gpu_ipc"] = "off"
     if not os.environ.get("TOWLINE_LOG"):
         options["log"] = _LOG_LEVELS.get(os.environ.get("NIXL_LOG_LEVEL", "").strip().upper())
     return options

@@ -14,7 +14,7 @@ from typing import Any
 import towline
 from nixl._descs import nixlRegDList
 from nixl._enums import nixl_mem_t
-from nixl._errors import nixlInvalidParamError, nixlNotFoundError
+from nixl._errors import logger, nixlInvalidParamError, nixlNotFoundError
 
 _PATH_MODE = re.compile(rb"(ro|rw)((?:,(?:direct|sync|noatime|create))*):(.+)", re.DOTALL)
 _ANY_SIZE = 1 << 62
@@ -49,6 +49,8 @@ def _azure_options(given: Mapping[str, str]) -> Options:
 # For each backend: Towline's kind of store, its memory type, and its options from NIXL's.
 STORES: dict[str, tuple[str, nixl_mem_t, Callable[[Mapping[str, str]], Options]]] = {
     "POSIX": ("file", nixl_mem_t.FILE_SEG, lambda given: {}),
+    "GDS": ("file", nixl_mem_t.FILE_SEG, lambda given: {"gpudirect": "on"}),
+    "GDS_MT": ("file", nixl_mem_t.FILE_SEG, lambda given: {"gpudirect": "on"}),
     "OBJ": ("s3", nixl_mem_t.OBJ_SEG, _s3_options),
     "AZURE_BLOB": ("azure", nixl_mem_t.OBJ_SEG, _azure_options),
 }
@@ -72,6 +74,8 @@ class Storage:
     def __init__(self, engine: towline.Agent, backend: str, parameters: Mapping[str, str]) -> None:
         kind, self.mem_type, options = STORES[backend]
         self._store = engine.open_store(kind, **options(parameters))
+        if "staged" in self._store.explanation:
+            logger.warning("%s: %s", backend, self._store.explanation)
         self._holds_files = self.mem_type == nixl_mem_t.FILE_SEG
         self._is_s3 = kind == "s3"
         self._lock = threading.RLock()

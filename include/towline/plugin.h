@@ -141,6 +141,13 @@ typedef struct tl_transport {
     const void *(*borrow)(tl_stream *stream, uint64_t id, uint64_t address, uint64_t size);
     /* Asked after a copy: true means that every byte was read before any recall returned. */
     bool (*is_lent)(tl_stream *stream, uint64_t id);
+
+    /* Optional: passing descriptors, which mapping GPU memory needs. */
+
+    /* The descriptor stays the caller's. It may run beside any other call. */
+    bool (*pass)(tl_stream *stream, int fd);
+    /* One that a `wake` has taken in, from FD_OPEN; or -1. */
+    int (*take_passed)(tl_stream *stream);
 } tl_transport;
 
 typedef struct tl_tls_key tl_tls_key;

@@ -22,6 +22,7 @@ typedef struct tl_item {
     /* Set by a store: it takes writes one at a time. Each batch is then of this item alone, and
      * small extents come in far larger batches than the traits say, so that they can be sorted. */
     bool writes_in_turn;
+    bool takes_gpu_memory; /* set by a store: its extents may be on a GPU */
 } tl_item;
 
 /* A range of one item, and the local memory that goes with it. */
@@ -31,6 +32,7 @@ typedef struct tl_extent {
     uint64_t offset, size;
     struct iovec *parts; /* none is empty; the store may change the entries */
     size_t part_count;
+    int gpu; /* that the parts are on, or -1 */
 } tl_extent;
 
 /* The core's side of one call. */
@@ -57,6 +59,7 @@ typedef struct tl_store_traits {
     /* A draft is written in equal parts of at least `batch_bytes`, the last perhaps shorter, and in
      * no more than this many. */
     uint64_t most_parts;
+    uint64_t least_gpu_part; /* GPU memory in smaller parts is staged, even if an item takes it */
     bool answers_at_once; /* `query` does not wait for a network, and takes a NULL worker and job */
 } tl_store_traits;
 

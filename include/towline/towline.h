@@ -32,6 +32,7 @@ extern "C" {
 #define TL_MAX_REGIONS (1 << 20)        /* per agent */
 #define TL_MAX_BLOCKS UINT32_MAX        /* per layout */
 #define TL_MAX_NOTIFICATION (4 << 20)   /* bytes */
+#define TL_MAX_GPUS 64                  /* per process */
 #define TL_MAX_MESSAGE 1023             /* bytes in an error message or an explanation */
 #define TL_FOREVER ((int64_t)-1)        /* as a timeout; timeouts are in nanoseconds */
 #define TL_BY_ADDRESS ((tl_region_id)0) /* in place of a region; see tl_layout_create() */
@@ -41,6 +42,7 @@ typedef struct tl_peer tl_peer;
 typedef struct tl_layout tl_layout;
 typedef struct tl_transfer tl_transfer;
 typedef struct tl_queue tl_queue;
+typedef struct tl_view tl_view;
 
 /* Random, never zero and never reused. Knowing it is part of the permission to use the region. */
 typedef uint64_t tl_region_id;
@@ -60,7 +62,7 @@ typedef enum tl_status {
     TL_ERR_DENIED = -8,           /* a wrong token or secret, or read-only memory */
     TL_ERR_STALE = -9,            /* the region was deregistered, or the peer has restarted */
     TL_ERR_METADATA = -10,        /* damaged or foreign metadata */
-    TL_ERR_BUSY = -11,            /* the transfer is still running */
+    TL_ERR_BUSY = -11,            /* the transfer still runs, or the memory is still mapped */
     TL_ERR_UNREACHABLE = -12,     /* no allowed transport reaches the peer */
     TL_ERR_DISCONNECTED = -13,    /* the link was lost */
     TL_ERR_STALLED = -14,         /* the peer made no progress for `stall_timeout` */
@@ -128,9 +130,15 @@ TL_API tl_status tl_agent_transport(tl_agent *agent, size_t index, tl_transport_
 /* ---- Memory ---- */
 
 enum {
-    TL_REGION_READ_ONLY = 1, /* no transfer may write it */
-    TL_REGION_SHAREABLE = 2  /* reported, never given: it lies in tl_memory_alloc() memory */
+    TL_REGION_READ_ONLY = 1,      /* no transfer may write it */
+    TL_REGION_SHAREABLE = 2,      /* reported, never given: a peer on this host can map it */
+    TL_REGION_ON_ANY_GPU = 0xff00 /* given, never reported: GPU memory, on whichever GPU it is */
 };
+
+/* The flag for memory of GPU `number`, and the number in a region's flags, or -1 for host memory.
+ */
+#define TL_REGION_ON_GPU(number) (((uint32_t)(number) + 1) << 8)
+#define TL_REGION_GPU(flags) ((int)((flags) >> 8 & 0xff) - 1)
 
 typedef struct tl_region_info {
     tl_region_id id;
@@ -150,7 +158,8 @@ TL_API tl_status tl_memory_free(void *address);
 /* Regions may be unaligned, empty, overlapping or equal. The memory must stay mapped until it is
  * deregistered. `name` may be NULL, and is unique among the agent's regions.
  * Errors: TL_ERR_RANGE if the memory is not mapped, TL_ERR_DENIED if its first or last page
- * lacks the rights that `flags` ask for, TL_ERR_LIMIT. */
+ * lacks the rights that `flags` ask for, TL_ERR_INVALID if it is not on the GPU or the host as they
+ * say, TL_ERR_UNSUPPORTED without a GPU runtime, TL_ERR_LIMIT. */
 TL_API tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags,
                              const char *name, tl_region_id *region);
 
@@ -159,7 +168,9 @@ TL_API tl_status tl_register_many(tl_agent *agent, const uint64_t *addresses, co
                                   size_t count, uint32_t flags, tl_region_id *regions);
 
 /* When this returns, nothing changes the memory through this region, and no transfer succeeds with
- * bytes read from it later. It does not wait for any peer. Errors: TL_ERR_NOT_FOUND. */
+ * bytes read from it later. It waits for no peer, except up to two seconds for those that have
+ * mapped its GPU memory. After TL_ERR_BUSY, the region is closed to transfers, but the memory must
+ * stay allocated until a later call gives another result. Errors: TL_ERR_NOT_FOUND. */
 TL_API tl_status tl_deregister(tl_agent *agent, tl_region_id region);
 
 /* Errors: TL_ERR_NOT_FOUND, TL_ERR_STALE. */
@@ -401,6 +412,11 @@ TL_API tl_status tl_transfer_set_deadline(tl_transfer *transfer, int64_t timeout
  * Errors: TL_ERR_BUSY, TL_ERR_NOT_FOUND, TL_ERR_STALE, TL_ERR_LIMIT. */
 TL_API tl_status tl_transfer_post(tl_transfer *transfer);
 
+/* Posts the transfer, but nothing moves, and no notification goes, until the work that is now in a
+ * CUDA or HIP stream of that GPU has ended. NULL is the legacy default stream. Nothing waits for
+ * the GPU here. Errors: those of posting, TL_ERR_UNSUPPORTED. */
+TL_API tl_status tl_transfer_post_after(tl_transfer *transfer, int gpu, void *stream);
+
 /* The outcome, or TL_PENDING when the timeout passes first; a timeout of 0 polls. The outcome stays
  * the same until the next post. Waiting lends the calling thread to the agent's work. */
 TL_API tl_status tl_transfer_wait(tl_transfer *transfer, int64_t timeout);
@@ -423,8 +439,35 @@ TL_API void tl_transfer_detach(tl_transfer *transfer);
 TL_API tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *info,
                                       size_t info_size);
 
+/* The first GPU that holds some of the agent's own side of the transfer, or -1. */
+TL_API int tl_transfer_gpu(const tl_transfer *transfer);
+
 /* The number of pieces left after merging blocks that are neighbours on both sides. Linear time. */
 TL_API uint64_t tl_transfer_segments(const tl_transfer *transfer);
+
+/* ---- Memory views: registered GPU memory, for kernels to put into ---- */
+
+#define TL_MAX_VIEW_ELEMENTS (1 << 20)
+
+typedef struct tl_view_info {
+    const void *handle; /* for kernels: a tl_device_view in the GPU's memory */
+    int gpu;
+    uint64_t elements;
+    uint64_t proxied;                     /* how many are reached through a host thread */
+    char explanation[TL_MAX_MESSAGE + 1]; /* why the first of those is not mapped */
+} tl_view_info;
+
+/* Each block of the layouts, in order, becomes an element; a NULL layout leaves one hole. The
+ * owners may differ, and include the agent. It waits for the peers. A peer whose memory is mapped
+ * trusts the view: it keeps that memory allocated until the view is released. See towline/device/.
+ * Errors: TL_ERR_LIMIT, TL_ERR_DENIED for a peer's read-only memory, and those of a transfer. */
+TL_API tl_status tl_view_create(tl_agent *agent, int gpu, tl_layout *const *layouts, size_t count,
+                                tl_view **view);
+
+TL_API tl_status tl_view_describe(const tl_view *view, tl_view_info *info, size_t info_size);
+
+/* No kernel may still use the view. Puts that are on their way through the host are cancelled. */
+TL_API void tl_view_release(tl_view *view);
 
 /* ---- Completion queues, for event loops ---- */
 

@@ -77,14 +77,14 @@ static PyObject *describe(PyObject *self, PyObject *unused)
 static PyObject *register_memory(PyObject *self, PyObject *args)
 {
     unsigned long long address, size;
-    int read_only;
+    unsigned flags;
     const char *name;
-    if (!PyArg_ParseTuple(args, "KKpz", &address, &size, &read_only, &name))
+    if (!PyArg_ParseTuple(args, "KKIz", &address, &size, &flags, &name))
         return NULL;
     tl_region_id id;
     tl_status status;
-    WITHOUT_GIL(status, tl_register(agent_of(self), (void *)(uintptr_t)address, size,
-                                    read_only ? TL_REGION_READ_ONLY : 0, name, &id));
+    WITHOUT_GIL(status,
+                tl_register(agent_of(self), (void *)(uintptr_t)address, size, flags, name, &id));
     return status ? raise_status(status) : PyLong_FromUnsignedLongLong(id);
 }
 
@@ -113,15 +113,14 @@ static PyObject *register_columns(PyObject *self, const struct integers columns[
 static PyObject *register_many(PyObject *self, PyObject *args)
 {
     PyObject *addresses, *sizes, *result = NULL;
-    int read_only;
-    if (!PyArg_ParseTuple(args, "OOp", &addresses, &sizes, &read_only))
+    unsigned flags;
+    if (!PyArg_ParseTuple(args, "OOI", &addresses, &sizes, &flags))
         return NULL;
     struct integers columns[2] = {0};
     Py_ssize_t rows = -1;
     if (integers_column(addresses, &columns[0], &rows) &&
         integers_column(sizes, &columns[1], &rows))
-        result = register_columns(self, columns, rows < 0 ? 1 : rows,
-                                  read_only ? TL_REGION_READ_ONLY : 0);
+        result = register_columns(self, columns, rows < 0 ? 1 : rows, flags);
     integers_release(&columns[0]);
     integers_release(&columns[1]);
     return result;
@@ -201,7 +200,7 @@ static bool check_sides(PyObject *self, enum intent intent, PyObject *source, Py
 }
 
 static PyObject *make_transfer(PyObject *self, enum intent intent, PyObject *source, PyObject *into,
-                               PyObject *message, PyObject *deadline)
+                               PyObject *message, PyObject *deadline, PyObject *after)
 {
     int64_t timeout;
     if (!check_sides(self, intent, source, into) || !parse_timeout(deadline, &timeout))
@@ -213,13 +212,13 @@ static PyObject *make_transfer(PyObject *self, enum intent intent, PyObject *sou
         tl_transfer_create(HANDLE(source)->as_layout, HANDLE(into)->as_layout, &transfer);
     if (!status && timeout >= 0)
         status = tl_transfer_set_deadline(transfer, timeout);
-    if (!status && posts && !has_message)
+    bool posts_at_once =
+        !status && posts && !has_message && transfer_posts_plainly(transfer, after);
+    if (posts_at_once)
         status = tl_transfer_post(transfer);
     PyEval_RestoreThread(saved);
-    bool ok = !status && (!has_message || transfer_set_message(transfer, message));
-    if (ok && posts && has_message)
-        WITHOUT_GIL(status, tl_transfer_post(transfer));
-    if (ok && !status)
+    if (!status && (!has_message || transfer_set_message(transfer, message)) &&
+        (!posts || posts_at_once || transfer_post(transfer, after)))
         return transfer_wrap(self, transfer);
     tl_transfer_release(transfer);
     return status ? raise_status(status) : NULL;
@@ -228,13 +227,15 @@ static PyObject *make_transfer(PyObject *self, enum intent intent, PyObject *sou
 static PyObject *transfer_call(PyObject *self, enum intent intent, PyObject *const *args,
                                Py_ssize_t count, PyObject *keywords)
 {
-    static const char *const names[] = {"source", "into", "notify", "deadline", NULL};
-    PyObject *values[4] = {0};
+    static const char *const names[] = {"source", "into", "notify", "deadline", "after", NULL};
+    PyObject *values[5] = {0};
     if (!parse_arguments(args, count, keywords, names, 2, values))
         return NULL;
+    if (intent == PREPARE && values[4])
+        return PyErr_Format(PyExc_TypeError, "give `after` to post(), not to prepare()");
     PyObject *source = blocks_from(values[0]), *into = source ? blocks_from(values[1]) : NULL;
     PyObject *transfer =
-        into ? make_transfer(self, intent, source, into, values[2], values[3]) : NULL;
+        into ? make_transfer(self, intent, source, into, values[2], values[3], values[4]) : NULL;
     Py_XDECREF(source);
     Py_XDECREF(into);
     return transfer;
@@ -321,19 +322,21 @@ static PyObject *notification_fd(PyObject *self, PyObject *unused)
     return status ? raise_status(status) : PyLong_FromLong(fd);
 }
 
-#define SIGNATURE "($self, source, into, notify=None, deadline=None)\n--\n\n"
+#define SIGNATURE "($self, source, into, notify=None, deadline=None, after=...)\n--\n\n"
 
 static PyMethodDef methods[] = {
     {"read", METHOD(read_blocks), FAST_WITH_KEYWORDS,
      "read" SIGNATURE "Start pulling a peer's blocks into this agent's.\n\n"
      "The peer gets `notify` once all the data has landed. The transfer fails after `deadline` "
-     "seconds."},
+     "seconds. With GPU memory on this side, it starts once the work now in the current stream has "
+     "ended; `after` names another stream, or is None to start at once."},
     {"write", METHOD(write_blocks), FAST_WITH_KEYWORDS,
      "write" SIGNATURE "Start pushing this agent's blocks into a peer's. See read()."},
     {"copy", METHOD(copy_blocks), FAST_WITH_KEYWORDS,
      "copy" SIGNATURE "Start copying between this agent's own blocks. See read()."},
     {"prepare", METHOD(prepare_transfer), FAST_WITH_KEYWORDS,
-     "prepare" SIGNATURE "Make a read, write or copy, to start with Transfer.post()."},
+     "prepare($self, source, into, notify=None, deadline=None)\n--\n\n"
+     "Make a read, write or copy, to start with Transfer.post()."},
     {"notifications", METHOD(notifications), FAST_WITH_KEYWORDS,
      "notifications($self, timeout=0)\n--\n\nTake the notifications that have arrived, oldest "
      "first.\n\nWaits up to `timeout` seconds for the first; None waits for ever."},

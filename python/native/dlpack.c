@@ -58,6 +58,7 @@ PyObject *dlpack_export(PyObject *object, struct tensor *tensor)
     }
     *tensor = (struct tensor){.data = (char *)described->data + described->byte_offset,
                               .device_type = described->device_type,
+                              .device_id = described->device_id,
                               .dimensions = described->dimensions,
                               .type_code = described->type_code,
                               .item_size = described->bits * described->lanes / 8,
@@ -81,9 +82,16 @@ PyObject *dlpack_locate(PyObject *module, PyObject *object)
             !tensor.strides || tensor.shape[axis] == 1 || tensor.strides[axis] == items;
         items *= tensor.shape[axis];
     }
-    bool is_host = tensor.device_type == DLPACK_CPU || tensor.device_type == DLPACK_CUDA_HOST ||
-                   tensor.device_type == DLPACK_ROCM_HOST;
+    int type = tensor.device_type;
+    bool is_host = type == DLPACK_CPU || type == DLPACK_CUDA_HOST || type == DLPACK_ROCM_HOST;
+    if (!is_host && type != DLPACK_CUDA && type != DLPACK_ROCM && type != DLPACK_CUDA_MANAGED) {
+        Py_DECREF(capsule);
+        return raise_as(TL_ERR_UNSUPPORTED,
+                        "this %R is on a device of DLPack's type %d, not the host, CUDA or ROCm",
+                        Py_TYPE(object), type);
+    }
     return Py_BuildValue("NKLNNN", capsule, (unsigned long long)(uintptr_t)tensor.data,
                          (long long)items * tensor.item_size, PyBool_FromLong(tensor.read_only),
-                         PyBool_FromLong(is_contiguous || !items), PyBool_FromLong(is_host));
+                         PyBool_FromLong(is_contiguous || !items),
+                         is_host ? Py_NewRef(Py_None) : PyLong_FromLong(tensor.device_id));
 }

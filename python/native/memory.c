@@ -40,7 +40,7 @@ PyObject *buffer_locate(PyObject *module, PyObject *object)
     }
     return Py_BuildValue("NKnNNO", pin, (unsigned long long)(uintptr_t)pin->view.buf, pin->view.len,
                          PyBool_FromLong(pin->view.readonly),
-                         PyBool_FromLong(PyBuffer_IsContiguous(&pin->view, 'C')), Py_True);
+                         PyBool_FromLong(PyBuffer_IsContiguous(&pin->view, 'C')), Py_None);
 }
 
 struct shared {

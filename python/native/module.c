@@ -1,7 +1,7 @@
 #include "native.h"
 
 PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
-    *shared_type, *notification_type;
+    *shared_type, *view_type, *notification_type;
 
 static PyMethodDef functions[] = {
     {"concat", blocks_concat, METH_O,
@@ -9,6 +9,7 @@ static PyMethodDef functions[] = {
     {"wait_any", transfer_wait_any, METH_VARARGS},
     {"locate_buffer", buffer_locate, METH_O},
     {"locate_dlpack", dlpack_locate, METH_O},
+    {"describe_gpu", gpu_describe, METH_NOARGS},
     {0}};
 
 static PyStructSequence_Field notification_fields[] = {
@@ -35,7 +36,7 @@ PyMODINIT_FUNC PyInit__native(void)
         add_type(module, &peer_type, &peer_spec) && add_type(module, &blocks_type, &blocks_spec) &&
         add_type(module, &transfer_type, &transfer_spec) &&
         add_type(module, &queue_type, &queue_spec) && add_type(module, &pin_type, &pin_spec) &&
-        add_type(module, &shared_type, &shared_spec) &&
+        add_type(module, &shared_type, &shared_spec) && add_type(module, &view_type, &view_spec) &&
         add_type(module, &notification_type, NULL) &&
         PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)
         return module;

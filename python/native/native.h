@@ -25,6 +25,7 @@ struct handle {
         tl_layout *as_layout;
         tl_transfer *as_transfer;
         tl_queue *as_queue;
+        tl_view *as_view;
     };
 };
 
@@ -42,9 +43,9 @@ struct handle {
     } while (0)
 
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
-    *shared_type, *notification_type;
+    *shared_type, *view_type, *notification_type;
 extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, queue_spec, pin_spec,
-    shared_spec;
+    shared_spec, view_spec;
 
 /* ---- support.c ---- */
 
@@ -100,15 +101,18 @@ void integers_release(struct integers *integers);
 
 struct tensor {
     char *data;
-    int device_type, dimensions;
+    int device_type, device_id, dimensions;
     int type_code, item_size; /* DLPack's code: 0 is signed, 1 unsigned */
     const int64_t *shape, *strides;
     bool read_only;
 };
 
 #define DLPACK_CPU 1
+#define DLPACK_CUDA 2
 #define DLPACK_CUDA_HOST 3
+#define DLPACK_ROCM 10
 #define DLPACK_ROCM_HOST 11
+#define DLPACK_CUDA_MANAGED 13
 
 /* Returns the capsule, which keeps the tensor alive for as long as it lives. */
 PyObject *dlpack_export(PyObject *object, struct tensor *tensor);
@@ -127,6 +131,13 @@ PyObject *store_open(PyObject *agent, PyObject *args);
 PyObject *store_register(PyObject *store, PyObject *args);
 PyObject *store_deregister(PyObject *store, PyObject *args);
 PyObject *store_query(PyObject *store, PyObject *names);
+
+/* ---- gpu.c ---- */
+
+/* `after` is NULL if it was not given. Whether tl_transfer_post() is all that it takes. */
+bool transfer_posts_plainly(const tl_transfer *transfer, PyObject *after);
+bool transfer_post(tl_transfer *transfer, PyObject *after);
+PyObject *gpu_describe(PyObject *module, PyObject *unused);
 
 /* ---- others ---- */
 

@@ -56,10 +56,12 @@ static PyObject *remove_peer(PyObject *self, PyObject *unused)
 
 PyObject *region_tuple(const tl_region_info *info)
 {
-    return Py_BuildValue("KKKNN", (unsigned long long)info->id, (unsigned long long)info->address,
+    int gpu = TL_REGION_GPU(info->flags);
+    return Py_BuildValue("KKKNNN", (unsigned long long)info->id, (unsigned long long)info->address,
                          (unsigned long long)info->size,
                          PyBool_FromLong(info->flags & TL_REGION_READ_ONLY),
-                         text_from(*info->name ? info->name : NULL));
+                         text_from(*info->name ? info->name : NULL),
+                         gpu < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(gpu));
 }
 
 static PyObject *find_region(PyObject *self, PyObject *args)

@@ -32,14 +32,13 @@ bool transfer_set_message(tl_transfer *transfer, PyObject *object)
 
 static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
-    static const char *const names[] = {"notify", NULL};
-    PyObject *message = NULL;
-    if (!parse_arguments(args, count, keywords, names, 0, &message) ||
-        (message && !transfer_set_message(HANDLE(self)->as_transfer, message)))
-        return NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_transfer_post(HANDLE(self)->as_transfer));
-    return status ? raise_status(status) : Py_NewRef(self);
+    static const char *const names[] = {"notify", "after", NULL};
+    PyObject *values[2] = {0};
+    tl_transfer *transfer = HANDLE(self)->as_transfer;
+    bool ok = parse_arguments(args, count, keywords, names, 0, values) &&
+              (!values[0] || transfer_set_message(transfer, values[0])) &&
+              transfer_post(transfer, values[1]);
+    return ok ? Py_NewRef(self) : NULL;
 }
 
 static PyObject *poll(PyObject *self, PyObject *unused)
@@ -216,8 +215,10 @@ static PyObject *repr(PyObject *self)
 
 static PyMethodDef methods[] = {
     {"post", METHOD(post), FAST_WITH_KEYWORDS,
-     "post($self, notify=...)\n--\n\nStart the transfer, or start it again after it has ended.\n\n"
-     "If `notify` is given it replaces the notification; None removes it."},
+     "post($self, notify=..., after=...)\n--\n\nStart the transfer, or start it again after it has "
+     "ended.\n\n"
+     "If `notify` is given it replaces the notification; None removes it. For `after`, see "
+     "Agent.read()."},
     {"poll", poll, METH_NOARGS,
      "poll($self)\n--\n\nTrue once it has succeeded, False while it runs. Raises if it failed."},
     {"wait", METHOD(wait), FAST_WITH_KEYWORDS,

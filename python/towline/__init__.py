@@ -34,6 +34,7 @@ from towline._errors import (
     UnsupportedError,
     WaitTimeoutError,
 )
+from towline._gpu import GpuRuntime, View, gpu_runtime
 from towline._memory import allocate
 from towline._native import VERSION, Blocks, Notification, Transfer, concat
 from towline._peer import Peer
@@ -56,6 +57,7 @@ __all__ = [
     "DeadlineError",
     "DeniedError",
     "DisconnectedError",
+    "GpuRuntime",
     "InvalidError",
     "LimitError",
     "LinkError",
@@ -79,9 +81,11 @@ __all__ = [
     "TransferCancelledError",
     "UnreachableError",
     "UnsupportedError",
+    "View",
     "WaitTimeoutError",
     "allocate",
     "concat",
     "get_include",
+    "gpu_runtime",
     "wait_any",
 ]

@@ -8,8 +8,9 @@ from array import array
 from weakref import WeakSet
 
 from towline import _native
-from towline._errors import ClosedError, RangeError, begin_exit
-from towline._memory import locate
+from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError, begin_exit
+from towline._gpu import View
+from towline._memory import locate, region_flags
 from towline._peer import Peer
 from towline._region import Region, RegionList, Regions
 from towline._store import Store
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Self
 
-    from towline._native import Integers, Notification, Transfer
+    from towline._memory import Gpu
+    from towline._native import Blocks, Integers, Notification, Transfer
 
     Option = str | bytes | int | float | os.PathLike[str] | Sequence[str] | None
 
@@ -68,11 +70,12 @@ class Agent(_native.Agent, Regions):
     ) -> Region:
         """Register a contiguous tensor, array or buffer, and keep it alive until deregistered.
 
-        Memory that Python treats as read-only, such as `bytes`, is registered read-only.
+        It may be on the host or on a GPU. Memory that Python treats as read-only, such as `bytes`
+        or a JAX array, is registered read-only.
         """
-        keep, address, size, is_immutable = locate(memory)
+        keep, address, size, is_immutable, gpu = locate(memory)
         return self.register_address(
-            address, size, name, read_only=read_only or is_immutable, keep=keep
+            address, size, name, read_only=read_only or is_immutable, gpu=gpu, keep=keep
         )
 
     def register_address(
@@ -82,28 +85,53 @@ class Agent(_native.Agent, Regions):
         name: str | None = None,
         *,
         read_only: bool = False,
+        gpu: Gpu = None,
         keep: object = None,
     ) -> Region:
-        """Register raw memory. It must stay mapped until deregistered; so long is `keep` held."""
+        """Register raw memory. It must stay mapped until deregistered; so long is `keep` held.
+
+        `gpu` is the number of the GPU that it is on, "any" to have that looked up, or None.
+        """
         address, size = address.__index__(), size.__index__()
         if not 0 <= address <= address + size < 1 << 64:
             raise RangeError(f"cannot register {size} bytes at {address:#x}")
-        region = self._register(address, size, read_only, name)
+        region = self._register(address, size, region_flags(read_only, gpu), name)
         if keep is not None:
             self._kept[region] = keep
-        return Region(self._as_owner(), (region, address, size, read_only, name))
+        if gpu == "any":
+            return next(found for found in self.regions if found._id == region)
+        return Region(self._as_owner(), (region, address, size, read_only, name, gpu))
 
     def register_addresses(
-        self, addresses: Integers, sizes: Integers, *, read_only: bool = False
+        self,
+        addresses: Integers,
+        sizes: Integers,
+        *,
+        read_only: bool = False,
+        gpu: int | None = None,
     ) -> RegionList:
         """Register many ranges of raw memory, all or none, much faster than one by one."""
-        return RegionList(
-            self._as_owner(), self._register_many(addresses, sizes, read_only), read_only
-        )
+        table = self._register_many(addresses, sizes, region_flags(read_only, gpu))
+        return RegionList(self._as_owner(), table, read_only, gpu)
 
     def _forget(self, region: int) -> None:
-        self._deregister(region)
+        try:  # noqa: SIM105 - contextlib is slow to import
+            self._deregister(region)
+        except NotFoundError:  # as when an earlier try found it busy
+            pass
         self._kept.pop(region, None)
+
+    def view(self, parts: Iterable[Blocks | Region | None], gpu: int | None = None) -> View:
+        """A view for kernels on `gpu`: an element for each block, and a hole for each None.
+
+        It waits for the peers. `gpu` may be left out if the agent's GPU memory is all on one.
+        """
+        if gpu is None:
+            own = {region.gpu for region in self.regions if region.gpu is not None}
+            if len(own) != 1:
+                raise InvalidError(f"say which GPU the view is for; the agent uses {len(own)}")
+            gpu = own.pop()
+        return View(self, parts, gpu)
 
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
         """What a peer needs to reach all regions, or just the given ones. Keep it secret."""

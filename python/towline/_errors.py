@@ -35,7 +35,7 @@ class StaleError(TowlineError):
 
 
 class BusyError(TowlineError):
-    """The transfer is still running."""
+    """The transfer is still running, or a peer still has the GPU memory mapped."""
 
 
 class LimitError(TowlineError):

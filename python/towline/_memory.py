@@ -7,9 +7,14 @@ from towline._errors import InvalidError, UnsupportedError
 
 TYPE_CHECKING = False  # importing typing would double the time that `import towline` takes
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Literal
 
     from towline._native import Location
+
+    Gpu = int | Literal["any"] | None
+
+_MAX_GPUS = 64
+_DLPACK_CPU = 1
 
 
 def allocate(size: int) -> memoryview:
@@ -21,36 +26,62 @@ def allocate(size: int) -> memoryview:
     return memoryview(_native.SharedBytes(size))
 
 
+def region_flags(read_only: bool, gpu: Gpu) -> int:
+    if gpu is None or gpu == "any":
+        return bool(read_only) | (0xFF00 if gpu else 0)
+    if not 0 <= gpu < _MAX_GPUS:
+        raise InvalidError(f"there is no GPU {gpu}; they are numbered from 0")
+    return bool(read_only) | (gpu.__index__() + 1) << 8
+
+
 def _locate_torch(tensor: Any) -> Location:
-    if tensor.device.type != "cpu":
-        return None, 0, 0, False, True, False
+    device = tensor.device
+    if device.type not in ("cpu", "cuda"):  # a ROCm torch calls its GPUs "cuda" too
+        raise UnsupportedError(f"this tensor is on {device}, not on the host, CUDA or ROCm")
     # The storage, because a tensor can be pointed at another one.
     keep = (tensor, tensor.untyped_storage())
-    return keep, tensor.data_ptr(), tensor.nbytes, False, tensor.is_contiguous(), True
+    gpu = device.index if device.type == "cuda" else None
+    return keep, tensor.data_ptr(), tensor.nbytes, False, tensor.is_contiguous(), gpu
 
 
-def locate(memory: Any) -> tuple[object, int, int, bool]:
-    """What keeps the memory alive; its address and size; and whether it is read-only."""
+def _locate_cuda_array(array: Any) -> Location:
+    interface = array.__cuda_array_interface__
+    shape, (address, read_only) = interface["shape"], interface["data"]
+    size, is_contiguous = int(interface["typestr"][2:].partition("[")[0]), True
+    for axis in reversed(range(len(shape))):
+        strides = interface.get("strides")
+        is_contiguous &= not strides or shape[axis] == 1 or strides[axis] == size
+        size *= shape[axis]
+    return array, address, size, read_only, is_contiguous or not size, "any"
+
+
+def _locate_any(memory: Any) -> Location:
+    if hasattr(memory, "data_ptr") and hasattr(memory, "untyped_storage"):
+        return _locate_torch(memory)
+    if hasattr(memory, "__dlpack_device__") and memory.__dlpack_device__()[0] != _DLPACK_CPU:
+        return _native.locate_dlpack(memory)
+    if hasattr(memory, "__cuda_array_interface__"):
+        return _locate_cuda_array(memory)
+    if location := _native.locate_buffer(memory):
+        return location
+    if hasattr(memory, "__dlpack__"):
+        return _native.locate_dlpack(memory)
+    kind = type(memory).__name__
+    raise TypeError(f"cannot register a {kind}: it is not a tensor, an array or a buffer")
+
+
+def locate(memory: Any) -> tuple[object, int, int, bool, Gpu]:
+    """What keeps the memory alive; its address and size; whether it is read-only; and its GPU."""
     kind = type(memory).__name__
     if getattr(getattr(memory, "dtype", None), "hasobject", False):
         raise InvalidError(f"this {kind} holds references to objects, not data")
-    location: Location | None
-    if hasattr(memory, "data_ptr") and hasattr(memory, "untyped_storage"):
-        location = _locate_torch(memory)
-    elif hasattr(memory, "__cuda_array_interface__"):
-        location = None, 0, 0, False, True, False
-    else:
-        location = _native.locate_buffer(memory)
-    if location is None and hasattr(memory, "__dlpack__"):
-        location = _native.locate_dlpack(memory)
-    if location is None:
-        raise TypeError(f"cannot register a {kind}: it is not a tensor, an array or a buffer")
-    keep, address, size, read_only, is_contiguous, is_host = location
-    if not is_host:
-        raise UnsupportedError(f"this {kind} is not in host memory, the only kind in this version")
+    # A JAX array is immutable, and is filled after it is returned.
+    if is_jax := hasattr(memory, "block_until_ready"):
+        memory.block_until_ready()
+    keep, address, size, read_only, is_contiguous, gpu = _locate_any(memory)
     if not is_contiguous:
         raise InvalidError(
             f"this {kind} is not contiguous in row-major order; register the one that it is a "
             "view of, and choose the parts with Region.blocks()"
         )
-    return keep, address, size, read_only
+    return keep, address, size, read_only or is_jax, gpu

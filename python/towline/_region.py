@@ -14,14 +14,15 @@ if TYPE_CHECKING:
 class Region:
     """Registered memory: the agent's own, or a peer's as its metadata describes it.
 
-    As one side of a transfer it is a single block. Offsets and sizes are in bytes.
+    As one side of a transfer it is a single block. Offsets and sizes are in bytes. `gpu` is the
+    owner's number for the GPU that it is on, or None.
     """
 
-    __slots__ = ("_id", "_owner", "address", "name", "nbytes", "read_only")
+    __slots__ = ("_id", "_owner", "address", "gpu", "name", "nbytes", "read_only")
 
     def __init__(self, owner: Owner, fields: RegionFields) -> None:
         self._owner = owner
-        self._id, self.address, self.nbytes, self.read_only, self.name = fields
+        self._id, self.address, self.nbytes, self.read_only, self.name, self.gpu = fields
 
     def blocks(
         self, size: int, *, stride: int | None = None, offset: int = 0, count: int | None = None
@@ -54,7 +55,10 @@ class Region:
         return self._owner.layout(self._id, 0, self.nbytes, 0, 1)
 
     def deregister(self) -> None:
-        """End all access to the agent's own region, or a store's. Doing it again does nothing."""
+        """End all access to the agent's own region, or a store's. Doing it again does nothing.
+
+        BusyError means that a frozen peer still has its GPU memory mapped; try again later.
+        """
         try:  # noqa: SIM105 - contextlib is slow to import
             self._deregister()
         except (NotFoundError, ClosedError):
@@ -80,24 +84,27 @@ class Region:
 
     def __repr__(self) -> str:
         label = repr(self.name) if self.name else f"at {self.address:#x}"
-        rights = ", read-only" if self.read_only else ""
+        rights = (f" on GPU {self.gpu}" if self.gpu is not None else "") + (
+            ", read-only" if self.read_only else ""
+        )
         return f"<Region {label} of {self._owner.identify()[0]!r}: {self.nbytes} bytes{rights}>"
 
 
 class RegionList:
     """Regions that were registered together. Each becomes an object only when it is asked for."""
 
-    __slots__ = ("_owner", "_read_only", "_table")
+    __slots__ = ("_gpu", "_owner", "_read_only", "_table")
 
-    def __init__(self, owner: Owner, table: bytes, read_only: bool) -> None:
-        self._owner, self._table, self._read_only = owner, memoryview(table).cast("Q"), read_only
+    def __init__(self, owner: Owner, table: bytes, read_only: bool, gpu: int | None) -> None:
+        self._owner, self._table = owner, memoryview(table).cast("Q")
+        self._read_only, self._gpu = read_only, gpu
 
     def __len__(self) -> int:
         return len(self._table) // 3
 
     def __getitem__(self, index: int) -> Region:
         address, size, region = self._table[range(len(self))[index] :: len(self)]
-        return Region(self._owner, (region, address, size, self._read_only, None))
+        return Region(self._owner, (region, address, size, self._read_only, None, self._gpu))
 
 
 class Regions:

@@ -75,7 +75,7 @@ class Store:
         else:
             name, item = os.fsdecode(item), self._encode(item)
         fields = self._owner.register_item(item, flags, -1 if size is None else size)
-        return _Item(self._owner, (*fields[:4], name))
+        return _Item(self._owner, (*fields[:4], name, None))
 
     def query(self, names: Iterable[Name]) -> list[int | None]:
         """The size of each item, or None where there is none. Waits for the store."""

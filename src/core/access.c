@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-static enum refusal resolve(const tl_agent *agent, struct access *access, bool for_writing)
+static enum refusal resolve(const tl_agent *agent, struct access *access, unsigned mode)
 {
     const struct region *region = NULL;
     for (size_t i = 0; i < access->pieces.count; i++) {
@@ -15,8 +15,12 @@ static enum refusal resolve(const tl_agent *agent, struct access *access, bool f
             region = region_by_key(&agent->regions, piece->key);
             if (!region)
                 return REFUSAL_GONE;
-            if (for_writing && (region->flags & TL_REGION_READ_ONLY))
+            if ((mode & ACCESS_WRITE) && (region->flags & TL_REGION_READ_ONLY))
                 return REFUSAL_READ_ONLY;
+            if (!i && (mode & ACCESS_GPU))
+                access->gpu = MAX(TL_REGION_GPU(region->flags), 0);
+            if (TL_REGION_GPU(region->flags) != access->gpu)
+                return REFUSAL_BOUNDS;
         }
         if (!region_covers(region, piece->address, piece->size))
             return REFUSAL_BOUNDS;
@@ -31,7 +35,8 @@ bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_trans
                                  .count = access->pieces.count,
                                  .bytes = access->pieces.bytes,
                                  .bulk = mode & ACCESS_BULK};
-    access->refusal = resolve(agent, access, mode & ACCESS_WRITE);
+    access->gpu = -1;
+    access->refusal = resolve(agent, access, mode);
     if (access->refusal) {
         if (transfer)
             transfer_fail(transfer, TL_ERR_STALE, "its own memory at %#" PRIx64 " was deregistered",

@@ -2,8 +2,8 @@
  *
  * Opening an access checks each piece's key, bounds and rights. An open access can be revoked at
  * any time; its pointers are used only between access_enter() and access_leave(), around a copy or
- * a non-blocking system call. So deregistering and cancelling wait for one such call at most, and
- * never for a peer.
+ * a non-blocking system call, or a kernel on a GPU. So deregistering and cancelling wait for one
+ * such call at most, and never for a peer.
  */
 #pragma once
 
@@ -16,12 +16,13 @@ struct access {
     tl_transfer *transfer; /* whose local memory it is; NULL for a peer's request */
     enum refusal refusal;  /* once set, only `vector.bytes` may be used */
     struct piece refused;  /* a piece of the region that was refused */
+    int gpu;               /* that all of it is on, or -1; the host must not touch a GPU's */
     tl_vector vector;
     struct pieces pieces;
     struct iovec parts[MAX_PIECES];
 };
 
-enum access_mode { ACCESS_WRITE = 1, ACCESS_BULK = 2 };
+enum access_mode { ACCESS_WRITE = 1, ACCESS_BULK = 2, ACCESS_GPU = 4 };
 
 /* Resolves `access->pieces`. A refusal fails the transfer, if there is one, and gives false. */
 bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer);

@@ -158,6 +158,7 @@ static void shut_down(tl_agent *agent)
     inlets_close_all(agent);
     inbox_close(agent);
     progress_sleep(&agent->progress, has_no_lanes, agent, NEVER);
+    gpus_close(agent);
 
     agent_unlock(agent);
     progress_stop(&agent->progress);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/contact.h"
+#include "core/gpu/gpus.h"
 #include "core/inbox.h"
 #include "core/progress.h"
 #include "core/region_table.h"
@@ -32,6 +33,7 @@ struct tl_agent {
     uint64_t last_attempt;    /* numbers the dials, so that a target knows which is newer */
     struct store *stores;
     struct copier *copier; /* made on first use */
+    struct gpus gpus;
 
     struct acceptor *acceptor;
     struct listener *listener; /* for metadata by address, once asked for */

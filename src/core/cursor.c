@@ -18,15 +18,33 @@ const struct run *run_table_search(const struct run_table *table, uint32_t numbe
     return run;
 }
 
+static bool is_in_several_places(const struct run_table *table)
+{
+    return table->has_gpu && (table->has_host || table->has_other_gpus);
+}
+
+int layout_gpu(const tl_layout *layout, struct cursor cursor)
+{
+    if (!is_in_several_places(&layout->table))
+        return layout->table.has_gpu ? layout->table.gpu : -1;
+    const struct run *run = layout->table.runs;
+    while (!layout_block(layout, cursor.block, &run).size)
+        cursor.block++;
+    return TL_REGION_GPU(run->flags);
+}
+
 uint64_t layout_reach(const tl_layout *layout, struct cursor cursor, uint64_t bytes)
 {
     uint64_t size = layout->table.block_size;
-    if (size != MIXED_SIZES)
+    if (size != MIXED_SIZES && !is_in_several_places(&layout->table))
         return size > UINT32_MAX ? bytes : MIN(bytes, MAX_PIECES * size - cursor.offset);
     const struct run *run = layout->table.runs;
     uint64_t reach = 0;
+    int gpu = bytes ? layout_gpu(layout, cursor) : -1;
     for (size_t pieces = 0; pieces < MAX_PIECES && reach < bytes; cursor.block++) {
         size = layout_block(layout, cursor.block, &run).size - cursor.offset;
+        if (size && TL_REGION_GPU(run->flags) != gpu)
+            break;
         cursor.offset = 0;
         reach += size;
         pieces += size > 0;

@@ -1,6 +1,6 @@
 #include "core/inlet.h"
 
-#include "core/lane.h"
+#include "core/gpu/serve.h"
 
 #define SIGN_OF_LIFE_AFTER (50 * MILLISECOND)
 
@@ -68,7 +68,7 @@ static void send_done(struct inlet *inlet)
 
 static bool has_frame(const struct lane *lane)
 {
-    return inlet_of(lane)->owes || inlet_of(lane)->owes_confirmation;
+    return inlet_of(lane)->owes || inlet_of(lane)->owes_confirmation || serve_has_answer(lane);
 }
 
 static bool next_frame(struct lane *lane)
@@ -78,6 +78,8 @@ static bool next_frame(struct lane *lane)
         send_data(inlet);
     else if (inlet->owes)
         send_done(inlet);
+    else if (serve_has_answer(lane))
+        serve_answer(lane);
     else
         return inlet->owes_confirmation && send_confirmation(lane);
     return true;
@@ -91,9 +93,27 @@ static bool last_frame(struct lane *lane)
 
 /* ---- Requests ---- */
 
+/* While jobs are waiting for their answers, only a request that becomes one can join them. */
 static bool may_receive(const struct lane *lane)
 {
-    return !lane->out.busy && !inlet_of(lane)->owes;
+    const struct frame *frame = &lane->in.frame;
+    if (!lane->gpu.jobs)
+        return !lane->out.busy && !inlet_of(lane)->owes;
+    if (lane->in.stage == AT_HEADER || frame->type == FRAME_NOTE || frame->type == FRAME_PING)
+        return true;
+    return frame_needs_job(frame) && lane->gpu.job_count < LANE_JOBS;
+}
+
+/* The peer's GPU will do the copying, so the answer only says that the regions are there. */
+static const char *mapped_read_arrived(struct inlet *inlet, struct reader *body)
+{
+    struct access *access = &inlet->lane.out.access;
+    if (!regions_decode(body, &access->pieces))
+        return "it sent a malformed list of regions";
+    access_open(inlet->lane.agent, access, ACCESS_GPU, NULL);
+    access_close(inlet->lane.agent, access);
+    inlet->owes = OWES_DONE_FOR_READ;
+    return NULL;
 }
 
 static const char *request_arrived(struct inlet *inlet, const struct frame *frame,
@@ -130,6 +150,10 @@ static const char *note_arrived(struct inlet *inlet, uint64_t size)
 static const char *frame_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
 {
     struct inlet *inlet = inlet_of(lane);
+    if (frame_needs_job(frame))
+        return serve_arrived(lane, frame, body);
+    if (frame->type == FRAME_READ && (frame->flags & FRAME_MAPPED))
+        return mapped_read_arrived(inlet, body);
     switch (frame->type) {
     case FRAME_READ:
     case FRAME_WRITE:
@@ -160,7 +184,9 @@ static void frame_received(struct lane *lane, const struct frame *frame)
 {
     struct inlet *inlet = inlet_of(lane);
     inlet->quiet_since = 0;
-    if (frame->type == FRAME_WRITE)
+    if (frame->type == FRAME_WRITE && frame_needs_job(frame))
+        serve_received(lane);
+    else if (frame->type == FRAME_WRITE)
         inlet->owes = OWES_DONE_FOR_WRITE;
     if (frame->type != FRAME_NOTE)
         return;
@@ -216,6 +242,7 @@ static const struct lane_role role = {.next_frame = next_frame,
                                       .frame_arrived = frame_arrived,
                                       .payload_arriving = payload_arriving,
                                       .frame_received = frame_received,
+                                      .job_done = serve_job_done,
                                       .is_streaming = is_streaming,
                                       .lost = lost,
                                       .destroy = destroy};
@@ -250,7 +277,7 @@ enum fence inlets_fence(tl_agent *agent, const struct hello *hello)
             return FENCE_LATE;
         if (known->attempt == hello->attempt && known->lane != hello->lane)
             continue;
-        if (lane->task.state == TASK_RUNNING)
+        if (lane->task.state == TASK_RUNNING || lane->gpu.jobs)
             fence = FENCE_WAIT;
         close_inlet(lane);
     }

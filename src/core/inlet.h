@@ -7,7 +7,7 @@
 
 enum fence {
     FENCE_CLEAR,
-    FENCE_WAIT, /* an old lane is closed, but a thread is still inside it */
+    FENCE_WAIT, /* an old lane is closed, but a thread or a GPU is still at work for it */
     FENCE_LATE  /* the dialler has since made a newer attempt */
 };
 

@@ -1,5 +1,6 @@
 #include "core/lane.h"
 
+#include "core/gpu/lender.h"
 #include "platform/fd.h"
 #include "platform/vector.h"
 
@@ -153,7 +154,7 @@ static bool receive_step(struct lane *lane)
         const char *violation = next_stage(lane);
         if (violation && !lane->task.ended)
             lane->role->lost(lane, TL_ERR_PROTOCOL, violation);
-    } while (lane->in.stage != AT_HEADER && !lane->task.ended);
+    } while (lane->in.stage != AT_HEADER && !lane->task.ended && wants_input(lane));
     return moved;
 }
 
@@ -165,6 +166,9 @@ static bool run(struct task *task, bool brief)
         lane->events = 0;
         lane->needs_wake = false;
     }
+    for (int socket; lane->transport->take_passed &&
+                     (socket = lane->transport->take_passed(lane->stream)) >= 0;)
+        lender_open(lane->agent, socket);
     lane->budget = brief ? BRIEF_TURN_BYTES : TURN_BYTES;
     bool worked = false;
     for (bool moved = true; moved && lane->budget > 0 && !task->ended; worked |= moved) {
@@ -194,6 +198,8 @@ static bool rest(struct task *task)
 static void destroy(struct task *task)
 {
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
+    if (!lane_abandon_jobs(lane))
+        return;
     if (!lane->out.busy && lane->role->last_frame && lane->role->last_frame(lane))
         lane->transport->send(lane->stream, &lane->out.head);
     lane->transport->flush(lane->stream);

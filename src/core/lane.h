@@ -1,7 +1,7 @@
 /* A lane is one authenticated stream, cut into frames. Requests flow one way and answers the
  * other: the dialling end is an outlet and the accepting end an inlet. An outlet always reads, and
- * an inlet reads a request only when it has answered the last, so neither can block the other and
- * an inlet's memory does not depend on what it is sent.
+ * an inlet reads a request only when it has answered the last, or has room for another job, so
+ * neither can block the other and an inlet's memory does not depend on what it is sent.
  *
  * A lane drops the agent's lock to move bytes, and may have been closed when it gets it back. It is
  * then destroyed by the thread that runs it, and its role hears nothing more.
@@ -9,6 +9,9 @@
 #pragma once
 
 #include "core/access.h"
+#include "core/gpu/job.h"
+
+#define LANE_JOBS 8
 
 struct lane;
 
@@ -31,6 +34,9 @@ struct lane_role {
     void (*payload_arriving)(struct lane *lane);
     /* Optional. The frame and its payload are in. */
     void (*frame_received)(struct lane *lane, const struct frame *frame);
+
+    /* A job that was submitted has ended. It may be called on any thread. */
+    void (*job_done)(struct lane *lane, struct gpu_job *job);
 
     /* Whether the other end is copying a large transfer through the stream, or about to. */
     bool (*is_streaming)(const struct lane *lane);
@@ -71,6 +77,12 @@ struct lane {
         uint8_t bytes[MAX_BODY_SIZE];
         struct access access;
     } in;
+
+    struct {
+        struct gpu_job *jobs; /* oldest first; at most LANE_JOBS */
+        unsigned job_count;
+        struct gpu_worker *importer; /* runs the mapped ones; started on first use */
+    } gpu;
 };
 
 /* `lane` is zeroed. On success it owns the socket. */
@@ -97,3 +109,12 @@ bool lane_lend_payload(struct lane *lane, uint8_t **body_end);
 bool lane_copy_lent(struct lane *lane, struct reader *body);
 
 void lanes_recall(tl_agent *agent, uint64_t loan);
+
+/* gpu/lane_jobs.c */
+
+struct gpu_job *lane_take_job(struct lane *lane, enum job_kind kind);
+/* One that is refused is done before this returns. */
+void lane_submit_job(struct lane *lane, struct gpu_job *job);
+void lane_release_job(struct lane *lane, struct gpu_job *job);
+/* False while some are still running; the last of those ends the lane's task again. */
+bool lane_abandon_jobs(struct lane *lane);

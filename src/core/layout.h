@@ -25,6 +25,8 @@ struct run_table {
     uint64_t block_size;     /* or MIXED_SIZES */
     uint32_t blocks_per_run; /* 0 unless all runs are equally long */
     bool has_read_only, has_unshareable;
+    int gpu; /* of the first bytes that are on one, if `has_gpu` */
+    bool has_host, has_gpu, has_other_gpus;
 };
 
 struct tl_layout {
@@ -71,9 +73,13 @@ static inline struct piece layout_block(const tl_layout *layout, uint64_t block,
     return (struct piece){(*run)->key, address, (*run)->size};
 }
 
+/* Where the next byte is: a GPU's number, or -1. A table of host memory alone needs no next byte.
+ */
+int layout_gpu(const tl_layout *layout, struct cursor cursor);
+
 /* In the next three, at least `bytes` remain after the cursor. */
 
-/* How many of the next `bytes` lie within MAX_PIECES blocks. */
+/* How many of the next `bytes` lie within MAX_PIECES blocks, and on the host or on one GPU. */
 uint64_t layout_reach(const tl_layout *layout, struct cursor cursor, uint64_t bytes);
 
 void layout_skip(const tl_layout *layout, struct cursor *cursor, uint64_t bytes);

@@ -28,6 +28,19 @@ static bool absorb(tl_run *run, const tl_run *next)
     return true;
 }
 
+static void note_memory(struct run_table *table, uint32_t flags)
+{
+    int gpu = TL_REGION_GPU(flags);
+    table->has_read_only |= (flags & TL_REGION_READ_ONLY) != 0;
+    table->has_unshareable |= !(flags & TL_REGION_SHAREABLE);
+    table->has_host |= gpu < 0;
+    if (gpu < 0)
+        return;
+    table->gpu = table->has_gpu ? table->gpu : gpu;
+    table->has_gpu = true;
+    table->has_other_gpus |= gpu != table->gpu;
+}
+
 static tl_status append(struct builder *builder, uint64_t key, uint32_t flags, const tl_run *run)
 {
     struct run_table *table = &builder->table;
@@ -47,8 +60,8 @@ static tl_status append(struct builder *builder, uint64_t key, uint32_t flags, c
     table->block_size = is_first || table->block_size == run->size ? run->size : MIXED_SIZES;
     table->blocks_per_run =
         is_first || table->blocks_per_run == run->count ? (uint32_t)run->count : 0;
-    table->has_read_only |= run->size && (flags & TL_REGION_READ_ONLY);
-    table->has_unshareable |= run->size && !(flags & TL_REGION_SHAREABLE);
+    if (run->size)
+        note_memory(table, flags);
     table->runs[table->count++] = (struct run){.key = key,
                                                .address = run->start,
                                                .size = run->size,

@@ -1,11 +1,13 @@
 /* Registering the agent's own memory, and looking up anyone's regions. */
 #include "core/access.h"
+#include "core/gpu/lender.h"
 #include "core/lane.h"
 #include "core/peer.h"
 #include "memory/host/shareable.h"
 #include "platform/mappings.h"
 #include "platform/text.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 static tl_status add_region(tl_agent *agent, struct region *region)
@@ -17,7 +19,8 @@ static tl_status add_region(tl_agent *agent, struct region *region)
         return FAIL(TL_ERR_INVALID, "region '%s' is registered already", region->name);
     if (!region_table_add(&agent->regions, region))
         return FAIL_NO_MEMORY("the region table");
-    region->allocation = shareable_hold(region->address, region->size, &region->loan);
+    if (TL_REGION_GPU(region->flags) < 0)
+        region->allocation = shareable_hold(region->address, region->size, &region->loan);
     if (region->allocation) {
         region->flags |= TL_REGION_SHAREABLE;
         region->loan.id = ++agent->last_loan;
@@ -32,20 +35,60 @@ static void remove_region(tl_agent *agent, struct region *region)
     agent->snapshot++;
     if (region->allocation)
         lanes_recall(agent, region->loan.id);
+    lenders_recall(agent, region->key);
     access_revoke_region(agent, region);
     access_await_region(agent, region->key);
     shareable_drop(region->allocation);
     free(region);
 }
 
-static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
-                                 size_t count, uint32_t flags, const char *name, tl_region_id *ids)
+/* On some systems the host can touch a GPU's memory, slowly, so passing the check proves little. */
+static tl_status check_host(const uint64_t *addresses, const uint64_t *sizes, size_t count,
+                            uint32_t flags)
 {
-    if (flags & ~(uint32_t)TL_REGION_READ_ONLY)
-        return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
     tl_status status = mappings_check(addresses, sizes, count, !(flags & TL_REGION_READ_ONLY));
-    if (!status)
-        status = region_draw_keys(ids, count);
+    for (size_t i = 0; i < (status ? count : MIN(count, 1)); i++) {
+        int gpu = sizes[i] ? device_claiming(addresses[i]) : -1;
+        if (gpu >= 0)
+            return FAIL(TL_ERR_INVALID,
+                        "cannot register %#" PRIx64 " as host memory: it is on GPU %d; register "
+                        "it as that GPU's",
+                        addresses[i], gpu);
+    }
+    return status;
+}
+
+static tl_status check_gpu(uint64_t address, uint64_t size, uint32_t flags,
+                           struct device_range *range)
+{
+    bool takes_any = (flags & TL_REGION_ON_ANY_GPU) == TL_REGION_ON_ANY_GPU;
+    *range = (struct device_range){.gpu = takes_any ? 0 : TL_REGION_GPU(flags)};
+    tl_status status = takes_any ? TL_OK : device_prepare(range->gpu);
+    if (!status && size)
+        status = device_inspect(address, size, range);
+    if (status)
+        return status;
+    if (!takes_any && range->gpu != TL_REGION_GPU(flags))
+        return FAIL(TL_ERR_INVALID, "cannot register %#" PRIx64 " for GPU %d: it is on GPU %d",
+                    address, TL_REGION_GPU(flags), range->gpu);
+    return device_prepare(range->gpu);
+}
+
+static tl_status place_on_gpu(tl_agent *agent, struct region *region, struct device_range range)
+{
+    region->unshareable = agent->options.gpu_ipc ? range.unshareable
+                                                 : "its owner has `gpu_ipc` (TOWLINE_GPU_IPC) off";
+    region->flags = (region->flags & TL_REGION_READ_ONLY) | TL_REGION_ON_GPU(range.gpu) |
+                    (region->unshareable ? 0 : TL_REGION_SHAREABLE);
+    return gpus_start(agent, range.gpu);
+}
+
+/* `on_gpu` is NULL for host memory. */
+static tl_status add_ranges(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                            const struct device_range *on_gpu, size_t count, uint32_t flags,
+                            const char *name, tl_region_id *ids)
+{
+    tl_status status = region_draw_keys(ids, count);
     if (!status)
         status = agent_enter(agent);
     if (status)
@@ -54,8 +97,10 @@ static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, con
     for (; added < count; added++) {
         struct region *region =
             region_new(ids[added], addresses[added], sizes[added], flags, name, strlen(name));
-        status = region ? add_region(agent, region) : FAIL_NO_MEMORY("a region");
-        if (status) {
+        status = !region  ? FAIL_NO_MEMORY("a region")
+                 : on_gpu ? place_on_gpu(agent, region, on_gpu[added])
+                          : TL_OK;
+        if (status || (status = add_region(agent, region))) {
             free(region);
             break;
         }
@@ -63,6 +108,29 @@ static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, con
     while (status && added)
         remove_region(agent, region_by_key(&agent->regions, ids[--added]));
     agent_unlock(agent);
+    return status;
+}
+
+static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                                 size_t count, uint32_t flags, const char *name, tl_region_id *ids)
+{
+    if (flags & ~(uint32_t)(TL_REGION_READ_ONLY | TL_REGION_ON_ANY_GPU))
+        return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
+    if (!agent_is_ours(agent))
+        return agent_closed_error(agent);
+    struct device_range *on_gpu = NULL;
+    tl_status status = TL_OK;
+    if (TL_REGION_GPU(flags) < 0)
+        status = check_host(addresses, sizes, count, flags);
+    else if (!(on_gpu = calloc(count + 1, sizeof *on_gpu)))
+        status = FAIL_NO_MEMORY("a region");
+    for (size_t i = 0; on_gpu && i < count && !status; i++)
+        status = check_gpu(addresses[i], sizes[i], flags, &on_gpu[i]);
+    if (!status)
+        status = add_ranges(agent, addresses, sizes, on_gpu, count, flags, name, ids);
+    if (!status && on_gpu)
+        jobs_stock_ahead(agent);
+    free(on_gpu);
     return status;
 }
 
@@ -104,8 +172,9 @@ tl_status tl_deregister(tl_agent *agent, tl_region_id id)
         remove_region(agent, region);
     else
         access_await_region(agent, id); /* another thread may be half-way through the same call */
+    status = lenders_await(agent, id);
     agent_unlock(agent);
-    return region ? TL_OK : FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
+    return region || status ? status : FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
 }
 
 void agent_deregister_all(tl_agent *agent)

@@ -14,7 +14,7 @@
 #define SIZE_OFFSET (MAGIC_SIZE + 2 + 2)
 #define HEADER_SIZE (SIZE_OFFSET + 4)
 #define CHECKSUM_SIZE 8
-#define REGION_SIZE 26 /* without its name */
+#define REGION_SIZE 27 /* without its name */
 /* More than everything but the regions takes. */
 #define FIXED_SIZE (sizeof(struct contact) + (size_t)MAX_TRANSPORTS * TL_MAX_NAME)
 
@@ -58,7 +58,7 @@ static tl_status encode(const tl_agent *agent, bool is_full, const struct region
         write_u64(&next, regions[i]->key);
         write_u64(&next, regions[i]->address);
         write_u64(&next, regions[i]->size);
-        write_u8(&next, regions[i]->flags);
+        write_u16(&next, regions[i]->flags);
         write_name(&next, regions[i]->name);
     }
     size_t size = (size_t)(next - bytes);
@@ -159,7 +159,7 @@ static tl_status read_regions(struct reader *reader, struct metadata *metadata)
     metadata->region_count = count;
     for (size_t i = 0; i < count; i++) {
         uint64_t key = read_u64(reader), address = read_u64(reader), size = read_u64(reader);
-        uint32_t flags = read_u8(reader);
+        uint32_t flags = read_u16(reader);
         char name[TL_MAX_NAME + 1];
         if (!read_name(reader, name) || !key || size > UINT64_MAX - address)
             return malformed("a region");

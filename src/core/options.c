@@ -4,6 +4,7 @@
 #include "platform/util.h"
 #include "transport/builtin.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -89,6 +90,23 @@ static tl_status set_notification_backlog(struct options *options, const char *v
     return text_to_integer(value, 1, UINT32_MAX, &options->notification_backlog);
 }
 
+static tl_status set_gpu_share(struct options *options, const char *value)
+{
+    char number[16];
+    size_t length = strlen(value);
+    snprintf(number, sizeof number, "%.*s", (int)(length - (value[length - 1] == '%')), value);
+    uint64_t share = 0;
+    if (length >= sizeof number || text_to_integer(number, 1, 100, &share))
+        return FAIL(TL_ERR_INVALID, "'%s' is not a whole percentage from 1 to 100", value);
+    options->gpu_share = (unsigned)share;
+    return TL_OK;
+}
+
+static tl_status set_gpu_ipc(struct options *options, const char *value)
+{
+    return text_to_switch(value, &options->gpu_ipc);
+}
+
 static tl_status set_secret(struct options *options, const char *value)
 {
     return secret_load(&options->secret, value);
@@ -123,6 +141,8 @@ static const struct setting {
     {"streams", "TOWLINE_STREAMS", set_streams},
     {"stall_timeout", "TOWLINE_STALL_TIMEOUT", set_stall_timeout},
     {"notification_backlog", "TOWLINE_NOTIFICATION_BACKLOG", set_notification_backlog},
+    {"gpu_share", "TOWLINE_GPU_SHARE", set_gpu_share},
+    {"gpu_ipc", "TOWLINE_GPU_IPC", set_gpu_ipc},
     {"secret", "TOWLINE_SECRET", set_secret},
     {"log", "TOWLINE_LOG", set_log},
 };
@@ -154,6 +174,8 @@ tl_status options_load(struct options *options, const tl_option *given, size_t c
     *options = (struct options){.transport_count = MAX_TRANSPORTS,
                                 .stall_timeout = 30 * SECOND,
                                 .notification_backlog = 65536,
+                                .gpu_share = 100,
+                                .gpu_ipc = true,
                                 .log_level = LOG_WARN};
     for (size_t i = 0; i < MAX_TRANSPORTS; i++)
         options->transports[i] = i;

@@ -20,6 +20,8 @@ struct options {
     unsigned streams; /* 0 leaves it to the number of cores */
     int64_t stall_timeout;
     uint64_t notification_backlog;
+    unsigned gpu_share; /* percent */
+    bool gpu_ipc;
     struct secret secret;
     enum log_level log_level;
 };

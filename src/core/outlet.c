@@ -1,6 +1,9 @@
 #include "core/outlet.h"
 
-#include "core/lane.h"
+#include "core/gpu/request.h"
+#include "platform/text.h"
+
+#include <stdio.h>
 
 #define WINDOW 256 /* requests */
 /* Little may queue ahead of a notification on a lane that is kept for them. */
@@ -14,8 +17,10 @@
 struct request {
     tl_transfer *transfer; /* NULL once orphaned */
     struct cursor near;    /* where a READ's data goes */
+    struct gpu_job *job;   /* a WRITE's is released once its frame has been sent */
     uint32_t bytes;
-    bool is_write, has_data, was_lent;
+    uint32_t weight; /* in the window */
+    bool is_write, has_data, was_lent, is_mapped;
     bool streams; /* bulk data, in the stream itself */
 };
 
@@ -29,6 +34,8 @@ struct outlet {
     uint64_t issued, sent, answered;
     uint64_t bytes_unanswered;
     unsigned small_streak;
+    bool sent_job_last;
+    uint8_t addend[sizeof(uint64_t)];
 
     struct note *notes; /* sent or being sent, and not confirmed */
     uint64_t notes_issued, notes_sent, notes_confirmed;
@@ -51,11 +58,26 @@ static bool may_send_note(const struct outlet *outlet)
            outlet->notes_issued - outlet->notes_confirmed < NOTE_WINDOW;
 }
 
+static bool may_issue(const struct outlet *outlet, const tl_transfer *transfer)
+{
+    return outlet->issued - outlet->answered < WINDOW &&
+           !(transfer->kind == TRANSFER_WRITE && outlet->session->orphaned_writes);
+}
+
 static bool may_request(const struct outlet *outlet, const tl_transfer *transfer)
 {
-    const struct session *session = outlet->session;
-    return transfer && outlet->issued - outlet->answered < WINDOW &&
-           !(transfer->kind == TRANSFER_WRITE && session->orphaned_writes);
+    if (!transfer || !may_issue(outlet, transfer))
+        return false;
+    return !transfer->near->table.has_gpu ||
+           (outlet->lane.gpu.job_count < LANE_JOBS &&
+            !(outlet->number && session_can_map(outlet->session, transfer)));
+}
+
+/* A job to send, or to drop because its transfer has failed. */
+static struct gpu_job *sendable_job(const struct outlet *outlet)
+{
+    struct gpu_job *job = outlet->lane.gpu.jobs ? request_ready(&outlet->lane) : NULL;
+    return job && (!job_transfer(job) || may_issue(outlet, job_transfer(job))) ? job : NULL;
 }
 
 static bool may_send_small(const struct outlet *outlet)
@@ -81,7 +103,7 @@ static bool has_frame(const struct lane *lane)
 {
     const struct outlet *outlet = outlet_of(lane);
     return outlet->ping == PING_DUE || may_send_note(outlet) || may_send_small(outlet) ||
-           may_send_large(outlet);
+           may_send_large(outlet) || sendable_job(outlet);
 }
 
 static void send_note(struct outlet *outlet)
@@ -100,11 +122,37 @@ static void send_note(struct outlet *outlet)
     lane_send(&outlet->lane, frame, NULL);
 }
 
-/* May fail the transfer instead. */
+static void issue(struct outlet *outlet, struct request request)
+{
+    outlet->window[outlet->issued++ % WINDOW] = request;
+    outlet->bytes_unanswered += request.weight;
+}
+
+static void send_job(struct outlet *outlet, struct gpu_job *job)
+{
+    tl_transfer *transfer = job_transfer(job);
+    outlet->sent_job_last = true;
+    if (!transfer) {
+        lane_release_job(&outlet->lane, job);
+        return;
+    }
+    issue(outlet, (struct request){transfer, .job = job, .bytes = (uint32_t)job->bytes,
+                                   .weight = request_send(&outlet->lane, job),
+                                   .is_write = transfer->kind == TRANSFER_WRITE,
+                                   .is_mapped = job->kind == JOB_MAPPED});
+}
+
+/* May fail the transfer instead, or only prepare a job, which may drop the lock. */
 static void send_request(struct outlet *outlet, tl_transfer *transfer)
 {
     struct lane *lane = &outlet->lane;
     struct access *access = &lane->out.access;
+    bool has_bytes = transfer->bytes_uncut;
+    if (has_bytes && !transfer->is_add && layout_gpu(transfer->near, transfer->near_cursor) >= 0) {
+        request_prepare(lane, outlet->session, transfer);
+        return;
+    }
+    bool is_far_on_gpu = has_bytes && layout_gpu(transfer->far, transfer->far_cursor) >= 0;
     bool may_lend = session_can_lend(outlet->session, transfer),
          is_bulk = transfer_is_bulk(transfer);
     struct request request = {transfer, transfer->near_cursor,
@@ -116,7 +164,10 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     uint8_t *body = lane_body(lane);
     layout_walk(transfer->far, &transfer->far_cursor, bytes, &access->pieces);
     pieces_encode(&body, &access->pieces);
-    if (request.is_write) {
+    if (transfer->is_add) {
+        write_u64(&(uint8_t *){outlet->addend}, transfer->addend);
+        access_private(access, outlet->addend, sizeof outlet->addend);
+    } else if (request.is_write) {
         layout_walk(transfer->near, &transfer->near_cursor, bytes, &access->pieces);
         if (!access_open(lane->agent, access, is_bulk ? ACCESS_BULK : 0, transfer)) {
             access_private(access, NULL, 0);
@@ -126,12 +177,12 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     } else {
         layout_skip(transfer->near, &transfer->near_cursor, bytes);
     }
-    request.bytes = (uint32_t)bytes;
+    request.bytes = request.weight = (uint32_t)bytes;
     request.streams = is_bulk && !may_lend;
-    outlet->window[outlet->issued++ % WINDOW] = request;
-    outlet->bytes_unanswered += bytes;
+    issue(outlet, request);
     struct frame frame = {request.is_write ? FRAME_WRITE : FRAME_READ, .value = bytes};
     frame.flags = (is_bulk ? FRAME_BULK : 0) | (may_lend ? FRAME_LENT : 0) |
+                  (is_far_on_gpu ? FRAME_GPU : 0) | (transfer->is_add ? FRAME_ADD : 0) |
                   (request.streams && transfer->bytes_uncut ? FRAME_MORE : 0);
     lane_send(lane, frame, body);
 }
@@ -141,9 +192,15 @@ static bool next_frame(struct lane *lane)
     struct outlet *outlet = outlet_of(lane);
     struct session *session = outlet->session;
     bool large_is_due = outlet->small_streak >= SMALL_STREAK && may_send_large(outlet);
+    /* Ready jobs alternate with everything else, which includes preparing more of them. */
+    struct gpu_job *job = sendable_job(outlet);
+    bool job_is_due = job && !outlet->sent_job_last;
+    outlet->sent_job_last = false;
     if (outlet->ping == PING_DUE) {
         outlet->ping = PING_SENT;
         lane_send(lane, (struct frame){.type = FRAME_PING}, NULL);
+    } else if (job_is_due) {
+        send_job(outlet, job);
     } else if (!large_is_due && may_send_note(outlet)) {
         outlet->small_streak++;
         send_note(outlet);
@@ -154,8 +211,10 @@ static bool next_frame(struct lane *lane)
         uintptr_t first = (uintptr_t)session->large;
         outlet->small_streak = 0;
         send_request(outlet, session->large);
-        if (session->large && (uintptr_t)session->large != first)
+        if (!lane->task.ended && session->large && (uintptr_t)session->large != first)
             session_wake_lanes(session);
+    } else if (job) {
+        send_job(outlet, job);
     } else {
         return false;
     }
@@ -165,13 +224,18 @@ static bool next_frame(struct lane *lane)
 static void frame_sent(struct lane *lane)
 {
     struct outlet *outlet = outlet_of(lane);
+    struct request *latest = &outlet->window[outlet->sent % WINDOW];
+    if (outlet->sent < outlet->issued && latest->is_write && latest->job) {
+        lane_release_job(lane, latest->job);
+        latest->job = NULL;
+    }
     outlet->sent = outlet->issued;
     outlet->notes_sent = outlet->notes_issued;
 }
 
 /* ---- Receiving ---- */
 
-static void refused(tl_transfer *transfer, enum refusal refusal, uint64_t key)
+static void refused(tl_transfer *transfer, enum refusal refusal, uint64_t key, const char *reason)
 {
     char region[REGION_TEXT_SIZE];
     region_format(region_by_key(transfer->peer->regions, key), region);
@@ -189,10 +253,41 @@ static void refused(tl_transfer *transfer, enum refusal refusal, uint64_t key)
     case REFUSAL_RECALLED:
         transfer_fail(transfer, TL_ERR_STALE, "its source was deregistered, or its owner closed");
         break;
+    case REFUSAL_GPU_FAILED:
+        transfer_fail(transfer, TL_ERR_SYSTEM, "a GPU failed: %s", reason);
+        break;
     default:
         transfer_fail(transfer, TL_ERR_SYSTEM,
                       "its shareable source could not be mapped; post it again to go without");
     }
+}
+
+/* The request's bytes are in place, or it was refused. */
+static void conclude(struct session *session, const struct request *request, enum refusal refusal,
+                     uint64_t key, const char *reason)
+{
+    tl_transfer *transfer = request->transfer;
+    if (request->is_mapped && refusal == REFUSAL_UNMAPPED) {
+        session_report_staging(session, reason);
+        transfer_start_over_staged(transfer);
+    } else if (refusal) {
+        refused(transfer, refusal, key, reason);
+    } else {
+        transfer->info.bytes_mapped += request->was_lent || request->is_mapped ? request->bytes : 0;
+        transfer_advance(transfer, request->bytes);
+    }
+}
+
+static void job_done(struct lane *lane, struct gpu_job *job)
+{
+    if (job->kind == JOB_PACK && !job_refusal(job))
+        return;
+    struct request request = {job_transfer(job), .bytes = (uint32_t)job->bytes,
+                              .is_mapped = job->kind == JOB_MAPPED};
+    /* A spare job keeps its contents for as long as the lock is held. */
+    lane_release_job(lane, job);
+    if (request.transfer)
+        conclude(outlet_of(lane)->session, &request, job->refusal, job->refused_key, job->reason);
 }
 
 static struct request *oldest_request(struct outlet *outlet)
@@ -206,12 +301,16 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
     struct lane *lane = &outlet->lane;
     struct access *access = &lane->in.access;
     struct request *request = oldest_request(outlet);
-    if (!request || request->is_write || request->has_data || frame->value != request->bytes)
+    if (!request || request->is_write || request->has_data || request->is_mapped ||
+        frame->value != request->bytes || (request->job && (frame->flags & FRAME_LENT)))
         return "it sent data that was not asked for";
     request->has_data = true;
     request->was_lent = frame->flags & FRAME_LENT;
     tl_transfer *transfer = request->transfer;
-    if (transfer) {
+    if (request->job) {
+        access_private(access, request->job->data, request->bytes);
+        access->vector.bulk = transfer && transfer_is_bulk(transfer);
+    } else if (transfer) {
         layout_walk(transfer->near, &request->near, request->bytes, &access->pieces);
         access_open(lane->agent, access,
                     ACCESS_WRITE | (transfer_is_bulk(transfer) ? ACCESS_BULK : 0), transfer);
@@ -223,27 +322,33 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
     if (!lane_copy_lent(lane, body))
         return "it sent a malformed list of blocks";
     if (access->refusal && request->transfer)
-        refused(request->transfer, access->refusal, 0);
+        refused(request->transfer, access->refusal, 0, "");
     return NULL;
 }
 
-static const char *done_arrived(struct outlet *outlet, const struct frame *frame)
+static const char *done_arrived(struct outlet *outlet, const struct frame *frame,
+                                const struct reader *body)
 {
     struct request *oldest = oldest_request(outlet);
-    if (!oldest || (!frame->refusal && !oldest->is_write && !oldest->has_data))
+    if (!oldest || !(frame->refusal || oldest->is_write || oldest->has_data || oldest->is_mapped))
         return "it answered a request that was not made, or left out its data";
     struct request request = *oldest;
     outlet->answered++;
-    outlet->bytes_unanswered -= request.bytes;
-    if (!request.transfer) {
-        if (request.is_write && !--outlet->session->orphaned_writes)
-            session_wake_lanes(outlet->session);
-    } else if (frame->refusal) {
-        refused(request.transfer, frame->refusal, frame->value);
-    } else {
-        request.transfer->info.bytes_mapped += request.was_lent ? request.bytes : 0;
-        transfer_advance(request.transfer, request.bytes);
+    outlet->bytes_unanswered -= request.weight;
+    if (request.job && request.transfer && !frame->refusal) {
+        lane_submit_job(&outlet->lane, request.job);
+        return NULL;
     }
+    if (request.job)
+        lane_release_job(&outlet->lane, request.job);
+    char reason[MAX_REASON + 1];
+    reason[0] = '\0';
+    if (frame->refusal && text_is_name((const char *)body->next, body->left))
+        snprintf(reason, sizeof reason, "%.*s", (int)body->left, (const char *)body->next);
+    if (request.transfer)
+        conclude(outlet->session, &request, frame->refusal, frame->value, reason);
+    else if (request.is_write && !--outlet->session->orphaned_writes)
+        session_wake_lanes(outlet->session);
     return NULL;
 }
 
@@ -270,7 +375,7 @@ static const char *frame_arrived(struct lane *lane, const struct frame *frame, s
     case FRAME_DATA:
         return data_arrived(outlet_of(lane), frame, body);
     case FRAME_DONE:
-        return done_arrived(outlet_of(lane), frame);
+        return done_arrived(outlet_of(lane), frame, body);
     case FRAME_NOTED:
         return confirmation_arrived(outlet_of(lane), frame->value);
     default:
@@ -313,6 +418,7 @@ tl_status outlet_open(struct session *session, unsigned number, int socket, stru
                                           .frame_sent = frame_sent,
                                           .may_receive = may_receive,
                                           .frame_arrived = frame_arrived,
+                                          .job_done = job_done,
                                           .is_streaming = is_streaming,
                                           .lost = lost,
                                           .destroy = destroy};
@@ -335,9 +441,9 @@ void outlet_close(struct outlet *outlet)
     lane_close(&outlet->lane);
 }
 
-struct task *outlet_task(struct outlet *outlet)
+struct lane *outlet_lane(struct outlet *outlet)
 {
-    return &outlet->lane.task;
+    return &outlet->lane;
 }
 
 void outlet_wake_if_useful(struct outlet *outlet)
@@ -359,7 +465,7 @@ void outlet_orphan(struct outlet *outlet, const tl_transfer *transfer)
 
 bool outlet_awaits_answer(const struct outlet *outlet)
 {
-    return outlet->answered < outlet->issued || outlet->notes;
+    return outlet->answered < outlet->issued || outlet->notes || outlet->lane.gpu.jobs;
 }
 
 size_t outlet_unattended_notes(const struct outlet *outlet)

@@ -12,7 +12,7 @@ tl_status outlet_open(struct session *session, unsigned number, int socket, stru
 /* No transfer has a request on it by now. */
 void outlet_close(struct outlet *outlet);
 
-struct task *outlet_task(struct outlet *outlet);
+struct lane *outlet_lane(struct outlet *outlet);
 void outlet_wake_if_useful(struct outlet *outlet);
 
 /* The answers to this transfer's requests will be read, and ignored. */

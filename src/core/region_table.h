@@ -13,6 +13,7 @@ struct region {
 
     struct shareable *allocation; /* the agent's own region: set if it can be lent */
     tl_loan loan;
+    const char *unshareable; /* the agent's own GPU memory: why it cannot be lent, if it cannot */
 
     struct item *item; /* a store's region */
     const char *label;

@@ -1,7 +1,9 @@
 #include "core/session.h"
 
 #include "core/dial.h"
+#include "core/lane.h"
 #include "core/outlet.h"
+#include "platform/text.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -120,7 +122,27 @@ bool session_can_lend(const struct session *session, const tl_transfer *transfer
 {
     const tl_layout *source = transfer->kind == TRANSFER_READ ? transfer->far : transfer->near;
     return session->transport->lend && !source->table.has_unshareable &&
-           transfer->info.bytes > SMALL_BYTES;
+           transfer->info.bytes > SMALL_BYTES && !transfer->near->table.has_gpu &&
+           !transfer->far->table.has_gpu;
+}
+
+bool session_can_map(const struct session *session, const tl_transfer *transfer)
+{
+    return session->transport->pass && !transfer->near->table.has_host &&
+           !transfer->far->table.has_host && !transfer->is_staged;
+}
+
+void session_report_staging(struct session *session, const char *reason)
+{
+    if (session->has_reported_staging)
+        return;
+    session->has_reported_staging = true;
+    text_append(session->explanation, sizeof session->explanation,
+                "%sGPU memory is staged through the host: %s", *session->explanation ? "; " : "",
+                reason);
+    log_write(&session->agent->log, LOG_WARN,
+              "GPU memory is staged through the host for '%s', which is slow: %s",
+              session->contact.name, reason);
 }
 
 /* A stream keeps a core busy at each end, and engines need most of theirs. On the one-copy path
@@ -128,7 +150,7 @@ bool session_can_lend(const struct session *session, const tl_transfer *transfer
 static unsigned stream_count(const struct session *session, const tl_transfer *transfer)
 {
     const tl_agent *agent = session->agent;
-    if (!transfer_is_bulk(transfer))
+    if (!transfer_is_bulk(transfer) || session_can_map(session, transfer))
         return 1;
     if (agent->options.streams)
         return agent->options.streams;
@@ -169,6 +191,7 @@ static void connect_if_needed(struct session *session)
     if (session->state == TL_PEER_CONNECTED || session->state == TL_PEER_CONNECTING)
         return;
     session->state = TL_PEER_CONNECTING;
+    session->has_reported_staging = false;
     session->attempt = ++session->agent->last_attempt;
     session->explanation[0] = '\0';
     dial_start(session, 0);
@@ -177,7 +200,14 @@ static void connect_if_needed(struct session *session)
 void session_nudge(struct session *session)
 {
     if (session->outlets[0])
-        task_nudge(outlet_task(session->outlets[0]));
+        task_nudge(&outlet_lane(session->outlets[0])->task);
+}
+
+void session_resubmit(struct session *session, tl_transfer *transfer)
+{
+    transfer_join_line(transfer,
+                       transfer->info.bytes <= SMALL_BYTES ? &session->small : &session->large);
+    session_wake_lanes(session);
 }
 
 void session_submit(struct session *session, tl_transfer *transfer)
@@ -198,7 +228,7 @@ void session_submit(struct session *session, tl_transfer *transfer)
     else
         session_wake_lanes(session);
     if (outlet)
-        task_nudge(outlet_task(outlet));
+        task_nudge(&outlet_lane(outlet)->task);
 }
 
 void session_queue_note(struct session *session, struct note *note)

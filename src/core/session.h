@@ -25,6 +25,7 @@ struct session {
     struct dial *dials[MAX_LANES];
     struct outlet *outlets[MAX_LANES];
     char explanation[TL_MAX_MESSAGE + 1];
+    bool has_reported_staging;
 
     tl_transfer *live;
     tl_transfer *small, *large; /* lines of transfers with bytes left to cut */
@@ -50,6 +51,8 @@ void session_adopt(struct session *session, tl_transfer *transfer);
 void session_forget(tl_transfer *transfer);
 /* For guests: puts an adopted transfer in line, and gets it started. */
 void session_submit(struct session *session, tl_transfer *transfer);
+/* For a transfer that starts over on a link that is up. */
+void session_resubmit(struct session *session, tl_transfer *transfer);
 /* For guests: starts on what has been queued. May drop the lock. */
 void session_nudge(struct session *session);
 
@@ -60,6 +63,10 @@ void session_queue_note(struct session *session, struct note *note);
 bool session_lane_carries(const struct session *session, unsigned lane,
                           const tl_transfer *transfer);
 bool session_can_lend(const struct session *session, const tl_transfer *transfer);
+/* Whether the destination's GPU will try to map the source. Only lane 0 carries such transfers. */
+bool session_can_map(const struct session *session, const tl_transfer *transfer);
+/* Says, once for each link, why that has failed. */
+void session_report_staging(struct session *session, const char *reason);
 void session_wake_lanes(struct session *session);
 
 /* A dial has succeeded. Takes the socket on success. */

@@ -3,6 +3,7 @@
 
 #include "core/session.h"
 #include "platform/loader.h"
+#include "platform/text.h"
 #include "storage/file/file.h"
 
 #include <stdio.h>
@@ -95,9 +96,13 @@ void store_forget(struct store *store, tl_transfer *transfer)
 static tl_status open_backend(struct store *store, const char *name, const tl_option *options,
                               size_t count)
 {
+    char *trimmed = text_trimmed(name);
+    if (!trimmed)
+        return FAIL_NO_MEMORY("a store");
     const struct kind *kind = kinds;
-    while (kind < kinds + COUNT_OF(kinds) && strcasecmp(name, kind->name) != 0)
+    while (kind < kinds + COUNT_OF(kinds) && strcasecmp(trimmed, kind->name) != 0)
         kind++;
+    free(trimmed);
     if (kind == kinds + COUNT_OF(kinds))
         return FAIL(TL_ERR_INVALID, "there is no store '%s'; choose from file, s3, azure", name);
     const tl_plugin *table = &file_backend.plugin;
@@ -168,6 +173,7 @@ void store_close(struct store *store)
     for (unsigned i = 0; i < store->worker_count; i++)
         pthread_join(store->workers[i]->thread, NULL);
     store_close_items(store);
+    store_free_stages(store);
     store->backend->close(store->handle);
     agent_lock(agent);
 

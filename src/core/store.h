@@ -20,7 +20,7 @@
 
 struct item {
     void *handle;
-    bool is_atomic, writes_in_turn;
+    bool is_atomic, writes_in_turn, takes_gpu_memory;
     unsigned users; /* batches and drafts; it is closed only when there are none */
     char label[];
 };
@@ -53,6 +53,8 @@ struct batch {
     uint64_t bytes;
     bool is_write;
     struct draft *draft;
+    struct stage *stage; /* stands in for its GPU memory */
+    int gpu;             /* or the one that the store reaches in place; else -1 */
 
     /* The first is always open while there is a batch, and says whether the transfer still lives.
      */
@@ -84,6 +86,8 @@ struct store {
     tl_transfer *line;
     struct draft *drafts;
     struct query *queries;
+    struct stage *spare_stages;
+    size_t staged_bytes;
     unsigned callers; /* users' threads that are inside, without the lock */
     bool is_closing;
 
@@ -111,12 +115,22 @@ void store_close_items(struct store *store);
 void query_fail(struct query *query, tl_status status, const char *message);
 
 /* store_batch.c */
-/* Cuts the next batch from the first transfer in line. False if that has failed instead. */
+/* Cuts the next batch from the first transfer in line. False if that has failed instead. May
+ * drop the lock. */
 bool batch_cut(struct store *store, struct batch *batch);
 /* The transfer, unless it has failed since. */
 tl_transfer *batch_transfer(const struct batch *batch);
 void batch_clear(struct store *store, struct batch *batch);
 void batch_free(struct batch *batch);
+
+/* store_stage.c */
+/* Points the accesses to GPU memory at a buffer, unless the store takes them as they are. May drop
+ * the lock, and gives TL_PENDING if the transfer has failed meanwhile. */
+tl_status batch_stage(struct store *store, struct batch *batch);
+/* Fills the buffer for a write, or empties it after a read. Drops the lock if there is one. */
+tl_status batch_move_staged(struct store *store, struct batch *batch);
+void batch_unstage(struct store *store, struct batch *batch);
+void store_free_stages(struct store *store);
 
 /* store_versions.c */
 tl_status versions_note(tl_transfer *transfer, const void *item, const char *name);

@@ -5,6 +5,8 @@
 
 #include <inttypes.h>
 
+#define GPU_ACCESS_BYTES (64 * MIB) /* so that one job can list it */
+
 /* The rest of the block at the cursor, which is not at the end. */
 static struct piece peek(const tl_layout *layout, struct cursor cursor, const struct run **run)
 {
@@ -123,14 +125,15 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
         struct item *item = region->item;
         if (batch->is_write && item->is_atomic && (piece.size || !region->size))
             return batch->count ? TL_OK : cut_part(store, batch, transfer, region, piece);
-        bool goes_alone = is_sorted || (batch->is_write && item->writes_in_turn);
-        if (batch->count && goes_alone && item != batch->items[0])
+        const struct item *first = batch->count ? batch->items[0] : item;
+        bool goes_alone = batch->is_write && (item->writes_in_turn || first->writes_in_turn);
+        if (goes_alone && item != first)
             break;
         if (!piece.size) {
             cursor->block++;
             continue;
         }
-        is_sorted = goes_alone;
+        is_sorted = goes_alone && !transfer->near->table.has_gpu;
         uint64_t room = traits->batch_bytes - (is_sorted ? 0 : batch->bytes);
         add_extent(batch, item, piece.address, take_neighbours(far, cursor, piece, room, &run));
     }
@@ -160,9 +163,12 @@ static tl_status open_accesses(tl_agent *agent, struct batch *batch, tl_transfer
         if (!grow(batch))
             return FAIL_NO_MEMORY("a batch");
         struct access *access = batch->accesses[batch->access_count++];
-        uint64_t bytes = layout_reach(transfer->near, transfer->near_cursor, left);
+        bool is_on_gpu = left && layout_gpu(transfer->near, transfer->near_cursor) >= 0;
+        uint64_t bytes = layout_reach(transfer->near, transfer->near_cursor,
+                                      is_on_gpu ? MIN(left, GPU_ACCESS_BYTES) : left);
         layout_walk(transfer->near, &transfer->near_cursor, bytes, &access->pieces);
-        if (!access_open(agent, access, batch->is_write ? 0 : ACCESS_WRITE, transfer))
+        unsigned mode = (batch->is_write ? 0 : ACCESS_WRITE) | (is_on_gpu ? ACCESS_GPU : 0);
+        if (!access_open(agent, access, mode, transfer))
             return TL_PENDING;
         left -= bytes;
     } while (left);
@@ -184,6 +190,7 @@ static tl_status deal_parts(struct batch *batch)
     struct access **access = batch->accesses;
     for (tl_extent *extent = batch->extents; extent < batch->extents + batch->count; extent++) {
         extent->parts = next;
+        extent->gpu = batch->gpu;
         for (uint64_t left = extent->size; left; left -= next++->iov_len) {
             access += !(*access)->vector.bytes;
             tl_vector *memory = &(*access)->vector;
@@ -199,14 +206,19 @@ bool batch_cut(struct store *store, struct batch *batch)
 {
     tl_transfer *transfer = store->line;
     batch->is_write = transfer->kind == TRANSFER_WRITE;
+    batch->gpu = -1;
     tl_status status = cut_extents(store, batch, transfer);
     if (!status) {
         transfer_took(transfer, batch->bytes, transfer->far_cursor.block == transfer->far->blocks);
         status = open_accesses(store->agent, batch, transfer);
     }
+    if (!status) {
+        status = batch_stage(store, batch);
+        transfer = batch_transfer(batch);
+    }
     if (!status)
         status = deal_parts(batch);
-    if (status < 0)
+    if (status < 0 && transfer)
         transfer_fail(transfer, status, "%s", tl_last_error());
     return !status;
 }
@@ -227,6 +239,7 @@ void batch_clear(struct store *store, struct batch *batch)
         batch->draft->workers--;
     batch->access_count = batch->count = batch->bytes = 0;
     batch->draft = NULL;
+    batch_unstage(store, batch);
     progress_announce(&store->agent->progress);
 }
 

@@ -128,6 +128,7 @@ static tl_status open_item(struct store *store, tl_item *spec, struct item **res
     }
     item->is_atomic = spec->flags & TL_ITEM_ATOMIC;
     item->writes_in_turn = spec->writes_in_turn;
+    item->takes_gpu_memory = spec->takes_gpu_memory;
     *result = item;
     if (spec->size == TL_ITEM_SIZE)
         status = ask(store, &spec->name, 1, &spec->size);

@@ -163,7 +163,7 @@ static tl_status move_batch(struct worker *worker)
     struct batch *batch = &worker->batch;
     pass_on(worker->store);
     tl_status status = TL_OK;
-    if (!batch->count)
+    if (!batch->count || (batch->is_write && (status = batch_move_staged(worker->store, batch))))
         return status;
     if (batch->draft)
         return write_part(worker, batch->draft);
@@ -171,7 +171,7 @@ static tl_status move_batch(struct worker *worker)
         CALL(worker, status, write(worker->handle, &worker->job, batch->extents, batch->count));
     else
         CALL(worker, status, read(worker->handle, &worker->job, batch->extents, batch->count));
-    return status;
+    return status || batch->is_write ? status : batch_move_staged(worker->store, batch);
 }
 
 static void serve_line(struct worker *worker)
@@ -180,6 +180,8 @@ static void serve_line(struct worker *worker)
     tl_status status = batch_cut(worker->store, batch) ? move_batch(worker) : TL_OK;
     tl_transfer *transfer = batch_transfer(batch);
     uint64_t bytes = batch->bytes;
+    if (transfer && !status && batch->gpu >= 0)
+        transfer->info.bytes_mapped += bytes;
     batch_clear(worker->store, batch);
     if (transfer && status)
         /* As an outcome, TL_ERR_INVALID would mean that it was never posted. */

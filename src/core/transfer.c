@@ -2,6 +2,7 @@
 
 #include "core/access.h"
 #include "core/copier.h"
+#include "core/gpu/gate.h"
 #include "core/pairing.h"
 #include "core/session.h"
 #include "core/store.h"
@@ -67,6 +68,8 @@ static void decide(tl_transfer *transfer, tl_status verdict)
     transfer->verdict = verdict;
     timer_stop(&agent->progress.timers, &transfer->deadline);
     leave_line(transfer);
+    if (transfer->gate)
+        gate_forget(transfer->gate);
     session_forget(transfer);
     if (transfer->peer->store)
         store_forget(transfer->peer->store, transfer);
@@ -111,7 +114,7 @@ void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last)
     transfer->unanswered++;
     if (was_last)
         leave_line(transfer);
-    else if ((cut_before + bytes) / TURN_BYTES != cut_before / TURN_BYTES)
+    else if (transfer->line && (cut_before + bytes) / TURN_BYTES != cut_before / TURN_BYTES)
         transfer_join_line(transfer, transfer->line);
 }
 
@@ -132,11 +135,34 @@ static void data_landed(tl_transfer *transfer)
         transfer_succeed(transfer);
 }
 
+static void rewind_transfer(tl_transfer *transfer, bool is_staged)
+{
+    transfer->near_cursor = transfer->far_cursor = (struct cursor){0};
+    transfer->bytes_uncut = transfer->info.bytes;
+    transfer->info.bytes_done = transfer->info.bytes_mapped = 0;
+    transfer->unanswered = 0;
+    transfer->is_staged = is_staged;
+    transfer->starts_over = false;
+}
+
 void transfer_advance(tl_transfer *transfer, uint64_t bytes)
 {
     transfer->info.bytes_done += bytes;
-    if (!--transfer->unanswered && !transfer->line)
+    if (--transfer->unanswered || transfer->line)
+        return;
+    if (!transfer->starts_over) {
         data_landed(transfer);
+        return;
+    }
+    rewind_transfer(transfer, true);
+    session_resubmit(transfer->session, transfer);
+}
+
+void transfer_start_over_staged(tl_transfer *transfer)
+{
+    transfer->starts_over = true;
+    leave_line(transfer);
+    transfer_advance(transfer, 0);
 }
 
 static void deadline_passed(struct timer *timer)
@@ -146,28 +172,46 @@ static void deadline_passed(struct timer *timer)
                   clock_seconds(transfer->timeout));
 }
 
+static tl_status create(tl_layout *near, tl_layout *far, enum transfer_kind kind,
+                        tl_transfer **result)
+{
+    tl_transfer *transfer = malloc(sizeof *transfer);
+    if (!transfer)
+        return FAIL_NO_MEMORY("a transfer");
+    *transfer = (tl_transfer){.peer = far->owner,
+                              .near = layout_hold(near),
+                              .far = layout_hold(far),
+                              .kind = kind,
+                              .timeout = TL_FOREVER,
+                              .status = TL_ERR_INVALID,
+                              .deadline.fire = deadline_passed,
+                              .info.bytes = near->bytes};
+    *result = transfer;
+    return TL_OK;
+}
+
 tl_status tl_transfer_create(tl_layout *source, tl_layout *destination, tl_transfer **result)
 {
     REQUIRE(source && destination && result);
     tl_status status = pairing_check(source, destination);
     if (status)
         return status;
-    tl_transfer *transfer = malloc(sizeof *transfer);
-    if (!transfer)
-        return FAIL_NO_MEMORY("a transfer");
-    bool is_read = !peer_is_self(source->owner);
-    *transfer = (tl_transfer){.peer = is_read ? source->owner : destination->owner,
-                              .near = layout_hold(is_read ? destination : source),
-                              .far = layout_hold(is_read ? source : destination),
-                              .kind = is_read                            ? TRANSFER_READ
-                                      : peer_is_self(destination->owner) ? TRANSFER_COPY
-                                                                         : TRANSFER_WRITE,
-                              .timeout = TL_FOREVER,
-                              .status = TL_ERR_INVALID,
-                              .deadline.fire = deadline_passed,
-                              .info.bytes = source->bytes};
-    *result = transfer;
-    return TL_OK;
+    if (!peer_is_self(destination->owner))
+        return create(source, destination, TRANSFER_WRITE, result);
+    /* Lanes have all that GPU memory needs, so the agent reads that from itself. */
+    if (!peer_is_self(source->owner) || source->table.has_gpu || destination->table.has_gpu)
+        return create(destination, source, TRANSFER_READ, result);
+    return create(source, destination, TRANSFER_COPY, result);
+}
+
+tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **result)
+{
+    tl_status status = create(word, word, TRANSFER_WRITE, result);
+    if (!status) {
+        (*result)->is_add = true;
+        (*result)->addend = addend;
+    }
+    return status;
 }
 
 /* Takes the lock if the transfer may be changed or posted. */
@@ -235,16 +279,19 @@ static void start(tl_transfer *transfer, int64_t now)
     transfer->failure = NULL;
     transfer->verdict = TL_PENDING;
     atomic_store_explicit(&transfer->status, TL_PENDING, memory_order_relaxed);
-    transfer->near_cursor = transfer->far_cursor = (struct cursor){0};
-    transfer->bytes_uncut = transfer->info.bytes;
-    transfer->unanswered = 0;
     transfer->info = (tl_transfer_info){.bytes = transfer->info.bytes, .posted_at = now};
+    rewind_transfer(transfer, false);
     agent->live_transfers++;
     if (transfer->timeout >= 0)
         timer_start(&agent->progress.timers, &transfer->deadline,
                     clock_after(now, transfer->timeout));
-    struct session *session = transfer->peer->session;
-    session_adopt(session, transfer);
+    session_adopt(transfer->peer->session, transfer);
+}
+
+/* For guests. */
+static void dispatch(tl_transfer *transfer)
+{
+    struct session *session = transfer->session;
     if (transfer->peer->store) {
         store_submit(transfer->peer->store, transfer);
     } else if (transfer->note && !transfer->info.bytes) {
@@ -252,29 +299,62 @@ static void start(tl_transfer *transfer, int64_t now)
         data_landed(transfer);
         session_nudge(session);
     } else if (transfer->kind == TRANSFER_COPY) {
-        copier_submit(agent, transfer);
+        copier_submit(session->agent, transfer);
     } else {
         session_submit(session, transfer);
     }
 }
 
-tl_status tl_transfer_post(tl_transfer *transfer)
+void transfer_let_go(tl_transfer *transfer)
 {
-    REQUIRE(transfer);
-    int64_t now = clock_now();
+    struct progress *progress = &transfer->peer->agent->progress;
+    progress_enter(progress, clock_now());
+    dispatch(transfer);
+    progress_leave(progress, clock_now());
+}
+
+/* Takes over the gate, if there is one, on success. */
+static tl_status post(tl_transfer *transfer, int64_t now, struct gate *gate, int gpu)
+{
     tl_status status = enter_idle(transfer);
     if (status)
         return status;
     tl_agent *agent = transfer->peer->agent;
-    status = prepare(transfer);
+    if (gate)
+        status = gpus_start(agent, gpu);
+    if (!status)
+        status = prepare(transfer);
     if (!status) {
         progress_enter(&agent->progress, now);
         start(transfer, now);
+        if (gate)
+            gate_hold(gate, transfer);
+        else
+            dispatch(transfer);
         int64_t end = clock_now();
         transfer->info.post_duration = MAX(end - now, 1);
         progress_leave(&agent->progress, end);
     }
     agent_unlock(agent);
+    return status;
+}
+
+tl_status tl_transfer_post(tl_transfer *transfer)
+{
+    REQUIRE(transfer);
+    return post(transfer, clock_now(), NULL, -1);
+}
+
+tl_status tl_transfer_post_after(tl_transfer *transfer, int gpu, void *stream)
+{
+    REQUIRE(transfer);
+    int64_t now = clock_now();
+    if (!agent_is_ours(transfer->peer->agent))
+        return agent_closed_error(transfer->peer->agent);
+    struct gate *gate;
+    tl_status status = gate_open(gpu, stream, &gate);
+    if (!status && (status = post(transfer, now, gate, gpu)))
+        gate_close(gate);
     return status;
 }
 
@@ -330,6 +410,15 @@ tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *result, 
     agent_unlock(agent);
     copy_out(result, result_size, &info, sizeof info);
     return TL_OK;
+}
+
+int tl_transfer_gpu(const tl_transfer *transfer)
+{
+    if (transfer && transfer->near->table.has_gpu)
+        return transfer->near->table.gpu;
+    return transfer && peer_is_self(transfer->peer) && transfer->far->table.has_gpu
+               ? transfer->far->table.gpu
+               : -1;
 }
 
 uint64_t tl_transfer_segments(const tl_transfer *transfer)

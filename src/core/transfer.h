@@ -12,13 +12,17 @@
 #include "core/note.h"
 #include "core/peer.h"
 
+enum transfer_kind { TRANSFER_READ, TRANSFER_WRITE, TRANSFER_COPY /* from near to far */ };
+
 struct tl_transfer {
     tl_peer *peer; /* the agent itself for a copy; kept alive by the layouts */
     tl_layout *near, *far;
-    enum { TRANSFER_READ, TRANSFER_WRITE, TRANSFER_COPY } kind; /* a copy goes from near to far */
-    void *message;                                              /* NULL for no notification */
+    enum transfer_kind kind;
+    void *message; /* NULL for no notification */
     size_t message_size;
     int64_t timeout;
+    bool is_add; /* a WRITE that adds `addend` to its one word; `near` only repeats `far` */
+    uint64_t addend;
 
     _Atomic tl_status status; /* read without the lock; TL_ERR_INVALID before the first post */
     tl_status verdict;        /* TL_PENDING until the outcome is decided */
@@ -27,6 +31,7 @@ struct tl_transfer {
     unsigned accesses_in_use;
     struct timer deadline;
     struct ticket *tickets;
+    struct gate *gate; /* while it waits for a stream */
 
     struct session *session;
     tl_transfer *prev_live, *next_live;
@@ -35,6 +40,7 @@ struct tl_transfer {
     struct cursor near_cursor, far_cursor;
     uint64_t bytes_uncut;
     unsigned unanswered;
+    bool is_staged, starts_over; /* its GPU memory could not be mapped */
     struct note *note;
     struct version *versions; /* of the store's items that it has read from */
 
@@ -54,6 +60,12 @@ static inline bool transfer_has_ended(const tl_transfer *transfer)
     return atomic_load_explicit(&transfer->status, memory_order_acquire) != TL_PENDING;
 }
 
+/* Adds to an aligned word of GPU memory. The transfer has yet to be posted. */
+tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **transfer);
+
+/* Its gate has opened. May drop the lock. */
+void transfer_let_go(tl_transfer *transfer);
+
 void transfer_join_line(tl_transfer *transfer, tl_transfer **line);
 
 /* Takes the size of the next request, at most `limit`; the caller moves both cursors that far. */
@@ -61,6 +73,9 @@ uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit);
 
 /* The same for a caller that has chosen the size itself. */
 void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last);
+
+/* One request could not be mapped. Once the others have ended, all is done again without. */
+void transfer_start_over_staged(tl_transfer *transfer);
 
 /* The next four may free a detached transfer. */
 

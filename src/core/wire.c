@@ -128,6 +128,13 @@ bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
     return !reader->overrun && total == bytes;
 }
 
+bool regions_decode(struct reader *reader, struct pieces *regions)
+{
+    struct reader ahead = *reader;
+    size_t count = read_u16(&ahead);
+    return count && pieces_decode(reader, count, regions);
+}
+
 bool token_equal(const uint8_t a[TOKEN_HALF], const uint8_t b[TOKEN_HALF])
 {
     volatile uint8_t difference = 0;

@@ -8,6 +8,7 @@
 
 #define MAX_LANES (1 + MAX_STREAMS)
 #define MAX_REQUEST_BYTES (16 * MIB)
+#define MAX_REASON TL_MAX_NAME
 
 /* A sender stops while this many notifications, or this many bytes of them, are unconfirmed. That
  * bounds what a receiver with a full inbox has to hold for it. */
@@ -44,15 +45,18 @@ enum frame_type {
     FRAME_PING,     /* asks for a NOTED */
     /* From the target. */
     FRAME_DATA,  /* the data of the oldest unanswered READ; DONE says whether it counts */
-    FRAME_DONE,  /* value: the key of the region that was refused */
+    FRAME_DONE,  /* value: the key of the region that was refused; body: why a GPU did not serve */
     FRAME_NOTED, /* value: how many notifications of this lane have been queued so far */
 };
 
 enum frame_flag {
-    FRAME_BULK = 1,   /* part of a large transfer */
-    FRAME_LENT = 2,   /* the data is a list of lent pieces in the body; on READ, it may be */
-    FRAME_URGENT = 4, /* someone waits for this notification to be confirmed */
-    FRAME_MORE = 8,   /* another request of this transfer follows at once */
+    FRAME_BULK = 1,    /* part of a large transfer */
+    FRAME_LENT = 2,    /* the data is a list of lent pieces in the body; on READ, it may be */
+    FRAME_URGENT = 4,  /* someone waits for this notification to be confirmed */
+    FRAME_MORE = 8,    /* another request of this transfer follows at once */
+    FRAME_GPU = 16,    /* the pieces are in one GPU's memory */
+    FRAME_MAPPED = 32, /* a GPU maps the source; the body lists regions, one byte of each */
+    FRAME_ADD = 64,    /* the WRITE's 8 bytes are added to the word */
 };
 
 enum refusal {
@@ -60,8 +64,9 @@ enum refusal {
     REFUSAL_GONE,
     REFUSAL_BOUNDS,
     REFUSAL_READ_ONLY,
-    REFUSAL_RECALLED,  /* the lent source was deregistered */
-    REFUSAL_UNMAPPED,  /* the lent source could not be mapped */
+    REFUSAL_RECALLED, /* the lent source was deregistered */
+    REFUSAL_UNMAPPED, /* the lent source could not be mapped */
+    REFUSAL_GPU_FAILED,
     REFUSAL_ABANDONED, /* local only: the transfer has failed */
 };
 
@@ -85,6 +90,9 @@ bool frame_decode(const uint8_t bytes[HEADER_SIZE], struct frame *frame);
 void pieces_encode(uint8_t **next, const struct pieces *pieces);
 /* The pieces must add up to `bytes`. */
 bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces);
+
+/* A list with one byte of each region. */
+bool regions_decode(struct reader *reader, struct pieces *regions);
 
 /* Takes the same time wherever they differ. */
 bool token_equal(const uint8_t a[TOKEN_HALF], const uint8_t b[TOKEN_HALF]);

@@ -1,19 +1,28 @@
 #include "platform/error.h"
 
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+
+#define KEPT (TL_MAX_MESSAGE / 2 - 2)
 
 static _Thread_local char last_error[TL_MAX_MESSAGE + 1];
 
 void error_set(const char *format, ...)
 {
-    char message[sizeof last_error];
+    char message[sizeof last_error + PATH_MAX];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    memcpy(last_error, message, strlen(message) + 1);
+    /* A long path is cut in the middle, because the cause follows it. */
+    size_t length = strlen(message);
+    if (length < sizeof last_error)
+        memcpy(last_error, message, length + 1);
+    else
+        snprintf(last_error, sizeof last_error, "%.*s...%.*s", KEPT, message, KEPT,
+                 message + length - KEPT);
 }
 
 const char *tl_last_error(void)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 static pthread_once_t handlers_installed = PTHREAD_ONCE_INIT;
@@ -87,6 +88,44 @@ void fd_close(int *fd)
 unsigned fd_fork_generation(void)
 {
     return fork_generation;
+}
+
+/* Alignment leaves room for a second descriptor, which an honest peer never sends. */
+union descriptor_space {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+bool fd_send_message(int socket, const void *message, size_t size, int fd)
+{
+    union descriptor_space space = {.bytes = {0}};
+    struct iovec body = {(void *)message, size};
+    struct msghdr envelope = {.msg_iov = &body, .msg_iovlen = 1};
+    if (fd >= 0) {
+        envelope.msg_control = &space;
+        envelope.msg_controllen = sizeof space;
+        space.header.cmsg_level = SOL_SOCKET;
+        space.header.cmsg_type = SCM_RIGHTS;
+        space.header.cmsg_len = CMSG_LEN(sizeof fd);
+        memcpy(CMSG_DATA(&space.header), &fd, sizeof fd);
+    }
+    return sendmsg(socket, &envelope, MSG_DONTWAIT | MSG_NOSIGNAL) == (ssize_t)size;
+}
+
+ssize_t fd_receive_message(int socket, void *message, size_t room, int *fd)
+{
+    union descriptor_space space;
+    struct iovec body = {message, room};
+    struct msghdr envelope = {.msg_iov = &body,
+                              .msg_iovlen = 1,
+                              .msg_control = &space,
+                              .msg_controllen = CMSG_LEN(sizeof *fd)};
+    ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    *fd = -1;
+    if (size >= 0 && CMSG_FIRSTHDR(&envelope) && space.header.cmsg_type == SCM_RIGHTS &&
+        space.header.cmsg_len == CMSG_LEN(sizeof *fd))
+        memcpy(fd, CMSG_DATA(&space.header), sizeof *fd);
+    return size;
 }
 
 int flag_open(void)

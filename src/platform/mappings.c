@@ -56,7 +56,7 @@ static tl_status check_rights(const char *start, size_t size, bool is_writable)
     bool is_readable = can_touch(start, false) && can_touch(last, false);
     return FAIL(TL_ERR_DENIED, "cannot register %zu bytes at %p: %s", size, (const void *)start,
                 is_readable ? "this process cannot write them; register them read-only"
-                            : "this process cannot read them; only host memory will do");
+                            : "this process cannot read them; is it a GPU's?");
 }
 
 static bool add_span(struct listing *listing, uint64_t start, uint64_t end)

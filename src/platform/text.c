@@ -80,6 +80,20 @@ tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint6
                 least, most);
 }
 
+tl_status text_to_switch(const char *text, bool *is_on)
+{
+    static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1"};
+    text += strspn(text, SPACE);
+    size_t length = length_without_trailing_space(text);
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strlen(words[i]) == length && !strncasecmp(text, words[i], length)) {
+            *is_on = i % 2;
+            return TL_OK;
+        }
+    }
+    return FAIL(TL_ERR_INVALID, "'%s' is not on or off", text);
+}
+
 tl_status text_to_bytes(const char *text, uint64_t *bytes)
 {
     static const struct unit binary[] = {{"", 1},      {"b", 1},    {"k", KIB},   {"ki", KIB},

@@ -14,6 +14,9 @@ char *text_trimmed(const char *text);
 
 tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint64_t *value);
 
+/* "on", "true", "yes" and "1", or their opposites. */
+tl_status text_to_switch(const char *text, bool *is_on);
+
 /* "4096", "64k", "64KiB", "1.5G". "64KB" is refused: it may mean 64,000. */
 tl_status text_to_bytes(const char *text, uint64_t *bytes);
 

@@ -1,16 +1,13 @@
-"""A real second process that runs whatever Python it is sent."""
+"""Second processes, with an agent and a pool of patterned bytes."""
 
-import os
-import pickle
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+from remote import PATIENCE, Process
 
 POOL_SIZE = 4 << 20
-PATIENCE = 60  # seconds; only ever reached by a test that is failing
 
 TOWLINE_SET_UP = """
 import towline
@@ -24,45 +21,9 @@ def pattern(size, seed=0):
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
 
 
-class Remote:
+class Remote(Process):
     def __init__(self, set_up=TOWLINE_SET_UP):
-        self.process = subprocess.Popen(
-            [sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
-        self.execute(set_up)
-
-    def _ask(self, mode, code, values):
-        pickle.dump((mode, code, values), self.process.stdin)
-        self.process.stdin.flush()
-        failed, result = pickle.load(self.process.stdout)
-        if failed:
-            raise result
-        return result
-
-    def evaluate(self, expression, **values):
-        return self._ask("eval", expression, values)
-
-    def execute(self, statements, **values):
-        self._ask("exec", statements, values)
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.kill()
-        self.process.stdin.close()
-        self.process.stdout.close()
+        super().__init__("from processes import POOL_SIZE, np, pattern\n" + set_up)
 
 
 def run_script(script, *arguments, **keywords):
@@ -70,20 +31,3 @@ def run_script(script, *arguments, **keywords):
     source = [script] if isinstance(script, Path) else ["-c", script]
     keywords.setdefault("timeout", PATIENCE)
     return subprocess.check_output([sys.executable, *source, *arguments], text=True, **keywords)
-
-
-def _serve():
-    scope = {"np": np, "pattern": pattern, "POOL_SIZE": POOL_SIZE, "PATIENCE": PATIENCE}
-    while sys.stdin.buffer.peek(1):
-        mode, code, values = pickle.load(sys.stdin.buffer)
-        scope.update(values)
-        try:
-            reply = False, eval(compile(code, "<remote>", mode), scope)
-        except Exception as error:
-            reply = True, error
-        pickle.dump(reply, sys.stdout.buffer)
-        sys.stdout.flush()
-
-
-if __name__ == "__main__":
-    _serve()

@@ -351,3 +351,13 @@ except towline.StorageError as error:
         resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))
 
     assert run_script(script, tmp_path / "f", preexec_fn=limit) == "File too large\n"
+
+
+def test_settings_may_have_spaces_or_be_empty(agent):
+    store = agent.open_store(" File ", **{" Engine": " threads ", "threads": ""})
+    assert store.explanation == "a thread pool"
+
+
+def test_a_long_path_leaves_room_for_the_cause(agent):
+    with pytest.raises(towline.NotFoundError, match=r"^cannot open 'y+.*\.\.\..*No such file"):
+        agent.open_store("file").register("/".join(["y" * 200] * 8))

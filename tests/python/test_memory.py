@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import gc
 import mmap
@@ -68,8 +69,9 @@ def test_memory_that_is_not_row_major_is_refused(agent, view, wrap):
 def test_what_cannot_be_registered(agent):
     with pytest.raises(TypeError, match="cannot register a list"):
         agent.register([1, 2])
-    with pytest.raises(towline.UnsupportedError, match="not in host memory"):
-        agent.register(type("DeviceArray", (), {"__cuda_array_interface__": {}})())
+    on_tpu = {"data_ptr": 0, "untyped_storage": 0, "device": type("Device", (), {"type": "xla"})}
+    with pytest.raises(towline.UnsupportedError, match="not on the host, CUDA or ROCm"):
+        agent.register(type("Tensor", (), on_tpu)())
     for dtype in (object, [("size", int), ("owner", object)]):
         with pytest.raises(towline.InvalidError, match="references to objects"):
             agent.register(np.zeros(4, dtype))
@@ -148,3 +150,14 @@ def test_bad_metadata_changes_nothing(agent, remote):
             agent.connect(bad)
     assert agent.stats()["peers"] == 0
     assert agent.connect(good).ping().wait(PATIENCE).transport == "shm"
+
+
+def test_without_a_gpu_a_request_for_one_names_what_is_missing(agent):
+    with contextlib.suppress(towline.UnsupportedError):
+        pytest.skip(f"this machine has {towline.gpu_runtime()}")
+    with pytest.raises(towline.UnsupportedError, match=r"CUDA: .* HIP: "):
+        agent.register_address(4096, 8, gpu=0)
+    pool = agent.register(bytearray(b"ab"))
+    with pytest.raises(towline.UnsupportedError, match="no GPU runtime"):
+        agent.copy(pool[:1], pool[1:], after=(0, 0))
+    assert agent.copy(pool[:1], pool[1:]).wait().bytes_done == 1

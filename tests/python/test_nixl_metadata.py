@@ -58,7 +58,7 @@ def test_metadata_is_small_with_many_regions():
     agent, pool = nixl.nixl_agent("many"), np.zeros(10_000, np.uint8)
     assert len(agent.get_agent_metadata()) < 256
     agent.register_memory([(pool.ctypes.data + at, 1, 0, "") for at in range(len(pool))], "DRAM")
-    assert len(agent.get_agent_metadata()) < 256 + 26 * len(pool)
+    assert len(agent.get_agent_metadata()) < 256 + 27 * len(pool)
 
 
 def test_registration_is_by_value():

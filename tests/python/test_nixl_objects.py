@@ -46,9 +46,9 @@ def test_backends_and_what_is_not_supported(alone):
     with pytest.raises(nixl.nixlNotFoundError):
         agent.create_backend("PIGEON")
     for call in (
-        lambda: agent.create_backend("GDS"),
-        lambda: agent.register_memory([(4096, 8, 0, "")], "VRAM"),
-        lambda: agent.prep_mem_view(agent.get_remote_descs([(0, 8, 0, "b")], "VRAM")),
+        lambda: agent.create_backend("HF3FS"),
+        lambda: agent.register_memory([(0, 8, 0, "")], "BLOCK"),
+        lambda: agent.prep_mem_view(agent.get_remote_descs([(0, 8, 0, "b")], "DRAM")),
         lambda: agent.query_memory([(0, 0, 0, "key")], "UCX", "DRAM"),
         lambda: agent.fetch_remote_metadata("through etcd"),
     ):

@@ -124,18 +124,18 @@ TL_DEVICE tl_device_status tl_barrier_wait(tl_group group, tl_barrier *ours, tl_
     return status;
 }
 
-/* Arrives at each other party's barrier, and waits for them all at barriers[self].
+/* Arrives at each other party's barrier, and waits for them all at barriers[own].
  *
  * An arrival for the next round may be counted in place of one that is still on its way. That is
  * sound: whoever sent it had seen every party arrive. */
 TL_DEVICE tl_device_status tl_barrier_sync(tl_group group, tl_barrier *const *barriers,
-                                           tl_u32 parties, tl_u32 self, tl_deadline deadline)
+                                           tl_u32 parties, tl_u32 own, tl_deadline deadline)
 {
     tl_group_gather_stores(group);
     for (tl_u32 party = group.rank; party < parties; party += group.size)
-        if (party != self)
+        if (party != own)
             tl_add_release(&barriers[party]->arrived, 1);
-    return tl_barrier_wait(group, barriers[self], parties - 1, deadline);
+    return tl_barrier_wait(group, barriers[own], parties - 1, deadline);
 }
 
 #endif

@@ -1,6 +1,7 @@
 /* The file store's table, options and workers. */
 #include "storage/file/file.h"
 
+#include "memory/device/device.h"
 #include "platform/loader.h"
 #include "platform/text.h"
 #include "platform/util.h"
@@ -17,10 +18,7 @@ enum engine { ENGINE_AUTO, ENGINE_URING, ENGINE_THREADS };
 struct settings {
     enum engine engine;
     uint64_t threads;
-};
-
-struct file_store {
-    const tl_uring *uring; /* NULL for the thread pool */
+    bool gpudirect;
 };
 
 static tl_status set_option(struct settings *settings, const char *name, const char *value)
@@ -28,8 +26,10 @@ static tl_status set_option(struct settings *settings, const char *name, const c
     static const char *const engines[] = {"auto", "uring", "threads"};
     if (!strcasecmp(name, "threads"))
         return text_to_integer(value, 1, 256, &settings->threads);
+    if (!strcasecmp(name, "gpudirect"))
+        return text_to_switch(value, &settings->gpudirect);
     if (strcasecmp(name, "engine") != 0)
-        return FAIL(TL_ERR_INVALID, "a file store's options are engine and threads");
+        return FAIL(TL_ERR_INVALID, "a file store's options are engine, threads and gpudirect");
     for (size_t i = 0; i < COUNT_OF(engines); i++) {
         if (!strcasecmp(value, engines[i])) {
             settings->engine = (enum engine)i;
@@ -42,9 +42,11 @@ static tl_status set_option(struct settings *settings, const char *name, const c
 static tl_status read_options(struct settings *settings, const tl_option *options, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        char *value = text_trimmed(options[i].value);
-        tl_status status =
-            value ? set_option(settings, options[i].name, value) : FAIL_NO_MEMORY("an option");
+        char *name = text_trimmed(options[i].name), *value = text_trimmed(options[i].value);
+        tl_status status = !name || !value ? FAIL_NO_MEMORY("an option")
+                           : *value        ? set_option(settings, name, value)
+                                           : TL_OK;
+        free(name);
         free(value);
         if (status)
             return FAIL(status, "%s: %s", options[i].name, tl_last_error());
@@ -86,6 +88,7 @@ static tl_status open_store(const char *kind, const tl_option *options, size_t c
                                 .workers = uring ? 4 : 32,
                                 .batch_extents = uring ? 256 : 16,
                                 .batch_bytes = 4 * MIB,
+                                .least_gpu_part = 256 * KIB,
                                 .answers_at_once = true};
     if (settings.threads)
         traits->workers = (unsigned)settings.threads;
@@ -94,7 +97,12 @@ static tl_status open_store(const char *kind, const tl_option *options, size_t c
     struct file_store *store = malloc(sizeof *store);
     if (!store)
         return FAIL_NO_MEMORY("a store");
-    store->uring = uring;
+    *store = (struct file_store){uring, settings.gpudirect && !device_files_prepare()};
+    if (store->uses_gpudirect)
+        text_append(traits->detail, sizeof traits->detail, "; GPUDirect Storage through cuFile");
+    else if (settings.gpudirect)
+        text_append(traits->detail, sizeof traits->detail,
+                    "; GPU memory is staged through the host, because %s", tl_last_error());
     *result = store;
     return TL_OK;
 }

@@ -14,9 +14,15 @@ struct file {
     int open_flags;
     size_t alignment; /* for direct I/O; a whole number of pages */
     sem_t cached_writers;
+    void *gpu_file; /* cuFile's handle, or NULL */
     dev_t device;
-    ino_t inode;
+    ino_t inode; /* of a caller's descriptor, with its generation mixed in */
     char path[];
+};
+
+struct file_store {
+    const tl_uring *uring; /* NULL for the thread pool */
+    bool uses_gpudirect;
 };
 
 struct file_worker {

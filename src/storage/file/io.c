@@ -4,6 +4,7 @@
  * Their ragged ends are written through the page cache, in pages that no direct write of ours
  * touches, so the bytes beside them are never rewritten and the file never grows too far.
  */
+#include "memory/device/device.h"
 #include "platform/copy.h"
 #include "platform/error.h"
 #include "platform/util.h"
@@ -179,6 +180,19 @@ static tl_status write_unaligned(char *bounce, struct span *span)
     return status;
 }
 
+static tl_status move_on_gpu(struct span span, int gpu)
+{
+    while (span.memory.bytes) {
+        const struct iovec *part = span.memory.next;
+        int64_t moved = device_file_move(span.file->gpu_file, span.writes, gpu,
+                                         (uintptr_t)part->iov_base, part->iov_len, span.offset);
+        if (moved <= 0)
+            return span_failed(&span, moved);
+        advance(&span, (size_t)moved);
+    }
+    return TL_OK;
+}
+
 static tl_status move_span(struct file_worker *worker, struct group *group, struct span span)
 {
     const struct file *file = span.file;
@@ -217,8 +231,10 @@ static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extent
         else if (extent == extents || extent[-1].item != extent->item)
             status = file_check(file);
         tl_vector memory = {extent->parts, extent->part_count, extent->size, !writes};
+        struct span span = {file, writes, extent->offset, memory};
         if (!status)
-            status = move_span(worker, &group, (struct span){file, writes, extent->offset, memory});
+            status =
+                extent->gpu >= 0 ? move_on_gpu(span, extent->gpu) : move_span(worker, &group, span);
     }
     if (!status)
         status = run_group(worker, &group);

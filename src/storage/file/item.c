@@ -1,4 +1,5 @@
 /* Opening files, and adopting the caller's descriptors. */
+#include "memory/device/device.h"
 #include "platform/error.h"
 #include "platform/util.h"
 #include "storage/file/file.h"
@@ -45,6 +46,8 @@ struct file *file_new(const char *path)
 void file_close(void *item)
 {
     struct file *file = item;
+    if (file->gpu_file)
+        device_file_close(file->gpu_file);
     if (file->fd >= 0 && !file->is_callers)
         close(file->fd);
     sem_destroy(&file->cached_writers);
@@ -149,7 +152,6 @@ static tl_status open_path(struct file *file, tl_item *spec)
 
 tl_status file_open(void *store, tl_item *spec, void **item)
 {
-    (void)store;
     char link[32], found[PATH_MAX] = "";
     if (spec->fd >= 0) {
         snprintf(link, sizeof link, "/proc/self/fd/%d", spec->fd);
@@ -160,6 +162,9 @@ tl_status file_open(void *store, tl_item *spec, void **item)
     if (!file)
         return FAIL_NO_MEMORY("a file");
     tl_status status = spec->fd < 0 ? open_path(file, spec) : adopt(file, spec);
+    /* A file that cuFile will not take is staged, which the transfer's `bytes_mapped` shows. */
+    if (!status && store && ((struct file_store *)store)->uses_gpudirect && !file->is_atomic)
+        spec->takes_gpu_memory = !device_file_open(file->fd, &file->gpu_file);
     spec->writes_in_turn = file->writes_in_turn;
     if (status)
         file_close(file);

@@ -180,4 +180,6 @@ const tl_transport shm_transport = {
     .recall = shm_recall,
     .borrow = shm_borrow,
     .is_lent = shm_is_lent,
+    .pass = shm_pass,
+    .take_passed = shm_take_passed,
 };

@@ -1,53 +1,41 @@
 /* The life of a stream, and the messages on its Unix socket. */
 #include "platform/error.h"
+#include "platform/fd.h"
 #include "platform/memfd.h"
 #include "transport/shm/stream.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 /* More than a socket holds, so that only a flood is cut short. */
 #define MESSAGES_PER_WAKE 1024
 
-/* Alignment leaves room for a second descriptor, which an honest peer never sends. */
-union descriptor_space {
-    struct cmsghdr header;
-    char bytes[CMSG_SPACE(sizeof(int))];
-};
-
 bool shm_post(tl_stream *stream, struct shm_message message, int fd)
 {
-    union descriptor_space space = {.bytes = {0}};
-    struct iovec body = {&message, sizeof message};
-    struct msghdr envelope = {.msg_iov = &body, .msg_iovlen = 1};
-    if (fd >= 0) {
-        envelope.msg_control = &space;
-        envelope.msg_controllen = sizeof space;
-        space.header.cmsg_level = SOL_SOCKET;
-        space.header.cmsg_type = SCM_RIGHTS;
-        space.header.cmsg_len = CMSG_LEN(sizeof fd);
-        memcpy(CMSG_DATA(&space.header), &fd, sizeof fd);
-    }
-    return sendmsg(stream->socket, &envelope, MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof message;
+    return fd_send_message(stream->socket, &message, sizeof message, fd);
 }
 
-static ssize_t take_message(int socket, struct shm_message *message, int *fd)
+bool shm_pass(tl_stream *stream, int fd)
 {
-    union descriptor_space space;
-    struct iovec body = {message, sizeof *message};
-    struct msghdr envelope = {.msg_iov = &body,
-                              .msg_iovlen = 1,
-                              .msg_control = &space,
-                              .msg_controllen = CMSG_LEN(sizeof *fd)};
-    ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-    *fd = -1;
-    if (size >= 0 && CMSG_FIRSTHDR(&envelope) && space.header.cmsg_type == SCM_RIGHTS &&
-        space.header.cmsg_len == CMSG_LEN(sizeof *fd))
-        memcpy(fd, CMSG_DATA(&space.header), sizeof *fd);
-    return size;
+    return shm_post(stream, (struct shm_message){.kind = SHM_PASSED}, fd);
+}
+
+int shm_take_passed(tl_stream *stream)
+{
+    return stream->passed_count ? stream->passed[--stream->passed_count] : -1;
+}
+
+/* One that is not kept looks, to its sender, like one that was closed. */
+static void keep_passed(tl_stream *stream, int fd)
+{
+    int kept = stream->passed_count < COUNT_OF(stream->passed)
+                   ? FD_OPEN(fcntl(fd, F_DUPFD_CLOEXEC, 0))
+                   : -1;
+    if (kept >= 0)
+        stream->passed[stream->passed_count++] = kept;
 }
 
 static void attach(tl_stream *stream, struct shm_area *area, bool dialled)
@@ -73,6 +61,8 @@ static void handle_message(tl_stream *stream, const struct shm_message *message,
         shm_loan_arrived(stream, message, fd);
     } else if (message->kind == SHM_RECALL) {
         shm_loan_recalled(stream, message->id);
+    } else if (message->kind == SHM_PASSED) {
+        keep_passed(stream, fd);
     } else if (message->kind != SHM_DOORBELL) {
         stream->violation = "it sent an unknown message";
     }
@@ -86,7 +76,7 @@ void shm_wake(tl_stream *stream, uint32_t events)
     for (int turn = 0; turn < MESSAGES_PER_WAKE && stream->unread_messages; turn++) {
         struct shm_message message;
         int fd;
-        ssize_t size = take_message(stream->socket, &message, &fd);
+        ssize_t size = fd_receive_message(stream->socket, &message, sizeof message, &fd);
         if (size == sizeof message && !stream->violation)
             handle_message(stream, &message, fd);
         else if (size > 0 && !stream->violation)
@@ -134,6 +124,8 @@ tl_status shm_open_stream(int socket, bool dialled, tl_stream **result)
 void shm_close_stream(tl_stream *stream)
 {
     shm_end_loans(stream);
+    while (stream->passed_count)
+        fd_close(&stream->passed[--stream->passed_count]);
     if (stream->area)
         munmap(stream->area, sizeof *stream->area);
     free(stream);

@@ -32,7 +32,7 @@ struct shm_area {
     alignas(4 * KIB) char rings[2][RING_SIZE];
 };
 
-enum shm_message_kind { SHM_DOORBELL = 1, SHM_AREA, SHM_LOAN, SHM_RECALL };
+enum shm_message_kind { SHM_DOORBELL = 1, SHM_AREA, SHM_LOAN, SHM_RECALL, SHM_PASSED };
 
 /* Both ends share a kernel, and so a byte order. */
 struct shm_message {
@@ -63,10 +63,14 @@ struct tl_stream {
 
     uint64_t *lent;            /* the private truth behind mine->lent; made on first use */
     struct borrowed *borrowed; /* by slot; made on first use */
+    int passed[16];
+    size_t passed_count;
 };
 
 /* socket.c */
 bool shm_post(tl_stream *stream, struct shm_message message, int fd);
+bool shm_pass(tl_stream *stream, int fd);
+int shm_take_passed(tl_stream *stream);
 void shm_wake(tl_stream *stream, uint32_t events);
 tl_status shm_open_stream(int socket, bool dialled, tl_stream **result);
 void shm_close_stream(tl_stream *stream);

@@ -22,6 +22,18 @@ static void deregister_and_unmap(struct node *node, void *argument)
     unmap_main(node, argument);
 }
 
+/* A frozen peer cannot give back GPU memory that it has mapped, so that stays allocated. Refilling
+ * it must still never reach a transfer that succeeds. */
+static void deregister_beside_a_frozen_peer(bool unmaps)
+{
+    tl_status status = tl_deregister(us.agent, us.main.id);
+    if (status == TL_ERR_BUSY && setup->maps && IS_ON_GPU(setup->ours))
+        unmaps = false;
+    else
+        assert_ok(status);
+    (unmaps ? unmap_main : refill_main)(&us, NULL);
+}
+
 TEST(stale_metadata_is_refused_by_the_owner)
 {
     connect_pair();
@@ -63,15 +75,18 @@ TEST(the_target_deregisters_in_mid_transfer)
     }
 }
 
-/* Deregistering must not wait for the target, so it returns even if that is frozen. */
+/* Deregistering returns even if the target is frozen. */
 static void initiator_deregisters(enum direction direction, bool freezes, bool unmaps)
 {
     connect_pair();
     tl_transfer *transfer = endless_transfer(direction);
     post_until_moving(transfer);
-    if (freezes)
+    if (freezes) {
         child_freeze(&them);
-    (unmaps ? deregister_and_unmap : deregister_and_refill)(&us, NULL);
+        deregister_beside_a_frozen_peer(unmaps);
+    } else {
+        deregister_and_refill(&us, NULL);
+    }
     child_thaw(&them);
     assert_ends(transfer, TL_ERR_STALE);
     assert_works(&us, peer);
@@ -130,7 +145,7 @@ TEST(the_target_deregisters_while_the_initiator_is_frozen)
             struct errand errand = {agent_metadata(us.agent), direction};
             CALL(&them, start_errand, &errand);
             child_freeze(&them);
-            (unmaps ? deregister_and_unmap : deregister_and_refill)(&us, NULL);
+            deregister_beside_a_frozen_peer(unmaps);
             child_thaw(&them);
             DO(&them, check_errand_is_refused);
             if (!unmaps)
@@ -152,7 +167,7 @@ TEST(a_write_never_succeeds_with_bytes_read_after_deregistering)
         tl_transfer *write = main_transfer(WRITE, 0, sizes[i]);
         child_freeze(&them);
         assert_ok(tl_transfer_post(write));
-        deregister_and_refill(&us, NULL);
+        deregister_beside_a_frozen_peer(false);
         child_thaw(&them);
         if (tl_transfer_wait(write, PATIENCE) == TL_OK)
             assert_child_holds(&them, expected);
@@ -168,7 +183,7 @@ static void revoke_after_a_pause(struct node *node, void *pause)
     pause_for(*(int64_t *)pause);
     deregister_and_refill(node, NULL);
     assert_ok(
-        tl_register(node->agent, node->main.bytes, node->main.size, 0, "main", &node->main.id));
+        pool_register(node->agent, &node->main, 0, node->main.size, 0, "main", &node->main.id));
 }
 
 TEST(a_read_never_succeeds_with_bytes_read_after_deregistering)
@@ -191,8 +206,7 @@ TEST(a_read_never_succeeds_with_bytes_read_after_deregistering)
 static tl_region_info their_main(void)
 {
     const struct pool *pool = &them.node.main;
-    return (tl_region_info){pool->id, (uintptr_t)pool->bytes, pool->size,
-                            pool->shareable ? TL_REGION_SHAREABLE : 0};
+    return (tl_region_info){pool->id, pool->address, pool->size, pool_reported_flags(pool)};
 }
 
 static void load_in_place_of_the_truth(struct blob metadata)
@@ -270,8 +284,8 @@ TEST(forged_bounds_are_refused)
 static void make_main_read_only(struct node *node, void *argument)
 {
     deregister_main(node, argument);
-    assert_ok(tl_register(node->agent, node->main.bytes, node->main.size, TL_REGION_READ_ONLY,
-                          "main", &node->main.id));
+    assert_ok(pool_register(node->agent, &node->main, 0, node->main.size, TL_REGION_READ_ONLY,
+                            "main", &node->main.id));
 }
 
 TEST(a_forged_right_to_write_is_refused)

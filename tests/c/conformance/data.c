@@ -220,7 +220,7 @@ TEST(a_transfer_reports_its_path_and_times)
         assert_ok(run(transfer));
         tl_transfer_info info = transfer_info(transfer);
         assert_ok(info.status);
-        assert_int_equal(info.bytes_mapped, setup->shareable ? POOL_SIZE : 0);
+        assert_int_equal(info.bytes_mapped, setup->maps ? POOL_SIZE : 0);
         require(info.posted_at >= before && info.post_duration > 0 && info.duration > 0);
         require(info.posted_at + info.duration <= clock_now());
     }
@@ -244,7 +244,8 @@ TEST(an_agent_copies_within_itself)
     assert_ok(tl_transfer_set_notification(copy, "copied", 6));
     assert_ok(run(copy));
     assert_notified(us.agent, "us", "copied");
-    assert_string_equal(transfer_info(copy).transport, "self");
+    assert_string_equal(transfer_info(copy).transport,
+                        IS_ON_GPU(setup->ours) ? setup->transport : "self");
     assert_same_bytes(us.spare.bytes - GUARD, expected, POOL_SIZE + 2 * GUARD);
     assert_pool_untouched(&us.main);
     assert_ptr_equal(add_peer(agent_metadata(us.agent)), self);

@@ -110,7 +110,7 @@ TEST(a_peer_that_dies_or_closes_fails_live_transfers_at_once)
             /* PATIENCE is shorter than the stall timeout. An owner that closes also recalls what it
              * has lent, which may be noticed first. */
             tl_status status = tl_transfer_wait(transfer, PATIENCE);
-            if (dies || !setup->shareable || status != TL_ERR_STALE)
+            if (dies || !setup->maps || status != TL_ERR_STALE)
                 assert_fails(status, TL_ERR_DISCONNECTED, "'them'");
             assert_eventually(peer_info(peer).state == TL_PEER_LOST);
             assert_fails(run(transfer), TL_ERR_UNREACHABLE, "refused");

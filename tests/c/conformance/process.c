@@ -1,4 +1,6 @@
 /* What an agent does to the process around it: forks, signals, wake-ups and leaks. */
+#include "core/lane.h"
+#include "standin/control.h"
 #include "support/fixture.h"
 
 #include <dirent.h>
@@ -29,7 +31,10 @@ static size_t heap_in_use(void)
 static void measure(struct node *node, void *result)
 {
     (void)node;
-    struct usage usage = {.heap = heap_in_use()};
+    /* Spare jobs are kept, as many as the lanes of two links can have in use. */
+    size_t jobs = (size_t)standin_count(STANDIN_PINNED_BYTES) / JOB_BYTES;
+    require(jobs <= (size_t)2 * 3 * LANE_JOBS);
+    struct usage usage = {.heap = heap_in_use() - jobs * sizeof(struct gpu_job)};
     DIR *descriptors = opendir("/proc/self/fd");
     FILE *maps = fopen("/proc/self/maps", "r");
     require(descriptors && maps);
@@ -64,12 +69,16 @@ static bool is_back_at(struct child *child, struct usage baseline)
 TEST(small_writes_leave_nothing_behind)
 {
     enum { BATCH = 250 };
-    /* Each post over a socket costs a system call, so those get fewer. */
-    int period = strcmp(setup->transport, "shm") == 0 ? 10 : 2;
+    /* Each post over a socket costs a system call, and each on a GPU a launch, so those get fewer.
+     */
+    bool is_on_gpu = IS_ON_GPU(setup->ours) || IS_ON_GPU(setup->theirs);
+    int period = strcmp(setup->transport, "shm") == 0 && !is_on_gpu ? 10 : 2;
+    int count = ROUNDS(100000, 4000) / (is_on_gpu ? 4 : 1);
     open_pair("", "", 4 * KIB);
     assert_works(&us, peer);
+    assert_ok(run(main_transfer(WRITE, 0, 8))); /* a GPU keeps what it has mapped */
     struct usage ours = usage_of(NULL), theirs = usage_of(&them);
-    for (int round = 0; round < period * ROUNDS(100000, 4000) / BATCH; round++) {
+    for (int round = 0; round < period * count / BATCH; round++) {
         tl_transfer *writes[BATCH];
         for (size_t i = 0; i < BATCH; i++) {
             writes[i] =
@@ -115,8 +124,8 @@ TEST(regions_that_come_and_go_leave_nothing_behind)
     struct usage ours = usage_of(NULL), theirs = usage_of(&them);
     for (int round = 0; round < ROUNDS(1200, 200); round++) {
         struct pool pool;
-        pool_map(&pool, 20000, setup->shareable);
-        assert_ok(tl_register(us.agent, pool.bytes, pool.size, 0, NULL, &pool.id));
+        pool_map(&pool, 20000, setup->ours);
+        assert_ok(pool_register(us.agent, &pool, 0, pool.size, 0, NULL, &pool.id));
         tl_transfer *write = transfer_between(self, pool.id, 0, peer, them.node.main.id, 0, 20000);
         assert_ok(run(write));
         tl_transfer_release(write);
@@ -225,7 +234,8 @@ static bool meddle(tl_transfer *live, tl_transfer *idle)
                    tl_register(us.agent, &region, 1, 0, NULL, &region) == TL_ERR_CLOSED &&
                    tl_deregister(us.agent, us.main.id) == TL_ERR_CLOSED &&
                    tl_peer_remove(peer) == TL_ERR_CLOSED;
-    memset(us.main.bytes, 0, 4 * KIB);
+    if (!IS_ON_GPU(setup->ours))
+        memset(us.main.bytes, 0, 4 * KIB);
     tl_transfer_release(live);
     tl_agent_release(us.agent);
     return refused;
@@ -278,7 +288,10 @@ TEST(a_forked_child_can_make_an_agent_of_its_own)
     pid_t forked = fork();
     if (forked == 0) {
         setenv("CMOCKA_TEST_ABORT", "1", 1); /* or a failure would run the other tests here */
-        open_us("", POOL_SIZE);
+        struct config config = config_for("us", "", POOL_SIZE);
+        if (IS_ON_GPU(config.placement))
+            config.placement.memory = HOST; /* no driver survives a fork */
+        node_open(&us, &config);
         _exit(strcmp(assert_works(&us, add_peer(parent)), setup->transport) == 0 ? 0 : 1);
     }
     assert_exits_well(forked);

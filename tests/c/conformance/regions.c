@@ -12,8 +12,8 @@ struct registration {
 static void register_part(struct node *node, void *argument)
 {
     struct registration *part = argument;
-    assert_ok(tl_register(node->agent, node->main.bytes + part->offset, part->size, part->flags,
-                          part->name, &part->id));
+    assert_ok(pool_register(node->agent, &node->main, part->offset, part->size, part->flags,
+                            part->name, &part->id));
     part->partial = agent_partial_metadata(node->agent, part->id);
 }
 
@@ -84,11 +84,10 @@ TEST(one_transfer_spans_many_regions)
     open_pair("", "", POOL_SIZE);
     assert_ok(tl_deregister(us.agent, us.main.id));
     for (size_t i = 0; i < COUNT; i++)
-        assert_ok(tl_register(us.agent, us.main.bytes + i * SIZE, SIZE, 0, NULL, &us.main.id));
-    tl_layout *ours =
-        layout_of(self, TL_BY_ADDRESS, (tl_run){(uintptr_t)us.main.bytes, SIZE, SIZE, COUNT});
-    tl_layout *theirs = layout_of(peer, TL_BY_ADDRESS,
-                                  (tl_run){(uintptr_t)them.node.main.bytes, SIZE, SIZE, COUNT});
+        assert_ok(pool_register(us.agent, &us.main, i * SIZE, SIZE, 0, NULL, &us.main.id));
+    tl_layout *ours = layout_of(self, TL_BY_ADDRESS, (tl_run){us.main.address, SIZE, SIZE, COUNT});
+    tl_layout *theirs =
+        layout_of(peer, TL_BY_ADDRESS, (tl_run){them.node.main.address, SIZE, SIZE, COUNT});
     uint8_t *expected = pool_pattern(&them.node.main);
     memcpy(expected + GUARD, us.main.bytes, (size_t)COUNT * SIZE);
     for (int round = 0; round < 4; round++) {
@@ -114,9 +113,8 @@ TEST(a_read_only_region_can_be_read_and_not_written)
                  TL_ERR_DENIED, "read-only");
     tl_region_info info;
     assert_ok(tl_region_find(peer, "weights", &info, sizeof info));
-    assert_int_equal(info.flags,
-                     TL_REGION_READ_ONLY | (setup->shareable ? TL_REGION_SHAREABLE : 0));
-    assert_int_equal(info.address, (uintptr_t)them.node.main.bytes + 9);
+    assert_int_equal(info.flags, TL_REGION_READ_ONLY | pool_reported_flags(&them.node.main));
+    assert_int_equal(info.address, them.node.main.address + 9);
     assert_int_equal(info.size, MIB);
 }
 
@@ -197,7 +195,7 @@ TEST(a_larger_region_at_a_reused_address_is_a_new_region)
     add_peer(large.partial);
     assert_readable(&large);
     assert_status(run(through_old_key), TL_ERR_STALE);
-    tl_run by_address = {(uintptr_t)them.node.main.bytes, 4 * KIB, 0, 1};
+    tl_run by_address = {them.node.main.address, 4 * KIB, 0, 1};
     assert_ok(run(transfer_of(layout_of(peer, TL_BY_ADDRESS, by_address),
                               layout_of(self, us.main.id, (tl_run){0, 4 * KIB, 0, 1}))));
 }

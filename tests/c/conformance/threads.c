@@ -81,7 +81,7 @@ static bool round_trip(struct worker *worker)
     tl_run share = {offset, size, 0, 1};
     bool open =
         went_well(tl_peer_add(us.agent, their_metadata.bytes, their_metadata.size, &refreshed)) &&
-        went_well(tl_register(us.agent, sent, size, 0, NULL, &worker->region)) &&
+        went_well(pool_register(us.agent, &us.main, offset, size, 0, NULL, &worker->region)) &&
         went_well(tl_layout_create(self, worker->region, &(tl_run){0, size, 0, 1}, 1, &source)) &&
         went_well(tl_layout_create(refreshed, them.node.main.id, &share, 1, &remote)) &&
         went_well(tl_layout_create(self, us.spare.id, &share, 1, &destination)) &&

@@ -1,4 +1,4 @@
-/* The contract, on one store. Usage: stores_contract KIND [direct] [atomic] [OPTION=VALUE]...
+/* The contract, on one store. Usage: stores_contract KIND [direct] [atomic] [gpu] [OPTION=VALUE]...
  * It works in a fresh folder below the current one; an object store's options name a bucket. */
 #include "support/fixture.h"
 
@@ -306,6 +306,8 @@ int main(int argc, char **argv)
         char *value = argv[i], *name = strsep(&value, "=");
         if (value)
             options[option_count++] = (tl_option){name, value};
+        else if (strcmp(name, "gpu") == 0)
+            choose_setup("gpu_ipc");
         else
             extra_flags |= strcmp(name, "direct") == 0 ? TL_ITEM_DIRECT : TL_ITEM_ATOMIC;
     }

@@ -7,10 +7,16 @@
 #define MAX_KEPT 8192
 
 static const struct setup setups[] = {
-    {"shm", "", "shm", false},
-    {"shm_mapped", "", "shm", true},
-    {"tcp", "transports=tcp", "tcp", false},
-    {"tcp_streams", "transports=tcp streams=4", "tcp", false},
+    {"shm", "", "shm"},
+    {"shm_mapped", "", "shm", {SHAREABLE}, {SHAREABLE}, true},
+    {"tcp", "transports=tcp", "tcp"},
+    {"tcp_streams", "transports=tcp streams=4", "tcp"},
+    {"gpu_ipc", "", "shm", {GPU_BLOCK, 0}, {GPU_BLOCK, 0}, true},
+    {"gpu_vmm", "", "shm", {GPU_CHUNKS, 1}, {GPU_CHUNKS, 0}, true},
+    {"gpu_staged", "", "shm", {GPU_PRIVATE, 0}, {GPU_PRIVATE, 1}},
+    {"gpu_tcp", "transports=tcp streams=2", "tcp", {GPU_BLOCK, 0}, {GPU_BLOCK, 1}},
+    {"gpu_and_host", "", "shm", {GPU_BLOCK, 1}, {SHAREABLE}},
+    {"host_and_gpu", "transports=tcp", "tcp", {HOST}, {GPU_BLOCK, 0}},
 };
 
 const struct setup *setup;
@@ -40,7 +46,8 @@ static void forget_towline_variables(void)
     for (char **entry = environ; *entry;) {
         char name[256];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
-        bool is_ours = strncmp(name, "TOWLINE_", strlen("TOWLINE_")) == 0;
+        bool is_ours = strncmp(name, "TOWLINE_", strlen("TOWLINE_")) == 0 &&
+                       strcmp(name, "TOWLINE_GPU_RUNTIME") != 0;
         entry = is_ours && unsetenv(name) == 0 ? environ : entry + 1;
     }
 }
@@ -83,7 +90,7 @@ void start_over(void)
 
 struct config config_for(const char *name, const char *options, size_t pool_size)
 {
-    struct config config = {.pool_size = pool_size, .shareable = setup->shareable};
+    struct config config = {.pool_size = pool_size, .placement = setup->theirs};
     snprintf(config.name, sizeof config.name, "%s", name);
     snprintf(config.options, sizeof config.options, "%s %s", setup->options, options);
     return config;
@@ -92,6 +99,7 @@ struct config config_for(const char *name, const char *options, size_t pool_size
 void open_us(const char *options, size_t pool_size)
 {
     struct config config = config_for("us", options, pool_size);
+    config.placement = setup->ours;
     node_open(&us, &config);
     self = tl_agent_self(us.agent);
 }

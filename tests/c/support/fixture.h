@@ -8,11 +8,14 @@
 struct setup {
     const char *name;
     const char *options;
-    const char *transport; /* what transfers must report */
-    bool shareable;        /* pools come from tl_memory_alloc() */
+    const char *transport;         /* what transfers must report */
+    struct placement ours, theirs; /* of this process's pools, and of its children's */
+    bool maps;                     /* large transfers take the one-copy path */
 };
 
 enum direction { READ, WRITE };
+
+#define IS_ON_GPU(placement) ((placement).memory >= GPU_BLOCK)
 
 /* Long enough that a busy machine does not look like a frozen peer. */
 #define SHORT_STALL "stall_timeout=500ms"

@@ -1,5 +1,7 @@
 #include "support/node.h"
 
+#include "standin/control.h"
+
 #include <sys/mman.h>
 
 #define MAX_OPTIONS 16
@@ -76,26 +78,52 @@ void assert_notified(tl_agent *agent, const char *sender, const char *message)
     tl_notification_release(taken);
 }
 
-void pool_map(struct pool *pool, size_t size, bool shareable)
+void pool_map(struct pool *pool, size_t size, struct placement placement)
 {
+    static const enum standin_kind kinds[] = {[GPU_BLOCK] = STANDIN_BLOCK,
+                                              [GPU_CHUNKS] = STANDIN_CHUNKS,
+                                              [GPU_PRIVATE] = STANDIN_PRIVATE_CHUNKS};
+    size_t whole = size + 2 * GUARD;
+    bool is_on_gpu = placement.memory >= GPU_BLOCK;
     void *start;
-    if (shareable)
-        assert_ok(tl_memory_alloc(size + 2 * GUARD, &start));
+    if (is_on_gpu)
+        start = (void *)standin_alloc(placement.gpu, kinds[placement.memory], whole, 256 * KIB);
+    else if (placement.memory == SHAREABLE)
+        assert_ok(tl_memory_alloc(whole, &start));
     else
-        start = mmap(NULL, size + 2 * GUARD, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
-                     -1, 0);
-    require(start != MAP_FAILED);
-    *pool = (struct pool){.bytes = (uint8_t *)start + GUARD, .size = size, .shareable = shareable};
+        start = mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(start && start != MAP_FAILED);
+    uint64_t address = (uintptr_t)start + GUARD;
+    *pool = (struct pool){.bytes = is_on_gpu ? standin_back_door(address) : (void *)address,
+                          .address = address,
+                          .flags = is_on_gpu ? TL_REGION_ON_GPU(placement.gpu) : 0,
+                          .size = size,
+                          .memory = placement.memory};
     pool_fill(pool, random_next());
 }
 
 void pool_unmap(struct pool *pool)
 {
-    if (pool->bytes && pool->shareable)
+    if (pool->bytes && pool->memory >= GPU_BLOCK)
+        standin_free(pool->address - GUARD);
+    else if (pool->bytes && pool->memory == SHAREABLE)
         assert_ok(tl_memory_free(pool->bytes - GUARD));
     else if (pool->bytes)
         munmap(pool->bytes - GUARD, pool->size + 2 * GUARD);
     pool->bytes = NULL;
+}
+
+tl_status pool_register(tl_agent *agent, const struct pool *pool, uint64_t offset, uint64_t size,
+                        uint32_t flags, const char *name, tl_region_id *id)
+{
+    return tl_register(agent, (void *)(pool->address + offset), size, pool->flags | flags, name,
+                       id);
+}
+
+uint32_t pool_reported_flags(const struct pool *pool)
+{
+    bool is_private = pool->memory == HOST || pool->memory == GPU_PRIVATE;
+    return pool->flags | (is_private ? 0 : TL_REGION_SHAREABLE);
 }
 
 void pool_fill(struct pool *pool, uint64_t seed)
@@ -140,8 +168,8 @@ void pool_allow_races(const struct pool *pool)
 
 static void add_pool(struct node *node, struct pool *pool, const char *name)
 {
-    pool_map(pool, node->config.pool_size, node->config.shareable);
-    assert_ok(tl_register(node->agent, pool->bytes, pool->size, 0, name, &pool->id));
+    pool_map(pool, node->config.pool_size, node->config.placement);
+    assert_ok(pool_register(node->agent, pool, 0, pool->size, 0, name, &pool->id));
 }
 
 void node_open(struct node *node, const struct config *config)

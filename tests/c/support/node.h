@@ -7,17 +7,27 @@
 #define GUARD ((size_t)4099)
 #define POOL_SIZE (3 * MIB)
 
+/* The GPUs are the stand-in's. */
+enum memory { HOST, SHAREABLE, GPU_BLOCK, GPU_CHUNKS, GPU_PRIVATE };
+
+struct placement {
+    enum memory memory;
+    int gpu;
+};
+
 struct config {
     char name[32];
     char options[256]; /* "name=value name=value", after interfaces=lo; the last one counts */
     size_t pool_size;
-    bool shareable;
+    struct placement placement;
 };
 
 struct pool {
-    uint8_t *bytes;
+    uint8_t *bytes;   /* for the test; on a GPU, through the stand-in's back door */
+    uint64_t address; /* for the agent */
+    uint32_t flags;   /* to register it with */
     size_t size;
-    bool shareable;
+    enum memory memory;
     uint64_t seed;
     tl_region_id id;
 };
@@ -43,7 +53,11 @@ struct blob agent_partial_metadata(tl_agent *agent, tl_region_id region);
 /* Waits for the next notification and compares it. */
 void assert_notified(tl_agent *agent, const char *sender, const char *message);
 
-void pool_map(struct pool *pool, size_t size, bool shareable);
+void pool_map(struct pool *pool, size_t size, struct placement placement);
+tl_status pool_register(tl_agent *agent, const struct pool *pool, uint64_t offset, uint64_t size,
+                        uint32_t flags, const char *name, tl_region_id *id);
+/* The flags that its regions report. */
+uint32_t pool_reported_flags(const struct pool *pool);
 void pool_unmap(struct pool *pool);
 /* Fills the guards too. */
 void pool_fill(struct pool *pool, uint64_t seed);

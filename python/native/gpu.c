@@ -1,0 +1,122 @@
+/* GPUs for Python: posting after a stream, the runtime, and the base of towline.View. */
+#include "native.h"
+
+bool transfer_posts_plainly(const tl_transfer *transfer, PyObject *after)
+{
+    return after == Py_None || (!after && tl_transfer_gpu(transfer) < 0);
+}
+
+bool transfer_post(tl_transfer *transfer, PyObject *after)
+{
+    tl_status status;
+    if (transfer_posts_plainly(transfer, after)) {
+        WITHOUT_GIL(status, tl_transfer_post(transfer));
+        return !status || raise_status(status);
+    }
+    int gpu = tl_transfer_gpu(transfer);
+    unsigned long long stream;
+    PyObject *module = PyImport_ImportModule("towline._gpu");
+    PyObject *found =
+        module ? PyObject_CallMethod(module, "find_stream", "Oi", after ? after : Py_None, gpu)
+               : NULL;
+    bool ok = found && PyArg_ParseTuple(found, "iK", &gpu, &stream);
+    Py_XDECREF(found);
+    Py_XDECREF(module);
+    if (!ok)
+        return false;
+    WITHOUT_GIL(status, tl_transfer_post_after(transfer, gpu, (void *)(uintptr_t)stream));
+    return !status || raise_status(status);
+}
+
+PyObject *gpu_describe(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    tl_gpu_info info;
+    tl_status status;
+    WITHOUT_GIL(status, tl_gpu_describe(&info, sizeof info));
+    return status ? raise_status(status)
+                  : Py_BuildValue("s(ii)iN", info.runtime, info.major, info.minor, info.count,
+                                  text_from(info.explanation));
+}
+
+/* Replaces each part with its Blocks, which keeps the layout alive. */
+static bool gather_layouts(PyObject *parts, tl_layout **layouts)
+{
+    for (Py_ssize_t i = 0; i < PyList_Size(parts); i++) {
+        PyObject *part = PyList_GetItem(parts, i);
+        if (part == Py_None)
+            continue;
+        if (!(part = blocks_from(part)))
+            return false;
+        layouts[i] = HANDLE(part)->as_layout;
+        PyList_SetItem(parts, i, part);
+    }
+    return true;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    (void)keywords;
+    PyObject *agent, *iterable;
+    int gpu;
+    if (!PyArg_ParseTuple(args, "O!Oi", agent_type, &agent, &iterable, &gpu))
+        return NULL;
+    PyObject *parts = PySequence_List(iterable), *self = parts ? handle_new(type, agent) : NULL;
+    size_t count = self ? (size_t)PyList_Size(parts) : 0;
+    tl_layout **layouts = self ? PyMem_Calloc(count + 1, sizeof(tl_layout *)) : NULL;
+    bool ok = self && (layouts || PyErr_NoMemory()) && gather_layouts(parts, layouts);
+    if (ok) {
+        tl_status status;
+        WITHOUT_GIL(status, tl_view_create(HANDLE(agent)->as_agent, gpu, layouts, count,
+                                           &HANDLE(self)->as_view));
+        ok = !status || raise_status(status);
+    }
+    PyMem_Free(layouts);
+    Py_XDECREF(parts);
+    if (!ok)
+        Py_CLEAR(self);
+    return self;
+}
+
+static PyObject *release(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    tl_view *view = HANDLE(self)->as_view;
+    HANDLE(self)->as_view = NULL;
+    PyThreadState *saved = PyEval_SaveThread();
+    tl_view_release(view);
+    PyEval_RestoreThread(saved);
+    Py_RETURN_NONE;
+}
+
+static void dealloc(PyObject *self)
+{
+    tl_view_release(HANDLE(self)->as_view);
+    handle_free(self);
+}
+
+static PyObject *describe(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    tl_view_info info;
+    if (tl_view_describe(HANDLE(self)->as_view, &info, sizeof info))
+        return raise_as(TL_ERR_CLOSED, "the view has been released");
+    typedef unsigned long long number;
+    return Py_BuildValue("KKKN", (number)(uintptr_t)info.handle, (number)info.elements,
+                         (number)info.proxied, text_from(info.explanation));
+}
+
+static PyMethodDef methods[] = {
+    {"release", release, METH_NOARGS}, {"describe", describe, METH_NOARGS}, {0}};
+
+PyType_Spec view_spec = {
+    .name = "towline._native.View",
+    .basicsize = sizeof(struct handle),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .slots = (PyType_Slot[]){{Py_tp_new, create},
+                             {Py_tp_dealloc, dealloc},
+                             {Py_tp_traverse, handle_traverse},
+                             {Py_tp_methods, methods},
+                             {0}},
+};

@@ -1,0 +1,96 @@
+#include "core/gpu/request.h"
+
+#include "core/gpu/segments.h"
+
+static void prepare_staged(struct lane *lane, tl_transfer *transfer)
+{
+    bool is_write = transfer->kind == TRANSFER_WRITE;
+    struct gpu_job *job = lane_take_job(lane, is_write ? JOB_PACK : JOB_UNPACK);
+    job->is_far_on_gpu = layout_gpu(transfer->far, transfer->far_cursor) >= 0;
+    job->bytes = transfer_cut(transfer, MIN(JOB_BYTES, lane->transport->chunk_bytes));
+    layout_walk(transfer->far, &transfer->far_cursor, job->bytes, &job->far);
+    layout_walk(transfer->near, &transfer->near_cursor, job->bytes, &job->access->pieces);
+    if (!access_open(lane->agent, job->access, ACCESS_GPU | (is_write ? 0 : ACCESS_WRITE),
+                     transfer))
+        lane_release_job(lane, job);
+    else if (is_write)
+        lane_submit_job(lane, job);
+}
+
+/* Listing takes as long as the copy, so it is done without the lock. Only this lane cuts the
+ * transfer, which can meanwhile neither end nor start over. */
+static void prepare_mapped(struct lane *lane, tl_transfer *transfer)
+{
+    struct gpu_job *job = lane_take_job(lane, JOB_MAPPED);
+    bool is_write = transfer->kind == TRANSFER_WRITE;
+    struct segment_side near = {transfer->near, &transfer->near_cursor, &job->access->pieces};
+    struct segment_side far = {transfer->far, &transfer->far_cursor, &job->far};
+    uint64_t bytes = transfer->bytes_uncut;
+    transfer->accesses_in_use++;
+    transfer->unanswered++;
+    agent_unlock(lane->agent);
+    segments_list(job, is_write ? far : near, is_write ? near : far, bytes);
+    agent_lock(lane->agent);
+    transfer->accesses_in_use--;
+    transfer->unanswered--;
+    bool is_open = transfer->verdict == TL_PENDING;
+    if (is_open) {
+        transfer_took(transfer, job->bytes, job->bytes == bytes);
+        is_open = job_open_regions(lane->agent, job, is_write ? 0 : ACCESS_WRITE, transfer);
+    } else {
+        transfer_settle(transfer);
+    }
+    if (!is_open)
+        lane_release_job(lane, job);
+}
+
+void request_prepare(struct lane *lane, struct session *session, tl_transfer *transfer)
+{
+    if (!lane->agent->gpus.spare_jobs) {
+        tl_status status = jobs_stock(lane->agent);
+        if (status && !lane->task.ended)
+            session_fail(session, status, "%s", tl_last_error());
+        lane->budget = 0;
+        return;
+    }
+    transfer->info.transport = lane->transport->name;
+    if (session_can_map(session, transfer))
+        prepare_mapped(lane, transfer);
+    else
+        prepare_staged(lane, transfer);
+}
+
+struct gpu_job *request_ready(const struct lane *lane)
+{
+    struct gpu_job *job;
+    DL_FOREACH2 (lane->gpu.jobs, job, lane_next) {
+        if (!job->is_sent && (job->state == JOB_HELD || job->state == JOB_DONE))
+            break;
+    }
+    return job;
+}
+
+uint32_t request_send(struct lane *lane, struct gpu_job *job)
+{
+    const tl_transfer *transfer = job_transfer(job);
+    bool is_write = transfer->kind == TRANSFER_WRITE, is_mapped = job->kind == JOB_MAPPED;
+    struct frame frame = {is_write ? FRAME_WRITE : FRAME_READ, .value = job->far.bytes};
+    uint8_t *body = lane_body(lane);
+    pieces_encode(&body, &job->far);
+    if (is_mapped && is_write) {
+        pieces_encode(&body, &job->access->pieces);
+        frame.value = job->segment_count * sizeof *job->segments;
+    }
+    /* A mapped READ only asks the owner's leave, which takes no job there. */
+    frame.flags = is_mapped ? FRAME_MAPPED | (is_write ? FRAME_GPU : 0)
+                            : (job->is_far_on_gpu ? FRAME_GPU : 0) |
+                                  (transfer_is_bulk(transfer) ? FRAME_BULK : 0);
+    access_private(&lane->out.access, is_mapped ? (void *)job->segments : job->data,
+                   is_write ? frame.value : 0);
+    job->is_sent = true;
+    lane_send(lane, frame, body);
+    /* The end of a turn sends it on, so that the copy starts before the next list is made. */
+    if (is_mapped)
+        lane->budget = MIN(lane->budget, is_write ? (int64_t)frame.value : 0);
+    return (uint32_t)frame.value;
+}

@@ -1,0 +1,163 @@
+/* A peer that lies about GPU memory cannot make the host touch it, or a kernel stray. */
+#include "core/gpu/job.h"
+#include "core/gpu/loans.h"
+#include "support/forge.h"
+#include "support/raw_link.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+static struct raw_link dial(void)
+{
+    struct contact target = contact_in(child_metadata(&them));
+    struct raw_link link = raw_dial(&target, 0);
+    raw_open_stream(&link, true);
+    return link;
+}
+
+static struct piece piece_of_main(uint64_t offset, uint64_t size)
+{
+    return (struct piece){them.node.main.id, them.node.main.address + offset, size};
+}
+
+static void assert_target_is_unharmed(void)
+{
+    assert_works(&us, peer);
+    DO(&them, check_main_untouched);
+}
+
+TEST(a_request_that_takes_gpu_memory_for_the_hosts_is_refused)
+{
+    connect_pair();
+    struct raw_link link = dial();
+    for (uint8_t type = FRAME_READ; type <= FRAME_WRITE; type++) {
+        struct raw_frame request = {{type, .value = 8}};
+        raw_add_piece(&request, piece_of_main(0, 8));
+        raw_send_frame(&link, &request);
+        raw_send(&link, "12345678", type == FRAME_WRITE ? 8 : 0);
+        assert_int_equal(raw_receive_frame(&link).refusal, REFUSAL_BOUNDS);
+    }
+    raw_close(&link);
+    assert_target_is_unharmed();
+}
+
+TEST(a_malformed_request_ends_the_link)
+{
+    enum { SEGMENT = sizeof(struct segment) };
+    static const struct {
+        uint8_t flags, lists;
+        uint64_t value, offset, size;
+    } cases[] = {
+        {FRAME_GPU, 0, 0},
+        {FRAME_GPU, 1, JOB_BYTES + 1, 0, JOB_BYTES + 1},
+        {FRAME_GPU | FRAME_ADD, 1, 4, 5, 4},
+        {FRAME_GPU | FRAME_ADD, 1, 8, 0, 8}, /* the pool is unaligned */
+        {FRAME_GPU | FRAME_MAPPED, 1, SEGMENT, 0, 1},
+        {FRAME_GPU | FRAME_MAPPED, 2, SEGMENT + 1, 0, 1},
+        {FRAME_GPU | FRAME_MAPPED, 2, (uint64_t)SEGMENT * (JOB_SEGMENTS + 1), 0, 1},
+    };
+    connect_pair();
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct raw_link link = dial();
+        struct raw_frame write = {{FRAME_WRITE, cases[i].flags, .value = cases[i].value}};
+        for (int list = 0; list < cases[i].lists; list++)
+            raw_add_piece(&write, piece_of_main(cases[i].offset, cases[i].size));
+        raw_send_frame(&link, &write);
+        assert_hung_up(&link);
+    }
+    assert_target_is_unharmed();
+}
+
+/* Plays the lender, and offers our own main pool honestly. */
+static int lend_main(struct raw_link *link)
+{
+    int socket;
+    assert_eventually((link->transport->wake(link->stream, 1),
+                       (socket = link->transport->take_passed(link->stream)) >= 0));
+    struct loan_message loan;
+    require(is_readable(socket, PATIENCE) && recv(socket, &loan, sizeof loan, 0) == sizeof loan);
+    require(loan.kind == LOAN_ASK && loan.key == us.main.id);
+    loan = (struct loan_message){LOAN_OFFER, us.main.id, us.main.address, us.main.size};
+    assert_ok(device_export(loan.address, loan.size, &loan.offer));
+    require(send(socket, &loan, sizeof loan, 0) == sizeof loan);
+    return socket;
+}
+
+TEST(a_list_that_strays_is_refused_whole)
+{
+    connect_pair();
+    uint64_t to = them.node.main.address, from = us.main.address;
+    const struct segment strays[] = {
+        {to - 1, from, 8},
+        {to + POOL_SIZE - 7, from, 8},
+        {to, from + POOL_SIZE - 7, 8},
+        {to, from - 1, 8},
+        {UINT64_MAX - 3, from, 8},
+        {to, from, 0},
+        {to, from, SEGMENT_BYTES + 1},
+        {to, from, 8, 1, 0},
+        {to, from, 8, 0, 1},
+    };
+    struct raw_link link = dial();
+    int lender = -1;
+    for (size_t i = 0; i < COUNT_OF(strays); i++) {
+        struct segment list[] = {{to, from, 8}, strays[i]};
+        struct raw_frame write = {{FRAME_WRITE, FRAME_GPU | FRAME_MAPPED, .value = sizeof list}};
+        raw_add_piece(&write, piece_of_main(0, 1));
+        raw_add_piece(&write, (struct piece){us.main.id, from, 1});
+        raw_send_frame(&link, &write);
+        raw_send(&link, list, sizeof list);
+        if (lender < 0)
+            lender = lend_main(&link);
+        assert_int_equal(raw_receive_frame(&link).refusal, REFUSAL_BOUNDS);
+    }
+    close(lender);
+    raw_close(&link);
+    assert_target_is_unharmed();
+}
+
+static struct loan_message ask(int socket, enum loan_message_kind kind, uint64_t key)
+{
+    struct loan_message message = {kind, key};
+    require(send(socket, &message, sizeof message, 0) == sizeof message);
+    require(is_readable(socket, PATIENCE));
+    require(recv(socket, &message, sizeof message, 0) == sizeof message);
+    return message;
+}
+
+TEST(a_borrower_gets_only_what_its_keys_name)
+{
+    connect_pair();
+    struct raw_link link = dial();
+    int ends[2];
+    require(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends));
+    int no_socket = open("/dev/null", O_RDWR);
+    require(link.transport->pass(link.stream, no_socket));
+    close(no_socket);
+    require(link.transport->pass(link.stream, ends[1]));
+    close(ends[1]);
+    uint64_t key = them.node.main.id;
+    assert_int_equal(ask(ends[0], LOAN_ASK, key + 1).kind, LOAN_GONE);
+    assert_int_equal(ask(ends[0], LOAN_ASK_CHUNK, key).kind, LOAN_REFUSED);
+    struct loan_message loan = ask(ends[0], LOAN_ASK, key);
+    assert_int_equal(loan.size, POOL_SIZE);
+    assert_int_equal(loan.offer.process, 0);
+    char end;
+    require(send(ends[0], "noise", 5, 0) == 5);
+    require(is_readable(ends[0], PATIENCE) && recv(ends[0], &end, 1, 0) == 0);
+    close(ends[0]);
+    raw_close(&link);
+    assert_target_is_unharmed();
+    DO(&them, deregister_main);
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(a_request_that_takes_gpu_memory_for_the_hosts_is_refused),
+        CASE(a_malformed_request_ends_the_link),
+        CASE(a_list_that_strays_is_refused_whole),
+        CASE(a_borrower_gets_only_what_its_keys_name),
+    };
+    return RUN_SUITE(tests, "gpu_ipc");
+}

@@ -1,0 +1,192 @@
+/* What waits for a GPU: transfers for streams, and cancels and deregistrations for kernels. */
+#include "standin/control.h"
+#include "support/fixture.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#define MOMENT (30 * MILLISECOND)
+
+static void *held_stream(void)
+{
+    void *stream = standin_stream_open(0);
+    standin_stream_hold(stream, true);
+    return stream;
+}
+
+TEST(a_transfer_after_a_stream_takes_what_the_stream_wrote)
+{
+    static const char *const setups[] = {"gpu_ipc", "gpu_tcp", "shm"};
+    for (size_t i = 0; i < COUNT_OF(setups); i++) {
+        choose_setup(setups[i]);
+        connect_pair();
+        standin_start();
+        void *stream = held_stream();
+        tl_transfer *write = main_transfer(WRITE, 0, POOL_SIZE);
+        assert_ok(tl_transfer_set_notification(write, "landed", 6));
+        assert_ok(tl_transfer_post_after(write, 0, stream));
+        assert_status(tl_transfer_post(write), TL_ERR_BUSY);
+        assert_works(&us, peer);
+        assert_status(tl_transfer_wait(write, MOMENT), TL_PENDING);
+        DO(&them, check_main_untouched);
+        assert_child_not_notified();
+
+        refill_main(&us, NULL);
+        standin_stream_hold(stream, false);
+        assert_ends(write, TL_OK);
+        uint8_t *expected = pool_pattern(&them.node.main);
+        memcpy(expected + GUARD, us.main.bytes, POOL_SIZE);
+        assert_child_holds(&them, expected);
+        assert_child_notified(&them, "us", "landed");
+        free(expected);
+        start_over();
+        standin_stream_close(stream);
+    }
+    choose_setup("gpu_ipc");
+}
+
+TEST(a_transfer_that_waits_for_a_stream_can_still_end)
+{
+    open_pair(SHORT_STALL, "", POOL_SIZE);
+    void *stream = held_stream();
+    tl_transfer *read = main_transfer(READ, 0, POOL_SIZE);
+    assert_ok(tl_transfer_post_after(read, 0, stream));
+    tl_transfer_cancel(read);
+    assert_ends(read, TL_ERR_CANCELLED);
+
+    /* Longer than the stall timeout, because waiting for a stream is no stall. */
+    assert_ok(tl_transfer_set_deadline(read, 700 * MILLISECOND));
+    assert_ok(tl_transfer_post_after(read, 0, stream));
+    assert_ends(read, TL_ERR_DEADLINE);
+
+    assert_ok(tl_transfer_set_deadline(read, TL_FOREVER));
+    assert_ok(tl_transfer_post_after(read, 0, stream));
+    tl_agent_close(us.agent);
+    assert_ends(read, TL_ERR_CLOSED);
+    standin_stream_hold(stream, false);
+    assert_pool_untouched(&us.main);
+    standin_stream_close(stream);
+}
+
+TEST(a_wrong_stream_is_refused)
+{
+    connect_pair();
+    void *stream = standin_stream_open(0);
+    tl_transfer *write = main_transfer(WRITE, 0, 100);
+    assert_status(tl_transfer_post_after(write, 1, stream), TL_ERR_INVALID);
+    assert_status(tl_transfer_post_after(write, -1, NULL), TL_ERR_INVALID);
+    standin_stream_capture(stream, true);
+    assert_fails(tl_transfer_post_after(write, 0, stream), TL_ERR_INVALID, "captured");
+    assert_status(transfer_info(write).status, TL_ERR_INVALID);
+    DO(&them, check_main_untouched);
+    /* A capture elsewhere does not stop transfers. */
+    assert_works(&us, peer);
+    standin_stream_capture(stream, false);
+    standin_stream_close(stream);
+}
+
+static atomic_bool has_returned;
+
+static void *cancel(void *transfer)
+{
+    tl_transfer_cancel(transfer);
+    has_returned = true;
+    return NULL;
+}
+
+static void *deregister(void *unused)
+{
+    deregister_main(&us, unused);
+    has_returned = true;
+    return NULL;
+}
+
+TEST(cancelling_and_deregistering_wait_for_a_kernel_that_was_launched)
+{
+    for (int round = 0; round < 4; round++) {
+        bool cancels = round % 2;
+        choose_setup(round / 2 ? "gpu_tcp" : "gpu_ipc");
+        connect_pair();
+        tl_transfer *read = main_transfer(READ, 0, POOL_SIZE);
+        standin_hold_work(true);
+        assert_ok(tl_transfer_post(read));
+        assert_eventually(standin_count(STANDIN_PENDING_WORK) > 0);
+        pthread_t thread;
+        has_returned = false;
+        require(!pthread_create(&thread, NULL, cancels ? cancel : deregister, read));
+        pause_for(MOMENT);
+        require(!has_returned);
+        assert_status(tl_transfer_wait(read, 0), TL_PENDING);
+        standin_hold_work(false);
+        pthread_join(thread, NULL);
+        refill_main(&us, NULL);
+        assert_ends(read, cancels ? TL_ERR_CANCELLED : TL_ERR_STALE);
+        assert_works(&us, peer);
+        assert_pool_untouched(&us.main);
+        start_over();
+    }
+    choose_setup("gpu_ipc");
+}
+
+static void count_mappings(struct node *node, void *count)
+{
+    (void)node;
+    *(int64_t *)count = standin_count(STANDIN_IPC_MAPPINGS);
+}
+
+static int64_t their_mappings(void)
+{
+    int64_t count = 0;
+    CALL(&them, count_mappings, &count);
+    return count;
+}
+
+TEST(deregistering_is_busy_until_a_frozen_importer_thaws_or_dies)
+{
+    for (int dies = 0; dies < 2; dies++) {
+        open_pair(SHORT_STALL, "", POOL_SIZE);
+        assert_works(&us, peer);
+        tl_transfer *write = main_transfer(WRITE, 0, POOL_SIZE);
+        assert_ok(run(write));
+        assert_int_equal(their_mappings(), 2);
+        assert_ok(tl_deregister(us.agent, us.spare.id));
+        assert_int_equal(their_mappings(), 1);
+
+        child_freeze(&them);
+        for (int again = 0; again < 2; again++)
+            assert_fails(tl_deregister(us.agent, us.main.id), TL_ERR_BUSY, "may be frozen");
+        assert_status(run(write), TL_ERR_STALE);
+        (dies ? child_kill : child_thaw)(&them);
+        assert_eventually(tl_deregister(us.agent, us.main.id) == TL_ERR_NOT_FOUND);
+        if (!dies)
+            assert_int_equal(their_mappings(), 0);
+        start_over();
+    }
+}
+
+/* The kernel is launched while the source is good, and runs after its owner has moved on. */
+TEST(a_copy_that_ran_after_its_source_was_closed_does_not_count)
+{
+    open_pair("", SHORT_STALL, POOL_SIZE);
+    tl_transfer *read = main_transfer(READ, 0, POOL_SIZE);
+    standin_hold_work(true);
+    assert_ok(tl_transfer_post(read));
+    assert_eventually(standin_count(STANDIN_PENDING_WORK) > 0);
+    DO(&them, close_node);
+    standin_hold_work(false);
+    assert_ends(read, TL_ERR_DISCONNECTED);
+    assert_eventually(standin_count(STANDIN_IPC_MAPPINGS) == 0);
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(a_transfer_after_a_stream_takes_what_the_stream_wrote),
+        CASE(a_transfer_that_waits_for_a_stream_can_still_end),
+        CASE(a_wrong_stream_is_refused),
+        CASE(cancelling_and_deregistering_wait_for_a_kernel_that_was_launched),
+        CASE(deregistering_is_busy_until_a_frozen_importer_thaws_or_dies),
+        CASE(a_copy_that_ran_after_its_source_was_closed_does_not_count),
+    };
+    return RUN_SUITE(tests, "gpu_ipc");
+}
