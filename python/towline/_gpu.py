@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class GpuRuntime:
-    """`name` is "cuda" or "hip"; `explanation` says why it was chosen, and how blocks are copied."""
+    """`name` is "cuda" or "hip". `explanation` says why, and how blocks are copied."""
 
     def __init__(self, name: str, version: tuple[int, int], count: int, explanation: str) -> None:
         self.name, self.version, self.count, self.explanation = name, version, count, explanation
@@ -42,7 +42,7 @@ def _current_stream(gpu: int) -> int:
 
 
 def find_stream(after: Any, gpu: int) -> tuple[int, int]:
-    """For the extension: the GPU and handle of `after`. `gpu` has the transfer's memory, or is -1."""
+    """For the extension: the GPU and handle of `after`. `gpu` is the transfer's, or -1."""
     if after is None:
         return gpu, _current_stream(gpu)
     if hasattr(after, "cuda_stream"):

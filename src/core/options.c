@@ -54,6 +54,21 @@ static tl_status set_advertise(struct options *options, const char *value)
     return set_text(&options->advertise, value);
 }
 
+static tl_status set_metrics(struct options *options, const char *value)
+{
+    return set_text(&options->metrics, value);
+}
+
+static tl_status set_rdma_devices(struct options *options, const char *value)
+{
+    return set_text(&options->rdma_devices, value);
+}
+
+static tl_status set_encrypt(struct options *options, const char *value)
+{
+    return text_to_switch(value, &options->encrypt);
+}
+
 static tl_status set_socket_dir(struct options *options, const char *value)
 {
     /* Absolute, so that it survives a change of directory. */
@@ -144,6 +159,9 @@ static const struct setting {
     {"gpu_share", "TOWLINE_GPU_SHARE", set_gpu_share},
     {"gpu_ipc", "TOWLINE_GPU_IPC", set_gpu_ipc},
     {"secret", "TOWLINE_SECRET", set_secret},
+    {"encrypt", "TOWLINE_ENCRYPT", set_encrypt},
+    {"rdma_devices", "TOWLINE_RDMA_DEVICES", set_rdma_devices},
+    {"metrics", "TOWLINE_METRICS", set_metrics},
     {"log", "TOWLINE_LOG", set_log},
 };
 
@@ -163,7 +181,7 @@ static tl_status apply(struct options *options, const struct setting *setting, c
 
 static tl_status no_such_option(const char *name)
 {
-    char known[256] = "";
+    char known[512] = "";
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         text_append(known, sizeof known, "%s%s", i ? ", " : "", settings[i].name);
     return FAIL(TL_ERR_INVALID, "there is no option '%s'; there are %s", name, known);
@@ -201,5 +219,7 @@ void options_free(struct options *options)
     free(options->interfaces);
     free(options->advertise);
     free(options->socket_dir);
+    free(options->metrics);
+    free(options->rdma_devices);
     secret_free(&options->secret);
 }

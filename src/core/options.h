@@ -15,13 +15,13 @@ struct options {
     size_t transports[MAX_TRANSPORTS]; /* allowed, as indices of known_transports, best first */
     size_t transport_count;
     bool transports_chosen;
-    char *interfaces, *advertise, *socket_dir; /* NULL when unset */
+    char *interfaces, *advertise, *socket_dir, *metrics, *rdma_devices; /* NULL when unset */
     uint16_t tcp_port;
     unsigned streams; /* 0 leaves it to the number of cores */
     int64_t stall_timeout;
     uint64_t notification_backlog;
     unsigned gpu_share; /* percent */
-    bool gpu_ipc;
+    bool gpu_ipc, encrypt;
     struct secret secret;
     enum log_level log_level;
 };

@@ -3,6 +3,7 @@
 #include "core/access.h"
 #include "core/copier.h"
 #include "core/gpu/gate.h"
+#include "core/metrics.h"
 #include "core/pairing.h"
 #include "core/session.h"
 #include "core/store.h"
@@ -42,6 +43,7 @@ static void publish(tl_transfer *transfer)
     tl_agent *agent = transfer->peer->agent;
     transfer->info.duration = MAX(clock_now() - transfer->info.posted_at, 1);
     agent->live_transfers--;
+    metrics_note_transfer(agent, transfer);
     tickets_redeem(transfer->tickets);
     transfer->tickets = NULL;
     if (transfer->detached) {
@@ -160,6 +162,8 @@ void transfer_advance(tl_transfer *transfer, uint64_t bytes)
 
 void transfer_start_over_staged(tl_transfer *transfer)
 {
+    if (!transfer->starts_over)
+        metrics_note_fallback(transfer->peer->agent, transfer->peer->name, FALLBACK_STAGING);
     transfer->starts_over = true;
     leave_line(transfer);
     transfer_advance(transfer, 0);
