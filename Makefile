@@ -10,7 +10,7 @@ CMAKE_FLAGS ?=
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
 .PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
-	test-device-headers test-kernels test-gpu-python gpu-check package lint format clean
+	test-device-headers test-kernels test-gpu-python test-cluster gpu-check package lint format clean
 .NOTPARALLEL:
 
 help: ## Show this list
@@ -63,7 +63,7 @@ compare-storage: package build/rivals/.ready ## Measure storage beside NIXL and 
 	PYTHONPATH=tests/python tools/on-loopback $(VENV)/bin/python bench/compare/storage.py \
 		--rivals build/rivals/bin/python $(ARGS)
 
-test: test-c test-python test-gpu-python test-asan test-tsan test-objects ## Run the tests
+test: test-c test-python test-gpu-python test-asan test-tsan test-objects test-cluster ## Run the tests
 
 test-c: $(VENV)/.ready ## The C suites
 	$(call build_and_test,release)
@@ -76,7 +76,7 @@ test-tsan: $(VENV)/.ready ## The C suites under ThreadSanitizer
 	$(call build_and_test,tsan,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTOWLINE_SANITIZE=thread)
 
 test-python: package ## The Python suites, without those that need torch or a server
-	$(VENV)/bin/pytest -m 'not torch and not objects' $(ARGS)
+	$(VENV)/bin/pytest -m 'not torch and not objects and not cluster' $(ARGS)
 
 test-gpu-python: package ## The Python suites for GPU memory, on the stand-ins for CUDA and HIP
 	$(VENV)/bin/cmake -S tests/c/standin -B build/standin -G Ninja --log-level=WARNING
@@ -94,6 +94,11 @@ gpu-check: ## Everything that needs a real NVIDIA GPU; uses PYTHON's torch and p
 test-objects: package ## S3 against MinIO, and Azure against a mock
 	tools/fetch-minio build/minio
 	$$(tools/on-loopback true && echo tools/on-loopback) $(VENV)/bin/pytest -m objects $(ARGS)
+
+test-cluster: package ## Discovery against etcd, and metrics against Prometheus; downloads both
+	-test -d build/cluster/usr || \
+		tools/unpack-debian-packages build/cluster etcd-server etcd-client prometheus
+	$$(tools/on-loopback true && echo tools/on-loopback) $(VENV)/bin/pytest -m cluster $(ARGS)
 
 test-device-headers: all ## Compile against the installed headers with each GPU compiler; downloads some
 	tools/fetch-gpu-compilers build/gpu-compilers

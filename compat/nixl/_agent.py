@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import towline
-from nixl import _settings
+from nixl import _settings, _telemetry
 from nixl._backends import PLUGINS, describe_plugin, storage_for
 from nixl._descs import as_name, nixlRegDList, nixlRemoteDList, nixlXferDList, table_words
 from nixl._enums import nixl_mem_t, nixl_status_t, nixl_thread_sync_t, nixl_xfer_op_t
@@ -92,7 +92,7 @@ class nixlAgent:
         if not self._name:
             raise ValueError("an agent needs a name")
         self.listen_port = config.listenPort if config.useListenThread else None
-        self._has_telemetry = config.captureTelemetry or _settings.telemetry_is_on()
+        self._has_telemetry = config.captureTelemetry or _telemetry.is_on()
         self._lock = threading.RLock()
         self._backends: dict[str, Backend] = {}
         self._notifiers: dict[Text, Callable[[Text], None]] = {}
@@ -121,6 +121,7 @@ class nixlAgent:
                 engine = towline.Agent(self._name, **_settings.agent_options(parameters))
                 if self.listen_port is not None:
                     self.listen_port = engine.listen(f":{self.listen_port}")
+                _telemetry.export(engine)
             except TowlineError as error:
                 raise nixlBackendError.because(error) from None
             self._registrations = {

@@ -22,7 +22,9 @@ def _interfaces_of(device: str) -> list[str]:
 
 def _is_usable(interface: str) -> bool:
     try:
-        towline.Agent("probe", transports="tcp", interfaces=interface, tcp_port=0).close()
+        towline.Agent(
+            "probe", transports="tcp", interfaces=interface, tcp_port=0, metrics="off"
+        ).close()
     except (towline.InvalidError, towline.UnsupportedError):
         return False
     return True
@@ -67,11 +69,7 @@ def agent_options(parameters: Mapping[str, str]) -> dict[str, str | None]:
         options["interfaces"] = _choose_interfaces("UCX_NET_DEVICES", devices)
     if _forbids_gpu_ipc(parameters) and not os.environ.get("TOWLINE_GPU_IPC"):
         options["gpu_ipc"] = "off"
+    options["metrics"] = "off"  # _telemetry.py starts the endpoint
     if not os.environ.get("TOWLINE_LOG"):
         options["log"] = _LOG_LEVELS.get(os.environ.get("NIXL_LOG_LEVEL", "").strip().upper())
     return options
-
-
-def telemetry_is_on() -> bool:
-    value = os.environ.get("NIXL_TELEMETRY_ENABLE", "")
-    return value.strip().lower() in ("1", "y", "yes", "on", "true")

@@ -125,6 +125,14 @@ PyObject *discovery_fetch(PyObject *agent, PyObject *args);
 PyObject *discovery_announce(PyObject *agent, PyObject *args);
 PyObject *discovery_withdraw(PyObject *agent, PyObject *args);
 
+/* ---- metrics.c: methods of an agent ---- */
+
+PyObject *metrics_list_traffic(PyObject *agent, PyObject *unused);
+PyObject *metrics_list_fallbacks(PyObject *agent, PyObject *unused);
+PyObject *metrics_as_text(PyObject *agent, PyObject *args);
+PyObject *metrics_serve(PyObject *agent, PyObject *args);
+PyObject *metrics_served_port(PyObject *agent, PyObject *unused);
+
 /* ---- store.c: methods of an agent, and of an owner that is a store ---- */
 
 PyObject *store_open(PyObject *agent, PyObject *args);

@@ -36,6 +36,7 @@ from towline._errors import (
 )
 from towline._gpu import GpuRuntime, View, gpu_runtime
 from towline._memory import allocate
+from towline._metrics import Metrics, Traffic
 from towline._native import VERSION, Blocks, Notification, Transfer, concat
 from towline._peer import Peer
 from towline._region import Region, RegionList
@@ -62,6 +63,7 @@ __all__ = [
     "LimitError",
     "LinkError",
     "MetadataError",
+    "Metrics",
     "NotFoundError",
     "Notification",
     "OutOfMemoryError",
@@ -77,6 +79,7 @@ __all__ = [
     "Store",
     "SystemCallError",
     "TowlineError",
+    "Traffic",
     "Transfer",
     "TransferCancelledError",
     "UnreachableError",

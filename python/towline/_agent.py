@@ -11,6 +11,7 @@ from towline import _native
 from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError, begin_exit
 from towline._gpu import View
 from towline._memory import locate, region_flags
+from towline._metrics import Metrics
 from towline._peer import Peer
 from towline._region import Region, RegionList, Regions
 from towline._store import Store
@@ -187,6 +188,11 @@ class Agent(_native.Agent, Regions):
     def stats(self) -> dict[str, int]:
         """Counts of regions, peers, live transfers, and waiting or lost notifications."""
         return self._describe()
+
+    @property
+    def metrics(self) -> Metrics:
+        """Bytes, requests, errors, fallbacks and latencies, by peer and transport."""
+        return Metrics(self)
 
     def close(self) -> None:
         """Fail running transfers and deregister everything. Closing again does nothing."""

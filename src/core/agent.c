@@ -3,10 +3,12 @@
 #include "core/acceptor.h"
 #include "core/copier.h"
 #include "core/inlet.h"
+#include "core/metrics.h"
 #include "core/peer.h"
 #include "core/session.h"
 #include "core/store.h"
 #include "discovery/listener/listener.h"
+#include "metrics/endpoint.h"
 #include "platform/copy.h"
 #include "platform/fd.h"
 #include "platform/text.h"
@@ -60,6 +62,7 @@ void agent_drop(tl_agent *agent)
     if (atomic_fetch_sub_explicit(&agent->references, 1, memory_order_acq_rel) > 1 ||
         !agent_is_ours(agent))
         return;
+    metrics_destroy(agent->metrics);
     inbox_destroy(&agent->inbox);
     progress_destroy(&agent->progress);
     options_free(&agent->options);
@@ -71,6 +74,8 @@ static tl_status start(tl_agent *agent, const tl_option *options, size_t option_
     tl_status status = progress_start(&agent->progress);
     if (!status)
         status = options_load(&agent->options, options, option_count);
+    if (!status)
+        status = metrics_create(&agent->metrics);
     if (!status)
         status = system_random(&agent->contact.identity, sizeof agent->contact.identity);
     if (!status)
@@ -90,7 +95,7 @@ static tl_status start(tl_agent *agent, const tl_option *options, size_t option_
     if (!status)
         status = peer_create_self(agent);
     agent_unlock(agent);
-    return status;
+    return status ? status : endpoint_start_as_configured(agent);
 }
 
 tl_status tl_agent_create(const char *name, const tl_option *options, size_t option_count,
@@ -142,10 +147,21 @@ static void stop_listening(tl_agent *agent)
     agent_lock(agent);
 }
 
+static void stop_companions(tl_agent *agent)
+{
+    for (struct companion *companion; (companion = agent->companions);) {
+        agent->companions = companion->next;
+        agent_unlock(agent);
+        companion->stop(companion);
+        agent_lock(agent);
+    }
+}
+
 static void shut_down(tl_agent *agent)
 {
     agent->state = AGENT_LINGERING;
     stop_listening(agent);
+    stop_companions(agent);
     sessions_hurry(agent);
     progress_wait(&agent->progress, nothing_is_unattended, agent, LINGER_TIME);
 

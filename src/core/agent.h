@@ -12,6 +12,12 @@
 #include "core/region_table.h"
 #include "platform/util.h"
 
+/* Something on top of the core, with a thread that calls into it. It stops before the core does. */
+struct companion {
+    void (*stop)(struct companion *companion); /* called without the lock, once off the list */
+    struct companion *next;
+};
+
 struct tl_agent {
     atomic_uint references;
     unsigned fork_generation;
@@ -37,6 +43,8 @@ struct tl_agent {
 
     struct acceptor *acceptor;
     struct listener *listener; /* for metadata by address, once asked for */
+    struct companion *companions;
+    struct metrics *metrics;
     struct lane *lanes;
     size_t inlet_count;
     struct inbox inbox;

@@ -19,7 +19,8 @@ struct tl_peer {
      */
     uint8_t predecessors[16][TL_INCARNATION_SIZE];
     bool is_store;
-    struct store *store; /* NULL once that is closed */
+    struct store *store;         /* NULL once that is closed */
+    struct metrics_row *metrics; /* a cache, good while the peer is current */
     UT_hash_handle hh;
     char name[TL_MAX_NAME + 1];
 };

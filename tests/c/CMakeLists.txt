@@ -74,7 +74,7 @@ endif()
 
 add_test(NAME library.linkage
          COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:towline> -DNM=${CMAKE_NM}
-                 -DOBJDUMP=${CMAKE_OBJDUMP} -DHEADER=${PROJECT_SOURCE_DIR}/include/towline/towline.h
+                 -DOBJDUMP=${CMAKE_OBJDUMP} -DHEADERS=${PROJECT_SOURCE_DIR}/include/towline
                  -DSANITIZE=${TOWLINE_SANITIZE} -P ${CMAKE_CURRENT_SOURCE_DIR}/linkage.cmake)
 
 get_property(all_tests DIRECTORY PROPERTY TESTS)

@@ -1,4 +1,4 @@
-# Checks that the shared library exports the public header's calls and nothing else, and that it
+# Checks that the shared library exports the public headers' calls and nothing else, and that it
 # needs only the C library.
 cmake_minimum_required(VERSION 3.20)
 
@@ -8,12 +8,16 @@ string(REGEX MATCHALL " [B-Za-z] [^\n@]+" exported "${symbols}") # "A" marks a s
 list(TRANSFORM exported REPLACE "^ . " "")
 list(SORT exported)
 
-file(READ ${HEADER} header)
+file(GLOB public_headers ${HEADERS}/*.h)
+foreach(path ${public_headers})
+  file(READ ${path} text)
+  string(APPEND header "${text}")
+endforeach()
 string(REGEX MATCHALL "\nTL_API [^(]+" declared "${header}")
 list(TRANSFORM declared REPLACE ".*[ *](tl_[a-z_0-9]+)$" "\\1")
 list(SORT declared)
 if(NOT declared OR NOT exported STREQUAL declared)
-  message(FATAL_ERROR "The library exports\n${exported}\nbut the header declares\n${declared}")
+  message(FATAL_ERROR "The library exports\n${exported}\nbut the headers declare\n${declared}")
 endif()
 
 execute_process(COMMAND ${OBJDUMP} -p ${LIBRARY} OUTPUT_VARIABLE headers COMMAND_ERROR_IS_FATAL ANY)

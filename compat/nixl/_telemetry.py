@@ -1,0 +1,38 @@
+"""The Prometheus endpoint, from NIXL's variables. TOWLINE_METRICS beats them."""
+
+import os
+
+import towline
+from nixl._errors import logger
+
+_YES = ("1", "y", "yes", "on", "true", "enable")
+_NO = ("0", "n", "no", "off", "false", "disable")
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(f"NIXL_TELEMETRY_{name}", "").strip().lower()
+
+
+def is_on() -> bool:
+    return _setting("ENABLE") in _YES
+
+
+def _address() -> str | None:
+    if own := os.environ.get("TOWLINE_METRICS", "").strip():
+        return None if own.lower() in _NO and own != "0" else own
+    if not is_on() or not (exporter := _setting("EXPORTER")):
+        return None
+    if exporter != "prometheus":
+        logger.warning("NIXL_TELEMETRY_EXPORTER: there is only 'prometheus', not %r", exporter)
+        return None
+    host = "0.0.0.0" if _setting("PROMETHEUS_LOCAL") in _NO else ""
+    return f"{host}:{_setting('PROMETHEUS_PORT') or 9090}"
+
+
+def export(engine: towline.Agent) -> None:
+    """Every rank is given the same port, and the clients expect those that lose it to run on."""
+    if address := _address():
+        try:
+            engine.metrics.serve(address, nixl_names=True)
+        except (towline.SystemCallError, towline.UnsupportedError) as error:
+            logger.warning("agent %r exports no metrics: %s", engine.name, error)

@@ -1,0 +1,184 @@
+#include "metrics/endpoint.h"
+
+#include "core/metrics.h"
+#include "discovery/listener/ports.h"
+#include "metrics/server.h"
+#include "platform/fd.h"
+#include "platform/loader.h"
+#include "platform/text.h"
+
+#include <stdio.h>
+#include <strings.h>
+
+struct endpoint {
+    struct companion companion;
+    tl_agent *agent;
+    uint32_t flags;
+    tl_listener ports;
+    uint16_t port;
+    int stop_flag;
+    const struct server_table *table;
+    struct server *server;
+    pthread_t thread;
+};
+
+static void destroy(struct endpoint *endpoint)
+{
+    if (endpoint->server)
+        endpoint->table->close(endpoint->server);
+    ports_close(&endpoint->ports);
+    fd_close(&endpoint->stop_flag);
+    free(endpoint);
+}
+
+static void stop(struct companion *companion)
+{
+    struct endpoint *endpoint = CONTAINER_OF(companion, struct endpoint, companion);
+    flag_set(endpoint->stop_flag, true);
+    pthread_join(endpoint->thread, NULL);
+    destroy(endpoint);
+}
+
+static uint16_t served_port(const tl_agent *agent)
+{
+    struct companion *found;
+    LL_SEARCH_SCALAR(agent->companions, found, stop, stop);
+    return found ? CONTAINER_OF(found, struct endpoint, companion)->port : 0;
+}
+
+static char *render(void *argument)
+{
+    const struct endpoint *endpoint = argument;
+    char *text;
+    return tl_metrics_text(endpoint->agent, endpoint->flags, &text) ? NULL : text;
+}
+
+static void *run(void *argument)
+{
+    struct endpoint *endpoint = argument;
+    endpoint->table->run(endpoint->server);
+    return NULL;
+}
+
+/* Takes the text apart in place. It may be the URL that one would scrape. */
+static tl_status parse_address(char *text, const char **host, uint64_t *first, uint64_t *last)
+{
+    if (!strncasecmp(text, "http://", strlen("http://")))
+        text += strlen("http://");
+    char *path = strchrnul(text, '/');
+    if (*path && strcmp(path, "/") != 0 && strcmp(path, "/metrics") != 0)
+        return FAIL(TL_ERR_INVALID, "only http and the path /metrics are served");
+    *path = '\0';
+    char *colon = strrchr(text, ':'), *ports = colon ? colon + 1 : text, *dash = strchr(ports, '-');
+    *host = colon > text ? text : "127.0.0.1";
+    if (colon)
+        *colon = '\0';
+    if (**host != '[' && strchr(*host, ':'))
+        return FAIL(TL_ERR_INVALID, "an IPv6 address goes in brackets");
+    if (dash)
+        *dash = '\0';
+    tl_status status = text_to_integer(ports, dash != NULL, UINT16_MAX, first);
+    *last = *first;
+    return status || !dash ? status : text_to_integer(dash + 1, *first, UINT16_MAX, last);
+}
+
+static tl_status open_ports(struct endpoint *endpoint, const char *address)
+{
+    char *text = text_trimmed(address);
+    if (!text)
+        return FAIL_NO_MEMORY("an address");
+    const char *host = NULL;
+    uint64_t port = 1, last = 0;
+    tl_status status = parse_address(text, &host, &port, &last);
+    if (status)
+        error_set("%s; write a port, host:port or host:first-last", tl_last_error());
+    else
+        status = TL_ERR_SYSTEM;
+    for (; status == TL_ERR_SYSTEM && port <= last; port++) {
+        char one[TL_MAX_MESSAGE + 1];
+        snprintf(one, sizeof one, "%s:%u", host, (unsigned)port);
+        status = ports_open(one, "", &endpoint->ports, &endpoint->port);
+    }
+    free(text);
+    if (status)
+        error_set("cannot serve metrics at '%s': %s%s", address, tl_last_error(),
+                  status == TL_ERR_SYSTEM ? "; agents on one host can share a range, first-last"
+                                          : "");
+    return status;
+}
+
+static tl_status open_server(struct endpoint *endpoint)
+{
+    const tl_plugin *plugin;
+    tl_status status = plugin_load("http", sizeof *endpoint->table, &plugin);
+    if (status)
+        return status;
+    if ((endpoint->stop_flag = flag_open()) < 0)
+        return FAIL(TL_ERR_SYSTEM, "cannot make an eventfd: %m");
+    endpoint->table = (const struct server_table *)plugin;
+    struct server_setup setup = {endpoint->ports.sockets, endpoint->ports.socket_count,
+                                 endpoint->stop_flag, render, endpoint};
+    return plugin_result(plugin, endpoint->table->open(&setup, &endpoint->server));
+}
+
+/* Takes the lock if the agent is open and has no endpoint. */
+static tl_status enter_to_serve(tl_agent *agent)
+{
+    tl_status status = agent_enter(agent);
+    unsigned port = status ? 0 : served_port(agent);
+    if (!port)
+        return status;
+    agent_unlock(agent);
+    return FAIL(TL_ERR_INVALID, "agent '%s' serves metrics on port %u already", agent->contact.name,
+                port);
+}
+
+tl_status tl_metrics_serve(tl_agent *agent, const char *address, uint32_t flags)
+{
+    REQUIRE(agent && address);
+    REQUIRE(flags <= TL_METRICS_NIXL_NAMES);
+    tl_status status = enter_to_serve(agent);
+    if (status)
+        return status;
+    agent_unlock(agent); /* looking a name up may block */
+    struct endpoint *endpoint = malloc(sizeof *endpoint);
+    if (!endpoint)
+        return FAIL_NO_MEMORY("an endpoint");
+    *endpoint = (struct endpoint){{stop}, agent, flags, .stop_flag = -1};
+    status = open_ports(endpoint, address);
+    if (!status)
+        status = open_server(endpoint);
+    if (!status && !(status = enter_to_serve(agent))) {
+        status = system_start_thread(&endpoint->thread, &agent->progress.cores, run, endpoint);
+        if (!status) {
+            LL_PREPEND(agent->companions, &endpoint->companion);
+            log_write(&agent->log, LOG_INFO, "serving metrics on port %u", endpoint->port);
+        }
+        agent_unlock(agent);
+    }
+    if (status)
+        destroy(endpoint);
+    return status;
+}
+
+tl_status tl_metrics_port(tl_agent *agent, uint16_t *port)
+{
+    REQUIRE(agent && port);
+    tl_status status = agent_enter(agent);
+    if (!status) {
+        *port = served_port(agent);
+        agent_unlock(agent);
+    }
+    return status;
+}
+
+tl_status endpoint_start_as_configured(tl_agent *agent)
+{
+    const char *address = agent->options.metrics;
+    bool is_on = address != NULL;
+    /* "0" is a port. */
+    if (is_on && strcmp(address, "0") != 0 && !text_to_switch(address, &is_on) && is_on)
+        return FAIL(TL_ERR_INVALID, "metrics: '%s' does not say where; give a port, as in 9464",
+                    address);
+    return is_on ? tl_metrics_serve(agent, address, 0) : TL_OK;
+}

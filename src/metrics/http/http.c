@@ -1,0 +1,218 @@
+/* Serves the metrics page with libevent, at a bounded cost to the process whatever scrapers do.
+ *
+ * A connection carries one request. There are at most MAX_VISITORS, and the oldest makes way. Doors
+ * open for one connection at a time, and stay shut for nine times as long as a page took to make.
+ */
+#include "metrics/server.h"
+#include "platform/error.h"
+#include "platform/util.h"
+
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/event.h>
+#include <event2/http.h>
+#include <event2/listener.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_VISITORS 16
+#define MAX_REQUEST (16 * KIB)
+#define SILENCE_SECONDS 30
+#define LEAST_PAUSE MILLISECOND
+#define PAUSE_AFTER_FAILURE (100 * MILLISECOND)
+
+struct server {
+    struct server_setup setup;
+    struct event_base *base;
+    struct evhttp *http;
+    struct event *stop, *reopen;
+    struct evconnlistener *doors[TL_MAX_ROUTES];
+    size_t door_count;
+    /* Oldest first. Each is held, because evhttp does not say when it lets go of one. */
+    struct bufferevent *visitors[MAX_VISITORS];
+    size_t visitor_count;
+    int64_t shut_until;
+};
+
+/* A listener's error callback is given evhttp's argument, and none of ours. */
+static _Thread_local struct server *running;
+
+static void shut_doors(struct server *server, int64_t duration)
+{
+    for (size_t i = 0; i < server->door_count; i++)
+        evconnlistener_disable(server->doors[i]);
+    int64_t now = clock_now();
+    server->shut_until = MAX(server->shut_until, now) + duration;
+    struct timespec left = clock_timespec(server->shut_until - now);
+    evtimer_add(server->reopen, (&(struct timeval){left.tv_sec, left.tv_nsec / MICROSECOND}));
+}
+
+static void forget_those_who_left(struct server *server)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < server->visitor_count; i++) {
+        bufferevent_event_cb owner;
+        bufferevent_getcb(server->visitors[i], NULL, NULL, &owner, NULL);
+        if (owner)
+            server->visitors[kept++] = server->visitors[i];
+        else
+            bufferevent_decref(server->visitors[i]);
+    }
+    server->visitor_count = kept;
+}
+
+static void open_doors(evutil_socket_t fd, short events, void *argument)
+{
+    (void)fd, (void)events;
+    struct server *server = argument;
+    if (server->visitor_count == MAX_VISITORS)
+        bufferevent_trigger_event(server->visitors[0], BEV_EVENT_READING | BEV_EVENT_TIMEOUT, 0);
+    forget_those_who_left(server);
+    if (server->visitor_count == MAX_VISITORS) {
+        shut_doors(server, PAUSE_AFTER_FAILURE);
+        return;
+    }
+    for (size_t i = 0; i < server->door_count; i++)
+        evconnlistener_enable(server->doors[i]);
+}
+
+static struct bufferevent *admit(struct event_base *base, void *argument)
+{
+    struct server *server = argument;
+    shut_doors(server, LEAST_PAUSE);
+    struct bufferevent *visitor = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
+    if (visitor) {
+        /* evhttp goes on reading while it answers. */
+        bufferevent_setwatermark(visitor, EV_READ, 0, 2 * MAX_REQUEST);
+        bufferevent_incref(visitor);
+        server->visitors[server->visitor_count++] = visitor;
+    }
+    return visitor;
+}
+
+static void could_not_accept(struct evconnlistener *door, void *http)
+{
+    (void)door, (void)http;
+    shut_doors(running, PAUSE_AFTER_FAILURE);
+}
+
+static void answer(struct evhttp_request *request, void *argument)
+{
+    struct server *server = argument;
+    int64_t start = clock_now();
+    char *page = server->setup.render(server->setup.argument);
+    bool has_body = evhttp_request_get_command(request) == EVHTTP_REQ_GET;
+    if (!page ||
+        (has_body && evbuffer_add(evhttp_request_get_output_buffer(request), page, strlen(page)))) {
+        evhttp_send_error(request, HTTP_SERVUNAVAIL, NULL);
+    } else {
+        struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+        evhttp_add_header(headers, "Content-Type", "text/plain; version=0.0.4; charset=utf-8");
+        evhttp_add_header(headers, "Connection", "close");
+        evhttp_send_reply(request, HTTP_OK, "OK", NULL);
+    }
+    free(page);
+    shut_doors(server, 9 * (clock_now() - start));
+}
+
+static void refuse(struct evhttp_request *request, void *argument)
+{
+    (void)argument;
+    evhttp_send_error(request, HTTP_NOTFOUND, "Not Found; try /metrics");
+}
+
+static void stop(evutil_socket_t fd, short events, void *base)
+{
+    (void)fd, (void)events;
+    event_base_loopbreak(base);
+}
+
+static void run(struct server *server)
+{
+    running = server;
+    while (event_base_loop(server->base, EVLOOP_ONCE) == 0 && !event_base_got_break(server->base))
+        forget_those_who_left(server);
+}
+
+static void close_server(struct server *server)
+{
+    if (server->http)
+        evhttp_free(server->http);
+    forget_those_who_left(server);
+    if (server->stop)
+        event_free(server->stop);
+    if (server->reopen)
+        event_free(server->reopen);
+    if (server->base)
+        event_base_free(server->base);
+    free(server);
+}
+
+static struct event_base *make_base(void)
+{
+    struct event_config *config = event_config_new();
+    if (!config)
+        return NULL;
+    event_config_avoid_method(config, "epoll"); /* a forked child would share the set */
+    event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_IGNORE_ENV);
+    struct event_base *base = event_base_new_with_config(config);
+    event_config_free(config);
+    return base;
+}
+
+static bool add_door(struct server *server, int socket)
+{
+    struct evconnlistener *door =
+        evconnlistener_new(server->base, NULL, NULL, LEV_OPT_CLOSE_ON_EXEC, 0, socket);
+    if (!door)
+        return false;
+    if (!evhttp_bind_listener(server->http, door)) {
+        evconnlistener_free(door);
+        return false;
+    }
+    evconnlistener_set_error_cb(door, could_not_accept);
+    server->doors[server->door_count++] = door;
+    return true;
+}
+
+static bool set_up(struct server *server)
+{
+    struct event_base *base = server->base = make_base();
+    if (!base || !(server->http = evhttp_new(base)) ||
+        !(server->reopen = evtimer_new(base, open_doors, server)) ||
+        !(server->stop = event_new(base, server->setup.stop_flag, EV_READ, stop, base)) ||
+        event_add(server->stop, NULL) || evhttp_set_cb(server->http, "/metrics", answer, server))
+        return false;
+    evhttp_set_gencb(server->http, refuse, NULL);
+    evhttp_set_bevcb(server->http, admit, server);
+    evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
+    evhttp_set_max_headers_size(server->http, MAX_REQUEST);
+    evhttp_set_max_body_size(server->http, 0);
+    evhttp_set_timeout(server->http, SILENCE_SECONDS);
+    for (size_t i = 0; i < server->setup.socket_count; i++) {
+        if (!add_door(server, server->setup.sockets[i]))
+            return false;
+    }
+    return true;
+}
+
+static tl_status open_server(const struct server_setup *setup, struct server **result)
+{
+    /* Watching who has left relies on how this version frees a connection. */
+    if (event_get_version_number() < 0x02010c00)
+        return FAIL(TL_ERR_UNSUPPORTED, "serving metrics needs libevent 2.1.12, and this is %s",
+                    event_get_version());
+    struct server *server = calloc(1, sizeof *server);
+    if (!server)
+        return FAIL_NO_MEMORY("a server");
+    server->setup = *setup;
+    if (!set_up(server)) {
+        close_server(server);
+        return FAIL(TL_ERR_SYSTEM, "libevent is out of memory or descriptors");
+    }
+    *result = server;
+    return TL_OK;
+}
+
+TL_PLUGIN_EXPORT const struct server_table tl_http_plugin = {
+    {sizeof(struct server_table), tl_last_error}, open_server, run, close_server};

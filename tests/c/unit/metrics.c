@@ -1,0 +1,174 @@
+/* An agent's counters, and its endpoint in the face of scrapers that misbehave. */
+#include "core/metrics.h"
+#include "core/transfer.h"
+#include "platform/address.h"
+#include "support/fixture.h"
+
+#include <unistd.h>
+
+static tl_traffic entries[4 * TL_MAX_NAMED_PEERS];
+
+static size_t count_entries(void)
+{
+    size_t count;
+    assert_ok(tl_metrics_traffic(us.agent, entries, sizeof *entries, COUNT_OF(entries), &count));
+    return count;
+}
+
+static tl_traffic traffic(const char *name, const char *operation)
+{
+    for (size_t i = count_entries(); i--;) {
+        if (!strcmp(entries[i].peer, name) && !strcmp(entries[i].operation, operation))
+            return entries[i];
+    }
+    return (tl_traffic){0};
+}
+
+static void serve_one(const char *name, uint64_t bytes)
+{
+    agent_lock(us.agent);
+    metrics_note_served(us.agent, name, "tcp", true, bytes, !bytes);
+    agent_unlock(us.agent);
+}
+
+static void sweep(void)
+{
+    agent_lock(us.agent);
+    metrics_sweep(us.agent);
+    agent_unlock(us.agent);
+}
+
+TEST(transfers_are_counted)
+{
+    open_pair("", "", 4 * KIB);
+    assert_int_equal(count_entries(), 0);
+    assert_ok(run(main_transfer(READ, 0, 100)));
+    assert_ok(run(main_transfer(READ, 0, 28)));
+    tl_traffic reads = traffic(tl_peer_name(peer), "read");
+    assert_string_equal(reads.transport, "shm");
+    require(reads.requests == 2 && reads.bytes == 128 && !reads.failures && reads.durations.sum);
+}
+
+TEST(a_duration_falls_in_the_first_bucket_that_holds_it)
+{
+    static const struct {
+        int64_t duration;
+        size_t bucket;
+    } cases[] = {{1, 0},
+                 {1000, 0},
+                 {1001, 1},
+                 {2000, 1},
+                 {2001, 2},
+                 {(1 << 25) * MICROSECOND, 25},
+                 {NEVER / 2, TL_BUCKETS - 1}};
+    open_us("", 4 * KIB);
+    tl_transfer ended = {.peer = tl_agent_self(us.agent), .kind = TRANSFER_COPY};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        uint64_t before = traffic(us.config.name, "copy").durations.buckets[cases[i].bucket];
+        ended.info.duration = cases[i].duration;
+        agent_lock(us.agent);
+        metrics_note_transfer(us.agent, &ended);
+        agent_unlock(us.agent);
+        assert_int_equal(traffic(us.config.name, "copy").durations.buckets[cases[i].bucket],
+                         before + 1);
+    }
+}
+
+TEST(rows_are_bounded_and_those_of_the_departed_are_reused)
+{
+    open_pair("", "", 4 * KIB);
+    assert_ok(run(main_transfer(WRITE, 0, 8)));
+    char name[16]; /* one place for every name, which the cache must not take for one peer */
+    for (int i = 0; i < 1000; i++) {
+        snprintf(name, sizeof name, "visitor-%d", i);
+        serve_one(name, 1);
+    }
+    assert_int_equal(count_entries(), TL_MAX_NAMED_PEERS + 1);
+    assert_int_equal(traffic("", "served_write").bytes, 1000 - (TL_MAX_NAMED_PEERS - 1));
+
+    sweep();
+    serve_one("visitor-0", 1);
+    sweep();
+    serve_one("newcomer", 0);
+    assert_ok(run(main_transfer(WRITE, 0, 8)));
+    assert_int_equal(count_entries(), 4);
+    assert_int_equal(traffic("newcomer", "served_write").failures, 1);
+    assert_int_equal(traffic(tl_peer_name(peer), "write").bytes, 16);
+}
+
+TEST(any_name_stays_one_label)
+{
+    static const char *const cases[][2] = {
+        {"a\"} 1 \\", "peer=\"a\\\"} 1 \\\\\","},
+        {"d\xc3\xa9\xe2\x82\xac\xf0\x9f\x9a\x80",
+         "peer=\"d\xc3\xa9\xe2\x82\xac\xf0\x9f\x9a\x80\","},
+        {"\xff\"", "peer=\"\tff22\","},
+        {"\xc0\xaf", "peer=\"\tc0af\","},
+        {"\xed\xa0\x80", "peer=\"\teda080\","},
+        {"x\xe2\x82", "peer=\"\t78e282\","},
+    };
+    open_us("", 4 * KIB);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        agent_lock(us.agent);
+        metrics_note_fallback(us.agent, cases[i][0], FALLBACK_RDMA);
+        agent_unlock(us.agent);
+        char *text;
+        assert_ok(tl_metrics_text(us.agent, TL_METRICS_NIXL_NAMES, &text));
+        assert_contains(text, cases[i][1]);
+        assert_contains(text, ",kind=\"rdma\"} 1\n");
+        free(text);
+    }
+}
+
+static int visit(uint16_t port, const char *request)
+{
+    struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    require(fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
+    require(send(fd, request, strlen(request), MSG_NOSIGNAL) == (ssize_t)strlen(request));
+    return fd;
+}
+
+static const char *read_to_end(int fd)
+{
+    static char reply[64 * KIB];
+    require(is_readable(fd, PATIENCE));
+    ssize_t size = recv(fd, reply, sizeof reply - 1, MSG_WAITALL);
+    reply[MAX(size, 0)] = '\0';
+    close(fd);
+    return reply;
+}
+
+TEST(idlers_make_way_for_a_scraper)
+{
+    open_pair("", "", 4 * KIB);
+    if (tl_metrics_serve(us.agent, "0", 0) == TL_ERR_UNSUPPORTED)
+        skip_because(tl_last_error());
+    uint16_t port;
+    assert_ok(tl_metrics_port(us.agent, &port));
+    int idlers[64];
+    for (size_t i = 0; i < COUNT_OF(idlers); i++) {
+        idlers[i] = visit(port, i % 2 ? "GET /metr" : "");
+        assert_ok(run(main_transfer(WRITE, 0, 8)));
+    }
+    assert_contains(read_to_end(visit(port, "GET /metrics HTTP/1.1\r\n\r\n")),
+                    "operation=\"write\"} 512\n");
+    assert_string_equal(read_to_end(idlers[0]), "");
+    assert_contains(read_to_end(visit(port, "GET / HTTP/1.1\r\n\r\n")), " 404 ");
+    assert_contains(read_to_end(visit(port, "\x16\x03 nonsense\r\n\r\n")), " 400 ");
+    tl_agent_close(us.agent);
+    for (size_t i = 1; i < COUNT_OF(idlers); i++)
+        assert_string_equal(read_to_end(idlers[i]), "");
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(transfers_are_counted),
+        CASE(a_duration_falls_in_the_first_bucket_that_holds_it),
+        CASE(rows_are_bounded_and_those_of_the_departed_are_reused),
+        CASE(any_name_stays_one_label),
+        CASE(idlers_make_way_for_a_scraper),
+    };
+    return RUN_SUITE(tests, "shm");
+}

@@ -1,0 +1,190 @@
+"""Counters, the Prometheus endpoint, and NIXL's telemetry variables."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from nixl_support import BLOCK, Pair, start_target, until
+from processes import PATIENCE, run_script
+from servers import free_port, program
+
+import nixl
+import towline
+
+
+def get(port, path="/metrics"):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+    with contextlib.closing(connection):
+        connection.request("GET", path)
+        return connection.getresponse().read().decode()
+
+
+def value_of(text, name):
+    (line,) = (line for line in text.splitlines() if line.startswith(name + "{"))
+    return float(line.rpartition(" ")[2])
+
+
+def test_each_outcome_is_counted(transport, agent, remote, peer):
+    ours, theirs = agent.register(bytearray(100)), peer["pool"][:100]
+    agent.read(theirs, into=ours).wait()
+    agent.write(ours, into=theirs, notify=b"done").wait()
+    remote.evaluate("region.deregister()")
+    with pytest.raises(towline.StaleError):
+        agent.read(theirs, into=ours).wait()
+    found = {entry.operation: entry for entry in agent.metrics.traffic()}
+    reads = found["read"]
+    assert (reads.peer, reads.transport) == ("far", transport)
+    assert (reads.requests, reads.failures, reads.nbytes) == (2, 1, 100)
+    assert reads.errors == {"stale": 1}
+    (bound,) = (bound for bound, count in reads.durations.items() if count)
+    assert bound / 2 < reads.seconds <= bound
+    assert (found["write"].requests, found["write"].nbytes) == (1, 100)
+    assert 'cause="stale"} 1\n' in agent.metrics.text()
+    assert "agent_tx_bytes" not in agent.metrics.text()
+    assert agent.metrics.fallbacks() == {}
+    assert agent.metrics.port is None
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["{}", " {}\r\n", ":{}", "localhost:{}", "HTTP://127.0.0.1:{}/metrics", "{0}-{0}", "{0} - {0}"],
+)
+def test_an_address_works_as_people_type_it(form, monkeypatch):
+    port = free_port()
+    monkeypatch.setenv("TOWLINE_METRICS", form.format(port))
+    with towline.Agent("near") as agent:
+        assert agent.metrics.port == port
+        assert value_of(get(port), "towline_peers") == 0
+        with pytest.raises(ConnectionRefusedError):  # bound to that one address
+            socket.create_connection(("127.0.0.2", port))
+    with pytest.raises(ConnectionRefusedError):
+        get(port)
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("on", "give a port"),
+        ("localhost", "write a port"),
+        ("70000", "65535"),
+        ("9001-9000", "from 9001"),
+        ("::1:9000", "brackets"),
+        ("https://localhost:9000", "only http"),
+    ],
+)
+def test_a_bad_address_is_explained(address, cause):
+    with pytest.raises(towline.InvalidError, match=cause):
+        towline.Agent("near", metrics=address)
+
+
+def test_agents_share_a_range_but_not_a_port(agent):
+    port = agent.metrics.serve()
+    with pytest.raises(towline.InvalidError, match="already"):
+        agent.metrics.serve()
+    with pytest.raises(towline.SystemCallError, match=f"127.0.0.1:{port}: Address already in use"):
+        towline.Agent("second", metrics=port)
+    assert towline.Agent("second", metrics=f"{port}-65535").metrics.port > port
+    assert towline.Agent("third", metrics="Off").metrics.port is None
+
+
+def test_a_missing_plugin_is_named(agent, monkeypatch, tmp_path):
+    monkeypatch.setenv("TOWLINE_PLUGIN_DIR", str(tmp_path))
+    with pytest.raises(towline.UnsupportedError, match=r"towline-http\.so"):
+        agent.metrics.serve()
+
+
+def test_an_endless_request_is_cut_off(agent):
+    port = agent.metrics.serve()
+    with socket.create_connection(("127.0.0.1", port), timeout=PATIENCE) as scraper:
+        scraper.sendall(b"GET /metrics HTTP/1.1\r\nX: ")
+        with pytest.raises(ConnectionError):
+            scraper.sendall(b"x" * (64 << 20))
+    assert "towline_peers" in get(port)
+
+
+def test_an_idle_endpoint_never_wakes(agent):
+    before = set(os.listdir("/proc/self/task"))
+    get(agent.metrics.serve())
+    (thread,) = set(os.listdir("/proc/self/task")) - before
+    status = Path(f"/proc/self/task/{thread}/status")
+
+    def is_still():
+        switches = status.read_text().partition("voluntary")[2]
+        time.sleep(0.5)
+        return status.read_text().endswith(switches)
+
+    assert until(is_still)
+
+
+def test_a_forked_child_leaves_the_endpoint_alone():
+    script = """
+import os, towline
+from test_metrics import get
+agent = towline.Agent("parent", metrics=0)
+port, (hold, release) = agent.metrics.port, os.pipe()
+if not os.fork():
+    agent.close()
+    os.close(release)
+    os.read(hold, 1)
+    raise SystemExit
+assert "towline_peers" in get(port)
+agent.close()
+print("served")
+os.close(release)
+assert os.wait()[1] == 0
+"""
+    assert run_script(script, cwd=Path(__file__).parent) == "served\n"
+
+
+def test_nixl_variables_serve_nixl_names(monkeypatch):
+    with start_target() as target:
+        port = free_port()
+        monkeypatch.setenv("NIXL_TELEMETRY_ENABLE", "Y")
+        monkeypatch.setenv("NIXL_TELEMETRY_EXPORTER", " Prometheus")
+        monkeypatch.setenv("NIXL_TELEMETRY_PROMETHEUS_PORT", str(port))
+        pair = Pair(target)
+        for operation, blocks in (("WRITE", [1, 5]), ("READ", [2])):
+            request = pair.request(operation, blocks)
+            pair.agent.transfer(request)
+            until(lambda request=request: pair.agent.check_xfer_state(request) == "DONE")
+        text = get(port)
+        assert value_of(text, "agent_tx_bytes_total") == 2 * BLOCK
+        assert value_of(text, "agent_rx_last_bytes") == BLOCK
+        assert value_of(text, "agent_rx_requests_num_total") == 1
+        assert value_of(text, "agent_xfer_time_us_count") == 2
+        assert f'{{agent_name="near",hostname="{socket.gethostname()}"}}' in text
+        assert nixl.nixl_agent("another rank").agent.engine.metrics.port is None
+
+
+@pytest.mark.cluster
+def test_prometheus_takes_the_page(agent, tmp_path):
+    name = 'a"} 1 \\ é,peer="b'
+    with towline.Agent(name) as other:
+        other.register(bytearray(64), "pool")
+        agent.read(agent.connect(other.metadata())["pool"], agent.register(bytearray(64))).wait()
+    page = agent.metrics.text().encode()
+    subprocess.run([program("promtool"), "check", "metrics"], input=page, check=True)
+
+    target, port = f"127.0.0.1:{agent.metrics.serve(nixl_names=True)}", free_port()
+    job = {"job_name": "a", "scrape_interval": "200ms", "static_configs": [{"targets": [target]}]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+
+    def query(series):
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(get(port, f"/api/v1/query?query={series}"))["data"]["result"]
+
+    command = [program("prometheus"), f"--web.listen-address=127.0.0.1:{port}", "--log.level=error"]
+    command += ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    with subprocess.Popen(command, cwd=tmp_path) as server:
+        try:
+            (found,) = until(lambda: time.sleep(0.1) or query("towline_transfer_bytes_total"))
+            assert (found["metric"]["peer"], found["value"][1]) == (name, "64")
+            assert query("agent_rx_bytes_total")[0]["value"][1] == "64"
+        finally:
+            server.kill()
