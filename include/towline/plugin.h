@@ -77,6 +77,9 @@ typedef struct tl_route {
     struct sockaddr_storage address;
     socklen_t address_size;
     int socket_type;
+    /* The interface that it leaves by. Routes that name different ones are used side by side. */
+    char interface[16];
+    bool needs_binding; /* to that interface, because the kernel would choose another */
 } tl_route;
 
 /* A region whose pages lie in a sealed file, so that another process can map them. */
@@ -89,6 +92,8 @@ typedef struct tl_loan {
 } tl_loan;
 
 typedef struct tl_stream tl_stream;
+typedef struct tl_tls tl_tls;
+typedef struct tl_tls_link tl_tls_link;
 
 enum {
     /* Streams live in memory: small calls cost no system call, arrivals are found by calling
@@ -115,7 +120,13 @@ typedef struct tl_transport {
     tl_status (*open)(int socket, bool dialled, tl_stream **stream);
     void (*close)(tl_stream *stream);
 
-    /* One thread at a time makes the next five calls. */
+    /* For a transport that leaves the host. It takes over the link, before any other call. */
+    void (*encrypt)(tl_stream *stream, const tl_tls *tls, tl_tls_link *link);
+    /* For one whose routes name interfaces: whether the other host has stopped acknowledging, which
+     * a frozen process does not cause. It may run beside any other call. */
+    bool (*is_cut)(tl_stream *stream);
+
+    /* One thread at a time makes the next six calls. */
 
     /* Ends a rest, and passes on the socket's edge-triggered epoll events, if any. */
     void (*wake)(tl_stream *stream, uint32_t events);
@@ -129,6 +140,8 @@ typedef struct tl_transport {
     /* Arranges for an event on the socket when what the caller waits for comes. False if it is
      * there already. */
     bool (*rest)(tl_stream *stream, bool for_input, bool for_room);
+    /* It has rested for a long time: gives back what memory it can. */
+    void (*trim)(tl_stream *stream);
 
     /* Optional: the one-copy path. `recall` may run beside `send`, `flush` or `receive`. */
 
@@ -151,10 +164,9 @@ typedef struct tl_transport {
 } tl_transport;
 
 typedef struct tl_tls_key tl_tls_key;
-typedef struct tl_tls_link tl_tls_link;
 
 /* The table of the tls plugin: TLS 1.3 over any stream socket, between holders of one secret. */
-typedef struct tl_tls {
+struct tl_tls {
     tl_plugin plugin;
     const char *(*library_version)(void);
 
@@ -176,7 +188,7 @@ typedef struct tl_tls {
     /* After TL_PENDING, the next call must begin with the bytes that were not consumed. */
     tl_status (*send)(tl_tls_link *link, tl_vector *from, short *awaited);
     tl_status (*receive)(tl_tls_link *link, tl_vector *into, short *awaited);
-} tl_tls;
+};
 
 #ifdef __cplusplus
 }

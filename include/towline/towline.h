@@ -208,7 +208,7 @@ typedef enum tl_peer_state {
 typedef struct tl_peer_info {
     tl_peer_state state;
     const char *transport;                /* NULL unless connected */
-    char address[TL_MAX_NAME + 1];        /* where it is connected to */
+    char address[TL_MAX_NAME + 1];        /* where it is connected to, on each path */
     char explanation[TL_MAX_MESSAGE + 1]; /* why faster transports were not used, or the failure */
 } tl_peer_info;
 

@@ -1,5 +1,6 @@
 #include "core/acceptor.h"
 
+#include "core/doorstep.h"
 #include "core/inlet.h"
 #include "platform/fd.h"
 
@@ -8,6 +9,7 @@
 #include <sys/epoll.h>
 
 #define MAX_STRANGERS 256 /* past it, the oldest makes way */
+#define MAX_RECEIPTS 1024
 #define GREETING_TIME (10 * SECOND)
 #define FENCE_RETRY MILLISECOND
 #define ACCEPTS_PER_TURN 64
@@ -23,10 +25,14 @@ struct door {
 struct stranger {
     struct stranger *prev, *next;
     const struct door *door;
-    struct watch watch;
+    struct doorstep doorstep;
     struct timer timer;
-    uint8_t greeting[HELLO_SIZE];
-    size_t greeting_size;
+};
+
+/* How many notifications a link had queued when it closed, for its dialler's next attempt. */
+struct receipt {
+    uint8_t dialler[TL_INCARNATION_SIZE];
+    uint64_t attempt, notes_queued;
 };
 
 struct acceptor {
@@ -38,79 +44,105 @@ struct acceptor {
     size_t door_count;
     struct stranger *strangers;
     size_t stranger_count;
+    struct receipt receipts[MAX_RECEIPTS];
+    size_t receipt_count; /* so far; the latest are kept */
 };
 
 static void dismiss(struct stranger *stranger)
 {
     tl_agent *agent = stranger->door->agent;
     timer_stop(&agent->progress.timers, &stranger->timer);
-    watch_stop(&stranger->watch);
-    fd_close(&stranger->watch.fd);
+    doorstep_close(&stranger->doorstep, agent);
     DL_DELETE(agent->acceptor->strangers, stranger);
     agent->acceptor->stranger_count--;
     free(stranger);
 }
 
-static void answer(int socket, enum answer answer, const struct identity *identity)
+void acceptor_keep_receipt(tl_agent *agent, const struct hello *hello, uint64_t notes_queued)
 {
-    struct welcome welcome = {.answer = (uint8_t)answer};
-    if (answer == ANSWER_WELCOME)
-        memcpy(welcome.countersign, identity->countersign, sizeof welcome.countersign);
-    uint8_t bytes[WELCOME_SIZE];
-    welcome_encode(bytes, &welcome);
-    send(socket, bytes, sizeof bytes, MSG_DONTWAIT | MSG_NOSIGNAL);
+    struct acceptor *acceptor = agent->acceptor;
+    if (!acceptor)
+        return;
+    struct receipt *receipt = &acceptor->receipts[acceptor->receipt_count++ % MAX_RECEIPTS];
+    *receipt = (struct receipt){.attempt = hello->attempt, .notes_queued = notes_queued};
+    memcpy(receipt->dialler, hello->dialler, sizeof receipt->dialler);
+}
+
+static uint64_t lost_notes_queued(const struct acceptor *acceptor, const struct hello *hello)
+{
+    for (size_t i = 0; hello->lost_attempt && i < MIN(acceptor->receipt_count, MAX_RECEIPTS); i++) {
+        const struct receipt *receipt = &acceptor->receipts[i];
+        if (receipt->attempt == hello->lost_attempt &&
+            !memcmp(receipt->dialler, hello->dialler, sizeof receipt->dialler))
+            return receipt->notes_queued;
+    }
+    return NOTES_UNKNOWN;
+}
+
+/* False if it has to wait for the fence. */
+static bool admit(struct stranger *stranger, const struct hello *hello, struct welcome *welcome)
+{
+    tl_agent *agent = stranger->door->agent;
+    enum fence fence = inlets_fence(agent, hello);
+    if (fence != FENCE_CLEAR ||
+        inlet_open(agent, doorstep_link(&stranger->doorstep, hello->lane), hello)) {
+        welcome->answer = ANSWER_FULL;
+        return fence != FENCE_WAIT;
+    }
+    welcome->answer = ANSWER_WELCOME;
+    memcpy(welcome->countersign, agent->contact.identity.countersign, sizeof welcome->countersign);
+    welcome->lost_notes_queued = lost_notes_queued(agent->acceptor, hello);
+    return true;
 }
 
 static void judge(struct stranger *stranger)
 {
     tl_agent *agent = stranger->door->agent;
     const struct identity *identity = &agent->contact.identity;
-    int socket = stranger->watch.fd;
     struct hello hello;
-    watch_stop(&stranger->watch);
-    if (!hello_decode(stranger->greeting, &hello)) {
+    struct welcome welcome = {0};
+    watch_stop(&stranger->doorstep.watch);
+    if (!hello_decode(stranger->doorstep.bytes, &hello)) {
         log_write(&agent->log, LOG_DEBUG, "closed a connection that does not speak Towline");
-    } else if (memcmp(hello.target, identity->incarnation, sizeof hello.target) != 0) {
-        answer(socket, ANSWER_OTHER_AGENT, identity);
+        dismiss(stranger);
+        return;
+    }
+    if (memcmp(hello.target, identity->incarnation, sizeof hello.target) != 0) {
+        welcome.answer = ANSWER_OTHER_AGENT;
     } else if (!token_equal(hello.password, identity->password)) {
         log_write(&agent->log, LOG_INFO, "refused '%s': wrong token", hello.name);
-        answer(socket, ANSWER_WRONG_TOKEN, identity);
-    } else {
-        enum fence fence = inlets_fence(agent, &hello);
-        if (fence == FENCE_WAIT) {
-            timer_start(&agent->progress.timers, &stranger->timer, clock_now() + FENCE_RETRY);
-            return;
-        }
-        bool admitted =
-            fence == FENCE_CLEAR && !inlet_open(agent, stranger->door->transport, socket, &hello);
-        answer(socket, admitted ? ANSWER_WELCOME : ANSWER_FULL, identity);
-        if (admitted)
-            stranger->watch.fd = -1;
+        welcome.answer = ANSWER_WRONG_TOKEN;
+    } else if (!admit(stranger, &hello, &welcome)) {
+        timer_start(&agent->progress.timers, &stranger->timer, clock_now() + FENCE_RETRY);
+        return;
     }
+    /* The new lane runs only once the lock is dropped. */
+    uint8_t bytes[WELCOME_SIZE];
+    welcome_encode(bytes, &welcome);
+    doorstep_send(&stranger->doorstep, agent, bytes, sizeof bytes);
+    if (welcome.answer == ANSWER_WELCOME)
+        doorstep_disown(&stranger->doorstep);
     dismiss(stranger);
 }
 
 static void stranger_ready(struct watch *watch, uint32_t events)
 {
     (void)events;
-    struct stranger *stranger = CONTAINER_OF(watch, struct stranger, watch);
-    while (stranger->greeting_size < HELLO_SIZE) {
-        ssize_t got = recv(watch->fd, stranger->greeting + stranger->greeting_size,
-                           HELLO_SIZE - stranger->greeting_size, MSG_DONTWAIT);
-        if (got <= 0) {
-            if (got == 0 || errno != EAGAIN)
-                dismiss(stranger);
-            return;
-        }
-        stranger->greeting_size += (size_t)got;
-    }
-    judge(stranger);
+    struct stranger *stranger = CONTAINER_OF(watch, struct stranger, doorstep.watch);
+    tl_agent *agent = stranger->door->agent;
+    tl_status status = doorstep_receive(&stranger->doorstep, agent, HELLO_SIZE);
+    if (status == TL_ERR_DENIED)
+        log_write(&agent->log, LOG_INFO, "refused a connection: %s", tl_last_error());
+    if (status < 0)
+        dismiss(stranger);
+    else if (!status)
+        judge(stranger);
 }
 
 static void stranger_timer_fired(struct timer *timer)
 {
     struct stranger *stranger = CONTAINER_OF(timer, struct stranger, timer);
-    if (stranger->greeting_size == HELLO_SIZE)
+    if (stranger->doorstep.received == HELLO_SIZE)
         judge(stranger);
     else
         dismiss(stranger);
@@ -127,13 +159,14 @@ static void meet(const struct door *door, int socket)
     }
     if (acceptor->stranger_count == MAX_STRANGERS)
         dismiss(acceptor->strangers);
-    *stranger = (struct stranger){.door = door,
-                                  .watch = {.fd = socket, .ready = stranger_ready},
-                                  .timer.fire = stranger_timer_fired};
+    *stranger =
+        (struct stranger){.door = door,
+                          .doorstep = {{.fd = socket, .ready = stranger_ready}, door->transport},
+                          .timer.fire = stranger_timer_fired};
     DL_APPEND(acceptor->strangers, stranger);
     acceptor->stranger_count++;
     timer_start(&agent->progress.timers, &stranger->timer, clock_now() + GREETING_TIME);
-    if (watch_start(agent->progress.engines, &stranger->watch, EPOLLIN))
+    if (doorstep_open(&stranger->doorstep, agent, false))
         dismiss(stranger);
 }
 
@@ -194,6 +227,7 @@ tl_status acceptor_start(tl_agent *agent)
     if (!agent->acceptor)
         return FAIL_NO_MEMORY("an agent");
     const struct options *options = &agent->options;
+    agent->contact.encrypts = options->encrypt;
     bool listening = false;
     for (size_t i = 0; i < options->transport_count; i++) {
         tl_status status = listen_on(agent, options->transports[i]);

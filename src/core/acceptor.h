@@ -3,7 +3,11 @@
 #pragma once
 
 #include "core/agent.h"
+#include "core/wire.h"
 
 /* Fills in the addresses of the agent's contact. Stop it afterwards, even if this fails. */
 tl_status acceptor_start(tl_agent *agent);
 void acceptor_stop(tl_agent *agent);
+
+/* The lane 0 that began with `hello` has closed, and will queue no more. */
+void acceptor_keep_receipt(tl_agent *agent, const struct hello *hello, uint64_t notes_queued);

@@ -135,14 +135,18 @@ void access_await_region(tl_agent *agent, uint64_t key)
     progress_sleep(&agent->progress, is_unused, &(struct revocation){agent, key}, NEVER);
 }
 
+void access_abandon(struct access *access)
+{
+    access->refusal = REFUSAL_ABANDONED;
+    if (!access->in_use)
+        access->transfer = NULL;
+}
+
 void access_revoke_transfer(tl_agent *agent, const tl_transfer *transfer)
 {
     struct access *access;
     DL_FOREACH (agent->accesses, access) {
-        if (access->transfer != transfer)
-            continue;
-        access->refusal = REFUSAL_ABANDONED;
-        if (!access->in_use)
-            access->transfer = NULL;
+        if (access->transfer == transfer)
+            access_abandon(access);
     }
 }

@@ -45,5 +45,8 @@ void access_revoke_region(tl_agent *agent, const struct region *region);
 /* Returns once no thread is using the region's memory; drops the lock meanwhile. */
 void access_await_region(tl_agent *agent, uint64_t key);
 
+/* Its transfer goes on without it, but does not end while it is in use. */
+void access_abandon(struct access *access);
+
 /* Does not wait: an access in use calls transfer_settle() when it is left. */
 void access_revoke_transfer(tl_agent *agent, const tl_transfer *transfer);

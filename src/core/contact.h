@@ -18,6 +18,7 @@ struct contact {
     char name[TL_MAX_NAME + 1];
     struct identity identity;
     struct place place;
+    bool encrypts;
     struct {
         size_t size; /* 0 if the agent does not offer this transport */
         uint8_t bytes[TL_MAX_ADDRESS];

@@ -1,6 +1,8 @@
 #include "core/inlet.h"
 
+#include "core/acceptor.h"
 #include "core/gpu/serve.h"
+#include "core/metrics.h"
 
 #define SIGN_OF_LIFE_AFTER (50 * MILLISECOND)
 
@@ -45,7 +47,7 @@ static bool send_confirmation(struct lane *lane)
 static void send_data(struct inlet *inlet)
 {
     struct lane *lane = &inlet->lane;
-    struct frame frame = {FRAME_DATA, .value = lane->out.access.vector.bytes};
+    struct frame frame = {FRAME_DATA, .value = lane->out->access.vector.bytes};
     uint8_t *body = lane_body(lane);
     if (inlet->may_lend && lane_lend_payload(lane, &body))
         frame.flags = FRAME_LENT;
@@ -58,10 +60,12 @@ static void send_done(struct inlet *inlet)
 {
     struct lane *lane = &inlet->lane;
     const struct access *access =
-        inlet->owes == OWES_DONE_FOR_READ ? &lane->out.access : &lane->in.access;
+        inlet->owes == OWES_DONE_FOR_READ ? &lane->out->access : &lane->in->access;
     struct frame frame = {FRAME_DONE, .refusal = (uint8_t)access->refusal,
                           .value = access->refusal ? access->refused.key : 0};
-    access_private(&lane->out.access, NULL, 0);
+    metrics_note_served(lane->agent, inlet->hello.name, lane->transport->name,
+                        inlet->owes == OWES_DONE_FOR_WRITE, access->pieces.bytes, access->refusal);
+    access_private(&lane->out->access, NULL, 0);
     lane_send(lane, frame, NULL);
     inlet->owes = OWES_NOTHING;
 }
@@ -79,7 +83,7 @@ static bool next_frame(struct lane *lane)
     else if (inlet->owes)
         send_done(inlet);
     else if (serve_has_answer(lane))
-        serve_answer(lane);
+        serve_answer(lane, inlet->hello.name);
     else
         return inlet->owes_confirmation && send_confirmation(lane);
     return true;
@@ -87,7 +91,7 @@ static bool next_frame(struct lane *lane)
 
 static bool last_frame(struct lane *lane)
 {
-    access_private(&lane->out.access, NULL, 0);
+    access_private(&lane->out->access, NULL, 0);
     return send_confirmation(lane);
 }
 
@@ -96,10 +100,10 @@ static bool last_frame(struct lane *lane)
 /* While jobs are waiting for their answers, only a request that becomes one can join them. */
 static bool may_receive(const struct lane *lane)
 {
-    const struct frame *frame = &lane->in.frame;
+    const struct frame *frame = &lane->in->frame;
     if (!lane->gpu.jobs)
-        return !lane->out.busy && !inlet_of(lane)->owes;
-    if (lane->in.stage == AT_HEADER || frame->type == FRAME_NOTE || frame->type == FRAME_PING)
+        return !lane->out->busy && !inlet_of(lane)->owes;
+    if (lane->in->stage == AT_HEADER || frame->type == FRAME_NOTE || frame->type == FRAME_PING)
         return true;
     return frame_needs_job(frame) && lane->gpu.job_count < LANE_JOBS;
 }
@@ -107,11 +111,12 @@ static bool may_receive(const struct lane *lane)
 /* The peer's GPU will do the copying, so the answer only says that the regions are there. */
 static const char *mapped_read_arrived(struct inlet *inlet, struct reader *body)
 {
-    struct access *access = &inlet->lane.out.access;
+    struct access *access = &inlet->lane.out->access;
     if (!regions_decode(body, &access->pieces))
         return "it sent a malformed list of regions";
     access_open(inlet->lane.agent, access, ACCESS_GPU, NULL);
     access_close(inlet->lane.agent, access);
+    access->pieces.bytes = 0; /* how much it will copy is not told */
     inlet->owes = OWES_DONE_FOR_READ;
     return NULL;
 }
@@ -122,7 +127,7 @@ static const char *request_arrived(struct inlet *inlet, const struct frame *fram
     static const char malformed[] = "it sent a malformed list of blocks";
     struct lane *lane = &inlet->lane;
     bool is_write = frame->type == FRAME_WRITE;
-    struct access *access = is_write ? &lane->in.access : &lane->out.access;
+    struct access *access = is_write ? &lane->in->access : &lane->out->access;
     if (!pieces_decode(body, frame->value, &access->pieces))
         return malformed;
     unsigned mode = (is_write ? ACCESS_WRITE : 0) | (frame->flags & FRAME_BULK ? ACCESS_BULK : 0);
@@ -143,7 +148,7 @@ static const char *note_arrived(struct inlet *inlet, uint64_t size)
     inlet->arriving = letter_new(inlet->hello.name, size, &message);
     if (!inlet->arriving)
         return "there is no memory for its notification";
-    access_private(&inlet->lane.in.access, message, size);
+    access_private(&inlet->lane.in->access, message, size);
     return NULL;
 }
 
@@ -210,13 +215,21 @@ static void held_note_queued(struct inbox_source *source)
 
 static bool is_streaming(const struct lane *lane)
 {
-    return lane->in.frame.flags & FRAME_MORE || lane->in.access.vector.bytes ||
-           lane->out.access.vector.bytes;
+    return lane->in->frame.flags & FRAME_MORE || lane->in->access.vector.bytes ||
+           lane->out->access.vector.bytes;
+}
+
+static bool is_idle(const struct lane *lane)
+{
+    return !inlet_of(lane)->owes;
 }
 
 static void close_inlet(struct lane *lane)
 {
-    inbox_withdraw(&lane->agent->inbox, &inlet_of(lane)->source);
+    struct inlet *inlet = inlet_of(lane);
+    if (!inlet->hello.lane && !lane->task.ended)
+        acceptor_keep_receipt(lane->agent, &inlet->hello, inlet->source.queued);
+    inbox_withdraw(&lane->agent->inbox, &inlet->source);
     lane_close(lane);
 }
 
@@ -235,7 +248,8 @@ static void destroy(struct lane *lane)
     free(inlet_of(lane));
 }
 
-static const struct lane_role role = {.next_frame = next_frame,
+static const struct lane_role role = {.is_idle = is_idle,
+                                      .next_frame = next_frame,
                                       .has_frame = has_frame,
                                       .last_frame = last_frame,
                                       .may_receive = may_receive,
@@ -247,8 +261,7 @@ static const struct lane_role role = {.next_frame = next_frame,
                                       .lost = lost,
                                       .destroy = destroy};
 
-tl_status inlet_open(tl_agent *agent, const tl_transport *transport, int socket,
-                     const struct hello *hello)
+tl_status inlet_open(tl_agent *agent, struct lane_link link, const struct hello *hello)
 {
     if (agent->inlet_count >= MAX_INLETS)
         return FAIL(TL_ERR_LIMIT, "an agent accepts at most %d streams", MAX_INLETS);
@@ -257,7 +270,7 @@ tl_status inlet_open(tl_agent *agent, const tl_transport *transport, int socket,
         return FAIL_NO_MEMORY("a connection");
     inlet->hello = *hello;
     inlet->source.released = held_note_queued;
-    tl_status status = lane_open(&inlet->lane, agent, &role, transport, socket, false, hello->lane);
+    tl_status status = lane_open(&inlet->lane, agent, &role, link, false);
     if (status)
         free(inlet);
     else

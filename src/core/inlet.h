@@ -2,8 +2,7 @@
  * but its place in the peer's notifications. */
 #pragma once
 
-#include "core/agent.h"
-#include "core/wire.h"
+#include "core/lane.h"
 
 enum fence {
     FENCE_CLEAR,
@@ -15,8 +14,7 @@ enum fence {
  * given up can land after, or overtake, what it sends next. */
 enum fence inlets_fence(tl_agent *agent, const struct hello *hello);
 
-/* Takes the socket on success. */
-tl_status inlet_open(tl_agent *agent, const tl_transport *transport, int socket,
-                     const struct hello *hello);
+/* Takes the link on success. */
+tl_status inlet_open(tl_agent *agent, struct lane_link link, const struct hello *hello);
 
 void inlets_close_all(tl_agent *agent);

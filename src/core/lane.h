@@ -16,6 +16,9 @@
 struct lane;
 
 struct lane_role {
+    size_t space; /* for `role_space`, which holds nothing while the role is idle */
+    bool (*is_idle)(const struct lane *lane);
+
     /* Starts a frame with lane_send(), if there is one to send. */
     bool (*next_frame)(struct lane *lane);
     /* Whether next_frame() would. */
@@ -27,7 +30,7 @@ struct lane_role {
     bool (*last_frame)(struct lane *lane);
 
     bool (*may_receive)(const struct lane *lane);
-    /* If a payload follows, points `lane->in.access` at its place. Returns NULL, or how the peer
+    /* If a payload follows, points `lane->in->access` at its place. Returns NULL, or how the peer
      * has broken the protocol. */
     const char *(*frame_arrived)(struct lane *lane, const struct frame *frame, struct reader *body);
     /* Optional. Some of the payload has come, and more is due. */
@@ -47,6 +50,31 @@ struct lane_role {
     void (*destroy)(struct lane *lane);
 };
 
+struct lane_out {
+    bool busy;
+    struct iovec part;
+    tl_vector head;
+    uint8_t bytes[HEADER_SIZE + MAX_BODY_SIZE];
+    struct access access;
+};
+
+struct lane_in {
+    enum { AT_NOTHING, AT_HEADER, AT_BODY, AT_PAYLOAD } stage;
+    struct frame frame;
+    struct iovec part;
+    tl_vector head;
+    uint8_t bytes[MAX_BODY_SIZE];
+    struct access access;
+};
+
+/* A socket whose other end has been checked. */
+struct lane_link {
+    const tl_transport *transport;
+    int socket;
+    tl_tls_link *tls; /* NULL unless it is encrypted */
+    unsigned number;
+};
+
 struct lane {
     struct task task;
     struct watch watch;
@@ -60,23 +88,13 @@ struct lane {
     bool heard;     /* set whenever a byte arrives */
     int64_t budget; /* what is left of this turn, in bytes */
 
-    struct {
-        bool busy;
-        uint64_t position; /* bytes in all frames so far */
-        struct iovec part;
-        tl_vector head;
-        uint8_t bytes[HEADER_SIZE + MAX_BODY_SIZE];
-        struct access access;
-    } out;
+    uint64_t position; /* bytes in all frames that have been sent */
 
-    struct {
-        enum { AT_HEADER, AT_BODY, AT_PAYLOAD } stage;
-        struct frame frame;
-        struct iovec part;
-        tl_vector head;
-        uint8_t bytes[MAX_BODY_SIZE];
-        struct access access;
-    } in;
+    /* One block of pages, which an idle lane gives back to the system: they then read as zeros. */
+    struct lane_out *out;
+    struct lane_in *in;
+    void *role_space;
+    struct timer trim_timer;
 
     struct {
         struct gpu_job *jobs; /* oldest first; at most LANE_JOBS */
@@ -85,27 +103,27 @@ struct lane {
     } gpu;
 };
 
-/* `lane` is zeroed. On success it owns the socket. */
+/* `lane` is zeroed. On success it owns the link. */
 tl_status lane_open(struct lane *lane, tl_agent *agent, const struct lane_role *role,
-                    const tl_transport *transport, int socket, bool dialled, unsigned number);
+                    struct lane_link link, bool dialled);
 void lane_close(struct lane *lane);
 
 /* Where the next frame's body is to be written. */
 static inline uint8_t *lane_body(struct lane *lane)
 {
-    return lane->out.bytes + HEADER_SIZE;
+    return lane->out->bytes + HEADER_SIZE;
 }
 
-/* The payload is whatever `lane->out.access` holds. `body_end` may be NULL. */
+/* The payload is whatever `lane->out->access` holds. `body_end` may be NULL. */
 void lane_send(struct lane *lane, struct frame frame, uint8_t *body_end);
 
 /* lending.c: the one-copy path. */
 
-/* Replaces the payload in `lane->out.access` with a list of lent pieces in the body, if it can. */
+/* Replaces the payload in `lane->out->access` with a list of lent pieces in the body, if it can. */
 bool lane_lend_payload(struct lane *lane, uint8_t **body_end);
 
-/* Copies the lent pieces that `body` lists into `lane->in.access`, which ends up empty, and refused
- * if the copy does not count. False if the list is malformed. */
+/* Copies the lent pieces that `body` lists into `lane->in->access`, which ends up empty, and
+ * refused if the copy does not count. False if the list is malformed. */
 bool lane_copy_lent(struct lane *lane, struct reader *body);
 
 void lanes_recall(tl_agent *agent, uint64_t loan);

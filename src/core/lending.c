@@ -7,7 +7,7 @@
 
 bool lane_lend_payload(struct lane *lane, uint8_t **body_end)
 {
-    struct access *access = &lane->out.access;
+    struct access *access = &lane->out->access;
     if (!lane->transport->lend || access->refusal)
         return false;
     struct pieces lent;
@@ -68,7 +68,7 @@ static enum refusal copy_borrowed(struct lane *lane, const struct pieces *lent, 
 
 bool lane_copy_lent(struct lane *lane, struct reader *body)
 {
-    struct access *access = &lane->in.access;
+    struct access *access = &lane->in->access;
     struct pieces lent;
     if (!lane->transport->borrow || !pieces_decode(body, access->vector.bytes, &lent))
         return false;

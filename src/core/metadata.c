@@ -10,6 +10,7 @@
 #define MAGIC_SIZE 4
 #define FORMAT_VERSION 1
 #define FLAG_FULL 1
+#define FLAG_ENCRYPTS 2
 
 #define SIZE_OFFSET (MAGIC_SIZE + 2 + 2)
 #define HEADER_SIZE (SIZE_OFFSET + 4)
@@ -49,7 +50,7 @@ static tl_status encode(const tl_agent *agent, bool is_full, const struct region
         return FAIL_NO_MEMORY("metadata");
     write_bytes(&next, MAGIC, MAGIC_SIZE);
     write_u16(&next, FORMAT_VERSION);
-    write_u16(&next, is_full ? FLAG_FULL : 0);
+    write_u16(&next, (is_full ? FLAG_FULL : 0) | (agent->contact.encrypts ? FLAG_ENCRYPTS : 0));
     write_u32(&next, 0);
     write_contact(&next, &agent->contact);
     write_u64(&next, agent->snapshot);
@@ -181,7 +182,9 @@ tl_status metadata_parse(struct metadata *metadata, const uint8_t *bytes, size_t
         return FAIL(TL_ERR_METADATA, "the metadata is cut short, at %zu bytes", size);
     struct reader reader = {.next = bytes + MAGIC_SIZE, .left = size - MAGIC_SIZE - CHECKSUM_SIZE};
     unsigned version = read_u16(&reader);
-    metadata->is_full = read_u16(&reader) & FLAG_FULL;
+    unsigned flags = read_u16(&reader);
+    metadata->is_full = flags & FLAG_FULL;
+    metadata->contact.encrypts = flags & FLAG_ENCRYPTS;
     size_t stated_size = read_u32(&reader);
     if (version != FORMAT_VERSION)
         return FAIL(TL_ERR_METADATA,

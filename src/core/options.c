@@ -211,6 +211,9 @@ tl_status options_load(struct options *options, const tl_option *given, size_t c
     tl_status status = TL_OK;
     for (size_t i = 0; i < COUNT_OF(settings) && !status; i++)
         status = apply(options, &settings[i], values[i]);
+    if (!status && options->encrypt && !options->secret.key)
+        return FAIL(TL_ERR_INVALID,
+                    "encrypt: it needs a `secret` (TOWLINE_SECRET) to make keys of");
     return status;
 }
 

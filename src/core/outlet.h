@@ -6,8 +6,8 @@
 
 struct outlet;
 
-/* Takes the socket on success. */
-tl_status outlet_open(struct session *session, unsigned number, int socket, struct outlet **result);
+/* Takes the link on success. */
+tl_status outlet_open(struct session *session, struct lane_link link, struct outlet **result);
 
 /* No transfer has a request on it by now. */
 void outlet_close(struct outlet *outlet);
@@ -24,3 +24,10 @@ void outlet_ask_confirmation(struct outlet *outlet);
 
 /* For the watchdog. Returns how long the peer has been silent while it owed an answer. */
 int64_t outlet_check(struct outlet *outlet, int64_t elapsed);
+/* After that, where there are several paths. */
+bool outlet_is_cut(struct outlet *outlet);
+
+/* Before it is closed for a new attempt. Its transfers go back in line, for what is unanswered. */
+void outlet_give_back_requests(struct outlet *outlet);
+/* Likewise for lane 0. False without memory. */
+bool outlet_give_back_notes(struct outlet *outlet, struct doubts *doubts);

@@ -3,7 +3,6 @@
 #include "core/metadata.h"
 #include "core/session.h"
 #include "core/store.h"
-#include "platform/address.h"
 
 #include <stdio.h>
 
@@ -323,7 +322,7 @@ tl_status tl_peer_describe(tl_peer *peer, tl_peer_info *result, size_t result_si
         info.state = session->state;
         info.transport = session->state == TL_PEER_CONNECTED ? session->transport->name : NULL;
         if (info.transport)
-            address_format(&session->route.address, session->route.address_size, info.address);
+            paths_format(&session->paths, info.address, sizeof info.address);
         memcpy(info.explanation, session->explanation, sizeof info.explanation);
     }
     agent_unlock(peer->agent);

@@ -1,7 +1,6 @@
 #include "core/session.h"
 
 #include "core/dial.h"
-#include "core/lane.h"
 #include "core/outlet.h"
 #include "platform/text.h"
 
@@ -10,6 +9,8 @@
 
 #define SMALL_BYTES (16 * KIB)
 #define KEEP_UNUSED (10 * SECOND)
+
+static void dial_streams_for(struct session *session, const tl_transfer *transfer);
 
 static void destroy(struct session *session)
 {
@@ -21,11 +22,27 @@ static void destroy(struct session *session)
 
 static bool is_busy(const struct session *session)
 {
-    for (size_t lane = 0; lane < MAX_LANES; lane++) {
+    for (unsigned lane = 0; lane < session->lane_count; lane++) {
         if (session->outlets[lane] && outlet_awaits_answer(session->outlets[lane]))
             return true;
     }
-    return session->live || session->notes;
+    return session->live || session->notes || session->doubts.notes;
+}
+
+static void look_for_cuts(struct session *session)
+{
+    int lost = -1;
+    for (unsigned lane = 0; lane < session->lane_count; lane++) {
+        if (!session->outlets[lane] || !outlet_is_cut(session->outlets[lane]))
+            continue;
+        unsigned path = path_of_lane(&session->paths, lane);
+        if (lost < 0)
+            lost = (int)path;
+        else if (path != (unsigned)lost)
+            path_failed(&session->paths.at[path]);
+    }
+    if (lost >= 0)
+        session_resume(session, (unsigned)lost, true, "nothing is acknowledged there");
 }
 
 static void check(struct timer *watchdog)
@@ -33,12 +50,16 @@ static void check(struct timer *watchdog)
     struct session *session = CONTAINER_OF(watchdog, struct session, watchdog.timer);
     int64_t stall_timeout = session->agent->options.stall_timeout;
     int64_t elapsed = watchdog_elapsed(session->agent, &session->watchdog);
-    for (size_t lane = 0; lane < MAX_LANES; lane++) {
+    for (unsigned lane = 0; lane < session->lane_count; lane++) {
         if (session->outlets[lane] &&
             outlet_check(session->outlets[lane], elapsed) >= stall_timeout)
             session_fail(session, TL_ERR_STALLED, "it made no progress over %s for %g s",
                          session->transport->name, clock_seconds(stall_timeout));
     }
+    if (session->paths.count > 1)
+        look_for_cuts(session);
+    if (session->paths.count > 1 && session->large)
+        dial_streams_for(session, session->large);
     bool busy = is_busy(session);
     session->unused_time = busy || session->peers ? 0 : session->unused_time + elapsed;
     if (!busy && !session->peers &&
@@ -101,7 +122,7 @@ void session_forget(tl_transfer *transfer)
     struct session *session = transfer->session;
     DL_DELETE2(session->live, transfer, prev_live, next_live);
     transfer->session = NULL;
-    for (size_t lane = 0; lane < MAX_LANES && transfer->unanswered; lane++) {
+    for (unsigned lane = 0; lane < session->lane_count && transfer->unanswered; lane++) {
         if (session->outlets[lane])
             outlet_orphan(session->outlets[lane], transfer);
     }
@@ -145,8 +166,9 @@ void session_report_staging(struct session *session, const char *reason)
               session->contact.name, reason);
 }
 
-/* A stream keeps a core busy at each end, and engines need most of theirs. On the one-copy path
- * only one end works, so two cores are enough for two. Rings are what limits shared memory. */
+/* For each path. A stream keeps a core busy at each end, and engines need most of theirs. On the
+ * one-copy path only one end works, so two cores are enough for two. Rings are what limits shared
+ * memory. */
 static unsigned stream_count(const struct session *session, const tl_transfer *transfer)
 {
     const tl_agent *agent = session->agent;
@@ -166,12 +188,12 @@ static unsigned first_stream(const struct session *session)
 
 bool session_lane_carries(const struct session *session, unsigned lane, const tl_transfer *transfer)
 {
-    return lane - first_stream(session) < stream_count(session, transfer);
+    return lane - first_stream(session) < stream_count(session, transfer) * session->paths.count;
 }
 
 void session_wake_lanes(struct session *session)
 {
-    for (size_t lane = 0; lane < MAX_LANES; lane++) {
+    for (unsigned lane = 0; lane < session->lane_count; lane++) {
         if (session->outlets[lane])
             outlet_wake_if_useful(session->outlets[lane]);
     }
@@ -179,9 +201,12 @@ void session_wake_lanes(struct session *session)
 
 static void dial_streams_for(struct session *session, const tl_transfer *transfer)
 {
-    unsigned end = first_stream(session) + stream_count(session, transfer);
-    for (unsigned lane = 1; lane < end && session->state == TL_PEER_CONNECTED; lane++) {
-        if (!session->outlets[lane] && !session->dials[lane])
+    const struct paths *paths = &session->paths;
+    unsigned end = first_stream(session) + stream_count(session, transfer) * paths->count;
+    for (unsigned lane = 1; lane < MIN(end, MAX_LANES) && session->state == TL_PEER_CONNECTED;
+         lane++) {
+        if (!session->outlets[lane] && !session->dials[lane] &&
+            path_is_usable(&paths->at[path_of_lane(paths, lane)]))
             dial_start(session, lane);
     }
 }
@@ -243,11 +268,16 @@ void session_queue_note(struct session *session, struct note *note)
         connect_if_needed(session);
 }
 
-tl_status session_add_lane(struct session *session, unsigned lane, int socket)
+tl_status session_add_lane(struct session *session, struct lane_link link)
 {
-    tl_status status = outlet_open(session, lane, socket, &session->outlets[lane]);
-    if (status || lane)
-        return status;
+    tl_status status = outlet_open(session, link, &session->outlets[link.number]);
+    if (!status)
+        session->paths.at[path_of_lane(&session->paths, link.number)].state = PATH_UP;
+    return status;
+}
+
+void session_connected(struct session *session)
+{
     session->state = TL_PEER_CONNECTED;
     log_write(&session->agent->log, LOG_INFO, "connected to '%s' over %s%s%s",
               session->contact.name, session->transport->name, *session->explanation ? "; " : "",
@@ -259,7 +289,16 @@ tl_status session_add_lane(struct session *session, unsigned lane, int socket)
     }
     if (widest)
         dial_streams_for(session, widest);
-    return TL_OK;
+}
+
+void session_dial_failed(struct session *session, unsigned lane, tl_status status)
+{
+    unsigned path = path_of_lane(&session->paths, lane);
+    /* Lane 0 may still hold the last confirmations of a peer that has finished and gone. */
+    if (path != session->paths.home)
+        path_failed(&session->paths.at[path]);
+    else if (session->large && !session_resume(session, path, false, "it takes no connection"))
+        session_fail(session, status, "cannot connect (%s)", session->explanation);
 }
 
 void session_lane_lost(struct session *session, unsigned lane, tl_status status, const char *reason)
@@ -270,9 +309,22 @@ void session_lane_lost(struct session *session, unsigned lane, tl_status status,
         session->outlets[lane] = NULL;
     } else if (status == TL_ERR_PROTOCOL) {
         session_fail(session, status, "it broke the protocol: %s", reason);
-    } else {
+    } else if (!is_busy(session) ||
+               !session_resume(session, path_of_lane(&session->paths, lane), false, reason)) {
         session_fail(session, status, "the %s link was lost: %s", session->transport->name, reason);
     }
+}
+
+void session_close_lanes(struct session *session)
+{
+    for (unsigned lane = 0; lane < session->lane_count; lane++) {
+        if (session->dials[lane])
+            dial_cancel(session->dials[lane]);
+        if (session->outlets[lane])
+            outlet_close(session->outlets[lane]);
+        session->outlets[lane] = NULL;
+    }
+    session->lane_count = session->orphaned_writes = 0;
 }
 
 void session_fail(struct session *session, tl_status status, const char *format, ...)
@@ -294,14 +346,11 @@ void session_fail(struct session *session, tl_status status, const char *format,
         session_unqueue_note(session, note);
         note_free(agent, note);
     }
-    for (size_t lane = 0; lane < MAX_LANES; lane++) {
-        if (session->dials[lane])
-            dial_cancel(session->dials[lane]);
-        if (session->outlets[lane])
-            outlet_close(session->outlets[lane]);
-        session->outlets[lane] = NULL;
+    for (struct note *note; (note = session->doubts.notes); note_free(agent, note)) {
+        DL_DELETE(session->doubts.notes, note);
+        in_doubt += note->unattended;
     }
-    session->orphaned_writes = 0;
+    session_close_lanes(session);
     agent->unconfirmed += in_doubt;
     if (in_doubt)
         log_write(&agent->log, LOG_WARN, "%zu notification(s) to '%s' may not have arrived: %s",

@@ -1,16 +1,17 @@
 /* The agent's connection to one incarnation of a peer, with the transfers that wait for it.
  *
  * Lane 0 is dialled on the first post, and carries notifications and small transfers. More lanes
- * are dialled for large transfers, along the same route. The lanes share their fate: when one is
- * lost with work on it, or stalls, every live transfer fails, and the next post starts a new
- * attempt. A session outlives its peer a little, because some clients remove and add a peer
+ * are dialled for large transfers, on each path. When one is lost with work on it and no other path
+ * is left, or when one stalls, every live transfer fails, and the next post starts a new attempt.
+ * A session outlives its peer a little, because some clients remove and add a peer
  * around every transfer.
  */
 #pragma once
 
+#include "core/lane.h"
+#include "core/paths.h"
 #include "core/transfer.h"
 #include "core/watchdog.h"
-#include "core/wire.h"
 
 struct session {
     tl_agent *agent;
@@ -21,7 +22,8 @@ struct session {
     tl_peer_state state;
     uint64_t attempt;
     const tl_transport *transport;
-    tl_route route;
+    struct paths paths;
+    unsigned lane_count; /* the next two hold nothing from here on */
     struct dial *dials[MAX_LANES];
     struct outlet *outlets[MAX_LANES];
     char explanation[TL_MAX_MESSAGE + 1];
@@ -31,6 +33,7 @@ struct session {
     tl_transfer *small, *large; /* lines of transfers with bytes left to cut */
     struct note *notes;
     size_t notes_weight;
+    struct doubts doubts;
     /* Requests of failed WRITEs that may still land. On several lanes they could overtake a newer
      * WRITE, so those wait. */
     unsigned orphaned_writes;
@@ -69,8 +72,13 @@ bool session_can_map(const struct session *session, const tl_transfer *transfer)
 void session_report_staging(struct session *session, const char *reason);
 void session_wake_lanes(struct session *session);
 
-/* A dial has succeeded. Takes the socket on success. */
-tl_status session_add_lane(struct session *session, unsigned lane, int socket);
+/* A dial has succeeded. Takes the link on success. */
+tl_status session_add_lane(struct session *session, struct lane_link link);
+/* After that, for lane 0. */
+void session_connected(struct session *session);
+/* A further lane could not be dialled. */
+void session_dial_failed(struct session *session, unsigned lane, tl_status status);
+void session_close_lanes(struct session *session);
 void session_lane_lost(struct session *session, unsigned lane, tl_status status,
                        const char *reason);
 

@@ -15,6 +15,11 @@
  * ordinary ones still finish in order. */
 #define TURN_BYTES (64 * MIB)
 
+struct returned {
+    struct returned *next;
+    struct stretch stretch;
+};
+
 static void destroy(tl_transfer *transfer)
 {
     tl_layout_release(transfer->near);
@@ -70,6 +75,8 @@ static void decide(tl_transfer *transfer, tl_status verdict)
     transfer->verdict = verdict;
     timer_stop(&agent->progress.timers, &transfer->deadline);
     leave_line(transfer);
+    for (struct returned *returned; (returned = transfer->returned); free(returned))
+        transfer->returned = returned->next;
     if (transfer->gate)
         gate_forget(transfer->gate);
     session_forget(transfer);
@@ -113,6 +120,7 @@ void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last)
 {
     uint64_t cut_before = transfer->info.bytes - transfer->bytes_uncut;
     transfer->bytes_uncut -= bytes;
+    transfer->bytes_at_cursors -= bytes;
     transfer->unanswered++;
     if (was_last)
         leave_line(transfer);
@@ -120,9 +128,36 @@ void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last)
         transfer_join_line(transfer, transfer->line);
 }
 
+struct stretch transfer_seek(tl_transfer *transfer)
+{
+    struct returned *returned = transfer->returned;
+    if (returned && !transfer->bytes_at_cursors) {
+        transfer->near_cursor = returned->stretch.near;
+        transfer->far_cursor = returned->stretch.far;
+        transfer->bytes_at_cursors = returned->stretch.bytes;
+        transfer->returned = returned->next;
+        free(returned);
+    }
+    return (struct stretch){transfer->near_cursor, transfer->far_cursor};
+}
+
+tl_status transfer_take_back(tl_transfer *transfer, struct stretch stretch)
+{
+    if (stretch.bytes) {
+        struct returned *returned = malloc(sizeof *returned);
+        if (!returned)
+            return FAIL_NO_MEMORY("resuming it");
+        *returned = (struct returned){transfer->returned, stretch};
+        transfer->returned = returned;
+    }
+    transfer->bytes_uncut += stretch.bytes;
+    transfer->unanswered--;
+    return TL_OK;
+}
+
 uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit)
 {
-    uint64_t bytes = MIN(transfer->bytes_uncut, limit);
+    uint64_t bytes = MIN(transfer->bytes_at_cursors, limit);
     bytes = layout_reach(transfer->near, transfer->near_cursor, bytes);
     bytes = layout_reach(transfer->far, transfer->far_cursor, bytes);
     transfer_took(transfer, bytes, bytes == transfer->bytes_uncut);
@@ -140,7 +175,7 @@ static void data_landed(tl_transfer *transfer)
 static void rewind_transfer(tl_transfer *transfer, bool is_staged)
 {
     transfer->near_cursor = transfer->far_cursor = (struct cursor){0};
-    transfer->bytes_uncut = transfer->info.bytes;
+    transfer->bytes_uncut = transfer->bytes_at_cursors = transfer->info.bytes;
     transfer->info.bytes_done = transfer->info.bytes_mapped = 0;
     transfer->unanswered = 0;
     transfer->is_staged = is_staged;

@@ -14,6 +14,12 @@
 
 enum transfer_kind { TRANSFER_READ, TRANSFER_WRITE, TRANSFER_COPY /* from near to far */ };
 
+/* A stretch of a transfer that was cut into one request. */
+struct stretch {
+    struct cursor near, far;
+    uint64_t bytes;
+};
+
 struct tl_transfer {
     tl_peer *peer; /* the agent itself for a copy; kept alive by the layouts */
     tl_layout *near, *far;
@@ -39,6 +45,8 @@ struct tl_transfer {
     tl_transfer *prev, *next;
     struct cursor near_cursor, far_cursor;
     uint64_t bytes_uncut;
+    uint64_t bytes_at_cursors; /* of those; the rest are in `returned` */
+    struct returned *returned; /* stretches whose requests were lost with a path */
     unsigned unanswered;
     bool is_staged, starts_over; /* its GPU memory could not be mapped */
     struct note *note;
@@ -67,6 +75,12 @@ tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **tr
 void transfer_let_go(tl_transfer *transfer);
 
 void transfer_join_line(tl_transfer *transfer, tl_transfer **line);
+
+/* Puts the cursors at the next bytes to cut, and gives their place. Call it before each cut. */
+struct stretch transfer_seek(tl_transfer *transfer);
+
+/* A request was lost, and has to be cut again. The caller puts the transfer back in line. */
+tl_status transfer_take_back(tl_transfer *transfer, struct stretch stretch);
 
 /* Takes the size of the next request, at most `limit`; the caller moves both cursors that far. */
 uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit);

@@ -24,6 +24,7 @@ void hello_encode(uint8_t bytes[HELLO_SIZE], const struct hello *hello)
     write_bytes(&next, hello->password, sizeof hello->password);
     write_bytes(&next, hello->dialler, sizeof hello->dialler);
     write_u64(&next, hello->attempt);
+    write_u64(&next, hello->lost_attempt);
     write_u8(&next, hello->lane);
     write_u8(&next, strlen(hello->name));
     write_bytes(&next, hello->name, strlen(hello->name));
@@ -38,6 +39,7 @@ bool hello_decode(const uint8_t bytes[HELLO_SIZE], struct hello *hello)
     read_bytes(&reader, hello->password, sizeof hello->password);
     read_bytes(&reader, hello->dialler, sizeof hello->dialler);
     hello->attempt = read_u64(&reader);
+    hello->lost_attempt = read_u64(&reader);
     hello->lane = read_u8(&reader);
     size_t length = read_u8(&reader);
     read_bytes(&reader, hello->name, length);
@@ -51,6 +53,7 @@ void welcome_encode(uint8_t bytes[WELCOME_SIZE], const struct welcome *welcome)
     write_preamble(&next);
     write_u16(&next, welcome->answer);
     write_bytes(&next, welcome->countersign, sizeof welcome->countersign);
+    write_u64(&next, welcome->lost_notes_queued);
 }
 
 bool welcome_decode(const uint8_t bytes[WELCOME_SIZE], struct welcome *welcome)
@@ -61,6 +64,7 @@ bool welcome_decode(const uint8_t bytes[WELCOME_SIZE], struct welcome *welcome)
     unsigned answer = read_u16(&reader);
     welcome->answer = (uint8_t)answer;
     read_bytes(&reader, welcome->countersign, sizeof welcome->countersign);
+    welcome->lost_notes_queued = read_u64(&reader);
     return answer <= ANSWER_FULL;
 }
 

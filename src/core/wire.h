@@ -6,7 +6,7 @@
 #include "platform/bytes.h"
 #include "platform/util.h"
 
-#define MAX_LANES (1 + MAX_STREAMS)
+#define MAX_LANES (1 + 2 * MAX_STREAMS)
 #define MAX_REQUEST_BYTES (16 * MIB)
 #define MAX_REASON TL_MAX_NAME
 
@@ -15,8 +15,8 @@
 #define NOTE_WINDOW 1024
 #define NOTE_WINDOW_BYTES MIB
 
-#define HELLO_SIZE 320
-#define WELCOME_SIZE 24
+#define HELLO_SIZE 328
+#define WELCOME_SIZE 32
 #define HEADER_SIZE 16
 #define MAX_LIST_SIZE (2 + MAX_PIECES * (14 + 8))
 #define MAX_BODY_SIZE (2 * (size_t)MAX_LIST_SIZE + CACHE_LINE)
@@ -26,6 +26,7 @@ struct hello {
     uint8_t password[TOKEN_HALF];
     uint8_t dialler[TL_INCARNATION_SIZE];
     uint64_t attempt;
+    uint64_t lost_attempt; /* 0, or an earlier one whose notifications are in doubt */
     uint8_t lane;
     char name[TL_MAX_NAME + 1];
 };
@@ -35,7 +36,10 @@ enum answer { ANSWER_WELCOME, ANSWER_OTHER_AGENT, ANSWER_WRONG_TOKEN, ANSWER_FUL
 struct welcome {
     uint8_t answer;
     uint8_t countersign[TOKEN_HALF];
+    uint64_t lost_notes_queued; /* of the hello's lost attempt, or NOTES_UNKNOWN */
 };
+
+#define NOTES_UNKNOWN UINT64_MAX
 
 enum frame_type {
     /* From the initiator. Each READ and WRITE is answered by one DONE, in order. */

@@ -41,6 +41,11 @@ endfunction()
 add_suites(unit)
 add_suites(conformance shm shm_mapped tcp tcp_streams) # the table in support/fixture.c
 add_suites(faults)
+if(TARGET towline-tls)
+  foreach(suite access completion data notifications peers regions)
+    add_test(NAME conformance.${suite}.tls COMMAND conformance_${suite} tls)
+  endforeach()
+endif()
 
 add_subdirectory(emulation)
 add_suites(device warp32 warp64)

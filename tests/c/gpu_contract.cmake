@@ -33,3 +33,5 @@ foreach(source ${sources})
     add_test_on_standin(gpu_transfers.${suite}.${pose} ${pose} gpu_transfers_${suite})
   endforeach()
 endforeach()
+
+add_test_on_standin(faults.paths.gpu cuda-13.0 faults_paths gpu_tcp "a_transfer_survives_*")

@@ -10,9 +10,9 @@ PATIENCE = 60  # seconds; only ever reached by a test that is failing
 
 
 class Process:
-    def __init__(self, set_up, **variables):
+    def __init__(self, set_up, wrapper=(), **variables):
         self.process = subprocess.Popen(
-            [sys.executable, __file__],
+            [*wrapper, sys.executable, __file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | variables,
@@ -20,8 +20,14 @@ class Process:
         self.execute(set_up)
 
     def _ask(self, mode, code, values):
+        self.begin(code, mode, **values)
+        return self.finish()
+
+    def begin(self, code, mode="eval", /, **values):
         pickle.dump((mode, code, values), self.process.stdin)
         self.process.stdin.flush()
+
+    def finish(self):
         failed, result = pickle.load(self.process.stdout)
         if failed:
             raise result

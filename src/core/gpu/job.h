@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/access.h"
+#include "core/layout.h"
 #include "memory/device/device.h"
 
 #define JOB_BYTES MIB
@@ -45,7 +46,8 @@ struct gpu_job {
     struct segment *segments;
     size_t segment_count;
     uint64_t bytes;
-    bool is_sent; /* its frame has been started */
+    struct cursor near_start, far_start; /* an initiator's: where its request was cut */
+    bool is_sent;                        /* its frame has been started */
 
     /* What the GPU or the source's owner refused; the access has its own. */
     enum refusal refusal;

@@ -2,12 +2,14 @@
 
 #include "core/gpu/segments.h"
 
-static void prepare_staged(struct lane *lane, tl_transfer *transfer)
+static void prepare_staged(struct lane *lane, tl_transfer *transfer, uint64_t most_bytes)
 {
     bool is_write = transfer->kind == TRANSFER_WRITE;
     struct gpu_job *job = lane_take_job(lane, is_write ? JOB_PACK : JOB_UNPACK);
+    job->near_start = transfer->near_cursor;
+    job->far_start = transfer->far_cursor;
     job->is_far_on_gpu = layout_gpu(transfer->far, transfer->far_cursor) >= 0;
-    job->bytes = transfer_cut(transfer, MIN(JOB_BYTES, lane->transport->chunk_bytes));
+    job->bytes = transfer_cut(transfer, MIN(JOB_BYTES, most_bytes));
     layout_walk(transfer->far, &transfer->far_cursor, job->bytes, &job->far);
     layout_walk(transfer->near, &transfer->near_cursor, job->bytes, &job->access->pieces);
     if (!access_open(lane->agent, job->access, ACCESS_GPU | (is_write ? 0 : ACCESS_WRITE),
@@ -44,7 +46,8 @@ static void prepare_mapped(struct lane *lane, tl_transfer *transfer)
         lane_release_job(lane, job);
 }
 
-void request_prepare(struct lane *lane, struct session *session, tl_transfer *transfer)
+void request_prepare(struct lane *lane, struct session *session, tl_transfer *transfer,
+                     uint64_t most_staged)
 {
     if (!lane->agent->gpus.spare_jobs) {
         tl_status status = jobs_stock(lane->agent);
@@ -57,7 +60,7 @@ void request_prepare(struct lane *lane, struct session *session, tl_transfer *tr
     if (session_can_map(session, transfer))
         prepare_mapped(lane, transfer);
     else
-        prepare_staged(lane, transfer);
+        prepare_staged(lane, transfer, most_staged);
 }
 
 struct gpu_job *request_ready(const struct lane *lane)
@@ -85,7 +88,7 @@ uint32_t request_send(struct lane *lane, struct gpu_job *job)
     frame.flags = is_mapped ? FRAME_MAPPED | (is_write ? FRAME_GPU : 0)
                             : (job->is_far_on_gpu ? FRAME_GPU : 0) |
                                   (transfer_is_bulk(transfer) ? FRAME_BULK : 0);
-    access_private(&lane->out.access, is_mapped ? (void *)job->segments : job->data,
+    access_private(&lane->out->access, is_mapped ? (void *)job->segments : job->data,
                    is_write ? frame.value : 0);
     job->is_sent = true;
     lane_send(lane, frame, body);

@@ -11,7 +11,8 @@
 #include "core/session.h"
 
 /* Cuts the next request into a job. May drop the lock, and may fail the transfer or do nothing. */
-void request_prepare(struct lane *lane, struct session *session, tl_transfer *transfer);
+void request_prepare(struct lane *lane, struct session *session, tl_transfer *transfer,
+                     uint64_t most_staged);
 
 /* The oldest job that is ready for its frame, or NULL. */
 struct gpu_job *request_ready(const struct lane *lane);

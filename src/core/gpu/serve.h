@@ -23,4 +23,4 @@ static inline bool serve_has_answer(const struct lane *lane)
     return lane->gpu.jobs && lane->gpu.jobs->state == JOB_DONE;
 }
 
-void serve_answer(struct lane *lane);
+void serve_answer(struct lane *lane, const char *peer);

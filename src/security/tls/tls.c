@@ -15,6 +15,7 @@
 #include <string.h>
 
 #define KEY_SIZE 32
+#define READ_BUFFER_SIZE (96 << 10) /* several records for each system call */
 #define CIPHER_NAME "TLS_AES_128_GCM_SHA256"
 #define CIPHER_ID ((const unsigned char[]){0x13, 0x01})
 
@@ -118,7 +119,10 @@ static bool configure(SSL_CTX *context)
     SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
     SSL_CTX_set_options(context, SSL_OP_NO_TICKET);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
-    SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
+    SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER |
+                                  SSL_MODE_RELEASE_BUFFERS);
+    SSL_CTX_set_read_ahead(context, 1);
+    SSL_CTX_set_default_read_buffer_len(context, READ_BUFFER_SIZE);
     SSL_CTX_set_psk_use_session_callback(context, offer_key);
     SSL_CTX_set_psk_find_session_callback(context, find_key);
     return SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) &&

@@ -8,6 +8,8 @@
 #include "platform/vector.h"
 #include "transport/shm/stream.h"
 
+#include <sys/mman.h>
+
 #define SLICE (128 * KIB)
 
 /* An end that goes to rest stores its flag and then reads our positions; we store our positions and
@@ -112,4 +114,11 @@ bool shm_rest(tl_stream *stream, bool for_input, bool for_room)
     atomic_store(&stream->mine->resting,
                  (for_input ? RESTING_FOR_INPUT : 0) | (for_room ? RESTING_FOR_ROOM : 0));
     return !(for_input && arrived(stream)) && !(for_room && room(stream)) && !stream->violation;
+}
+
+/* Each end empties its own ring, which it alone writes. That frees the pages for both. */
+void shm_trim(tl_stream *stream)
+{
+    if (stream->area && atomic_load(&stream->theirs->consumed) == stream->produced)
+        madvise(stream->outgoing, RING_SIZE, MADV_REMOVE);
 }

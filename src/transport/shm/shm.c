@@ -176,6 +176,7 @@ const tl_transport shm_transport = {
     .flush = shm_flush,
     .receive = shm_receive,
     .rest = shm_rest,
+    .trim = shm_trim,
     .lend = shm_lend,
     .recall = shm_recall,
     .borrow = shm_borrow,

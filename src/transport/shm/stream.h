@@ -28,8 +28,11 @@ struct shm_end {
 };
 
 struct shm_area {
-    struct shm_end ends[2]; /* the dialler's first */
-    alignas(4 * KIB) char rings[2][RING_SIZE];
+    union {
+        struct shm_end ends[2]; /* the dialler's first */
+        char largest_page[64 * KIB];
+    };
+    char rings[2][RING_SIZE];
 };
 
 enum shm_message_kind { SHM_DOORBELL = 1, SHM_AREA, SHM_LOAN, SHM_RECALL, SHM_PASSED };
@@ -80,6 +83,7 @@ void shm_send(tl_stream *stream, tl_vector *from);
 void shm_flush(tl_stream *stream);
 tl_status shm_receive(tl_stream *stream, tl_vector *into);
 bool shm_rest(tl_stream *stream, bool for_input, bool for_room);
+void shm_trim(tl_stream *stream);
 
 /* loans.c */
 bool shm_lend(tl_stream *stream, const tl_loan *loan);

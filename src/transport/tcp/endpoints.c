@@ -6,6 +6,7 @@
 #include "platform/error.h"
 #include "platform/text.h"
 #include "platform/util.h"
+#include "transport/tcp/interfaces.h"
 
 #include <errno.h>
 #include <ifaddrs.h>
@@ -49,13 +50,7 @@ static size_t add_matching(struct endpoints *list, const struct ifaddrs *all, co
     size_t matches = 0;
     for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
         union ip_address address;
-        char text[NI_MAXHOST] = "";
-        if (!usable_address(entry, &address))
-            continue;
-        getnameinfo(&address.any, address_size(&address), text, sizeof text, NULL, 0,
-                    NI_NUMERICHOST);
-        if (!strcasecmp(wanted, "all") || !strcasecmp(wanted, entry->ifa_name) ||
-            !strcasecmp(wanted, text)) {
+        if (usable_address(entry, &address) && interface_matches(entry, wanted)) {
             add_endpoint(list, &address);
             matches++;
         }
@@ -226,7 +221,6 @@ tl_status tcp_listen(const tl_site *site, tl_listener *listener)
 tl_status tcp_find_routes(const tl_site *site, const tl_remote *remote, tl_route *routes,
                           size_t *count)
 {
-    (void)site;
     /* Loopback comes first in the list, and a wrong guess there is refused at once. */
     unsigned wanted = remote->distance == TL_SAME_NETWORK       ? FOR_THIS_NETWORK
                       : remote->distance == TL_UNKNOWN_DISTANCE ? FOR_THIS_NETWORK | FOR_OTHERS
@@ -240,6 +234,8 @@ tl_status tcp_find_routes(const tl_site *site, const tl_remote *remote, tl_route
         *route = (tl_route){.address_size = address_size(&address), .socket_type = SOCK_STREAM};
         memcpy(&route->address, &address, route->address_size);
     }
+    if (*count > 1 && remote->distance != TL_SAME_NETWORK)
+        routes_name_interfaces(site->interfaces, routes, *count);
     if (*count)
         return TL_OK;
     return FAIL(TL_ERR_UNREACHABLE, "%s",

@@ -8,6 +8,7 @@
 #include "platform/address.h"
 #include "platform/copy.h"
 #include "platform/error.h"
+#include "platform/pages.h"
 #include "platform/util.h"
 #include "platform/vector.h"
 #include "transport/builtin.h"
@@ -28,6 +29,7 @@
 #define READ_AHEAD (8 * KIB)
 #define SMALL_READ KIB
 #define PARTS_PER_CALL 256
+#define CUT_AFTER_MS 200
 
 struct buffer {
     size_t start, end;
@@ -43,6 +45,8 @@ struct tl_stream {
     size_t peeked;   /* bytes that we have, but that are still in the socket */
     bool peek_is_fresh;
     struct buffer out, in;
+    const tl_tls *tls;
+    tl_tls_link *link; /* if set, everything passes through it, from and to the buffers */
 };
 
 static void set_option(int socket, int level, int name, int value)
@@ -62,10 +66,12 @@ static void stop_pacing_on_loopback(int socket)
 static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
 {
     (void)dialled;
-    tl_stream *stream = malloc(sizeof *stream + CACHE_LINE + OUT_SIZE + IN_SIZE);
-    if (!stream)
+    char *buffers = pages_allocate(OUT_SIZE + IN_SIZE);
+    tl_stream *stream = buffers ? malloc(sizeof *stream) : NULL;
+    if (!stream) {
+        free(buffers);
         return FAIL_NO_MEMORY("a stream");
-    char *buffers = (char *)(stream + 1) + -(uintptr_t)(stream + 1) % CACHE_LINE;
+    }
     *stream = (tl_stream){.socket = socket,
                           .readable = true,
                           .writable = true,
@@ -94,7 +100,26 @@ static void discard_peeked(tl_stream *stream)
 static void tcp_close(tl_stream *stream)
 {
     discard_peeked(stream);
+    if (stream->link)
+        stream->tls->close(stream->link);
+    free(stream->out.bytes);
     free(stream);
+}
+
+static void tcp_encrypt(tl_stream *stream, const tl_tls *tls, tl_tls_link *link)
+{
+    stream->tls = tls;
+    stream->link = link;
+}
+
+/* A retransmission or a window probe is out, and nothing has come back for far longer than a round
+ * trip. Probes are also what the kernel sends when it has no route. */
+static bool tcp_is_cut(tl_stream *stream)
+{
+    struct tcp_info info = {0};
+    getsockopt(stream->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return (info.tcpi_retransmits || info.tcpi_probes) &&
+           info.tcpi_last_ack_recv >= CUT_AFTER_MS + 4 * info.tcpi_rtt / 1000;
 }
 
 static void tcp_wake(tl_stream *stream, uint32_t events)
@@ -127,9 +152,32 @@ static size_t take_parts(const tl_vector *vector, struct iovec *parts, size_t *c
     return bytes;
 }
 
+static void fail_sending(tl_stream *stream, int error)
+{
+    stream->send_error = error;
+    shutdown(stream->socket, SHUT_RDWR);
+    tcp_wake(stream, EPOLLHUP);
+}
+
+static void transmit_encrypted(tl_stream *stream)
+{
+    struct iovec part;
+    short awaited;
+    tl_vector plain = vector_of(&part, stream->out.bytes + stream->out.start, held(&stream->out));
+    tl_status status = stream->tls->send(stream->link, &plain, &awaited);
+    drop_front(&stream->out, held(&stream->out) - plain.bytes);
+    stream->writable = !status;
+    if (status < 0)
+        fail_sending(stream, EPIPE);
+}
+
 /* One system call, for what is held back and then the front of `from`. */
 static void transmit(tl_stream *stream, tl_vector *from)
 {
+    if (stream->link) {
+        transmit_encrypted(stream);
+        return;
+    }
     struct iovec parts[1 + PARTS_PER_CALL];
     size_t buffered = held(&stream->out), count = 1;
     parts[0] = (struct iovec){stream->out.bytes + stream->out.start, buffered};
@@ -147,15 +195,13 @@ static void transmit(tl_stream *stream, tl_vector *from)
     } else if (errno == EAGAIN) {
         stream->writable = false;
     } else if (errno != EINTR) {
-        stream->send_error = errno;
-        shutdown(stream->socket, SHUT_RDWR);
-        tcp_wake(stream, EPOLLHUP);
+        fail_sending(stream, errno);
     }
 }
 
 static void tcp_send(tl_stream *stream, tl_vector *from)
 {
-    bool in_place = from->bytes >= from->count * SEND_IN_PLACE_FROM;
+    bool in_place = !stream->link && from->bytes >= from->count * SEND_IN_PLACE_FROM;
     struct buffer *out = &stream->out;
     while (from->bytes && !stream->send_error) {
         if (!in_place && out->end < OUT_SIZE) {
@@ -216,6 +262,21 @@ static tl_status fill(tl_stream *stream, tl_vector *into, bool in_place)
     return FAIL(TL_ERR_DISCONNECTED, "%m");
 }
 
+/* TLS checks a record before it gives out any of it. A failure that follows some bytes is met again
+ * once those have been taken. */
+static tl_status fill_decrypted(tl_stream *stream, const tl_vector *into)
+{
+    struct iovec part;
+    short awaited;
+    size_t wanted = MIN(into->bytes + READ_AHEAD, IN_SIZE);
+    tl_vector space = vector_of(&part, stream->in.bytes, wanted);
+    tl_status status = stream->tls->receive(stream->link, &space, &awaited);
+    stream->in.end = wanted - space.bytes;
+    stream->readable = status != TL_PENDING;
+    return status < 0 && !stream->in.end ? FAIL(status, "%s", stream->tls->plugin.last_error())
+                                         : TL_OK;
+}
+
 static tl_status tcp_receive(tl_stream *stream, tl_vector *into)
 {
     bool in_place = into->bytes >= into->count * RECEIVE_IN_PLACE_FROM;
@@ -227,7 +288,7 @@ static tl_status tcp_receive(tl_stream *stream, tl_vector *into)
             tl_vector arrived = vector_of(&part, in->bytes + in->start, held(in));
             drop_front(in, copy_vector(into, &arrived, SIZE_MAX));
         } else {
-            status = fill(stream, into, in_place);
+            status = stream->link ? fill_decrypted(stream, into) : fill(stream, into, in_place);
         }
     }
     return status;
@@ -241,6 +302,12 @@ static bool tcp_rest(tl_stream *stream, bool for_input, bool for_room)
     return !(for_input && has_input) && !(wants_room && stream->writable);
 }
 
+static void tcp_trim(tl_stream *stream)
+{
+    if (!held(&stream->out) && !held(&stream->in))
+        pages_forget(stream->out.bytes, OUT_SIZE + IN_SIZE);
+}
+
 const tl_transport tcp_transport = {
     .size = sizeof(tl_transport),
     .name = "tcp",
@@ -250,9 +317,12 @@ const tl_transport tcp_transport = {
     .find_routes = tcp_find_routes,
     .open = tcp_open,
     .close = tcp_close,
+    .encrypt = tcp_encrypt,
+    .is_cut = tcp_is_cut,
     .wake = tcp_wake,
     .send = tcp_send,
     .flush = tcp_flush,
     .receive = tcp_receive,
     .rest = tcp_rest,
+    .trim = tcp_trim,
 };

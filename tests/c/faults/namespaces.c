@@ -3,53 +3,17 @@
 #include "discovery/listener/door.h"
 #include "support/address.h"
 #include "support/fixture.h"
+#include "support/network.h"
 
 #include <dirent.h>
 #include <fcntl.h>
 #include <grp.h>
 #include <sched.h>
-#include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-#define COMMAND(...) ((const char *const[]){__VA_ARGS__, NULL})
-#define OWN_NETWORK COMMAND("unshare", "--net")
-
-static bool succeeds(const char *const *command)
-{
-    pid_t pid;
-    int status;
-    posix_spawn_file_actions_t quiet;
-    posix_spawn_file_actions_init(&quiet);
-    posix_spawn_file_actions_addopen(&quiet, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-    int error = posix_spawnp(&pid, command[0], &quiet, NULL, (char *const *)command, environ);
-    posix_spawn_file_actions_destroy(&quiet);
-    return !error && waitpid(pid, &status, 0) == pid && status == 0;
-}
-
-static void enter_new_network(void)
-{
-    if (!succeeds(COMMAND("unshare", "--net", "true")) || unshare(CLONE_NEWNET))
-        skip_because("this machine forbids network namespaces, or lacks unshare(1)");
-    if (!succeeds(COMMAND("ip", "link", "set", "lo", "up")))
-        skip_because("ip(8) is not installed");
-}
-
-static void raise_loopback(struct node *node, void *argument)
-{
-    (void)node;
-    (void)argument;
-    require(succeeds(COMMAND("ip", "link", "set", "lo", "up")));
-}
-
-static void spawn_in_own_network(struct child *child)
-{
-    child_spawn(child, OWN_NETWORK);
-    DO(child, raise_loopback);
-}
 
 static void open_spawned(struct child *child, const char *name, const char *options)
 {
@@ -213,24 +177,11 @@ TEST(tcp_works_with_ipv6_alone)
     }
 }
 
-static void set_up_veth(struct node *node, void *address)
-{
-    (void)node;
-    require(succeeds(COMMAND("ip", "address", "add", address, "dev", "veth0")));
-    require(succeeds(COMMAND("ip", "link", "set", "veth0", "up")));
-}
-
 static void join_by_veth(void)
 {
     enter_new_network();
     spawn_in_own_network(&them);
-    char pid[16], ours[] = "192.0.2.1/24", theirs[] = "192.0.2.2/24";
-    snprintf(pid, sizeof pid, "%d", them.pid);
-    if (!succeeds(COMMAND("ip", "link", "add", "veth0", "type", "veth", "peer", "name", "veth0",
-                          "netns", pid)))
-        skip_because("this kernel has no veth devices");
-    set_up_veth(NULL, ours);
-    CALL(&them, set_up_veth, &theirs);
+    add_veth(&them, "veth0", "192.0.2.1/24", "192.0.2.2/24");
 }
 
 TEST(joined_networks_use_tcp_at_the_advertised_address)

@@ -11,6 +11,7 @@ static const struct setup setups[] = {
     {"shm_mapped", "", "shm", {SHAREABLE}, {SHAREABLE}, true},
     {"tcp", "transports=tcp", "tcp"},
     {"tcp_streams", "transports=tcp streams=4", "tcp"},
+    {"tls", "transports=tcp streams=2 encrypt=on secret=correct-horse-battery-staple", "tcp"},
     {"gpu_ipc", "", "shm", {GPU_BLOCK, 0}, {GPU_BLOCK, 0}, true},
     {"gpu_vmm", "", "shm", {GPU_CHUNKS, 1}, {GPU_CHUNKS, 0}, true},
     {"gpu_staged", "", "shm", {GPU_PRIVATE, 0}, {GPU_PRIVATE, 1}},

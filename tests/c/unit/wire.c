@@ -115,7 +115,7 @@ TEST(a_welcome_of_another_version_or_kind_is_refused)
     struct welcome welcome = {ANSWER_FULL}, back;
     welcome_encode(bytes, &welcome);
     require(welcome_decode(bytes, &back) && back.answer == ANSWER_FULL);
-    for (size_t i = 0; i < WELCOME_SIZE - TOKEN_HALF; i++) {
+    for (size_t i = 0; i < WELCOME_SIZE - TOKEN_HALF - sizeof back.lost_notes_queued; i++) {
         bytes[i] ^= 0x40;
         require(!welcome_decode(bytes, &back));
         bytes[i] ^= 0x40;

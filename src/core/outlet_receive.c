@@ -1,0 +1,159 @@
+/* The answers to an outlet's requests and notifications. */
+#include "core/outlet_state.h"
+#include "platform/text.h"
+
+#include <stdio.h>
+
+static void refused(tl_transfer *transfer, enum refusal refusal, uint64_t key, const char *reason)
+{
+    char region[REGION_TEXT_SIZE];
+    region_format(region_by_key(transfer->peer->regions, key), region);
+    switch (refusal) {
+    case REFUSAL_GONE:
+        transfer_fail(transfer, TL_ERR_STALE,
+                      "%s is no longer registered there; load its current metadata", region);
+        break;
+    case REFUSAL_BOUNDS:
+        transfer_fail(transfer, TL_ERR_RANGE, "a block is outside %s", region);
+        break;
+    case REFUSAL_READ_ONLY:
+        transfer_fail(transfer, TL_ERR_DENIED, "%s is read-only", region);
+        break;
+    case REFUSAL_RECALLED:
+        transfer_fail(transfer, TL_ERR_STALE, "its source was deregistered, or its owner closed");
+        break;
+    case REFUSAL_GPU_FAILED:
+        transfer_fail(transfer, TL_ERR_SYSTEM, "a GPU failed: %s", reason);
+        break;
+    default:
+        transfer_fail(transfer, TL_ERR_SYSTEM,
+                      "its shareable source could not be mapped; post it again to go without");
+    }
+}
+
+/* The request's bytes are in place, or it was refused. */
+static void conclude(struct session *session, const struct request *request, enum refusal refusal,
+                     uint64_t key, const char *reason)
+{
+    tl_transfer *transfer = request->transfer;
+    if (request->is_mapped && refusal == REFUSAL_UNMAPPED) {
+        session_report_staging(session, reason);
+        transfer_start_over_staged(transfer);
+    } else if (refusal) {
+        refused(transfer, refusal, key, reason);
+    } else {
+        transfer->info.bytes_mapped +=
+            request->was_lent || request->is_mapped ? request->stretch.bytes : 0;
+        transfer_advance(transfer, request->stretch.bytes);
+    }
+}
+
+void outlet_job_done(struct lane *lane, struct gpu_job *job)
+{
+    if (job->kind == JOB_PACK && !job_refusal(job))
+        return;
+    struct request request = {job_transfer(job), .stretch.bytes = job->bytes,
+                              .is_mapped = job->kind == JOB_MAPPED};
+    /* A spare job keeps its contents for as long as the lock is held. */
+    lane_release_job(lane, job);
+    if (request.transfer)
+        conclude(outlet_of(lane)->session, &request, job->refusal, job->refused_key, job->reason);
+}
+
+static struct request *oldest_request(struct outlet *outlet)
+{
+    return outlet->answered < outlet->sent ? request_at(outlet, outlet->answered) : NULL;
+}
+
+static const char *data_arrived(struct outlet *outlet, const struct frame *frame,
+                                struct reader *body)
+{
+    struct lane *lane = &outlet->lane;
+    struct access *access = &lane->in->access;
+    struct request *request = oldest_request(outlet);
+    if (!request || request->is_write || request->has_data || request->is_mapped ||
+        frame->value != request->stretch.bytes || (request->job && (frame->flags & FRAME_LENT)))
+        return "it sent data that was not asked for";
+    request->has_data = true;
+    request->was_lent = frame->flags & FRAME_LENT;
+    tl_transfer *transfer = request->transfer;
+    if (request->job) {
+        access_private(access, request->job->data, request->stretch.bytes);
+        access->vector.bulk = transfer && transfer_is_bulk(transfer);
+    } else if (transfer) {
+        struct cursor start = request->stretch.near;
+        layout_walk(transfer->near, &start, request->stretch.bytes, &access->pieces);
+        access_open(lane->agent, access,
+                    ACCESS_WRITE | (transfer_is_bulk(transfer) ? ACCESS_BULK : 0), transfer);
+    } else {
+        access_nothing(access, request->stretch.bytes);
+    }
+    if (!request->was_lent)
+        return NULL;
+    if (!lane_copy_lent(lane, body))
+        return "it sent a malformed list of blocks";
+    if (access->refusal && request->transfer)
+        refused(request->transfer, access->refusal, 0, "");
+    return NULL;
+}
+
+static const char *done_arrived(struct outlet *outlet, const struct frame *frame,
+                                const struct reader *body)
+{
+    struct request *oldest = oldest_request(outlet);
+    if (!oldest || !(frame->refusal || oldest->is_write || oldest->has_data || oldest->is_mapped))
+        return "it answered a request that was not made, or left out its data";
+    struct request request = *oldest;
+    outlet->answered++;
+    outlet->bytes_unanswered -= request.weight;
+    if (outlet->session->paths.count > 1) {
+        pace_note(&outlet->pace, request.weight);
+        session_wake_lanes(outlet->session);
+    }
+    if (request.job && request.transfer && !frame->refusal) {
+        lane_submit_job(&outlet->lane, request.job);
+        return NULL;
+    }
+    if (request.job)
+        lane_release_job(&outlet->lane, request.job);
+    char reason[MAX_REASON + 1];
+    reason[0] = '\0';
+    if (frame->refusal && text_is_name((const char *)body->next, body->left))
+        snprintf(reason, sizeof reason, "%.*s", (int)body->left, (const char *)body->next);
+    if (request.transfer)
+        conclude(outlet->session, &request, frame->refusal, frame->value, reason);
+    else if (request.is_write && !--outlet->session->orphaned_writes)
+        session_wake_lanes(outlet->session);
+    return NULL;
+}
+
+static const char *confirmation_arrived(struct outlet *outlet, uint64_t count)
+{
+    if (count < outlet->notes_confirmed || count > outlet->notes_sent)
+        return "it confirmed a notification that was not sent";
+    if (outlet->ping == PING_SENT)
+        outlet->ping = PING_NONE;
+    for (; outlet->notes_confirmed < count; outlet->notes_confirmed++) {
+        struct note *note = outlet->notes;
+        DL_DELETE(outlet->notes, note);
+        outlet->note_bytes -= note->size;
+        if (note->transfer)
+            transfer_succeed(note->transfer);
+        note_free(outlet->lane.agent, note);
+    }
+    return NULL;
+}
+
+const char *outlet_frame_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
+{
+    switch (frame->type) {
+    case FRAME_DATA:
+        return data_arrived(outlet_of(lane), frame, body);
+    case FRAME_DONE:
+        return done_arrived(outlet_of(lane), frame, body);
+    case FRAME_NOTED:
+        return confirmation_arrived(outlet_of(lane), frame->value);
+    default:
+        return "it sent an unknown frame";
+    }
+}

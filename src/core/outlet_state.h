@@ -1,0 +1,56 @@
+/* What the outlet's own files share. */
+#pragma once
+
+#include "core/gpu/request.h"
+#include "core/outlet.h"
+#include "core/pace.h"
+
+#define WINDOW 256 /* requests */
+
+struct request {
+    tl_transfer *transfer; /* NULL once orphaned */
+    struct stretch stretch;
+    struct gpu_job *job; /* a WRITE's is released once its frame has been sent */
+    uint32_t weight;     /* in the window */
+    bool is_write, has_data, was_lent, is_mapped;
+    bool streams; /* bulk data, in the stream itself */
+};
+
+struct outlet {
+    struct lane lane;
+    struct session *session;
+    unsigned number;
+
+    /* A request is issued when its frame starts. Only one whose frame has ended can be answered. */
+    uint64_t issued, sent, answered;
+    uint64_t bytes_unanswered;
+    unsigned small_streak;
+    bool sent_job_last;
+    uint8_t addend[sizeof(uint64_t)];
+
+    struct note *notes; /* sent or being sent, and not confirmed */
+    uint64_t notes_issued, notes_sent, notes_confirmed;
+    size_t note_bytes;
+    enum { PING_NONE, PING_DUE, PING_SENT } ping;
+
+    int64_t silent_time;
+    unsigned cut_checks; /* in a row */
+    struct pace pace;
+};
+
+static inline struct outlet *outlet_of(const struct lane *lane)
+{
+    return CONTAINER_OF(lane, struct outlet, lane);
+}
+
+static inline struct request *request_at(const struct outlet *outlet, uint64_t number)
+{
+    return (struct request *)outlet->lane.role_space + number % WINDOW;
+}
+
+/* The calls of its role: outlet_send.c, and then outlet_receive.c. */
+bool outlet_has_frame(const struct lane *lane);
+bool outlet_next_frame(struct lane *lane);
+void outlet_frame_sent(struct lane *lane);
+const char *outlet_frame_arrived(struct lane *lane, const struct frame *frame, struct reader *body);
+void outlet_job_done(struct lane *lane, struct gpu_job *job);
