@@ -63,7 +63,7 @@ static tl_status check_gpu(uint64_t address, uint64_t size, uint32_t flags,
 {
     bool takes_any = (flags & TL_REGION_ON_ANY_GPU) == TL_REGION_ON_ANY_GPU;
     *range = (struct device_range){.gpu = takes_any ? 0 : TL_REGION_GPU(flags)};
-    tl_status status = takes_any ? TL_OK : device_prepare(range->gpu);
+    tl_status status = takes_any ? TL_OK : device_check_number(range->gpu);
     if (!status && size)
         status = device_inspect(address, size, range);
     if (status)

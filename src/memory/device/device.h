@@ -25,8 +25,10 @@ struct device_range {
  * its GPU has not been given access. */
 tl_status device_inspect(uint64_t address, uint64_t size, struct device_range *range);
 
-/* Slow. Makes the GPU ready for everything below, kernels included, once.
- * Errors: TL_ERR_INVALID if there is no GPU of that number. */
+/* Slow, but makes no context on the GPU. Errors: TL_ERR_INVALID if there is none of that number. */
+tl_status device_check_number(int gpu);
+
+/* Slow. Checks the number, and makes the GPU ready for everything below, kernels included, once. */
 tl_status device_prepare(int gpu);
 
 /* The GPU whose own memory this is, or -1. Cheap, and asks only a runtime that the process has

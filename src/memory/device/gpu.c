@@ -78,14 +78,20 @@ static tl_status prepare(struct gpu *gpu)
     return TL_OK;
 }
 
-tl_status device_prepare(int number)
+tl_status device_check_number(int number)
 {
     tl_status status = runtime_open();
-    if (status)
-        return status;
-    if (number < 0 || number >= driver.count)
+    if (!status && (number < 0 || number >= driver.count))
         return FAIL(TL_ERR_INVALID, "there is no GPU %d: %s shows this process %d, numbered from 0",
                     number, driver.runtime->title, driver.count);
+    return status;
+}
+
+tl_status device_prepare(int number)
+{
+    tl_status status = device_check_number(number);
+    if (status)
+        return status;
     struct gpu *gpu = &driver.gpus[number];
     if (gpu->is_ready)
         return TL_OK;

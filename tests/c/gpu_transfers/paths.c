@@ -231,6 +231,24 @@ TEST(registering_names_what_is_wrong)
     require(standin_thread_is_clean());
 }
 
+static void register_for_the_wrong_gpu(struct node *node, void *unused)
+{
+    (void)unused;
+    tl_region_id id;
+    int64_t contexts = standin_count(STANDIN_CONTEXTS);
+    assert_status(
+        tl_register(node->agent, (void *)node->main.address, 8, TL_REGION_ON_GPU(1), NULL, &id),
+        TL_ERR_INVALID);
+    assert_int_equal(standin_count(STANDIN_CONTEXTS), contexts);
+}
+
+/* A context takes hundreds of megabytes from whoever does use that GPU. */
+TEST(a_wrong_number_makes_no_context_on_that_gpu)
+{
+    open_pair("", "", POOL_SIZE);
+    DO(&them, register_for_the_wrong_gpu);
+}
+
 TEST(closing_gives_everything_back_to_the_driver)
 {
     static const enum standin_counter held[] = {STANDIN_IPC_MAPPINGS,  STANDIN_CHUNK_MAPPINGS,
@@ -262,6 +280,7 @@ int main(int argc, char **argv)
         CASE(one_layout_spans_the_host_and_several_gpus),
         CASE(an_agent_copies_between_any_two_kinds_of_its_memory),
         CASE(registering_names_what_is_wrong),
+        CASE(a_wrong_number_makes_no_context_on_that_gpu),
         CASE(closing_gives_everything_back_to_the_driver),
     };
     return RUN_SUITE(tests, "gpu_ipc");
