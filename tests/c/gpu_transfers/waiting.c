@@ -45,6 +45,35 @@ TEST(a_transfer_after_a_stream_takes_what_the_stream_wrote)
     choose_setup("gpu_ipc");
 }
 
+TEST(transfers_after_one_stream_keep_their_order_and_hold_up_no_other)
+{
+    enum { COUNT = 3000 };
+    connect_pair();
+    void *stream = held_stream(), *idle = standin_stream_open(0);
+    tl_transfer *writes[COUNT];
+    char text[16];
+    for (int i = 0; i < COUNT; i++) {
+        writes[i] = transfer_between(self, us.main.id, 0, peer, them.node.main.id, 0, 0);
+        int length = snprintf(text, sizeof text, "%d", i);
+        assert_ok(tl_transfer_set_notification(writes[i], text, (size_t)length));
+        assert_ok(tl_transfer_post_after(writes[i], 0, stream));
+    }
+    tl_transfer *other = main_transfer(WRITE, 0, 100);
+    assert_ok(tl_transfer_post_after(other, 0, idle));
+    assert_ends(other, TL_OK);
+    standin_stream_hold(stream, false);
+    for (int i = 0; i < COUNT; i++) {
+        assert_ends(writes[i], TL_OK);
+        tl_transfer_release(writes[i]);
+    }
+    for (int i = 0; i < COUNT; i++) {
+        snprintf(text, sizeof text, "%d", i);
+        assert_child_notified(&them, "us", text);
+    }
+    standin_stream_close(stream);
+    standin_stream_close(idle);
+}
+
 TEST(a_transfer_that_waits_for_a_stream_can_still_end)
 {
     open_pair(SHORT_STALL, "", POOL_SIZE);
@@ -182,6 +211,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_transfer_after_a_stream_takes_what_the_stream_wrote),
+        CASE(transfers_after_one_stream_keep_their_order_and_hold_up_no_other),
         CASE(a_transfer_that_waits_for_a_stream_can_still_end),
         CASE(a_wrong_stream_is_refused),
         CASE(cancelling_and_deregistering_wait_for_a_kernel_that_was_launched),
