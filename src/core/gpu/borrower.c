@@ -81,9 +81,13 @@ static void forget(struct borrower *borrower, struct borrowed *borrowed)
 
 static void forget_all(struct borrower *borrower)
 {
-    struct borrowed *borrowed, *next;
-    HASH_ITER (hh, borrower->table, borrowed, next)
-        forget(borrower, borrowed);
+    struct borrowed *borrowed = borrower->table;
+    HASH_CLEAR(hh, borrower->table);
+    for (struct borrowed *next; borrowed; borrowed = next) {
+        next = borrowed->hh.next;
+        unmap(borrowed);
+        free(borrowed);
+    }
 }
 
 void borrower_close(struct borrower *borrower)
@@ -133,6 +137,16 @@ static void tell(struct borrower *borrower, enum loan_message_kind kind, uint64_
     }
 }
 
+/* On every GPU, because one message returns the loan for them all. */
+static void mark_recalled(struct borrower *borrower, uint64_t key)
+{
+    for (int gpu = 0; gpu < TL_MAX_GPUS; gpu++) {
+        struct borrowed *borrowed = find(borrower, key, gpu);
+        if (borrowed)
+            borrower->has_recalls = borrowed->is_recalled = true;
+    }
+}
+
 /* Notes recalls until an answer comes, which gives true, or nothing more has arrived. */
 static bool listen_for(struct borrower *borrower, struct loan_message *message, int *fd)
 {
@@ -146,11 +160,7 @@ static bool listen_for(struct borrower *borrower, struct loan_message *message, 
             borrower->has_ended = size >= 0 || errno != EAGAIN;
             break;
         }
-        for (int gpu = 0; gpu < TL_MAX_GPUS; gpu++) {
-            struct borrowed *borrowed = find(borrower, message->key, gpu);
-            if (borrowed)
-                borrower->has_recalls = borrowed->is_recalled = true;
-        }
+        mark_recalled(borrower, message->key);
     }
     return false;
 }
@@ -250,7 +260,7 @@ static enum refusal borrow(struct borrower *borrower, uint64_t key, int gpu)
     }
     /* The recall of one that is gone has come, or is on its way and would find nothing. */
     if (refusal == REFUSAL_RECALLED)
-        borrower->has_recalls = borrowed->is_recalled = true;
+        mark_recalled(borrower, key);
     return REFUSAL_NONE;
 }
 

@@ -99,7 +99,8 @@ void job_release(tl_agent *agent, struct gpu_job *job)
 void job_refuse(struct gpu_job *job, enum refusal refusal)
 {
     job->refusal = refusal;
-    snprintf(job->reason, sizeof job->reason, "%.*s", MAX_REASON, tl_last_error());
+    if (refusal)
+        snprintf(job->reason, sizeof job->reason, "%.*s", MAX_REASON, tl_last_error());
 }
 
 bool job_open_regions(tl_agent *agent, struct gpu_job *job, unsigned mode, tl_transfer *transfer)

@@ -83,7 +83,7 @@ static inline enum refusal job_refusal(const struct gpu_job *job)
     return job->access->refusal ? job->access->refusal : job->refusal;
 }
 
-/* The reason is the thread's last error. */
+/* The reason is the thread's last error. REFUSAL_NONE has none. */
 void job_refuse(struct gpu_job *job, enum refusal refusal);
 
 /* The transfer whose memory it is, unless that has failed. */

@@ -86,7 +86,7 @@ static struct gpu_job *find_ended(const struct gpu_worker *worker)
         busy_gpus |= gpu;
     }
     if (job && !job->refusal && job->kind == JOB_MAPPED)
-        job->refusal = borrower_confirm(worker->borrower, &job->far, job->event_gpu);
+        job_refuse(job, borrower_confirm(worker->borrower, &job->far, job->event_gpu));
     return job;
 }
 
@@ -110,9 +110,7 @@ static bool start_next(struct gpu_worker *worker)
     struct window sources[MAX_PIECES];
     if (worker->borrower && !job->access->refusal) {
         agent_unlock(agent);
-        enum refusal refusal = borrower_map(worker->borrower, &job->far, job->access->gpu, sources);
-        if (refusal)
-            job_refuse(job, refusal);
+        job_refuse(job, borrower_map(worker->borrower, &job->far, job->access->gpu, sources));
         agent_lock(agent);
     }
     if (!job_refusal(job)) {
@@ -145,10 +143,15 @@ static bool finish_next(struct gpu_worker *worker)
     return true;
 }
 
+static bool has_events_to_poll(const struct gpu_worker *worker)
+{
+    return worker->running || (!worker->borrower && worker->agent->gpus.gates);
+}
+
 static void idle(struct gpu_worker *worker, int64_t idle_time)
 {
     struct borrower *borrower = worker->running ? NULL : worker->borrower;
-    bool is_polling = worker->running || (!worker->borrower && worker->agent->gpus.gates);
+    bool is_polling = has_events_to_poll(worker);
     bool sleeps = idle_time >= (is_polling ? BUSY_SPIN_TIME : IDLE_SPIN_TIME);
     worker->is_asleep = sleeps;
     agent_unlock(worker->agent);
@@ -179,7 +182,7 @@ static void *run(void *argument)
         worked |= !worker->borrower && gates_poll(agent);
         if (worked)
             last_active = clock_now();
-        else if (worker->is_retired && !worker->queued && !worker->running)
+        else if (worker->is_retired && !worker->queued && !has_events_to_poll(worker))
             break;
         else if (!worker->queued || !may_start(worker, worker->queued))
             idle(worker, clock_now() - last_active);
@@ -201,14 +204,13 @@ static void *run(void *argument)
 /* One that has ended needs the lock no more, so joining it under the lock is safe. */
 static void join_ended(tl_agent *agent)
 {
-    struct gpus *gpus = &agent->gpus;
-    struct gpu_worker *worker, *next;
-    LL_FOREACH_SAFE(gpus->retired, worker, next)
-    {
+    for (struct gpu_worker **link = &agent->gpus.retired, *worker; (worker = *link);) {
         if (worker->has_ended) {
-            LL_DELETE(gpus->retired, worker);
+            *link = worker->next;
             pthread_join(worker->thread, NULL);
             free(worker);
+        } else {
+            link = &worker->next;
         }
     }
 }

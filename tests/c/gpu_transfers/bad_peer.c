@@ -1,6 +1,7 @@
 /* A peer that lies about GPU memory cannot make the host touch it, or a kernel stray. */
 #include "core/gpu/job.h"
 #include "core/gpu/loans.h"
+#include "standin/control.h"
 #include "support/forge.h"
 #include "support/raw_link.h"
 
@@ -30,8 +31,8 @@ TEST(a_request_that_takes_gpu_memory_for_the_hosts_is_refused)
 {
     connect_pair();
     struct raw_link link = dial();
-    for (uint8_t type = FRAME_READ; type <= FRAME_WRITE; type++) {
-        struct raw_frame request = {{type, .value = 8}};
+    for (int type = FRAME_READ; type <= FRAME_WRITE; type++) {
+        struct raw_frame request = {{(uint8_t)type, .value = 8}};
         raw_add_piece(&request, piece_of_main(0, 8));
         raw_send_frame(&link, &request);
         raw_send(&link, "12345678", type == FRAME_WRITE ? 8 : 0);
@@ -68,14 +69,32 @@ TEST(a_malformed_request_ends_the_link)
     assert_target_is_unharmed();
 }
 
+static struct loan_message next_message(int socket)
+{
+    struct loan_message message;
+    require(is_readable(socket, PATIENCE));
+    require(recv(socket, &message, sizeof message, 0) == sizeof message);
+    return message;
+}
+
+/* A mapped WRITE from our main pool, into the region that `to` lies in. */
+static void send_list(struct raw_link *link, struct piece to, const struct segment *list,
+                      size_t size)
+{
+    struct raw_frame write = {{FRAME_WRITE, FRAME_GPU | FRAME_MAPPED, .value = size}};
+    raw_add_piece(&write, to);
+    raw_add_piece(&write, (struct piece){us.main.id, us.main.address, 1});
+    raw_send_frame(link, &write);
+    raw_send(link, list, size);
+}
+
 /* Plays the lender, and offers our own main pool honestly. */
 static int lend_main(struct raw_link *link)
 {
     int socket;
     assert_eventually((link->transport->wake(link->stream, 1),
                        (socket = link->transport->take_passed(link->stream)) >= 0));
-    struct loan_message loan;
-    require(is_readable(socket, PATIENCE) && recv(socket, &loan, sizeof loan, 0) == sizeof loan);
+    struct loan_message loan = next_message(socket);
     require(loan.kind == LOAN_ASK && loan.key == us.main.id);
     loan = (struct loan_message){LOAN_OFFER, us.main.id, us.main.address, us.main.size};
     assert_ok(device_export(loan.address, loan.size, &loan.offer));
@@ -102,11 +121,7 @@ TEST(a_list_that_strays_is_refused_whole)
     int lender = -1;
     for (size_t i = 0; i < COUNT_OF(strays); i++) {
         struct segment list[] = {{to, from, 8}, strays[i]};
-        struct raw_frame write = {{FRAME_WRITE, FRAME_GPU | FRAME_MAPPED, .value = sizeof list}};
-        raw_add_piece(&write, piece_of_main(0, 1));
-        raw_add_piece(&write, (struct piece){us.main.id, from, 1});
-        raw_send_frame(&link, &write);
-        raw_send(&link, list, sizeof list);
+        send_list(&link, piece_of_main(0, 1), list, sizeof list);
         if (lender < 0)
             lender = lend_main(&link);
         assert_int_equal(raw_receive_frame(&link).refusal, REFUSAL_BOUNDS);
@@ -116,13 +131,75 @@ TEST(a_list_that_strays_is_refused_whole)
     assert_target_is_unharmed();
 }
 
+static void send_one_segment(struct raw_link *link, struct piece to)
+{
+    send_list(link, to, &(struct segment){to.address, us.main.address, 8}, sizeof(struct segment));
+}
+
+static void register_on_the_other_gpu(struct node *node, void *argument)
+{
+    struct piece *piece = argument;
+    *piece = (struct piece){.address = standin_alloc(1, STANDIN_BLOCK, 8, 0), .size = 1};
+    assert_ok(tl_register(node->agent, (void *)piece->address, 8, TL_REGION_ON_GPU(1), NULL,
+                          &piece->key));
+}
+
+static void check_nothing_is_mapped(struct node *node, void *unused)
+{
+    (void)node;
+    (void)unused;
+    assert_int_equal(standin_count(STANDIN_IPC_MAPPINGS), 0);
+}
+
+/* An answer can overtake the recall, which is never sent once the loan has been returned. */
+TEST(a_loan_is_returned_only_when_no_gpu_maps_it)
+{
+    open_pair("", "", POOL_SIZE);
+    struct piece other = {0};
+    CALL(&them, register_on_the_other_gpu, &other);
+    struct raw_link link = dial();
+    send_one_segment(&link, piece_of_main(0, 1));
+    int lender = lend_main(&link);
+    assert_int_equal(raw_receive_frame(&link).refusal, REFUSAL_NONE);
+
+    send_one_segment(&link, other);
+    assert_int_equal(next_message(lender).kind, LOAN_ASK);
+    struct loan_message gone = {LOAN_GONE, us.main.id};
+    require(send(lender, &gone, sizeof gone, 0) == sizeof gone);
+    assert_int_equal(raw_receive_frame(&link).refusal, REFUSAL_RECALLED);
+    assert_int_equal(next_message(lender).kind, LOAN_RETURNED);
+    DO(&them, check_nothing_is_mapped);
+    close(lender);
+    raw_close(&link);
+}
+
+static void hold_work(struct node *node, void *is_held)
+{
+    (void)node;
+    if (!*(bool *)is_held)
+        assert_eventually(standin_count(STANDIN_PENDING_WORK) > 0);
+    standin_hold_work(*(bool *)is_held);
+}
+
+TEST(a_copy_whose_lender_left_meanwhile_is_refused_with_a_reason)
+{
+    open_pair("", "", POOL_SIZE);
+    CALL(&them, hold_work, &(bool){true});
+    struct raw_link link = dial();
+    send_one_segment(&link, piece_of_main(0, 1));
+    close(lend_main(&link));
+    CALL(&them, hold_work, &(bool){false});
+    struct frame done = raw_receive_frame(&link);
+    assert_int_equal(done.refusal, REFUSAL_UNMAPPED);
+    require(done.body_size > 0);
+    raw_close(&link);
+}
+
 static struct loan_message ask(int socket, enum loan_message_kind kind, uint64_t key)
 {
     struct loan_message message = {kind, key};
     require(send(socket, &message, sizeof message, 0) == sizeof message);
-    require(is_readable(socket, PATIENCE));
-    require(recv(socket, &message, sizeof message, 0) == sizeof message);
-    return message;
+    return next_message(socket);
 }
 
 TEST(a_borrower_gets_only_what_its_keys_name)
@@ -157,6 +234,8 @@ int main(int argc, char **argv)
         CASE(a_request_that_takes_gpu_memory_for_the_hosts_is_refused),
         CASE(a_malformed_request_ends_the_link),
         CASE(a_list_that_strays_is_refused_whole),
+        CASE(a_loan_is_returned_only_when_no_gpu_maps_it),
+        CASE(a_copy_whose_lender_left_meanwhile_is_refused_with_a_reason),
         CASE(a_borrower_gets_only_what_its_keys_name),
     };
     return RUN_SUITE(tests, "gpu_ipc");
