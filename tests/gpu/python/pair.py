@@ -59,7 +59,11 @@ class End:
 
 
 def start_process(allocator):
-    return Process("from pair import *", PYTORCH_CUDA_ALLOC_CONF=ALLOCATORS[allocator])
+    return Process(
+        "from pair import *",
+        PYTORCH_CUDA_ALLOC_CONF=ALLOCATORS[allocator],
+        TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC="1",
+    )
 
 
 class Pair:
