@@ -439,7 +439,8 @@ TL_API void tl_transfer_detach(tl_transfer *transfer);
 TL_API tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *info,
                                       size_t info_size);
 
-/* The first GPU that holds some of the agent's own side of the transfer, or -1. */
+/* The first GPU that holds some of the agent's own side of the transfer, or -1. In a copy, the
+ * source comes first. */
 TL_API int tl_transfer_gpu(const tl_transfer *transfer);
 
 /* The number of pieces left after merging blocks that are neighbours on both sides. Linear time. */

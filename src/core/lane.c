@@ -21,6 +21,11 @@ struct lane_space {
     max_align_t role[];
 };
 
+static size_t space_size(const struct lane_role *role)
+{
+    return sizeof(struct lane_space) + role->space;
+}
+
 static bool in_memory(const struct lane *lane)
 {
     return lane->transport->flags & TL_TRANSPORT_IN_MEMORY;
@@ -214,7 +219,7 @@ static void trim(struct timer *timer)
     if (lane->out->busy || lane->in->stage > AT_HEADER || lane->in->head.bytes < HEADER_SIZE ||
         lane->gpu.jobs || !lane->role->is_idle(lane))
         return;
-    pages_forget(lane->out, sizeof(struct lane_space) + lane->role->space);
+    pages_forget(lane->out, space_size(lane->role));
     lane->transport->trim(lane->stream);
 }
 
@@ -243,7 +248,7 @@ static void destroy(struct task *task)
     DL_DELETE(lane->agent->lanes, lane);
     lane->transport->close(lane->stream);
     fd_close(&lane->watch.fd);
-    free(lane->out);
+    pages_free(lane->out, space_size(lane->role));
     lane->role->destroy(lane);
 }
 
@@ -259,7 +264,7 @@ tl_status lane_open(struct lane *lane, tl_agent *agent, const struct lane_role *
                     struct lane_link link, bool dialled)
 {
     static const struct task_ops ops = {run, rest, destroy};
-    struct lane_space *space = pages_allocate(sizeof *space + role->space);
+    struct lane_space *space = pages_allocate(space_size(role));
     if (!space)
         return FAIL_NO_MEMORY("a connection");
     lane->out = &space->out;
@@ -282,7 +287,7 @@ tl_status lane_open(struct lane *lane, tl_agent *agent, const struct lane_role *
         status = transport->open(link.socket, dialled, &lane->stream);
     if (status) {
         watch_stop(&lane->watch);
-        free(space);
+        pages_free(space, space_size(role));
         return status;
     }
     if (link.tls)

@@ -37,11 +37,14 @@ static void conclude(struct session *session, const struct request *request, enu
 {
     tl_transfer *transfer = request->transfer;
     if (request->is_mapped && refusal == REFUSAL_UNMAPPED) {
-        session_report_staging(session, reason);
+        snprintf(session->staging_reason, sizeof session->staging_reason, "%s", reason);
         transfer_start_over_staged(transfer);
     } else if (refusal) {
         refused(transfer, refusal, key, reason);
     } else {
+        /* Only now, because a peer that dies cannot be mapped either. */
+        if (transfer->is_staged && !transfer->info.bytes_done)
+            session_report_staging(session);
         transfer->info.bytes_mapped +=
             request->was_lent || request->is_mapped ? request->stretch.bytes : 0;
         transfer_advance(transfer, request->stretch.bytes);

@@ -1,6 +1,7 @@
 #include "core/session.h"
 
 #include "core/dial.h"
+#include "core/metrics.h"
 #include "core/outlet.h"
 #include "platform/text.h"
 
@@ -153,8 +154,10 @@ bool session_can_map(const struct session *session, const tl_transfer *transfer)
            !transfer->far->table.has_host && !transfer->is_staged;
 }
 
-void session_report_staging(struct session *session, const char *reason)
+void session_report_staging(struct session *session)
 {
+    const char *reason = session->staging_reason;
+    metrics_note_fallback(session->agent, session->contact.name, FALLBACK_STAGING);
     if (session->has_reported_staging)
         return;
     session->has_reported_staging = true;

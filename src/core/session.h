@@ -27,6 +27,7 @@ struct session {
     struct dial *dials[MAX_LANES];
     struct outlet *outlets[MAX_LANES];
     char explanation[TL_MAX_MESSAGE + 1];
+    char staging_reason[MAX_REASON + 1];
     bool has_reported_staging;
 
     tl_transfer *live;
@@ -68,8 +69,8 @@ bool session_lane_carries(const struct session *session, unsigned lane,
 bool session_can_lend(const struct session *session, const tl_transfer *transfer);
 /* Whether the destination's GPU will try to map the source. Only lane 0 carries such transfers. */
 bool session_can_map(const struct session *session, const tl_transfer *transfer);
-/* Says, once for each link, why that has failed. */
-void session_report_staging(struct session *session, const char *reason);
+/* Counts a transfer that went without, and says why, once for each link. */
+void session_report_staging(struct session *session);
 void session_wake_lanes(struct session *session);
 
 /* A dial has succeeded. Takes the link on success. */

@@ -197,8 +197,6 @@ void transfer_advance(tl_transfer *transfer, uint64_t bytes)
 
 void transfer_start_over_staged(tl_transfer *transfer)
 {
-    if (!transfer->starts_over)
-        metrics_note_fallback(transfer->peer->agent, transfer->peer->name, FALLBACK_STAGING);
     transfer->starts_over = true;
     leave_line(transfer);
     transfer_advance(transfer, 0);
@@ -453,11 +451,9 @@ tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *result, 
 
 int tl_transfer_gpu(const tl_transfer *transfer)
 {
-    if (transfer && transfer->near->table.has_gpu)
-        return transfer->near->table.gpu;
-    return transfer && peer_is_self(transfer->peer) && transfer->far->table.has_gpu
-               ? transfer->far->table.gpu
-               : -1;
+    if (transfer && peer_is_self(transfer->peer) && transfer->far->table.has_gpu)
+        return transfer->far->table.gpu;
+    return transfer && transfer->near->table.has_gpu ? transfer->near->table.gpu : -1;
 }
 
 uint64_t tl_transfer_segments(const tl_transfer *transfer)

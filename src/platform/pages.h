@@ -2,9 +2,22 @@
 #pragma once
 
 #include <stddef.h>
+#include <sys/mman.h>
 
-/* Zeroed whole pages, for free(). NULL without memory. */
-void *pages_allocate(size_t size);
+/* Zeroed. NULL without memory. Unlike malloc, it keeps no page for itself. */
+static inline void *pages_allocate(size_t size)
+{
+    void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return pages == MAP_FAILED ? NULL : pages;
+}
 
 /* Gives them back to the system. Afterwards they are all zeros, or all as they were. */
-void pages_forget(void *pages, size_t size);
+static inline void pages_forget(void *pages, size_t size)
+{
+    madvise(pages, size, MADV_DONTNEED);
+}
+
+static inline void pages_free(void *pages, size_t size)
+{
+    munmap(pages, size);
+}

@@ -12,6 +12,7 @@
 #define IDLE_SPIN_TIME (50 * MICROSECOND)
 #define BUSY_SPIN_TIME (300 * MICROSECOND)
 #define LONGEST_NAP MILLISECOND
+#define MOST_MAPPED_LAUNCHES 3 /* enough to keep a GPU busy; a cancel waits for them all */
 
 struct gpu_worker {
     struct gpu_worker *next; /* among the retired */
@@ -95,7 +96,12 @@ static struct gpu_job *find_ended(const struct gpu_worker *worker)
 /* Asking for a loan waits for the peer, and no access may be in use meanwhile. */
 static bool may_start(const struct gpu_worker *worker, const struct gpu_job *job)
 {
-    return !worker->borrower || !worker->running ||
+    if (!worker->borrower || !worker->running)
+        return true;
+    const struct gpu_job *running;
+    size_t count;
+    DL_COUNT(worker->running, running, count);
+    return count < MOST_MAPPED_LAUNCHES &&
            borrower_has_all(worker->borrower, &job->far, job->access->gpu);
 }
 

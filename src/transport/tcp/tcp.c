@@ -15,7 +15,7 @@
 #include "transport/tcp/endpoints.h"
 
 #include <errno.h>
-#include <netinet/tcp.h>
+#include <linux/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -66,10 +66,10 @@ static void stop_pacing_on_loopback(int socket)
 static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
 {
     (void)dialled;
-    char *buffers = pages_allocate(OUT_SIZE + IN_SIZE);
-    tl_stream *stream = buffers ? malloc(sizeof *stream) : NULL;
-    if (!stream) {
-        free(buffers);
+    tl_stream *stream = malloc(sizeof *stream);
+    char *buffers = stream ? pages_allocate(OUT_SIZE + IN_SIZE) : NULL;
+    if (!buffers) {
+        free(stream);
         return FAIL_NO_MEMORY("a stream");
     }
     *stream = (tl_stream){.socket = socket,
@@ -102,7 +102,7 @@ static void tcp_close(tl_stream *stream)
     discard_peeked(stream);
     if (stream->link)
         stream->tls->close(stream->link);
-    free(stream->out.bytes);
+    pages_free(stream->out.bytes, OUT_SIZE + IN_SIZE);
     free(stream);
 }
 
@@ -113,12 +113,14 @@ static void tcp_encrypt(tl_stream *stream, const tl_tls *tls, tl_tls_link *link)
 }
 
 /* A retransmission or a window probe is out, and nothing has come back for far longer than a round
- * trip. Probes are also what the kernel sends when it has no route. */
+ * trip. The kernel also probes when it has no route. A host whose buffer is full answers only
+ * some probes, so there it takes several. */
 static bool tcp_is_cut(tl_stream *stream)
 {
     struct tcp_info info = {0};
     getsockopt(stream->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    return (info.tcpi_retransmits || info.tcpi_probes) &&
+    bool is_full = info.tcpi_snd_wnd < 2 * info.tcpi_snd_mss;
+    return (info.tcpi_retransmits || info.tcpi_probes >= (is_full ? 3 : 1)) &&
            info.tcpi_last_ack_recv >= CUT_AFTER_MS + 4 * info.tcpi_rtt / 1000;
 }
 

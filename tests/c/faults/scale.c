@@ -54,6 +54,7 @@ static void start_member(struct node *node, void *argument)
     char name[32];
     tl_region_id id;
     raise_file_limit();
+    pool_allow_races(&node->spare);
     snprintf(name, sizeof name, "member-%d", member->number);
     assert_ok(agent_create(name, node->config.options, &crowd[member->number]));
     assert_ok(
@@ -78,7 +79,6 @@ TEST(idle_peers_cost_little)
         /* Lanes give their buffers back after the stall timeout, if that is short. */
         open_pair("stall_timeout=2s", "stall_timeout=2s", POOL_SIZE);
         assert_works(&us, peer);
-        pool_allow_races(&us.spare);
         size_t threads = count_entries("/proc/self/task"), files = count_entries("/proc/self/fd");
         size_t memory = resident_bytes();
         tl_peer *peers[PEERS];

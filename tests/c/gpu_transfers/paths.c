@@ -201,7 +201,8 @@ TEST(an_agent_copies_between_any_two_kinds_of_its_memory)
         assert_ok(run(keep_transfer(there)));
         assert_ok(run(keep_transfer(back)));
         assert_int_equal(transfer_info(back).bytes_mapped, i ? POOL_SIZE : 0);
-        assert_int_equal(tl_transfer_gpu(there), i == 1);
+        assert_int_equal(tl_transfer_gpu(there), 0);
+        assert_int_equal(tl_transfer_gpu(back), i == 1);
         assert_same_bytes(us.spare.bytes, us.main.bytes, POOL_SIZE);
         start_over();
         pool_unmap(&other);

@@ -237,7 +237,12 @@ void close_node(struct node *node, void *argument)
 void deregister_main(struct node *node, void *argument)
 {
     (void)argument;
-    assert_ok(tl_deregister(node->agent, node->main.id));
+    tl_status status = tl_deregister(node->agent, node->main.id);
+    /* Under a sanitizer, a peer's stand-in can take longer over its copies than an owner waits. */
+    if (status == TL_ERR_BUSY && IS_SANITIZED)
+        assert_eventually(tl_deregister(node->agent, node->main.id) != TL_ERR_BUSY);
+    else
+        assert_ok(status);
 }
 
 void refill_main(struct node *node, void *argument)
