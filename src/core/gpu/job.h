@@ -28,8 +28,7 @@ struct window {
 
 static inline bool window_covers(const struct window *window, uint64_t address, uint64_t size)
 {
-    uint64_t offset = address - window->address;
-    return offset <= window->size && size <= window->size - offset;
+    return size <= window->size && address - window->address <= window->size - size;
 }
 
 struct gpu_job {

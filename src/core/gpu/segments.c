@@ -81,6 +81,27 @@ static struct cursor cursor_of(struct walk walk)
                      : (struct cursor){walk.next_block, 0};
 }
 
+/* The usual case, at a quarter of the cost: whole blocks like `model`, for as long as both sides
+ * stay in their runs. Returns how many. */
+static size_t list_alike(struct segment *restrict next, size_t most, struct segment model,
+                         const tl_layout *to, const struct walk *into, const tl_layout *from,
+                         const struct walk *out_of)
+{
+    const struct run destination = *into->run, source = *out_of->run;
+    uint64_t to_block = into->next_block, from_block = out_of->next_block;
+    size_t count = 0;
+    for (; count < most; count++) {
+        uint32_t to_number = layout_number(to, to_block + count) - destination.first;
+        uint32_t from_number = layout_number(from, from_block + count) - source.first;
+        if (to_number >= destination.count || from_number >= source.count)
+            break;
+        model.to = destination.address + to_number * destination.stride;
+        model.from = source.address + from_number * source.stride;
+        next[count] = model;
+    }
+    return count;
+}
+
 void segments_list(struct gpu_job *job, struct segment_side to, struct segment_side from,
                    uint64_t bytes)
 {
@@ -97,6 +118,14 @@ void segments_list(struct gpu_job *job, struct segment_side to, struct segment_s
         out_of.address += size;
         out_of.left -= size;
         left -= size;
+        if (size == into.run->size && size == out_of.run->size) {
+            size_t most = MIN((size_t)(end - next), left / size);
+            size_t count = list_alike(next, most, next[-1], to.layout, &into, from.layout, &out_of);
+            next += count;
+            into.next_block += count;
+            out_of.next_block += count;
+            left -= count * size;
+        }
         if (!left || next == end)
             break;
         if (!into.left)
@@ -116,19 +145,31 @@ static bool refuse(struct gpu_job *job, const struct piece *region)
     return false;
 }
 
+/* Its size and both regions, as one word. */
+static uint64_t kind_of(const struct segment *segment)
+{
+    uint64_t kind;
+    memcpy(&kind, (const char *)segment + offsetof(struct segment, size), sizeof kind);
+    return kind;
+}
+
 bool segments_admit(struct gpu_job *job, const struct window *sources)
 {
-    size_t destination_count = job->access->pieces.count, source_count = job->far.count;
     struct segment *segment = job->segments;
-    for (const struct segment *end = segment + job->segment_count; segment < end; segment++) {
-        if (segment->size - 1 >= SEGMENT_BYTES || segment->to_region >= destination_count ||
-            segment->from_region >= source_count)
+    for (const struct segment *end = segment + job->segment_count; segment < end;) {
+        const struct segment first = *segment;
+        if (first.size - 1 >= SEGMENT_BYTES || first.to_region >= job->access->pieces.count ||
+            first.from_region >= job->far.count)
             return false;
-        if (!window_covers(&job->windows[segment->to_region], segment->to, segment->size))
-            return refuse(job, &job->access->pieces.at[segment->to_region]);
-        if (!window_covers(&sources[segment->from_region], segment->from, segment->size))
-            return refuse(job, &job->far.at[segment->from_region]);
-        segment->from += sources[segment->from_region].shift;
+        const struct window to = job->windows[first.to_region], from = sources[first.from_region];
+        for (uint64_t kind = kind_of(segment); segment < end && kind_of(segment) == kind;
+             segment++) {
+            if (!window_covers(&to, segment->to, first.size))
+                return refuse(job, &job->access->pieces.at[first.to_region]);
+            if (!window_covers(&from, segment->from, first.size))
+                return refuse(job, &job->far.at[first.from_region]);
+            segment->from += from.shift;
+        }
     }
     return true;
 }

@@ -35,6 +35,7 @@ struct tl_tls_link {
     const char *purpose;
     int socket;
     bool is_lost;
+    bool has_more; /* another record follows at once, so the kernel need not send yet */
 };
 
 static tl_status openssl_failure(tl_status status, const char *what)
@@ -63,8 +64,8 @@ static int socket_result(BIO *bio, ssize_t moved, int direction)
 static int socket_write(BIO *bio, const char *from, int size)
 {
     const tl_tls_link *link = BIO_get_data(bio);
-    return socket_result(bio, send(link->socket, from, (size_t)size, MSG_DONTWAIT | MSG_NOSIGNAL),
-                         BIO_FLAGS_WRITE);
+    int flags = MSG_DONTWAIT | MSG_NOSIGNAL | (link->has_more ? MSG_MORE : 0);
+    return socket_result(bio, send(link->socket, from, (size_t)size, flags), BIO_FLAGS_WRITE);
 }
 
 static int socket_read(BIO *bio, char *into, int size)
@@ -223,6 +224,7 @@ static tl_status link_send(tl_tls_link *link, tl_vector *from, short *awaited)
 {
     ERR_clear_error();
     for (size_t sent; from->bytes; vector_consume(from, sent)) {
+        link->has_more = from->bytes > SSL3_RT_MAX_PLAIN_LENGTH;
         if (!SSL_write_ex(link->ssl, from->next->iov_base, from->next->iov_len, &sent))
             return explain(link, 0, awaited);
     }
