@@ -25,6 +25,7 @@ from nixl._errors import (
     nixlRemoteDisconnectError,
     translated,
 )
+from nixl._etcd import Etcd
 from nixl._handles import Backend, PreparedList, Request
 from nixl._registrations import Registrations
 from nixl._storage import STORES, Storage
@@ -36,12 +37,13 @@ Backends = Sequence[Backend]
 
 SUCCESS, IN_PROGRESS = nixl_status_t.NIXL_SUCCESS, nixl_status_t.NIXL_IN_PROG
 LOCAL_SIDE = ("", "NIXL_INIT_AGENT")
+OWN_ENTRIES = "etcd"  # the line of errands that keeps publishing and withdrawing in order
 DRAM, VRAM = nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG
 
 
 @dataclass
 class nixlAgentConfig:
-    """Only the listener and telemetry fields matter: Towline always progresses and locks."""
+    """Only the listener, telemetry and etcd fields matter: Towline always progresses and locks."""
 
     useProgThread: bool = False
     useListenThread: bool = False
@@ -97,6 +99,8 @@ class nixlAgent:
         self._backends: dict[str, Backend] = {}
         self._notifiers: dict[Text, Callable[[Text], None]] = {}
         self._errands = Errands()
+        self._opened_etcd: Etcd | None = None
+        self._etcd_patience = config.etcdWatchTimeout.total_seconds()
         self._failed_fetches: dict[str, TowlineError] = {}
         if config.useListenThread:
             self._start({})
@@ -116,7 +120,7 @@ class nixlAgent:
                         "choose devices with the agent's first backend"
                     )
                 self._started.close()
-                self._started = None
+                self._started = self._opened_etcd = None
             try:
                 engine = towline.Agent(self._name, **_settings.agent_options(parameters))
                 if self.listen_port is not None:
@@ -134,6 +138,13 @@ class nixlAgent:
     def engine(self) -> towline.Agent:
         """The Towline agent beneath."""
         return self._start({}) if self._started is None else self._started
+
+    @property
+    def _etcd(self) -> Etcd:
+        with self._lock:
+            if self._opened_etcd is None:
+                self._opened_etcd = Etcd(self.engine, self._etcd_patience)
+            return self._opened_etcd
 
     def _peer(self, name: Text) -> towline.Peer:
         name = as_name(name)
@@ -414,6 +425,8 @@ class nixlAgent:
     def invalidateRemoteMD(self, name: Text, /) -> nixl_status_t:
         self._notifiers.pop(name, None)
         try:
+            if self._opened_etcd:
+                self._opened_etcd.forget(as_name(name))
             self.engine.peer(as_name(name)).remove()
         except (towline.NotFoundError, towline.ClosedError):
             return nixl_status_t.NIXL_ERR_NOT_FOUND
@@ -440,8 +453,11 @@ class nixlAgent:
         return SUCCESS
 
     def sendLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
-        address = address_of(ip_addr, port)
-        self._errands.start(address, partial(self.engine.announce, address))
+        if ip_addr.strip():
+            address = address_of(ip_addr, port)
+            self._errands.start(address, partial(self.engine.announce, address))
+        else:
+            self._errands.start(OWN_ENTRIES, self._etcd.directory.publish)
 
     def sendLocalPartialMD(
         self,
@@ -452,32 +468,46 @@ class nixlAgent:
         port: int = 0,
         label: str = "",
     ) -> None:
-        address, regions = (
-            address_of(ip_addr, port),
-            self._registered(descs.getType()).regions_of(descs),
-        )
-        self._errands.start(address, partial(self.engine.announce, address, regions))
+        regions = self._registered(descs.getType()).regions_of(descs)
+        if ip_addr.strip():
+            address = address_of(ip_addr, port)
+            self._errands.start(address, partial(self.engine.announce, address, regions))
+        elif label:
+            self._errands.start(OWN_ENTRIES, partial(self._etcd.directory.publish, regions, label))
+        else:
+            raise nixlInvalidParamError.because(
+                "partial metadata needs ip_addr, or a label in etcd"
+            )
 
     def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
-        address = address_of(ip_addr, port)
-        self._errands.start(address, partial(self.engine.withdraw, address))
+        if ip_addr.strip():
+            address = address_of(ip_addr, port)
+            self._errands.start(address, partial(self.engine.withdraw, address))
+        else:
+            self._errands.start(OWN_ENTRIES, self._etcd.directory.withdraw)
 
     def fetchRemoteMD(
         self, remote_agent: Text, ip_addr: str = "", port: int = 0, label: str = ""
     ) -> None:
-        address, name = address_of(ip_addr, port), as_name(remote_agent)
+        name = as_name(remote_agent)
+        if ip_addr.strip():
+            line = address_of(ip_addr, port)
+            fetch = partial(_fetch, self.engine, line, name)
+        else:
+            self._etcd.want(name, label)
+            line, fetch = f"{name}\n{label}", partial(self._etcd.follow, name, label)
         self._failed_fetches.pop(name, None)
-        self._errands.start(
-            address, partial(_fetch, self.engine, address, name, self._failed_fetches)
-        )
+        self._errands.start(line, partial(_note_failure, fetch, name, self._failed_fetches))
 
 
-def _fetch(
-    engine: towline.Agent, address: str, name: str, failures: dict[str, TowlineError]
-) -> None:
+def _fetch(engine: towline.Agent, address: str, name: str) -> None:
+    if (found := engine.fetch(address).name) != name:
+        raise towline.NotFoundError(f"the agent at {address} is {found!r}, not {name!r}")
+
+
+def _note_failure(fetch: Callable[[], None], name: str, failures: dict[str, TowlineError]) -> None:
     try:
-        if (found := engine.fetch(address).name) != name:
-            raise towline.NotFoundError(f"the agent at {address} is {found!r}, not {name!r}")
+        fetch()
     except TowlineError as error:
         failures[name] = error
         raise

@@ -6,15 +6,13 @@ from collections import deque
 from collections.abc import Callable
 
 import towline
-from nixl._errors import logger, nixlNotSupportedError
+from nixl._errors import logger
 
 DEFAULT_COMM_PORT = 8888
 
 
 def address_of(host: str, port: int) -> str:
     host = host.strip().strip("[]")
-    if not host:
-        raise nixlNotSupportedError.because("this version of Towline has no etcd; give ip_addr")
     return (
         f"[{host}]:{port or DEFAULT_COMM_PORT}"
         if ":" in host

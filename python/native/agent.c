@@ -357,6 +357,7 @@ static PyMethodDef methods[] = {
     {"_fetch", discovery_fetch, METH_VARARGS},
     {"_announce", discovery_announce, METH_VARARGS},
     {"_withdraw", discovery_withdraw, METH_VARARGS},
+    {"_open_directory", directory_open, METH_VARARGS},
     {"_list_traffic", metrics_list_traffic, METH_NOARGS},
     {"_list_fallbacks", metrics_list_fallbacks, METH_NOARGS},
     {"_metrics_text", metrics_as_text, METH_VARARGS},

@@ -1,12 +1,6 @@
 /* The agent's calls that exchange metadata by address. */
 #include "native.h"
 
-/* The library runs without the GIL, and comes back now and then for signals to be handled. */
-struct waiting {
-    tl_patience patience;
-    PyThreadState *thread_state;
-};
-
 static int handler_raised(void *argument)
 {
     struct waiting *waiting = argument;
@@ -16,7 +10,7 @@ static int handler_raised(void *argument)
     return failed;
 }
 
-static bool begin_waiting(struct waiting *waiting, PyObject *seconds)
+bool begin_waiting(struct waiting *waiting, PyObject *seconds)
 {
     waiting->patience = (tl_patience){.is_interrupted = handler_raised, .argument = waiting};
     if (!parse_timeout(seconds, &waiting->patience.timeout))
@@ -25,8 +19,7 @@ static bool begin_waiting(struct waiting *waiting, PyObject *seconds)
     return true;
 }
 
-/* False with an exception: a signal handler's, or the status's. */
-static bool end_waiting(struct waiting *waiting, tl_status status)
+bool end_waiting(struct waiting *waiting, tl_status status)
 {
     PyEval_RestoreThread(waiting->thread_state);
     if (status && !PyErr_Occurred())

@@ -1,7 +1,7 @@
 #include "native.h"
 
 PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
-    *shared_type, *view_type, *notification_type;
+    *shared_type, *view_type, *directory_type, *notification_type;
 
 static PyMethodDef functions[] = {
     {"concat", blocks_concat, METH_O,
@@ -37,6 +37,7 @@ PyMODINIT_FUNC PyInit__native(void)
         add_type(module, &transfer_type, &transfer_spec) &&
         add_type(module, &queue_type, &queue_spec) && add_type(module, &pin_type, &pin_spec) &&
         add_type(module, &shared_type, &shared_spec) && add_type(module, &view_type, &view_spec) &&
+        add_type(module, &directory_type, &directory_spec) &&
         add_type(module, &notification_type, NULL) &&
         PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)
         return module;

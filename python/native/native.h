@@ -43,9 +43,9 @@ struct handle {
     } while (0)
 
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
-    *shared_type, *view_type, *notification_type;
+    *shared_type, *view_type, *directory_type, *notification_type;
 extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, queue_spec, pin_spec,
-    shared_spec, view_spec;
+    shared_spec, view_spec, directory_spec;
 
 /* ---- support.c ---- */
 
@@ -118,12 +118,24 @@ struct tensor {
 PyObject *dlpack_export(PyObject *object, struct tensor *tensor);
 PyObject *dlpack_locate(PyObject *module, PyObject *object);
 
-/* ---- discovery.c: methods of an agent ---- */
+/* ---- discovery.c ---- */
 
+/* The library runs without the GIL, and comes back now and then for signals to be handled. */
+struct waiting {
+    tl_patience patience;
+    PyThreadState *thread_state;
+};
+
+bool begin_waiting(struct waiting *waiting, PyObject *seconds);
+/* False with an exception: a signal handler's, or the status's. */
+bool end_waiting(struct waiting *waiting, tl_status status);
+
+/* Methods of an agent; the last is in directory.c. */
 PyObject *discovery_listen(PyObject *agent, PyObject *args);
 PyObject *discovery_fetch(PyObject *agent, PyObject *args);
 PyObject *discovery_announce(PyObject *agent, PyObject *args);
 PyObject *discovery_withdraw(PyObject *agent, PyObject *args);
+PyObject *directory_open(PyObject *agent, PyObject *args);
 
 /* ---- metrics.c: methods of an agent ---- */
 

@@ -9,6 +9,7 @@ agent.read(prefill["kv"].blocks(size)[their_ids], into=cache.blocks(size)[our_id
 import os as _os
 
 from towline._agent import Agent, wait_any
+from towline._directory import Directory
 from towline._errors import (
     BusyError,
     ClosedError,
@@ -57,6 +58,7 @@ __all__ = [
     "ClosedError",
     "DeadlineError",
     "DeniedError",
+    "Directory",
     "DisconnectedError",
     "GpuRuntime",
     "InvalidError",

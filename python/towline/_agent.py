@@ -8,6 +8,7 @@ from array import array
 from weakref import WeakSet
 
 from towline import _native
+from towline._directory import Directory
 from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError, begin_exit
 from towline._gpu import View
 from towline._memory import locate, region_flags
@@ -145,6 +146,15 @@ class Agent(_native.Agent, Regions):
     def open_store(self, kind: str, **options: Option) -> Store:
         """Open "file", "s3" or "azure" storage. It stays open until it or the agent is closed."""
         return Store(self._open_store(kind, _option_pairs(options)))
+
+    def open_directory(self, endpoints: Option = None, **options: Option) -> Directory:
+        """Find peers by name, through etcd. Options default to the variables TOWLINE_ETCD_<NAME>.
+
+        It stays open until it or the agent is closed.
+        """
+        return Directory(
+            self._open_directory("", _option_pairs(options | {"endpoints": endpoints}))
+        )
 
     def peer(self, name: str) -> Peer:
         """The current peer of that name."""

@@ -45,6 +45,10 @@ def test_each_outcome_is_counted(transport, agent, remote, peer):
     (bound,) = (bound for bound, count in reads.durations.items() if count)
     assert bound / 2 < reads.seconds <= bound
     assert (found["write"].requests, found["write"].nbytes) == (1, 100)
+    assert [
+        (entry.peer, entry.operation, entry.requests, entry.failures, entry.nbytes)
+        for entry in remote.evaluate("agent.metrics.traffic()")
+    ] == [("near", "served_read", 2, 1, 100), ("near", "served_write", 1, 0, 100)]
     assert 'cause="stale"} 1\n' in agent.metrics.text()
     assert "agent_tx_bytes" not in agent.metrics.text()
     assert agent.metrics.fallbacks() == {}

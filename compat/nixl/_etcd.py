@@ -1,0 +1,41 @@
+"""NIXL's metadata calls without an address go through etcd. TOWLINE_ETCD_* beats NIXL_ETCD_*."""
+
+import os
+
+import towline
+from nixl._errors import nixlNotSupportedError, translated
+
+PATIENCE = 30.0  # seconds
+
+
+def _setting(name: str) -> str:
+    values = (os.environ.get(f"{owner}_ETCD_{name}", "").strip() for owner in ("TOWLINE", "NIXL"))
+    return next(filter(None, values), "")
+
+
+class Etcd:
+    def __init__(self, engine: towline.Agent, patience: float) -> None:
+        if not (endpoints := _setting("ENDPOINTS")):
+            raise nixlNotSupportedError.because("give ip_addr, or set NIXL_ETCD_ENDPOINTS")
+        try:
+            self.directory = engine.open_directory(
+                endpoints=endpoints, namespace=_setting("NAMESPACE") or "/nixl/agents"
+            )
+        except towline.TowlineError as error:
+            raise translated(error) from None
+        self._patience = max(patience, PATIENCE)
+        self._labels: dict[str, set[str]] = {}
+
+    def want(self, name: str, label: str) -> None:
+        self._labels.setdefault(name, set()).add(label)
+
+    def follow(self, name: str, label: str) -> None:
+        """Blocks. A peer that the client has removed meanwhile stays away."""
+        peer = self.directory.fetch(name, label, self._patience, watch=True)
+        if label not in self._labels.get(name, ()):
+            self.directory.unwatch(name, label)
+            peer.remove()
+
+    def forget(self, name: str) -> None:
+        for label in tuple(self._labels.pop(name, ())):
+            self.directory.unwatch(name, label)

@@ -1,0 +1,340 @@
+/* Other agents' entries: fetched once, or watched.
+ *
+ * One feed covers the namespace, and only says which entries to read again; after any break, all
+ * are read. So no history is needed, and it does not matter whether etcd kept any.
+ *
+ * An etcd that was away may have lost or expired the entries of living agents. So for one lease
+ * after a break, in which they put them back, a missing entry proves nothing.
+ */
+#include "core/metadata.h"
+#include "core/peer.h"
+#include "discovery/directory/directory.h"
+#include "platform/fd.h"
+
+#include <stdio.h>
+
+struct interest {
+    tl_directory_change change;
+    int64_t read_at; /* NEVER while it is up to date */
+    void *metadata;  /* what was loaded last, or NULL */
+    size_t size;
+    UT_hash_handle hh;
+    struct interest *prev, *next; /* in `changes` if `prev` is set */
+    char key[];
+};
+
+struct vigil {
+    tl_directory *directory;
+    struct feed *feed;
+    int64_t check_at, doubt_until;
+};
+
+/* Whoever wrote the key must not be able to displace some other peer with it. */
+static tl_status load(tl_agent *agent, const char *name, const char *key, const void *bytes,
+                      size_t size, tl_peer **peer)
+{
+    struct metadata metadata;
+    tl_status status = metadata_parse(&metadata, bytes, size);
+    if (!status && strcmp(metadata.contact.name, name) != 0)
+        status = FAIL(TL_ERR_METADATA, "the metadata is that of '%s'", metadata.contact.name);
+    metadata_free(&metadata);
+    if (!status)
+        status = peer_add(agent, bytes, size, SIZE_MAX, peer);
+    return status ? FAIL(status, "cannot load %s from etcd: %s", key, tl_last_error()) : TL_OK;
+}
+
+struct lookup {
+    char key[KEY_SIZE];
+    void *value;
+    size_t size;
+    bool was_missing; /* at the last attempt that had its full time */
+};
+
+static tl_status try_to_read(tl_directory *directory, const struct limits *limits, void *argument)
+{
+    struct lookup *lookup = argument;
+    return ETCD(directory, get, directory->client, limits, lookup->key, &lookup->value,
+                &lookup->size);
+}
+
+static tl_status try_to_find(tl_directory *directory, const struct limits *limits, void *argument)
+{
+    struct lookup *lookup = argument;
+    tl_status status = try_to_read(directory, limits, lookup);
+    if (status != TL_ERR_UNREACHABLE || clock_now() < limits->deadline)
+        lookup->was_missing = !status && !lookup->value;
+    return lookup->was_missing ? TL_PENDING : status;
+}
+
+static tl_status wait_for_entry(tl_directory *directory, const char *name,
+                                const tl_patience *patience, struct lookup *lookup)
+{
+    tl_status status = directory_persist(directory, patience, try_to_find, lookup);
+    if (status != TL_PENDING)
+        return status;
+    return FAIL(TL_ERR_NOT_FOUND, "'%s' has not published %s in etcd at %s, after %g s", name,
+                lookup->key, directory->settings.client.endpoints,
+                clock_seconds(patience->timeout));
+}
+
+tl_status tl_directory_fetch(tl_directory *directory, const char *name, const char *label,
+                             const tl_patience *patience, tl_peer **peer)
+{
+    REQUIRE(directory && name && patience && peer);
+    struct lookup lookup = {0};
+    tl_status status = settings_key(&directory->settings, name, label, lookup.key);
+    if (!status)
+        status = wait_for_entry(directory, name, patience, &lookup);
+    if (!status)
+        status = load(directory->agent, name, lookup.key, lookup.value, lookup.size, peer);
+    free(lookup.value);
+    return status;
+}
+
+static struct interest *find(const tl_directory *directory, const char *key)
+{
+    struct interest *watch;
+    HASH_FIND_STR(directory->watches, key, watch);
+    return watch;
+}
+
+static void leave_changes(tl_directory *directory, struct interest *watch)
+{
+    if (watch->prev)
+        DL_DELETE(directory->changes, watch);
+    watch->prev = NULL;
+}
+
+/* Takes the metadata, which is NULL for an entry that has gone. */
+static void note_change(tl_directory *directory, struct interest *watch, void *metadata,
+                        size_t size)
+{
+    free(watch->metadata);
+    watch->metadata = metadata;
+    watch->size = size;
+    watch->change.is_present = metadata != NULL;
+    leave_changes(directory, watch);
+    DL_APPEND(directory->changes, watch);
+    pthread_cond_broadcast(&directory->changed);
+}
+
+static void entry_is_gone(tl_directory *directory, struct interest *watch)
+{
+    const struct interest *other = directory->watches;
+    while (other && (other == watch || !other->metadata ||
+                     strcmp(other->change.name, watch->change.name) != 0))
+        other = other->hh.next;
+    if (!other)
+        peer_withdraw(directory->agent, watch->metadata, watch->size);
+    log_write(&directory->agent->log, LOG_INFO, "%s has gone from etcd", watch->key);
+    note_change(directory, watch, NULL, 0);
+}
+
+static bool is_known(const struct interest *watch, const struct lookup *lookup)
+{
+    return watch->metadata && watch->size == lookup->size &&
+           !memcmp(watch->metadata, lookup->value, lookup->size);
+}
+
+/* Takes the value on success. A failure is logged unless the caller asks for the peer. */
+static tl_status entry_is_there(tl_directory *directory, struct interest *watch,
+                                struct lookup *lookup, tl_peer **peer)
+{
+    tl_status status =
+        load(directory->agent, watch->change.name, watch->key, lookup->value, lookup->size, peer);
+    if (!status) {
+        note_change(directory, watch, lookup->value, lookup->size);
+        lookup->value = NULL;
+    } else if (!peer && status != TL_ERR_CLOSED) {
+        log_write(&directory->agent->log, LOG_WARN, "%s", tl_last_error());
+    }
+    return peer ? status : TL_OK;
+}
+
+static tl_status refresh(struct vigil *vigil, const struct limits *limits, struct lookup *lookup)
+{
+    tl_directory *directory = vigil->directory;
+    tl_status status = try_to_read(directory, limits, lookup);
+    if (!status && !lookup->value) /* the cause may be a break that the feed has yet to show */
+        status = ETCD(directory, feed_check, vigil->feed, limits);
+    if (!status && !(status = directory_enter(directory))) {
+        struct interest *watch = find(directory, lookup->key);
+        bool is_missing = watch && watch->metadata && !lookup->value;
+        if (is_missing && clock_now() < vigil->doubt_until)
+            watch->read_at = vigil->doubt_until;
+        else if (is_missing)
+            entry_is_gone(directory, watch);
+        else if (watch && lookup->value && !is_known(watch, lookup))
+            entry_is_there(directory, watch, lookup, NULL);
+        pthread_mutex_unlock(&directory->lock);
+    }
+    free(lookup->value);
+    return status;
+}
+
+/* NULL stands for every key. */
+static void mark_unread(tl_directory *directory, const char *key)
+{
+    pthread_mutex_lock(&directory->lock);
+    struct interest *watch = key ? find(directory, key) : directory->watches;
+    for (; watch; watch = key ? NULL : watch->hh.next)
+        watch->read_at = 0;
+    pthread_mutex_unlock(&directory->lock);
+}
+
+/* Does one thing: checks the feed, reads an entry, or waits for news. */
+static tl_status take_turn(struct vigil *vigil)
+{
+    tl_directory *directory = vigil->directory;
+    struct limits limits = {NEVER, directory->stop_flag};
+    int64_t now = clock_now();
+    if (now >= vigil->check_at) {
+        vigil->check_at = now + directory->settings.beat;
+        return ETCD(directory, feed_check, vigil->feed, &limits);
+    }
+    tl_status status = directory_enter(directory);
+    if (status)
+        return status;
+    flag_set(directory->doorbell, false);
+    struct limits news = {vigil->check_at, directory->doorbell};
+    struct lookup lookup = {0};
+    struct interest *watch = directory->watches;
+    for (; watch && watch->read_at > now; watch = watch->hh.next)
+        news.deadline = MIN(news.deadline, watch->read_at);
+    if (watch) {
+        watch->read_at = NEVER;
+        snprintf(lookup.key, sizeof lookup.key, "%s", watch->key);
+    }
+    pthread_mutex_unlock(&directory->lock);
+    if (*lookup.key)
+        return refresh(vigil, &limits, &lookup);
+    if (!(status = ETCD(directory, feed_next, vigil->feed, &news, lookup.key)))
+        mark_unread(directory, lookup.key);
+    return status == TL_PENDING ? TL_OK : status;
+}
+
+static void *keep_watch(void *argument)
+{
+    tl_directory *directory = argument;
+    const struct settings *settings = &directory->settings;
+    struct limits limits = {NEVER, directory->stop_flag};
+    int64_t doubt = 0;
+    do {
+        struct vigil vigil = {directory};
+        tl_status status =
+            ETCD(directory, feed_open, directory->client, &limits, settings->prefix, &vigil.feed);
+        if (!status) {
+            directory_report(directory, &directory->watcher, TL_OK, "watching");
+            vigil.check_at = clock_now() + settings->beat;
+            vigil.doubt_until = clock_now() + doubt;
+            mark_unread(directory, NULL);
+        }
+        while (!status)
+            status = take_turn(&vigil);
+        directory_report(directory, &directory->watcher, status, "watching");
+        directory->etcd->feed_close(vigil.feed);
+        doubt = settings->lease;
+    } while (!directory_pause(&limits, settings->beat / 4));
+    return NULL;
+}
+
+static void remove_watch(tl_directory *directory, struct interest *watch)
+{
+    leave_changes(directory, watch);
+    HASH_DEL(directory->watches, watch); /* NOLINT(clang-analyzer-unix.Malloc) */
+    free(watch->metadata);
+    free(watch);
+}
+
+static struct interest *add_watch(tl_directory *directory, const char *name, const char *label,
+                                  const char *key)
+{
+    struct interest *watch = calloc(1, sizeof *watch + strlen(key) + 1);
+    if (!watch)
+        return NULL;
+    memcpy(watch->key, key, strlen(key) + 1);
+    memcpy(watch->change.name, name, strlen(name) + 1);
+    memcpy(watch->change.label, label, strlen(label) + 1);
+    HASH_ADD_STR(directory->watches, key, watch);
+    if (HASH_ADDED(watch, hh))
+        return watch;
+    free(watch);
+    return NULL;
+}
+
+static tl_status begin_watch(tl_directory *directory, const char *name, const char *label,
+                             struct lookup *lookup, tl_peer **peer)
+{
+    struct interest *known = find(directory, lookup->key);
+    struct interest *watch = known ? known : add_watch(directory, name, label, lookup->key);
+    if (!watch)
+        return FAIL_NO_MEMORY("a watch");
+    watch->read_at = 0; /* it may have changed since it was read */
+    flag_set(directory->doorbell, true);
+    tl_status status = lookup->value ? entry_is_there(directory, watch, lookup, peer) : TL_OK;
+    if (status && !known)
+        remove_watch(directory, watch);
+    return status;
+}
+
+tl_status tl_directory_watch(tl_directory *directory, const char *name, const char *label,
+                             const tl_patience *patience, tl_peer **peer)
+{
+    REQUIRE(directory && name && patience);
+    struct lookup lookup = {0};
+    tl_status status = settings_key(&directory->settings, name, label, lookup.key);
+    if (!status)
+        status = peer ? wait_for_entry(directory, name, patience, &lookup)
+                      : directory_persist(directory, patience, try_to_read, &lookup);
+    if (!status && !(status = directory_enter(directory))) {
+        status = directory_start(directory, &directory->watcher, keep_watch);
+        if (!status)
+            status = begin_watch(directory, name, label_or_full(label), &lookup, peer);
+        pthread_mutex_unlock(&directory->lock);
+    }
+    free(lookup.value);
+    return status;
+}
+
+tl_status tl_directory_unwatch(tl_directory *directory, const char *name, const char *label)
+{
+    REQUIRE(directory && name);
+    char key[KEY_SIZE];
+    tl_status status = settings_key(&directory->settings, name, label, key);
+    if (status || (status = directory_enter(directory)))
+        return status;
+    struct interest *watch = find(directory, key);
+    if (watch)
+        remove_watch(directory, watch);
+    pthread_mutex_unlock(&directory->lock);
+    return TL_OK;
+}
+
+void watches_free(tl_directory *directory)
+{
+    struct interest *watch, *next;
+    HASH_ITER (hh, directory->watches, watch, next)
+        remove_watch(directory, watch);
+}
+
+tl_status tl_directory_next_change(tl_directory *directory, int64_t timeout,
+                                   tl_directory_change *change, size_t change_size)
+{
+    REQUIRE(directory && change);
+    int64_t deadline = clock_after(clock_now(), timeout);
+    tl_status status;
+    while (!(status = directory_enter(directory))) {
+        struct interest *watch = directory->changes;
+        bool is_late = clock_now() >= deadline;
+        if (watch) {
+            copy_out(change, change_size, &watch->change, sizeof watch->change);
+            leave_changes(directory, watch);
+        } else if (!is_late) {
+            condition_wait(&directory->changed, &directory->lock, deadline);
+        }
+        pthread_mutex_unlock(&directory->lock);
+        if (watch || is_late)
+            return watch ? TL_OK : TL_PENDING;
+    }
+    return status;
+}

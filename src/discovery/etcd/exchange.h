@@ -1,0 +1,26 @@
+/* One HTTP request at a time on libcurl, whose reply is read as lines of JSON.
+ *
+ * Requests hold passwords and metadata, so they follow no redirect and go through no proxy.
+ */
+#pragma once
+
+#include "discovery/directory/client.h"
+
+#include <jansson.h>
+
+struct exchange;
+
+/* NULL without memory. The setup must outlive it. */
+struct exchange *exchange_create(const struct client_setup *setup);
+void exchange_destroy(struct exchange *exchange);
+
+/* Abandons any earlier request. `token` may be NULL. */
+tl_status exchange_begin(struct exchange *exchange, const char *endpoint, const char *path,
+                         const char *token, const json_t *body);
+
+/* The next line of the reply. Gives TL_PENDING at the deadline, TL_ERR_CANCELLED at other limits,
+ * TL_ERR_DENIED if TLS was refused, and TL_ERR_UNREACHABLE for all else that is the endpoint's. */
+tl_status exchange_next(struct exchange *exchange, const struct limits *limits, json_t **line);
+
+/* The same for a whole reply, which is also TL_PENDING after the setup's `silence`. */
+tl_status exchange_finish(struct exchange *exchange, const struct limits *limits, json_t **reply);

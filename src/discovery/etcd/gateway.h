@@ -1,0 +1,54 @@
+/* etcd's JSON gateway as one service: endpoints, failover, the user's token, and etcd's errors. */
+#pragma once
+
+#include "exchange.h"
+
+#include <pthread.h>
+
+#define MAX_ENDPOINTS 16
+#define MAX_IDLE 4
+#define URL_SIZE 300
+
+struct client {
+    struct client_setup setup;
+    struct endpoint {
+        char url[URL_SIZE];
+        char failure[320]; /* its latest; guarded by the lock */
+    } endpoints[MAX_ENDPOINTS];
+    size_t endpoint_count;
+    json_t *credentials; /* NULL without a user */
+
+    pthread_mutex_t lock;
+    size_t current; /* the endpoint that answered last */
+    char *token;
+    struct exchange *idle[MAX_IDLE];
+    size_t idle_count;
+};
+
+struct query {
+    const char *path;
+    json_t *body; /* the call takes it; NULL stands for a lack of memory */
+    json_t *reply;
+    size_t endpoint; /* that answered */
+};
+
+tl_status gateway_open(const struct client_setup *setup, struct client **client);
+void gateway_close(struct client *client);
+
+/* On success, the reply is the caller's. A missing lease is TL_ERR_STALE, and a lease that exists
+ * already is TL_ERR_BUSY. */
+tl_status gateway_call(struct client *client, const struct limits *limits, struct query *query);
+/* The same without failover, at the query's endpoint. */
+tl_status gateway_call_there(struct client *client, const struct limits *limits,
+                             struct query *query);
+
+/* Starts a request with the user's token, and leaves the body to the caller. */
+tl_status gateway_begin(struct client *client, struct exchange *exchange,
+                        const struct query *query);
+
+/* Turns an error in a reply into a status, and a streamed reply into its "result". */
+tl_status gateway_unwrap(json_t **reply);
+
+/* Bytes travel in base64. These give NULL without memory, and the second also if it is not that. */
+json_t *gateway_encode(const void *bytes, size_t size);
+void *gateway_decode(const json_t *text, size_t *size);
