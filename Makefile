@@ -9,7 +9,7 @@ DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
 CMAKE_FLAGS ?=
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
-.PHONY: help all bench bench-targets compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
+.PHONY: help all bench bench-targets bench-cluster compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
 	test-device-headers test-kernels test-gpu-python test-cluster gpu-check package lint format clean
 .NOTPARALLEL:
 
@@ -45,6 +45,9 @@ bench: all ## Move scattered KV blocks between two processes, and print the tabl
 
 bench-targets: package ## Measure every speed and size target
 	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python bench/targets.py
+
+bench-cluster: package ## Measure several links, encryption and many peers, in namespaces
+	PYTHONPATH=tests/python:bench tools/on-loopback $(VENV)/bin/python bench/cluster.py $(ARGS)
 
 build/rivals/.ready: bench/compare/requirements-rivals.txt
 	$(PYTHON) -m venv build/rivals
