@@ -1,7 +1,7 @@
 /* The CUDA driver, of version 12 or later. Work goes into each GPU's primary context, which is the
  * one that the CUDA runtime, and so every framework, uses. */
 #include "memory/cuda/copies.h"
-#include "memory/device/libraries.h"
+#include "platform/libraries.h"
 #include "platform/util.h"
 
 #include <string.h>

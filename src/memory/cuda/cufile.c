@@ -1,8 +1,8 @@
 /* GPUDirect Storage. Buffers are not registered with cuFile: that would pin a whole cache into the
  * GPU's small PCIe window, and cuFile passes others through device buffers of its own. */
 #include "memory/cuda/cufile_calls.h"
-#include "memory/device/libraries.h"
 #include "memory/device/runtime.h"
+#include "platform/libraries.h"
 #include "platform/util.h"
 
 #include <errno.h>

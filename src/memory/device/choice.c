@@ -1,6 +1,6 @@
 /* Which runtime this process uses, and why. */
-#include "memory/device/libraries.h"
 #include "memory/device/runtime.h"
+#include "platform/libraries.h"
 #include "platform/system.h"
 #include "platform/text.h"
 #include "platform/util.h"

@@ -35,6 +35,14 @@ tl_status device_prepare(int gpu);
  * already started. */
 int device_claiming(uint64_t address);
 
+#define DEVICE_BUS_ID_SIZE 32
+
+/* Slow. Its PCI address as sysfs spells it, such as "0000:3b:00.0". */
+tl_status device_bus_id(int gpu, char id[DEVICE_BUS_ID_SIZE]);
+
+/* Slow. Runs `work` with the GPU current, for another library that calls the driver itself. */
+tl_status device_run_on(int gpu, tl_status (*work)(void *argument), void *argument);
+
 /* These five are slow. */
 
 /* Host memory that every GPU reads and writes coherently, at the same address. Page-aligned. */

@@ -60,6 +60,8 @@ struct access_grant {
     X(get_device, cuDeviceGet, 2000, hipDeviceGet, (int *device, int gpu))                         \
     X(get_attribute, cuDeviceGetAttribute, 2000, hipDeviceGetAttribute,                            \
       (int *value, int attribute, int device))                                                     \
+    X(get_bus_id, cuDeviceGetPCIBusId, 4010, hipDeviceGetPCIBusId,                                 \
+      (char *id, int capacity, int device))                                                        \
     X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, 10010,                             \
       hipThreadExchangeStreamCaptureMode, (int *mode))                                             \
                                                                                                    \

@@ -2,6 +2,8 @@
 #include "memory/device/kernels.h"
 #include "memory/device/runtime.h"
 
+#include <ctype.h>
+
 static _Thread_local int outer_capture_mode;
 
 int driver_result(int result)
@@ -104,4 +106,19 @@ tl_status device_prepare(int number)
 tl_status gpu_enter(int number)
 {
     return device_prepare(number) ?: enter(&driver.gpus[number]);
+}
+
+tl_status device_bus_id(int gpu, char id[DEVICE_BUS_ID_SIZE])
+{
+    tl_status status = device_prepare(gpu);
+    if (!status)
+        status = DRIVER(get_bus_id, id, DEVICE_BUS_ID_SIZE, driver.gpus[gpu].device);
+    for (char *next = id; !status && *next; next++)
+        *next = (char)tolower(*next);
+    return status;
+}
+
+tl_status device_run_on(int gpu, tl_status (*work)(void *argument), void *argument)
+{
+    return ON_GPU(gpu, work(argument));
 }

@@ -1,9 +1,9 @@
 #include "memory/hip/compile.h"
 
 #include "memory/device/embedded.h"
-#include "memory/device/libraries.h"
 #include "memory/hip/calls.h"
 #include "platform/error.h"
+#include "platform/libraries.h"
 #include "platform/util.h"
 
 #include <limits.h>

@@ -1,9 +1,9 @@
 /* HIP, of ROCm 6 or later. A second copy of its library would know none of the first one's memory
  * or streams, so the copy that the process has loaded always comes first. */
-#include "memory/device/libraries.h"
 #include "memory/device/runtime.h"
 #include "memory/hip/calls.h"
 #include "memory/hip/compile.h"
+#include "platform/libraries.h"
 #include "platform/text.h"
 #include "platform/util.h"
 

@@ -2,7 +2,7 @@
  * stand-ins; only the one that it poses as sees GPUs. */
 #include "gpu/rig.h"
 #include "memory/device/embedded.h"
-#include "memory/device/libraries.h"
+#include "platform/libraries.h"
 
 #include <dlfcn.h>
 #include <limits.h>

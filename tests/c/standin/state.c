@@ -154,6 +154,13 @@ int model_get_attribute(int *value, int attribute, int device)
     return model_check_started();
 }
 
+int model_get_bus_id(char *id, int capacity, int device)
+{
+    EXPECT(device >= 0 && device < STANDIN_GPUS, RESULT_INVALID_DEVICE);
+    snprintf(id, (size_t)capacity, "0000:%XB:00.0", 3 + device);
+    return model_check_started();
+}
+
 int model_exchange_capture_mode(int *mode)
 {
     int refusal = model_check_started(), before = thread.capture_mode;

@@ -1,4 +1,4 @@
-#include "memory/device/libraries.h"
+#include "platform/libraries.h"
 
 #include <dlfcn.h>
 #include <limits.h>
