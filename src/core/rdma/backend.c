@@ -1,0 +1,156 @@
+#include "core/rdma/backend.h"
+
+#include "platform/fd.h"
+#include "platform/libraries.h"
+#include "platform/text.h"
+#include "platform/util.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static struct library {
+    const tl_rdma *table;
+    const char *path; /* once it has started */
+    char **environment;
+} libraries[2];
+
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+static atomic_uint open_engines, engines_generation;
+
+static const char *path_in(const char *variable, const char *below, const char *soname,
+                           char resolved[PATH_MAX])
+{
+    const char *folder = secure_getenv(variable);
+    if (!folder || !*folder)
+        return NULL;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s%s/%s", folder, below, soname);
+    /* It finds the rest of itself beside its real file. */
+    return realpath(path, resolved) ?: memcpy(resolved, path, sizeof path);
+}
+
+static tl_status load(struct library *library, const char *name)
+{
+    const tl_rdma *table = library->table;
+    char paths[2][PATH_MAX];
+    const char *chosen = path_in("TOWLINE_RDMA_LIBRARY_DIR", "", table->soname, paths[0]);
+    const char *conda = path_in("CONDA_PREFIX", "/lib", table->soname, paths[1]);
+    const char *candidates[] = {chosen ?: conda ?: table->soname,
+                                !chosen && conda ? table->soname : NULL, NULL};
+    const char *problem = "";
+    void *handle = library_loaded(table->library) ?: library_load(candidates, &problem);
+    if (!handle)
+        return FAIL(TL_ERR_UNSUPPORTED,
+                    "%s; run `conda install -c conda-forge %s`, or set TOWLINE_RDMA_LIBRARY_DIR",
+                    problem, name);
+    tl_status status = plugin_result(&table->plugin, table->start(handle));
+    if (!status)
+        library->path = library_path(handle);
+    return status;
+}
+
+/* The libraries have no other way to take these settings. Unlike setenv(), swapping the whole
+ * environment is safe beside threads that read it, so the copy is never freed. */
+static tl_status load_with_settings(struct library *library, const char *name)
+{
+    char **before = environ;
+    size_t settings = 0, inherited = 0;
+    while (library->table->environment[settings])
+        settings++;
+    while (before && before[inherited])
+        inherited++;
+    /* The first entry keeps the copy from an earlier, failed attempt within reach. */
+    char **copy = (char **)calloc(1 + settings + inherited + 1, sizeof *copy);
+    if (!copy)
+        return FAIL_NO_MEMORY("the environment");
+    copy[0] = (char *)library->environment;
+    library->environment = copy++;
+    for (size_t i = 0; i < settings + inherited; i++)
+        copy[i] = i < settings ? (char *)library->table->environment[i] : before[i - settings];
+    environ = copy; /* getenv() takes the first of two namesakes */
+    tl_status status = load(library, name);
+    if (environ == copy) {
+        environ = before;
+        return status;
+    }
+    /* It has called setenv(), which may have freed the old array, and copied our entries. */
+    char **next = environ;
+    do
+        *next = next[settings];
+    while (*next++);
+    return status;
+}
+
+static tl_status start(struct backend *backend, const char *name)
+{
+    const tl_plugin *plugin;
+    tl_status status = plugin_load(name, sizeof(tl_rdma), &plugin);
+    if (status)
+        return status;
+    backend->table = (const tl_rdma *)plugin;
+    pthread_mutex_lock(&loading);
+    struct library *library = &libraries[libraries->table && libraries->table != backend->table];
+    if (library->table != backend->table)
+        *library = (struct library){backend->table, .environment = library->environment};
+    if (!library->path)
+        status = load_with_settings(library, name);
+    backend->path = library->path;
+    pthread_mutex_unlock(&loading);
+    return status;
+}
+
+/* A copy that someone else has started may cache registrations, and a cached key stays valid. */
+static tl_status check_keys_are_fresh(struct backend *backend)
+{
+    tl_rdma_blob *keys = calloc(3, sizeof *keys);
+    if (!keys)
+        return FAIL_NO_MEMORY("a key");
+    tl_rdma_memory memory = {(uintptr_t)&keys[2], sizeof *keys, .nearest = 1};
+    void *pins[2];
+    size_t pinned = 0;
+    tl_status status = TL_OK;
+    while (pinned < 2 && !(status = BACKEND(backend, pin, backend->engine, &memory, &keys[pinned],
+                                            &pins[pinned])))
+        pinned++;
+    if (status)
+        status = FAIL(TL_ERR_UNSUPPORTED, "%s; check `ulimit -l`", tl_last_error());
+    else if (!memcmp(&keys[0], &keys[1], sizeof *keys))
+        status = FAIL(TL_ERR_UNSUPPORTED,
+                      "%s caches registrations, so it could not revoke a key; start the process "
+                      "with FI_MR_CACHE_MAX_COUNT=0 and UCX_RCACHE_ENABLE=n",
+                      backend->path);
+    while (pinned)
+        backend->table->unpin(backend->engine, pins[--pinned]);
+    free(keys);
+    return status;
+}
+
+tl_status backend_open(struct backend *backend, const char *name, const struct nics *nics)
+{
+    if (open_engines && engines_generation != fd_fork_generation())
+        return FAIL(TL_ERR_UNSUPPORTED, "this process was forked while its parent used RDMA, whose "
+                                        "threads it lacks; start it with spawn or exec");
+    tl_status status = start(backend, name);
+    if (!status)
+        status = BACKEND(backend, open, nics->at, nics->count, &backend->traits, &backend->engine);
+    if (status)
+        return status;
+    engines_generation = fd_fork_generation();
+    open_engines++;
+    if (nics->at->kind != TL_NIC_TCP && (status = check_keys_are_fresh(backend))) {
+        backend->table->stop(backend->engine);
+        backend_close(backend);
+    }
+    return status;
+}
+
+void backend_close(struct backend *backend)
+{
+    backend->table->close(backend->engine);
+    open_engines--;
+}

@@ -1,0 +1,26 @@
+/* Opening UCX or libfabric: the plugin, the library under it, and an engine.
+ *
+ * A process that has the library already keeps that one copy, as it was set up. Otherwise it is
+ * looked for in TOWLINE_RDMA_LIBRARY_DIR alone, or in the conda environment and then the system.
+ */
+#pragma once
+
+#include "core/rdma/nics.h"
+#include "platform/loader.h"
+
+struct backend {
+    const tl_rdma *table;
+    void *engine;
+    const char *path; /* of the library */
+    tl_rdma_traits traits;
+};
+
+/* Slow. Threads that the library starts inherit the caller's signal mask.
+ * Errors: TL_ERR_UNSUPPORTED, with what was tried and the remedy. */
+tl_status backend_open(struct backend *backend, const char *name, const struct nics *nics);
+/* It is stopped, and has no pins. */
+void backend_close(struct backend *backend);
+
+/* Makes a call that gives a status. */
+#define BACKEND(backend, call, ...) \
+    plugin_result(&(backend)->table->plugin, (backend)->table->call(__VA_ARGS__))

@@ -1,0 +1,225 @@
+#include "platform/libraries.h"
+#include "platform/text.h"
+#include "transport/ucx/ucx.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define VERSION(major, minor) ((major) * 1000U + (minor))
+
+struct ucx_calls ucx;
+static unsigned version, patch;
+
+static tl_status start(void *library)
+{
+#define BIND(name)                                \
+    if (!library_bind(library, #name, &ucx.name)) \
+        return FAIL(TL_ERR_UNSUPPORTED, "%s has no %s", library_path(library), #name);
+    UCX_CALLS(BIND)
+    unsigned major, minor;
+    ucx.ucp_get_version(&major, &minor, &patch);
+    version = VERSION(major, minor);
+    if (version < VERSION(1, 13))
+        return FAIL(TL_ERR_UNSUPPORTED, "%s is UCX %u.%u, and 1.13 is the oldest that will do",
+                    library_path(library), major, minor);
+    return TL_OK;
+}
+
+static tl_status check(ucs_status_t result, const char *call)
+{
+    return result ? FAIL(TL_ERR_UNSUPPORTED, "%s: %s", call, ucx.ucs_status_string(result)) : TL_OK;
+}
+
+/* These beat UCX_* variables; the others, such as the GID index, apply as usual. */
+static tl_status configure(ucp_config_t *config, const tl_nic *nics, size_t count)
+{
+    bool is_tcp = nics->kind == TL_NIC_TCP;
+    char devices[TL_MAX_NICS * (sizeof nics->name + 12)] = "";
+    for (size_t i = 0; i < count; i++) {
+        text_append(devices, sizeof devices, "%s%s", i ? "," : "", nics[i].name);
+        if (!is_tcp)
+            text_append(devices, sizeof devices, ":%u", nics[i].port);
+    }
+    const struct {
+        const char *name, *value;
+        bool applies;
+    } settings[] = {
+        {"NET_DEVICES", devices, true},
+        {"TLS", is_tcp ? "tcp" : "ib,cuda_copy,rocm_copy", true},
+        {"WARN_INVALID_CONFIG", "n", !is_tcp}, /* a build lacks one GPU's transport, or both */
+        {"MAX_RMA_RAILS", "2", version >= VERSION(1, 16) && !getenv("UCX_MAX_RMA_RAILS")},
+        /* A cached or widened registration would outlive, or outreach, its region. */
+        {"RCACHE_ENABLE", "n", true},
+        {"REG_METHODS", "direct", !is_tcp && version < VERSION(1, 15)},
+        {"MEMTYPE_REG_WHOLE_ALLOC_TYPES", "", version >= VERSION(1, 16)},
+        /* Emulated puts and gets go around the NIC's check of the key. */
+        {"PROTOS", "^put/am/bcopy,get/am/bcopy", !is_tcp && version >= VERSION(1, 16)},
+        {"PROTO_EMULATION_ENABLE", "n", !is_tcp && version >= VERSION(1, 22)},
+    };
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < sizeof settings / sizeof *settings && !status; i++) {
+        if (settings[i].applies)
+            status = check(ucx.ucp_config_modify(config, settings[i].name, settings[i].value),
+                           settings[i].name);
+    }
+    return status;
+}
+
+static tl_status open_context(struct engine *engine, const tl_nic *nics, size_t count)
+{
+    ucp_config_t *config;
+    tl_status status = check(ucx.ucp_config_read(NULL, NULL, &config), "ucp_config_read");
+    if (status)
+        return status;
+    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES,
+                           .features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP};
+    status = configure(config, nics, count);
+    /* Newer headers only add fields, which the masks leave out. */
+    if (!status)
+        status = check(ucx.ucp_init_version(1, 13, &wanted, config, &engine->context), "ucp_init");
+    ucx.ucp_config_release(config);
+    ucp_context_attr_t found = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    if (!status)
+        status = check(ucx.ucp_context_query(engine->context, &found), "ucp_context_query");
+    engine->memory_types = found.memory_types;
+    return status;
+}
+
+static tl_status fill_blob(tl_rdma_blob *blob, const void *bytes, size_t size)
+{
+    if (size > sizeof blob->bytes)
+        return FAIL(TL_ERR_UNSUPPORTED, "its %zu-byte address or key is too long; use fewer NICs",
+                    size);
+    memcpy(blob->bytes, bytes, blob->size = size);
+    return TL_OK;
+}
+
+static tl_status open_worker(struct engine *engine, tl_rdma_traits *traits)
+{
+    ucp_worker_params_t wanted = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                  .thread_mode = UCS_THREAD_MODE_SINGLE};
+    ucp_address_t *address;
+    size_t size;
+    tl_status status =
+        check(ucx.ucp_worker_create(engine->context, &wanted, &engine->worker), "ucp_worker_create")
+            ?: check(ucx.ucp_worker_get_efd(engine->worker, &traits->fd), "ucp_worker_get_efd")
+            ?: check(ucx.ucp_worker_get_address(engine->worker, &address, &size),
+                     "ucp_worker_get_address");
+    if (status)
+        return status;
+    status = fill_blob(&traits->address, address, size);
+    ucx.ucp_worker_release_address(engine->worker, address);
+    return status;
+}
+
+static void engine_stop(void *argument)
+{
+    struct engine *engine = argument;
+    if (engine->worker)
+        ucx.ucp_worker_destroy(engine->worker);
+    engine->worker = NULL;
+}
+
+static void engine_close(void *argument)
+{
+    struct engine *engine = argument;
+    if (engine->context)
+        ucx.ucp_cleanup(engine->context);
+    free(engine);
+}
+
+static tl_status engine_open(const tl_nic *nics, size_t count, tl_rdma_traits *traits,
+                             void **result)
+{
+    if (nics->kind == TL_NIC_EFA)
+        return FAIL(TL_ERR_UNSUPPORTED, "EFA is driven through libfabric");
+    struct engine *engine = calloc(1, sizeof *engine);
+    if (!engine)
+        return FAIL_NO_MEMORY("UCX");
+    snprintf(traits->version, sizeof traits->version, "%u.%u.%u", version / 1000, version % 1000,
+             patch);
+    tl_status status = open_context(engine, nics, count) ?: open_worker(engine, traits);
+    if (status) {
+        engine_stop(engine);
+        engine_close(engine);
+    } else {
+        *result = engine;
+    }
+    return status;
+}
+
+static void unpin(void *engine, void *pin)
+{
+    ucx.ucp_mem_unmap(((struct engine *)engine)->context, pin);
+}
+
+static tl_status pin(void *argument, const tl_rdma_memory *memory, tl_rdma_blob *key, void **result)
+{
+    static const ucs_memory_type_t types[] = {UCS_MEMORY_TYPE_HOST, UCS_MEMORY_TYPE_CUDA,
+                                              UCS_MEMORY_TYPE_ROCM};
+    struct engine *engine = argument;
+    if (!(engine->memory_types >> types[memory->place] & 1))
+        return FAIL(TL_ERR_UNSUPPORTED, "this UCX was built without %s; install one that has it",
+                    memory->place == TL_RDMA_CUDA ? "CUDA" : "ROCm");
+    unsigned writing = UCP_MEM_MAP_PROT_LOCAL_WRITE | UCP_MEM_MAP_PROT_REMOTE_WRITE;
+    ucp_mem_map_params_t wanted = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_PROT | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+        .address = (void *)(uintptr_t)memory->address,
+        .length = memory->size,
+        .prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ |
+                (memory->is_read_only ? 0 : writing),
+        .memory_type = types[memory->place]};
+    ucp_mem_h handle;
+    tl_status status = check(ucx.ucp_mem_map(engine->context, &wanted, &handle), "ucp_mem_map");
+    if (status)
+        return status;
+    void *packed;
+    size_t size;
+    status = check(ucx.ucp_rkey_pack(engine->context, handle, &packed, &size), "ucp_rkey_pack");
+    if (!status) {
+        status = fill_blob(key, packed, size);
+        ucx.ucp_rkey_buffer_release(packed);
+    }
+    if (status)
+        unpin(engine, handle);
+    else
+        *result = handle;
+    return status;
+}
+
+static bool engine_poll(void *engine)
+{
+    return ucx.ucp_worker_progress(((struct engine *)engine)->worker);
+}
+
+static tl_rdma_rest engine_rest(void *engine)
+{
+    ucs_status_t result = ucx.ucp_worker_arm(((struct engine *)engine)->worker);
+    return result == UCS_OK         ? TL_RDMA_ARMED
+           : result == UCS_ERR_BUSY ? TL_RDMA_BUSY
+                                    : TL_RDMA_POLLED;
+}
+
+TL_PLUGIN_EXPORT const tl_rdma tl_ucx_plugin = {
+    .plugin = {sizeof(tl_rdma), tl_last_error},
+    .library = "libucp",
+    .soname = "libucp.so.0",
+    .environment =
+        (const char *const[]){"UCX_ERROR_SIGNALS=", "UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0",
+                              "UCX_MEM_EVENTS=n", "UCX_MEMTYPE_CACHE=n", "UCX_VFS_ENABLE=n", NULL},
+    .start = start,
+    .open = engine_open,
+    .stop = engine_stop,
+    .close = engine_close,
+    .pin = pin,
+    .unpin = unpin,
+    .connect = link_connect,
+    .disconnect = link_disconnect,
+    .import_key = link_import_key,
+    .drop_key = link_drop_key,
+    .post = link_post,
+    .poll = engine_poll,
+    .rest = engine_rest,
+};
