@@ -18,9 +18,9 @@ struct bench {
     uint64_t seed;
 };
 
-static bool is_tcp(const struct path *path)
+static bool is_network(const struct path *path)
 {
-    return !strcmp(path->transport, "tcp");
+    return strcmp(path->transport, "shm") != 0;
 }
 
 static tl_status measure_latency(struct bench *bench, struct rig *rig)
@@ -49,8 +49,9 @@ static tl_status run_round(struct bench *bench, struct rig *rig, const struct sh
     if (!status)
         status = rig_transfer(rig, shape, OP_WRITE, bench->seed++, writing);
     if (!status)
-        status = is_tcp(rig->path) ? rig_stream(rig, shape, bench->seed++, ceiling)
-                                   : rig_memcpy(rig, &bench->spare, shape, bench->seed++, ceiling);
+        status = is_network(rig->path)
+                     ? rig_stream(rig, shape, bench->seed++, ceiling)
+                     : rig_memcpy(rig, &bench->spare, shape, bench->seed++, ceiling);
     return status;
 }
 
@@ -65,10 +66,11 @@ static tl_status measure_shape(struct bench *bench, struct rig *rig, const struc
         status = run_round(bench, rig, shape, &times[OP_READ][rounds], &times[OP_WRITE][rounds],
                            &ceilings[rounds]);
     for (enum operation operation = OP_READ; operation <= OP_WRITE && !status; operation++)
-        report_result(&bench->report, &(struct result){rig->path->name, shape, operation,
-                                                       timing_of(times[operation], rounds),
-                                                       is_tcp(rig->path) ? "plain TCP" : "memcpy",
-                                                       timing_of(ceilings, rounds)});
+        report_result(&bench->report,
+                      &(struct result){rig->path->name, shape, operation,
+                                       timing_of(times[operation], rounds),
+                                       is_network(rig->path) ? "plain TCP" : "memcpy",
+                                       timing_of(ceilings, rounds)});
     return status;
 }
 
@@ -81,7 +83,7 @@ static tl_status warm_up(struct rig *rig)
     tl_status status = rig_transfer(rig, &pass, OP_READ, 0, &ignored);
     if (!status)
         status = rig_transfer(rig, &pass, OP_WRITE, 0, &ignored);
-    if (!status && is_tcp(rig->path))
+    if (!status && is_network(rig->path))
         status = rig_stream(rig, &pass, 0, &ignored);
     return status;
 }
@@ -92,7 +94,7 @@ static tl_status measure_path(struct bench *bench, const struct path *path)
     struct rig rig;
     report_progress(&bench->report, path->name, "filling the pools");
     tl_status status = rig_open(&rig, &bench->partner, path, options->pool_size);
-    if (!status && !is_tcp(path) && !bench->spare.bytes)
+    if (!status && !is_network(path) && !bench->spare.bytes)
         status = pool_create(&bench->spare, options->pool_size, PARTNER_SEED + 1, false);
     if (!status)
         status = warm_up(&rig);

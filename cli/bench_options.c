@@ -24,7 +24,8 @@ void bench_print_help(void)
         "\n"
         "  --sizes LIST     Block sizes (default " DEFAULT_SIZES ")\n"
         "  --preset LIST    A model's cache instead, for a prompt of 2048 tokens; see below\n"
-        "  --paths LIST     shm, shm-alloc (memory from Towline's allocator), tcp; default all\n"
+        "  --paths LIST     shm, shm-alloc (memory from Towline's allocator), tcp, ucx,\n"
+        "                   libfabric; default all that are available\n"
         "  --pool SIZE      Each pool (default 1GiB, or less where memory is short)\n"
         "  --time DURATION  For each block size on each path (default 1.5s)\n"
         "  --peer COMMAND   Run the second process elsewhere: --peer 'ssh node2 towline'\n"
@@ -58,10 +59,10 @@ static tl_status choose_paths(struct bench_options *options, const char *list)
         while (index < PATH_COUNT && strcasecmp(item, paths[index].name) != 0)
             index++;
         if (index == PATH_COUNT)
-            return FAIL(TL_ERR_INVALID, "--paths: '%s' is not shm, shm-alloc or tcp", item);
+            return FAIL(TL_ERR_INVALID, "--paths: '%s' is not one of " PATH_NAMES, item);
         any = options->uses_path[index] = true;
     }
-    return any ? TL_OK : FAIL(TL_ERR_INVALID, "--paths: choose from shm, shm-alloc and tcp");
+    return any ? TL_OK : FAIL(TL_ERR_INVALID, "--paths: choose from " PATH_NAMES);
 }
 
 /* Those whose transport an agent with the environment's settings would use. */

@@ -1,6 +1,7 @@
 /* `towline doctor`: a list of checks, each with its state and the reason for it. */
 #include "commands.h"
 #include "platform/loader.h"
+#include "platform/nics.h"
 #include "platform/origin.h"
 #include "platform/system.h"
 #include "platform/text.h"
@@ -146,12 +147,20 @@ static void check_agent(json_t *checks)
     }
     add_check(checks, "copy kernel", "ok", "%s", info.copy_kernel);
     tl_transport_info transport;
+    bool has_rdma = false;
     for (size_t i = 0; !tl_agent_transport(agent, i, &transport, sizeof transport); i++) {
         add_check(checks, transport.name, transport.listening ? "ok" : "off", "%s%s",
                   transport.listening ? "listening on " : "", transport.detail);
         if (transport.listening)
             self_test(checks, transport.name);
+        has_rdma |= transport.listening && strcmp(transport.name, "shm") != 0 &&
+                    strcmp(transport.name, "tcp") != 0;
     }
+    struct nics nics;
+    if (!has_rdma && nics_find(SYSFS, NULL, &nics) == TL_OK)
+        add_check(checks, "RDMA", "warning",
+                  "this host has the NIC %s, but other hosts are reached over TCP; see above",
+                  nics.at->name);
     check_secret(checks, agent);
     check_storage(checks, agent);
     tl_agent_release(agent);
@@ -188,11 +197,6 @@ static void check_nixl(json_t *checks)
         add_check(checks, "nixl", "ok", "Towline's %s is installed", ours);
 }
 
-static void check_unsupported(json_t *checks)
-{
-    add_check(checks, "RDMA", "off", "not in this version; other hosts are reached over TCP");
-}
-
 static void check_gpu(json_t *checks)
 {
     tl_gpu_info gpu;
@@ -226,7 +230,6 @@ int doctor_command(int argc, char **argv)
     check_tls(checks);
     check_gpu(checks);
     check_nixl(checks);
-    check_unsupported(checks);
 
     bool healthy = true;
     size_t index;

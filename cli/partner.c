@@ -14,9 +14,8 @@
 #include <unistd.h>
 
 const struct path paths[PATH_COUNT] = {
-    {"shm", "shm", false},
-    {"shm-alloc", "shm", true},
-    {"tcp", "tcp", false},
+    {"shm", "shm", false}, {"shm-alloc", "shm", true},        {"tcp", "tcp", false},
+    {"ucx", "ucx", false}, {"libfabric", "libfabric", false},
 };
 
 bool read_exactly(int fd, void *into, size_t size)

@@ -16,7 +16,8 @@ struct path {
     bool shareable;
 };
 
-#define PATH_COUNT 3
+#define PATH_NAMES "shm, shm-alloc, tcp, ucx, libfabric"
+#define PATH_COUNT 5
 extern const struct path paths[PATH_COUNT];
 
 enum order_type {

@@ -7,9 +7,9 @@ from nixl._errors import nixlNotFoundError, nixlNotSupportedError
 from nixl._handles import Backend
 from nixl._storage import STORES, Storage
 
-# "UCX" stands for the best transport to each peer.
-PLUGINS = ["UCX", *STORES]
-_ONLY_IN_NIXL = {"HF3FS", "LIBFABRIC"}
+# Either of the first two stands for the best transport to each peer, which on EFA is libfabric.
+PLUGINS = ["UCX", "LIBFABRIC", *STORES]
+_ONLY_IN_NIXL = {"HF3FS"}
 
 
 def describe_plugin(name: str) -> tuple[dict[str, str], list[str]]:

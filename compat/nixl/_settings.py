@@ -30,17 +30,35 @@ def _is_usable(interface: str) -> bool:
     return True
 
 
-def _choose_interfaces(setting: str, devices: str) -> str | None:
+def _parse(devices: str) -> tuple[list[str], bool]:
     """UCX's syntax: a list, "all", or "^" and a list of those to leave out."""
-    devices = devices.strip()
-    names = devices.removeprefix("^").replace(",", " ").split()
-    if not names or [name.lower() for name in names] == ["all"]:
+    names = devices.strip().removeprefix("^").replace(",", " ").split()
+    is_all = [name.lower() for name in names] == ["all"]
+    return [] if is_all else names, devices.strip().startswith("^")
+
+
+def _choose_cards(devices: str) -> list[str] | None:
+    """The RDMA NICs that the list allows; None if it does not narrow the choice."""
+    names, leaves_out = _parse(devices)
+    cards = sorted(path.parent.name for path in RDMA_DEVICES.glob("*/device"))
+    named = [name for name in names if name.partition(":")[0] in cards]
+    if not leaves_out:
+        return named if names and cards else None
+    left_out = {name.partition(":")[0] for name in named}
+    return [card for card in cards if card not in left_out] if left_out else None
+
+
+def _choose_interfaces(setting: str, devices: str) -> str | None:
+    names, leaves_out = _parse(devices)
+    if not names:
         return None
     named = [interface for name in names for interface in _interfaces_of(name)]
-    if devices.startswith("^"):
+    if leaves_out:
         others = (name for _, name in socket.if_nameindex() if name not in named)
         return ",".join(filter(_is_usable, others)) or "lo"
     usable = list(filter(_is_usable, named))
+    if not usable and _choose_cards(devices):
+        return None  # InfiniBand without IP: the link goes over any interface
     if missing := [name for name in named if name not in usable]:
         outcome = f"using {', '.join(usable)}" if usable else "only this host can be reached"
         logger.warning(
@@ -67,6 +85,12 @@ def agent_options(parameters: Mapping[str, str]) -> dict[str, str | None]:
     elif not os.environ.get("TOWLINE_INTERFACES"):
         devices = os.environ.get("UCX_NET_DEVICES", "")
         options["interfaces"] = _choose_interfaces("UCX_NET_DEVICES", devices)
+    cards = _choose_cards(chosen_devices(parameters) or os.environ.get("UCX_NET_DEVICES", ""))
+    if cards is not None and not os.environ.get("TOWLINE_RDMA_DEVICES"):
+        if cards:
+            options["rdma_devices"] = ",".join(cards)
+        elif not os.environ.get("TOWLINE_TRANSPORTS"):
+            options["transports"] = "shm,tcp"
     if _forbids_gpu_ipc(parameters) and not os.environ.get("TOWLINE_GPU_IPC"):
         options["gpu_ipc"] = "off"
     options["metrics"] = "off"  # _telemetry.py starts the endpoint

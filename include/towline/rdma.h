@@ -1,8 +1,8 @@
 /* What an RDMA back end provides. See plugin.h for plugins and their errors.
  *
  * The core finds the NICs, loads the library, carries addresses and keys over its own links, checks
- * bounds and rights, and owns deadlines and completion. One thread makes every call for an engine,
- * and no call waits for a peer.
+ * bounds and rights, and owns deadlines and completion. One thread at a time makes the calls for an
+ * engine, and no call waits for a peer.
  */
 #ifndef TOWLINE_RDMA_H
 #define TOWLINE_RDMA_H
@@ -37,7 +37,7 @@ typedef struct tl_rdma_blob {
 typedef struct tl_rdma_traits {
     char version[32];
     tl_rdma_blob address;
-    int fd; /* what to wait on after `rest`, or -1 */
+    int fd; /* what to wait on after `rest` */
 } tl_rdma_traits;
 
 typedef enum tl_rdma_place { TL_RDMA_HOST, TL_RDMA_CUDA, TL_RDMA_HIP } tl_rdma_place;

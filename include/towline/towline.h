@@ -384,7 +384,7 @@ TL_API void tl_layout_release(tl_layout *layout);
 /* Times are nanoseconds on CLOCK_MONOTONIC, and describe the latest post. */
 typedef struct tl_transfer_info {
     tl_status status;      /* TL_ERR_INVALID before the first post */
-    const char *transport; /* "shm", "tcp", "self" or a store's kind; NULL until it has begun */
+    const char *transport; /* a transport, "self" or a store's kind; NULL until it has begun */
     uint64_t bytes;
     uint64_t bytes_done;
     uint64_t bytes_mapped; /* of those done, how many took the one-copy path */

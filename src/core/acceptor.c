@@ -262,21 +262,30 @@ void acceptor_stop(tl_agent *agent)
     agent->acceptor = NULL;
 }
 
+static void describe(const tl_agent *agent, size_t index, tl_transport_info *info)
+{
+    info->name = known_transports[index]->name;
+    info->listening = agent->acceptor->transports[index].listening;
+    snprintf(info->detail, sizeof info->detail, "%s",
+             options_allow(&agent->options, index)
+                 ? agent->acceptor->transports[index].detail
+                 : "left out of `transports` (TOWLINE_TRANSPORTS)");
+}
+
 tl_status tl_agent_transport(tl_agent *agent, size_t index, tl_transport_info *result,
                              size_t result_size)
 {
     REQUIRE(agent && result);
-    if (index >= MAX_TRANSPORTS)
-        return FAIL(TL_ERR_NOT_FOUND, "there are %d transports", MAX_TRANSPORTS);
+    if (index >= MAX_TRANSPORTS + RDMA_LIBRARIES)
+        return FAIL(TL_ERR_NOT_FOUND, "there are %d transports", MAX_TRANSPORTS + RDMA_LIBRARIES);
     tl_status status = agent_enter(agent);
     if (status)
         return status;
-    tl_transport_info info = {.name = known_transports[index]->name,
-                              .listening = agent->acceptor->transports[index].listening};
-    snprintf(info.detail, sizeof info.detail, "%s",
-             options_allow(&agent->options, index)
-                 ? agent->acceptor->transports[index].detail
-                 : "left out of `transports` (TOWLINE_TRANSPORTS)");
+    tl_transport_info info = {0};
+    if (index < MAX_TRANSPORTS)
+        describe(agent, index, &info);
+    else
+        rdma_describe(agent, index - MAX_TRANSPORTS, &info);
     agent_unlock(agent);
     copy_out(result, result_size, &info, sizeof info);
     return TL_OK;

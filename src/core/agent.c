@@ -90,6 +90,8 @@ static tl_status start(tl_agent *agent, const tl_option *options, size_t option_
                             .socket_dir = loaded->socket_dir ? loaded->socket_dir : "",
                             .tcp_port = loaded->tcp_port};
     agent->contact.place = system_place();
+    if ((status = rdma_start(agent)))
+        return status;
     agent_lock(agent);
     status = acceptor_start(agent);
     if (!status)
@@ -174,6 +176,7 @@ static void shut_down(tl_agent *agent)
     inlets_close_all(agent);
     inbox_close(agent);
     progress_sleep(&agent->progress, has_no_lanes, agent, NEVER);
+    rdma_stop(agent);
     gpus_close(agent);
 
     agent_unlock(agent);

@@ -9,6 +9,7 @@
 #include "core/gpu/gpus.h"
 #include "core/inbox.h"
 #include "core/progress.h"
+#include "core/rdma/rdma.h"
 #include "core/region_table.h"
 #include "platform/util.h"
 
@@ -40,6 +41,7 @@ struct tl_agent {
     struct store *stores;
     struct copier *copier; /* made on first use */
     struct gpus gpus;
+    struct rdma_state rdma;
 
     struct acceptor *acceptor;
     struct listener *listener; /* for metadata by address, once asked for */

@@ -21,6 +21,8 @@ struct inlet {
     uint64_t notes_confirmed;
     size_t unconfirmed_bytes;
     bool owes_confirmation;
+
+    struct rdma_desk *desk;
 };
 
 static const struct lane_role role;
@@ -70,9 +72,15 @@ static void send_done(struct inlet *inlet)
     inlet->owes = OWES_NOTHING;
 }
 
+static bool desk_has_frame(const struct inlet *inlet)
+{
+    return inlet->desk && rdma_desk_has_frame(inlet->desk);
+}
+
 static bool has_frame(const struct lane *lane)
 {
-    return inlet_of(lane)->owes || inlet_of(lane)->owes_confirmation || serve_has_answer(lane);
+    return inlet_of(lane)->owes || inlet_of(lane)->owes_confirmation || serve_has_answer(lane) ||
+           desk_has_frame(inlet_of(lane));
 }
 
 static bool next_frame(struct lane *lane)
@@ -84,6 +92,8 @@ static bool next_frame(struct lane *lane)
         send_done(inlet);
     else if (serve_has_answer(lane))
         serve_answer(lane, inlet->hello.name);
+    else if (desk_has_frame(inlet))
+        rdma_desk_send(inlet->desk);
     else
         return inlet->owes_confirmation && send_confirmation(lane);
     return true;
@@ -103,7 +113,8 @@ static bool may_receive(const struct lane *lane)
     const struct frame *frame = &lane->in->frame;
     if (!lane->gpu.jobs)
         return !lane->out->busy && !inlet_of(lane)->owes;
-    if (lane->in->stage == AT_HEADER || frame->type == FRAME_NOTE || frame->type == FRAME_PING)
+    if (lane->in->stage == AT_HEADER || frame->type == FRAME_NOTE || frame->type == FRAME_PING ||
+        frame->type == FRAME_ASK)
         return true;
     return frame_needs_job(frame) && lane->gpu.job_count < LANE_JOBS;
 }
@@ -168,6 +179,8 @@ static const char *frame_arrived(struct lane *lane, const struct frame *frame, s
     case FRAME_PING:
         inlet->owes_confirmation = true;
         return NULL;
+    case FRAME_ASK:
+        return rdma_desk_hear(&inlet->desk, lane, frame);
     default:
         return "it sent an unknown frame";
     }
@@ -230,6 +243,8 @@ static void close_inlet(struct lane *lane)
     if (!inlet->hello.lane && !lane->task.ended)
         acceptor_keep_receipt(lane->agent, &inlet->hello, inlet->source.queued);
     inbox_withdraw(&lane->agent->inbox, &inlet->source);
+    rdma_desk_close(inlet->desk);
+    inlet->desk = NULL;
     lane_close(lane);
 }
 

@@ -29,6 +29,12 @@ static tl_status add_region(tl_agent *agent, struct region *region)
     return TL_OK;
 }
 
+static void await_region(tl_agent *agent, uint64_t key)
+{
+    access_await_region(agent, key);
+    rdma_await_region(agent, key);
+}
+
 static void remove_region(tl_agent *agent, struct region *region)
 {
     region_table_remove(&agent->regions, region);
@@ -37,7 +43,8 @@ static void remove_region(tl_agent *agent, struct region *region)
         lanes_recall(agent, region->loan.id);
     lenders_recall(agent, region->key);
     access_revoke_region(agent, region);
-    access_await_region(agent, region->key);
+    rdma_revoke_region(agent, region);
+    await_region(agent, region->key);
     shareable_drop(region->allocation);
     free(region);
 }
@@ -171,7 +178,7 @@ tl_status tl_deregister(tl_agent *agent, tl_region_id id)
     if (region)
         remove_region(agent, region);
     else
-        access_await_region(agent, id); /* another thread may be half-way through the same call */
+        await_region(agent, id); /* another thread may be half-way through the same call */
     status = lenders_await(agent, id);
     agent_unlock(agent);
     return region || status ? status : FAIL(TL_ERR_NOT_FOUND, "that region is not registered");

@@ -10,6 +10,10 @@
 #include <strings.h>
 
 const tl_transport *const known_transports[MAX_TRANSPORTS] = {&shm_transport, &tcp_transport};
+const char *const rdma_names[RDMA_LIBRARIES] = {"ucx", "libfabric"};
+
+enum { TCP = 1 }; /* in known_transports */
+static const char all_transports[] = "shm, ucx, libfabric, tcp";
 
 bool options_allow(const struct options *options, size_t transport)
 {
@@ -20,23 +24,53 @@ bool options_allow(const struct options *options, size_t transport)
     return false;
 }
 
+bool options_prefer_rdma(const struct options *options, const tl_transport *transport)
+{
+    for (size_t i = 0; i < options->rdma.rank; i++) {
+        if (known_transports[options->transports[i]] == transport)
+            return false;
+    }
+    return true;
+}
+
+/* False if there is none of that name. */
+static bool allow(struct options *options, const char *name)
+{
+    struct rdma_options *rdma = &options->rdma;
+    for (size_t i = 0; i < RDMA_LIBRARIES; i++) {
+        if (strcasecmp(name, rdma_names[i]) != 0)
+            continue;
+        if (!rdma->count)
+            rdma->rank = options->transport_count;
+        if (!rdma->count || (rdma->count == 1 && rdma->libraries[0] != i))
+            rdma->libraries[rdma->count++] = i;
+        return true;
+    }
+    for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
+        if (strcasecmp(name, known_transports[i]->name) != 0)
+            continue;
+        if (!options_allow(options, i))
+            options->transports[options->transport_count++] = i;
+        return true;
+    }
+    return false;
+}
+
 static tl_status set_transports(struct options *options, const char *value)
 {
     options->transport_count = 0;
-    options->transports_chosen = true;
-    char item[64], known[128] = "";
-    for (size_t i = 0; i < MAX_TRANSPORTS; i++)
-        text_append(known, sizeof known, "%s%s", i ? ", " : "", known_transports[i]->name);
-    while (text_next_item(&value, item, sizeof item)) {
-        size_t index = 0;
-        while (index < MAX_TRANSPORTS && strcasecmp(item, known_transports[index]->name) != 0)
-            index++;
-        if (index == MAX_TRANSPORTS)
-            return FAIL(TL_ERR_INVALID, "there is no transport '%s'; choose from %s", item, known);
-        if (!options_allow(options, index))
-            options->transports[options->transport_count++] = index;
+    options->rdma = (struct rdma_options){0};
+    options->transports_chosen = value != all_transports;
+    for (char item[64]; text_next_item(&value, item, sizeof item);) {
+        if (!allow(options, item))
+            return FAIL(TL_ERR_INVALID, "there is no transport '%s'; choose from %s", item,
+                        all_transports);
     }
-    return options->transport_count ? TL_OK : FAIL(TL_ERR_INVALID, "choose from %s", known);
+    options->rdma.is_strict = options->rdma.count && !options_allow(options, TCP);
+    if (options->rdma.is_strict)
+        options->transports[options->transport_count++] = TCP;
+    return options->transport_count ? TL_OK
+                                    : FAIL(TL_ERR_INVALID, "choose from %s", all_transports);
 }
 
 static tl_status set_text(char **field, const char *value)
@@ -189,14 +223,12 @@ static tl_status no_such_option(const char *name)
 
 tl_status options_load(struct options *options, const tl_option *given, size_t count)
 {
-    *options = (struct options){.transport_count = MAX_TRANSPORTS,
-                                .stall_timeout = 30 * SECOND,
+    *options = (struct options){.stall_timeout = 30 * SECOND,
                                 .notification_backlog = 65536,
                                 .gpu_share = 100,
                                 .gpu_ipc = true,
                                 .log_level = LOG_WARN};
-    for (size_t i = 0; i < MAX_TRANSPORTS; i++)
-        options->transports[i] = i;
+    set_transports(options, all_transports);
 
     const char *values[COUNT_OF(settings)] = {0};
     for (size_t i = 0; i < count; i++) {

@@ -87,7 +87,8 @@ void outlet_orphan(struct outlet *outlet, const tl_transfer *transfer)
 
 bool outlet_awaits_answer(const struct outlet *outlet)
 {
-    return outlet->answered < outlet->issued || outlet->notes || outlet->lane.gpu.jobs;
+    return outlet->answered < outlet->issued || outlet->notes || outlet->lane.gpu.jobs ||
+           (outlet_rdma(outlet) && rdma_link_awaits_answer(outlet_rdma(outlet)));
 }
 
 size_t outlet_unattended_notes(const struct outlet *outlet)

@@ -4,33 +4,6 @@
 
 #include <stdio.h>
 
-static void refused(tl_transfer *transfer, enum refusal refusal, uint64_t key, const char *reason)
-{
-    char region[REGION_TEXT_SIZE];
-    region_format(region_by_key(transfer->peer->regions, key), region);
-    switch (refusal) {
-    case REFUSAL_GONE:
-        transfer_fail(transfer, TL_ERR_STALE,
-                      "%s is no longer registered there; load its current metadata", region);
-        break;
-    case REFUSAL_BOUNDS:
-        transfer_fail(transfer, TL_ERR_RANGE, "a block is outside %s", region);
-        break;
-    case REFUSAL_READ_ONLY:
-        transfer_fail(transfer, TL_ERR_DENIED, "%s is read-only", region);
-        break;
-    case REFUSAL_RECALLED:
-        transfer_fail(transfer, TL_ERR_STALE, "its source was deregistered, or its owner closed");
-        break;
-    case REFUSAL_GPU_FAILED:
-        transfer_fail(transfer, TL_ERR_SYSTEM, "a GPU failed: %s", reason);
-        break;
-    default:
-        transfer_fail(transfer, TL_ERR_SYSTEM,
-                      "its shareable source could not be mapped; post it again to go without");
-    }
-}
-
 /* The request's bytes are in place, or it was refused. */
 static void conclude(struct session *session, const struct request *request, enum refusal refusal,
                      uint64_t key, const char *reason)
@@ -40,7 +13,7 @@ static void conclude(struct session *session, const struct request *request, enu
         snprintf(session->staging_reason, sizeof session->staging_reason, "%s", reason);
         transfer_start_over_staged(transfer);
     } else if (refusal) {
-        refused(transfer, refusal, key, reason);
+        transfer_refuse(transfer, refusal, key, reason);
     } else {
         /* Only now, because a peer that dies cannot be mapped either. */
         if (transfer->is_staged && !transfer->info.bytes_done)
@@ -96,7 +69,7 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
     if (!lane_copy_lent(lane, body))
         return "it sent a malformed list of blocks";
     if (access->refusal && request->transfer)
-        refused(request->transfer, access->refusal, 0, "");
+        transfer_refuse(request->transfer, access->refusal, 0, "");
     return NULL;
 }
 
@@ -156,6 +129,9 @@ const char *outlet_frame_arrived(struct lane *lane, const struct frame *frame, s
         return done_arrived(outlet_of(lane), frame, body);
     case FRAME_NOTED:
         return confirmation_arrived(outlet_of(lane), frame->value);
+    case FRAME_GRANT:
+    case FRAME_REVOKED:
+        return rdma_link_hear(outlet_rdma(outlet_of(lane)), frame, body);
     default:
         return "it sent an unknown frame";
     }

@@ -15,6 +15,11 @@ static bool may_send_note(const struct outlet *outlet)
            outlet->notes_issued - outlet->notes_confirmed < NOTE_WINDOW;
 }
 
+static bool has_ask(const struct outlet *outlet)
+{
+    return outlet_rdma(outlet) && rdma_link_has_ask(outlet_rdma(outlet));
+}
+
 static bool may_issue(const struct outlet *outlet, const tl_transfer *transfer)
 {
     return outlet->issued - outlet->answered < WINDOW &&
@@ -85,7 +90,7 @@ bool outlet_has_frame(const struct lane *lane)
 {
     const struct outlet *outlet = outlet_of(lane);
     return outlet->ping == PING_DUE || may_send_note(outlet) || may_send_small(outlet) ||
-           may_send_large(outlet) || sendable_job(outlet);
+           may_send_large(outlet) || sendable_job(outlet) || has_ask(outlet);
 }
 
 static void send_note(struct outlet *outlet)
@@ -187,6 +192,8 @@ bool outlet_next_frame(struct lane *lane)
     if (outlet->ping == PING_DUE) {
         outlet->ping = PING_SENT;
         lane_send(lane, (struct frame){.type = FRAME_PING}, NULL);
+    } else if (has_ask(outlet)) {
+        rdma_link_send_ask(session->rdma, lane);
     } else if (job_is_due) {
         send_job(outlet, job);
     } else if (!large_is_due && may_send_note(outlet)) {

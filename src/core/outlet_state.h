@@ -48,6 +48,12 @@ static inline struct request *request_at(const struct outlet *outlet, uint64_t n
     return (struct request *)outlet->lane.role_space + number % WINDOW;
 }
 
+/* The RDMA link that it speaks for, if any. */
+static inline struct rdma_link *outlet_rdma(const struct outlet *outlet)
+{
+    return outlet->number ? NULL : outlet->session->rdma;
+}
+
 /* The calls of its role: outlet_send.c, and then outlet_receive.c. */
 bool outlet_has_frame(const struct lane *lane);
 bool outlet_next_frame(struct lane *lane);

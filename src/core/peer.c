@@ -320,7 +320,8 @@ tl_status tl_peer_describe(tl_peer *peer, tl_peer_info *result, size_t result_si
         memcpy(info.explanation, peer->store->traits.detail, sizeof info.explanation);
     } else if (session) {
         info.state = session->state;
-        info.transport = session->state == TL_PEER_CONNECTED ? session->transport->name : NULL;
+        if (session->state == TL_PEER_CONNECTED)
+            info.transport = rdma_link_name(session->rdma) ?: session->transport->name;
         if (info.transport)
             paths_format(&session->paths, info.address, sizeof info.address);
         memcpy(info.explanation, session->explanation, sizeof info.explanation);

@@ -11,8 +11,6 @@
 #define SMALL_BYTES (16 * KIB)
 #define KEEP_UNUSED (10 * SECOND)
 
-static void dial_streams_for(struct session *session, const tl_transfer *transfer);
-
 static void destroy(struct session *session)
 {
     session_fail(session, TL_ERR_CLOSED, "the agent was closed");
@@ -59,8 +57,8 @@ static void check(struct timer *watchdog)
     }
     if (session->paths.count > 1)
         look_for_cuts(session);
-    if (session->paths.count > 1 && session->large)
-        dial_streams_for(session, session->large);
+    if (session->paths.count > 1 || session->rdma)
+        session_dial_streams(session);
     bool busy = is_busy(session);
     session->unused_time = busy || session->peers ? 0 : session->unused_time + elapsed;
     if (!busy && !session->peers &&
@@ -129,6 +127,8 @@ void session_forget(tl_transfer *transfer)
     }
     if (transfer->verdict)
         session_wake_lanes(session);
+    else if (session->rdma)
+        rdma_link_learn(session->rdma, transfer);
     struct note *note = transfer->note;
     if (!note)
         return;
@@ -214,6 +214,12 @@ static void dial_streams_for(struct session *session, const tl_transfer *transfe
     }
 }
 
+void session_dial_streams(struct session *session)
+{
+    if (session->large)
+        dial_streams_for(session, session->large);
+}
+
 static void connect_if_needed(struct session *session)
 {
     if (session->state == TL_PEER_CONNECTED || session->state == TL_PEER_CONNECTING)
@@ -233,6 +239,8 @@ void session_nudge(struct session *session)
 
 void session_resubmit(struct session *session, tl_transfer *transfer)
 {
+    if (session->rdma && rdma_link_take(session->rdma, transfer))
+        return;
     transfer_join_line(transfer,
                        transfer->info.bytes <= SMALL_BYTES ? &session->small : &session->large);
     session_wake_lanes(session);
@@ -240,6 +248,8 @@ void session_resubmit(struct session *session, tl_transfer *transfer)
 
 void session_submit(struct session *session, tl_transfer *transfer)
 {
+    if (session->rdma && rdma_link_take(session->rdma, transfer))
+        return;
     bool is_small = transfer->info.bytes <= SMALL_BYTES;
     transfer_join_line(transfer, is_small ? &session->small : &session->large);
     if (session->state != TL_PEER_CONNECTED) {
@@ -282,6 +292,7 @@ tl_status session_add_lane(struct session *session, struct lane_link link)
 void session_connected(struct session *session)
 {
     session->state = TL_PEER_CONNECTED;
+    rdma_session_connected(session);
     log_write(&session->agent->log, LOG_INFO, "connected to '%s' over %s%s%s",
               session->contact.name, session->transport->name, *session->explanation ? "; " : "",
               session->explanation);
@@ -354,6 +365,8 @@ void session_fail(struct session *session, tl_status status, const char *format,
         in_doubt += note->unattended;
     }
     session_close_lanes(session);
+    if (session->rdma)
+        rdma_link_close(session->rdma);
     agent->unconfirmed += in_doubt;
     if (in_doubt)
         log_write(&agent->log, LOG_WARN, "%zu notification(s) to '%s' may not have arrived: %s",

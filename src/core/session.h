@@ -26,6 +26,7 @@ struct session {
     unsigned lane_count; /* the next two hold nothing from here on */
     struct dial *dials[MAX_LANES];
     struct outlet *outlets[MAX_LANES];
+    struct rdma_link *rdma; /* while it is connected, if data is to go that way */
     char explanation[TL_MAX_MESSAGE + 1];
     char staging_reason[MAX_REASON + 1];
     bool has_reported_staging;
@@ -72,6 +73,8 @@ bool session_can_map(const struct session *session, const tl_transfer *transfer)
 /* Counts a transfer that went without, and says why, once for each link. */
 void session_report_staging(struct session *session);
 void session_wake_lanes(struct session *session);
+/* For large transfers that RDMA has handed back. It may fail the session. */
+void session_dial_streams(struct session *session);
 
 /* A dial has succeeded. Takes the link on success. */
 tl_status session_add_lane(struct session *session, struct lane_link link);

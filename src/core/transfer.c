@@ -116,6 +116,33 @@ void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, 
     decide(transfer, in_doubt && link_failed ? TL_ERR_OUTCOME_UNKNOWN : status);
 }
 
+void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, const char *reason)
+{
+    char region[REGION_TEXT_SIZE];
+    region_format(region_by_key(transfer->peer->regions, key), region);
+    switch (refusal) {
+    case REFUSAL_GONE:
+        transfer_fail(transfer, TL_ERR_STALE,
+                      "%s is no longer registered there; load its current metadata", region);
+        break;
+    case REFUSAL_BOUNDS:
+        transfer_fail(transfer, TL_ERR_RANGE, "a block is outside %s", region);
+        break;
+    case REFUSAL_READ_ONLY:
+        transfer_fail(transfer, TL_ERR_DENIED, "%s is read-only", region);
+        break;
+    case REFUSAL_RECALLED:
+        transfer_fail(transfer, TL_ERR_STALE, "its source was deregistered, or its owner closed");
+        break;
+    case REFUSAL_GPU_FAILED:
+        transfer_fail(transfer, TL_ERR_SYSTEM, "a GPU failed: %s", reason);
+        break;
+    default:
+        transfer_fail(transfer, TL_ERR_SYSTEM,
+                      "its shareable source could not be mapped; post it again to go without");
+    }
+}
+
 void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last)
 {
     uint64_t cut_before = transfer->info.bytes - transfer->bytes_uncut;
@@ -172,13 +199,12 @@ static void data_landed(tl_transfer *transfer)
         transfer_succeed(transfer);
 }
 
-static void rewind_transfer(tl_transfer *transfer, bool is_staged)
+static void rewind_transfer(tl_transfer *transfer)
 {
     transfer->near_cursor = transfer->far_cursor = (struct cursor){0};
     transfer->bytes_uncut = transfer->bytes_at_cursors = transfer->info.bytes;
     transfer->info.bytes_done = transfer->info.bytes_mapped = 0;
     transfer->unanswered = 0;
-    transfer->is_staged = is_staged;
     transfer->starts_over = false;
 }
 
@@ -191,15 +217,24 @@ void transfer_advance(tl_transfer *transfer, uint64_t bytes)
         data_landed(transfer);
         return;
     }
-    rewind_transfer(transfer, true);
+    transfer->is_staged = transfer->avoids_mapping;
+    rewind_transfer(transfer);
     session_resubmit(transfer->session, transfer);
 }
 
-void transfer_start_over_staged(tl_transfer *transfer)
+void transfer_start_over(tl_transfer *transfer)
 {
     transfer->starts_over = true;
     leave_line(transfer);
     transfer_advance(transfer, 0);
+}
+
+void transfer_start_over_staged(tl_transfer *transfer)
+{
+    if (!transfer->starts_over)
+        metrics_note_fallback(transfer->peer->agent, transfer->peer->name, FALLBACK_STAGING);
+    transfer->avoids_mapping = true;
+    transfer_start_over(transfer);
 }
 
 static void deadline_passed(struct timer *timer)
@@ -317,7 +352,9 @@ static void start(tl_transfer *transfer, int64_t now)
     transfer->verdict = TL_PENDING;
     atomic_store_explicit(&transfer->status, TL_PENDING, memory_order_relaxed);
     transfer->info = (tl_transfer_info){.bytes = transfer->info.bytes, .posted_at = now};
-    rewind_transfer(transfer, false);
+    transfer->avoids_mapping = transfer->is_staged = transfer->avoids_rdma = false;
+    transfer->rdma_mishaps = 0;
+    rewind_transfer(transfer);
     agent->live_transfers++;
     if (transfer->timeout >= 0)
         timer_start(&agent->progress.timers, &transfer->deadline,

@@ -11,6 +11,7 @@
 #include "core/layout.h"
 #include "core/note.h"
 #include "core/peer.h"
+#include "core/wire.h"
 
 enum transfer_kind { TRANSFER_READ, TRANSFER_WRITE, TRANSFER_COPY /* from near to far */ };
 
@@ -48,7 +49,10 @@ struct tl_transfer {
     uint64_t bytes_at_cursors; /* of those; the rest are in `returned` */
     struct returned *returned; /* stretches whose requests were lost with a path */
     unsigned unanswered;
-    bool is_staged, starts_over; /* its GPU memory could not be mapped */
+    bool starts_over;
+    bool avoids_mapping, is_staged; /* its GPU memory could not be mapped; it has started over */
+    uint8_t rdma_mishaps;
+    bool avoids_rdma; /* it has been given to the lanes */
     struct note *note;
     struct version *versions; /* of the store's items that it has read from */
 
@@ -88,10 +92,12 @@ uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit);
 /* The same for a caller that has chosen the size itself. */
 void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last);
 
-/* One request could not be mapped. Once the others have ended, all is done again without. */
+/* One cut has come to nothing. Once the others have ended, all is done again. */
+void transfer_start_over(tl_transfer *transfer);
+/* The same, because it could not be mapped; so it goes without. */
 void transfer_start_over_staged(tl_transfer *transfer);
 
-/* The next four may free a detached transfer. */
+/* The next five may free a detached transfer. */
 
 /* The bytes of one transfer_cut() are in place. */
 void transfer_advance(tl_transfer *transfer, uint64_t bytes);
@@ -99,6 +105,9 @@ void transfer_succeed(tl_transfer *transfer);
 
 /* Does nothing if the outcome is decided already. The format gives the cause alone. */
 PRINTF_LIKE(3) void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, ...);
+
+/* The peer has refused it the region with that key. */
+void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, const char *reason);
 
 /* Ends the transfer if it has a verdict and its memory is not in use. */
 void transfer_settle(tl_transfer *transfer);

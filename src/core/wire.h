@@ -15,6 +15,8 @@
 #define NOTE_WINDOW 1024
 #define NOTE_WINDOW_BYTES MIB
 
+#define ASK_WINDOW 64 /* unanswered ASKs */
+
 #define HELLO_SIZE 328
 #define WELCOME_SIZE 32
 #define HEADER_SIZE 16
@@ -51,6 +53,10 @@ enum frame_type {
     FRAME_DATA,  /* the data of the oldest unanswered READ; DONE says whether it counts */
     FRAME_DONE,  /* value: the key of the region that was refused; body: why a GPU did not serve */
     FRAME_NOTED, /* value: how many notifications of this lane have been queued so far */
+    /* For RDMA, on lane 0. The value is a region's key, or 0. */
+    FRAME_ASK,     /* for its NIC key; with 0, for the target's address */
+    FRAME_GRANT,   /* answers the oldest ASK; body: that, or why not */
+    FRAME_REVOKED, /* its NIC key is void; with 0, any may be */
 };
 
 enum frame_flag {

@@ -105,6 +105,16 @@ def test_doctor_says_why_not():
     assert "'eth\"9' is not up" in checks(broken)["agent"]["detail"]
 
 
+def test_doctor_says_what_rdma_lacks(tmp_path):
+    settings = {"TOWLINE_RDMA_DEVICES": "tcp", "TOWLINE_RDMA_LIBRARY_DIR": str(tmp_path)}
+    result = run("doctor", "--json", **settings)
+    assert result.returncode == 0
+    for name in ("ucx", "libfabric"):
+        check = checks(result)[name]
+        assert check["state"] == "off"
+        assert str(tmp_path) in check["detail"] or f"the {name} plugin" in check["detail"]
+
+
 def test_doctor_tests_the_secret(tmp_path):
     plain = checks(run("doctor", "--json"))
     assert plain["secret"]["state"] == "off"

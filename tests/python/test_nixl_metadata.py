@@ -197,6 +197,39 @@ def test_devices_choose_interfaces(monkeypatch, tmp_path, devices, interfaces):
     assert _settings.agent_options({})["interfaces"] == interfaces
 
 
+@pytest.mark.parametrize(
+    ("devices", "cards", "transports"),
+    [
+        ("all", None, None),
+        ("mlx5_1:1, lo", "mlx5_1:1", None),
+        ("^mlx5_0:1", "mlx5_1", None),
+        ("^nonesuch0", None, None),
+        ("lo", None, "shm,tcp"),
+    ],
+)
+def test_devices_choose_rdma_nics(monkeypatch, tmp_path, devices, cards, transports):
+    for card in ("mlx5_0", "mlx5_1"):
+        (tmp_path / card / "device").mkdir(parents=True)
+    monkeypatch.setattr(_settings, "RDMA_DEVICES", tmp_path)
+    options = _settings.agent_options({"device_list": devices})
+    assert (options.get("rdma_devices"), options.get("transports")) == (cards, transports)
+    assert _settings.agent_options({"device_list": "mlx5_0:1"})["interfaces"] is None
+
+
+def test_libfabric_is_a_backend_like_ucx():
+    agent = nixl.nixl_agent("a", nixl.nixl_agent_config(backends=["LIBFABRIC"]))
+    source, destination = np.arange(8), np.zeros(8, np.int64)
+    for pool in (source, destination):
+        agent.register_memory([(pool.ctypes.data, 64, 0, "")], "DRAM", backends=["LIBFABRIC"])
+    sides = (agent.get_xfer_descs([(p.ctypes.data, 64, 0)], "DRAM") for p in (source, destination))
+    handle = agent.initialize_xfer("WRITE", *sides, "a", backends=["LIBFABRIC"])
+    state = agent.transfer(handle)
+    while state == "PROC":
+        state = agent.check_xfer_state(handle)
+    assert (state, agent.query_xfer_backend(handle)) == ("DONE", "LIBFABRIC")
+    assert (source == destination).all()
+
+
 def test_leaving_out_every_device_leaves_loopback():
     others = ",".join(name for _, name in socket.if_nameindex() if name != "lo")
     assert _settings.agent_options({"device_list": f"^{others},x"})["interfaces"] == "lo"

@@ -56,11 +56,12 @@ static tl_status load(struct library *library, const char *name)
 
 /* The libraries have no other way to take these settings. Unlike setenv(), swapping the whole
  * environment is safe beside threads that read it, so the copy is never freed. */
-static tl_status load_with_settings(struct library *library, const char *name)
+static tl_status load_with_settings(struct library *library, const char *name,
+                                    const char *const *wanted)
 {
     char **before = environ;
     size_t settings = 0, inherited = 0;
-    while (library->table->environment[settings])
+    while (wanted[settings])
         settings++;
     while (before && before[inherited])
         inherited++;
@@ -71,7 +72,7 @@ static tl_status load_with_settings(struct library *library, const char *name)
     copy[0] = (char *)library->environment;
     library->environment = copy++;
     for (size_t i = 0; i < settings + inherited; i++)
-        copy[i] = i < settings ? (char *)library->table->environment[i] : before[i - settings];
+        copy[i] = i < settings ? (char *)wanted[i] : before[i - settings];
     environ = copy; /* getenv() takes the first of two namesakes */
     tl_status status = load(library, name);
     if (environ == copy) {
@@ -96,9 +97,10 @@ static tl_status start(struct backend *backend, const char *name)
     pthread_mutex_lock(&loading);
     struct library *library = &libraries[libraries->table && libraries->table != backend->table];
     if (library->table != backend->table)
-        *library = (struct library){backend->table, .environment = library->environment};
+        library->path = NULL;
+    library->table = backend->table;
     if (!library->path)
-        status = load_with_settings(library, name);
+        status = load_with_settings(library, name, backend->table->environment);
     backend->path = library->path;
     pthread_mutex_unlock(&loading);
     return status;

@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include "core/rdma/nics.h"
 #include "platform/loader.h"
+#include "platform/nics.h"
 
 struct backend {
     const tl_rdma *table;

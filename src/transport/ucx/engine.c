@@ -76,8 +76,15 @@ static tl_status open_context(struct engine *engine, const tl_nic *nics, size_t 
                            .features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP};
     status = configure(config, nics, count);
     /* Newer headers only add fields, which the masks leave out. */
-    if (!status)
-        status = check(ucx.ucp_init_version(1, 13, &wanted, config, &engine->context), "ucp_init");
+    ucs_status_t result =
+        status ? UCS_OK : ucx.ucp_init_version(1, 13, &wanted, config, &engine->context);
+    if (result == UCS_ERR_NO_DEVICE)
+        status = FAIL(TL_ERR_UNSUPPORTED,
+                      "it cannot use %s: it may be a build without verbs, as PyPI's is, or "
+                      "/dev/infiniband may be out of reach",
+                      nics->name);
+    else if (result)
+        status = check(result, "ucp_init");
     ucx.ucp_config_release(config);
     ucp_context_attr_t found = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     if (!status)
@@ -98,7 +105,7 @@ static tl_status fill_blob(tl_rdma_blob *blob, const void *bytes, size_t size)
 static tl_status open_worker(struct engine *engine, tl_rdma_traits *traits)
 {
     ucp_worker_params_t wanted = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                  .thread_mode = UCS_THREAD_MODE_SINGLE};
+                                  .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_address_t *address;
     size_t size;
     tl_status status =

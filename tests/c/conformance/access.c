@@ -36,6 +36,7 @@ static void deregister_beside_a_frozen_peer(bool unmaps)
 
 TEST(stale_metadata_is_refused_by_the_owner)
 {
+    skip_on(UCX_ON_TCP, "UCX checks no key over TCP");
     connect_pair();
     assert_ok(run(main_transfer(READ, 0, POOL_SIZE)));
     refill_main(&us, NULL);
@@ -60,6 +61,7 @@ TEST(stale_metadata_is_refused_by_the_owner)
 
 TEST(the_target_deregisters_in_mid_transfer)
 {
+    skip_on(ON_TCP, "a software provider finishes an operation whose key has been revoked");
     for (int unmaps = 0; unmaps < 2; unmaps++) {
         for (enum direction direction = READ; direction <= WRITE; direction++) {
             connect_pair();
@@ -138,6 +140,7 @@ static void check_errand_is_refused(struct node *node, void *argument)
 
 TEST(the_target_deregisters_while_the_initiator_is_frozen)
 {
+    skip_on(ON_TCP, "a software provider finishes an operation whose key has been revoked");
     for (int unmaps = 0; unmaps < 2; unmaps++) {
         for (enum direction direction = READ; direction <= WRITE; direction++) {
             open_pair("", "", POOL_SIZE);
@@ -188,6 +191,7 @@ static void revoke_after_a_pause(struct node *node, void *pause)
 
 TEST(a_read_never_succeeds_with_bytes_read_after_deregistering)
 {
+    skip_on(ON_TCP, "a software provider finishes an operation whose key has been revoked");
     connect_pair();
     for (int round = 0; round < ROUNDS(30, 8); round++) {
         add_peer(child_metadata(&them));

@@ -70,7 +70,7 @@ static void move_scattered(enum direction direction, const uint64_t *sizes, size
     tl_transfer_info info = transfer_info(transfer);
     assert_int_equal(info.bytes, bytes);
     assert_int_equal(info.bytes_done, bytes);
-    assert_string_equal(info.transport, setup->transport);
+    assert_string_equal(info.transport, bytes ? setup->transport : LINK_TRANSPORT);
     assert_pools_match_model();
 }
 
@@ -256,6 +256,7 @@ TEST(thirteen_million_blocks_go_in_one_request)
 {
     /* Rows of single bytes with gaps between them, so that no two blocks merge. */
     enum { ROW = 1000000, ROWS = ROUNDS(13, 2) };
+    skip_on(ANY_RDMA, "emulated RDMA takes minutes for so many operations");
     open_pair("", "", (size_t)ROW * ROWS);
     tl_run rows[ROWS];
     for (size_t i = 0; i < ROWS; i++)

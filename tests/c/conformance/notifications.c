@@ -52,7 +52,7 @@ TEST(a_notification_on_its_own_arrives_with_its_sender)
     assert_ok(tl_notify(peer, NULL, 0, NULL));
     tl_transfer *third = notify_with_handle("third", 5);
     assert_ends(third, TL_OK);
-    assert_string_equal(transfer_info(third).transport, setup->transport);
+    assert_string_equal(transfer_info(third).transport, LINK_TRANSPORT);
     assert_int_equal(child_info(&them).notifications_waiting, 3);
     assert_child_notified(&them, "us", "first");
     assert_child_notified(&them, "us", "");
@@ -214,7 +214,7 @@ TEST(a_link_lost_before_the_confirmation_leaves_the_outcome_unknown)
 TEST(notifications_arrive_when_the_sender_closes_right_after)
 {
     open_child(&them, "them", "", 4 * KIB);
-    for (uint32_t round = 0; round < 20; round++) {
+    for (uint32_t round = 0; round < AGENT_ROUNDS(20, 20); round++) {
         open_us("", 4 * KIB);
         tl_peer *receiver = add_peer(child_metadata(&them));
         if (round % 2)
@@ -239,7 +239,7 @@ TEST(a_transfer_succeeds_when_the_receiver_closes_right_after)
     static const uint64_t sizes[] = {0, 8, 100000, MIB};
     open_pair("", "", MIB);
     struct config config = them.node.config;
-    for (size_t round = 0; round < ROUNDS(80, 16); round++) {
+    for (size_t round = 0; round < AGENT_ROUNDS(80, 16); round++) {
         tl_transfer *transfer = main_transfer(round / 4 % 2 ? READ : WRITE, 0, sizes[round % 4]);
         assert_ok(tl_transfer_set_notification(transfer, "done", 4));
         child_begin(&them, close_on_notification, NULL, 0);

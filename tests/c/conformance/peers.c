@@ -64,6 +64,7 @@ TEST(one_peer_comes_and_goes_while_another_is_busy)
 
 TEST(a_frozen_peer_stalls_alone_and_works_again_when_thawed)
 {
+    skip_on(VERBS, "a NIC serves a frozen process");
     open_pair(SHORT_STALL, "", POOL_SIZE);
     open_child(&bystander, "bystander", "", POOL_SIZE);
     tl_peer *other = add_peer(child_metadata(&bystander));
@@ -148,7 +149,7 @@ static tl_status read_until_it_fails(struct blob metadata, const uint8_t *expect
 TEST(a_peer_killed_at_any_moment_gives_only_errors)
 {
     open_us("", SMALL_POOL);
-    for (int round = 0; round < KILLS; round++) {
+    for (int round = 0; round < (setup->rdma ? KILLS / 5 : KILLS); round++) {
         open_child(&them, "them", "", SMALL_POOL);
         struct blob metadata = child_metadata(&them);
         uint8_t *expected = pool_pattern(&them.node.main);
@@ -172,7 +173,7 @@ TEST(a_peer_that_restarts_on_its_port_works_and_old_handles_are_stale)
     open_pair("", "", SMALL_POOL);
     char same_port[32];
     snprintf(same_port, sizeof same_port, "tcp_port=%u", child_port(&them));
-    for (int round = 0; round < ROUNDS(100, 15); round++) {
+    for (int round = 0; round < AGENT_ROUNDS(100, 15); round++) {
         assert_works(&us, peer);
         tl_peer *old_peer = peer;
         tl_transfer *old_write = main_transfer(WRITE, 0, SMALL_POOL);

@@ -73,7 +73,7 @@ TEST(small_writes_leave_nothing_behind)
      */
     bool is_on_gpu = IS_ON_GPU(setup->ours) || IS_ON_GPU(setup->theirs);
     int period = strcmp(setup->transport, "shm") == 0 && !is_on_gpu ? 10 : 2;
-    int count = ROUNDS(100000, 4000) / (is_on_gpu ? 4 : 1);
+    int count = ROUNDS(100000, 4000) / (setup->rdma ? 16 : is_on_gpu ? 4 : 1);
     open_pair("", "", 4 * KIB);
     assert_works(&us, peer);
     assert_ok(run(main_transfer(WRITE, 0, 8))); /* a GPU keeps what it has mapped */
@@ -91,6 +91,8 @@ TEST(small_writes_leave_nothing_behind)
                 assert_ends(writes[i], TL_OK);
             tl_transfer_release(writes[i]);
         }
+        if (setup->rdma && round == period) /* the libraries' pools have grown by now */
+            ours = usage_of(NULL), theirs = usage_of(&them);
     }
     assert_works(&us, peer);
     assert_eventually(is_back_at(NULL, ours));
@@ -102,7 +104,7 @@ TEST(agents_that_come_and_go_leave_nothing_behind)
     open_child(&them, "them", "", 2 * MIB);
     struct blob metadata = child_metadata(&them);
     struct usage ours = {0}, theirs = {0};
-    for (int round = 0; round < ROUNDS(20, 6); round++) {
+    for (int round = 0; round < AGENT_ROUNDS(20, 6); round++) {
         open_us("", 2 * MIB);
         assert_ok(tl_peer_add(us.agent, metadata.bytes, metadata.size, &peer));
         assert_works(&us, peer);
@@ -281,6 +283,7 @@ TEST(releasing_an_inherited_handle_closes_no_descriptor)
 
 TEST(a_forked_child_can_make_an_agent_of_its_own)
 {
+    skip_on(ANY_RDMA, "RDMA does not survive a fork; tests/c/rdma/choice.c checks what it says");
     if (IS_SANITIZED)
         skip_because("sanitizers cannot start threads after forking a process that has some");
     connect_pair();

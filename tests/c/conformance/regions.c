@@ -55,6 +55,7 @@ static bool knows(const char *name)
 TEST(overlapping_equal_and_empty_regions_end_in_any_order)
 {
     enum { COUNT = 5 };
+    skip_on(UCX_ON_TCP, "UCX checks no key over TCP");
     open_pair("", "", 128 * KIB);
     for (int round = 0; round < 6; round++) {
         struct registration parts[COUNT] = {

@@ -249,6 +249,9 @@ int main(int argc, char **argv)
     snprintf(ours.library, sizeof ours.library, "%s", argv[1]);
     snprintf(ours.devices, sizeof ours.devices, "%s", argv[2]);
     has_nic = strncmp(ours.devices, "tcp", 3) != 0;
+    char options[128];
+    snprintf(options, sizeof options, "transports=%s rdma_devices=%s", argv[1], argv[2]);
+    need_rdma_library(options);
     argv[2] = argv[0];
     argv += 2, argc -= 2;
     const struct CMUnitTest tests[] = {

@@ -1,2 +1,33 @@
-add_executable(rdma_plugin rdma/plugin.c)
-target_link_libraries(rdma_plugin PRIVATE test_support)
+# RDMA over the libraries' TCP providers. `on-verbs` runs the same programs in a virtual machine.
+
+set(TOWLINE_RDMA_PREFIX "${PROJECT_SOURCE_DIR}/build/rdma" CACHE PATH
+    "Where tools/fetch-rdma has put UCX and libfabric; without that, the system's are tested")
+
+foreach(suite choice failure plugin)
+  add_executable(rdma_${suite} rdma/${suite}.c)
+  target_link_libraries(rdma_${suite} PRIVATE test_support)
+endforeach()
+
+function(add_rdma_test name program)
+  add_test(NAME ${name} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/rdma/on-tcp" "${TOWLINE_RDMA_PREFIX}"
+                                $<TARGET_FILE:${program}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
+foreach(library ucx libfabric)
+  add_rdma_test(rdma.plugin.${library} rdma_plugin ${library} tcp)
+  add_rdma_test(rdma.choice.${library} rdma_choice ${library})
+  add_rdma_test(rdma.failure.${library} rdma_failure ${library})
+  set(suites access completion data notifications peers process regions threads)
+  if(TOWLINE_SANITIZE AND library STREQUAL ucx) # the rest run little other code of ours
+    set(suites completion data)
+  elseif(TOWLINE_SANITIZE)
+    set(suites access completion peers threads)
+  endif()
+  foreach(suite ${suites})
+    add_rdma_test(conformance.${suite}.${library} conformance_${suite} ${library})
+  endforeach()
+endforeach()
+
+standin_environment(environment cuda-13.0)
+set_tests_properties(rdma.choice.libfabric PROPERTIES ENVIRONMENT "${environment}")

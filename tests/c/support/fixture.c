@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #define MAX_KEPT 8192
+#define SKIPPED 77
 
 static const struct setup setups[] = {
     {"shm", "", "shm"},
@@ -12,6 +13,10 @@ static const struct setup setups[] = {
     {"tcp", "transports=tcp", "tcp"},
     {"tcp_streams", "transports=tcp streams=4", "tcp"},
     {"tls", "transports=tcp streams=2 encrypt=on secret=correct-horse-battery-staple", "tcp"},
+    {"ucx", "transports=ucx rdma_devices=tcp", "ucx", .rdma = UCX_ON_TCP},
+    {"libfabric", "transports=libfabric rdma_devices=tcp", "libfabric", .rdma = FABRIC_ON_TCP},
+    {"ucx_verbs", "transports=ucx rdma_devices=rxe0", "ucx", .rdma = VERBS},
+    {"libfabric_verbs", "transports=libfabric rdma_devices=rxe0", "libfabric", .rdma = VERBS},
     {"gpu_ipc", "", "shm", {GPU_BLOCK, 0}, {GPU_BLOCK, 0}, true},
     {"gpu_vmm", "", "shm", {GPU_CHUNKS, 1}, {GPU_CHUNKS, 0}, true},
     {"gpu_staged", "", "shm", {GPU_PRIVATE, 0}, {GPU_PRIVATE, 1}},
@@ -53,6 +58,16 @@ static void forget_towline_variables(void)
     }
 }
 
+void need_rdma_library(const char *options)
+{
+    tl_agent *agent = NULL;
+    if (agent_create("probe", options, &agent) && strstr(tl_last_error(), "No such file")) {
+        printf("skipped: %s\n", tl_last_error());
+        exit(SKIPPED);
+    }
+    tl_agent_release(agent);
+}
+
 void prepare_suite(int argc, char **argv, const char *setup_name)
 {
     serve_if_child(argc, argv);
@@ -62,6 +77,8 @@ void prepare_suite(int argc, char **argv, const char *setup_name)
     if (!setup_name)
         setup_name = next < argc ? argv[next++] : setups[0].name;
     choose_setup(setup_name);
+    if (setup->rdma)
+        need_rdma_library(setup->options);
     if (next < argc)
         cmocka_set_test_filter(argv[next]);
 }

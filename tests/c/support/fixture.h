@@ -11,6 +11,7 @@ struct setup {
     const char *transport;         /* what transfers must report */
     struct placement ours, theirs; /* of this process's pools, and of its children's */
     bool maps;                     /* large transfers take the one-copy path */
+    enum { UCX_ON_TCP = 1, FABRIC_ON_TCP = 2, ON_TCP = 3, VERBS = 4, ANY_RDMA = 7 } rdma;
 };
 
 enum direction { READ, WRITE };
@@ -34,6 +35,14 @@ extern tl_peer *self, *peer; /* `us` and `them`, as `us` knows them */
 
 void prepare_suite(int argc, char **argv, const char *setup_name);
 void choose_setup(const char *name);
+/* Skips the test on set-ups with those kinds of RDMA. */
+#define skip_on(kinds, reason) (setup->rdma & (kinds) ? skip_because(reason) : (void)0)
+/* What carries notifications, and transfers without bytes. */
+#define LINK_TRANSPORT (setup->rdma ? "tcp" : setup->transport)
+/* An agent with RDMA takes tens of milliseconds to start. */
+#define AGENT_ROUNDS(plain, sanitized) (setup->rdma ? 6 : ROUNDS(plain, sanitized))
+/* Ends the program as skipped, unless the library that these options ask for is installed. */
+void need_rdma_library(const char *options);
 int clean_up(void **state);
 
 /* Lets a test that loops start afresh. */

@@ -41,7 +41,7 @@ TEST(a_bad_option_is_named_with_its_remedy)
         const char *options, *message;
     } cases[] = {
         {"transport=shm", "no option 'transport'; there are transports"},
-        {"transports=rdma", "no transport 'rdma'; choose from shm, tcp"},
+        {"transports=rdma", "no transport 'rdma'; choose from shm, ucx, libfabric, tcp"},
         {"transports=,", "transports: choose from"},
         {"interfaces=no-such-if", "'no-such-if' is not up"},
         {"advertise=[::1", "advertise: '[::1'"},
@@ -72,7 +72,7 @@ TEST(an_agent_says_which_transports_it_listens_on)
     assert_ok(tl_agent_transport(us.agent, 1, &info, sizeof info));
     require(info.listening);
     assert_contains(info.detail, "127.0.0.1:");
-    assert_status(tl_agent_transport(us.agent, 2, &info, sizeof info), TL_ERR_NOT_FOUND);
+    assert_status(tl_agent_transport(us.agent, 4, &info, sizeof info), TL_ERR_NOT_FOUND);
 }
 
 TEST(both_ends_lists_of_transports_are_obeyed)

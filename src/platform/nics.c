@@ -1,4 +1,4 @@
-#include "core/rdma/nics.h"
+#include "platform/nics.h"
 
 #include "platform/text.h"
 #include "platform/util.h"
