@@ -5,17 +5,12 @@ runs in a network namespace that has only loopback. Exits with 1 if a target is 
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 from chart import draw, size_label
-from measure import blocks_per_request
+from turns import LINKS, NIXL_TUNING, Entry, Seconds, block_size, cell, gb_per_second, measure
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [128, 512, 1000, 4 * KIB, 10_001, 32 * KIB, 256 * KIB, 256 * MIB]
@@ -29,11 +24,6 @@ BY_CASE = {
     "tcp": {"notification round trip": 0.9},
 }
 ENOUGH_OF_A_SOCKET = 0.9
-ON_LOOPBACK = Path(__file__).parents[2] / "tools/on-loopback"
-
-QUIET = {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR", "OPENBLAS_NUM_THREADS": "1"}
-LINKS = {"host": {}, "tcp": {"UCX_TLS": "tcp", "TOWLINE_TRANSPORTS": "tcp"}}
-NIXL_TUNING = {"UCX_CMA_TX_QUOTA": "64", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
 
 # Mooncake's default queues refuse a request of this many blocks.
 MOONCAKE_TUNING = {
@@ -42,17 +32,6 @@ MOONCAKE_TUNING = {
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
 }
 
-Seconds = dict[str, float]  # by case
-
-
-class Entry(NamedTuple):
-    column: str
-    is_rival: bool
-    arguments: list[str]
-    environment: dict[str, str]
-    links: tuple[str, ...] = ("host", "tcp")
-
-
 ENTRIES = [
     Entry("Towline", False, ["nixl"], {}),
     Entry("NIXL", True, ["nixl"], {}),
@@ -60,27 +39,6 @@ ENTRIES = [
     Entry("Mooncake", True, ["mooncake"], MOONCAKE_TUNING, ("tcp",)),
     Entry("Plain socket", False, ["socket"], {}, ("tcp",)),
 ]
-
-
-def measure(entry: Entry, link: str, options: argparse.Namespace) -> Seconds:
-    python = options.rivals if entry.is_rival else sys.executable
-    environment = os.environ | QUIET | {"UCX_NET_DEVICES": "lo"} | LINKS[link] | entry.environment
-    if entry.column == "Mooncake":
-        libraries = Path(python).absolute().parents[1].glob("system/**/*-linux-gnu")
-        environment["LD_LIBRARY_PATH"] = ":".join(map(str, libraries))
-    with tempfile.NamedTemporaryFile() as output:
-        command = [python, Path(__file__).with_name("measure.py"), *entry.arguments, output.name]
-        done = subprocess.run(
-            [ON_LOOPBACK, *command, *map(str, options.sizes)],
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=900,
-        )
-        if done.returncode:
-            sys.exit(f"{entry.column} failed over {link}:\n{done.stderr[-2000:]}")
-        seconds: Seconds = json.load(output)
-        return seconds
 
 
 def measure_link(link: str, options: argparse.Namespace) -> dict[str, Seconds]:
@@ -94,23 +52,6 @@ def measure_link(link: str, options: argparse.Namespace) -> dict[str, Seconds]:
             median = statistics.median(sample[case] for sample in samples)
             best[case] = min(median, best.get(case, median))
     return columns
-
-
-def block_size(case: str) -> int | None:
-    size, _, operation = case.partition(" ")
-    return int(size) if operation in ("READ", "WRITE") else None
-
-
-def gb_per_second(size: int, seconds: float) -> float:
-    return size * blocks_per_request(size) / seconds / 1e9
-
-
-def cell(case: str, seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    if size := block_size(case):
-        return f"{gb_per_second(size, seconds):.2f} GB/s"
-    return f"{seconds * 1e3:.2f} ms" if seconds > 1e-3 else f"{seconds * 1e6:.1f} us"
 
 
 def report(link: str, columns: dict[str, Seconds]) -> int:

@@ -125,6 +125,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("sizes", type=int, nargs="*")
     parser.add_argument("--polled", action="store_true", help="no progress threads; pinned cores")
+    parser.add_argument("--moves-only", action="store_true", help="leave out the cost of set-up")
     options = parser.parse_args()
     target = Target(options.kind, options.polled)
     if options.polled:
@@ -137,6 +138,7 @@ def main() -> None:
     figures = dict(figure for size in options.sizes for figure in throughput(ours, target, size))
     if isinstance(ours, NixlApi):
         figures.update(latency(ours, target))
+    if isinstance(ours, NixlApi) and not options.moves_only:
         for case in zip(*setting_up(ours), strict=True):
             figures[case[0][0]] = statistics.median(seconds for _, seconds in case)
     options.output.write_text(json.dumps(figures))
