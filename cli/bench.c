@@ -126,12 +126,14 @@ int bench_command(int argc, char **argv)
         bench_print_help();
         return EXIT_SUCCESS;
     }
+    if (bench.options.is_sweep)
+        return bench_sweep(&bench.options);
     if (bench.options.target_count)
         return bench_storage(&bench.options);
     tl_status status = partner_start(&bench.partner, bench.options.peer_command);
     if (status)
         return complain("bench", EXIT_FAILURE);
-    report_begin(&bench.report, bench.options.as_json, bench.options.pool_size,
+    report_begin(&bench.report, bench.options.format, bench.options.pool_size,
                  "between two processes");
     for (size_t i = 0; i < PATH_COUNT && !status; i++) {
         if (bench.options.uses_path[i])

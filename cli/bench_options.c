@@ -3,7 +3,6 @@
 #include "platform/text.h"
 #include "platform/util.h"
 
-#include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,11 +32,21 @@ void bench_print_help(void)
         "pwrite\n"
         "  --store SPEC     An object store instead: s3,bucket=NAME,OPTION=VALUE,... or azure,...\n"
         "                   It leaves up to 256 objects under towline-bench/.\n"
-        "  --json           Print one JSON document\n"
+        "  --json, --csv    Print one JSON document, or CSV\n"
         "\n"
         "Presets:");
     for (const struct preset *preset = presets; preset->name; preset++)
         printf("  %-16s %s\n", preset->name, preset->description);
+    puts("\n"
+         "With any of nixlbench's flags, it sweeps block and batch sizes as nixlbench does:\n"
+         "  --backend UCX|LIBFABRIC|POSIX|GDS|GDS_MT|OBJ|AZURE_BLOB  --op_type READ|WRITE\n"
+         "  --{initiator,target}_seg_type DRAM|VRAM  --num_{initiator,target}_dev  --mode SG|MG\n"
+         "  --scheme pairwise|manytoone|onetomany|tp  --{start,max}_{block,batch}_size\n"
+         "  --total_buffer_size  --num_iter  --warmup_iter  --num_threads  --check_consistency\n"
+         "  --device_list  --filepath  --num_files  --storage_enable_direct  --obj_*\n"
+         "  --etcd_endpoints  --benchmark_group  Meet processes that were started apart\n"
+         "  --wait DURATION  How long to wait for those (default 2m)\n"
+         "docs/nixlbench.md has them all.");
 }
 
 /* The machine holds three pools, and should stay usable. */
@@ -136,43 +145,49 @@ static void add_files(struct bench_options *options, const char *folder)
             direct ? "file-direct" : "file", "file", .directory = folder, .is_direct = direct};
 }
 
-enum { SIZES, PRESET, PATHS, POOL, TIME, PEER, FOLDER, STORE, JSON, HELP, FLAG_COUNT };
+/* Those before PEER do not go with nixlbench's. */
+enum { SIZES, PRESET, PATHS, POOL, TIME, FOLDER, STORE, PEER, WAIT, JSON, CSV, HELP, H, OWN_FLAGS };
 
-static tl_status read_flags(char *values[FLAG_COUNT], int argc, char **argv)
+static const struct flag own_flags[OWN_FLAGS] = {{"sizes"},
+                                                 {"preset"},
+                                                 {"paths"},
+                                                 {"pool"},
+                                                 {"time"},
+                                                 {"dir"},
+                                                 {"store"},
+                                                 {"peer"},
+                                                 {"wait"},
+                                                 {"json", FLAG_SWITCH},
+                                                 {"csv", FLAG_SWITCH},
+                                                 {"help", FLAG_SWITCH},
+                                                 {"h", FLAG_SWITCH}};
+
+static tl_status choose_sweep(struct bench_options *options, char *const *values,
+                              const struct sweep_flags *flags)
 {
-    static const struct option flags[] = {{"sizes", required_argument, NULL, SIZES},
-                                          {"preset", required_argument, NULL, PRESET},
-                                          {"paths", required_argument, NULL, PATHS},
-                                          {"pool", required_argument, NULL, POOL},
-                                          {"time", required_argument, NULL, TIME},
-                                          {"peer", required_argument, NULL, PEER},
-                                          {"dir", required_argument, NULL, FOLDER},
-                                          {"store", required_argument, NULL, STORE},
-                                          {"json", no_argument, NULL, JSON},
-                                          {"help", no_argument, NULL, HELP},
-                                          {0}};
-    for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
-        if (flag == ':')
-            return FAIL(TL_ERR_INVALID, "%s needs a value", argv[optind - 1]);
-        if (flag == '?')
-            return FAIL(TL_ERR_INVALID, "'%s' is not an option; see --help", argv[optind - 1]);
-        values[flag == 'h' ? HELP : flag] = optarg ? optarg : "";
+    for (size_t i = 0; i < PEER; i++) {
+        if (values[i])
+            return FAIL(TL_ERR_INVALID, "--%s does not go with nixlbench's flags, such as --%s",
+                        own_flags[i].name, sweep_flags_any(flags));
     }
-    return optind < argc ? FAIL(TL_ERR_INVALID, "unexpected '%s'; see --help", argv[optind])
-                         : TL_OK;
+    struct sweep_options *sweep = &options->sweep;
+    tl_status status = sweep_options_create(sweep, flags);
+    if (status)
+        return status;
+    bool uses_store = plan_uses_store(&sweep->plan);
+    if (values[PEER] && (sweep->etcd_endpoints || uses_store))
+        return FAIL(TL_ERR_INVALID, "--peer does not go with --etcd_endpoints or with storage");
+    sweep->plan.is_local = uses_store || (!values[PEER] && !sweep->etcd_endpoints);
+    if (values[WAIT] && text_to_duration(values[WAIT], &options->meeting_timeout))
+        return FAIL(TL_ERR_INVALID, "--wait: %s", tl_last_error());
+    return plan_check_memory(&sweep->plan);
 }
 
-tl_status bench_options_parse(struct bench_options *options, int argc, char **argv)
+static tl_status choose_cases(struct bench_options *options, char *const *values)
 {
-    char *values[FLAG_COUNT] = {0};
-    tl_status status = read_flags(values, argc, argv);
-    *options = (struct bench_options){.wants_help = values[HELP],
-                                      .as_json = values[JSON],
-                                      .pool_size = default_pool_size(),
-                                      .time_per_case = 1500 * MILLISECOND,
-                                      .peer_command = values[PEER]};
-    if (status || options->wants_help)
-        return status;
+    tl_status status = TL_OK;
+    if (values[WAIT])
+        return FAIL(TL_ERR_INVALID, "--wait goes with --etcd_endpoints");
     if (values[POOL] && text_to_bytes(values[POOL], &options->pool_size))
         return FAIL(TL_ERR_INVALID, "--pool: %s", tl_last_error());
     if (options->pool_size < MIB)
@@ -195,4 +210,30 @@ tl_status bench_options_parse(struct bench_options *options, int argc, char **ar
     if (values[PATHS] || values[PEER])
         return choose_paths(options, values[PATHS] ? values[PATHS] : "tcp");
     return choose_default_paths(options);
+}
+
+tl_status bench_options_parse(struct bench_options *options, int argc, char **argv)
+{
+    char *values[OWN_FLAGS] = {0};
+    struct flag_set own = {own_flags, OWN_FLAGS, values}, *sets[1 + SWEEP_FLAG_SETS] = {&own};
+    struct sweep_flags theirs;
+    sweep_flags_prepare(&theirs);
+    for (size_t i = 0; i < SWEEP_FLAG_SETS; i++)
+        sets[1 + i] = &theirs.sets[i];
+    tl_status status = flags_read(sets, COUNT_OF(sets), argc, argv);
+    *options = (struct bench_options){.wants_help = values[HELP] || values[H],
+                                      .format = values[JSON]  ? FORMAT_JSON
+                                                : values[CSV] ? FORMAT_CSV
+                                                              : FORMAT_TABLE,
+                                      .pool_size = default_pool_size(),
+                                      .time_per_case = 1500 * MILLISECOND,
+                                      .peer_command = values[PEER],
+                                      .is_sweep = sweep_flags_any(&theirs),
+                                      .meeting_timeout = 120 * SECOND};
+    if (status || options->wants_help)
+        return status;
+    if (values[JSON] && values[CSV])
+        return FAIL(TL_ERR_INVALID, "choose one of --json and --csv");
+    return options->is_sweep ? choose_sweep(options, values, &theirs)
+                             : choose_cases(options, values);
 }

@@ -47,7 +47,7 @@ static tl_status measure_shape(const struct bench_options *options, struct repor
 int bench_storage(const struct bench_options *options)
 {
     struct report report;
-    report_begin(&report, options->as_json, options->pool_size, "between memory and storage");
+    report_begin(&report, options->format, options->pool_size, "between memory and storage");
     tl_status status = TL_OK;
     for (size_t i = 0; i < options->target_count && !status; i++) {
         const struct storage_target *target = &options->targets[i];

@@ -10,6 +10,8 @@ int doctor_command(int argc, char **argv);
 
 /* The far end of a benchmark or self-test, which obeys its standard input. */
 int partner_command(void);
+/* What it goes on to after ORDER_SWEEP. */
+int bench_sweep_partner(void);
 
 /* Prints the thread's last error, and returns `exit_status`. */
 int complain(const char *command, int exit_status);

@@ -2,7 +2,6 @@
 #include "partner.h"
 
 #include "platform/error.h"
-#include "platform/util.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -36,17 +35,25 @@ bool write_exactly(int fd, const void *from, size_t size)
     return true;
 }
 
+tl_status side_create_agent(const char *name, const tl_option *options, size_t count, bool is_local,
+                            tl_agent **agent)
+{
+    /* Ports and addresses from the environment suit one agent on a host, not two. */
+    enum { LOCAL = 4 };
+    tl_option all[LOCAL + 4] = {
+        {"interfaces", "lo"}, {"tcp_port", "0"}, {"advertise", ""}, {"metrics", "off"}};
+    size_t first = is_local ? LOCAL : 0;
+    memcpy(all + first, options, count * sizeof *options);
+    return tl_agent_create(name, all, first + count, agent);
+}
+
 tl_status side_create(struct side *side, const struct path *path, uint64_t pool_size, uint64_t seed,
                       bool is_local)
 {
-    /* Ports and addresses from the environment suit one agent on a host, not two. */
-    const tl_option options[] = {{"transports", path->transport},
-                                 {"interfaces", "lo"},
-                                 {"tcp_port", "0"},
-                                 {"advertise", ""}};
     *side = (struct side){0};
-    tl_status status = tl_agent_create(seed == OUR_SEED ? "bench" : "partner", options,
-                                       is_local ? COUNT_OF(options) : 1, &side->agent);
+    tl_status status =
+        side_create_agent(seed == OUR_SEED ? "bench" : "partner",
+                          &(tl_option){"transports", path->transport}, 1, is_local, &side->agent);
     if (!status)
         status = pool_create(&side->pool, pool_size, seed, path->shareable);
     if (!status)

@@ -25,7 +25,8 @@ enum order_type {
     ORDER_SETTLE, /* checks the blocks that a WRITE has changed */
     ORDER_AUDIT,  /* checks the whole pool */
     ORDER_LISTEN, /* opens a plain socket at `host`; answers with its address */
-    ORDER_STREAM  /* sends part of the pool on that socket, when a byte comes on it */
+    ORDER_STREAM, /* sends part of the pool on that socket, when a byte comes on it */
+    ORDER_SWEEP   /* the last: from here on, it is a rank of a team */
 };
 
 struct order {
@@ -54,6 +55,10 @@ void partner_stop(struct partner *partner);
 
 /* `answer` may be NULL. */
 tl_status partner_ask(struct partner *partner, const struct order *order, struct answer *answer);
+
+/* With up to four options. `is_local` keeps it on loopback, unless they say otherwise. */
+tl_status side_create_agent(const char *name, const tl_option *options, size_t count, bool is_local,
+                            tl_agent **agent);
 
 /* An agent with a registered pool, as each side has. */
 struct side {

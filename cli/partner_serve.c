@@ -87,6 +87,8 @@ static tl_status obey(struct state *state, const struct order *order, struct ans
         return listen_plainly(state, order->host, answer);
     case ORDER_STREAM:
         return accept_plain(state);
+    case ORDER_SWEEP:
+        return TL_OK;
     default:
         return FAIL(TL_ERR_PROTOCOL, "run the same version of towline on both hosts");
     }
@@ -107,6 +109,8 @@ int partner_command(void)
             answer.size =
                 (size_t)snprintf(answer.bytes, sizeof answer.bytes, "%s", tl_last_error());
         write_exactly(STDOUT_FILENO, &answer, offsetof(struct answer, bytes) + answer.size);
+        if (order.type == ORDER_SWEEP)
+            return bench_sweep_partner();
         char go;
         if (order.type == ORDER_STREAM && !answer.status && read_exactly(state.plain, &go, 1))
             write_exactly(state.plain, state.side.pool.bytes + order.offset, order.size);

@@ -27,7 +27,7 @@ static const char *generate(uint64_t words[BATCH / WORD + 1], uint64_t seed, uin
     return (const char *)words + offset % WORD;
 }
 
-static void fill(struct pool *pool, uint64_t offset, uint64_t size)
+void pool_fill(struct pool *pool, uint64_t offset, uint64_t size)
 {
     uint64_t words[BATCH / WORD + 1];
     for (uint64_t done = 0; done < size; done += BATCH) {
@@ -61,7 +61,7 @@ tl_status pool_create(struct pool *pool, uint64_t size, uint64_t seed, bool shar
         madvise(bytes, size, MADV_NOHUGEPAGE);
     }
     *pool = (struct pool){bytes, size, seed, shareable};
-    fill(pool, 0, size);
+    pool_fill(pool, 0, size);
     return TL_OK;
 }
 
@@ -81,7 +81,7 @@ bool pool_settle(struct pool *pool, uint64_t offset, uint64_t size, uint64_t sou
     for (uint64_t done = 0; done < size; done += BATCH) {
         uint64_t part = MIN(BATCH, size - done);
         right &= matches(pool->bytes + offset + done, part, source_seed, source_offset + done);
-        fill(pool, offset + done, part);
+        pool_fill(pool, offset + done, part);
     }
     return right;
 }

@@ -16,6 +16,9 @@ struct pool {
 tl_status pool_create(struct pool *pool, uint64_t size, uint64_t seed, bool shareable);
 void pool_destroy(struct pool *pool);
 
+/* Puts the pool's own bytes in a range. */
+void pool_fill(struct pool *pool, uint64_t offset, uint64_t size);
+
 /* Whether a range holds what the pool of `source_seed` has at `source_offset`; then restores it. */
 bool pool_settle(struct pool *pool, uint64_t offset, uint64_t size, uint64_t source_seed,
                  uint64_t source_offset);

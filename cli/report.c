@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define ROW "%-11s %-16s %-6s %7s %10s %10s %8s %-10s %6s\n"
@@ -18,7 +19,11 @@ static int ascending(const void *a, const void *b)
 struct timing timing_of(int64_t *times, size_t count)
 {
     qsort(times, count, sizeof *times, ascending);
-    return (struct timing){count, times[(count - 1) / 2], times[(99 * count - 1) / 100]};
+    int64_t sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += times[i];
+    return (struct timing){count, times[(count - 1) / 2], times[(99 * count - 1) / 100],
+                           sum / (int64_t)MAX(count, 1)};
 }
 
 const char *format_size(uint64_t bytes, char text[SIZE_TEXT])
@@ -45,14 +50,67 @@ static void clear_progress(const struct report *report)
         fputs("\r\033[K", stderr);
 }
 
-void report_begin(struct report *report, bool as_json, uint64_t pool_size, const char *where)
+void report_open(struct report *report, enum format format, bool is_verified, const char *name,
+                 json_t *setting)
 {
-    *report = (struct report){.shows_progress = isatty(STDERR_FILENO)};
-    if (as_json) {
-        report->document = json_pack("{s:s, s:I, s:[]}", "version", tl_version(), "pool_bytes",
-                                     (json_int_t)pool_size, "results");
+    *report = (struct report){format, .is_verified = is_verified};
+    if (format == FORMAT_JSON)
+        report->document =
+            json_pack("{s:s, s:O, s:[]}", "version", tl_version(), name, setting, "results");
+    json_decref(setting);
+}
+
+/* A spreadsheet would take text that begins like a formula for one. */
+static void print_csv_text(const char *text)
+{
+    const char *start = text + strspn(text, " ");
+    fputs(*start && strchr("=+-@", *start) ? "\"'" : "\"", stdout);
+    for (; *text; text++) {
+        if (*text == '"')
+            putchar('"');
+        putchar(*text);
+    }
+    putchar('"');
+}
+
+static void print_csv_line(json_t *row, bool is_heading)
+{
+    const char *key, *separator = "";
+    json_t *value;
+    json_object_foreach (row, key, value) {
+        fputs(separator, stdout);
+        separator = ",";
+        if (is_heading)
+            fputs(key, stdout);
+        else if (json_is_string(value))
+            print_csv_text(json_string_value(value));
+        else if (!json_is_null(value))
+            json_dumpf(value, stdout, JSON_ENCODE_ANY | JSON_REAL_PRECISION(5));
+    }
+    putchar('\n');
+    fflush(stdout);
+}
+
+void report_row(struct report *report, json_t *row)
+{
+    if (report->format == FORMAT_JSON) {
+        json_array_append_new(json_object_get(report->document, "results"), row);
         return;
     }
+    clear_progress(report);
+    if (!report->has_rows)
+        print_csv_line(row, true);
+    print_csv_line(row, false);
+    report->has_rows = true;
+    json_decref(row);
+}
+
+void report_begin(struct report *report, enum format format, uint64_t pool_size, const char *where)
+{
+    report_open(report, format, true, "pool_bytes", json_integer((json_int_t)pool_size));
+    report->shows_progress = isatty(STDERR_FILENO);
+    if (format != FORMAT_TABLE)
+        return;
     char size[SIZE_TEXT];
     printf("Random blocks in pools of %s, %s. Times are per request.\n\n",
            format_size(pool_size, size), where);
@@ -88,12 +146,22 @@ static json_t *result_json(const struct result *result, const char *operation)
                      (double)result->timing.p99 / 1e3, "ceiling", ceiling);
 }
 
+static void flatten_ceiling(json_t *row)
+{
+    json_t *ceiling = json_object_get(row, "ceiling");
+    json_object_update_new(row,
+                           json_pack("{s:O?, s:O?}", "ceiling", json_object_get(ceiling, "name"),
+                                     "ceiling_gb_per_s", json_object_get(ceiling, "gb_per_s")));
+}
+
 void report_result(struct report *report, const struct result *result)
 {
     const char *operation = result->operation == OP_READ ? "READ" : "WRITE";
-    if (report->document) {
-        json_array_append_new(json_object_get(report->document, "results"),
-                              result_json(result, operation));
+    if (report->format != FORMAT_TABLE) {
+        json_t *row = result_json(result, operation);
+        if (report->format == FORMAT_CSV)
+            flatten_ceiling(row);
+        report_row(report, row);
         return;
     }
     const struct shape *shape = result->shape;
@@ -118,10 +186,10 @@ void report_end(struct report *report, bool complete)
 {
     clear_progress(report);
     if (!report->document) {
-        if (complete)
+        if (complete && report->is_verified && report->format == FORMAT_TABLE)
             puts("\nEvery byte was verified.");
     } else if (complete) {
-        json_object_set_new(report->document, "verified", json_true());
+        json_object_set_new(report->document, "verified", json_boolean(report->is_verified));
         print_json(report->document);
     } else {
         json_decref(report->document);

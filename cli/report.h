@@ -1,4 +1,4 @@
-/* A benchmark's results: a table as they come, or one JSON document at the end. */
+/* A benchmark's results: a table or CSV as they come, or one JSON document at the end. */
 #pragma once
 
 #include "rig.h"
@@ -7,7 +7,7 @@
 
 struct timing {
     size_t rounds;
-    int64_t p50, p99; /* nanoseconds */
+    int64_t p50, p99, mean; /* nanoseconds */
 };
 
 struct result {
@@ -19,17 +19,28 @@ struct result {
     struct timing ceiling;
 };
 
+enum format { FORMAT_TABLE, FORMAT_CSV, FORMAT_JSON };
+
 struct report {
-    json_t *document; /* NULL for a table */
-    bool shows_progress;
+    enum format format;
+    json_t *document; /* for JSON */
+    bool is_verified, has_rows, shows_progress;
 };
 
 /* Sorts `times`. */
 struct timing timing_of(int64_t *times, size_t count);
 
-void report_begin(struct report *report, bool as_json, uint64_t pool_size, const char *where);
+/* Takes `setting`, which a JSON document has under that name. */
+void report_open(struct report *report, enum format format, bool is_verified, const char *name,
+                 json_t *setting);
+/* For CSV or JSON. Takes the row; for CSV, all have the same keys and are flat. */
+void report_row(struct report *report, json_t *row);
+
+/* These three are for results beside their ceilings. */
+void report_begin(struct report *report, enum format format, uint64_t pool_size, const char *where);
 void report_progress(const struct report *report, const char *path, const char *activity);
 void report_result(struct report *report, const struct result *result);
+
 void report_end(struct report *report, bool complete);
 
 #define SIZE_TEXT 32

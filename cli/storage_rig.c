@@ -12,21 +12,29 @@
 
 #define OBJECT_PREFIX "towline-bench/"
 
+tl_status storage_make_file(const struct storage_target *target, int *fd)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/towline-bench-XXXXXX", target->directory);
+    *fd = mkostemp(path, O_CLOEXEC);
+    if (*fd < 0 || unlink(path) || (target->is_direct && fcntl(*fd, F_SETFL, O_DIRECT)))
+        return FAIL(TL_ERR_IO, "cannot make a file%s in '%s': %m",
+                    target->is_direct ? " for direct I/O" : "", target->directory);
+    return TL_OK;
+}
+
 /* It is filled first, so that no round pays for allocating its blocks. */
 static tl_status make_file(struct storage_rig *rig)
 {
-    const struct storage_target *target = rig->target;
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/towline-bench-XXXXXX", target->directory);
     size_t size = rig->side.pool.size, whole_pages = size - size % (size_t)sysconf(_SC_PAGESIZE);
-    rig->fd = mkostemp(path, O_CLOEXEC);
-    if (rig->fd < 0 || unlink(path) || (target->is_direct && fcntl(rig->fd, F_SETFL, O_DIRECT)) ||
-        !write_exactly(rig->fd, rig->side.pool.bytes, whole_pages) ||
+    tl_status status = storage_make_file(rig->target, &rig->fd);
+    if (status)
+        return status;
+    if (!write_exactly(rig->fd, rig->side.pool.bytes, whole_pages) ||
         ftruncate(rig->fd, (off_t)size) || fsync(rig->fd))
-        return FAIL(TL_ERR_IO, "cannot make a file%s in '%s': %m",
-                    target->is_direct ? " for direct I/O" : "", target->directory);
+        return FAIL(TL_ERR_IO, "cannot fill a file in '%s': %m", rig->target->directory);
     tl_region_info info = {0};
-    tl_status status = tl_store_register_fd(rig->store, rig->fd, TL_ITEM_SIZE, &info, sizeof info);
+    status = tl_store_register_fd(rig->store, rig->fd, TL_ITEM_SIZE, &info, sizeof info);
     rig->file = info.id;
     return status;
 }
@@ -69,17 +77,24 @@ static tl_status drawn_blocks(tl_peer *owner, tl_region_id region, tl_run run,
     return status;
 }
 
-static tl_status register_objects(tl_peer *store, uint64_t size, tl_region_id *ids, size_t count,
-                                  tl_layout **blocks)
+tl_status storage_register_objects(tl_peer *store, const char *folder, uint64_t size,
+                                   tl_region_id *ids, size_t count)
 {
     tl_status status = TL_OK;
     for (size_t i = 0; i < count && !status; i++) {
-        char key[64];
+        char key[2 * TL_MAX_NAME];
         tl_region_info info = {0};
-        snprintf(key, sizeof key, OBJECT_PREFIX "%zu", i);
+        snprintf(key, sizeof key, OBJECT_PREFIX "%s%zu", folder, i);
         status = tl_store_register(store, key, TL_ITEM_WRITE, (int64_t)size, &info, sizeof info);
         ids[i] = info.id;
     }
+    return status;
+}
+
+static tl_status object_blocks(tl_peer *store, uint64_t size, tl_region_id *ids, size_t count,
+                               tl_layout **blocks)
+{
+    tl_status status = storage_register_objects(store, "", size, ids, count);
     uint64_t zero = 0, one = 1;
     tl_run_columns columns = {{ids, sizeof *ids}, {&zero}, {&size}, {&zero}, {&one}};
     return status ? status : tl_layout_from_columns(store, &columns, count, blocks);
@@ -116,7 +131,7 @@ tl_status storage_rig_round(struct storage_rig *rig, const struct shape *shape, 
     if (!objects)
         status = FAIL_NO_MEMORY("objects");
     else if (rig->fd < 0)
-        status = register_objects(rig->store, shape->block_size, objects, draw.count, &stored);
+        status = object_blocks(rig->store, shape->block_size, objects, draw.count, &stored);
     else
         status = drawn_blocks(rig->store, rig->file, run, draw.destination, draw.count, &stored);
     if (!status)

@@ -29,6 +29,13 @@ struct storage_times {
     int64_t write, read;
 };
 
+/* A nameless file in the target's directory. Close it, unless it is -1, even if this fails. */
+tl_status storage_make_file(const struct storage_target *target, int *fd);
+
+/* Numbered objects below the fixed prefix and `folder`, which is empty or ends in a slash. */
+tl_status storage_register_objects(tl_peer *store, const char *folder, uint64_t size,
+                                   tl_region_id *ids, size_t count);
+
 /* Close it afterwards, even if this fails. */
 tl_status storage_rig_open(struct storage_rig *rig, const struct storage_target *target,
                            uint64_t pool_size);

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import pty
@@ -43,6 +44,13 @@ def test_bench_json_with_odd_sizes_a_preset_and_a_peer_command():
     assert (reads[-1]["preset"], reads[-1]["blocks"] % 24) == ("gpt2", 0)
     assert {(row["path"], row["ceiling"]["name"]) for row in reads[1:]} == {("tcp", "plain TCP")}
     assert all(0 < row["p50_us"] <= row["p99_us"] for row in reads)
+
+
+def test_bench_csv():
+    output = run(*QUICK, "--paths", "shm", "--sizes", "4k", "--csv").stdout
+    rows = list(csv.DictReader(output.splitlines()))
+    assert [row["ceiling"] for row in rows] == ["", "", "memcpy", "memcpy"]
+    assert (rows[-1]["block_bytes"], float(rows[-1]["ceiling_gb_per_s"]) > 0) == ("4096", True)
 
 
 def test_bench_on_files_leaves_nothing_behind(tmp_path):
