@@ -60,7 +60,8 @@ static tl_status read_flag(struct flag_set *const *sets, const struct option *op
 {
     char *word = argv[optind];
     if (*word != '-' || !word[strspn(word, "-")])
-        return FAIL(TL_ERR_INVALID, "the word after %s is not an option; see --help", typed);
+        return *typed ? FAIL(TL_ERR_INVALID, "a stray word follows %s; see --help", typed)
+                      : FAIL(TL_ERR_INVALID, "unexpected '%s'; see --help", word);
     snprintf(typed, NAME_SIZE, "%.*s", (int)strcspn(word, "= "), word);
     bool is_negated = respell(word);
     int found = getopt_long_only(argc, argv, "+:", options, NULL);
@@ -95,8 +96,7 @@ tl_status flags_read(struct flag_set *const *sets, size_t set_count, int argc, c
     struct option *options = list_options(sets, set_count);
     if (!options)
         return FAIL_NO_MEMORY("the options");
-    char typed[NAME_SIZE];
-    snprintf(typed, sizeof typed, "%s", argv[0]);
+    char typed[NAME_SIZE] = ""; /* the latest flag */
     tl_status status = TL_OK;
     while (!status && optind < argc)
         status = read_flag(sets, options, argc, argv, typed);

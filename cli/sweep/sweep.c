@@ -57,7 +57,8 @@ static tl_status begin_report(struct sweep *sweep, enum format format)
     if (status)
         return status;
     /* A table says so in its heading. */
-    if (format != FORMAT_TABLE && plan_uses_store(plan) && strstr(target.explanation, "staged"))
+    if (format != FORMAT_TABLE && plan->of[INITIATOR_MEMORY] == VRAM &&
+        strstr(target.explanation, "staged"))
         fprintf(stderr, "towline bench: %s\n", target.explanation);
     table_begin(&sweep->report, format, sweep->options, &target);
     return TL_OK;

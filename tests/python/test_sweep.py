@@ -137,7 +137,7 @@ def test_flags_are_spelled_as_for_gflags(flags, name, value):
         ("--sizes 4k", "--sizes does not go with nixlbench's flags"),
         ("--json --csv", "choose one"),
         (f"--obj_secret_kye={SECRET}", "'--obj_secret_kye' is not an option"),
-        (f"--obj_secret_key= {SECRET}", "the word after --obj_secret_key"),
+        (f"--obj_secret_key= {SECRET}", "a stray word follows --obj_secret_key"),
         (f"--backend --obj_secret_key={SECRET}", "--backend needs a value"),
     ],
 )
