@@ -216,9 +216,18 @@ static bool keeps(const struct node *node, enum role role)
     return role == node->post.role || (node->store.peer && !node->store.holds_user_data);
 }
 
+/* Word that a peer's transfers have ended comes by way of other processes. This takes the agent's
+ * lock, which orders our own access to the buffers after its threads' within this process too. */
+static tl_status catch_up(const struct node *node)
+{
+    tl_agent_info info;
+    return tl_agent_describe(node->agent, &info, sizeof info);
+}
+
 tl_status node_begin_step(struct node *node, struct step step)
 {
-    tl_status status = node->store.peer ? sweep_store_begin_step(&node->store, step) : TL_OK;
+    tl_status status =
+        node->store.peer ? sweep_store_begin_step(&node->store, step) : catch_up(node);
     for (size_t i = 0; i < node->stream_count && !status; i++) {
         for (enum role role = INITIATOR; role <= TARGET && !status; role++) {
             lay_out(node, i, role, step);
@@ -232,7 +241,7 @@ tl_status node_begin_step(struct node *node, struct step step)
 tl_status node_settle(struct node *node)
 {
     enum role destination = node->plan->of[OP_TYPE] == OP_READ ? INITIATOR : TARGET;
-    tl_status status = TL_OK;
+    tl_status status = catch_up(node);
     for (size_t i = 0; i < node->stream_count && keeps(node, destination) && !status; i++) {
         const struct batch *ends = node->streams[i].ends;
         status = batch_settle(&ends[destination], &ends[!destination], &node->staging);
