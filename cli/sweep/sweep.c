@@ -10,6 +10,8 @@
 
 struct sweep {
     const struct sweep_options *options;
+    enum format format;
+    size_t steps_done;
     struct team team;
     struct node node;
     struct report report;
@@ -33,6 +35,23 @@ static tl_status run_pass(struct sweep *sweep, enum setting total, struct outcom
     return status || !plan->of[CHECKS] ? status : node_settle(&sweep->node);
 }
 
+/* Only a transfer can tell what carries the data, so this follows the first step. */
+static tl_status begin_report(struct sweep *sweep, const char *transport)
+{
+    const struct plan *plan = &sweep->options->plan;
+    tl_peer_info target;
+    tl_status status = tl_peer_describe(node_first_target(&sweep->node), &target, sizeof target);
+    if (status)
+        return status;
+    target.transport = transport;
+    /* A table says so in its heading. */
+    if (sweep->format != FORMAT_TABLE && plan->of[INITIATOR_MEMORY] == VRAM &&
+        strstr(target.explanation, "staged"))
+        fprintf(stderr, "towline bench: %s\n", target.explanation);
+    table_begin(&sweep->report, sweep->format, sweep->options, &target);
+    return TL_OK;
+}
+
 static tl_status run_step(struct sweep *sweep, struct step step)
 {
     struct outcome outcome = {step};
@@ -44,34 +63,19 @@ static tl_status run_step(struct sweep *sweep, struct step step)
     /* A row stands only if every rank's check has passed. */
     if (!status)
         status = team_barrier(&sweep->team);
+    if (!status && !sweep->team.rank && !sweep->steps_done++)
+        status = begin_report(sweep, outcome.ours.transport);
     if (!status && !sweep->team.rank)
         table_add(&sweep->report, sweep->options, &outcome);
     return status;
 }
 
-static tl_status begin_report(struct sweep *sweep, enum format format)
-{
-    const struct plan *plan = &sweep->options->plan;
-    tl_peer_info target;
-    tl_status status = tl_peer_describe(node_first_target(&sweep->node), &target, sizeof target);
-    if (status)
-        return status;
-    /* A table says so in its heading. */
-    if (format != FORMAT_TABLE && plan->of[INITIATOR_MEMORY] == VRAM &&
-        strstr(target.explanation, "staged"))
-        fprintf(stderr, "towline bench: %s\n", target.explanation);
-    table_begin(&sweep->report, format, sweep->options, &target);
-    return TL_OK;
-}
-
 /* Leaves the team, whether or not `status` says that it was formed. */
-static tl_status run_sweep(struct sweep *sweep, enum format format, tl_status status)
+static tl_status run_sweep(struct sweep *sweep, tl_status status)
 {
     const uint64_t *of = sweep->options->plan.of;
     if (!status)
         status = node_open(&sweep->node, &sweep->team, sweep->options);
-    if (!status && !sweep->team.rank)
-        status = begin_report(sweep, format);
     for (uint64_t block = of[START_BLOCK]; block <= of[MAX_BLOCK] && !status; block *= 2) {
         for (uint64_t batch = of[START_BATCH]; batch <= of[MAX_BATCH] && !status; batch *= 2)
             status = run_step(sweep, (struct step){block, batch});
@@ -111,13 +115,12 @@ static tl_status start_partners(struct team *team, const struct plan *plan, cons
 
 int bench_sweep(const struct bench_options *options)
 {
-    struct sweep sweep = {&options->sweep};
+    struct sweep sweep = {&options->sweep, options->format};
     const struct plan *plan = &options->sweep.plan;
     tl_status status = options->sweep.etcd_endpoints && !plan_uses_store(plan)
                            ? meet(&sweep, options->meeting_timeout)
                            : start_partners(&sweep.team, plan, options->peer_command);
-    int exit_status =
-        run_sweep(&sweep, options->format, status) ? complain("bench", EXIT_FAILURE) : EXIT_SUCCESS;
+    int exit_status = run_sweep(&sweep, status) ? complain("bench", EXIT_FAILURE) : EXIT_SUCCESS;
     node_close(&sweep.node);
     return exit_status;
 }
@@ -130,7 +133,7 @@ int bench_sweep_partner(void)
     tl_status status = team_enlist(&sweep.team);
     if (!status && !(status = team_share(&sweep.team, &options.plan, sizeof *plans, plans)))
         options.plan = plans[0];
-    status = run_sweep(&sweep, FORMAT_TABLE, status);
+    status = run_sweep(&sweep, status);
     node_close(&sweep.node);
     return status ? EXIT_FAILURE : EXIT_SUCCESS;
 }

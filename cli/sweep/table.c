@@ -51,7 +51,7 @@ static void print_heading(const struct plan *plan, const tl_peer_info *target)
     else
         printf("; targets: %" PRIu64 ", %s; %s in %zu processes, over %s", plan->of[TARGET_DEVICES],
                chosen(plan, TARGET_MEMORY, theirs), chosen(plan, SCHEME, scheme), plan_ranks(plan),
-               target->transport ? target->transport : "a link that is down");
+               target->transport);
     printf("%s%s\n\n", *target->explanation ? "; " : "", target->explanation);
     printf("%-20s%-15s%-15s", "Block Size (B)", "Batch Size", "B/W (GB/Sec)");
     if (has_several_pairs(plan))

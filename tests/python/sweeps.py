@@ -9,6 +9,8 @@ from remote import PATIENCE
 
 PROGRAM = Path(sys.executable).with_name("towline")
 SMALL = "--max_block_size 8192 --num_iter 8 --warmup_iter 2 --check_consistency"
+# The first row comes at once, and the rest would move 64 GiB.
+LONG = "--num_iter 1000 --large_blk_iter_ftr 1 --max_block_size 32m"
 
 
 def command(flags, *more):

@@ -12,7 +12,7 @@ import pytest
 from objects_azure import azure_mock
 from objects_s3 import boto_client, minio
 from remote import PATIENCE
-from sweeps import PROGRAM, command, complaint, measure, run
+from sweeps import LONG, PROGRAM, command, complaint, measure, run
 
 TIMES = [f"{kind} {phase} (us)" for phase in ("Prep", "Post", "Tx") for kind in ("Avg", "P99")]
 SECRET = "hunter2-hunter2"
@@ -78,9 +78,8 @@ def test_targets_run_through_the_peer_command(tmp_path):
 
 
 def test_a_partner_that_dies_ends_the_run():
-    flags = "--num_iter 1000000 --max_batch_size 64"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command(flags), **pipes) as bench:
+    with subprocess.Popen(command(LONG), **pipes) as bench:
         bench.stdout.readline()
         partner = Path(f"/proc/{bench.pid}/task/{bench.pid}/children").read_text()
         os.kill(int(partner), signal.SIGKILL)

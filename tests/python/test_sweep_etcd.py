@@ -9,11 +9,9 @@ import pytest
 from nixl_support import until
 from remote import PATIENCE
 from servers import Etcd, free_port
-from sweeps import command, complaint
+from sweeps import LONG, command, complaint
 
 pytestmark = pytest.mark.cluster
-
-LONG = "--num_iter 1000000 --max_batch_size 64"
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +102,7 @@ def test_losing_a_partner_is_an_error(start, is_open, victim, harm, monkeypatch)
 
 def test_a_dead_initiator_is_missed_among_the_living(start):
     """No transfer fails for it, and four other ranks go on pinging rank 0."""
-    flags = "--num_initiator_dev 3 --num_target_dev 3 --num_iter 20000 --max_batch_size 64"
+    flags = f"--num_initiator_dev 3 --num_target_dev 3 {LONG}"
     started = [start(flags) for _ in range(6)]
     roles = [process.stderr.readline() and process.stderr.readline() for process in started]
     ranks = [started[roles.index(role)] for role in sorted(roles)]
