@@ -105,7 +105,7 @@ typedef struct tl_rdma {
 
     /* Errors: TL_ERR_UNREACHABLE, TL_ERR_PROTOCOL. */
     tl_status (*connect)(void *engine, const void *address, size_t size, void **link);
-    /* Ends its batches before it returns, and may cut short those of other links. */
+    /* Its batches end as soon as they can, perhaps at once. It may cut short other links' too. */
     void (*disconnect)(void *link);
 
     /* A key serves one link. Drop it when no batch uses it, even after the link has gone.

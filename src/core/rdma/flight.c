@@ -106,14 +106,17 @@ static void check_clocks(struct rdma_link *link)
 static void hang_up(struct rdma_link *link)
 {
     struct rdma *rdma = link->rdma;
-    if (link->endpoint) {
-        agent_unlock(rdma->agent);
-        rdma->backend.table->disconnect(link->endpoint);
-        agent_lock(rdma->agent);
-    }
+    agent_unlock(rdma->agent);
+    rdma->backend.table->disconnect(link->endpoint);
+    agent_lock(rdma->agent);
     link->endpoint = NULL;
     link->has_posted = false;
     reap(link);
+}
+
+/* Nothing is left of the old endpoint. */
+static void start_afresh(struct rdma_link *link)
+{
     grants_retire_answered(link);
     const char *mishap = link->mishap;
     link->mishap = NULL;
@@ -161,8 +164,9 @@ static bool tend(struct rdma_link *link)
     bool has_worked = reap(link);
     check_clocks(link);
     bool must_hang_up =
-        link->must_reconnect || (!link->session && link->endpoint && !link->batches);
-    bool must_dial = link->state == LINK_READY && (link->small || link->large) && !link->endpoint;
+        link->endpoint && (link->must_reconnect || (!link->session && !link->batches));
+    bool must_dial = !link->endpoint && !link->must_reconnect && link->state == LINK_READY &&
+                     (link->small || link->large);
     if ((must_hang_up || must_dial) && !driver_may_be_slow(link->rdma)) {
         link->is_due = true;
         return has_worked;
@@ -171,6 +175,8 @@ static bool tend(struct rdma_link *link)
         hang_up(link);
     else if (must_dial)
         dial(link);
+    if (link->must_reconnect && !link->batches)
+        start_afresh(link);
     grants_drop_retired(link);
     if (link->state == LINK_READY && link->endpoint)
         has_worked |= fill_window(link);
@@ -185,7 +191,7 @@ bool links_tend(struct rdma *rdma)
     for (struct rdma_link *link = rdma->busy_links, *next; link; link = next) {
         has_worked |= tend(link);
         next = link->next;
-        bool is_over = !link->session && !link->endpoint;
+        bool is_over = !link->session && !link->endpoint && !link->batches;
         if (is_over)
             grants_drop_all(link);
         else if (link->is_due || link->batches)

@@ -53,6 +53,8 @@ static tl_status configure(ucp_config_t *config, const tl_nic *nics, size_t coun
         {"RCACHE_ENABLE", "n", true},
         {"REG_METHODS", "direct", !is_tcp && version < VERSION(1, 15)},
         {"MEMTYPE_REG_WHOLE_ALLOC_TYPES", "", version >= VERSION(1, 16)},
+        /* Without its cache, UCX would copy, to save registrations that have all been made. */
+        {"ZCOPY_THRESH", "256", !is_tcp && !getenv("UCX_ZCOPY_THRESH")},
         /* Emulated puts and gets go around the NIC's check of the key. */
         {"PROTOS", "^put/am/bcopy,get/am/bcopy", !is_tcp && version >= VERSION(1, 16)},
         {"PROTO_EMULATION_ENABLE", "n", !is_tcp && version >= VERSION(1, 22)},
@@ -123,6 +125,9 @@ static tl_status open_worker(struct engine *engine, tl_rdma_traits *traits)
 static void engine_stop(void *argument)
 {
     struct engine *engine = argument;
+    /* Closing an endpoint takes a few turns. */
+    for (int turn = 0; engine->worker && turn < 100; turn++)
+        ucx.ucp_worker_progress(engine->worker);
     if (engine->worker)
         ucx.ucp_worker_destroy(engine->worker);
     engine->worker = NULL;

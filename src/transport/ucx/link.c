@@ -5,9 +5,8 @@
 #include <stdlib.h>
 
 struct link {
-    ucp_worker_h worker;
     ucp_ep_h endpoint;
-    size_t batches;
+    size_t users; /* its batches, and the core until it disconnects */
     bool is_closing;
     ucs_status_t failure;
 };
@@ -25,14 +24,15 @@ tl_status link_connect(void *engine, const void *address, size_t size, void **re
     struct link *link = calloc(1, sizeof *link);
     if (!link)
         return FAIL_NO_MEMORY("an endpoint");
-    link->worker = ((struct engine *)engine)->worker;
+    link->users = 1;
     ucp_ep_params_t wanted = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
                               .address = address,
                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                               .err_handler = {endpoint_failed, link}};
-    ucs_status_t status = ucx.ucp_ep_create(link->worker, &wanted, &link->endpoint);
+    ucs_status_t status =
+        ucx.ucp_ep_create(((struct engine *)engine)->worker, &wanted, &link->endpoint);
     if (status) {
         free(link);
         return FAIL(TL_ERR_UNREACHABLE, "ucp_ep_create: %s", ucx.ucs_status_string(status));
@@ -41,6 +41,13 @@ tl_status link_connect(void *engine, const void *address, size_t size, void **re
     return TL_OK;
 }
 
+static void count_off_user(struct link *link)
+{
+    if (!--link->users)
+        free(link);
+}
+
+/* With its send queue full, UCX takes nothing back until the NIC has given up on the peer. */
 void link_disconnect(void *argument)
 {
     struct link *link = argument;
@@ -48,14 +55,9 @@ void link_disconnect(void *argument)
     ucp_request_param_t at_once = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                    .flags = UCP_EP_CLOSE_FLAG_FORCE};
     void *request = ucx.ucp_ep_close_nbx(link->endpoint, &at_once);
-    if (UCS_PTR_IS_PTR(request)) {
-        while (ucx.ucp_request_check_status(request) == UCS_INPROGRESS)
-            ucx.ucp_worker_progress(link->worker);
+    if (UCS_PTR_IS_PTR(request))
         ucx.ucp_request_free(request);
-    }
-    while (link->batches)
-        ucx.ucp_worker_progress(link->worker);
-    free(link);
+    count_off_user(link);
 }
 
 tl_status link_import_key(void *link, const void *bytes, size_t size, void **key)
@@ -81,10 +83,10 @@ static void count_off(tl_rdma_batch *batch, ucs_status_t result)
         batch->reason = ucx.ucs_status_string(result);
     if (--batch->own.outstanding)
         return;
-    link->batches--;
     batch->status = !batch->reason     ? TL_OK
                     : link->is_closing ? TL_ERR_CANCELLED
                                        : TL_ERR_DISCONNECTED;
+    count_off_user(link);
 }
 
 static void request_ended(void *request, ucs_status_t result, void *batch)
@@ -106,7 +108,7 @@ static bool track(tl_rdma_batch *batch, void *request)
 void link_post(void *argument, tl_rdma_batch *batch)
 {
     struct link *link = argument;
-    link->batches++;
+    link->users++;
     batch->own.link = link;
     batch->own.outstanding = 1; /* until all is issued */
     const ucp_request_param_t tracked = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |

@@ -33,7 +33,6 @@
     X(ucp_ep_close_nbx)           \
     X(ucp_put_nbx)                \
     X(ucp_get_nbx)                \
-    X(ucp_request_check_status)   \
     X(ucp_request_free)           \
     X(ucs_status_string)
 

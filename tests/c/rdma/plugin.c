@@ -87,12 +87,6 @@ static void connect_to_them(void)
         BACKEND(&backend, import_key, link_to_them, theirs.key.bytes, theirs.key.size, &their_key));
 }
 
-static void disconnect(void)
-{
-    backend.table->disconnect(link_to_them);
-    backend.table->drop_key(their_key);
-}
-
 static int open_both(void **state)
 {
     (void)state;
@@ -107,7 +101,8 @@ static int open_both(void **state)
 
 static int close_both(void **state)
 {
-    disconnect();
+    backend.table->disconnect(link_to_them);
+    backend.table->drop_key(their_key);
     close_end(NULL, NULL);
     if (them.pid)
         call_them(close_end, NULL, 0);
@@ -173,8 +168,9 @@ TEST(disconnecting_takes_back_a_read_from_a_frozen_peer)
     assert_moves(READ);
     child_freeze(&them);
     const tl_rdma_batch *batch = post(READ);
-    disconnect();
-    require(batch->status == TL_ERR_CANCELLED || (has_nic && batch->status == TL_OK));
+    backend.table->disconnect(link_to_them);
+    require(finish(batch) == TL_ERR_CANCELLED || (has_nic && batch->status == TL_OK));
+    backend.table->drop_key(their_key);
     pool_fill(&ours.pool, random_next());
     child_thaw(&them);
     for (int64_t until = clock_now() + 100 * MILLISECOND; clock_now() < until;)
