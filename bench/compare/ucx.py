@@ -14,7 +14,7 @@ from chart import size_label
 from turns import NIXL_TUNING, Entry, Seconds, block_size, cell, measure
 
 KIB, MIB = 1 << 10, 1 << 20
-SIZES = [512, 4 * KIB, 32 * KIB, 256 * KIB, 256 * MIB]
+SIZES = [512, 4 * KIB, 32 * KIB, 256 * KIB, 16 * MIB]
 
 
 def entries(library_dir: str) -> list[Entry]:

@@ -69,10 +69,12 @@ static tl_status add_rail(struct engine *engine, const struct fi_info *offers, c
 static tl_status engine_open(const tl_nic *nics, size_t count, tl_rdma_traits *traits,
                              void **result)
 {
+    uint32_t version = fabric.fi_version();
+    if (nics->kind == TL_NIC_TCP && version < FI_VERSION(1, 18))
+        return FAIL(TL_ERR_UNSUPPORTED, "its TCP provider is too old, and crashes on a cancel");
     struct engine *engine = calloc(1, sizeof *engine);
     if (!engine)
         return FAIL_NO_MEMORY("libfabric");
-    uint32_t version = fabric.fi_version();
     snprintf(traits->version, sizeof traits->version, "%u.%u", FI_MAJOR(version),
              FI_MINOR(version));
     traits->address.size = 0;

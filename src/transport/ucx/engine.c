@@ -55,6 +55,8 @@ static tl_status configure(ucp_config_t *config, const tl_nic *nics, size_t coun
         {"MEMTYPE_REG_WHOLE_ALLOC_TYPES", "", version >= VERSION(1, 16)},
         /* Without its cache, UCX would copy, to save registrations that have all been made. */
         {"ZCOPY_THRESH", "256", !is_tcp && !getenv("UCX_ZCOPY_THRESH")},
+        /* Nothing here uses rendezvous, whose needs rule lanes out for large puts and gets. */
+        {"RNDV_THRESH", "inf", true},
         /* Emulated puts and gets go around the NIC's check of the key. */
         {"PROTOS", "^put/am/bcopy,get/am/bcopy", !is_tcp && version >= VERSION(1, 16)},
         {"PROTO_EMULATION_ENABLE", "n", !is_tcp && version >= VERSION(1, 22)},

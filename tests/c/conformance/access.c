@@ -2,6 +2,8 @@
 #include "support/fixture.h"
 #include "support/forge.h"
 
+static const char soft_roce_hangs[] =
+    "Soft-RoCE may never end a read whose key is revoked, and UCX waits for that";
 static const uint64_t small_and_large[] = {8, POOL_SIZE};
 
 static void unmap_main(struct node *node, void *argument)
@@ -61,6 +63,7 @@ TEST(stale_metadata_is_refused_by_the_owner)
 
 TEST(the_target_deregisters_in_mid_transfer)
 {
+    skip_on(UCX_ON_VERBS, soft_roce_hangs);
     skip_on(ON_TCP, "a software provider finishes an operation whose key has been revoked");
     for (int unmaps = 0; unmaps < 2; unmaps++) {
         for (enum direction direction = READ; direction <= WRITE; direction++) {
@@ -140,6 +143,7 @@ static void check_errand_is_refused(struct node *node, void *argument)
 
 TEST(the_target_deregisters_while_the_initiator_is_frozen)
 {
+    skip_on(UCX_ON_VERBS, soft_roce_hangs);
     skip_on(ON_TCP, "a software provider finishes an operation whose key has been revoked");
     for (int unmaps = 0; unmaps < 2; unmaps++) {
         for (enum direction direction = READ; direction <= WRITE; direction++) {
@@ -191,6 +195,7 @@ static void revoke_after_a_pause(struct node *node, void *pause)
 
 TEST(a_read_never_succeeds_with_bytes_read_after_deregistering)
 {
+    skip_on(UCX_ON_VERBS, soft_roce_hangs);
     skip_on(ON_TCP, "a software provider finishes an operation whose key has been revoked");
     connect_pair();
     for (int round = 0; round < ROUNDS(30, 8); round++) {

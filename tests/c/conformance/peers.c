@@ -64,7 +64,7 @@ TEST(one_peer_comes_and_goes_while_another_is_busy)
 
 TEST(a_frozen_peer_stalls_alone_and_works_again_when_thawed)
 {
-    skip_on(VERBS, "a NIC serves a frozen process");
+    skip_on(ON_VERBS, "a NIC serves a frozen process");
     open_pair(SHORT_STALL, "", POOL_SIZE);
     open_child(&bystander, "bystander", "", POOL_SIZE);
     tl_peer *other = add_peer(child_metadata(&bystander));

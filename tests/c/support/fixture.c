@@ -15,8 +15,9 @@ static const struct setup setups[] = {
     {"tls", "transports=tcp streams=2 encrypt=on secret=correct-horse-battery-staple", "tcp"},
     {"ucx", "transports=ucx rdma_devices=tcp", "ucx", .rdma = UCX_ON_TCP},
     {"libfabric", "transports=libfabric rdma_devices=tcp", "libfabric", .rdma = FABRIC_ON_TCP},
-    {"ucx_verbs", "transports=ucx rdma_devices=rxe0", "ucx", .rdma = VERBS},
-    {"libfabric_verbs", "transports=libfabric rdma_devices=rxe0", "libfabric", .rdma = VERBS},
+    {"ucx_verbs", "transports=ucx rdma_devices=rxe0", "ucx", .rdma = UCX_ON_VERBS},
+    {"libfabric_verbs", "transports=libfabric rdma_devices=rxe0", "libfabric",
+     .rdma = FABRIC_ON_VERBS},
     {"gpu_ipc", "", "shm", {GPU_BLOCK, 0}, {GPU_BLOCK, 0}, true},
     {"gpu_vmm", "", "shm", {GPU_CHUNKS, 1}, {GPU_CHUNKS, 0}, true},
     {"gpu_staged", "", "shm", {GPU_PRIVATE, 0}, {GPU_PRIVATE, 1}},
@@ -61,7 +62,8 @@ static void forget_towline_variables(void)
 void need_rdma_library(const char *options)
 {
     tl_agent *agent = NULL;
-    if (agent_create("probe", options, &agent) && strstr(tl_last_error(), "No such file")) {
+    if (agent_create("probe", options, &agent) &&
+        (strstr(tl_last_error(), "No such file") || strstr(tl_last_error(), "too old"))) {
         printf("skipped: %s\n", tl_last_error());
         exit(SKIPPED);
     }

@@ -11,8 +11,11 @@ struct setup {
     const char *transport;         /* what transfers must report */
     struct placement ours, theirs; /* of this process's pools, and of its children's */
     bool maps;                     /* large transfers take the one-copy path */
-    enum { UCX_ON_TCP = 1, FABRIC_ON_TCP = 2, ON_TCP = 3, VERBS = 4, ANY_RDMA = 7 } rdma;
+    unsigned rdma;                 /* one of the kinds below, or 0 */
 };
+
+enum { UCX_ON_TCP = 1, FABRIC_ON_TCP = 2, UCX_ON_VERBS = 4, FABRIC_ON_VERBS = 8 };
+enum { ON_TCP = 3, ON_VERBS = 12, ANY_RDMA = 15 };
 
 enum direction { READ, WRITE };
 
