@@ -13,9 +13,9 @@
 #include "platform/vector.h"
 #include "transport/builtin.h"
 #include "transport/tcp/endpoints.h"
+#include "transport/tcp/info.h"
 
 #include <errno.h>
-#include <linux/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -117,9 +117,9 @@ static void tcp_encrypt(tl_stream *stream, const tl_tls *tls, tl_tls_link *link)
  * some probes, so there it takes several. */
 static bool tcp_is_cut(tl_stream *stream)
 {
-    struct tcp_info info = {0};
-    getsockopt(stream->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    bool is_full = info.tcpi_snd_wnd < 2 * info.tcpi_snd_mss;
+    uint32_t window;
+    struct tcp_info info = tcp_read_info(stream->socket, &window);
+    bool is_full = window < 2 * info.tcpi_snd_mss;
     return (info.tcpi_retransmits || info.tcpi_probes >= (is_full ? 3 : 1)) &&
            info.tcpi_last_ack_recv >= CUT_AFTER_MS + 4 * info.tcpi_rtt / 1000;
 }
