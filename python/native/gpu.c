@@ -65,7 +65,9 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     PyObject *parts = PySequence_List(iterable), *self = parts ? handle_new(type, agent) : NULL;
     size_t count = self ? (size_t)PyList_Size(parts) : 0;
     tl_layout **layouts = self ? PyMem_Calloc(count + 1, sizeof(tl_layout *)) : NULL;
-    bool ok = self && (layouts || PyErr_NoMemory()) && gather_layouts(parts, layouts);
+    if (self && !layouts)
+        PyErr_NoMemory();
+    bool ok = layouts && gather_layouts(parts, layouts);
     if (ok) {
         tl_status status;
         WITHOUT_GIL(status, tl_view_create(HANDLE(agent)->as_agent, gpu, layouts, count,
@@ -82,8 +84,11 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
 static PyObject *release(PyObject *self, PyObject *unused)
 {
     (void)unused;
-    tl_view *view = HANDLE(self)->as_view;
+    tl_view *view;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    view = HANDLE(self)->as_view;
     HANDLE(self)->as_view = NULL;
+    Py_END_CRITICAL_SECTION();
     PyThreadState *saved = PyEval_SaveThread();
     tl_view_release(view);
     PyEval_RestoreThread(saved);
@@ -96,15 +101,24 @@ static void dealloc(PyObject *self)
     handle_free(self);
 }
 
-static PyObject *describe(PyObject *self, PyObject *unused)
+static PyObject *describe_view(tl_view *view)
 {
-    (void)unused;
     tl_view_info info;
-    if (tl_view_describe(HANDLE(self)->as_view, &info, sizeof info))
+    if (tl_view_describe(view, &info, sizeof info))
         return raise_as(TL_ERR_CLOSED, "the view has been released");
     typedef unsigned long long number;
     return Py_BuildValue("KKKN", (number)(uintptr_t)info.handle, (number)info.elements,
                          (number)info.proxied, text_from(info.explanation));
+}
+
+static PyObject *describe(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    PyObject *description;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    description = describe_view(HANDLE(self)->as_view);
+    Py_END_CRITICAL_SECTION();
+    return description;
 }
 
 static PyMethodDef methods[] = {

@@ -32,6 +32,10 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "towline._native",
                                      .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module)
+        PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
     if (module && add_type(module, &agent_type, &agent_spec) &&
         add_type(module, &peer_type, &peer_spec) && add_type(module, &blocks_type, &blocks_spec) &&
         add_type(module, &transfer_type, &transfer_spec) &&

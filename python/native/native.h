@@ -3,6 +3,9 @@
  *
  * No library thread ever needs the GIL. Every handle holds its Python agent, because the agent
  * holds the objects that own the registered memory.
+ *
+ * It is also built for interpreters without a GIL, so a handle's pointer changes only inside a
+ * critical section, or before another thread can have the handle.
  */
 #pragma once
 
@@ -13,6 +16,15 @@
 #include <stdlib.h>
 #include <string.h>
 #include <towline/towline.h>
+
+#ifndef Py_BEGIN_CRITICAL_SECTION /* the stable ABI has the GIL instead */
+#define Py_BEGIN_CRITICAL_SECTION(object) {
+#define Py_END_CRITICAL_SECTION() }
+#endif
+
+/* The headers of 3.12 and 3.13 forget that 3.11, which loads the same file, counts None's uses. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
 
 /* The layout of every type here that wraps one of the library's handles. */
 struct handle {

@@ -1,6 +1,9 @@
 """GPU memory in one process: what can be registered, stores, views, and the nixl package."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -128,6 +131,22 @@ def test_a_view_lists_blocks_and_holes(agent, transport, proxied):
             assert ("'far'" in view.explanation) == bool(proxied)
         with pytest.raises(towline.ClosedError):
             _ = view.handle
+
+
+def test_threads_may_race_to_release_a_view(agent):
+    def use(view, barrier):
+        barrier.wait(PATIENCE)
+        with suppress(towline.ClosedError):
+            assert view.handle
+        view.release()
+
+    own = agent.register(upload(DATA))
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(100):
+            view = agent.view([own])
+            list(pool.map(use, [view] * 4, [threading.Barrier(4)] * 4))
+            with pytest.raises(towline.ClosedError):
+                _ = view.handle
 
 
 def finish(agent, handle):
