@@ -17,6 +17,7 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -Wmissing-prototypes -Wno-missing-field-initializers
                     -fstack-protector-strong $<$<BOOL:${TOWLINE_WERROR}>:-Werror>)
@@ -65,6 +66,17 @@ if(NOT SKBUILD)
   target_link_options(towline PRIVATE "LINKER:--version-script=${version_script}" LINKER:-z,nodelete)
   set_target_properties(towline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                                            LINK_DEPENDS "${version_script}")
+
+  # One object whose inner names are local, or they would clash with those of a program.
+  set(merged "${PROJECT_BINARY_DIR}/towline.o")
+  add_custom_command(OUTPUT "${merged}" DEPENDS towline_objects $<TARGET_OBJECTS:towline_objects>
+                     COMMAND ${CMAKE_C_COMPILER} -r -nostdlib -o "${merged}"
+                             $<TARGET_OBJECTS:towline_objects>
+                     COMMAND ${CMAKE_OBJCOPY} --localize-hidden "${merged}"
+                     COMMENT "Merging the static library's objects" COMMAND_EXPAND_LISTS VERBATIM)
+  add_library(towline_static STATIC "${merged}")
+  target_link_libraries(towline_static INTERFACE -pthread ${CMAKE_DL_LIBS})
+  set_target_properties(towline_static PROPERTIES OUTPUT_NAME towline LINKER_LANGUAGE C)
 endif()
 include(cmake/Package.cmake)
 
