@@ -14,7 +14,7 @@ C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.
 .NOTPARALLEL:
 
 help: ## Show this list
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 21
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' $(MAKEFILE_LIST) | expand -t 21
 
 $(VENV)/.ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -130,6 +130,8 @@ lint: $(VENV)/.ready ## Check formatting, clang-tidy, ruff and mypy
 format: $(VENV)/.ready ## Format the C and the Python
 	@$(VENV)/bin/clang-format -i $(C_FILES)
 	$(VENV)/bin/ruff format .
+
+include packaging/targets.mk
 
 clean: ## Remove everything that make has made
 	rm -rf build $(VENV)

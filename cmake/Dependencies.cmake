@@ -3,12 +3,24 @@
 
 option(TOWLINE_FETCH_DEPENDENCIES "Unpack missing Debian packages into the build folder" ON)
 set(TOWLINE_DEPENDENCY_DIR "${CMAKE_BINARY_DIR}/dependencies" CACHE PATH "Where they are unpacked")
+set(TOWLINE_BUNDLE "" CACHE PATH "The libraries that a wheel carries, from packaging/wheels")
+
+if(TOWLINE_BUNDLE)
+  set(TOWLINE_FETCH_DEPENDENCIES OFF)
+  add_compile_definitions(BUNDLED_LIBRARIES)
+  add_compile_options("-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=")
+endif()
 
 # towline_dependency(<target> [OPTIONAL] HEADER <file> [LIBRARY <names>...] DEBIAN <packages>...)
 # An optional one that cannot be had leaves the target undefined.
 function(towline_dependency target)
   cmake_parse_arguments(PARSE_ARGV 1 arg OPTIONAL HEADER "LIBRARY;DEBIAN")
   set(root "${TOWLINE_DEPENDENCY_DIR}/usr")
+  if(TOWLINE_BUNDLE)
+    list(TRANSFORM arg_LIBRARY REPLACE "\\.so.*" .a OUTPUT_VARIABLE archives)
+    list(APPEND arg_LIBRARY ${archives})
+    set(arg_OPTIONAL FALSE) # a wheel has every plugin
+  endif()
   foreach(attempt installed fetched)
     find_path(${target}_INCLUDE_DIR ${arg_HEADER} PATHS "${root}/include")
     set(found "${${target}_INCLUDE_DIR}")

@@ -1,5 +1,6 @@
 #include "exchange.h"
 
+#include "platform/authorities.h"
 #include "platform/error.h"
 #include "platform/fd.h"
 #include "platform/util.h"
@@ -69,10 +70,8 @@ static bool set_lasting_options(struct exchange *exchange)
 #if LIBCURL_VERSION_NUM >= 0x075700
     curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* giving up does not wait for a name server */
 #endif
-    if (*setup->ca)
-        curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
     return !curl_easy_setopt(easy, CURLOPT_PROXY, "") &&
-           (!*setup->ca || !curl_easy_setopt(easy, CURLOPT_CAINFO, setup->ca)) &&
+           authorities_set(easy, *setup->ca ? setup->ca : NULL) &&
            (!*setup->certificate || !curl_easy_setopt(easy, CURLOPT_SSLCERT, setup->certificate)) &&
            (!*setup->key || !curl_easy_setopt(easy, CURLOPT_SSLKEY, setup->key)) &&
            !curl_easy_setopt(easy, CURLOPT_KEYPASSWD, ""); /* or OpenSSL asks at the terminal */

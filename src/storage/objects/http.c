@@ -3,6 +3,7 @@
  * and a redirect is never followed, so credentials reach only the configured host.
  */
 #include "exchange.h"
+#include "platform/authorities.h"
 #include "platform/fd.h"
 
 #include <stdarg.h>
@@ -69,10 +70,7 @@ static bool set_lasting_options(struct connection *connection)
 #if LIBCURL_VERSION_NUM >= 0x075700
     curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* cancelling does not wait for a name server */
 #endif
-    if (!store->ca_bundle.data)
-        return true;
-    curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
-    return !curl_easy_setopt(easy, CURLOPT_CAINFO, store->ca_bundle.data);
+    return authorities_set(easy, store->ca_bundle.data);
 }
 
 tl_status connection_open(struct store *store, struct connection **connection)

@@ -1,0 +1,69 @@
+# The targets that build and check what Towline ships; docs/packaging.md describes them.
+
+WHEELS := build/wheels
+MICROMAMBA_CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
+WHEEL_NVCC := $(WHEELS)/cuda/bin/nvcc
+CROSS_ARCHITECTURES := aarch64 riscv64
+OLDEST_SYSROOT := $(WHEELS)/x86_64/compiler/x86_64-conda-linux-gnu/sysroot
+
+.PHONY: wheels sdist wheel-compat wheel-free-threaded test-install test-wheel test-wheels
+.PRECIOUS: $(WHEELS)/%/.ready $(WHEELS)/python-%/bin/python
+
+$(VENV)/.packaging: packaging/requirements.txt $(VENV)/.ready
+	$(VENV)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+$(WHEELS)/sources/.ready: packaging/wheels/fetch-sources
+	$< $(@D)
+	@touch $@
+
+$(WHEELS)/%/.ready: $(addprefix packaging/wheels/,fetch-toolchain build-libraries merge-libraries) \
+		$(WHEELS)/sources/.ready | $(VENV)/.ready
+	rm -rf $(@D)
+	packaging/wheels/fetch-toolchain $* $(@D)
+	packaging/wheels/build-libraries $* $(WHEELS)/sources $(@D)
+	packaging/wheels/merge-libraries $* $(@D)
+	@touch $@
+
+# What 12.9 builds loads on drivers of CUDA 12 and 13.
+$(WHEEL_NVCC):
+	$(MICROMAMBA_CREATE) $(CURDIR)/$(WHEELS)/cuda cuda-version=12.9 cuda-nvcc-impl
+
+$(WHEELS)/python-%/bin/python:
+	$(MICROMAMBA_CREATE) $(CURDIR)/$(WHEELS)/python-$* pip python=$(*:t=) \
+		$(if $(filter %t,$*),python-freethreading)
+	$@ -m pip install --quiet --root-user-action ignore 'scikit-build-core>=0.11'
+
+toolchain-%: $(WHEELS)/%/.ready $(WHEEL_NVCC) ;
+
+# $(call build_wheel,ARCH,PYTHON,ABI)
+define build_wheel
+	rm -f dist/towline-*-$(3)-manylinux*_$(1).whl
+	packaging/wheels/build-wheel $(1) $(WHEELS)/$(1) $(2) $(WHEEL_NVCC) dist
+	$(VENV)/bin/python packaging/wheels/audit.py dist/towline-*-$(3)-manylinux*_$(1).whl
+endef
+
+wheels: sdist wheel-compat wheel-x86_64 wheel-free-threaded $(CROSS_ARCHITECTURES:%=wheel-%) ## The sdist and every wheel, in dist/; wheel-ARCH builds one
+
+sdist: $(VENV)/.packaging
+	$(VENV)/bin/python -m build --quiet --no-isolation --sdist --outdir dist .
+
+wheel-compat: $(VENV)/.packaging
+	$(VENV)/bin/python -m build --quiet --no-isolation --wheel --outdir dist compat
+
+wheel-free-threaded: $(VENV)/.packaging toolchain-x86_64 $(WHEELS)/python-3.14t/bin/python
+	$(call build_wheel,x86_64,$(WHEELS)/python-3.14t/bin/python,cp314t)
+
+wheel-%: $(VENV)/.packaging toolchain-% $(WHEELS)/python-3.11/bin/python
+	$(call build_wheel,$*,$(WHEELS)/python-3.11/bin/python,abi3)
+
+test-install: all ## Install the library, move it, and build C and C++ programs against it
+	tests/packaging/check-install build/release
+
+test-wheel: wheel-x86_64 wheel-compat ## Build the x86_64 wheel, install it, and try it on glibc 2.28
+	tests/packaging/check-wheels dist $(OLDEST_SYSROOT) 3.11 \
+		tests/python/test_cli.py tests/python/test_headers.py tests/python/test_threads.py
+
+test-wheels: wheel-x86_64 wheel-free-threaded wheel-compat ## The Python suites on the x86_64 wheels, with each Python
+	tools/fetch-minio build/minio
+	tests/packaging/check-wheels dist $(OLDEST_SYSROOT) "3.11 3.12 3.13 3.14 3.14t" tests/python $(ARGS)

@@ -1,0 +1,98 @@
+"""Checks a binary wheel against what docs/packaging.md promises, without running anything in it."""
+
+import io
+import re
+import subprocess
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from elftools.elf.dynamic import DynamicSegment
+from elftools.elf.elffile import ELFFile
+
+ROOT = Path(__file__).resolve().parents[2]
+SIZE_LIMIT = 10_000_000
+LARGEST_PAGE = {"EM_AARCH64": 65536}
+FAT_BINARY_MAGIC = bytes.fromhex("50ed55ba01001000")
+ALLOWED_LIBRARY = re.compile(r"(lib(c|dl|m|pthread|rt)|ld-linux.*|libtowline-bundle-\w+)\.so\b")
+ALLOWED_EXPORT = re.compile(r"tl_\w+_plugin|towline_\w+|PyInit__native")
+FOREIGN_IMPORT = re.compile(r"_Z|_*(cu|hip|nv)[A-Z]|_*cuda|ucp_|fi_|.*(torch|c10)")
+LICENCES = "curl jansson libevent libfabric liburing openssl ucx uthash xxhash"
+
+
+def plugin_names() -> list[str]:
+    lists = "".join(path.read_text() for path in ROOT.glob("src/**/CMakeLists.txt"))
+    return re.findall(r"towline_plugin\((\w+)", lists)
+
+
+def missing_contents(files: dict[str, bytes]) -> Iterator[str]:
+    wanted = [f"towline/plugins/towline-{name}.so" for name in plugin_names()]
+    wanted += [f"/licenses/bundled/{name}" for name in LICENCES.split()]
+    wanted += ["/licenses/LICENSE", "/scripts/towline", "towline/py.typed", "/towline.h"]
+    for ending in wanted:
+        if not any(name.endswith(ending) for name in files):
+            yield f"there is no {ending}"
+    for name, content in files.items():
+        has_core = re.search(r"/(_native\..*so|scripts/towline)$", name)
+        if has_core and (FAT_BINARY_MAGIC not in content or b"12.9\0" not in content):
+            yield f"{name} lacks the kernels of nvcc 12.9"
+
+
+def linkage_faults(content: bytes) -> Iterator[str]:
+    elf = ELFFile(io.BytesIO(content))
+    dynamic = next(part for part in elf.iter_segments() if isinstance(part, DynamicSegment))
+    for tag in dynamic.iter_tags():
+        if hasattr(tag, "needed") and not ALLOWED_LIBRARY.match(tag.needed):
+            yield f"needs {tag.needed}"
+        for folder in getattr(tag, "rpath", getattr(tag, "runpath", "$ORIGIN")).split(":"):
+            if not folder.startswith("$ORIGIN"):
+                yield f"looks for libraries in '{folder}'"
+    is_program = any(elf.iter_segments("PT_INTERP"))
+    for symbol in dynamic.iter_symbols():
+        is_import = symbol["st_shndx"] == "SHN_UNDEF"
+        is_export = not (is_import or is_program or symbol["st_info"]["bind"] == "STB_LOCAL")
+        if is_import and FOREIGN_IMPORT.match(symbol.name):
+            yield f"imports {symbol.name}"
+        if is_export and not ALLOWED_EXPORT.fullmatch(symbol.name):
+            yield f"exports {symbol.name}"
+    page = LARGEST_PAGE.get(elf["e_machine"], 4096)
+    if any(part["p_align"] < page for part in elf.iter_segments("PT_LOAD")):
+        yield f"cannot be loaded with pages of {page} bytes"
+    if str(ROOT).encode() + b"/" in content:
+        yield f"names the folder that it was built in, {ROOT}"
+
+
+def tool_faults(wheel: Path) -> Iterator[str]:
+    commands = [["auditwheel", "show"]]
+    if "-abi3-" in wheel.name:
+        commands.append(["abi3audit", "--strict"])
+    for command in commands:
+        result = subprocess.run([*command, wheel], capture_output=True, text=True)
+        if result.returncode:
+            yield f"{command[0]} says: {result.stdout}{result.stderr}"
+
+
+def faults(wheel: Path) -> Iterator[str]:
+    if wheel.stat().st_size >= SIZE_LIMIT:
+        yield f"it is over the limit of {SIZE_LIMIT:,} bytes"
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    yield from missing_contents(files)
+    for name, content in files.items():
+        if content.startswith(b"\x7fELF"):
+            yield from (f"{name} {fault}" for fault in linkage_faults(content))
+    yield from tool_faults(wheel)
+
+
+def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit(f"usage: {sys.argv[0]} WHEEL")
+    wheel = Path(sys.argv[1])
+    if found := list(faults(wheel)):
+        sys.exit("\n".join(f"{wheel.name}: {fault}" for fault in found))
+    print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.2f} MB, and passes the audit")
+
+
+if __name__ == "__main__":
+    main()
