@@ -95,7 +95,7 @@ static tl_status start(struct backend *backend, const char *name)
         return status;
     backend->table = (const tl_rdma *)plugin;
     pthread_mutex_lock(&loading);
-    struct library *library = &libraries[libraries->table && libraries->table != backend->table];
+    struct library *library = &libraries[strcmp(name, "ucx") != 0];
     if (library->table != backend->table)
         library->path = NULL;
     library->table = backend->table;

@@ -9,6 +9,7 @@
 
 /* How long the batches of a failed transfer get to drain, before the endpoint is closed on them. */
 #define DRAIN_TIME (100 * MILLISECOND)
+#define SHORTEST_SILENCE SECOND /* the first batch also waits for the connection */
 #define LONGEST_SILENCE (5 * SECOND)
 #define STRIKES 2
 
@@ -98,7 +99,8 @@ static void check_clocks(struct rdma_link *link)
         abandoned = abandoned->next;
     link->abandoned_time = abandoned ? link->abandoned_time + elapsed : 0;
     link->silent_time += elapsed;
-    if (link->silent_time >= MIN(link->rdma->agent->options.stall_timeout / 2, LONGEST_SILENCE))
+    int64_t patience = MIN(link->rdma->agent->options.stall_timeout / 2, LONGEST_SILENCE);
+    if (link->silent_time >= MAX(patience, SHORTEST_SILENCE))
         link->mishap = "it made no progress";
     link->must_reconnect |= link->mishap || link->abandoned_time >= DRAIN_TIME;
 }
@@ -196,6 +198,7 @@ bool links_tend(struct rdma *rdma)
             grants_drop_all(link);
         else if (link->is_due || link->batches)
             continue;
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it is in this list */
         DL_DELETE(rdma->busy_links, link);
         link->is_listed = false;
         if (is_over) {

@@ -180,6 +180,25 @@ TEST(disconnecting_takes_back_a_read_from_a_frozen_peer)
     assert_moves(READ);
 }
 
+TEST(disconnecting_while_it_connects_is_harmless)
+{
+    if (!has_nic && !strcmp(ours.library, "ucx"))
+        skip_because("over TCP, UCX may abort when a reader vanishes");
+    for (int turns = 0; turns < 300; turns += 1 + turns) {
+        const tl_rdma_batch *batch = post(READ);
+        for (int turn = 0; turn < turns; turn++) {
+            backend.table->poll(backend.engine);
+            pause_for(200 * MICROSECOND);
+        }
+        backend.table->disconnect(link_to_them);
+        finish(batch);
+        backend.table->drop_key(their_key);
+        connect_to_them();
+    }
+    pool_fill(&ours.pool, random_next());
+    assert_moves(READ);
+}
+
 TEST(a_revoked_key_is_refused)
 {
     if (!has_nic && !strcmp(ours.library, "ucx"))
@@ -254,6 +273,7 @@ int main(int argc, char **argv)
         CONNECTED(a_read_lands_every_block_and_nothing_else),
         CONNECTED(a_write_has_landed_when_it_ends),
         CONNECTED(disconnecting_takes_back_a_read_from_a_frozen_peer),
+        CONNECTED(disconnecting_while_it_connects_is_harmless),
         CONNECTED(a_revoked_key_is_refused),
         CONNECTED(a_short_address_or_key_is_refused),
         CASE(signals_the_allocator_and_the_environment_are_left_alone),
