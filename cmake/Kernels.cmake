@@ -2,6 +2,8 @@
 # What nvcc 12.9 builds loads on drivers of CUDA 12 and 13; what nvcc 13 builds, only on 13.
 
 set(TOWLINE_NVCC "auto" CACHE STRING "The nvcc for the CUDA kernels: auto, none, or its path")
+set(TOWLINE_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
+    "The GPUs to compile for. Others from the first on get PTX")
 
 # towline_embed(<target> <list> <name>=<path>...)
 function(towline_embed target list)
@@ -15,8 +17,9 @@ function(towline_embed target list)
   target_sources(${target} PRIVATE "${output}")
 endfunction()
 
-# Gives <version>=<path> of the fat binary, or nothing.
-function(towline_cuda_image result source)
+# Gives its path, and sets TOWLINE_NVCC_VERSION, if there is one.
+function(towline_find_nvcc result)
+  unset(TOWLINE_NVCC_VERSION CACHE)
   set(nvcc "${TOWLINE_NVCC}")
   if(nvcc STREQUAL "auto")
     find_program(TOWLINE_FOUND_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
@@ -41,37 +44,42 @@ function(towline_cuda_image result source)
     endif()
   endif()
   if(NOT version)
-    message(STATUS "Building without the CUDA kernel; the driver's batched copy will stand in")
-    set(${result} "" PARENT_SCOPE)
+    message(STATUS "Building without the CUDA kernels: transfers will use the driver's batched "
+                   "copy, and expert parallelism will not run on NVIDIA's GPUs")
     return()
   endif()
+  set(${result} "${nvcc}" PARENT_SCOPE)
+  set(TOWLINE_NVCC_VERSION ${version} CACHE INTERNAL "")
+endfunction()
 
+# Gives <version>=<path> of the fat binary, from the caller's `nvcc`.
+function(towline_cuda_image result name source)
   execute_process(COMMAND "${nvcc}" --list-gpu-code OUTPUT_VARIABLE known)
-  set(targets -gencode=arch=compute_80,code=compute_80)
-  foreach(architecture 80 90 100 120)
+  list(GET TOWLINE_CUDA_ARCHITECTURES 0 oldest)
+  set(targets -gencode=arch=compute_${oldest},code=compute_${oldest})
+  foreach(architecture ${TOWLINE_CUDA_ARCHITECTURES})
     if(known MATCHES "sm_${architecture}\n")
       list(APPEND targets -gencode=arch=compute_${architecture},code=sm_${architecture})
     endif()
   endforeach()
-  set(image "${PROJECT_BINARY_DIR}/embedded/kernels.fatbin")
+  set(image "${PROJECT_BINARY_DIR}/embedded/${name}.fatbin")
   file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/embedded")
   # Drivers before 12.4 cannot undo the compression that newer toolkits choose.
   add_custom_command(OUTPUT "${image}" DEPENDS "${source}" ${ARGN} VERBATIM
-                     COMMAND "${nvcc}" --fatbin --no-compress -std=c++17 ${targets}
+                     COMMAND "${nvcc}" --fatbin --no-compress --threads 0 -std=c++17 ${targets}
                              "$<$<BOOL:${TOWLINE_WERROR}>:--Werror=all-warnings>"
                              "-I${PROJECT_SOURCE_DIR}/include" "-I${PROJECT_SOURCE_DIR}/src"
                              -o "${image}" "${source}" COMMAND_EXPAND_LISTS)
-  set(${result} "${version}=${image}" PARENT_SCOPE)
-  set(TOWLINE_NVCC_VERSION ${version} CACHE INTERNAL "")
+  set(${result} "${TOWLINE_NVCC_VERSION}=${image}" PARENT_SCOPE)
 endfunction()
 
-function(towline_add_kernels target)
-  set(src "${PROJECT_SOURCE_DIR}/src")
+# Embeds one program, as <prefix>kernel_sources and <prefix>cuda_images. Its files are below src/.
+function(towline_add_program target prefix)
   set(include "${PROJECT_SOURCE_DIR}/include")
   file(GLOB primitives CONFIGURE_DEPENDS RELATIVE "${include}" "${include}/towline/device/*.h")
   set(files "")
-  foreach(name kernels.cu gather.h kernels.h segment.h)
-    list(APPEND files "memory/device/${name}=${src}/memory/device/${name}")
+  foreach(name ${ARGN})
+    list(APPEND files "${name}=${PROJECT_SOURCE_DIR}/src/${name}")
   endforeach()
   foreach(name ${primitives})
     list(APPEND files "${name}=${include}/${name}")
@@ -81,9 +89,21 @@ function(towline_add_kernels target)
     message(FATAL_ERROR "Raise MOST_HEADERS in src/memory/hip/compile.c, and this limit")
   endif()
   list(TRANSFORM files REPLACE "^[^=]+=" "" OUTPUT_VARIABLE paths)
-  unset(TOWLINE_NVCC_VERSION CACHE)
-  towline_cuda_image(image ${paths})
-  towline_embed(${target} kernel_sources ${files})
-  towline_embed(${target} cuda_images ${image})
+  set(image "")
+  if(TOWLINE_NVCC_VERSION)
+    towline_cuda_image(image ${prefix}kernels ${paths})
+  endif()
+  towline_embed(${target} ${prefix}kernel_sources ${files})
+  towline_embed(${target} ${prefix}cuda_images ${image})
+endfunction()
+
+function(towline_add_kernels target)
+  set(src "${PROJECT_SOURCE_DIR}/src")
+  towline_find_nvcc(nvcc)
+  set(own kernels.cu gather.h kernels.h segment.h)
+  list(TRANSFORM own PREPEND memory/device/)
+  towline_add_program(${target} "" ${own})
+  file(GLOB steps CONFIGURE_DEPENDS RELATIVE "${src}" "${src}/ep/steps/*.h")
+  towline_add_program(${target} ep_ ep/gpu/kernels.cu ep/gpu/machine.h ${steps})
   towline_embed(${target} cuda_fallbacks "add.ptx=${src}/memory/cuda/add.ptx")
 endfunction()

@@ -8,19 +8,22 @@ from nixl._errors import nixlNotSupportedError, translated
 PATIENCE = 30.0  # seconds
 
 
-def _setting(name: str) -> str:
+def setting(name: str) -> str:
     values = (os.environ.get(f"{owner}_ETCD_{name}", "").strip() for owner in ("TOWLINE", "NIXL"))
     return next(filter(None, values), "")
 
 
+def open_directory(engine: towline.Agent) -> towline.Directory:
+    namespace = setting("NAMESPACE") or "/nixl/agents"
+    return engine.open_directory(endpoints=setting("ENDPOINTS"), namespace=namespace)
+
+
 class Etcd:
     def __init__(self, engine: towline.Agent, patience: float) -> None:
-        if not (endpoints := _setting("ENDPOINTS")):
+        if not setting("ENDPOINTS"):
             raise nixlNotSupportedError.because("give ip_addr, or set NIXL_ETCD_ENDPOINTS")
         try:
-            self.directory = engine.open_directory(
-                endpoints=endpoints, namespace=_setting("NAMESPACE") or "/nixl/agents"
-            )
+            self.directory = open_directory(engine)
         except towline.TowlineError as error:
             raise translated(error) from None
         self._patience = max(patience, PATIENCE)

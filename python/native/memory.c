@@ -89,3 +89,52 @@ PyType_Spec shared_spec = {
                              {Py_bf_getbuffer, shared_get_buffer},
                              {0}},
 };
+
+/* A pool's block, which goes back on the pool's list once no array refers to this any more. */
+struct lent {
+    PyObject_HEAD
+    Py_buffer block;
+    Py_ssize_t size;
+    PyObject *free_blocks;
+};
+
+static PyObject *lent_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    (void)keywords;
+    struct lent *self = (struct lent *)PyType_GenericAlloc(type, 0);
+    PyObject *free_blocks;
+    if (!self ||
+        !PyArg_ParseTuple(args, "w*nO!", &self->block, &self->size, &PyList_Type, &free_blocks)) {
+        Py_XDECREF((PyObject *)self);
+        return NULL;
+    }
+    self->size = Py_MAX(Py_MIN(self->size, self->block.len), 0);
+    self->free_blocks = Py_NewRef(free_blocks);
+    return (PyObject *)self;
+}
+
+static int lent_get_buffer(PyObject *self, Py_buffer *view, int flags)
+{
+    const struct lent *lent = (struct lent *)self;
+    return PyBuffer_FillInfo(view, self, lent->block.buf, lent->size, false, flags);
+}
+
+static void lent_dealloc(PyObject *self)
+{
+    struct lent *lent = (struct lent *)self;
+    if (lent->free_blocks && PyList_Append(lent->free_blocks, lent->block.obj))
+        PyErr_Clear();
+    Py_XDECREF(lent->free_blocks);
+    PyBuffer_Release(&lent->block);
+    free_plain(self);
+}
+
+PyType_Spec lent_spec = {
+    .name = "towline._native.LentBytes",
+    .basicsize = sizeof(struct lent),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = (PyType_Slot[]){{Py_tp_new, lent_new},
+                             {Py_tp_dealloc, lent_dealloc},
+                             {Py_bf_getbuffer, lent_get_buffer},
+                             {0}},
+};

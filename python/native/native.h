@@ -55,9 +55,9 @@ struct handle {
     } while (0)
 
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
-    *shared_type, *view_type, *directory_type, *notification_type;
+    *shared_type, *view_type, *directory_type, *group_type, *lent_type, *notification_type;
 extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, queue_spec, pin_spec,
-    shared_spec, view_spec, directory_spec;
+    shared_spec, view_spec, directory_spec, group_spec, lent_spec;
 
 /* ---- support.c ---- */
 
@@ -189,6 +189,7 @@ PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer);
 PyObject *transfer_wait_any(PyObject *module, PyObject *args);
 /* None removes the notification. */
 bool transfer_set_message(tl_transfer *transfer, PyObject *message);
+PyObject *ep_buffer_size(PyObject *module, PyObject *args);
 PyObject *buffer_locate(PyObject *module, PyObject *object);
 
 /* Borrows the bytes of a str or a bytes-like object. Release the view afterwards. */

@@ -32,7 +32,7 @@ def gpu_runtime() -> GpuRuntime:
     return GpuRuntime(*_native.describe_gpu())
 
 
-def _current_stream(gpu: int) -> int:
+def current_stream(gpu: int) -> int:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return int(torch.cuda.current_stream(gpu).cuda_stream)
     if cupy := sys.modules.get("cupy"):
@@ -44,7 +44,7 @@ def _current_stream(gpu: int) -> int:
 def find_stream(after: Any, gpu: int) -> tuple[int, int]:
     """For the extension: the GPU and handle of `after`. `gpu` is the transfer's, or -1."""
     if after is None:
-        return gpu, _current_stream(gpu)
+        return gpu, current_stream(gpu)
     if hasattr(after, "cuda_stream"):
         return after.device.index, after.cuda_stream
     if hasattr(after, "ptr") and hasattr(after, "device_id"):

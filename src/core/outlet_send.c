@@ -194,7 +194,7 @@ bool outlet_next_frame(struct lane *lane)
         lane_send(lane, (struct frame){.type = FRAME_PING}, NULL);
     } else if (has_ask(outlet)) {
         rdma_link_send_ask(session->rdma, lane);
-    } else if (job_is_due) {
+    } else if (job_is_due) { /* NOLINT(bugprone-branch-clone): the order is the priority */
         send_job(outlet, job);
     } else if (!large_is_due && may_send_note(outlet)) {
         outlet->small_streak++;

@@ -196,6 +196,25 @@ static void replace(tl_peer *old, tl_peer *successor)
     forget(old, true);
 }
 
+static tl_status insert(tl_agent *agent, struct metadata *metadata, bool is_listed, tl_peer **result)
+{
+    tl_peer *peer = peer_new(agent, &metadata->contact);
+    if (!peer)
+        return FAIL_NO_MEMORY("a peer");
+    peer->unlisted_key[1] = (uintptr_t)peer;
+    const void *key = is_listed ? (void *)peer->name : peer->unlisted_key;
+    size_t key_size = is_listed ? strlen(peer->name) : sizeof peer->unlisted_key;
+    if (merge(peer, metadata) == TL_OK)
+        HASH_ADD_KEYPTR(hh, agent->peers, key, key_size, peer);
+    if (!HASH_ADDED(peer, hh)) {
+        detach(peer);
+        tl_peer_release(peer);
+        return FAIL_NO_MEMORY("a peer");
+    }
+    *result = peer;
+    return TL_OK;
+}
+
 static tl_status load(tl_agent *agent, struct metadata *metadata, size_t most_peers,
                       tl_peer **result)
 {
@@ -211,20 +230,10 @@ static tl_status load(tl_agent *agent, struct metadata *metadata, size_t most_pe
     if (!known && HASH_COUNT(agent->peers) >= most_peers)
         return FAIL(TL_ERR_LIMIT, "agent '%s' has %zu peers already", agent->contact.name,
                     most_peers);
-    tl_peer *peer = peer_new(agent, &metadata->contact);
-    if (!peer)
-        return FAIL_NO_MEMORY("a peer");
-    if (merge(peer, metadata) == TL_OK)
-        HASH_ADD_STR(agent->peers, name, peer);
-    if (!HASH_ADDED(peer, hh)) {
-        detach(peer);
-        tl_peer_release(peer);
-        return FAIL_NO_MEMORY("a peer");
-    }
-    if (known)
-        replace(known, peer);
-    *result = peer;
-    return TL_OK;
+    tl_status status = insert(agent, metadata, true, result);
+    if (!status && known)
+        replace(known, *result);
+    return status;
 }
 
 tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, size_t most_peers,
@@ -239,6 +248,19 @@ tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, size_t most_
         status = load(agent, &metadata, most_peers, &peer);
         if (!status && result)
             *result = peer_hold(peer);
+        agent_unlock(agent);
+    }
+    metadata_free(&metadata);
+    return status;
+}
+
+tl_status peer_add_unlisted(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
+{
+    struct metadata metadata;
+    tl_status status = metadata_parse(&metadata, bytes, size) ?: agent_enter(agent);
+    if (!status) {
+        if (!(status = insert(agent, &metadata, false, result)))
+            peer_hold(*result);
         agent_unlock(agent);
     }
     metadata_free(&metadata);

@@ -22,6 +22,7 @@ struct tl_peer {
     struct store *store;         /* NULL once that is closed */
     struct metrics_row *metrics; /* a cache, good while the peer is current */
     UT_hash_handle hh;
+    uintptr_t unlisted_key[2]; /* in place of the name; no name begins with a zero */
     char name[TL_MAX_NAME + 1];
 };
 
@@ -31,11 +32,13 @@ tl_peer *peer_create_for_store(tl_agent *agent, struct store *store, const char 
 void peer_end_store(tl_peer *peer);
 void peers_remove_all(tl_agent *agent);
 
-/* These two take metadata, and are called without the lock. */
+/* These three take metadata, and are called without the lock. */
 
 /* tl_peer_add(), but a new name is refused once there are `most_peers`. `result` may be NULL. */
 tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, size_t most_peers,
                    tl_peer **result);
+/* Gives a new peer that no name finds, and so no other incarnation replaces. Remove it after use. */
+tl_status peer_add_unlisted(tl_agent *agent, const void *bytes, size_t size, tl_peer **result);
 /* Removes the incarnation that made the metadata, if it is a current peer. */
 tl_status peer_withdraw(tl_agent *agent, const void *bytes, size_t size);
 

@@ -62,6 +62,7 @@ add_test(NAME stores.file.atomic COMMAND stores_contract file atomic)
 add_test(NAME stores.file.atomic_direct COMMAND stores_contract file atomic direct engine=threads)
 
 include(gpu_contract.cmake)
+include(ep/suites.cmake)
 include(rdma/suites.cmake)
 
 add_executable(hello ${PROJECT_SOURCE_DIR}/examples/hello.c)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ep_ranks import Ranks
 from nixl_support import descs_of, start_target, until
 from objects_http import make_certificate
 from processes import PATIENCE, POOL_SIZE, Remote, pattern
@@ -306,6 +307,18 @@ def test_a_forked_child_leaves_the_entry_alone(etcd):
         assert far.evaluate("os.wait()[1]") == 0
         time.sleep(LEASE + 1)
         assert etcd.entries() == ["/towline/agents/far/metadata"]
+
+
+def test_ranks_of_experts_meet_and_a_new_one_replaces_a_dead_one(etcd):
+    connect = "group.connect([0, 1], directory, timeout=PATIENCE)"
+    with Ranks(2) as ranks:
+        for newcomers in ([0, 1], [1]):
+            ranks.start(newcomers)
+            ranks.execute(newcomers, "directory = group.agent.open_directory()")
+            ranks.evaluate([0, 1], connect)
+            ranks.layer([0, 1], seed=1)
+            ranks[1].kill()
+            ranks.layer([0], seed=2)
 
 
 def test_nixl(etcd, monkeypatch):

@@ -87,7 +87,7 @@ TL_DEVICE tl_u32 tl_warp_size(void)
     return warpSize;
 }
 
-/* In these three, the warp has `lanes` threads. A wave runs in step, so only the compiler has to be
+/* In these four, the warp has `lanes` threads. A wave runs in step, so only the compiler has to be
  * held back. */
 
 TL_DEVICE void tl_warp_sync(tl_u32 lanes)
@@ -108,6 +108,13 @@ TL_DEVICE bool tl_warp_all(tl_u32 lanes, bool holds)
 {
     (void)lanes;
     return __all(holds);
+}
+
+/* The value of the lane whose number differs from this one's in the bits of `mask`. */
+TL_DEVICE tl_u32 tl_warp_swap(tl_u32 lanes, tl_u32 value, tl_u32 mask)
+{
+    (void)lanes;
+    return __shfl_xor(value, mask);
 }
 
 /* These are atomic at system scope: for the host, and for other GPUs. */
@@ -213,6 +220,11 @@ TL_DEVICE tl_u64 tl_warp_first(tl_u32 lanes, tl_u64 value)
 TL_DEVICE bool tl_warp_all(tl_u32 lanes, bool holds)
 {
     return __all_sync(tl_lane_mask(lanes), holds);
+}
+
+TL_DEVICE tl_u32 tl_warp_swap(tl_u32 lanes, tl_u32 value, tl_u32 mask)
+{
+    return __shfl_xor_sync(tl_lane_mask(lanes), value, mask);
 }
 
 #define TL_HAS_NAMED_BARRIERS

@@ -1,8 +1,10 @@
 #include "core/gpu/borrower.h"
 
 #include "core/gpu/loans.h"
-#include "core/lane.h"
+#include "core/outlet.h"
+#include "core/peer.h"
 #include "platform/fd.h"
+#include "platform/memfd.h"
 #include "platform/text.h"
 
 #include <errno.h>
@@ -54,6 +56,20 @@ tl_status borrower_open(struct lane *lane, int64_t patience, struct borrower **r
     }
     if (ends[1] >= 0)
         close(ends[1]);
+    return status;
+}
+
+tl_status borrower_open_to(tl_peer *owner, int64_t patience, struct borrower **borrower)
+{
+    tl_status status = peer_enter(owner);
+    if (status)
+        return status;
+    struct outlet *outlet = owner->session->outlets[0];
+    if (!outlet)
+        status = FAIL(TL_ERR_DISCONNECTED, "the link to '%s' was lost", owner->name);
+    else if (owner->session->transport->pass)
+        status = borrower_open(outlet_lane(outlet), patience, borrower);
+    agent_unlock(owner->agent);
     return status;
 }
 
@@ -197,11 +213,25 @@ static enum refusal ask(struct borrower *borrower, enum loan_message_kind questi
         return FAIL(REFUSAL_UNMAPPED, "%.*s", (int)length, answer->reason);
     if (answer->kind == LOAN_GONE)
         return REFUSAL_RECALLED;
-    borrower->has_ended = answer->kind != (question == LOAN_ASK ? LOAN_OFFER : LOAN_CHUNK);
+    borrower->has_ended = answer->kind != (question == LOAN_ASK         ? LOAN_OFFER : question == LOAN_ASK_FILE ? LOAN_FILE : LOAN_CHUNK);
     return borrower->has_ended ? no_answer() : REFUSAL_NONE;
 }
 
 /* ---- Mapping ---- */
+
+tl_status borrower_map_file(struct borrower *borrower, uint64_t key, size_t size, void **mapping)
+{
+    struct loan_message answer;
+    int fd;
+    enum refusal refusal = ask(borrower, LOAN_ASK_FILE, key, &answer, &fd);
+    *mapping = refusal ? NULL : memfd_map_untrusted(fd, 0, size, false);
+    if (fd >= 0)
+        close(fd);
+    if (refusal)
+        return refusal == REFUSAL_RECALLED ? FAIL(TL_ERR_STALE, "its owner no longer shares it")
+                                           : TL_ERR_UNSUPPORTED;
+    return *mapping ? TL_OK : FAIL(TL_ERR_UNSUPPORTED, "its memory cannot be mapped here");
+}
 
 static enum refusal import_chunks(struct borrower *borrower, struct borrowed *borrowed)
 {

@@ -5,6 +5,7 @@
 #include "platform/fd.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <unistd.h>
@@ -125,6 +126,14 @@ static void answer(struct lender *lender, const struct loan_message *question)
                                                        : LOAN_CHUNK;
 }
 
+static void answer_with_file(struct lender *lender, uint64_t key)
+{
+    const struct region *region = region_by_key(&lender->agent->regions, key);
+    if (region && region->allocation && !region->loan.file_offset)
+        lender->answer_fd = FD_OPEN(fcntl(region->loan.fd, F_DUPFD_CLOEXEC, 0));
+    lender->answer = (struct loan_message){lender->answer_fd < 0 ? LOAN_GONE : LOAN_FILE, key};
+}
+
 /* The answer goes first, so that no recall overtakes the offer that it is about. */
 static bool send_next(struct lender *lender)
 {
@@ -170,6 +179,8 @@ static bool receive_next(struct lender *lender)
     else if (is_whole && !lender->answer.kind &&
              (message.kind == LOAN_ASK || message.kind == LOAN_ASK_CHUNK))
         answer(lender, &message);
+    else if (is_whole && !lender->answer.kind && message.kind == LOAN_ASK_FILE)
+        answer_with_file(lender, message.key);
     else
         task_end(&lender->task);
     return true;
@@ -265,10 +276,15 @@ static bool is_returned(void *argument)
     return true;
 }
 
+bool lenders_have_back(tl_agent *agent, uint64_t key, int64_t patience)
+{
+    return progress_wait(&agent->progress, is_returned, &(struct recall){agent, key}, patience);
+}
+
 tl_status lenders_await(tl_agent *agent, uint64_t key)
 {
     int64_t patience = MIN(RECALL_TIME, agent->options.stall_timeout);
-    if (progress_wait(&agent->progress, is_returned, &(struct recall){agent, key}, patience))
+    if (lenders_have_back(agent, key, patience))
         return TL_OK;
     return FAIL(TL_ERR_BUSY,
                 "a peer on this host has had that GPU memory mapped for %g s since it was "

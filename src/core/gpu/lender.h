@@ -10,6 +10,9 @@ void lender_open(tl_agent *agent, int socket);
 /* The region has left the table. */
 void lenders_recall(tl_agent *agent, uint64_t key);
 
+/* Whether no borrower has the region mapped, by the end of that wait; drops the lock. */
+bool lenders_have_back(tl_agent *agent, uint64_t key, int64_t patience);
+
 /* Waits for the region's borrowers to unmap it; drops the lock. Errors: TL_ERR_BUSY. */
 tl_status lenders_await(tl_agent *agent, uint64_t key);
 

@@ -14,9 +14,11 @@ enum loan_message_kind {
     LOAN_ASK = 1,   /* answered by OFFER, GONE or REFUSED */
     LOAN_ASK_CHUNK, /* the next one of the latest offer; answered by CHUNK, GONE or REFUSED */
     LOAN_RETURNED,
+    LOAN_ASK_FILE, /* for a whole allocation of shareable host memory; answered by FILE or GONE */
     /* From the lender. */
     LOAN_OFFER,
     LOAN_CHUNK, /* with a descriptor */
+    LOAN_FILE,  /* with a descriptor; it is never recalled */
     LOAN_GONE,
     LOAN_REFUSED,
     LOAN_RECALL

@@ -2,7 +2,7 @@
 #include "core/gpu/view.h"
 
 #include "core/layout.h"
-#include "core/outlet.h"
+#include "core/transfer.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -81,17 +81,7 @@ static tl_status connect_to(struct view_peer *peer)
     tl_peer *owner = peer->owner;
     if (peer_is_self(owner))
         return TL_OK;
-    tl_status status = make_round_trip(owner);
-    if (status || (status = peer_enter(owner)))
-        return status;
-    struct outlet *outlet = owner->session->outlets[0];
-    if (!outlet)
-        status = FAIL(TL_ERR_DISCONNECTED, "the link to '%s' was lost", owner->name);
-    else if (owner->session->transport->pass)
-        status = borrower_open(outlet_lane(outlet), owner->agent->options.stall_timeout,
-                               &peer->borrower);
-    agent_unlock(owner->agent);
-    return status;
+    return make_round_trip(owner) ?: borrower_open_to(owner, owner->agent->options.stall_timeout, &peer->borrower);
 }
 
 /* REFUSAL_UNMAPPED, with the reason as the last error, leaves it to the proxy. Unless `may_ask`, it
@@ -196,6 +186,24 @@ static tl_status build(tl_view *view, tl_layout *const *layouts, size_t count)
     return status;
 }
 
+static void destroy(tl_view *view)
+{
+    if (view->proxy)
+        proxy_stop(view->proxy);
+    if (view->info.handle)
+        device_free(view->info.gpu, (uintptr_t)view->info.handle);
+    struct view_peer *peer, *next;
+    LL_FOREACH_SAFE(view->peers, peer, next)
+    {
+        borrower_close(peer->borrower);
+        tl_peer_release(peer->owner);
+        free(peer);
+    }
+    agent_drop(view->agent);
+    free(view->elements);
+    free(view);
+}
+
 tl_status tl_view_create(tl_agent *agent, int gpu, tl_layout *const *layouts, size_t count,
                          tl_view **result)
 {
@@ -211,7 +219,7 @@ tl_status tl_view_create(tl_agent *agent, int gpu, tl_layout *const *layouts, si
     view->info.gpu = gpu;
     tl_status status = build(view, layouts, count);
     if (status)
-        tl_view_release(view);
+        destroy(view);
     else
         *result = view;
     return status;
@@ -226,20 +234,6 @@ tl_status tl_view_describe(const tl_view *view, tl_view_info *info, size_t info_
 
 void tl_view_release(tl_view *view)
 {
-    if (!view || !agent_is_ours(view->agent))
-        return;
-    if (view->proxy)
-        proxy_stop(view->proxy);
-    if (view->info.handle)
-        device_free(view->info.gpu, (uintptr_t)view->info.handle);
-    struct view_peer *peer, *next;
-    LL_FOREACH_SAFE(view->peers, peer, next)
-    {
-        borrower_close(peer->borrower);
-        tl_peer_release(peer->owner);
-        free(peer);
-    }
-    agent_drop(view->agent);
-    free(view->elements);
-    free(view);
+    if (view && agent_is_ours(view->agent))
+        destroy(view);
 }

@@ -48,6 +48,17 @@ tl_status cuda_load_kernels(struct gpu *gpu)
     return TL_OK;
 }
 
+tl_status cuda_load_program(const struct device_program *program, void **module)
+{
+    if (!program->cuda_images->name)
+        return FAIL(TL_ERR_UNSUPPORTED, "%s", no_image);
+    if (DRIVER(load_module, module, program->cuda_images->bytes) == TL_OK)
+        return TL_OK;
+    char reason[REASON_SIZE];
+    blame_image(reason, tl_last_error());
+    return FAIL(TL_ERR_UNSUPPORTED, "%s", reason);
+}
+
 void cuda_explain_copies(const struct gpu *gpu, char *text, size_t capacity)
 {
     char foreseen[REASON_SIZE] = "";

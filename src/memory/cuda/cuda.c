@@ -139,6 +139,7 @@ const struct runtime cuda_runtime = {
     .enter = enter,
     .leave = leave,
     .load_kernels = cuda_load_kernels,
+    .load_program = cuda_load_program,
     .explain_copies = cuda_explain_copies,
     .copy_batch = cuda_copy_batch,
     .locate = locate,

@@ -87,6 +87,22 @@ tl_status device_event_query(struct device_event *event);
 /* Slow. Sleeps until it has happened. */
 tl_status device_event_wait(struct device_event *event);
 
+/* ---- Kernels of other parts of the library ---- */
+
+/* Lists of embedded.h. */
+struct device_program {
+    const struct embedded_file *sources, *cuda_images;
+};
+
+/* Slow. The kernels stay loaded for good. Errors: TL_ERR_UNSUPPORTED. */
+tl_status device_load(int gpu, const struct device_program *program, const char *const *names,
+                      size_t count, void **kernels);
+/* For a kernel with one parameter. The stream may be one that is being captured. */
+tl_status device_launch(int gpu, void *kernel, unsigned blocks, unsigned threads, void *stream,
+                        const void *argument);
+/* Of a GPU that has been prepared. */
+unsigned device_multiprocessors(int gpu);
+
 /* ---- Sharing between the processes of a host. Every call is slow. ---- */
 
 enum device_sharing { SHARED_BY_HANDLE = 1, SHARED_BY_CHUNKS };

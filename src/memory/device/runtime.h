@@ -54,6 +54,7 @@ struct runtime {
     void (*forget_error)(void);
 
     tl_status (*load_kernels)(struct gpu *gpu);
+    tl_status (*load_program)(const struct device_program *program, void **module);
     /* Says how blocks are copied: on that GPU, or as far as is known if it is NULL. */
     void (*explain_copies)(const struct gpu *gpu, char *text, size_t capacity);
     /* Needed if `load_kernels` can leave out the gather. `*scratch` is the queue's, to free(). */

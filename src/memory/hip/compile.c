@@ -1,6 +1,5 @@
 #include "memory/hip/compile.h"
 
-#include "memory/device/embedded.h"
 #include "memory/hip/calls.h"
 #include "platform/error.h"
 #include "platform/libraries.h"
@@ -63,7 +62,7 @@ static tl_status build(const struct hiprtc_calls *hiprtc, void *program, const c
     return TL_OK;
 }
 
-tl_status hip_compile(void *hip_library, int major, const char *architecture, char **code)
+tl_status hip_compile(void *hip_library, int major, const struct embedded_file *sources, const char *architecture, char **code)
 {
     struct hiprtc_calls hiprtc;
     tl_status status = open_compiler(hip_library, major, &hiprtc);
@@ -71,12 +70,12 @@ tl_status hip_compile(void *hip_library, int major, const char *architecture, ch
         return status;
     const char *headers[MOST_HEADERS], *names[MOST_HEADERS];
     int count = 0;
-    for (const struct embedded_file *file = kernel_sources + 1; file->name; file++) {
+    for (const struct embedded_file *file = sources + 1; file->name; file++) {
         headers[count] = (const char *)file->bytes;
         names[count++] = file->name;
     }
     void *program;
-    int result = hiprtc.create(&program, (const char *)kernel_sources->bytes, "kernels.cu", count,
+    int result = hiprtc.create(&program, (const char *)sources->bytes, "kernels.cu", count,
                                headers, names);
     if (result)
         return FAIL(TL_ERR_UNSUPPORTED, "hiprtcCreateProgram failed with error %d", result);

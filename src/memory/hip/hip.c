@@ -108,13 +108,33 @@ static tl_status load_kernels(struct gpu *gpu)
     static pthread_once_t handler_installed = PTHREAD_ONCE_INIT;
     pthread_once(&handler_installed, retire_at_exit);
     char *code;
-    tl_status status = hip_compile(hip_library, driver.major, NULL, &code);
+    tl_status status = hip_compile(hip_library, driver.major, kernel_sources, NULL, &code);
     if (status)
         return status;
     if ((status = gpu_load_image(gpu, code, true)))
         free(code);
     else
         gpu->code = code;
+    return status;
+}
+
+/* HIP reads a module's code for as long as it is loaded. */
+static tl_status load_program(const struct device_program *program, void **module)
+{
+    static struct kept_code {
+        struct kept_code *next;
+        char *code;
+    } *_Atomic kept;
+    struct kept_code *entry = calloc(1, sizeof *entry);
+    if (!entry)
+        return FAIL_NO_MEMORY("the kernels' code");
+    tl_status status = hip_compile(hip_library, driver.major, program->sources, NULL, &entry->code);
+    if (!status && (status = DRIVER(load_module, module, entry->code)))
+        free(entry->code);
+    if (status)
+        free(entry);
+    else
+        entry->next = atomic_exchange(&kept, entry);
     return status;
 }
 
@@ -179,6 +199,7 @@ const struct runtime hip_runtime = {
     .leave = leave,
     .forget_error = forget_error,
     .load_kernels = load_kernels,
+    .load_program = load_program,
     .explain_copies = explain_copies,
     .locate = locate,
     .classify = classify,

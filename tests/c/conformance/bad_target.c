@@ -44,7 +44,8 @@ TEST(a_wrong_answer_to_the_greeting_fails_the_dial)
     for (size_t size = 1; size <= WELCOME_SIZE; size += WELCOME_SIZE - 1) {
         assert_ok(tl_transfer_post(write));
         struct raw_link link = raw_accept(listener);
-        require(send(link.socket, "HTTP/1.1 400 Bad Request", size, MSG_NOSIGNAL) == (ssize_t)size);
+        const char answer[WELCOME_SIZE] = "HTTP/1.1 400 Bad Request";
+        require(send(link.socket, answer, size, MSG_NOSIGNAL) == (ssize_t)size);
         raw_close(&link);
         assert_fails(tl_transfer_wait(write, PATIENCE), TL_ERR_UNREACHABLE,
                      size == 1 ? "hung up" : "not this version of Towline");

@@ -112,6 +112,13 @@ bool tl_warp_all(tl_u32 lanes, bool holds)
     return holds;
 }
 
+tl_u32 tl_warp_swap(tl_u32 lanes, tl_u32 value, tl_u32 mask)
+{
+    value = (tl_u32)exchange(lanes, value)[(self->index % tl_warp_size()) ^ mask];
+    tl_warp_sync(lanes);
+    return value;
+}
+
 tl_u64 tl_nanoseconds(void)
 {
     struct timespec now;

@@ -25,6 +25,7 @@ tl_u32 tl_warp_size(void);
 void tl_warp_sync(tl_u32 lanes);
 tl_u64 tl_warp_first(tl_u32 lanes, tl_u64 value);
 bool tl_warp_all(tl_u32 lanes, bool holds);
+tl_u32 tl_warp_swap(tl_u32 lanes, tl_u32 value, tl_u32 mask);
 
 tl_u64 tl_nanoseconds(void);
 

@@ -55,7 +55,7 @@ static void *relay(void *target)
             require(count < MAX_SOCKETS);
             sockets[count++] = (struct pollfd){accept(tap.listener, NULL, NULL), POLLIN};
             int onward = socket(AF_INET, SOCK_STREAM, 0);
-            require(!connect(onward, target, sizeof(struct sockaddr_in)));
+            require(onward >= 0 && !connect(onward, target, sizeof(struct sockaddr_in)));
             sockets[count++] = (struct pollfd){onward, POLLIN};
         }
     }
@@ -70,7 +70,7 @@ static void open_tapped_pair(const char *options)
     address = (struct sockaddr_in){AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
     socklen_t size = sizeof address;
     tap.listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    require(!bind(tap.listener, (struct sockaddr *)&address, size) && !listen(tap.listener, 8) &&
+    require(tap.listener >= 0 && !bind(tap.listener, (struct sockaddr *)&address, size) && !listen(tap.listener, 8) &&
             !getsockname(tap.listener, (struct sockaddr *)&address, &size));
     char theirs[128];
     snprintf(theirs, sizeof theirs, "%s advertise=127.0.0.1:%u", options, ntohs(address.sin_port));

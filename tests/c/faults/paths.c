@@ -131,7 +131,7 @@ enum cut { OUR_END_GOES_DOWN, THEIR_END_GOES_DOWN, PACKETS_VANISH, SOCKETS_BREAK
 static void break_sockets(int link)
 {
     for (int fd = 0; fd < 1024; fd++) {
-        union ip_address address;
+        union ip_address address = {0};
         char text[ADDRESS_TEXT_SIZE];
         socklen_t size = sizeof address;
         if (getpeername(fd, &address.any, &size) || address.any.sa_family != AF_INET)

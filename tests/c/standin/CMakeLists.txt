@@ -1,4 +1,4 @@
-# Stand-ins for the GPU drivers; control.h says how a test uses them. They need nothing else of
+# Stand-ins for the GPU drivers; control.h says how a test uses them. They need only headers of
 # Towline's, so this folder can also be configured on its own.
 cmake_minimum_required(VERSION 3.20)
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
@@ -8,9 +8,11 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 find_package(Threads REQUIRED)
 
-add_library(standin SHARED memory.c sharing.c spans.c state.c streams.c work.c)
-target_include_directories(standin PUBLIC .. ../../../src)
-target_link_libraries(standin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+add_library(standin SHARED experts.c memory.c sharing.c spans.c state.c streams.c work.c
+            ../emulation/emulation.c)
+target_include_directories(standin PUBLIC .. ../../../src ../../../include)
+target_compile_definitions(standin PRIVATE "TL_DEVICE_PORT=\"emulation/port.h\"")
+target_link_libraries(standin PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
 
 add_custom_target(standins ALL)
 function(add_standin source folder name)

@@ -93,6 +93,8 @@ void standin_stream_close(void *stream);
 void standin_stream_hold(void *stream, bool is_held);
 /* Captures in the global mode, which forbids most calls on threads that have not relaxed theirs. */
 void standin_stream_capture(void *stream, bool is_capturing);
+/* Only expert parallelism's kernels can be captured. They run only on memory that is exposed. */
+void standin_stream_replay(void *stream);
 
 /* Holds the library's copies and adds, but not one that is already running. */
 void standin_hold_work(bool is_held);

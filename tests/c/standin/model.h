@@ -60,7 +60,7 @@ struct span {
 struct segment;
 
 struct work {
-    enum { WORK_GATHER, WORK_BATCH, WORK_ADD, WORK_UPLOAD, WORK_RECORD } kind;
+    enum { WORK_GATHER, WORK_BATCH, WORK_ADD, WORK_STEP, WORK_UPLOAD, WORK_RECORD } kind;
     const struct segment *segments; /* the library's */
     uint64_t to, value;             /* the value is a count, an amount, a size or a ticket */
     void *payload;                  /* freed with the work */
@@ -136,5 +136,14 @@ void model_run(int gpu, const struct work *work);
 int model_copy_batch(const uint64_t *to, const uint64_t *from, const size_t *sizes, size_t count,
                      void *stream);
 int model_make_module(void **module, bool has_gather);
+
+/* ---- experts.c ---- */
+
+/* A kernel's handle, or NULL. */
+const void *model_find_step(const char *name);
+bool model_is_step(const void *kernel);
+int model_launch_step(const void *kernel, unsigned blocks, unsigned threads, void *stream,
+                      const void *call);
+void model_run_step(const struct work *work);
 
 #pragma GCC visibility pop

@@ -1,8 +1,10 @@
 /* Streams, each a thread, and events. One lock guards them all. */
+#include "ep/steps/layout.h"
 #include "model.h"
 
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define EITHER_GPU (-1)
 
@@ -11,6 +13,7 @@ struct stream {
     pthread_t thread;
     pthread_cond_t may_run;
     struct work *first, **last; /* the first stays until it has ended */
+    struct work *graph;         /* steps that were captured */
     bool is_held, is_capturing, is_closing;
     int error; /* for the next event */
     struct stream *next;
@@ -142,6 +145,10 @@ void standin_stream_close(void *handle)
     pthread_cond_signal(&stream->may_run);
     pthread_mutex_unlock(&lock);
     pthread_join(stream->thread, NULL);
+    for (struct work *work; (work = stream->graph); free(work)) {
+        stream->graph = work->next;
+        free(work->payload);
+    }
     free(stream);
 }
 
@@ -170,24 +177,49 @@ void standin_hold_work(bool is_held)
     pthread_mutex_unlock(&lock);
 }
 
+static void append(struct stream *stream, struct work work)
+{
+    struct work *posted = model_allocate(sizeof *posted);
+    *posted = work;
+    *stream->last = posted;
+    stream->last = &posted->next;
+    model_tally(STANDIN_PENDING_WORK, is_kernel(&work));
+    pthread_cond_signal(&stream->may_run);
+}
+
+static void capture(struct stream *stream, struct work work)
+{
+    if (work.kind != WORK_STEP)
+        model_abort("work went into a stream that is being captured");
+    struct work **end = &stream->graph;
+    while (*end)
+        end = &(*end)->next;
+    *(*end = model_allocate(sizeof work)) = work;
+}
+
+void standin_stream_replay(void *handle)
+{
+    struct stream *stream = lock_known_stream(handle);
+    size_t size = sizeof(struct ep_call);
+    for (const struct work *work = stream->graph; work; work = work->next)
+        append(stream, (struct work){WORK_STEP, .to = work->to, .value = work->value,
+                                     .payload = memcpy(model_allocate(size), work->payload, size)});
+    pthread_mutex_unlock(&lock);
+}
+
 int model_post(void *handle, struct work work)
 {
     struct stream *stream = lock_stream(handle);
     int gpu = work.event ? work.event->gpu : model_current_gpu();
     bool is_usable = stream && (stream->gpu == gpu || (work.event && stream->gpu == EITHER_GPU));
-    if (is_usable) {
-        if (stream->is_capturing)
-            model_abort("work went into a stream that is being captured");
+    if (is_usable && stream->is_capturing) {
+        capture(stream, work);
+    } else if (is_usable) {
         if (work.event) {
             work.event->references++;
             work.value = ++work.event->recorded;
         }
-        struct work *posted = model_allocate(sizeof *posted);
-        *posted = work;
-        *stream->last = posted;
-        stream->last = &posted->next;
-        model_tally(STANDIN_PENDING_WORK, is_kernel(&work));
-        pthread_cond_signal(&stream->may_run);
+        append(stream, work);
     } else {
         free(work.payload);
     }

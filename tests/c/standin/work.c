@@ -24,6 +24,8 @@ int model_make_module(void **module, bool has_gather)
 int model_find_kernel(void **handle, void *module, const char *name)
 {
     ADMIT();
+    if ((*handle = (void *)model_find_step(name)))
+        return 0;
     struct kernel *kernel = (struct kernel *)module + (strcmp(name, GATHER_KERNEL) == 0);
     EXPECT(kernel->is_loaded && (kernel->is_gather || strcmp(name, ADD_KERNEL) == 0),
            RESULT_NOT_FOUND);
@@ -36,6 +38,8 @@ int model_launch(void *handle, unsigned grid_x, unsigned grid_y, unsigned grid_z
                  void **arguments, void **extra)
 {
     ADMIT();
+    if (model_is_step(handle))
+        return model_launch_step(handle, grid_x, block_x, stream, arguments[0]);
     const struct kernel *kernel = handle;
     EXPECT(kernel->gpu == model_current_gpu(), RESULT_INVALID_HANDLE);
     EXPECT(grid_x && grid_y * grid_z * block_y * block_z == 1 && !shared_bytes && !extra &&
@@ -102,6 +106,10 @@ static void gather(int gpu, const struct segment *list, size_t count)
 
 void model_run(int gpu, const struct work *work)
 {
+    if (work->kind == WORK_STEP) {
+        model_run_step(work);
+        return;
+    }
     pthread_rwlock_rdlock(&model_spans_lock);
     if (work->kind == WORK_GATHER) {
         gather(gpu, work->segments, work->value);

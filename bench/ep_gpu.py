@@ -1,0 +1,74 @@
+"""Dispatch and combine on one GPU, beside the floor that its memory sets. Exits with 1 on a miss.
+
+One rank holds every expert, because ranks that share a GPU take turns on it. Calls are replayed
+from a graph. The floor is the time of a plain copy that moves as many bytes as the call must read and
+write; the launches are those of a graph with as many kernels that do almost nothing.
+"""
+
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from towline.ep import Group
+
+HIDDEN, TOP_K, EXPERTS = 7168, 8, 32
+KERNELS_IN_A_CALL, REPEATS = 4, 20
+
+
+def microseconds(work: Callable[[], Any]) -> float:
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        for _ in range(REPEATS):
+            work()
+    for _ in range(15):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(1e3 * start.elapsed_time(end) / REPEATS)
+    return float(statistics.median(times))
+
+
+def measure(group: Group, host: Group, tokens: int) -> list[tuple[str, float, int]]:
+    """Each call's name, its time, and the bytes that it must read and write."""
+    x = torch.randn(tokens, HIDDEN).bfloat16()
+    experts, weights = torch.rand(tokens, EXPERTS).topk(TOP_K).indices, torch.rand(tokens, TOP_K)
+    got = host.dispatch(x, experts, max_tokens=tokens)
+    expected = host.combine(got.rows, experts, weights, got.handle)
+    x, experts, weights = x.cuda(), experts.cuda(), weights.cuda()
+    got, out = group.dispatch(x, experts, max_tokens=tokens), torch.empty_like(x)
+    calls: list[tuple[str, Callable[[], Any], int]] = [
+        ("dispatch", lambda: group.dispatch(x, experts, max_tokens=tokens), 2 + 2 * TOP_K),
+        ("FP8 dispatch", lambda: group.dispatch(x, experts, max_tokens=tokens, fp8="plain"), 2 + TOP_K),
+        ("combine", lambda: group.combine(got.rows, experts, weights, got.handle, out=out), 2 + 2 * TOP_K),
+    ]
+    results = [(name, microseconds(call), size * x.numel()) for name, call, size in calls]
+    if not out.cpu().equal(expected):
+        raise RuntimeError("WRONG RESULT")
+    return results
+
+
+def main() -> int:
+    word, pool = torch.zeros(1).cuda(), torch.zeros(2, 1 << 30, dtype=torch.uint8, device="cuda")
+    launches = KERNELS_IN_A_CALL * microseconds(word.zero_)
+    per_byte = microseconds(lambda: pool[0].copy_(pool[1])) / pool.numel()
+    print(f"Memory: {1e-3 / per_byte:.0f} GB/s. Launches: {launches:.1f} µs a call.\n")
+    print("| Tokens | Call | µs | Floor | Target |\n|---|---|--:|--:|--:|")
+    missed = 0
+    sizes: dict[str, Any] = {"max_tokens": 1024, "hidden": HIDDEN, "interfaces": "lo"}
+    with Group(0, 1, EXPERTS, gpu=0, **sizes) as group, Group(0, 1, EXPERTS, **sizes) as host:
+        for tokens in (16, 128, 1024):
+            for name, time, size in measure(group, host, tokens):
+                floor = size * per_byte
+                missed += (is_missed := time > 2 * floor + launches)
+                figures = f"{time:.1f}{' MISSED' * is_missed} | {floor:.1f}"
+                print(f"| {tokens} | {name} | {figures} | {2 * floor + launches:.1f} |")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

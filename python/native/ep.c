@@ -1,0 +1,320 @@
+/* The handle behind towline.ep.Group. Arrays and streams come as addresses, already checked. */
+#include "native.h"
+
+#include <towline/ep.h>
+
+static tl_ep *group_of(PyObject *self)
+{
+    return HANDLE(self)->any;
+}
+
+/* Converters for PyArg_ParseTuple. */
+
+static int address(PyObject *number, void *pointer)
+{
+    void *value = PyLong_AsVoidPtr(number);
+    memcpy(pointer, &value, sizeof value);
+    return value || !PyErr_Occurred();
+}
+
+static int routing(PyObject *fields, void *result)
+{
+    tl_ep_routing *routing = result;
+    return PyArg_ParseTuple(fields, "O&iii", address, &routing->experts, &routing->type,
+                            &routing->tokens, &routing->top_k);
+}
+
+static int handle(PyObject *fields, void *result)
+{
+    tl_ep_handle *handle = result;
+    return PyArg_ParseTuple(fields, "iiiO&O&", &handle->ranks, &handle->max_tokens, &handle->hidden,
+                            address, &handle->sources, address, &handle->ranges);
+}
+
+static int plan(PyObject *fields, void *result)
+{
+    tl_ep_plan *plan = result;
+    return PyArg_ParseTuple(fields, "iiO&|O&O&", &plan->tokens, &plan->experts, address,
+                            &plan->is_in_rank, address, &plan->per_rank, address, &plan->per_expert);
+}
+
+static int bulk_handle(PyObject *fields, void *result)
+{
+    tl_ep_bulk_handle *handle = result;
+    return PyArg_ParseTuple(fields, "iiO&O&", &handle->rows, &handle->most_tokens, address,
+                            &handle->ends, address, &handle->sources);
+}
+
+static int handler_raised(void *unused)
+{
+    (void)unused;
+    PyGILState_STATE state = PyGILState_Ensure();
+    int failed = PyErr_CheckSignals();
+    PyGILState_Release(state);
+    return failed;
+}
+
+/* An exception from a signal's handler goes first. */
+static PyObject *outcome(tl_status status)
+{
+    return PyErr_Occurred() ? NULL : none_or_raise(status);
+}
+
+#define CALL(call)                 \
+    do {                           \
+        tl_status status;          \
+        WITHOUT_GIL(status, call); \
+        return outcome(status);    \
+    } while (0)
+
+/* ---- The group ---- */
+
+PyObject *ep_buffer_size(PyObject *module, PyObject *args)
+{
+    (void)module;
+    int ranks, experts, max_tokens, hidden, top_k;
+    uint64_t size;
+    if (!PyArg_ParseTuple(args, "iiiii", &ranks, &experts, &max_tokens, &hidden, &top_k))
+        return NULL;
+    tl_status status = tl_ep_buffer_size(ranks, experts, max_tokens, hidden, top_k, &size);
+    return status ? raise_status(status) : PyLong_FromUnsignedLongLong(size);
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    (void)keywords;
+    PyObject *agent, *seconds;
+    long long size;
+    tl_ep_config config = {.is_interrupted = handler_raised};
+    if (!PyArg_ParseTuple(args, "O!iiiILO", agent_type, &agent, &config.rank, &config.ranks,
+                          &config.experts, &config.memory, &size, &seconds) ||
+        !parse_timeout(seconds, &config.timeout))
+        return NULL;
+    config.buffer_size = size < 0 ? 0 : (uint64_t)size;
+    PyObject *self = handle_new(type, agent);
+    if (!self)
+        return NULL;
+    tl_ep *ep;
+    tl_status status;
+    WITHOUT_GIL(status, tl_ep_create(HANDLE(agent)->as_agent, &config, sizeof config, &ep));
+    if (status) {
+        raise_status(status);
+        Py_CLEAR(self);
+    } else {
+        HANDLE(self)->any = ep;
+    }
+    return self;
+}
+
+static void dealloc(PyObject *self)
+{
+    tl_ep_release(group_of(self));
+    handle_free(self);
+}
+
+static PyObject *close_group(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    CALL((tl_ep_close(group_of(self)), TL_OK));
+}
+
+/* From a tuple of (rank, peer or None). */
+static bool parse_members(PyObject *members, int *ranks, tl_peer **peers)
+{
+    for (Py_ssize_t i = 0; i < PyTuple_Size(members); i++) {
+        PyObject *peer;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(members, i), "iO", &ranks[i], &peer))
+            return false;
+        peers[i] = PyObject_TypeCheck(peer, peer_type) ? HANDLE(peer)->as_peer : NULL;
+    }
+    return true;
+}
+
+static PyObject *connect_ranks(PyObject *self, PyObject *args)
+{
+    PyObject *members, *seconds;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &members, &seconds))
+        return NULL;
+    size_t count = (size_t)PyTuple_Size(members);
+    int *ranks = PyMem_Calloc(count + 1, sizeof *ranks);
+    tl_peer **peers = PyMem_Calloc(count + 1, sizeof(tl_peer *));
+    struct waiting waiting;
+    if (!ranks || !peers)
+        PyErr_NoMemory();
+    else if (parse_members(members, ranks, peers) && begin_waiting(&waiting, seconds))
+        end_waiting(&waiting, tl_ep_connect(group_of(self), ranks, peers, count, &waiting.patience));
+    PyMem_Free(ranks);
+    PyMem_Free(peers);
+    return outcome(TL_OK);
+}
+
+static PyObject *disconnect(PyObject *self, PyObject *args)
+{
+    int rank;
+    void *stream;
+    if (!PyArg_ParseTuple(args, "iO&", &rank, address, &stream))
+        return NULL;
+    CALL(tl_ep_disconnect(group_of(self), rank, stream));
+}
+
+static PyObject *set_masked(PyObject *self, PyObject *args)
+{
+    int rank, is_masked;
+    void *stream;
+    if (!PyArg_ParseTuple(args, "ipO&", &rank, &is_masked, address, &stream))
+        return NULL;
+    CALL(tl_ep_set_masked(group_of(self), rank, is_masked, stream));
+}
+
+static PyObject *write_mask(PyObject *self, PyObject *args)
+{
+    void *mask, *stream;
+    if (!PyArg_ParseTuple(args, "O&O&", address, &mask, address, &stream))
+        return NULL;
+    CALL(tl_ep_write_mask(group_of(self), mask, stream));
+}
+
+static PyObject *describe_rank(PyObject *self, PyObject *args)
+{
+    int rank;
+    if (!PyArg_ParseTuple(args, "i", &rank))
+        return NULL;
+    tl_ep_rank_info info;
+    tl_status status;
+    WITHOUT_GIL(status, tl_ep_describe_rank(group_of(self), rank, &info, sizeof info));
+    return status ? raise_status(status) : Py_BuildValue("iz", info.state, info.transport);
+}
+
+static PyObject *span(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return PyLong_FromLong(tl_ep_span(group_of(self)));
+}
+
+/* ---- Calls ---- */
+
+static PyObject *dispatch(PyObject *self, PyObject *args)
+{
+    tl_ep_dispatch_args call;
+    void *stream;
+    if (!PyArg_ParseTuple(args, "O&O&iIO&O&O&O&O&O&O&", address, &call.tokens, routing,
+                          &call.routing, &call.format, &call.flags, handle, &call.handle, address,
+                          &call.rows, address, &call.scales, address, &call.counts, address,
+                          &call.totals, address, &call.waits, address, &stream))
+        return NULL;
+    CALL(tl_ep_dispatch(group_of(self), &call, sizeof call, stream));
+}
+
+static PyObject *combine(PyObject *self, PyObject *args)
+{
+    tl_ep_combine_args call;
+    void *stream;
+    if (!PyArg_ParseTuple(args, "O&KO&O&IO&O&O&O&", address, &call.rows, &call.row_stride, routing,
+                          &call.routing, address, &call.weights, &call.flags, handle, &call.handle,
+                          address, &call.sums, address, &call.waits, address, &stream))
+        return NULL;
+    CALL(tl_ep_combine(group_of(self), &call, sizeof call, stream));
+}
+
+static PyObject *receive(PyObject *self, PyObject *number)
+{
+    void *stream;
+    if (!address(number, &stream))
+        return NULL;
+    CALL(tl_ep_receive(group_of(self), stream));
+}
+
+static PyObject *barrier(PyObject *self, PyObject *number)
+{
+    void *stream;
+    if (!address(number, &stream))
+        return NULL;
+    CALL(tl_ep_barrier(group_of(self), stream));
+}
+
+static PyObject *check(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    CALL(tl_ep_check(group_of(self)));
+}
+
+static PyObject *make_plan(PyObject *self, PyObject *args)
+{
+    tl_ep_routing picks;
+    tl_ep_plan made = {0};
+    void *stream;
+    if (!PyArg_ParseTuple(args, "O&O&O&", routing, &picks, plan, &made, address, &stream))
+        return NULL;
+    CALL(tl_ep_make_plan(group_of(self), &picks, &made, stream));
+}
+
+static PyObject *bulk_count(PyObject *self, PyObject *args)
+{
+    tl_ep_plan given = {0};
+    tl_ep_bulk_handle counted = {0};
+    int32_t per_expert[TL_EP_MAX_EXPERTS];
+    void *stream;
+    if (!PyArg_ParseTuple(args, "O&O&O&", plan, &given, address, &counted.ends, address, &stream))
+        return NULL;
+    tl_status status;
+    WITHOUT_GIL(status, tl_ep_bulk_count(group_of(self), &given, &counted, per_expert, stream));
+    if (status)
+        return outcome(status);
+    return Py_BuildValue("iiy#", counted.rows, counted.most_tokens, per_expert,
+                         given.experts * (Py_ssize_t)sizeof *per_expert);
+}
+
+static PyObject *bulk_dispatch(PyObject *self, PyObject *args)
+{
+    tl_ep_bulk_dispatch_args call = {0};
+    void *stream;
+    if (!PyArg_ParseTuple(args, "O&O&O&KO&(O&iLLO&)(O&O&O&O&)O&", plan, &call.plan, bulk_handle,
+                          &call.handle, address, &call.tokens, &call.row_size, address, &call.rows,
+                          address, &call.scales, &call.scales_per_token, &call.token_stride,
+                          &call.scale_stride, address, &call.row_scales, routing, &call.routing,
+                          address, &call.weights, address, &call.row_experts, address,
+                          &call.row_weights, address, &stream))
+        return NULL;
+    CALL(tl_ep_bulk_dispatch(group_of(self), &call, sizeof call, stream));
+}
+
+static PyObject *bulk_combine(PyObject *self, PyObject *args)
+{
+    tl_ep_bulk_combine_args call = {0};
+    void *stream;
+    if (!PyArg_ParseTuple(args, "O&O&O&i(O&O&)O&(O&iO&)O&", plan, &call.plan, bulk_handle,
+                          &call.handle, address, &call.rows, &call.hidden, address, &call.biases[0],
+                          address, &call.biases[1], address, &call.sums, address, &call.row_weights,
+                          &call.top_k, address, &call.weights, address, &stream))
+        return NULL;
+    CALL(tl_ep_bulk_combine(group_of(self), &call, sizeof call, stream));
+}
+
+static PyMethodDef methods[] = {{"close", close_group, METH_NOARGS},
+                                {"connect", connect_ranks, METH_VARARGS},
+                                {"disconnect", disconnect, METH_VARARGS},
+                                {"set_masked", set_masked, METH_VARARGS},
+                                {"write_mask", write_mask, METH_VARARGS},
+                                {"describe_rank", describe_rank, METH_VARARGS},
+                                {"span", span, METH_NOARGS},
+                                {"dispatch", dispatch, METH_VARARGS},
+                                {"combine", combine, METH_VARARGS},
+                                {"receive", receive, METH_O},
+                                {"barrier", barrier, METH_O},
+                                {"check", check, METH_NOARGS},
+                                {"make_plan", make_plan, METH_VARARGS},
+                                {"bulk_count", bulk_count, METH_VARARGS},
+                                {"bulk_dispatch", bulk_dispatch, METH_VARARGS},
+                                {"bulk_combine", bulk_combine, METH_VARARGS},
+                                {0}};
+
+PyType_Spec group_spec = {
+    .name = "towline._native.Group",
+    .basicsize = sizeof(struct handle),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .slots = (PyType_Slot[]){{Py_tp_new, create},
+                             {Py_tp_dealloc, dealloc},
+                             {Py_tp_traverse, handle_traverse},
+                             {Py_tp_methods, methods},
+                             {0}},
+};

@@ -1,0 +1,71 @@
+"""How ranks learn each other's contacts: through a torch store, through etcd, or from the caller."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
+from typing import Any
+
+from towline._agent import Agent
+from towline._directory import Directory
+from towline._errors import InvalidError, StaleError, UnreachableError
+from towline._peer import Peer
+
+Meeting = Any  # a store, a Directory, or a mapping of ranks to contacts
+Peers = dict[int, Peer | None]
+
+_LABEL = "ep"
+
+
+def agent_name(rank: int) -> str:
+    return f"rank-{rank}"
+
+
+def _load(agent: Agent, contact: bytes | None) -> Peer | None:
+    """A contact may be a dead rank's. Its successor then finds us instead."""
+    try:
+        return None if contact is None else agent.connect(contact)
+    except StaleError:
+        return None
+
+
+def _fetch(directory: Directory, rank: int, until: float) -> Peer | None:
+    try:
+        return directory.fetch(agent_name(rank), _LABEL, max(until - monotonic(), 0))
+    except StaleError:
+        return None
+
+
+def _key(rank: int) -> str:
+    return f"towline/ep/{rank}"
+
+
+@contextmanager
+def find(
+    agent: Agent, own: int, ranks: list[int], meeting: Meeting, timeout: float
+) -> Iterator[Peers]:
+    """Gives the ranks' agents. Ours can be found until the block ends, when they all have."""
+    if isinstance(meeting, Mapping):
+        yield {rank: _load(agent, meeting.get(rank)) for rank in ranks}
+    elif isinstance(meeting, Directory):
+        until = monotonic() + timeout
+        meeting.publish([], _LABEL, timeout)
+        yield {rank: _fetch(meeting, rank, until) for rank in ranks}
+    elif hasattr(meeting, "multi_get"):
+        keys = list(map(_key, ranks))
+        meeting.set(_key(own), agent.metadata([]))
+        try:
+            try:
+                # To torch, a timeout of 0 is none at all.
+                meeting.wait(keys, timedelta(seconds=max(timeout, 0.001)))
+            except RuntimeError as error:
+                problem = f"not all of ranks {ranks} came to the store within {timeout:g} s"
+                raise UnreachableError(f"{problem}: {error}") from error
+            contacts = map(bytes, meeting.multi_get(keys))
+            yield {rank: _load(agent, next(contacts)) for rank in ranks}
+        finally:
+            meeting.delete_key(_key(own))
+    else:
+        raise InvalidError(
+            f"ranks meet through a store, a Directory or a mapping of contacts, not {meeting!r}"
+        )

@@ -1,0 +1,92 @@
+/* A group in host memory, whose steps run on the caller's thread. */
+#include "ep/cpu/arithmetic.h"
+#include "ep/cpu/waiting.h"
+#include "ep/link.h"
+
+#define TL_DEVICE_PORT "ep/cpu/port.h"
+#include "ep/steps/numerics.h"
+
+/* Whole rows. */
+#define EP_COPY_TILE (1u << 30)
+#define EP_COMPUTE_TILE EP_COPY_TILE
+#define EP_QUANTISES_ONCE true
+
+#define ep_set_bits(word, bits) ((void)(*(word) |= (bits)))
+#define ep_count_one(count) ((void)++*(count))
+#define ep_copy(group, to, from, size) ((void)(group), (void)memcpy(to, from, size))
+#define ep_quantise(group, ...) arithmetic_in_use()->quantise(__VA_ARGS__)
+#define ep_add_rows(group, to, rows, weights, count, offset, size) \
+    arithmetic_in_use()->add_rows(to, rows, weights, count, size)
+
+#include "ep/steps/bulk.h"
+#include "ep/steps/low_latency.h"
+
+#define RUNNER(name, ...)                                \
+    static void run_##name(const struct ep_call *shared) \
+    {                                                    \
+        const struct ep_call call = *shared;             \
+        ep_step_##name(&call);                           \
+    }
+/* Each has its own copy of the argument, which the compiler knows that no store changes. */
+EP_STEPS(RUNNER)
+
+static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, void *stream)
+{
+#define NAME(name, ...) run_##name,
+    static void (*const runners[])(const struct ep_call *) = {EP_STEPS(NAME)};
+    (void)ep, (void)stream;
+    runners[step](call);
+    return TL_OK;
+}
+
+static tl_status await_stream(tl_ep *ep, void *stream)
+{
+    (void)ep, (void)stream;
+    return TL_OK;
+}
+
+static tl_status open_group(tl_ep *ep)
+{
+    return ep_set_state(ep, ep->config.rank, EP_ACTIVE, NULL);
+}
+
+static void close_group(tl_ep *ep)
+{
+    (void)ep;
+}
+
+/* Pages come as they are touched, so only the sizes that calls really have cost memory. */
+static tl_status allocate(tl_ep *ep, size_t size, bool is_for_host, void **address)
+{
+    (void)ep, (void)is_for_host;
+    return tl_memory_alloc(size, address);
+}
+
+static void free_memory(tl_ep *ep, bool is_for_host, void *address)
+{
+    (void)ep, (void)is_for_host;
+    tl_memory_free(address);
+}
+
+/* Each box is new memory, which peers can only read, and keep for as long as they like. */
+static tl_status take_box(tl_ep *ep, char **box)
+{
+    return tl_memory_alloc(box_size(ep), (void **)box);
+}
+
+static void give_box(tl_ep *ep, char *box)
+{
+    (void)ep;
+    tl_memory_free(box);
+}
+
+const struct machine cpu_machine = {
+    .open = open_group,
+    .close = close_group,
+    .allocate = allocate,
+    .free = free_memory,
+    .take_box = take_box,
+    .give_box = give_box,
+    .run = run,
+    .await_stream = await_stream,
+};

@@ -1,0 +1,74 @@
+/* Turning the word that a step has reported into an error. */
+#include "ep/group.h"
+
+static const char *operation_name(unsigned operation)
+{
+    static const char *const names[] = {
+        [EP_BARRIER] = "a barrier",
+        [EP_DISPATCH] = "a dispatch",
+        [EP_COMBINE] = "a combine",
+        [EP_BULK_COUNT] = "a count for a high-throughput dispatch",
+        [EP_BULK_DISPATCH] = "a high-throughput dispatch",
+        [EP_BULK_COMBINE] = "a high-throughput combine",
+    };
+    return operation && operation < COUNT_OF(names) ? names[operation] : "an unknown call";
+}
+
+static const char *format_name(unsigned format)
+{
+    static const char *const names[] = {"bf16", "FP8", "FP8 with rounded scales",
+                                        "FP8 with ue8m0 scales"};
+    return format < COUNT_OF(names) ? names[format] : "an unknown format";
+}
+
+static tl_status disagreement(enum ep_term term, int rank, unsigned peer, unsigned ours,
+                              unsigned theirs)
+{
+    static const char *const names[EP_TERMS] = {
+        [EP_ROW_SIZE] = "the bytes in a row, which follow the hidden size",
+        [EP_SCALES] = "the scales in a row",
+        [EP_MAX_TOKENS] = "the most tokens in a call",
+        [EP_BULK_TOP_K] = "top-k",
+        [EP_EXPERTS] = "the experts on a rank",
+    };
+    if (term == EP_OPERATION)
+        return FAIL(TL_ERR_INVALID,
+                    "rank %d made %s while rank %u made %s, so they have masked each other", rank,
+                    operation_name(ours), peer, operation_name(theirs));
+    if (term == EP_FORMAT)
+        return FAIL(TL_ERR_INVALID, "rank %d sends %s, and rank %u %s; they must agree", rank,
+                    format_name(ours), peer, format_name(theirs));
+    return FAIL(TL_ERR_INVALID, "ranks %d and %u disagree on %s: %u and %u", rank, peer,
+                names[term], ours, theirs);
+}
+
+tl_status ep_take_fault(tl_ep *ep)
+{
+    if (!__atomic_load_n(ep->site.fault, __ATOMIC_RELAXED))
+        return TL_OK;
+    tl_u64 word = __atomic_exchange_n(ep->site.fault, 0, __ATOMIC_ACQUIRE);
+    unsigned fault = word & 15, peer = word >> 4 & 0xfff;
+    unsigned ours = word >> 16 & EP_FAULT_MOST, theirs = word >> 40;
+    switch (fault) {
+    case EP_NO_SUCH_EXPERT:
+        return FAIL(TL_ERR_RANGE, "token %u picks expert %u%s, which is on none of ranks 0 to %u",
+                    ours, theirs, theirs == EP_FAULT_MOST ? " or more" : "", peer);
+    case EP_BAD_HANDLE:
+        return FAIL(TL_ERR_INVALID,
+                    "the handle's rows for rank %u do not fit; it is not the one for this routing",
+                    peer);
+    case EP_DAMAGED:
+        return FAIL(TL_ERR_PROTOCOL, "rank %u sent a message that cannot be right", peer);
+    case EP_ROW_MISSING:
+        return FAIL(TL_ERR_INVALID,
+                    "rank %u returned no row for token %u; combine with the routing and the handle "
+                    "of one dispatch, in which that rank was active",
+                    peer, ours);
+    case EP_ROWS_LOST:
+        return FAIL(TL_ERR_DISCONNECTED,
+                    "rank %u was masked after sending %u of the %u rows that the handle counts",
+                    peer, theirs, ours);
+    default:
+        return disagreement(fault - 1, ep->config.rank, peer, ours, theirs);
+    }
+}

@@ -1,0 +1,121 @@
+/* What the steps need from a GPU. It compiles as CUDA, as HIP, and as C for the host's emulation. */
+#pragma once
+
+#include "ep/steps/layout.h"
+#include "ep/steps/numerics.h"
+
+#include <towline/device/signals.h>
+
+#define EP_COPY_TILE 4096u
+#define EP_COMPUTE_TILE 1024u
+/* Reading back what went to another GPU would cost more than quantising again. */
+#define EP_QUANTISES_ONCE false
+#define EP_ROWS_IN_FLIGHT 8u
+
+#if defined(TL_DEVICE_PORT)
+#define ep_set_bits(word, bits) ((void)__atomic_fetch_or(word, bits, __ATOMIC_RELAXED))
+#define ep_count_one(count) ((void)__atomic_fetch_add(count, 1, __ATOMIC_RELAXED))
+#define ep_fused(a, b, c) __builtin_fmaf(a, b, c)
+#else
+#define ep_set_bits(word, bits) ((void)atomicOr(word, (tl_u64)(bits)))
+#define ep_count_one(count) ((void)atomicAdd(count, 1))
+#define ep_fused(a, b, c) fmaf(a, b, c)
+#endif
+
+#define ep_copy tl_copy
+
+TL_DEVICE void ep_publish(const struct ep_site *site, tl_u32 peer, tl_u64 stamp)
+{
+    tl_store_release(site->pairs[peer].route.out_word, stamp);
+}
+
+/* 0 once the peer's stamp is at least `wanted`; otherwise, why it is lost. */
+TL_DEVICE tl_u32 ep_await(const struct ep_site *site, tl_u32 peer, tl_u64 wanted, tl_u64 until)
+{
+    const tl_u64 *word = site->pairs[peer].route.in_word;
+    tl_deadline deadline = {until, &site->signals[peer].gone};
+    if (tl_signal_wait(tl_thread_group(), word, TL_CMP_GE, wanted, deadline) == TL_DEVICE_OK)
+        return 0;
+    /* Its last message may have come just before it went. */
+    tl_u32 gone = (tl_u32)tl_load_acquire(deadline.abort);
+    return tl_load_acquire(word) >= wanted ? 0 : gone ? gone : (tl_u32)EP_TIMED_OUT;
+}
+
+TL_DEVICE tl_u32 ep_quantise_pair(tl_u32 word, float multiplier)
+{
+    float low = ep_float(ep_low(word)) * multiplier, high = ep_float(ep_high(word)) * multiplier;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    unsigned short codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    return codes;
+#else
+    return ep_to_e4m3(low) | ep_to_e4m3(high) << 8;
+#endif
+}
+
+/* A thread takes 8 channels, so 16 neighbours share a scale. */
+TL_DEVICE void ep_quantise(tl_group warp, char *to, tl_u32 *scales, const char *from,
+                           tl_u32 channels, bool rounds)
+{
+    for (tl_u32 first = 0; first < channels / 8; first += warp.size) {
+        tl_u32 index = first + warp.rank;
+        tl_word word = {};
+        if (index < channels / 8)
+            word = ((const tl_word *)from)[index];
+        tl_u32 largest = ep_larger(ep_larger(ep_largest_in(word.x), ep_largest_in(word.y)),
+                                   ep_larger(ep_largest_in(word.z), ep_largest_in(word.w)));
+        TL_UNROLL
+        for (tl_u32 distance = 8; distance; distance /= 2)
+            largest = ep_larger(largest, tl_warp_swap(warp.size, largest, distance));
+        if (index >= channels / 8)
+            continue;
+        struct ep_scaling scaling = ep_scaling_for(largest, rounds);
+        float by = scaling.multiplier;
+        tl_u32 low = ep_quantise_pair(word.x, by) | ep_quantise_pair(word.y, by) << 16;
+        tl_u32 high = ep_quantise_pair(word.z, by) | ep_quantise_pair(word.w, by) << 16;
+        ((tl_u64 *)to)[index] = (tl_u64)high << 32 | low;
+        if (index % 16 == 0)
+            scales[index / 16] = scaling.scale;
+    }
+}
+
+TL_DEVICE void ep_add_pair(float *sums, tl_u32 word, float weight)
+{
+    sums[0] = ep_fused(weight, ep_float(ep_low(word)), sums[0]);
+    sums[1] = ep_fused(weight, ep_float(ep_high(word)), sums[1]);
+}
+
+/* Sums `size` bytes from `offset` of the rows that are not null. Null weights are all 1. */
+TL_DEVICE void ep_add_rows(tl_group warp, char *to, const char *const *rows, const float *weights,
+                           tl_u32 count, tl_u32 offset, tl_u32 size)
+{
+    TL_NO_UNROLL
+    for (tl_u32 at = offset + 16 * warp.rank; at < offset + size; at += 16 * warp.size) {
+        float sums[8] = {};
+        TL_NO_UNROLL
+        for (tl_u32 first = 0; first < count; first += EP_ROWS_IN_FLIGHT) {
+            tl_word held[EP_ROWS_IN_FLIGHT] = {};
+            tl_u32 present = 0;
+            TL_UNROLL
+            for (tl_u32 i = 0; i < EP_ROWS_IN_FLIGHT; i++) {
+                const char *row = first + i < count ? rows[first + i] : 0;
+                if (row)
+                    held[i] = *(const tl_word *)(row + at);
+                present |= (tl_u32)(row != 0) << i;
+            }
+            TL_UNROLL
+            for (tl_u32 i = 0; i < EP_ROWS_IN_FLIGHT; i++) {
+                if (!(present >> i & 1))
+                    continue;
+                float weight = weights ? weights[first + i] : 1.0f;
+                ep_add_pair(sums, held[i].x, weight);
+                ep_add_pair(sums + 2, held[i].y, weight);
+                ep_add_pair(sums + 4, held[i].z, weight);
+                ep_add_pair(sums + 6, held[i].w, weight);
+            }
+        }
+        tl_word word = {ep_to_bf16_pair(sums[0], sums[1]), ep_to_bf16_pair(sums[2], sums[3]),
+                        ep_to_bf16_pair(sums[4], sums[5]), ep_to_bf16_pair(sums[6], sums[7])};
+        *(tl_word *)(to + at) = word;
+    }
+}

@@ -1,0 +1,208 @@
+/* Making and closing a group. */
+#include "ep/link.h"
+
+#include <errno.h>
+#include <stdio.h>
+
+#define SHORTEST_ROW 256 /* in a low-latency message */
+#define LONGEST_TIMEOUT (INT64_MAX / 4)
+#define UNMAPPING_TIME (2 * SECOND)
+
+_Static_assert((int)EP_DEAD == TL_EP_DEAD && (int)EP_GAVE_UP == TL_EP_GAVE_UP &&
+                   (int)EP_FP8_UE8M0 == TL_EP_FP8_UE8M0,
+               "the steps' names stand for the public ones");
+
+tl_status ep_closed_error(const tl_ep *ep)
+{
+    return FAIL(TL_ERR_CLOSED, "rank %d's group is closed", ep->config.rank);
+}
+
+tl_status ep_enter(tl_ep *ep)
+{
+    if (!agent_is_ours(ep->agent))
+        return agent_closed_error(ep->agent);
+    if (pthread_mutex_lock(&ep->calling))
+        return FAIL(TL_ERR_BUSY, "this thread is inside another call of the group");
+    if (ep->is_closing)
+        return ep_leave(ep, ep_closed_error(ep));
+    ep->was_interrupted = false;
+    return TL_OK;
+}
+
+tl_status ep_leave(tl_ep *ep, tl_status status)
+{
+    pthread_mutex_unlock(&ep->calling);
+    return status;
+}
+
+static void *carve(char *memory, size_t *used, size_t size)
+{
+    size_t offset = *used;
+    *used += roundup(size, 128);
+    return (void *)((uintptr_t)memory + offset);
+}
+
+/* Gives the size. With NULL, only that means anything. */
+static size_t lay_out_workspace(tl_ep *ep, char *memory)
+{
+    struct ep_site *site = &ep->site;
+    size_t ranks = site->ranks, experts = (size_t)ep->config.experts, used = 0;
+    size_t tokens = MAX(MIN(site->most_rows, TL_EP_MAX_TOKENS), EP_WINDOW);
+    size_t addends = MAX(tokens * TL_EP_MAX_TOP_K, EP_WINDOW * (EP_BIASES + ranks));
+    site->pairs = carve(memory, &used, ranks * sizeof *site->pairs);
+    site->blocks_done = carve(memory, &used, sizeof *site->blocks_done);
+    site->starts = carve(memory, &used, (ranks + 1) * sizeof *site->starts);
+    site->expert_starts = carve(memory, &used, ranks * experts * sizeof *site->expert_starts);
+    site->marks = carve(memory, &used, ranks * (1 + experts) * (tokens / 32 + 1) * sizeof(tl_u64));
+    site->addends = carve(memory, &used, addends * sizeof *site->addends);
+    site->origins = carve(memory, &used, ranks * site->most_rows * sizeof *site->origins);
+    return used;
+}
+
+static size_t lay_out_signals(struct ep_site *site, char *memory)
+{
+    size_t used = 0;
+    site->signals = carve(memory, &used, site->ranks * sizeof *site->signals);
+    site->fault = carve(memory, &used, sizeof *site->fault);
+    site->tallies = carve(memory, &used, TL_EP_MAX_EXPERTS * sizeof *site->tallies);
+    return used;
+}
+
+static tl_status allocate_all(tl_ep *ep)
+{
+    const struct machine *machine = ep->machine;
+    size_t ranks = ep->site.ranks;
+    ep->wishes = calloc(ranks, sizeof *ep->wishes);
+    ep->links = calloc(ranks, sizeof(struct link *));
+    ep->hellos = calloc(ranks, sizeof(tl_notification *));
+    if (!ep->wishes || !ep->links || !ep->hellos)
+        return FAIL_NO_MEMORY("a group");
+    struct ep_site sizing = ep->site;
+    void *signals;
+    tl_status status = machine->allocate(ep, lay_out_signals(&sizing, NULL), true, &signals);
+    if (status)
+        return status;
+    lay_out_signals(&ep->site, signals);
+    status = machine->allocate(ep, lay_out_workspace(ep, NULL), false, &ep->workspace);
+    lay_out_workspace(ep, ep->workspace);
+    return status ?: machine->allocate(ep, ep->site.slot_size, false, &ep->own_slot);
+}
+
+static tl_status read_config(tl_ep *ep)
+{
+    const tl_ep_config *config = &ep->config;
+    uint64_t slot_size;
+    tl_status status = ep_divide_buffer(config, &slot_size);
+    if (status || (status = ep_check_limit("the rank", config->rank, 0, config->ranks - 1)))
+        return status;
+    if (config->timeout < 0 || config->timeout > LONGEST_TIMEOUT)
+        return FAIL(TL_ERR_INVALID, "a group needs a timeout: every wait has a deadline");
+    ep->gpu = TL_REGION_GPU(config->memory);
+    if (config->memory != (ep->gpu < 0 ? 0 : TL_REGION_ON_GPU(ep->gpu)))
+        return FAIL(TL_ERR_INVALID, "%#x is neither 0 nor TL_REGION_ON_GPU()", config->memory);
+    uint64_t most_rows = (uint64_t)TL_EP_MAX_TOKENS * (uint64_t)MIN(config->experts, TL_EP_MAX_TOP_K);
+    ep->site = (struct ep_site){
+        .rank = (tl_u32)config->rank,
+        .ranks = (tl_u32)config->ranks,
+        .timeout = (tl_u64)config->timeout,
+        .slot_size = slot_size,
+        .most_rows = (tl_u32)MAX(MIN(slot_size / SHORTEST_ROW, most_rows), EP_WINDOW),
+        .group = ep,
+    };
+    ep->machine = ep->gpu < 0 ? &cpu_machine : &gpu_machine;
+    return TL_OK;
+}
+
+static void init_locks(tl_ep *ep)
+{
+    /* `is_interrupted` may run a signal's handler, which may call in again. */
+    pthread_mutexattr_t checked;
+    pthread_mutexattr_init(&checked);
+    pthread_mutexattr_settype(&checked, PTHREAD_MUTEX_ERRORCHECK);
+    pthread_mutex_init(&ep->calling, &checked);
+    pthread_mutex_init(&ep->meeting, &checked);
+    pthread_mutexattr_destroy(&checked);
+    pthread_mutex_init(&ep->linking, NULL);
+}
+
+tl_status tl_ep_create(tl_agent *agent, const tl_ep_config *config, size_t config_size,
+                       tl_ep **result)
+{
+    REQUIRE(agent && config && result);
+    tl_status status = agent_enter(agent);
+    if (status)
+        return status;
+    agent_unlock(agent);
+    tl_ep *ep = calloc(1, sizeof *ep);
+    if (!ep)
+        return FAIL_NO_MEMORY("a group");
+    copy_out(&ep->config, sizeof ep->config, config, config_size);
+    if ((status = read_config(ep))) {
+        free(ep);
+        return status;
+    }
+    agent_hold(ep->agent = agent);
+    init_locks(ep);
+    if ((status = allocate_all(ep)) || (status = ep->machine->open(ep))) {
+        char cause[TL_MAX_MESSAGE + 1];
+        snprintf(cause, sizeof cause, "%s", tl_last_error());
+        tl_ep_release(ep);
+        return FAIL(status, "%s", cause);
+    }
+    *result = ep;
+    return TL_OK;
+}
+
+static void free_all(tl_ep *ep)
+{
+    /* GPUs first, all at once, because peers that close too are waiting for that. */
+    pthread_mutex_lock(&ep->linking);
+    for (int rank = 0; ep->links && ep->gpu >= 0 && rank < ep->config.ranks; rank++) {
+        if (ep->links[rank] && ep->links[rank]->their_box)
+            link_release_loan(ep->links[rank]);
+    }
+    pthread_mutex_unlock(&ep->linking);
+    for (int rank = 0; ep->links && rank < ep->config.ranks; rank++)
+        link_retire(ep, rank);
+    links_reap(ep, UNMAPPING_TIME);
+    ep->machine->close(ep);
+    /* Their boxes are left allocated, for the peers that still have them mapped. */
+    for (struct link *link; (link = ep->retired); free(link))
+        ep->retired = link->next;
+    for (int rank = 0; ep->hellos && rank < ep->config.ranks; rank++)
+        tl_notification_release(ep->hellos[rank]);
+    ep->machine->free(ep, false, ep->own_slot);
+    ep->machine->free(ep, false, ep->workspace);
+    ep->machine->free(ep, true, ep->site.signals);
+}
+
+void tl_ep_close(tl_ep *ep)
+{
+    if (!ep || !agent_is_ours(ep->agent))
+        return;
+    ep->is_closing = true;
+    if (pthread_mutex_lock(&ep->meeting) == EDEADLK)
+        return;
+    if (pthread_mutex_lock(&ep->calling) != EDEADLK) {
+        if (!ep->is_closed)
+            free_all(ep);
+        ep->is_closed = true;
+        pthread_mutex_unlock(&ep->calling);
+    }
+    pthread_mutex_unlock(&ep->meeting);
+}
+
+void tl_ep_release(tl_ep *ep)
+{
+    if (!ep || !agent_is_ours(ep->agent))
+        return;
+    tl_ep_close(ep);
+    pthread_mutex_destroy(&ep->calling);
+    pthread_mutex_destroy(&ep->meeting);
+    pthread_mutex_destroy(&ep->linking);
+    agent_drop(ep->agent);
+    free(ep->wishes);
+    free(ep->links);
+    free(ep->hellos);
+    free(ep);
+}

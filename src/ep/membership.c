@@ -1,0 +1,134 @@
+/* Masking, unmasking and disconnecting. Each is a step, so on a GPU it keeps its stream's order. */
+#include "ep/link.h"
+
+tl_status ep_check_rank(const tl_ep *ep, int rank)
+{
+    if (rank < 0 || rank >= ep->config.ranks)
+        return FAIL(TL_ERR_RANGE, "there is no rank %d: the group has room for ranks 0 to %d", rank,
+                    ep->config.ranks - 1);
+    return TL_OK;
+}
+
+tl_status ep_check_nothing_pending(const tl_ep *ep)
+{
+    if (ep->pending.terms[EP_OPERATION])
+        return FAIL(TL_ERR_BUSY, "the last call has only been sent; call its hook, or receive it, "
+                                 "first");
+    return TL_OK;
+}
+
+static struct ep_route own_route(const tl_ep *ep)
+{
+    char *slot = ep->own_slot;
+    tl_u64 *word = &ep->site.signals[ep->config.rank].in_word;
+    return (struct ep_route){{slot, slot}, {slot, slot}, word, word};
+}
+
+tl_status ep_set_state(tl_ep *ep, int rank, enum ep_state state, void *stream)
+{
+    struct ep_call call = {.site = ep->site, .ranks = 1, .peer = (tl_u32)rank, .state = state};
+    if (state == EP_ACTIVE)
+        call.route = rank == ep->config.rank ? own_route(ep) : link_route(ep, link_of(ep, rank));
+    tl_status status = ep->machine->run(ep, EP_STEP_set_state, &call, stream);
+    if (status)
+        return status;
+    ep->wishes[rank] = (uint8_t)state;
+    int span = ep->config.ranks;
+    while (span && ep->wishes[span - 1] != EP_ACTIVE)
+        span--;
+    ep->span = span;
+    return TL_OK;
+}
+
+static tl_status not_connected(int rank)
+{
+    return FAIL(TL_ERR_NOT_FOUND, "rank %d is not connected", rank);
+}
+
+static tl_status set_masked(tl_ep *ep, int rank, bool is_masked, void *stream)
+{
+    if (rank == ep->config.rank)
+        return is_masked ? FAIL(TL_ERR_INVALID, "rank %d cannot mask itself", rank) : TL_OK;
+    if (is_masked)
+        return ep->wishes[rank] == EP_ABSENT ? TL_OK : ep_set_state(ep, rank, EP_MASKED, stream);
+    if (!link_of(ep, rank))
+        return not_connected(rank);
+    ep_check_links(ep);
+    return ep_set_state(ep, rank, EP_ACTIVE, stream);
+}
+
+tl_status tl_ep_set_masked(tl_ep *ep, int rank, int is_masked, void *stream)
+{
+    REQUIRE(ep);
+    tl_status status = ep_check_rank(ep, rank) ?: ep_enter(ep);
+    return status ?: ep_leave(ep, ep_check_nothing_pending(ep)
+                                      ?: set_masked(ep, rank, is_masked, stream));
+}
+
+static tl_status disconnect(tl_ep *ep, int rank, void *stream)
+{
+    if (rank == ep->config.rank)
+        return FAIL(TL_ERR_INVALID, "rank %d cannot disconnect itself", rank);
+    if (!link_of(ep, rank))
+        return not_connected(rank);
+    tl_status status = ep->machine->await_stream(ep, stream);
+    ep_log_losses(ep);
+    if (status || (status = ep_set_state(ep, rank, EP_ABSENT, stream)) || (status = ep->machine->await_stream(ep, stream)))
+        return status;
+    link_retire(ep, rank);
+    links_reap(ep, 0);
+    return TL_OK;
+}
+
+tl_status tl_ep_disconnect(tl_ep *ep, int rank, void *stream)
+{
+    REQUIRE(ep);
+    tl_status status = ep_check_rank(ep, rank) ?: ep_enter(ep);
+    return status ?: ep_leave(ep, ep_check_nothing_pending(ep) ?: disconnect(ep, rank, stream));
+}
+
+tl_status tl_ep_write_mask(tl_ep *ep, int32_t *mask, void *stream)
+{
+    REQUIRE(ep && mask);
+    tl_status status = ep_enter(ep);
+    if (status)
+        return status;
+    if (ep->gpu < 0)
+        ep_check_links(ep);
+    struct ep_call call = {.site = ep->site, .ranks = 1};
+    call.counts = mask;
+    return ep_leave(ep, ep->machine->run(ep, EP_STEP_write_mask, &call, stream));
+}
+
+static tl_ep_rank_info describe(tl_ep *ep, int rank)
+{
+    if (rank == ep->config.rank)
+        return (tl_ep_rank_info){TL_EP_ACTIVE, "self"};
+    const struct link *link = link_of(ep, rank);
+    if (!link)
+        return (tl_ep_rank_info){TL_EP_ABSENT};
+    ep_check_links(ep);
+    const struct ep_signals *signals = &ep->site.signals[rank];
+    tl_u64 state = __atomic_load_n(&signals->gone, __ATOMIC_RELAXED)
+                       ?: __atomic_load_n(&signals->state, __ATOMIC_RELAXED);
+    tl_peer_info peer = {0};
+    tl_peer_describe(link->peer, &peer, sizeof peer);
+    return (tl_ep_rank_info){state == EP_ABSENT ? TL_EP_MASKED : (tl_ep_state)state,
+                             link->their_box ? "mapped" : peer.transport};
+}
+
+tl_status tl_ep_describe_rank(tl_ep *ep, int rank, tl_ep_rank_info *result, size_t result_size)
+{
+    REQUIRE(ep && result);
+    tl_status status = ep_check_rank(ep, rank) ?: ep_enter(ep);
+    if (status)
+        return status;
+    tl_ep_rank_info info = describe(ep, rank);
+    copy_out(result, result_size, &info, sizeof info);
+    return ep_leave(ep, TL_OK);
+}
+
+int tl_ep_span(const tl_ep *ep)
+{
+    return ep ? ep->span : 0;
+}

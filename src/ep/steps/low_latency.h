@@ -1,0 +1,219 @@
+/* Low-latency dispatch and combine.
+ *
+ * A token crosses once to each rank, with its place among the sender's rows for each expert there,
+ * so the receiver only adds up counts. Results come back a row for each expert, and the token's
+ * owner sums them in the order of its picks.
+ */
+#pragma once
+
+#include "ep/steps/marks.h"
+
+TL_DEVICE tl_u64 ep_rows_per_expert(const struct ep_call *call)
+{
+    return (tl_u64)call->ranks * call->terms[EP_MAX_TOKENS];
+}
+
+TL_DEVICE long long *ep_range(const struct ep_call *call, tl_u32 expert, tl_u32 peer)
+{
+    return &call->ranges[expert * call->ranks + peer];
+}
+
+/* ---- Dispatch ---- */
+
+TL_DEVICE void ep_list_tokens(const struct ep_call *call, tl_group block, tl_u32 peer,
+                              char *message)
+{
+    tl_u32 experts = call->terms[EP_EXPERTS], top_k = call->top_k, cells = ep_cells(call);
+    tl_u64 *to_rank = ep_lists_for(call, block, peer, 1 + experts), *to_expert = to_rank + cells;
+    EP_FOR_EACH (pick, block, call->tokens * top_k) {
+        int expert = ep_expert_at(call, pick, peer);
+        if (expert >= 0) {
+            ep_mark(to_rank, pick / top_k);
+            ep_mark(to_expert + expert * cells, pick / top_k);
+        }
+    }
+    ep_number_lists(call, block, to_rank, 1 + experts);
+    EP_FOR_EACH (expert, block, experts)
+        ep_counts_in(message)[expert] = ep_place_in(to_expert + expert * cells, call->tokens);
+    EP_FOR_EACH (token, block, call->tokens) {
+        if (!ep_is_marked(to_rank, token))
+            continue;
+        struct ep_pick *picks = ep_add_row(call, peer, ep_place_in(to_rank, token), token, token);
+        for (tl_u32 column = 0; column < top_k; column++) {
+            struct ep_pick pick = {ep_expert_at(call, token * top_k + column, peer), 0};
+            if (pick.expert >= 0)
+                pick.detail = ep_place_in(to_expert + pick.expert * cells, token);
+            picks[column] = pick;
+        }
+    }
+    ep_write_header(call, block, peer, ep_place_in(to_rank, call->tokens));
+}
+
+TL_DEVICE void ep_step_open_dispatch(const struct ep_call *call)
+{
+    tl_group block = tl_block_group();
+    tl_u64 start = tl_nanoseconds();
+    ep_check_experts(call);
+    for (tl_u32 token = 0; EP_QUANTISES_ONCE && token < call->tokens; token++)
+        call->site.addends[token] = 0;
+    EP_FOR_EACH_RANK (peer, block, call) {
+        char *message = ep_open(call, block, peer, start);
+        if (message)
+            ep_list_tokens(call, block, peer, message);
+    }
+    ep_conclude(call, block, true);
+}
+
+TL_DEVICE void ep_step_hear_dispatch(const struct ep_call *call)
+{
+    tl_group block = tl_block_group();
+    tl_u64 start = tl_nanoseconds();
+    EP_FOR_EACH_RANK (peer, block, call) {
+        const char *message = ep_hear(call, block, peer, start);
+        EP_FOR_EACH (expert, block, call->terms[EP_EXPERTS])
+            *ep_range(call, expert, peer) =
+                message
+                    ? (long long)tl_min(ep_counts_in(message)[expert], call->terms[EP_MAX_TOKENS])
+                    : 0;
+    }
+    if (!ep_conclude(call, block, false))
+        return;
+    EP_FOR_EACH (expert, block, call->terms[EP_EXPERTS]) {
+        long long first = 0;
+        for (tl_u32 peer = 0; peer < call->ranks; peer++) {
+            long long count = *ep_range(call, expert, peer);
+            *ep_range(call, expert, peer) = first << 32 | count;
+            first += count;
+        }
+        call->counts[expert] = (int)first;
+        if (call->totals)
+            call->totals[expert] = (int)((tl_u32)call->totals[expert] + (tl_u32)first);
+    }
+}
+
+TL_DEVICE void ep_unpack_scales(const struct ep_call *call, tl_group warp, const tl_u32 *scales,
+                                tl_u32 expert, tl_u32 row)
+{
+    bool packs = call->terms[EP_FORMAT] == EP_FP8_UE8M0;
+    tl_u32 words = call->terms[EP_SCALES] / (packs ? 4 : 1);
+    EP_FOR_EACH (word, warp, words) {
+        const tl_u32 *four = scales + (packs ? 4 * word : 0);
+        call->output_scales[((tl_u64)expert * words + word) * ep_rows_per_expert(call) + row] =
+            packs ? four[0] >> 23 | four[1] >> 23 << 8 | four[2] >> 23 << 16 | four[3] >> 23 << 24
+                  : scales[word];
+    }
+}
+
+TL_DEVICE void ep_step_unpack(const struct ep_call *call)
+{
+    tl_group warp = tl_warp_group();
+    tl_u32 size = ep_data_size(call->terms);
+    tl_u64 tiles = ep_all_tiles(call, size, EP_COPY_TILE);
+    TL_FOR_EACH_STRIDED (number, warp, tiles) {
+        struct ep_tile tile = ep_find_tile(call, number, size, EP_COPY_TILE);
+        struct ep_arrival arrival = ep_arrival_from(call, tile.peer, tile.row);
+        tl_u32 picks = call->site.pairs[tile.peer].picks_in;
+        TL_NO_UNROLL
+        for (tl_u32 column = 0; column < picks; column++) {
+            struct ep_pick pick = ep_picks_of(arrival.record)[column];
+            tl_compiler_barrier();
+            tl_u32 expert = (tl_u32)pick.expert;
+            if (expert >= call->terms[EP_EXPERTS])
+                continue;
+            tl_u64 range = (tl_u64)*ep_range(call, expert, tile.peer);
+            if (pick.detail >= (tl_u32)range)
+                continue;
+            tl_u32 row = (tl_u32)(range >> 32) + pick.detail;
+            tl_u64 place = expert * ep_rows_per_expert(call) + row;
+            ep_copy(warp, call->output + place * size + tile.offset, arrival.data + tile.offset,
+                    tile.size);
+            if (tile.offset)
+                continue;
+            ep_unpack_scales(call, warp, arrival.scales, expert, row);
+            if (tl_group_is_leader(warp))
+                call->sources[place] = (int)arrival.record->token;
+        }
+    }
+}
+
+/* ---- Combine ---- */
+
+/* How many rows go back to the peer; none if the handle cannot be right. */
+TL_DEVICE tl_u32 ep_number_results(const struct ep_call *call, tl_u32 peer, tl_u32 *starts)
+{
+    tl_u64 rows = 0;
+    bool fits = true;
+    for (tl_u32 expert = 0; expert < call->terms[EP_EXPERTS]; expert++) {
+        tl_u64 range = (tl_u64)*ep_range(call, expert, peer);
+        starts[expert] = (tl_u32)rows;
+        rows += (tl_u32)range;
+        fits &= (range >> 32) + (tl_u32)range <= ep_rows_per_expert(call);
+    }
+    tl_u64 room = call->site.slot_size - ep_rows_offset(call->terms[EP_EXPERTS]);
+    if (fits && rows <= room / ep_row_stride(call->terms, call->picks))
+        return (tl_u32)rows;
+    ep_report(call, EP_BAD_HANDLE, peer, 0, 0);
+    return 0;
+}
+
+TL_DEVICE void ep_list_results(const struct ep_call *call, tl_group block, tl_u32 peer)
+{
+    tl_group warp = tl_warp_group();
+    tl_u32 experts = call->terms[EP_EXPERTS], *starts = call->site.expert_starts + peer * experts;
+    tl_u32 rows = tl_group_is_leader(block) ? ep_number_results(call, peer, starts) : 0;
+    rows = (tl_u32)tl_group_broadcast(block, rows);
+    for (tl_u32 expert = warp.place; rows && expert < experts; expert += tl_group_warps(block)) {
+        tl_u64 range = (tl_u64)*ep_range(call, expert, peer);
+        EP_FOR_EACH (row, warp, (tl_u32)range) {
+            tl_u32 origin = (tl_u32)(expert * ep_rows_per_expert(call) + (range >> 32) + row);
+            ep_add_row(call, peer, starts[expert] + row, origin, (tl_u32)call->sources[origin])
+                ->expert = (int)expert;
+        }
+    }
+    ep_write_header(call, block, peer, rows);
+}
+
+TL_DEVICE void ep_step_open_combine(const struct ep_call *call)
+{
+    tl_group block = tl_block_group();
+    tl_u64 start = tl_nanoseconds();
+    ep_check_experts(call);
+    TL_FOR_EACH_STRIDED (pick, tl_thread_group(), call->tokens * call->top_k)
+        call->site.addends[pick] = 0;
+    EP_FOR_EACH_RANK (peer, block, call) {
+        if (ep_open(call, block, peer, start))
+            ep_list_results(call, block, peer);
+    }
+    ep_conclude(call, block, true);
+}
+
+TL_DEVICE void ep_match_results(const struct ep_call *call, tl_group block, tl_u32 peer)
+{
+    tl_u32 top_k = call->top_k;
+    EP_FOR_EACH (row, block, call->site.pairs[peer].rows_in) {
+        struct ep_arrival arrival = ep_arrival_from(call, peer, row);
+        tl_u32 token = arrival.record->token;
+        int expert = ep_picks_of(arrival.record)->expert;
+        tl_compiler_barrier();
+        for (tl_u32 column = 0; token < call->tokens && expert >= 0 && column < top_k; column++) {
+            if (ep_expert_at(call, token * top_k + column, peer) == expert)
+                call->site.addends[token * top_k + column] = arrival.data;
+        }
+    }
+    tl_group_sync(block);
+    EP_FOR_EACH (pick, block, call->tokens * top_k) {
+        if (ep_expert_at(call, pick, peer) >= 0 && !call->site.addends[pick])
+            ep_report(call, EP_ROW_MISSING, peer, pick / top_k, 0);
+    }
+}
+
+TL_DEVICE void ep_step_hear_combine(const struct ep_call *call)
+{
+    tl_group block = tl_block_group();
+    tl_u64 start = tl_nanoseconds();
+    EP_FOR_EACH_RANK (peer, block, call) {
+        if (ep_hear(call, block, peer, start))
+            ep_match_results(call, block, peer);
+    }
+    ep_conclude(call, block, false);
+}

@@ -1,0 +1,259 @@
+/* The protocol between two ranks: who takes part, waiting, giving up, and starting again.
+ *
+ * The steps in this folder are written once, for a grid of any size. On the host it is one thread.
+ * A machine's header comes first, and supplies what is not portable: ep_await, ep_publish,
+ * ep_set_bits, ep_count_one, ep_copy, ep_quantise, ep_add_rows and the EP_ constants for them.
+ *
+ * A call is four steps: open, send, hear, and unpack or sum. In the first and third, one block
+ * serves each rank, and the last block to finish does what needs them all.
+ */
+#pragma once
+
+#include "ep/steps/layout.h"
+
+#include <towline/device/signals.h>
+
+#define EP_FOR_EACH(item, group, count) \
+    for (tl_u32 item = (group).rank; (item) < (count); (item) += (group).size)
+
+#define EP_FOR_EACH_RANK(peer, block, call) \
+    for (tl_u32 peer = (block).index; (peer) < (call)->ranks; (peer) += (block).count)
+
+TL_DEVICE void ep_report(const struct ep_call *call, tl_u32 fault, tl_u32 peer, tl_u64 ours,
+                         tl_u64 theirs)
+{
+    tl_store_release(call->site.fault, fault | peer << 4 | tl_min(ours, EP_FAULT_MOST) << 16 |
+                                           tl_min(theirs, EP_FAULT_MOST) << 40);
+}
+
+/* True in one block, which then sees what all the others did. */
+TL_DEVICE bool ep_is_last_block(const struct ep_call *call, tl_group block)
+{
+    tl_group_gather_stores(block);
+    bool is_last = tl_group_is_leader(block) &&
+                   tl_fetch_add_on_gpu(call->site.blocks_done, 1) == block.count - 1;
+    if (is_last)
+        *call->site.blocks_done = 0;
+    return tl_group_broadcast(block, is_last);
+}
+
+/* ---- One thread makes each of these calls for a pair ---- */
+
+TL_DEVICE void ep_set_pair_state(const struct ep_site *site, tl_u32 peer, tl_u32 state)
+{
+    site->pairs[peer].state = state;
+    tl_store_release(&site->signals[peer].state, state);
+}
+
+/* Moves to the peer's epoch, or to `least` if that is later. */
+TL_DEVICE void ep_catch_up(const struct ep_site *site, tl_u32 peer, tl_u64 least)
+{
+    struct ep_pair *pair = &site->pairs[peer];
+    tl_u64 theirs = ep_epoch_start(tl_load_acquire(pair->route.in_word));
+    tl_u64 start = theirs > least ? theirs : least;
+    if (start > pair->stamp)
+        ep_publish(site, peer, pair->stamp = start);
+}
+
+/* Otherwise a rank that went on to its next call would time out on us, as we do on a third. */
+TL_DEVICE void ep_announce_delay(const struct ep_call *call)
+{
+    for (tl_u32 peer = 0; peer < call->ranks; peer++) {
+        if (call->site.pairs[peer].state == EP_ACTIVE)
+            ep_publish(&call->site, peer, call->site.pairs[peer].stamp | EP_HELD_UP);
+    }
+}
+
+/* 0 once the peer's stamp has reached `wanted` in the same epoch; otherwise, why it is lost. */
+TL_DEVICE tl_u32 ep_wait_for(const struct ep_call *call, tl_u32 peer, tl_u64 wanted, tl_u64 start)
+{
+    const struct ep_site *site = &call->site;
+    const tl_u64 *word = site->pairs[peer].route.in_word;
+    tl_u32 loss = ep_await(site, peer, wanted, start + site->timeout / 2);
+    if (loss == EP_TIMED_OUT) {
+        ep_announce_delay(call);
+        loss = ep_await(site, peer, wanted, start + site->timeout);
+    }
+    if (loss == EP_TIMED_OUT && (tl_load_relaxed(word) & EP_HELD_UP))
+        loss = ep_await(site, peer, wanted, start + 2 * site->timeout);
+    return !loss && ep_epoch_start(tl_load_relaxed(word)) > wanted ? (tl_u32)EP_GAVE_UP : loss;
+}
+
+TL_DEVICE void ep_open_pair(const struct ep_call *call, tl_u32 peer, tl_u64 start)
+{
+    struct ep_pair *pair = &call->site.pairs[peer];
+    pair->outgoing = 0;
+    pair->incoming = 0;
+    pair->rows_out = pair->rows_in = 0;
+    if (!call->first)
+        pair->rows_so_far = pair->is_done = 0;
+    if (pair->state != EP_ACTIVE || pair->is_done)
+        return;
+    pair->loss = (tl_u32)tl_load_relaxed(&call->site.signals[peer].gone);
+    if (!pair->loss)
+        pair->loss = ep_wait_for(call, peer, ep_epoch_start(pair->stamp), start);
+    if (!pair->loss)
+        pair->outgoing = pair->route.out[ep_slot_of(pair->stamp + EP_NEXT_MESSAGE)];
+}
+
+TL_DEVICE bool ep_terms_agree(const struct ep_call *call, tl_u32 peer,
+                              const struct ep_header *header)
+{
+    TL_UNROLL
+    for (tl_u32 term = 0; term < EP_TERMS; term++) {
+        if (header->terms[term] != call->terms[term]) {
+            ep_report(call, 1 + term, peer, call->terms[term], header->terms[term]);
+            return false;
+        }
+    }
+    return true;
+}
+
+/* A peer can change its message at any time, so what bounds an access is read once, and kept. */
+TL_DEVICE void ep_hear_pair(const struct ep_call *call, tl_u32 peer, tl_u64 start)
+{
+    struct ep_pair *pair = &call->site.pairs[peer];
+    if (!pair->outgoing)
+        return;
+    pair->loss = ep_wait_for(call, peer, pair->stamp, start);
+    if (call->waits)
+        call->waits[peer] += (long long)(tl_nanoseconds() - start);
+    if (pair->loss)
+        return;
+    const char *message = pair->route.in[ep_slot_of(pair->stamp)];
+    struct ep_header header = *(const struct ep_header *)message;
+    tl_compiler_barrier();
+    pair->is_done = call->is_last && header.is_last;
+    if (!ep_terms_agree(call, peer, &header)) {
+        /* Ranks that count their calls or rounds differently must not pair up later ones. */
+        if (header.terms[EP_OPERATION] != call->terms[EP_OPERATION] || call->window)
+            pair->loss = EP_OUT_OF_STEP;
+        return;
+    }
+    tl_u64 size = ep_rows_offset(call->terms[EP_EXPERTS]) +
+                  (tl_u64)header.rows * ep_row_stride(call->terms, header.picks & 63);
+    bool has_own_picks = call->terms[EP_OPERATION] == EP_DISPATCH;
+    if (header.rows > call->site.most_rows || size > call->site.slot_size ||
+        (has_own_picks ? header.picks > 63 : header.picks != call->picks)) {
+        ep_report(call, EP_DAMAGED, peer, 0, 0);
+        return;
+    }
+    pair->incoming = message;
+    pair->rows_in = header.rows;
+    pair->picks_in = header.picks;
+}
+
+/* ---- A block makes each of these calls ---- */
+
+/* The message to fill, or null. */
+TL_DEVICE char *ep_open(const struct ep_call *call, tl_group block, tl_u32 peer, tl_u64 start)
+{
+    if (tl_group_is_leader(block))
+        ep_open_pair(call, peer, start);
+    tl_group_sync(block);
+    return call->site.pairs[peer].outgoing;
+}
+
+TL_DEVICE void ep_write_header(const struct ep_call *call, tl_group block, tl_u32 peer, tl_u32 rows)
+{
+    if (!tl_group_is_leader(block))
+        return;
+    struct ep_pair *pair = &call->site.pairs[peer];
+    struct ep_header *header = (struct ep_header *)pair->outgoing;
+    TL_UNROLL
+    for (tl_u32 term = 0; term < EP_TERMS; term++)
+        header->terms[term] = call->terms[term];
+    header->rows = pair->rows_out = rows;
+    header->picks = call->picks;
+    header->is_last = call->is_last;
+}
+
+/* The message that came, or null. */
+TL_DEVICE const char *ep_hear(const struct ep_call *call, tl_group block, tl_u32 peer, tl_u64 start)
+{
+    if (tl_group_is_leader(block))
+        ep_hear_pair(call, peer, start);
+    tl_group_sync(block);
+    return call->site.pairs[peer].incoming;
+}
+
+/* Ends an opening or a hearing. In the last block, it gives up on the ranks that were lost, numbers
+ * the rows of the next step, and returns true. */
+TL_DEVICE bool ep_conclude(const struct ep_call *call, tl_group block, bool is_opening)
+{
+    const struct ep_site *site = &call->site;
+    if (!ep_is_last_block(call, block))
+        return false;
+    EP_FOR_EACH (peer, block, call->ranks) {
+        struct ep_pair *pair = &site->pairs[peer];
+        site->starts[peer + 1] = is_opening ? pair->rows_out : pair->rows_in;
+        if (is_opening && peer == site->rank && call->keeps_own_rows)
+            site->starts[peer + 1] = 0;
+        if (pair->loss) {
+            /* Ranks that are out of step both see it, in a message that a new epoch would hide. */
+            if (pair->loss != EP_OUT_OF_STEP)
+                ep_catch_up(site, peer, ep_epoch_start(pair->stamp) + EP_NEXT_EPOCH);
+            ep_set_pair_state(site, peer, pair->loss);
+            pair->loss = 0;
+        }
+    }
+    tl_group_sync(block);
+    if (tl_group_is_leader(block)) {
+        for (tl_u32 peer = 0, sum = 0; peer < call->ranks; peer++)
+            site->starts[peer + 1] = sum += site->starts[peer + 1];
+    }
+    return true;
+}
+
+/* ---- Steps ---- */
+
+TL_DEVICE void ep_step_set_state(const struct ep_call *call)
+{
+    const struct ep_site *site = &call->site;
+    struct ep_pair *pair = &site->pairs[call->peer];
+    if (tl_thread_group().index)
+        return;
+    if (call->state == EP_ACTIVE) {
+        if (pair->state == EP_ABSENT) {
+            pair->route = call->route;
+            pair->stamp = 0;
+        }
+        ep_catch_up(site, call->peer, 0);
+    }
+    /* A mask does not hide why a rank was lost, and one that has gone does not come back. */
+    if (call->state == EP_ABSENT ||
+        (call->state == EP_MASKED ? pair->state == EP_ACTIVE : pair->state < EP_LEFT))
+        ep_set_pair_state(site, call->peer, call->state);
+}
+
+/* A rank that has left in good order counts until a call misses it. */
+TL_DEVICE void ep_step_write_mask(const struct ep_call *call)
+{
+    const struct ep_site *site = &call->site;
+    TL_FOR_EACH_STRIDED (peer, tl_thread_group(), site->ranks) {
+        const struct ep_pair *pair = &site->pairs[peer];
+        call->counts[peer] = pair->state != EP_ACTIVE ||
+                             tl_load_relaxed(&site->signals[peer].gone) == EP_DEAD ||
+                             ep_epoch_start(tl_load_relaxed(pair->route.in_word)) > pair->stamp;
+    }
+}
+
+TL_DEVICE void ep_step_open_barrier(const struct ep_call *call)
+{
+    tl_group block = tl_block_group();
+    tl_u64 start = tl_nanoseconds();
+    EP_FOR_EACH_RANK (peer, block, call) {
+        if (ep_open(call, block, peer, start))
+            ep_write_header(call, block, peer, 0);
+    }
+    ep_conclude(call, block, true);
+}
+
+TL_DEVICE void ep_step_hear_barrier(const struct ep_call *call)
+{
+    tl_group block = tl_block_group();
+    tl_u64 start = tl_nanoseconds();
+    EP_FOR_EACH_RANK (peer, block, call)
+        ep_hear(call, block, peer, start);
+    ep_conclude(call, block, false);
+}

@@ -1,0 +1,208 @@
+/* Finding rows in messages, and the two steps that all calls share: sending and summing. */
+#pragma once
+
+#include "ep/steps/pairs.h"
+
+/* Negative if it is unused. One that is too large for an int stays too large. */
+TL_DEVICE int ep_expert(const struct ep_call *call, tl_u64 pick)
+{
+    if (!call->has_wide_experts)
+        return ((const int *)call->experts)[pick];
+    long long expert = ((const long long *)call->experts)[pick];
+    return expert < 0 ? -1 : (int)tl_min((tl_u64)expert, 0x7fffffff);
+}
+
+/* Its number at that rank, or -1 if it is not there. */
+TL_DEVICE int ep_expert_at(const struct ep_call *call, tl_u64 pick, tl_u32 peer)
+{
+    tl_u32 local = (tl_u32)ep_expert(call, pick) - peer * call->terms[EP_EXPERTS];
+    return local < call->terms[EP_EXPERTS] ? (int)local : -1;
+}
+
+TL_DEVICE void ep_check_experts(const struct ep_call *call)
+{
+    int limit = (int)(call->ranks * call->terms[EP_EXPERTS]);
+    TL_FOR_EACH_STRIDED (pick, tl_thread_group(), (tl_u64)call->tokens * call->top_k) {
+        if (ep_expert(call, pick) >= limit)
+            ep_report(call, EP_NO_SUCH_EXPERT, call->ranks - 1, pick / call->top_k,
+                      (tl_u64)ep_expert(call, pick));
+    }
+}
+
+TL_DEVICE tl_u32 *ep_counts_in(const char *message)
+{
+    return (tl_u32 *)(message + sizeof(struct ep_header));
+}
+
+TL_DEVICE struct ep_record *ep_record_in(const struct ep_call *call, const char *message,
+                                         tl_u32 picks, tl_u32 row)
+{
+    return (struct ep_record *)(message + ep_rows_offset(call->terms[EP_EXPERTS]) +
+                                (tl_u64)row * ep_row_stride(call->terms, picks));
+}
+
+TL_DEVICE struct ep_pick *ep_picks_of(const struct ep_record *record)
+{
+    return (struct ep_pick *)(record + 1);
+}
+
+TL_DEVICE tl_u32 *ep_origin(const struct ep_call *call, tl_u32 peer, tl_u32 row)
+{
+    return &call->site.origins[(tl_u64)peer * call->site.most_rows + row];
+}
+
+/* Makes a row of the input the message's `row`, and gives its picks to fill. */
+TL_DEVICE struct ep_pick *ep_add_row(const struct ep_call *call, tl_u32 peer, tl_u32 row,
+                                     tl_u32 origin, tl_u32 token)
+{
+    struct ep_record *record =
+        ep_record_in(call, call->site.pairs[peer].outgoing, call->picks, row);
+    *ep_origin(call, peer, row) = origin;
+    record->token = token;
+    return ep_picks_of(record);
+}
+
+struct ep_arrival {
+    const struct ep_record *record;
+    const char *data;
+    const tl_u32 *scales;
+};
+
+TL_DEVICE struct ep_arrival ep_arrival_from(const struct ep_call *call, tl_u32 peer, tl_u32 row)
+{
+    const struct ep_pair *pair = &call->site.pairs[peer];
+    struct ep_arrival arrival;
+    arrival.record = ep_record_in(call, pair->incoming, pair->picks_in, row);
+    arrival.data = (const char *)arrival.record + ep_data_offset(pair->picks_in);
+    arrival.scales = (const tl_u32 *)(arrival.data + ep_data_size(call->terms));
+    if (peer == call->site.rank && call->keeps_own_rows)
+        arrival.data = call->input + *ep_origin(call, peer, row) * call->input_stride;
+    return arrival;
+}
+
+/* ---- A warp's work: part of a row ---- */
+
+struct ep_tile {
+    tl_u32 peer, row;
+    tl_u32 offset, size;
+};
+
+TL_DEVICE tl_u32 ep_tiles_in(tl_u32 size, tl_u32 tile_size)
+{
+    return (size + tile_size - 1) / tile_size;
+}
+
+TL_DEVICE tl_u64 ep_all_tiles(const struct ep_call *call, tl_u32 size, tl_u32 tile_size)
+{
+    return (tl_u64)call->site.starts[call->ranks] * ep_tiles_in(size, tile_size);
+}
+
+/* Of rows that are numbered straight through. */
+TL_DEVICE struct ep_tile ep_cut_tile(tl_u64 number, tl_u32 size, tl_u32 tile_size)
+{
+    tl_u32 tiles = ep_tiles_in(size, tile_size);
+    struct ep_tile tile = {0, (tl_u32)(number / tiles), (tl_u32)(number % tiles) * tile_size, 0};
+    tile.size = (tl_u32)tl_min(size - tile.offset, tile_size);
+    return tile;
+}
+
+/* Of the rows that ep_conclude() numbered. */
+TL_DEVICE struct ep_tile ep_find_tile(const struct ep_call *call, tl_u64 number, tl_u32 size,
+                                      tl_u32 tile_size)
+{
+    struct ep_tile tile = ep_cut_tile(number, size, tile_size);
+    for (tl_u32 end = call->ranks; end - tile.peer > 1;) {
+        tl_u32 middle = (tile.peer + end) / 2;
+        if (call->site.starts[middle] <= tile.row)
+            tile.peer = middle;
+        else
+            end = middle;
+    }
+    tile.row -= call->site.starts[tile.peer];
+    return tile;
+}
+
+/* ---- Sending ---- */
+
+TL_DEVICE void ep_send_tile(const struct ep_call *call, tl_group warp, struct ep_tile tile)
+{
+    tl_u32 origin = *ep_origin(call, tile.peer, tile.row), format = call->terms[EP_FORMAT];
+    const char *from = call->input + origin * call->input_stride + tile.offset;
+    char *data = (char *)ep_record_in(call, call->site.pairs[tile.peer].outgoing, call->picks,
+                                      tile.row) +
+                 ep_data_offset(call->picks);
+    tl_u32 *scales = (tl_u32 *)(data + ep_data_size(call->terms));
+    if (format == EP_PLAIN) {
+        ep_copy(warp, data + tile.offset, from, tile.size);
+        EP_FOR_EACH (scale, warp, tile.offset ? 0 : call->terms[EP_SCALES])
+            scales[scale] =
+                call->input_scales[origin * call->token_stride + scale * call->scale_stride];
+    } else if (EP_QUANTISES_ONCE && call->site.addends[origin]) {
+        ep_copy(warp, data, call->site.addends[origin], tile.size / 2 + 4 * call->terms[EP_SCALES]);
+    } else {
+        ep_quantise(warp, data + tile.offset / 2, scales + tile.offset / 2 / EP_GROUP, from,
+                    tile.size / 2, format != EP_FP8);
+        if (EP_QUANTISES_ONCE)
+            call->site.addends[origin] = data;
+    }
+}
+
+TL_DEVICE void ep_step_send(const struct ep_call *call)
+{
+    const struct ep_site *site = &call->site;
+    tl_group block = tl_block_group(), warp = tl_warp_group();
+    tl_u32 size = call->terms[EP_ROW_SIZE];
+    tl_u32 tile_size = call->terms[EP_FORMAT] == EP_PLAIN ? EP_COPY_TILE : EP_COMPUTE_TILE;
+    tl_u64 tiles = ep_all_tiles(call, size, tile_size);
+    TL_FOR_EACH_STRIDED (number, warp, tiles)
+        ep_send_tile(call, warp, ep_find_tile(call, number, size, tile_size));
+    if (!ep_is_last_block(call, block))
+        return;
+    EP_FOR_EACH (peer, block, call->ranks) {
+        struct ep_pair *pair = &site->pairs[peer];
+        if (!pair->outgoing)
+            continue;
+        pair->stamp += EP_NEXT_MESSAGE;
+        site->signals[peer].sizes[ep_slot_of(pair->stamp)] =
+            (tl_u64)((char *)ep_record_in(call, pair->outgoing, call->picks, pair->rows_out) -
+                     pair->outgoing);
+        ep_publish(site, peer, pair->stamp);
+    }
+}
+
+/* ---- Summing ---- */
+
+TL_DEVICE tl_u32 ep_columns(const struct ep_call *call)
+{
+    return call->window ? EP_BIASES + call->ranks : call->top_k;
+}
+
+TL_DEVICE void ep_sum_weights(const struct ep_call *call, tl_group warp, tl_u32 token)
+{
+    const char *const *addends = call->site.addends + (tl_u64)token * ep_columns(call);
+    EP_FOR_EACH (pick, warp, call->picks) {
+        float sum = 0;
+        for (tl_u32 column = EP_BIASES; column < ep_columns(call); column++) {
+            if (!addends[column])
+                continue;
+            const char *record = addends[column] - ep_data_offset(call->picks);
+            sum += ep_float(ep_picks_of((const struct ep_record *)record)[pick].detail);
+        }
+        call->output_weights[(tl_u64)(call->first + token) * call->picks + pick] = sum;
+    }
+}
+
+TL_DEVICE void ep_step_sum(const struct ep_call *call)
+{
+    tl_group warp = tl_warp_group();
+    tl_u32 size = call->terms[EP_ROW_SIZE], columns = ep_columns(call);
+    TL_FOR_EACH_STRIDED (number, warp, (tl_u64)call->tokens * ep_tiles_in(size, EP_COMPUTE_TILE)) {
+        struct ep_tile tile = ep_cut_tile(number, size, EP_COMPUTE_TILE);
+        tl_u64 first = (tl_u64)tile.row * columns;
+        ep_add_rows(warp, call->output + (tl_u64)(call->first + tile.row) * size,
+                    call->site.addends + first, call->window ? 0 : call->weights + first, columns,
+                    tile.offset, tile.size);
+        if (call->output_weights && !tile.offset)
+            ep_sum_weights(call, warp, tile.row);
+    }
+}

@@ -1,0 +1,180 @@
+/* Groups on a GPU, whose kernels the stand-in emulates, against twins on the host. The host's results
+ * are checked against numpy in tests/python/. */
+#include "ep/rig.h"
+
+#include "memory/device/embedded.h"
+
+#define ALL 7u
+
+static struct rank ranks[RANKS], twins[RANKS];
+static const char *transport;
+static bool is_mixed;
+
+static void open_rank(int number, int64_t timeout)
+{
+    rank_open(ranks, number, !is_mixed || number != 1, transport, timeout);
+    rank_open(twins, number, false, "shm", timeout);
+}
+
+static void on_both(unsigned members, void (*job)(struct rank *rank))
+{
+    on_ranks(ranks, members, job);
+    on_ranks(twins, members, job);
+}
+
+static void open_all(unsigned members, int64_t timeout)
+{
+    tl_gpu_info runtime;
+    standin_start();
+    assert_ok(tl_gpu_describe(&runtime, sizeof runtime));
+    if (!strcmp(runtime.runtime, "cuda") && !ep_cuda_images->name)
+        skip_because("this build has no CUDA kernels");
+    for (int number = 0; number < RANKS; number++)
+        open_rank(number, timeout);
+    connect_ranks(ranks, members);
+    connect_ranks(twins, members);
+}
+
+static void close_all(void)
+{
+    on_both(ALL, rank_close);
+    assert_int_equal(standin_count(STANDIN_DEVICE_BYTES), 0);
+    assert_int_equal(standin_count(STANDIN_PINNED_BYTES), 0);
+}
+
+static void fill_both(unsigned members, uint64_t seed, int most_tokens)
+{
+    for (int number = 0; number < RANKS; number++) {
+        if (members >> number & 1) {
+            fill_inputs(&ranks[number], seed, most_tokens);
+            fill_inputs(&twins[number], seed, most_tokens);
+        }
+    }
+}
+
+static void compare(unsigned members)
+{
+    for (int number = 0; number < RANKS; number++) {
+        if (members >> number & 1)
+            assert_same_outputs(&ranks[number], &twins[number]);
+    }
+}
+
+static void run_and_compare(unsigned members, void (*job)(struct rank *rank), uint64_t seed)
+{
+    fill_both(members, seed, job == bulk_layer ? BULK_TOKENS : job == fp8_layers ? 6 : MOST_TOKENS);
+    on_both(members, job);
+    compare(members);
+}
+
+TEST(every_call_gives_the_hosts_bytes)
+{
+    open_all(ALL, PATIENCE);
+    tl_ep_rank_info info;
+    tl_gpu_info runtime;
+    assert_ok(tl_ep_describe_rank(ranks[0].ep, 2, &info, sizeof info));
+    assert_ok(tl_gpu_describe(&runtime, sizeof runtime));
+    bool can_map = !strcmp(transport, "shm") && !strcmp(runtime.runtime, "cuda");
+    assert_string_equal(info.transport, can_map ? "mapped" : transport);
+    run_and_compare(ALL, bf16_layer, 0);
+    require(ranks[0].arrays->counts[0] && ranks[0].arrays->sums[1][0]);
+    run_and_compare(ALL, fp8_layers, 1);
+    run_and_compare(ALL, bulk_layer, 2);
+    close_all();
+}
+
+static void capture_layer(struct rank *rank)
+{
+    if (!rank->stream)
+        return;
+    standin_stream_capture(rank->stream, true);
+    bf16_layer(rank);
+    meet(rank); /* an odd number of calls */
+    standin_stream_capture(rank->stream, false);
+}
+
+static void replay_layer(struct rank *rank)
+{
+    if (rank->stream) {
+        standin_stream_replay(rank->stream);
+    } else {
+        bf16_layer(rank);
+        meet(rank);
+    }
+}
+
+static void drop_rank_1(struct rank *rank)
+{
+    assert_ok(tl_ep_disconnect(rank->ep, 1, rank->stream));
+}
+
+TEST(a_graph_stays_valid_while_ranks_join_die_and_are_replaced)
+{
+    open_all(5, PATIENCE);
+    fill_both(ALL, 3, 6);
+    on_ranks(ranks, ALL, capture_layer);
+    for (int phase = 0; phase < 4; phase++) {
+        if (phase == 2) { /* without a goodbye */
+            tl_agent_close(ranks[1].agent);
+            tl_agent_close(twins[1].agent);
+        } else if (phase == 3) {
+            assert_int_equal(state_of(&ranks[0], 1), TL_EP_DEAD);
+            on_both(5, drop_rank_1);
+            on_both(2, rank_close);
+            open_rank(1, PATIENCE);
+            fill_both(2, 3, 6);
+            on_ranks(ranks, 2, capture_layer);
+        }
+        unsigned members = phase % 2 ? ALL : 5;
+        connect_ranks(ranks, members);
+        connect_ranks(twins, members);
+        fill_both(members, 3, 6);
+        on_both(members, replay_layer);
+        compare(members);
+        assert_int_equal(ranks[0].arrays->mask[1], members != ALL);
+    }
+    on_both(ALL, rank_close);
+}
+
+TEST(a_silent_rank_is_masked_and_rejoins_once_both_unmask)
+{
+    open_all(5, ROUNDS(2, 4) * SECOND);
+    on_ranks(ranks, 1, meet);
+    assert_int_equal(state_of(&ranks[0], 2), TL_EP_TIMED_OUT);
+    on_ranks(ranks, 4, meet);
+    on_ranks(ranks, 4, meet);
+    assert_int_equal(state_of(&ranks[2], 0), TL_EP_GAVE_UP);
+    on_ranks(ranks, 5, unmask_all);
+    run_and_compare(5, bf16_layer, 4);
+    close_all();
+}
+
+TEST(an_expert_that_does_not_exist_is_reported_and_passed_over)
+{
+    open_all(1, PATIENCE);
+    fill_both(1, 6, 6);
+    ranks[0].arrays->experts[2][1] = RANKS * EXPERTS;
+    twins[0].arrays->experts[2][1] = -1;
+    on_both(1, bf16_layer);
+    assert_fails(tl_ep_check(ranks[0].ep), TL_ERR_RANGE, "token 2 picks expert 9");
+    ranks[0].arrays->experts[2][1] = -1;
+    compare(1);
+    tl_ep_dispatch_args args = dispatch_args(&ranks[0], TL_EP_BF16);
+    args.tokens = *ranks[0].arrays->tokens + 1;
+    assert_fails(tl_ep_dispatch(ranks[0].ep, &args, sizeof args, ranks[0].stream), TL_ERR_INVALID,
+                 "aligned to 16");
+    close_all();
+}
+
+int main(int argc, char **argv)
+{
+    is_mixed = argc > 1 && !strcmp(argv[1], "mixed");
+    transport = argc > 1 && !is_mixed ? argv[1] : "shm";
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_call_gives_the_hosts_bytes),
+        cmocka_unit_test(a_silent_rank_is_masked_and_rejoins_once_both_unmask),
+        cmocka_unit_test(an_expert_that_does_not_exist_is_reported_and_passed_over),
+        cmocka_unit_test(a_graph_stays_valid_while_ranks_join_die_and_are_replaced),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

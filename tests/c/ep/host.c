@@ -1,0 +1,184 @@
+/* What only C can test of groups on the host. tests/python/ has their results and membership. */
+#include "ep/rig.h"
+
+#include "ep/cpu/arithmetic.h"
+#include "ep/link.h"
+
+#define ALL 7u
+
+static struct rank ranks[RANKS], twins[RANKS];
+
+static void open_all(struct rank *all, const char *transport)
+{
+    for (int number = 0; number < RANKS; number++)
+        rank_open(all, number, false, transport, PATIENCE);
+    connect_ranks(all, ALL);
+}
+
+TEST(every_set_of_instructions_gives_the_same_bits)
+{
+    enum { CHANNELS = 1 << 16, COUNT = 5 };
+    static uint16_t rows[COUNT][CHANNELS + 1];
+    static struct {
+        char codes[2][CHANNELS], sums[2 * CHANNELS];
+        uint32_t scales[2][CHANNELS / 128];
+    } first, other;
+    const char *from[COUNT] = {0};
+    float weights[COUNT];
+    for (int row = 0; row < COUNT; row++) {
+        fill_pattern(rows[row], sizeof *rows, (uint64_t)row);
+        for (int channel = 0; channel < CHANNELS / 2; channel++) /* close enough to interact */
+            rows[row][channel] = (rows[row][channel] & 0x8fff) | 0x3000;
+        from[row] = row == 1 ? NULL : (char *)(rows[row] + 1);
+        weights[row] = (float)random_below(1 << 24) / 3;
+    }
+    for (const struct arithmetic *kind = arithmetics; kind->name; kind++) {
+        if (!kind->is_supported())
+            continue;
+        for (int rounds = 0; rounds < 2; rounds++)
+            kind->quantise(other.codes[rounds], other.scales[rounds], from[0], CHANNELS, rounds);
+        kind->add_rows(other.sums, from, weights, COUNT, 2 * CHANNELS - 16);
+        if (kind == arithmetic_in_use())
+            first = other;
+        assert_same_bytes(&other, &first, sizeof first);
+    }
+}
+
+TEST(a_sum_is_rounded_once_for_each_term)
+{
+    /* The second term falls just short of a tie between two floats, where a double lands on it. */
+    const uint16_t one[8] = {0x3f80}, factor[8] = {0x3f97};
+    const union {
+        uint32_t bits[2];
+        float values[2];
+    } weights = {{0x3f817fff, 0x335901b2}};
+    for (const struct arithmetic *kind = arithmetics; kind->name; kind++) {
+        uint16_t sums[8];
+        if (!kind->is_supported())
+            continue;
+        kind->add_rows((char *)sums, (const char *[]){(char *)one, (char *)factor}, weights.values, 2,
+                       sizeof sums);
+        assert_int_equal(sums[0], 0x3f81);
+    }
+}
+
+TEST(mapped_ranks_and_ranks_over_tcp_agree)
+{
+    open_all(ranks, "shm");
+    open_all(twins, "tcp");
+    void (*const jobs[])(struct rank *) = {bf16_layer, fp8_layers, bulk_layer};
+    for (uint64_t seed = 0; seed < ROUNDS(12, 6); seed++) {
+        for (int number = 0; number < RANKS; number++) {
+            fill_inputs(&ranks[number], seed, seed % 3 == 2 ? BULK_TOKENS : MOST_TOKENS);
+            fill_inputs(&twins[number], seed, seed % 3 == 2 ? BULK_TOKENS : MOST_TOKENS);
+        }
+        on_ranks(ranks, ALL, jobs[seed % 3]);
+        on_ranks(twins, ALL, jobs[seed % 3]);
+        for (int number = 0; number < RANKS; number++)
+            assert_same_outputs(&ranks[number], &twins[number]);
+    }
+    on_ranks(ranks, ALL, rank_close);
+    on_ranks(twins, ALL, rank_close);
+}
+
+/* Changes words of its header, and of what follows: counts, and the first row's record. */
+static void damage_message(const struct rank *sender, int receiver)
+{
+    tl_u32 *words = (tl_u32 *)sender->ep->site.pairs[receiver].outgoing;
+    for (uint64_t count = 1 + random_below(3); count--;) {
+        size_t index = EP_TERMS + random_below(44 - EP_TERMS);
+        words[index] = random_below(2) ? (tl_u32)random_next() : (tl_u32)random_below(120);
+    }
+}
+
+static tl_status send_half(struct rank *rank, uint64_t round)
+{
+    tl_ep_dispatch_args dispatch = dispatch_args(rank, round / 2 % 4);
+    tl_ep_combine_args combine = combine_args(rank);
+    dispatch.flags = combine.flags = TL_EP_SEND_ONLY;
+    return round % 2 ? tl_ep_combine(rank->ep, &combine, sizeof combine, NULL)
+                     : tl_ep_dispatch(rank->ep, &dispatch, sizeof dispatch, NULL);
+}
+
+TEST(a_damaged_message_reaches_nothing_outside_the_outputs)
+{
+    open_all(ranks, "shm");
+    size_t refusals = 0;
+    for (int number = 0; number < RANKS; number++)
+        fill_inputs(&ranks[number], 0, 8);
+    /* Alone in their allocations, where a sanitizer guards them. */
+    tl_ep_dispatch_args guarded = dispatch_args(&ranks[0], TL_EP_BF16);
+    guarded.rows = allocate((size_t)EXPERTS * ROWS * HIDDEN * 2);
+    guarded.handle.sources = allocate((size_t)EXPERTS * ROWS * 4);
+    guarded.flags = TL_EP_SEND_ONLY;
+    for (uint64_t round = 0; round < 2000; round++) {
+        for (int number = 0; number < RANKS; number++)
+            assert_ok(number || round % 8 ? send_half(&ranks[number], round)
+                                          : tl_ep_dispatch(ranks[0].ep, &guarded, sizeof guarded, NULL));
+        damage_message(&ranks[1], 0);
+        for (int number = 0; number < RANKS; number++) {
+            tl_status status = tl_ep_receive(ranks[number].ep, NULL);
+            require(!status || status == TL_ERR_PROTOCOL || status == TL_ERR_INVALID);
+            refusals += status == TL_ERR_PROTOCOL;
+        }
+    }
+    require(refusals);
+    on_ranks(ranks, ALL, bf16_layer);
+    on_ranks(ranks, ALL, rank_close);
+    free(guarded.rows);
+    free(guarded.handle.sources);
+}
+
+TEST(stray_notifications_change_nothing)
+{
+    open_all(ranks, "tcp");
+    struct link *link = link_of(ranks[1].ep, 0);
+    for (int round = 0; round < 500; round++) {
+        uint8_t bytes[128];
+        fill_pattern(bytes, sizeof bytes, (uint64_t)round);
+        struct ep_note note = {(uint32_t)random_below(6), (uint32_t)random_below(RANKS + 1),
+                               random_next(), link->their_box_id, random_next()};
+        memcpy(bytes, &note, sizeof note);
+        assert_ok(tl_notify(link->peer, bytes, random_below(sizeof bytes), NULL));
+    }
+    on_ranks(ranks, ALL, meet);
+    assert_int_equal(state_of(&ranks[0], 1), TL_EP_ACTIVE);
+    assert_ok(tl_ep_disconnect(ranks[0].ep, 1, NULL));
+    assert_ok(tl_ep_disconnect(ranks[1].ep, 0, NULL));
+    connect_ranks(ranks, ALL);
+    on_ranks(ranks, ALL, meet);
+    on_ranks(ranks, ALL, rank_close);
+}
+
+static void wait_or_close(struct rank *rank)
+{
+    if (rank->number == 0) {
+        tl_status status = tl_ep_barrier(rank->ep, NULL);
+        require(status == TL_ERR_CANCELLED || status == TL_ERR_CLOSED);
+    } else {
+        pause_for(20 * MILLISECOND);
+        tl_ep_close(rank->all[0].ep);
+    }
+}
+
+TEST(closing_ends_another_threads_wait)
+{
+    open_all(ranks, "shm");
+    on_ranks(ranks, 3, wait_or_close);
+    assert_fails(tl_ep_barrier(ranks[0].ep, NULL), TL_ERR_CLOSED, "group is closed");
+    assert_eventually(state_of(&ranks[2], 0) == TL_EP_LEFT);
+    on_ranks(ranks, ALL, rank_close);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_set_of_instructions_gives_the_same_bits),
+        cmocka_unit_test(a_sum_is_rounded_once_for_each_term),
+        cmocka_unit_test(mapped_ranks_and_ranks_over_tcp_agree),
+        cmocka_unit_test(a_damaged_message_reaches_nothing_outside_the_outputs),
+        cmocka_unit_test(stray_notifications_change_nothing),
+        cmocka_unit_test(closing_ends_another_threads_wait),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

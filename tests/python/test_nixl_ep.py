@@ -1,0 +1,140 @@
+"""`nixl_ep` and torch tensors, in real processes. EP_DEVICE=cuda runs it all on a GPU."""
+
+import inspect
+import os
+from contextlib import ExitStack
+
+import pytest
+from remote import Process
+
+pytestmark = pytest.mark.torch
+
+ALL = [0, 1, 2]
+ON_GPU = os.environ.get("EP_DEVICE") == "cuda"
+
+
+class World(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.uses = folder, 0
+        self.ranks = [self.enter_context(Process("")) for _ in ALL]
+        self.run("from nixl_ep_rank import *")
+
+    def run(self, statements, ranks=ALL, **values):
+        for rank in ranks:
+            self.ranks[rank].begin(statements, "exec", rank=rank, **values)
+        errors = []
+        for rank in ranks:
+            try:
+                self.ranks[rank].finish()
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+
+@pytest.fixture(scope="module")
+def processes(tmp_path_factory):
+    pytest.importorskip("torch", reason="torch is not installed; run `make test-torch`")
+    with World(tmp_path_factory.mktemp("stores")) as world:
+        yield world
+
+
+@pytest.fixture
+def world(processes):
+    """Each rank has its `rank`, and a fresh `store`."""
+    processes.uses += 1
+    path = str(processes.folder / str(processes.uses))
+    processes.run("store = dist.PrefixStore('ep', dist.FileStore(path, -1))", path=path)
+    yield processes
+    processes.run("destroy_all()")
+
+
+@pytest.fixture
+def nixl_ep():
+    return pytest.importorskip("nixl_ep", reason="torch is not installed; run `make test-torch`")
+
+
+@pytest.mark.parametrize("over_the_network", [False, True])
+def test_every_format_and_way_of_waiting(world, over_the_network):
+    world.run(f"buffer = connected(rank, store, range(3), disable_ll_nvlink={over_the_network})")
+    world.run("sweep(buffer, range(3))")
+
+
+def test_a_layer_of_experts_split_over_ranks_equals_the_layer_in_one_process(world):
+    world.run("check_mixture(connected(rank, store, range(3)))")
+
+
+@pytest.mark.parametrize("over_the_network", [False, True])
+def test_high_throughput_mode(world, over_the_network):
+    world.run(f"check_high_throughput(rank, store, {over_the_network})")
+
+
+def test_high_throughput_ranks_can_meet_through_a_process_group(world):
+    world.run("check_process_group(rank, store)")
+
+
+def test_scaling_up_and_down_as_vllm_does(world):
+    world.run("buffer = connected(rank, store, range(2)); layer(buffer, range(2))", [0, 1])
+    world.run("buffer = connected(rank, store, [rank]); layer(buffer, [rank])", [2])
+    world.run("""
+buffer.set_tcp_store_group(dist.PrefixStore("larger", store))
+buffer.connect_ranks(range(3), activate=False)
+assert mask_of(buffer) == [[0, 0, 1, 1], [0, 0, 1, 1], [1, 1, 0, 1]][rank]
+assert not buffer.tcp_store_group.check([f"towline/ep/{rank}"])
+for other in range(3):
+    buffer.update_mask_buffer(other, mask=False)
+layer(buffer, range(3))
+""")
+    world.run("buffer.disconnect_ranks([1]); layer(buffer, [0, 2])", [0, 2])
+
+
+def test_recovering_from_a_timeout_as_vllm_does(world):
+    world.run("buffer = connected(rank, store, range(3), timeout_ms=2000)")
+    world.run("layer(buffer, [0, 2]); assert mask_of(buffer) == [0, 1, 0, 1]", [0, 2])
+    world.run("""
+buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+buffer.clean_mask_buffer()
+buffer.clean_buffer(8, 512, 12)
+layer(buffer, range(3))
+""")
+
+
+@pytest.mark.skipif(not ON_GPU, reason="graphs need a GPU; `make gpu-check` runs this")
+def test_a_graph_outlives_changes_of_membership(world):
+    world.run("buffer = connected(rank, store, [rank]); replay = capture_layer(buffer)")
+    world.run("replay([rank])")
+    world.run("buffer.connect_ranks(range(3)); replay(range(3)); replay(range(3))")
+    world.run("buffer.disconnect_ranks([1]); replay([0, 2])", [0, 2])
+
+
+def test_misuse_raises_what_nixl_ep_raises(world):
+    world.run("check_errors(connected(rank, store, [rank]))", [0])
+
+
+def test_signatures_are_nixl_eps(nixl_ep):
+    def positional(function):
+        parameters = inspect.signature(function).parameters.values()
+        names = (one.name for one in parameters if one.kind == one.POSITIONAL_OR_KEYWORD)
+        return " ".join(name for name in names if name != "self")
+
+    streams = "previous_event async_finish allocate_on_comm_stream"
+    for name, expected in {
+        "__init__": "disable_ll_nvlink explicitly_destroy rank low_latency_mode group comm "
+        "tcp_store_group timeout_ms",
+        "update_memory_buffers": "num_ranks num_experts_per_rank num_rdma_bytes num_nvl_bytes",
+        "get_rdma_size_hint": "num_max_dispatch_tokens_per_rank hidden num_ranks num_experts",
+        "dispatch": "x topk_idx num_max_dispatch_tokens_per_rank num_experts "
+        "cumulative_local_expert_recv_stats dispatch_wait_recv_cost_stats use_fp8 round_scale "
+        "use_ue8m0 async_finish return_recv_hook",
+        "combine": "x topk_idx topk_weights handle use_logfmt zero_copy async_finish "
+        "return_recv_hook out combine_wait_recv_cost_stats",
+        "get_dispatch_layout": f"topk_idx num_experts {streams}",
+        "ht_dispatch": "x handle num_tokens_per_rank num_tokens_per_rdma_rank is_token_in_rank "
+        f"num_tokens_per_expert topk_idx topk_weights expert_alignment config {streams}",
+        "ht_combine": f"x handle topk_weights bias config {streams}",
+    }.items():
+        assert positional(getattr(nixl_ep.Buffer, name)) == expected
+    assert nixl_ep.buffer.DEFAULT_TIMEOUT_MS == 30000
+    assert nixl_ep.Config().get_nvl_buffer_size_hint(14336, 16) == 335_710_464
+    assert nixl_ep.Config().get_rdma_buffer_size_hint(14336, 8) == 0
