@@ -7,10 +7,12 @@ export PATH := $(VENV)/bin:$(PATH)
 
 DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
 CMAKE_FLAGS ?=
+# For builds that run on no GPU: the stand-ins pose as this one.
+CHECKED := -DCMAKE_BUILD_TYPE=Debug -DTOWLINE_CUDA_ARCHITECTURES=90
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
-.PHONY: help all bench bench-targets bench-cluster compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
-	test-device-headers test-kernels test-gpu-python test-cluster gpu-check package lint format clean
+.PHONY: help all bench bench-targets bench-cluster bench-ep compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
+	test-device-headers test-kernels test-gpu-python test-cluster test-rdma compare-ucx gpu-check package lint format clean
 .NOTPARALLEL:
 
 help: ## Show this list
@@ -29,6 +31,7 @@ define build
 endef
 
 define build_and_test
+	tools/fetch-rdma build/rdma
 	$(call build,$(1),-DTOWLINE_TESTS=ON $(2))
 	$(VENV)/bin/ctest --test-dir build/$(1) --parallel 2 --output-on-failure --no-tests=error
 endef
@@ -49,6 +52,16 @@ bench-targets: package ## Measure every speed and size target
 bench-cluster: package ## Measure several links, encryption and many peers, in namespaces
 	PYTHONPATH=tests/python:bench tools/on-loopback $(VENV)/bin/python bench/cluster.py $(ARGS)
 
+build/ep-rivals/bin/mpiexec:
+	micromamba create --yes --quiet --override-channels --channel conda-forge \
+		--prefix $(CURDIR)/build/ep-rivals python=3.12 pytorch-cpu mpich mpi4py numpy
+
+bench-ep: package build/ep-rivals/bin/mpiexec ## Measure dispatch and combine beside MPI and gloo; needs micromamba
+	rm -rf build/ep-site && mkdir build/ep-site
+	ln -s $(VENV)/lib/*/site-packages/towline $(CURDIR)/compat/nixl* build/ep-site
+	PYTHONPATH=build/ep-site GLOO_SOCKET_IFNAME=lo tools/on-loopback build/ep-rivals/bin/mpiexec \
+		-launcher fork -hosts 127.0.0.1 -iface lo -n 2 build/ep-rivals/bin/python bench/ep.py
+
 build/rivals/.ready: bench/compare/requirements-rivals.txt
 	$(PYTHON) -m venv build/rivals
 	build/rivals/bin/pip install --quiet --no-deps --requirement $<
@@ -61,6 +74,10 @@ compare: package build/rivals/.ready ## Measure beside NIXL and Mooncake, and dr
 	$(VENV)/bin/python bench/compare/compare.py --rivals build/rivals/bin/python \
 		--chart docs/compare.svg $(ARGS)
 
+compare-ucx: package build/rivals/.ready ## Measure the ucx plugin beside NIXL, on the same UCX
+	$(VENV)/bin/pip install --quiet matplotlib
+	$(VENV)/bin/python bench/compare/ucx.py --rivals build/rivals/bin/python $(ARGS)
+
 compare-storage: package build/rivals/.ready ## Measure storage beside NIXL and fio, which it needs
 	tools/fetch-minio build/minio
 	PYTHONPATH=tests/python tools/on-loopback $(VENV)/bin/python bench/compare/storage.py \
@@ -72,11 +89,11 @@ test-c: $(VENV)/.ready ## The C suites
 	$(call build_and_test,release)
 
 test-asan: $(VENV)/.ready ## The C suites under AddressSanitizer and UBSan
-	$(call build_and_test,asan,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 \
+	$(call build_and_test,asan,$(CHECKED) -DCMAKE_C_FLAGS=-O1 \
 		'-DTOWLINE_SANITIZE=address;undefined')
 
 test-tsan: $(VENV)/.ready ## The C suites under ThreadSanitizer
-	$(call build_and_test,tsan,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1 -DTOWLINE_SANITIZE=thread)
+	$(call build_and_test,tsan,$(CHECKED) -DCMAKE_C_FLAGS=-O1 -DTOWLINE_SANITIZE=thread)
 
 test-python: package ## The Python suites, without those that need torch or a server
 	$(VENV)/bin/pytest -m 'not torch and not objects and not cluster' $(ARGS)
@@ -103,6 +120,11 @@ test-cluster: package ## Discovery against etcd, and metrics against Prometheus;
 		tools/unpack-debian-packages build/cluster etcd-server etcd-client prometheus
 	$$(tools/on-loopback true && echo tools/on-loopback) $(VENV)/bin/pytest -m cluster $(ARGS)
 
+test-rdma: $(VENV)/.ready ## RDMA on real verbs, in a Soft-RoCE virtual machine; see tools/with-soft-roce
+	tools/fetch-rdma build/rdma
+	$(call build,release,-DTOWLINE_TESTS=ON)
+	tests/c/rdma/on-verbs build/release build/rdma
+
 test-device-headers: all ## Compile against the installed headers with each GPU compiler; downloads some
 	tools/fetch-gpu-compilers build/gpu-compilers
 	tests/gpu/check-headers build/release build/gpu-compilers
@@ -111,7 +133,7 @@ test-kernels: $(VENV)/.ready ## Check the kernels and driver calls with each ven
 	tools/fetch-gpu-compilers build/gpu-compilers
 	tools/check-kernels build/kernels build/gpu-compilers -D$(DEPENDENCIES)
 
-test-torch: package ## Tensors, and GPT-2 prefill and decode; downloads torch and the model
+test-torch: package ## Tensors, nixl_ep, and GPT-2 prefill and decode; downloads torch and the model
 	$(VENV)/bin/pip install --quiet torch transformers
 	$(VENV)/bin/pytest -m torch $(ARGS)
 
@@ -123,7 +145,7 @@ lint: $(VENV)/.ready ## Check formatting, clang-tidy, ruff and mypy
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
-	$(call build,lint,-DCMAKE_BUILD_TYPE=Debug -DTOWLINE_TESTS=ON -DTOWLINE_PYTHON=ON \
+	$(call build,lint,$(CHECKED) -DTOWLINE_TESTS=ON -DTOWLINE_PYTHON=ON \
 		-DTOWLINE_WERROR=ON -DPython_EXECUTABLE=$(VENV)/bin/python)
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/lint
 

@@ -1,8 +1,8 @@
 """Dispatch and combine on one GPU, beside the floor that its memory sets. Exits with 1 on a miss.
 
 One rank holds every expert, because ranks that share a GPU take turns on it. Calls are replayed
-from a graph. The floor is the time of a plain copy that moves as many bytes as the call must read and
-write; the launches are those of a graph with as many kernels that do almost nothing.
+from a graph. The floor is the time of a plain copy that moves as many bytes as the call must read
+and write; the launches are those of a graph with as many kernels that do almost nothing.
 """
 
 import statistics
@@ -43,8 +43,16 @@ def measure(group: Group, host: Group, tokens: int) -> list[tuple[str, float, in
     got, out = group.dispatch(x, experts, max_tokens=tokens), torch.empty_like(x)
     calls: list[tuple[str, Callable[[], Any], int]] = [
         ("dispatch", lambda: group.dispatch(x, experts, max_tokens=tokens), 2 + 2 * TOP_K),
-        ("FP8 dispatch", lambda: group.dispatch(x, experts, max_tokens=tokens, fp8="plain"), 2 + TOP_K),
-        ("combine", lambda: group.combine(got.rows, experts, weights, got.handle, out=out), 2 + 2 * TOP_K),
+        (
+            "FP8 dispatch",
+            lambda: group.dispatch(x, experts, max_tokens=tokens, fp8="plain"),
+            2 + TOP_K,
+        ),
+        (
+            "combine",
+            lambda: group.combine(got.rows, experts, weights, got.handle, out=out),
+            2 + 2 * TOP_K,
+        ),
     ]
     results = [(name, microseconds(call), size * x.numel()) for name, call, size in calls]
     if not out.cpu().equal(expected):

@@ -41,8 +41,10 @@ class Base:
     @property
     def _open(self) -> Group:
         if self._group is None:
-            raise RuntimeError("the buffer has no memory: call update_memory_buffers first, "
-                               "and nothing after destroy")
+            raise RuntimeError(
+                "the buffer has no memory: call update_memory_buffers first, "
+                "and nothing after destroy"
+            )
         return self._group
 
     def _open_in_mode(self, low_latency: bool) -> Group:

@@ -129,9 +129,9 @@ class LowLatency(Base):
         shape = (*sources.shape, hidden)
         if self._combine_buffer is None or self._combine_buffer.shape != shape:
             padded = (*sources.shape, hidden + -(-hidden // 512) * 8)
-            self._combine_buffer = torch.empty(
-                padded, dtype=torch.bfloat16, device=sources.device
-            )[..., :hidden]
+            self._combine_buffer = torch.empty(padded, dtype=torch.bfloat16, device=sources.device)[
+                ..., :hidden
+            ]
         self._stream()
         return self._combine_buffer
 

@@ -35,7 +35,8 @@ static int plan(PyObject *fields, void *result)
 {
     tl_ep_plan *plan = result;
     return PyArg_ParseTuple(fields, "iiO&|O&O&", &plan->tokens, &plan->experts, address,
-                            &plan->is_in_rank, address, &plan->per_rank, address, &plan->per_expert);
+                            &plan->is_in_rank, address, &plan->per_rank, address,
+                            &plan->per_expert);
 }
 
 static int bulk_handle(PyObject *fields, void *result)
@@ -142,7 +143,8 @@ static PyObject *connect_ranks(PyObject *self, PyObject *args)
     if (!ranks || !peers)
         PyErr_NoMemory();
     else if (parse_members(members, ranks, peers) && begin_waiting(&waiting, seconds))
-        end_waiting(&waiting, tl_ep_connect(group_of(self), ranks, peers, count, &waiting.patience));
+        end_waiting(&waiting,
+                    tl_ep_connect(group_of(self), ranks, peers, count, &waiting.patience));
     PyMem_Free(ranks);
     PyMem_Free(peers);
     return outcome(TL_OK);

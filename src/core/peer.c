@@ -196,7 +196,8 @@ static void replace(tl_peer *old, tl_peer *successor)
     forget(old, true);
 }
 
-static tl_status insert(tl_agent *agent, struct metadata *metadata, bool is_listed, tl_peer **result)
+static tl_status insert(tl_agent *agent, struct metadata *metadata, bool is_listed,
+                        tl_peer **result)
 {
     tl_peer *peer = peer_new(agent, &metadata->contact);
     if (!peer)

@@ -156,8 +156,9 @@ static tl_status dispatch(tl_ep *ep, const tl_ep_bulk_dispatch_args *args, void 
     if (status)
         return status;
     if (!args->row_size || args->row_size % ROW_ALIGNMENT || args->row_size > 4 * TL_EP_MAX_HIDDEN)
-        return FAIL(TL_ERR_INVALID, "a row has %" PRIu64 " bytes; it takes a multiple of 16, up to "
-                                    "4 MiB",
+        return FAIL(TL_ERR_INVALID,
+                    "a row has %" PRIu64 " bytes; it takes a multiple of 16, up to "
+                    "4 MiB",
                     args->row_size);
     if ((status = ep_check_array(ep, "tokens", args->tokens, call.tokens, 1)) ||
         (status = ep_check_array(ep, "rows", args->rows, args->handle.rows, 1)) ||

@@ -115,11 +115,12 @@ static tl_status begin(const tl_ep *ep, struct ep_call *call, enum ep_operation 
     tl_status status;
     if ((status = ep_take_routing(ep, call, routing)) ||
         (status = ep_check_limit("the hidden size", handle->hidden, 1, TL_EP_MAX_HIDDEN)) ||
-        (status = ep_check_limit("the most tokens in a call", handle->max_tokens, 0,
-                                 TL_EP_MAX_TOKENS)))
+        (status =
+             ep_check_limit("the most tokens in a call", handle->max_tokens, 0, TL_EP_MAX_TOKENS)))
         return status;
     if (handle->hidden % EP_GROUP)
-        return FAIL(TL_ERR_INVALID, "the hidden size, %d, is not a multiple of 128", handle->hidden);
+        return FAIL(TL_ERR_INVALID, "the hidden size, %d, is not a multiple of 128",
+                    handle->hidden);
     if (routing->tokens > handle->max_tokens)
         return FAIL(TL_ERR_INVALID, "there are %d tokens, and the most in a call is %d",
                     routing->tokens, handle->max_tokens);
@@ -145,7 +146,8 @@ static tl_status dispatch(tl_ep *ep, const tl_ep_dispatch_args *args, void *stre
     if ((unsigned)args->format > TL_EP_FP8_UE8M0)
         return FAIL(TL_ERR_INVALID, "%d is not a format", args->format);
     if (args->format == TL_EP_FP8_UE8M0 && args->handle.hidden % (4 * EP_GROUP))
-        return FAIL(TL_ERR_INVALID, "ue8m0 scales need a hidden size that is a multiple of 512, not %d",
+        return FAIL(TL_ERR_INVALID,
+                    "ue8m0 scales need a hidden size that is a multiple of 512, not %d",
                     args->handle.hidden);
     int rows = args->handle.max_tokens;
     if ((status = ep_check_array(ep, "tokens", args->tokens, call.tokens, ROW_ALIGNMENT)) ||

@@ -100,7 +100,8 @@ static tl_status read_config(tl_ep *ep)
     ep->gpu = TL_REGION_GPU(config->memory);
     if (config->memory != (ep->gpu < 0 ? 0 : TL_REGION_ON_GPU(ep->gpu)))
         return FAIL(TL_ERR_INVALID, "%#x is neither 0 nor TL_REGION_ON_GPU()", config->memory);
-    uint64_t most_rows = (uint64_t)TL_EP_MAX_TOKENS * (uint64_t)MIN(config->experts, TL_EP_MAX_TOP_K);
+    uint64_t most_rows =
+        (uint64_t)TL_EP_MAX_TOKENS * (uint64_t)MIN(config->experts, TL_EP_MAX_TOP_K);
     ep->site = (struct ep_site){
         .rank = (tl_u32)config->rank,
         .ranks = (tl_u32)config->ranks,

@@ -18,8 +18,8 @@ tl_status link_open(tl_ep *ep, int rank, struct link **result)
         return FAIL_NO_MEMORY("a link to a rank");
     link->rank = rank;
     tl_status status = ep->machine->take_box(ep, &link->box);
-    if (!status && (status = tl_register(ep->agent, link->box, box_size(ep), ep->config.memory, NULL,
-                                         &link->box_id)))
+    if (!status && (status = tl_register(ep->agent, link->box, box_size(ep), ep->config.memory,
+                                         NULL, &link->box_id)))
         ep->machine->give_box(ep, link->box);
     if (status)
         free(link);
@@ -125,7 +125,8 @@ void link_retire(tl_ep *ep, int rank)
 {
     pthread_mutex_lock(&ep->linking);
     struct link *link = ep->links[rank];
-    bool is_alive = link && link->is_met && !ep->site.signals[rank].gone && link->known_state <= EP_MASKED;
+    bool is_alive =
+        link && link->is_met && !ep->site.signals[rank].gone && link->known_state <= EP_MASKED;
     if (link)
         link_forward(ep, link);
     ep->links[rank] = NULL;

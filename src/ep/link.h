@@ -4,8 +4,8 @@
  *
  *   Host memory, mapped   Each writes its own box and reads the other's.
  *   GPU memory, mapped    Each writes the other's box and reads its own.
- *   Anything else         A message is made in one's own box, in the slot that is not due to receive,
- *                         and a transfer takes it to the other's. Stamps travel as notifications.
+ *   Anything else         A message is made in one's own box, in the slot that is not due to
+ * receive, and a transfer takes it to the other's. Stamps travel as notifications.
  *
  * Unless it says otherwise, a function here is called with the group's `linking` lock held.
  */

@@ -15,7 +15,8 @@
 #define VERSION 1
 #define LOOK_INTERVAL MILLISECOND
 
-static tl_status greet(const tl_ep *ep, const struct link *link, tl_peer *peer, tl_transfer **transfer)
+static tl_status greet(const tl_ep *ep, const struct link *link, tl_peer *peer,
+                       tl_transfer **transfer)
 {
     struct ep_hello hello = {{NOTE_HELLO, ep->site.rank, link->box_id},
                              VERSION,
@@ -183,7 +184,8 @@ static tl_status meet(tl_ep *ep, const int *ranks, size_t count, const tl_patien
             return TL_OK;
         if (clock_now() >= until)
             return name_the_missing(ep, patience);
-        if (ep->is_closing || (patience->is_interrupted && patience->is_interrupted(patience->argument)))
+        if (ep->is_closing ||
+            (patience->is_interrupted && patience->is_interrupted(patience->argument)))
             return FAIL(TL_ERR_CANCELLED, "connecting was interrupted");
         ep_take_notes(ep, LOOK_INTERVAL);
     }
@@ -198,7 +200,8 @@ static tl_status check_ranks(tl_ep *ep, const int *ranks, size_t count)
         tl_status status = ep_check_rank(ep, ranks[i]);
         if (status)
             return status;
-        if (link_of(ep, ranks[i]) && __atomic_load_n(&ep->site.signals[ranks[i]].gone, __ATOMIC_RELAXED))
+        if (link_of(ep, ranks[i]) &&
+            __atomic_load_n(&ep->site.signals[ranks[i]].gone, __ATOMIC_RELAXED))
             return FAIL(TL_ERR_BUSY, "rank %d has gone; disconnect it before connecting another",
                         ranks[i]);
     }

@@ -61,8 +61,9 @@ tl_status tl_ep_set_masked(tl_ep *ep, int rank, int is_masked, void *stream)
 {
     REQUIRE(ep);
     tl_status status = ep_check_rank(ep, rank) ?: ep_enter(ep);
-    return status ?: ep_leave(ep, ep_check_nothing_pending(ep)
-                                      ?: set_masked(ep, rank, is_masked, stream));
+    return status
+               ?: ep_leave(ep,
+                           ep_check_nothing_pending(ep) ?: set_masked(ep, rank, is_masked, stream));
 }
 
 static tl_status disconnect(tl_ep *ep, int rank, void *stream)
@@ -73,7 +74,8 @@ static tl_status disconnect(tl_ep *ep, int rank, void *stream)
         return not_connected(rank);
     tl_status status = ep->machine->await_stream(ep, stream);
     ep_log_losses(ep);
-    if (status || (status = ep_set_state(ep, rank, EP_ABSENT, stream)) || (status = ep->machine->await_stream(ep, stream)))
+    if (status || (status = ep_set_state(ep, rank, EP_ABSENT, stream)) ||
+        (status = ep->machine->await_stream(ep, stream)))
         return status;
     link_retire(ep, rank);
     links_reap(ep, 0);

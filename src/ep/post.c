@@ -110,9 +110,9 @@ bool link_forward(tl_ep *ep, struct link *link)
 /* Transfers land in no set order, so a stamp counts only once those before it have come. */
 static void take_stamp(const tl_ep *ep, struct link *link, tl_u64 stamp)
 {
-    tl_u64 *latest = stamp & EP_HELD_UP                 ? &link->held_up
+    tl_u64 *latest = stamp & EP_HELD_UP               ? &link->held_up
                      : stamp == ep_epoch_start(stamp) ? &link->landed
-                                                        : &link->seen[ep_slot_of(stamp)];
+                                                      : &link->seen[ep_slot_of(stamp)];
     *latest = MAX(*latest, stamp);
     while (link->seen[ep_slot_of(link->landed + EP_NEXT_MESSAGE)] == link->landed + EP_NEXT_MESSAGE)
         link->landed += EP_NEXT_MESSAGE;

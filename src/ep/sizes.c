@@ -1,4 +1,5 @@
-/* How much memory calls need, and how a buffer is divided: two slots for each peer, one for oneself.
+/* How much memory calls need, and how a buffer is divided: two slots for each peer, one for
+ * oneself.
  */
 #include "ep/link.h"
 

@@ -83,7 +83,9 @@ class Case:
 
     def batch(self, rank):
         random = np.random.default_rng([self.seed, rank])
-        count = random.choice([0, 1, self.max_tokens, random.integers(self.max_tokens + 1)], p=[0.1, 0.1, 0.4, 0.4])
+        count = random.choice(
+            [0, 1, self.max_tokens, random.integers(self.max_tokens + 1)], p=[0.1, 0.1, 0.4, 0.4]
+        )
         sizes = 2.0 ** random.integers(-20, 20, (count, 1))
         tokens = to_bf16(random.standard_normal((count, self.hidden)) * sizes)
         # Repeats and unused picks included.

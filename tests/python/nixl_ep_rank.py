@@ -134,7 +134,7 @@ def capture_layer(buffer):
 
 
 def check_mixture(buffer):
-    """Each expert is a small network, which runs a row at a time so that batching changes no bit."""
+    """Each expert is a small network, which runs a row at a time so batching changes no bit."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(1))
     count, width = 3 * EXPERTS, 128
     gate, up, down = random(width, count), random(count, width, 32), random(count, 32, width)
@@ -163,7 +163,9 @@ def high_throughput_layer(buffer, seed):
     case, rank = Case(seed, 3, 4, 300, 256, 4, "int64"), buffer.rank
     x, experts, weights = inputs(case, rank)
     waits = {"async_finish": seed % 2 == 1, "previous_event": buffer.capture()}
-    per_rank, per_node, per_expert, is_in_rank, event = buffer.get_dispatch_layout(experts, 12, **waits)
+    per_rank, per_node, per_expert, is_in_rank, event = buffer.get_dispatch_layout(
+        experts, 12, **waits
+    )
     waits["previous_event"] = event if event.event else None
     pair = x.view(torch.float8_e4m3fn), weights.t().contiguous().t()
     (rows, scales), row_experts, row_weights, counts, handle, event = buffer.ht_dispatch(
@@ -173,8 +175,12 @@ def high_throughput_layer(buffer, seed):
         pass
     batches = list(map(case.batch, range(3)))
     chosen = [(batch.experts // 4 == rank).any(axis=1) for batch in batches]
-    ours = [np.concatenate([getattr(batch, part)[its] for batch, its in zip(batches, chosen, strict=True)])
-            for part in ("tokens", "experts", "weights")]
+    ours = [
+        np.concatenate(
+            [getattr(batch, part)[its] for batch, its in zip(batches, chosen, strict=True)]
+        )
+        for part in ("tokens", "experts", "weights")
+    ]
     is_local = ours[1] // 4 == rank
     assert array(rows).tobytes() == ours[0].tobytes()
     assert array(scales).tobytes() == ours[2].tobytes()

@@ -25,7 +25,9 @@ def check_plan(case, batch, plan):
     np.testing.assert_array_equal(plan.is_in_rank, expected)
     np.testing.assert_array_equal(plan.per_rank, expected.sum(axis=0))
     used = batch.experts[batch.experts >= 0]
-    np.testing.assert_array_equal(plan.per_expert, np.bincount(used, minlength=len(plan.per_expert)))
+    np.testing.assert_array_equal(
+        plan.per_expert, np.bincount(used, minlength=len(plan.per_expert))
+    )
 
 
 def check_rows(case, rank, members, got):
@@ -33,7 +35,9 @@ def check_rows(case, rank, members, got):
     chosen = [goes_to(case, batch, rank) for batch in batches]
 
     def gathered(part):
-        return np.concatenate([part(batch)[its] for batch, its in zip(batches, chosen, strict=True)])
+        return np.concatenate(
+            [part(batch)[its] for batch, its in zip(batches, chosen, strict=True)]
+        )
 
     experts = gathered(lambda batch: batch.experts)
     is_ours = (experts >= 0) & (experts // case.experts == rank)
@@ -42,7 +46,9 @@ def check_rows(case, rank, members, got):
     np.testing.assert_array_equal(got.scales, gathered(scales_of))
     np.testing.assert_array_equal(got.experts, local, strict=True)
     np.testing.assert_array_equal(got.weights, gathered(lambda batch: batch.weights) * is_ours)
-    np.testing.assert_array_equal(got.handle.sources, np.concatenate([*map(np.flatnonzero, chosen)]))
+    np.testing.assert_array_equal(
+        got.handle.sources, np.concatenate([*map(np.flatnonzero, chosen)])
+    )
     np.testing.assert_array_equal(got.handle.ends[members], np.cumsum([*map(sum, chosen)]))
     assert got.per_expert == np.bincount(local[is_ours], minlength=case.experts).tolist()
 
@@ -91,7 +97,7 @@ def test_a_dead_rank_fails_a_handle_that_counts_it_and_a_new_count_works(transpo
         ranks[1].kill()
         ranks.begin([0, 2], "group.bulk_dispatch(tokens, got.handle)")
         for rank in (0, 2):
-            with pytest.raises(towline.DisconnectedError, match="rank 1 was masked after .* 0 of"):
+            with pytest.raises(towline.DisconnectedError, match="1 was masked after sending 0"):
                 ranks[rank].finish()
         run_layers(ranks, [0, 2], [Case(seed, 3) for seed in range(3)])
 

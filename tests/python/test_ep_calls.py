@@ -34,7 +34,12 @@ def alone():
 @pytest.mark.parametrize("in_halves", [False, True])
 @pytest.mark.parametrize("fp8", [None, "plain", "rounded", "ue8m0"])
 def test_results_are_exact(ranks, fp8, in_halves):
-    shapes = [(9, 512, 4, "int32"), (40, 1024, 16, "int64"), (1, 512, 1, "int64"), (33, 384, 3, "int32")]
+    shapes = [
+        (9, 512, 4, "int32"),
+        (40, 1024, 16, "int64"),
+        (1, 512, 1, "int64"),
+        (33, 384, 3, "int32"),
+    ]
     cases = [Case(seed, 3, 3, *shape) for seed, shape in enumerate(shapes * 2)]
     cases = [case for case in cases if fp8 != "ue8m0" or case.hidden % 512 == 0]
     calls = "[layer(group, case, range(3), *options) for case in cases]"
@@ -45,7 +50,8 @@ def test_calls_may_come_in_any_order(ranks):
     statements = """
 first, second = Case(1, 3), Case(2, 3, max_tokens=20)
 got = [send(group, case) for case in (first, second, first)]
-outputs = [check_dispatched(case, group.rank, range(3), one) for case, one in zip((first, second), got)]
+outputs = [check_dispatched(case, group.rank, range(3), got[case is second])
+           for case in (first, second)]
 group.barrier()
 copied = got[0]._replace(handle=got[0].handle._replace(ranges=got[0].handle.ranges.copy()))
 for case, one, rows in ((second, got[1], outputs[1]), (first, copied, outputs[0])) * 2:

@@ -68,7 +68,9 @@ def test_a_rank_that_dies_between_dispatch_and_combine_is_left_out_of_the_sums(t
         ranks.execute(ALL, "got = send(group, case)", case=Case(1, 3))
         ranks.execute(ALL, "outputs = check_dispatched(case, group.rank, range(3), got)")
         ranks[1].kill()
-        ranks.evaluate([0, 2], "check_sums(group, case, [0, 2], give_back(group, case, got, outputs))")
+        ranks.evaluate(
+            [0, 2], "check_sums(group, case, [0, 2], give_back(group, case, got, outputs))"
+        )
 
 
 @pytest.mark.parametrize("calls", [1, 2])

@@ -112,7 +112,7 @@ class Group(LowLatency, Bulk):
     def _meet(self, ranks: list[int], meeting: _rendezvous.Meeting, until: float) -> None:
         timeout = max(until - monotonic(), 0)
         with _rendezvous.find(self.agent, self.rank, ranks, meeting, timeout) as peers:
-            members = tuple((rank, peer and peer._owner) for rank, peer in peers.items())
+            members = tuple((rank, peer._owner if peer else None) for rank, peer in peers.items())
             try:
                 self._handle.connect(members, round(max(until - monotonic(), 0), 3))
             finally:

@@ -1,4 +1,4 @@
-"""How ranks learn each other's contacts: through a torch store, through etcd, or from the caller."""
+"""How ranks learn each other's contacts: from a torch store, from etcd, or from the caller."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

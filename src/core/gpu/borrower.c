@@ -213,7 +213,9 @@ static enum refusal ask(struct borrower *borrower, enum loan_message_kind questi
         return FAIL(REFUSAL_UNMAPPED, "%.*s", (int)length, answer->reason);
     if (answer->kind == LOAN_GONE)
         return REFUSAL_RECALLED;
-    borrower->has_ended = answer->kind != (question == LOAN_ASK         ? LOAN_OFFER : question == LOAN_ASK_FILE ? LOAN_FILE : LOAN_CHUNK);
+    borrower->has_ended = answer->kind != (question == LOAN_ASK        ? LOAN_OFFER
+                                           : question == LOAN_ASK_FILE ? LOAN_FILE
+                                                                       : LOAN_CHUNK);
     return borrower->has_ended ? no_answer() : REFUSAL_NONE;
 }
 

@@ -12,8 +12,8 @@ struct lane;
  * the peer ends after `patience`, or TL_FOREVER. */
 tl_status borrower_open(struct lane *lane, int64_t patience, struct borrower **borrower);
 
-/* The same over the link to a peer, which is up; called without the lock. It leaves `borrower` as it
- * is unless that link is shared memory. Errors: TL_ERR_DISCONNECTED. */
+/* The same over the link to a peer, which is up; called without the lock. It leaves `borrower` as
+ * it is unless that link is shared memory. Errors: TL_ERR_DISCONNECTED. */
 tl_status borrower_open_to(tl_peer *owner, int64_t patience, struct borrower **borrower);
 
 /* Maps the start of a region of shareable host memory for reading. The mapping is the caller's, for

@@ -81,7 +81,8 @@ static tl_status connect_to(struct view_peer *peer)
     tl_peer *owner = peer->owner;
     if (peer_is_self(owner))
         return TL_OK;
-    return make_round_trip(owner) ?: borrower_open_to(owner, owner->agent->options.stall_timeout, &peer->borrower);
+    return make_round_trip(owner)
+               ?: borrower_open_to(owner, owner->agent->options.stall_timeout, &peer->borrower);
 }
 
 /* REFUSAL_UNMAPPED, with the reason as the last error, leaves it to the proxy. Unless `may_ask`, it

@@ -80,20 +80,20 @@ TL_DEVICE void add_rows(char *to, const char *const *rows, const float *weights,
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
-#define ARITHMETIC(name, attributes, condition, has_fma)                                          \
-    static bool has_##name(void)                                                                  \
-    {                                                                                             \
-        return condition;                                                                         \
-    }                                                                                             \
-    attributes static void quantise_##name(char *to, uint32_t *scales, const char *from,          \
-                                           uint32_t channels, bool rounds)                        \
-    {                                                                                             \
-        quantise(to, scales, from, channels, rounds);                                             \
-    }                                                                                             \
-    attributes static void add_rows_##name(char *to, const char *const *rows,                     \
-                                           const float *weights, uint32_t count, uint32_t size)   \
-    {                                                                                             \
-        add_rows(to, rows, weights, count, size, has_fma);                                        \
+#define ARITHMETIC(name, attributes, condition, has_fma)                                        \
+    static bool has_##name(void)                                                                \
+    {                                                                                           \
+        return condition;                                                                       \
+    }                                                                                           \
+    attributes static void quantise_##name(char *to, uint32_t *scales, const char *from,        \
+                                           uint32_t channels, bool rounds)                      \
+    {                                                                                           \
+        quantise(to, scales, from, channels, rounds);                                           \
+    }                                                                                           \
+    attributes static void add_rows_##name(char *to, const char *const *rows,                   \
+                                           const float *weights, uint32_t count, uint32_t size) \
+    {                                                                                           \
+        add_rows(to, rows, weights, count, size, has_fma);                                      \
     }
 /* NOLINTEND(bugprone-macro-parentheses) */
 #define ENTRY(name) {#name, has_##name, quantise_##name, add_rows_##name}

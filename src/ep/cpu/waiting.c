@@ -93,7 +93,8 @@ tl_u32 ep_await(const struct ep_site *site, tl_u32 peer, tl_u64 wanted, tl_u64 d
         return 0;
     int64_t now = clock_now(), next_look = ep->was_interrupted ? now : now + CHECK_INTERVAL;
     for (; !has_reached(word, wanted); now = clock_now()) {
-        if (now >= MIN(next_look, until) || __atomic_load_n(&site->signals[peer].gone, __ATOMIC_RELAXED)) {
+        if (now >= MIN(next_look, until) ||
+            __atomic_load_n(&site->signals[peer].gone, __ATOMIC_RELAXED)) {
             tl_u32 loss = look_around(ep, peer, now >= until);
             if (loss)
                 return has_reached(word, wanted) ? 0 : loss;

@@ -3,10 +3,10 @@
 #include "ep/steps/bulk.h"
 #include "ep/steps/low_latency.h"
 
-#define EP_KERNEL(name, ...)                                                            \
+#define EP_KERNEL(name, ...)                                                               \
     TL_KERNEL void __launch_bounds__(EP_THREADS, 2) towline_ep_##name(struct ep_call call) \
-    {                                                                                   \
-        ep_step_##name(&call);                                                          \
+    {                                                                                      \
+        ep_step_##name(&call);                                                             \
     }
 
 EP_STEPS(EP_KERNEL)

@@ -39,7 +39,8 @@ static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, v
     static const bool serves_ranks[] = {EP_STEPS(SERVES_RANKS)};
     /* Blocks that wait stay few, so that the kernels of our own transfers find room. */
     unsigned wide = ep->gpu_side->wide_blocks;
-    unsigned blocks = serves_ranks[step] ? MIN(call->ranks, wide / BLOCKS_PER_MULTIPROCESSOR) : wide;
+    unsigned blocks =
+        serves_ranks[step] ? MIN(call->ranks, wide / BLOCKS_PER_MULTIPROCESSOR) : wide;
     if (step == EP_STEP_send && !call->terms[EP_ROW_SIZE])
         blocks = 1;
     return device_launch(ep->gpu, ep->gpu_side->kernels[step], blocks, EP_THREADS, stream, call);
@@ -58,7 +59,8 @@ static tl_status clear(int gpu, void *address, size_t size)
     static const char zeros[CLEARED_AT_ONCE];
     tl_status status = TL_OK;
     for (size_t done = 0; done < size && !status; done += sizeof zeros)
-        status = device_upload(gpu, (uintptr_t)address + done, zeros, MIN(size - done, sizeof zeros));
+        status =
+            device_upload(gpu, (uintptr_t)address + done, zeros, MIN(size - done, sizeof zeros));
     return status;
 }
 

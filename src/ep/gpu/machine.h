@@ -1,4 +1,5 @@
-/* What the steps need from a GPU. It compiles as CUDA, as HIP, and as C for the host's emulation. */
+/* What the steps need from a GPU. It compiles as CUDA, as HIP, and as C for the host's emulation.
+ */
 #pragma once
 
 #include "ep/steps/layout.h"

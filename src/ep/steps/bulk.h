@@ -91,7 +91,8 @@ TL_DEVICE void ep_step_hear_count(const struct ep_call *call)
     EP_FOR_EACH (expert, block, call->terms[EP_EXPERTS]) {
         tl_u32 sum = 0;
         for (tl_u32 peer = 0; peer < call->ranks; peer++)
-            sum += site->pairs[peer].incoming ? ep_counts_in(site->pairs[peer].incoming)[expert] : 0;
+            sum +=
+                site->pairs[peer].incoming ? ep_counts_in(site->pairs[peer].incoming)[expert] : 0;
         site->tallies[expert] = sum;
     }
     for (tl_u32 peer = 1; tl_group_is_leader(block) && peer < call->ranks; peer++)
@@ -172,8 +173,8 @@ TL_DEVICE void ep_step_bulk_unpack(const struct ep_call *call)
     TL_FOR_EACH_STRIDED (number, warp, tiles) {
         struct ep_tile tile = ep_find_tile(call, number, size, EP_COPY_TILE);
         struct ep_arrival arrival = ep_arrival_from(call, tile.peer, tile.row);
-        tl_u64 row =
-            ep_rows_from(call, tile.peer).begin + call->site.pairs[tile.peer].rows_before + tile.row;
+        tl_u64 row = ep_rows_from(call, tile.peer).begin + call->site.pairs[tile.peer].rows_before +
+                     tile.row;
         ep_copy(warp, call->output + row * size + tile.offset, arrival.data + tile.offset,
                 tile.size);
         if (tile.offset)

@@ -115,14 +115,14 @@ EP_SHARED tl_u32 ep_row_stride(const tl_u32 *terms, tl_u32 picks)
 /* As tl_ep_state. */
 enum ep_state {
     EP_ABSENT,
-                EP_ACTIVE,
-                EP_MASKED,
-                EP_TIMED_OUT,
-                EP_GAVE_UP,
-                EP_OUT_OF_STEP,
-                EP_INTERRUPTED,
-                EP_LEFT,
-                EP_DEAD
+    EP_ACTIVE,
+    EP_MASKED,
+    EP_TIMED_OUT,
+    EP_GAVE_UP,
+    EP_OUT_OF_STEP,
+    EP_INTERRUPTED,
+    EP_LEFT,
+    EP_DEAD
 };
 
 /* Where a pair's messages and stamps lie. */

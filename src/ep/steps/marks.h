@@ -12,7 +12,8 @@ TL_DEVICE tl_u32 ep_cells(const struct ep_call *call)
     return call->tokens / 32 + 1;
 }
 
-TL_DEVICE tl_u64 *ep_lists_for(const struct ep_call *call, tl_group block, tl_u32 peer, tl_u32 lists)
+TL_DEVICE tl_u64 *ep_lists_for(const struct ep_call *call, tl_group block, tl_u32 peer,
+                               tl_u32 lists)
 {
     tl_u64 *cells = call->site.marks + (tl_u64)peer * lists * ep_cells(call);
     EP_FOR_EACH (cell, block, lists * ep_cells(call))

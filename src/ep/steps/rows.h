@@ -128,9 +128,9 @@ TL_DEVICE void ep_send_tile(const struct ep_call *call, tl_group warp, struct ep
 {
     tl_u32 origin = *ep_origin(call, tile.peer, tile.row), format = call->terms[EP_FORMAT];
     const char *from = call->input + origin * call->input_stride + tile.offset;
-    char *data = (char *)ep_record_in(call, call->site.pairs[tile.peer].outgoing, call->picks,
-                                      tile.row) +
-                 ep_data_offset(call->picks);
+    char *data =
+        (char *)ep_record_in(call, call->site.pairs[tile.peer].outgoing, call->picks, tile.row) +
+        ep_data_offset(call->picks);
     tl_u32 *scales = (tl_u32 *)(data + ep_data_size(call->terms));
     if (format == EP_PLAIN) {
         ep_copy(warp, data + tile.offset, from, tile.size);

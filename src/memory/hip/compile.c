@@ -62,7 +62,8 @@ static tl_status build(const struct hiprtc_calls *hiprtc, void *program, const c
     return TL_OK;
 }
 
-tl_status hip_compile(void *hip_library, int major, const struct embedded_file *sources, const char *architecture, char **code)
+tl_status hip_compile(void *hip_library, int major, const struct embedded_file *sources,
+                      const char *architecture, char **code)
 {
     struct hiprtc_calls hiprtc;
     tl_status status = open_compiler(hip_library, major, &hiprtc);
@@ -75,8 +76,8 @@ tl_status hip_compile(void *hip_library, int major, const struct embedded_file *
         names[count++] = file->name;
     }
     void *program;
-    int result = hiprtc.create(&program, (const char *)sources->bytes, "kernels.cu", count,
-                               headers, names);
+    int result =
+        hiprtc.create(&program, (const char *)sources->bytes, "kernels.cu", count, headers, names);
     if (result)
         return FAIL(TL_ERR_UNSUPPORTED, "hiprtcCreateProgram failed with error %d", result);
     status = build(&hiprtc, program, architecture, code);

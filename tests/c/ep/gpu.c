@@ -1,5 +1,5 @@
-/* Groups on a GPU, whose kernels the stand-in emulates, against twins on the host. The host's results
- * are checked against numpy in tests/python/. */
+/* Groups on a GPU, whose kernels the stand-in emulates, against twins on the host. The host's
+ * results are checked against numpy in tests/python/. */
 #include "ep/rig.h"
 
 #include "memory/device/embedded.h"

@@ -56,8 +56,8 @@ TEST(a_sum_is_rounded_once_for_each_term)
         uint16_t sums[8];
         if (!kind->is_supported())
             continue;
-        kind->add_rows((char *)sums, (const char *[]){(char *)one, (char *)factor}, weights.values, 2,
-                       sizeof sums);
+        kind->add_rows((char *)sums, (const char *[]){(char *)one, (char *)factor}, weights.values,
+                       2, sizeof sums);
         assert_int_equal(sums[0], 0x3f81);
     }
 }
@@ -113,8 +113,9 @@ TEST(a_damaged_message_reaches_nothing_outside_the_outputs)
     guarded.flags = TL_EP_SEND_ONLY;
     for (uint64_t round = 0; round < 2000; round++) {
         for (int number = 0; number < RANKS; number++)
-            assert_ok(number || round % 8 ? send_half(&ranks[number], round)
-                                          : tl_ep_dispatch(ranks[0].ep, &guarded, sizeof guarded, NULL));
+            assert_ok(number || round % 8
+                          ? send_half(&ranks[number], round)
+                          : tl_ep_dispatch(ranks[0].ep, &guarded, sizeof guarded, NULL));
         damage_message(&ranks[1], 0);
         for (int number = 0; number < RANKS; number++) {
             tl_status status = tl_ep_receive(ranks[number].ep, NULL);

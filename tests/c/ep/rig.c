@@ -144,16 +144,16 @@ static tl_ep_handle handle_of(const struct rank *rank)
 tl_ep_dispatch_args dispatch_args(struct rank *rank, tl_ep_format format)
 {
     struct arrays *arrays = rank->arrays;
-    return (tl_ep_dispatch_args){arrays->tokens, routing_of(rank), format,         0,
-                                 handle_of(rank), arrays->rows,    arrays->scales, arrays->counts,
-                                 arrays->totals, arrays->waits};
+    return (tl_ep_dispatch_args){arrays->tokens,  routing_of(rank), format,         0,
+                                 handle_of(rank), arrays->rows,     arrays->scales, arrays->counts,
+                                 arrays->totals,  arrays->waits};
 }
 
 tl_ep_combine_args combine_args(struct rank *rank)
 {
     struct arrays *arrays = rank->arrays;
-    return (tl_ep_combine_args){arrays->rows, 0, routing_of(rank), *arrays->weights,
-                                0, handle_of(rank), arrays->sums};
+    return (tl_ep_combine_args){arrays->rows,    0,           routing_of(rank), *arrays->weights, 0,
+                                handle_of(rank), arrays->sums};
 }
 
 void bf16_layer(struct rank *rank)
@@ -194,14 +194,29 @@ void bulk_layer(struct rank *rank)
     tl_ep_bulk_handle handle = {.ends = arrays->ends, .sources = arrays->sources};
     assert_ok(tl_ep_make_plan(rank->ep, &routing, &plan, rank->stream));
     assert_ok(tl_ep_bulk_count(rank->ep, &plan, &handle, arrays->tallies, rank->stream));
-    tl_ep_bulk_dispatch_args dispatch = {
-        plan, handle, arrays->tokens, sizeof *arrays->tokens, arrays->rows,
-        .scales = arrays->tokens, .scales_per_token = 3, .token_stride = 1, .scale_stride = 200,
-        .row_scales = arrays->scales, .routing = routing, .weights = *arrays->weights,
-        .row_experts = arrays->row_experts, .row_weights = *arrays->row_weights};
+    tl_ep_bulk_dispatch_args dispatch = {plan,
+                                         handle,
+                                         arrays->tokens,
+                                         sizeof *arrays->tokens,
+                                         arrays->rows,
+                                         .scales = arrays->tokens,
+                                         .scales_per_token = 3,
+                                         .token_stride = 1,
+                                         .scale_stride = 200,
+                                         .row_scales = arrays->scales,
+                                         .routing = routing,
+                                         .weights = *arrays->weights,
+                                         .row_experts = arrays->row_experts,
+                                         .row_weights = *arrays->row_weights};
     assert_ok(tl_ep_bulk_dispatch(rank->ep, &dispatch, sizeof dispatch, rank->stream));
-    tl_ep_bulk_combine_args combine = {plan, handle, arrays->rows, HIDDEN, {NULL, arrays->results},
-                                       arrays->sums, *arrays->row_weights, TOP_K,
+    tl_ep_bulk_combine_args combine = {plan,
+                                       handle,
+                                       arrays->rows,
+                                       HIDDEN,
+                                       {NULL, arrays->results},
+                                       arrays->sums,
+                                       *arrays->row_weights,
+                                       TOP_K,
                                        *arrays->summed_weights};
     assert_ok(tl_ep_bulk_combine(rank->ep, &combine, sizeof combine, rank->stream));
 }

@@ -42,7 +42,8 @@ struct rank {
     void (*job)(struct rank *rank);
 };
 
-void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport, int64_t timeout);
+void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport,
+               int64_t timeout);
 void rank_close(struct rank *rank);
 /* Waits for its stream. */
 void rank_settle(struct rank *rank);

@@ -70,7 +70,8 @@ static void open_tapped_pair(const char *options)
     address = (struct sockaddr_in){AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
     socklen_t size = sizeof address;
     tap.listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    require(tap.listener >= 0 && !bind(tap.listener, (struct sockaddr *)&address, size) && !listen(tap.listener, 8) &&
+    require(tap.listener >= 0 && !bind(tap.listener, (struct sockaddr *)&address, size) &&
+            !listen(tap.listener, 8) &&
             !getsockname(tap.listener, (struct sockaddr *)&address, &size));
     char theirs[128];
     snprintf(theirs, sizeof theirs, "%s advertise=127.0.0.1:%u", options, ntohs(address.sin_port));

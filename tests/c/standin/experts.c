@@ -7,10 +7,10 @@
 
 #include <string.h>
 
-#define STEP(name, ...)              \
+#define STEP(name, ...)                \
     static void run_##name(void *call) \
-    {                                \
-        ep_step_##name(call);        \
+    {                                  \
+        ep_step_##name(call);          \
     }
 EP_STEPS(STEP)
 
@@ -39,8 +39,8 @@ int model_launch_step(const void *kernel, unsigned blocks, unsigned threads, voi
 {
     EXPECT(threads == EP_THREADS, RESULT_INVALID_VALUE);
     void *copy = memcpy(model_allocate(sizeof(struct ep_call)), call, sizeof(struct ep_call));
-    return model_post(stream,
-                      (struct work){WORK_STEP, .to = (uintptr_t)kernel, .value = blocks, .payload = copy});
+    return model_post(stream, (struct work){WORK_STEP, .to = (uintptr_t)kernel, .value = blocks,
+                                            .payload = copy});
 }
 
 /* Steps work on any grid, and each thread here is a host's. */

@@ -23,7 +23,8 @@ int hiprtcCreateProgram(void **handle, const char *source, const char *name, int
                         const char **headers, const char **header_names)
 {
     struct program *program = *handle = model_allocate(sizeof *program);
-    program->is_whole = name && ((strstr(source, GATHER_KERNEL) && strstr(source, ADD_KERNEL)) || strstr(source, "towline_ep_"));
+    program->is_whole = name && ((strstr(source, GATHER_KERNEL) && strstr(source, ADD_KERNEL)) ||
+                                 strstr(source, "towline_ep_"));
     for (const char *next = source; (next = strstr(next, "#include "));) {
         next += strlen("#include <");
         bool is_given = false;
