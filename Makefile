@@ -61,6 +61,7 @@ bench-ep: package build/ep-rivals/bin/mpiexec ## Measure dispatch and combine be
 	ln -s $(VENV)/lib/*/site-packages/towline $(CURDIR)/compat/nixl* build/ep-site
 	PYTHONPATH=build/ep-site GLOO_SOCKET_IFNAME=lo tools/on-loopback build/ep-rivals/bin/mpiexec \
 		-launcher fork -hosts 127.0.0.1 -iface lo -n 2 build/ep-rivals/bin/python bench/ep.py
+	PYTHONPATH=tests/python $(VENV)/bin/python bench/ep_alone.py
 
 build/rivals/.ready: bench/compare/requirements-rivals.txt
 	$(PYTHON) -m venv build/rivals

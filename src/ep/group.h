@@ -8,6 +8,7 @@
 #pragma once
 
 #include "core/agent.h"
+#include "ep/cpu/sentinel.h"
 #include "ep/steps/layout.h"
 
 #include <towline/ep.h>
@@ -50,6 +51,7 @@ struct tl_ep {
     tl_notification **hellos; /* by rank: the latest that has not been answered */
     struct link *retired;     /* those whose box a peer may still write */
 
+    struct sentinel sentinel; /* on the host; its signs change under `linking` */
     struct gpu_side *gpu_side;
 };
 

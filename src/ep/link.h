@@ -17,6 +17,7 @@ struct box_head {
     tl_u64 stamp;
     tl_u64 reserved[15];
     atomic_uint is_asleep; /* host memory: its owner waits on the other box's stamp */
+    struct life_sign life; /* host memory */
     uint8_t fence[8];      /* see send_fence() */
 };
 

@@ -183,6 +183,11 @@ static void check_link(tl_ep *ep, struct link *link)
     tl_peer_info peer = {.state = TL_PEER_REMOVED, .explanation = "the agent is closed"};
     tl_peer_describe(link->peer, &peer, sizeof peer);
     bool is_lost = peer.state != TL_PEER_CONNECTED && peer.state != TL_PEER_CONNECTING;
+    if (ep->gpu < 0 && link->their_box &&
+        life_has_ended(&((struct box_head *)link->their_box)->life)) {
+        is_lost = true;
+        snprintf(peer.explanation, sizeof peer.explanation, "its process has ended");
+    }
     for (size_t i = 0; i < COUNT_OF(link->sending) && !is_lost; i++) {
         if (link->sending[i] && (is_lost = link->sending[i]->status < 0)) {
             tl_transfer_wait(link->sending[i], 0);

@@ -63,6 +63,16 @@ def test_a_killed_rank_is_masked_without_any_call(transport):
         assert ranks[0].evaluate("mask_of(group), group.span") == ([0, 1], 2)
 
 
+def test_a_mapped_ranks_death_is_seen_while_its_sockets_are_still_open():
+    hold = "import os, subprocess; fds = [int(fd) for fd in os.listdir('/proc/self/fd')]"
+    with Ranks(2).join([0, 1]) as ranks:
+        ranks[1].execute(hold)
+        sockets = "[fd for fd in fds if fd > 2 and os.path.exists(f'/proc/self/fd/{fd}')]"
+        ranks[1].execute(f"holder = subprocess.Popen('cat', pass_fds={sockets}, close_fds=True)")
+        ranks[1].kill()  # `cat` lives until the test closes the input that they shared
+        assert ranks[0].evaluate("group.barrier(), group.lost()") == (None, {1: State.DEAD})
+
+
 def test_a_rank_that_dies_between_dispatch_and_combine_is_left_out_of_the_sums(transport):
     with Ranks(3).join(ALL) as ranks:
         ranks.execute(ALL, "got = send(group, case)", case=Case(1, 3))

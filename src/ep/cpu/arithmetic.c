@@ -6,27 +6,30 @@
 #include "ep/steps/numerics.h"
 
 #define PAIRS (EP_GROUP / 2)
+#define NAN_BIAS 0x7f
 
 /* Two channels. Rows may have any alignment. */
 typedef uint32_t __attribute__((aligned(1), may_alias)) bf16_pair;
 typedef uint16_t __attribute__((aligned(1), may_alias)) bf16;
+typedef bf16 fp8_pair;
 
 TL_DEVICE void quantise(char *restrict to, uint32_t *scales, const char *restrict from,
                         uint32_t channels, bool rounds)
 {
     for (size_t group = 0; group < channels / EP_GROUP; group++) {
         const bf16 *values = (const bf16 *)from + group * EP_GROUP;
-        uint16_t largest = 0;
+        /* The bias takes just the NaNs past the sign bit, so they never count as the largest. */
+        int16_t largest = NAN_BIAS;
         for (size_t i = 0; i < EP_GROUP; i++) {
-            uint16_t size = values[i] & 0x7fff;
-            size = size > EP_INFINITY >> 16 ? 0 : size;
-            largest = MAX(largest, size);
+            int16_t size = (int16_t)((values[i] & 0x7fff) + NAN_BIAS);
+            largest = (int16_t)MAX(largest, size);
         }
-        struct ep_scaling scaling = ep_scaling_for(ep_low(largest), rounds);
+        struct ep_scaling scaling = ep_scaling_for(ep_low((tl_u32)largest - NAN_BIAS), rounds);
         scales[group] = scaling.scale;
-        for (size_t i = 0; i < EP_GROUP; i++)
-            to[group * EP_GROUP + i] =
-                (char)ep_to_e4m3(ep_float(ep_low(values[i])) * scaling.multiplier);
+        /* In pairs, which halves the shuffling between widths. */
+        for (size_t i = 0; i < PAIRS; i++)
+            ((fp8_pair *)to)[group * PAIRS + i] =
+                (uint16_t)ep_to_e4m3_pair(((const bf16_pair *)values)[i], scaling.multiplier);
     }
 }
 

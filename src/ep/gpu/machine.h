@@ -24,6 +24,7 @@
 #endif
 
 #define ep_copy tl_copy
+#define ep_copy_out(call, ...) tl_copy(__VA_ARGS__)
 
 TL_DEVICE void ep_publish(const struct ep_site *site, tl_u32 peer, tl_u64 stamp)
 {
@@ -40,18 +41,6 @@ TL_DEVICE tl_u32 ep_await(const struct ep_site *site, tl_u32 peer, tl_u64 wanted
     /* Its last message may have come just before it went. */
     tl_u32 gone = (tl_u32)tl_load_acquire(deadline.abort);
     return tl_load_acquire(word) >= wanted ? 0 : gone ? gone : (tl_u32)EP_TIMED_OUT;
-}
-
-TL_DEVICE tl_u32 ep_quantise_pair(tl_u32 word, float multiplier)
-{
-    float low = ep_float(ep_low(word)) * multiplier, high = ep_float(ep_high(word)) * multiplier;
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
-    unsigned short codes;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
-    return codes;
-#else
-    return ep_to_e4m3(low) | ep_to_e4m3(high) << 8;
-#endif
 }
 
 /* A thread takes 8 channels, so 16 neighbours share a scale. */
@@ -72,8 +61,8 @@ TL_DEVICE void ep_quantise(tl_group warp, char *to, tl_u32 *scales, const char *
             continue;
         struct ep_scaling scaling = ep_scaling_for(largest, rounds);
         float by = scaling.multiplier;
-        tl_u32 low = ep_quantise_pair(word.x, by) | ep_quantise_pair(word.y, by) << 16;
-        tl_u32 high = ep_quantise_pair(word.z, by) | ep_quantise_pair(word.w, by) << 16;
+        tl_u32 low = ep_to_e4m3_pair(word.x, by) | ep_to_e4m3_pair(word.y, by) << 16;
+        tl_u32 high = ep_to_e4m3_pair(word.z, by) | ep_to_e4m3_pair(word.w, by) << 16;
         ((tl_u64 *)to)[index] = (tl_u64)high << 32 | low;
         if (index % 16 == 0)
             scales[index / 16] = scaling.scale;

@@ -175,8 +175,8 @@ TL_DEVICE void ep_step_bulk_unpack(const struct ep_call *call)
         struct ep_arrival arrival = ep_arrival_from(call, tile.peer, tile.row);
         tl_u64 row = ep_rows_from(call, tile.peer).begin + call->site.pairs[tile.peer].rows_before +
                      tile.row;
-        ep_copy(warp, call->output + row * size + tile.offset, arrival.data + tile.offset,
-                tile.size);
+        ep_copy_out(call, warp, call->output + row * size + tile.offset, arrival.data + tile.offset,
+                    tile.size);
         if (tile.offset)
             continue;
         EP_FOR_EACH (scale, warp, scales)

@@ -125,8 +125,8 @@ TL_DEVICE void ep_step_unpack(const struct ep_call *call)
                 continue;
             tl_u32 row = (tl_u32)(range >> 32) + pick.detail;
             tl_u64 place = expert * ep_rows_per_expert(call) + row;
-            ep_copy(warp, call->output + place * size + tile.offset, arrival.data + tile.offset,
-                    tile.size);
+            ep_copy_out(call, warp, call->output + place * size + tile.offset,
+                        arrival.data + tile.offset, tile.size);
             if (tile.offset)
                 continue;
             ep_unpack_scales(call, warp, arrival.scales, expert, row);

@@ -80,6 +80,18 @@ TL_DEVICE tl_u32 ep_to_e4m3(float value)
     return (code & ~is_nan) | (0x7f & is_nan);
 }
 
+TL_DEVICE tl_u32 ep_to_e4m3_pair(tl_u32 word, float multiplier)
+{
+    float low = ep_float(ep_low(word)) * multiplier, high = ep_float(ep_high(word)) * multiplier;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    unsigned short codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    return codes;
+#else
+    return ep_to_e4m3(low) | ep_to_e4m3(high) << 8;
+#endif
+}
+
 struct ep_scaling {
     float multiplier;
     tl_u32 scale; /* a float's bits */

@@ -2,7 +2,8 @@
  *
  * The steps in this folder are written once, for a grid of any size. On the host it is one thread.
  * A machine's header comes first, and supplies what is not portable: ep_await, ep_publish,
- * ep_set_bits, ep_count_one, ep_copy, ep_quantise, ep_add_rows and the EP_ constants for them.
+ * ep_set_bits, ep_count_one, ep_copy, ep_copy_out, ep_quantise, ep_add_rows and the EP_ constants
+ * for them.
  *
  * A call is four steps: open, send, hear, and unpack or sum. In the first and third, one block
  * serves each rank, and the last block to finish does what needs them all.
