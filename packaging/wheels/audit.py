@@ -13,6 +13,7 @@ from elftools.elf.elffile import ELFFile
 
 ROOT = Path(__file__).resolve().parents[2]
 SIZE_LIMIT = 10_000_000
+OLDEST_GLIBC = {"x86_64": 28, "aarch64": 28, "riscv64": 36}
 LARGEST_PAGE = {"EM_AARCH64": 65536}
 FAT_BINARY_MAGIC = bytes.fromhex("50ed55ba01001000")
 ALLOWED_LIBRARY = re.compile(r"(lib(c|dl|m|pthread|rt)|ld-linux.*|libtowline-bundle-\w+)\.so\b")
@@ -76,6 +77,9 @@ def tool_faults(wheel: Path) -> Iterator[str]:
 def faults(wheel: Path) -> Iterator[str]:
     if wheel.stat().st_size >= SIZE_LIMIT:
         yield f"it is over the limit of {SIZE_LIMIT:,} bytes"
+    tag = re.search(r"manylinux_2_(\d+)_(\w+)", wheel.name)
+    if not tag or int(tag[1]) > OLDEST_GLIBC[tag[2]]:
+        yield "it needs too new a glibc"
     with zipfile.ZipFile(wheel) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
     yield from missing_contents(files)
