@@ -23,10 +23,14 @@ $(VENV)/.ready: requirements-dev.txt
 	$(VENV)/bin/pip install --quiet --requirement $<
 	@touch $@
 
-# $(call build,FOLDER,FLAGS)
-define build
+# Each of these is $(call NAME,FOLDER,FLAGS).
+define configure
 	$(VENV)/bin/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -D$(DEPENDENCIES) $(2) \
 		$(CMAKE_FLAGS)
+endef
+
+define build
+	$(call configure,$(1),$(2))
 	$(VENV)/bin/cmake --build build/$(1)
 endef
 
@@ -40,7 +44,7 @@ all: $(VENV)/.ready ## Build libtowline and the towline program, in build/releas
 	$(call build,release)
 
 package: $(VENV)/.ready ## Install the towline and nixl packages into .venv
-	$(VENV)/bin/pip install --quiet --no-build-isolation --no-deps \
+	CMAKE_ARGS='$(CMAKE_FLAGS)' $(VENV)/bin/pip install --quiet --no-build-isolation --no-deps \
 		--config-settings build-dir=build/python --config-settings cmake.define.$(DEPENDENCIES) . ./compat
 
 bench: all ## Move scattered KV blocks between two processes, and print the table
@@ -146,7 +150,7 @@ lint: $(VENV)/.ready ## Check formatting, clang-tidy, ruff and mypy
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
-	$(call build,lint,$(CHECKED) -DTOWLINE_TESTS=ON -DTOWLINE_PYTHON=ON \
+	$(call configure,lint,$(CHECKED) -DTOWLINE_TESTS=ON -DTOWLINE_PYTHON=ON \
 		-DTOWLINE_WERROR=ON -DPython_EXECUTABLE=$(VENV)/bin/python)
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/lint
 
