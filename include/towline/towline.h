@@ -31,6 +31,10 @@ extern "C" {
 #define TL_MAX_NAME 255                 /* bytes in the name of an agent or a region */
 #define TL_MAX_REGIONS (1 << 20)        /* per agent */
 #define TL_MAX_BLOCKS UINT32_MAX        /* per layout */
+#define TL_MAX_AXES 16                  /* per layout */
+#define TL_MAX_PARTS 4096               /* per group */
+#define TL_MAX_LEASES (1 << 20)         /* per agent, until they are released */
+#define TL_TICKET_SIZE 64               /* bytes */
 #define TL_MAX_NOTIFICATION (4 << 20)   /* bytes */
 #define TL_MAX_GPUS 64                  /* per process */
 #define TL_MAX_MESSAGE 1023             /* bytes in an error message or an explanation */
@@ -41,6 +45,7 @@ typedef struct tl_agent tl_agent;
 typedef struct tl_peer tl_peer;
 typedef struct tl_layout tl_layout;
 typedef struct tl_transfer tl_transfer;
+typedef struct tl_lease tl_lease;
 typedef struct tl_queue tl_queue;
 typedef struct tl_view tl_view;
 
@@ -61,7 +66,7 @@ typedef enum tl_status {
     TL_ERR_RANGE = -7,            /* outside registered memory, or an index out of range */
     TL_ERR_DENIED = -8,           /* a wrong token or secret, or read-only memory */
     TL_ERR_STALE = -9,            /* the region was deregistered, or the peer has restarted */
-    TL_ERR_METADATA = -10,        /* damaged or foreign metadata */
+    TL_ERR_METADATA = -10,        /* damaged or foreign metadata, or such a ticket */
     TL_ERR_BUSY = -11,            /* the transfer still runs, or the memory is still mapped */
     TL_ERR_UNREACHABLE = -12,     /* no allowed transport reaches the peer */
     TL_ERR_DISCONNECTED = -13,    /* the link was lost */
@@ -71,7 +76,8 @@ typedef enum tl_status {
     TL_ERR_OUTCOME_UNKNOWN = -17, /* the data landed; the notification came once or not at all */
     TL_ERR_PROTOCOL = -18,        /* the peer broke the protocol */
     TL_ERR_CLOSED = -19,          /* the agent is closed, or belongs to the parent process */
-    TL_ERR_IO = -20               /* a file, a disk or an object store failed */
+    TL_ERR_IO = -20,              /* a file, a disk or an object store failed */
+    TL_ERR_LEASE_ENDED = -21      /* the lease has expired, was revoked or is used up */
 } tl_status;
 
 /* The version of the library that is loaded. */
@@ -132,6 +138,7 @@ TL_API tl_status tl_agent_transport(tl_agent *agent, size_t index, tl_transport_
 enum {
     TL_REGION_READ_ONLY = 1,      /* no transfer may write it */
     TL_REGION_SHAREABLE = 2,      /* reported, never given: a peer on this host can map it */
+    TL_REGION_LEASE_ONLY = 4,     /* peers reach it only through leases; it is in no metadata */
     TL_REGION_ON_ANY_GPU = 0xff00 /* given, never reported: GPU memory, on whichever GPU it is */
 };
 
@@ -215,7 +222,7 @@ typedef struct tl_peer_info {
 /* Metadata is a secret: whoever holds it may use the regions in it. Free it with free(). */
 TL_API tl_status tl_metadata_export(tl_agent *agent, void **metadata, size_t *size);
 
-/* Metadata for the given regions alone. Errors: TL_ERR_NOT_FOUND. */
+/* Metadata for the given regions alone. Errors: TL_ERR_NOT_FOUND, TL_ERR_DENIED. */
 TL_API tl_status tl_metadata_export_partial(tl_agent *agent, const tl_region_id *regions,
                                             size_t count, void **metadata, size_t *size);
 
@@ -371,6 +378,22 @@ TL_API tl_status tl_layout_slice(tl_layout *layout, uint64_t first, uint64_t cou
 /* One or more layouts of one owner, end to end. Errors: TL_ERR_LIMIT. */
 TL_API tl_status tl_layout_join(tl_layout *const *layouts, size_t count, tl_layout **joined);
 
+/* `count` steps of `stride` bytes. With `ids`, only those steps are taken, in that order. */
+typedef struct tl_axis {
+    uint64_t count;
+    int64_t stride;
+    const void *ids;
+    size_t id_count;
+    tl_index_type id_type;
+} tl_axis;
+
+/* Each block comes to stand for an n-dimensional array within it: pieces of `size` bytes, from
+ * `offset`, along the axes in row-major order. Time and memory follow the number of ids, not of
+ * pieces. The blocks must be of one size. The result can be selected from and sliced, by the same
+ * block numbers, but not joined or resharded again. Errors: TL_ERR_RANGE, TL_ERR_LIMIT. */
+TL_API tl_status tl_layout_reshard(tl_layout *layout, uint64_t offset, uint64_t size,
+                                   const tl_axis *axes, size_t rank, tl_layout **resharded);
+
 TL_API uint64_t tl_layout_blocks(const tl_layout *layout);
 TL_API uint64_t tl_layout_bytes(const tl_layout *layout);
 
@@ -379,12 +402,73 @@ TL_API tl_peer *tl_layout_owner(const tl_layout *layout);
 
 TL_API void tl_layout_release(tl_layout *layout);
 
+/* ---- Leases: access to some blocks, for some time ---- */
+
+enum { TL_LEASE_READ = 1, TL_LEASE_WRITE = 2 }; /* what its holders may do */
+
+/* Once a call has reported any state but the first, the blocks are safe to reuse: nothing changes
+ * them through this lease, and no transfer succeeds with bytes read from them later. */
+typedef enum tl_lease_state {
+    TL_LEASE_LIVE,
+    TL_LEASE_USED, /* as many times as it was granted for */
+    TL_LEASE_EXPIRED,
+    TL_LEASE_REVOKED /* or its agent was closed */
+} tl_lease_state;
+
+typedef struct tl_lease_info {
+    tl_lease_state state;
+    uint64_t uses; /* transfers that have moved all their data; final once it has ended */
+    uint64_t bytes;
+    int64_t expires_at; /* on CLOCK_MONOTONIC, or TL_FOREVER */
+} tl_lease_info;
+
+typedef struct tl_ticket_info {
+    uint64_t bytes;
+    uint32_t rights;
+    int gpu; /* the owner's number for it, or -1 */
+} tl_ticket_info;
+
+/* Lets any peer that has the ticket use the agent's own blocks, until `duration` has passed or
+ * `uses` transfers have; 0 allows any number. The blocks are of one size, and all on the host or on
+ * one GPU. Errors: TL_ERR_DENIED for writing to read-only memory, TL_ERR_LIMIT. */
+TL_API tl_status tl_lease_grant(tl_layout *blocks, uint32_t rights, int64_t duration, uint64_t uses,
+                                tl_lease **lease);
+
+/* TL_TICKET_SIZE bytes, borrowed from the lease. They are a secret, like metadata. */
+TL_API const void *tl_lease_ticket(const tl_lease *lease);
+
+/* It now expires `duration` from now. The ticket stays the same. Errors: TL_ERR_LEASE_ENDED. */
+TL_API tl_status tl_lease_renew(tl_lease *lease, int64_t duration);
+
+/* When this returns the lease has ended. It never waits for a peer. */
+TL_API void tl_lease_revoke(tl_lease *lease);
+
+/* TL_OK once the lease has ended, in any way, or TL_PENDING; a timeout of 0 polls. */
+TL_API tl_status tl_lease_wait(tl_lease *lease, int64_t timeout);
+
+TL_API tl_status tl_lease_describe(tl_lease *lease, tl_lease_info *info, size_t info_size);
+
+/* Revokes the lease, and gives up the handle. */
+TL_API void tl_lease_release(tl_lease *lease);
+
+/* For a holder. Errors: TL_ERR_METADATA, TL_ERR_STALE if it is not this peer's, TL_ERR_NOT_FOUND.
+ */
+TL_API tl_status tl_ticket_describe(tl_peer *owner, const void *ticket, size_t size,
+                                    tl_ticket_info *info, size_t info_size);
+
+/* Like tl_layout_create(), in a region that is the leased bytes end to end. With NULL for `runs`,
+ * all of that is one block. It waits for no peer: a lease that has ended fails the transfer.
+ * Errors: those of both calls. */
+TL_API tl_status tl_layout_redeem(tl_peer *owner, const void *ticket, size_t size,
+                                  const tl_run *runs, size_t count, tl_layout **layout);
+
 /* ---- Transfers ---- */
 
 /* Times are nanoseconds on CLOCK_MONOTONIC, and describe the latest post. */
 typedef struct tl_transfer_info {
-    tl_status status;      /* TL_ERR_INVALID before the first post */
-    const char *transport; /* a transport, "self" or a store's kind; NULL until it has begun */
+    tl_status status; /* TL_ERR_INVALID before the first post */
+    const char
+        *transport; /* a transport, "self", a store's kind or "mixed"; NULL until it begins */
     uint64_t bytes;
     uint64_t bytes_done;
     uint64_t bytes_mapped; /* of those done, how many took the one-copy path */
@@ -394,11 +478,19 @@ typedef struct tl_transfer_info {
 } tl_transfer_info;
 
 /* A READ if the source is a peer's, a WRITE if the destination is, and a copy if both are the
- * agent's own. The two must have equal blocks, pair by pair, unless one is a single block as large
- * as the other's total. The transfer keeps the layouts alive. Nothing moves until it is posted.
- * Errors: TL_ERR_DENIED if the destination is read-only. */
+ * agent's own. The two must have equal blocks, pair by pair, unless one is a single block or is
+ * resharded; then their totals must be equal, and bytes pair up in order. The transfer keeps the
+ * layouts alive. Nothing moves until it is posted.
+ * Errors: TL_ERR_DENIED if the destination is read-only, or a lease lacks the right. */
 TL_API tl_status tl_transfer_create(tl_layout *source, tl_layout *destination,
                                     tl_transfer **transfer);
+
+/* One transfer made of `count` parts, which may differ in direction, peer and kind of memory. They
+ * move in no set order, and the first to fail cancels the rest. Once all have landed, each of their
+ * peers gets the notification, once; with none but stores and the agent itself, the agent does.
+ * Errors: those of tl_transfer_create(), TL_ERR_LIMIT. */
+TL_API tl_status tl_transfer_create_group(tl_layout *const *sources, tl_layout *const *destinations,
+                                          size_t count, tl_transfer **transfer);
 
 /* The peer gets these bytes once all the data has landed, and the transfer succeeds once the peer
  * has queued them. NULL means no notification. Errors: TL_ERR_BUSY, TL_ERR_LIMIT. */
@@ -479,6 +571,9 @@ TL_API int tl_queue_fd(const tl_queue *queue);
 
 /* Puts `tag` in the queue, once, when the posted transfer ends; at once if it already has. */
 TL_API tl_status tl_queue_watch(tl_queue *queue, tl_transfer *transfer, uint64_t tag);
+
+/* The same for the end of a lease. */
+TL_API tl_status tl_queue_watch_lease(tl_queue *queue, tl_lease *lease, uint64_t tag);
 
 /* Takes the oldest tag, or gives TL_PENDING. Never waits. */
 TL_API tl_status tl_queue_take(tl_queue *queue, uint64_t *tag);

@@ -1,42 +1,71 @@
 #include "core/access.h"
 
+#include "core/lease.h"
 #include "core/transfer.h"
 #include "platform/vector.h"
 
 #include <inttypes.h>
 
+static enum refusal admit(struct access *access, const struct region *region, unsigned mode)
+{
+    if (!region)
+        return REFUSAL_GONE;
+    if (!(mode & ACCESS_TRUSTED) && (region->flags & TL_REGION_LEASE_ONLY))
+        return REFUSAL_NOT_LEASED;
+    if ((mode & ACCESS_WRITE) && (region->flags & TL_REGION_READ_ONLY))
+        return REFUSAL_READ_ONLY;
+    if (access->gpu < 0 && (mode & ACCESS_GPU))
+        access->gpu = MAX(TL_REGION_GPU(region->flags), 0);
+    return TL_REGION_GPU(region->flags) == access->gpu ? REFUSAL_NONE : REFUSAL_BOUNDS;
+}
+
 static enum refusal resolve(const tl_agent *agent, struct access *access, unsigned mode)
 {
-    const struct region *region = NULL;
-    for (size_t i = 0; i < access->pieces.count; i++) {
-        const struct piece *piece = &access->pieces.at[i];
-        if (!region || region->key != piece->key) {
-            access->refused = *piece;
-            region = region_by_key(&agent->regions, piece->key);
-            if (!region)
-                return REFUSAL_GONE;
-            if ((mode & ACCESS_WRITE) && (region->flags & TL_REGION_READ_ONLY))
-                return REFUSAL_READ_ONLY;
-            if (!i && (mode & ACCESS_GPU))
-                access->gpu = MAX(TL_REGION_GPU(region->flags), 0);
-            if (TL_REGION_GPU(region->flags) != access->gpu)
+    struct iovec *part = access->parts;
+    const struct piece *piece = access->pieces.at, *end = piece + access->pieces.count;
+    access->gpu = -1;
+    while (piece < end) {
+        access->refused = *piece;
+        const struct region *region = region_by_key(&agent->regions, piece->key);
+        enum refusal refusal = admit(access, region, mode);
+        if (refusal)
+            return refusal;
+        /* Copies, which the stores cannot alias. */
+        const uint64_t key = region->key, address = region->address, size = region->size;
+        for (; piece < end && piece->key == key; piece++) {
+            if (piece->size > size || piece->address - address > size - piece->size)
                 return REFUSAL_BOUNDS;
+            *part++ = (struct iovec){(void *)(uintptr_t)piece->address, piece->size};
         }
-        if (!region_covers(region, piece->address, piece->size))
-            return REFUSAL_BOUNDS;
-        access->parts[i] = (struct iovec){(void *)(uintptr_t)piece->address, piece->size};
     }
     return REFUSAL_NONE;
 }
 
+static enum refusal resolve_lease(tl_agent *agent, struct access *access, unsigned mode)
+{
+    tl_lease *lease;
+    uint32_t rights = mode & ACCESS_WRITE ? TL_LEASE_WRITE : TL_LEASE_READ;
+    enum refusal refusal = lease_find(agent, access->pieces.at->key, rights, &lease);
+    if (refusal)
+        return refusal;
+    refusal = lease_translate(lease, &access->pieces)
+                  ? resolve(agent, access, mode | ACCESS_TRUSTED)
+                  : REFUSAL_BOUNDS;
+    access->refused.key = 0; /* a holder must not learn a region's */
+    access->lease = refusal ? NULL : lease;
+    return refusal;
+}
+
 bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer)
 {
+    access->refusal = resolve(agent, access, mode | (transfer ? ACCESS_TRUSTED : 0));
+    if (access->refusal == REFUSAL_GONE && !transfer &&
+        access->refused.key == access->pieces.at->key)
+        access->refusal = resolve_lease(agent, access, mode);
     access->vector = (tl_vector){.next = access->parts,
                                  .count = access->pieces.count,
                                  .bytes = access->pieces.bytes,
                                  .bulk = mode & ACCESS_BULK};
-    access->gpu = -1;
-    access->refusal = resolve(agent, access, mode);
     if (access->refusal) {
         if (transfer)
             transfer_fail(transfer, TL_ERR_STALE, "its own memory at %#" PRIx64 " was deregistered",
@@ -66,6 +95,7 @@ void access_close(tl_agent *agent, struct access *access)
     if (access->is_open)
         DL_DELETE(agent->accesses, access);
     access->is_open = false;
+    access->lease = NULL;
     access->transfer = NULL;
 }
 
@@ -74,17 +104,25 @@ void access_enter(struct access *access)
     access->in_use = true;
     if (access->transfer)
         access->transfer->accesses_in_use++;
+    if (access->lease)
+        access->lease->accesses_in_use++;
 }
 
 void access_leave(tl_agent *agent, struct access *access)
 {
     tl_transfer *transfer = access->transfer;
+    tl_lease *lease = access->lease;
     access->in_use = false;
+    if (lease)
+        lease->accesses_in_use--;
     if (transfer)
         transfer->accesses_in_use--;
     if (!access->refusal)
         return;
     access->transfer = NULL;
+    access->lease = NULL;
+    if (lease)
+        lease_settle(lease);
     if (transfer)
         transfer_settle(transfer);
     progress_announce(&agent->progress);
@@ -122,7 +160,7 @@ void access_revoke_region(tl_agent *agent, const struct region *region)
         if (access->refusal || !touches(access, region->key))
             continue;
         access->refusal = REFUSAL_GONE;
-        access->refused.key = region->key;
+        access->refused.key = access->lease ? 0 : region->key;
         char text[REGION_TEXT_SIZE];
         if (access->transfer)
             transfer_fail(access->transfer, TL_ERR_STALE, "its own memory, %s, was deregistered",
@@ -133,6 +171,19 @@ void access_revoke_region(tl_agent *agent, const struct region *region)
 void access_await_region(tl_agent *agent, uint64_t key)
 {
     progress_sleep(&agent->progress, is_unused, &(struct revocation){agent, key}, NEVER);
+}
+
+void access_revoke_lease(tl_agent *agent, const tl_lease *lease, enum refusal refusal)
+{
+    struct access *access;
+    DL_FOREACH (agent->accesses, access) {
+        if (access->lease != lease)
+            continue;
+        access->refusal = access->refusal ?: refusal;
+        access->refused.key = 0;
+        if (!access->in_use)
+            access->lease = NULL;
+    }
 }
 
 void access_abandon(struct access *access)

@@ -1,9 +1,10 @@
 /* The one way to a pointer into registered memory, for a peer's requests and the agent's own.
  *
- * Opening an access checks each piece's key, bounds and rights. An open access can be revoked at
- * any time; its pointers are used only between access_enter() and access_leave(), around a copy or
- * a non-blocking system call, or a kernel on a GPU. So deregistering and cancelling wait for one
- * such call at most, and never for a peer.
+ * Opening an access checks each piece's key, bounds and rights. A peer's pieces may be ranges of a
+ * lease instead, which opening replaces by the memory that they stand for. An open access can be
+ * revoked at any time; its pointers are used only between access_enter() and access_leave(), around
+ * a copy or a non-blocking system call, or a kernel on a GPU. So deregistering and cancelling wait
+ * for one such call at most, and never for a peer.
  */
 #pragma once
 
@@ -14,6 +15,7 @@ struct access {
     struct access *prev, *next;
     bool is_open, in_use;
     tl_transfer *transfer; /* whose local memory it is; NULL for a peer's request */
+    tl_lease *lease;       /* that a peer's request is under, until that refuses it */
     enum refusal refusal;  /* once set, only `vector.bytes` may be used */
     struct piece refused;  /* a piece of the region that was refused */
     int gpu;               /* that all of it is on, or -1; the host must not touch a GPU's */
@@ -22,7 +24,12 @@ struct access {
     struct iovec parts[MAX_PIECES];
 };
 
-enum access_mode { ACCESS_WRITE = 1, ACCESS_BULK = 2, ACCESS_GPU = 4 };
+enum access_mode {
+    ACCESS_WRITE = 1,
+    ACCESS_BULK = 2,
+    ACCESS_GPU = 4,
+    ACCESS_TRUSTED = 8 /* lease-only regions admit it, as they do the agent's own transfers */
+};
 
 /* Resolves `access->pieces`. A refusal fails the transfer, if there is one, and gives false. */
 bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer);
@@ -44,6 +51,9 @@ void access_revoke_region(tl_agent *agent, const struct region *region);
 
 /* Returns once no thread is using the region's memory; drops the lock meanwhile. */
 void access_await_region(tl_agent *agent, uint64_t key);
+
+/* Does not wait: an access in use calls lease_settle() when it is left. */
+void access_revoke_lease(tl_agent *agent, const tl_lease *lease, enum refusal refusal);
 
 /* Its transfer goes on without it, but does not end while it is in use. */
 void access_abandon(struct access *access);

@@ -3,6 +3,7 @@
 #include "core/acceptor.h"
 #include "core/copier.h"
 #include "core/inlet.h"
+#include "core/lease.h"
 #include "core/metrics.h"
 #include "core/peer.h"
 #include "core/session.h"
@@ -79,7 +80,7 @@ static tl_status start(tl_agent *agent, const tl_option *options, size_t option_
     if (!status)
         status = system_random(&agent->contact.identity, sizeof agent->contact.identity);
     if (!status)
-        status = system_random(&agent->regions.seed, sizeof agent->regions.seed);
+        status = system_random(&agent->regions.seed, sizeof agent->regions.seed) ?: system_random(agent->alias, sizeof agent->alias) ?: system_random(&agent->last_use, sizeof agent->last_use);
     if (status)
         return status;
     const struct options *loaded = &agent->options;
@@ -176,6 +177,7 @@ static void shut_down(tl_agent *agent)
     inlets_close_all(agent);
     inbox_close(agent);
     progress_sleep(&agent->progress, has_no_lanes, agent, NEVER);
+    leases_close_all(agent);
     rdma_stop(agent);
     gpus_close(agent);
 

@@ -27,12 +27,15 @@ struct tl_agent {
     struct log log;
     tl_site site;
     struct contact contact;
+    uint8_t alias[TL_INCARNATION_SIZE]; /* it dials itself as this, which no peer can guess */
     struct progress progress;
 
     struct region_table regions;
     uint64_t snapshot;       /* counts changes to `regions` */
     uint64_t last_loan;      /* the id of the latest shareable region */
     struct access *accesses; /* the open ones */
+    tl_lease *leases;        /* by key */
+    uint64_t last_use;       /* numbers the agent's uses of leases, from a random start */
 
     tl_peer *self;
     tl_peer *peers;           /* by name */

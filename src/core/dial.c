@@ -110,7 +110,9 @@ static tl_status greet(struct dial *dial)
                           .lane = (uint8_t)dial->lane};
     memcpy(hello.target, session->contact.identity.incarnation, sizeof hello.target);
     memcpy(hello.password, session->contact.identity.password, sizeof hello.password);
-    memcpy(hello.dialler, ours->identity.incarnation, sizeof hello.dialler);
+    bool is_own = !memcmp(&session->contact.identity, &ours->identity, sizeof ours->identity);
+    memcpy(hello.dialler, is_own ? session->agent->alias : ours->identity.incarnation,
+           sizeof hello.dialler);
     memcpy(hello.name, ours->name, sizeof hello.name);
     uint8_t bytes[HELLO_SIZE];
     hello_encode(bytes, &hello);

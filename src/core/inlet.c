@@ -2,6 +2,7 @@
 
 #include "core/acceptor.h"
 #include "core/gpu/serve.h"
+#include "core/lease.h"
 #include "core/metrics.h"
 
 #define SIGN_OF_LIFE_AFTER (50 * MILLISECOND)
@@ -12,7 +13,14 @@ struct inlet {
     struct lane lane;
     struct hello hello;
 
-    enum { OWES_NOTHING, OWES_DATA, OWES_DONE_FOR_READ, OWES_DONE_FOR_WRITE } owes;
+    enum {
+        OWES_NOTHING,
+        OWES_DATA,
+        OWES_DONE_FOR_READ,
+        OWES_DONE_FOR_WRITE,
+        OWES_DONE_FOR_USE
+    } owes;
+    struct frame use_answer;
     bool may_lend;
     int64_t quiet_since; /* 0 unless a payload is coming in parts */
 
@@ -72,6 +80,13 @@ static void send_done(struct inlet *inlet)
     inlet->owes = OWES_NOTHING;
 }
 
+static void send_use_answer(struct inlet *inlet)
+{
+    access_private(&inlet->lane.out->access, NULL, 0);
+    lane_send(&inlet->lane, inlet->use_answer, NULL);
+    inlet->owes = OWES_NOTHING;
+}
+
 static bool desk_has_frame(const struct inlet *inlet)
 {
     return inlet->desk && rdma_desk_has_frame(inlet->desk);
@@ -88,6 +103,8 @@ static bool next_frame(struct lane *lane)
     struct inlet *inlet = inlet_of(lane);
     if (inlet->owes == OWES_DATA)
         send_data(inlet);
+    else if (inlet->owes == OWES_DONE_FOR_USE)
+        send_use_answer(inlet);
     else if (inlet->owes)
         send_done(inlet);
     else if (serve_has_answer(lane))
@@ -125,7 +142,7 @@ static const char *mapped_read_arrived(struct inlet *inlet, struct reader *body)
     struct access *access = &inlet->lane.out->access;
     if (!regions_decode(body, &access->pieces))
         return "it sent a malformed list of regions";
-    access_open(inlet->lane.agent, access, ACCESS_GPU, NULL);
+    access_open(inlet->lane.agent, access, ACCESS_GPU | lane_trust(&inlet->lane), NULL);
     access_close(inlet->lane.agent, access);
     access->pieces.bytes = 0; /* how much it will copy is not told */
     inlet->owes = OWES_DONE_FOR_READ;
@@ -142,11 +159,22 @@ static const char *request_arrived(struct inlet *inlet, const struct frame *fram
     if (!pieces_decode(body, frame->value, &access->pieces))
         return malformed;
     unsigned mode = (is_write ? ACCESS_WRITE : 0) | (frame->flags & FRAME_BULK ? ACCESS_BULK : 0);
-    bool granted = access_open(lane->agent, access, mode, NULL);
+    bool granted = access_open(lane->agent, access, mode | lane_trust(lane), NULL);
     if (is_write)
         return frame->flags & FRAME_LENT && !lane_copy_lent(lane, body) ? malformed : NULL;
     inlet->may_lend = frame->flags & FRAME_LENT;
     inlet->owes = granted ? OWES_DATA : OWES_DONE_FOR_READ;
+    return NULL;
+}
+
+static const char *use_arrived(struct inlet *inlet, uint64_t key, struct reader *body)
+{
+    uint64_t use = read_u64(body);
+    if (body->overrun || body->left)
+        return "it sent a malformed use of a lease";
+    enum refusal refusal = lease_count_use(inlet->lane.agent, key, use);
+    inlet->use_answer = (struct frame){FRAME_DONE, .refusal = (uint8_t)refusal, .value = key};
+    inlet->owes = OWES_DONE_FOR_USE;
     return NULL;
 }
 
@@ -174,6 +202,8 @@ static const char *frame_arrived(struct lane *lane, const struct frame *frame, s
     case FRAME_READ:
     case FRAME_WRITE:
         return request_arrived(inlet, frame, body);
+    case FRAME_USE:
+        return use_arrived(inlet, frame->value, body);
     case FRAME_NOTE:
         return note_arrived(inlet, frame->value);
     case FRAME_PING:
@@ -202,8 +232,8 @@ static void frame_received(struct lane *lane, const struct frame *frame)
 {
     struct inlet *inlet = inlet_of(lane);
     inlet->quiet_since = 0;
-    if (frame->type == FRAME_WRITE && frame_needs_job(frame))
-        serve_received(lane);
+    if (frame_needs_job(frame))
+        serve_received(lane, frame);
     else if (frame->type == FRAME_WRITE)
         inlet->owes = OWES_DONE_FOR_WRITE;
     if (frame->type != FRAME_NOTE)
@@ -284,6 +314,7 @@ tl_status inlet_open(tl_agent *agent, struct lane_link link, const struct hello 
     if (!inlet)
         return FAIL_NO_MEMORY("a connection");
     inlet->hello = *hello;
+    inlet->lane.is_own = token_equal(hello->dialler, agent->alias);
     inlet->source.released = held_note_queued;
     tl_status status = lane_open(&inlet->lane, agent, &role, link, false);
     if (status)

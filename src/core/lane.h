@@ -84,6 +84,7 @@ struct lane {
     const tl_transport *transport;
     tl_stream *stream;
     uint32_t events;
+    bool is_own; /* an inlet that the agent has dialled itself */
     bool needs_wake;
     bool heard;     /* set whenever a byte arrives */
     int64_t budget; /* what is left of this turn, in bytes */
@@ -107,6 +108,12 @@ struct lane {
 tl_status lane_open(struct lane *lane, tl_agent *agent, const struct lane_role *role,
                     struct lane_link link, bool dialled);
 void lane_close(struct lane *lane);
+
+/* What an inlet adds to the mode of a request's access. */
+static inline unsigned lane_trust(const struct lane *lane)
+{
+    return lane->is_own ? ACCESS_TRUSTED : 0;
+}
 
 /* Where the next frame's body is to be written. */
 static inline uint8_t *lane_body(struct lane *lane)

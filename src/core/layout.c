@@ -9,8 +9,11 @@ tl_layout *layout_new(tl_peer *owner, const struct run_table *table, size_t inde
 {
     tl_layout *layout = malloc(sizeof *layout + index_count * sizeof *layout->indices);
     if (layout)
-        *layout =
-            (tl_layout){.references = 1, .owner = peer_hold(owner), .table = *table, .step = 1};
+        *layout = (tl_layout){.references = 1,
+                              .owner = peer_hold(owner),
+                              .table = *table,
+                              .block_size = table->block_size,
+                              .step = 1};
     return layout;
 }
 
@@ -28,6 +31,7 @@ void tl_layout_release(tl_layout *layout)
         tl_layout_release(layout->base);
     else
         free(layout->table.runs);
+    shape_release(layout->shape);
     tl_peer_release(layout->owner);
     free(layout);
 }
@@ -52,7 +56,9 @@ static tl_layout *view_new(tl_layout *parent, uint64_t blocks, bool is_indexed)
     tl_layout *view = layout_new(parent->owner, &parent->table, is_indexed ? blocks : 0);
     if (view) {
         view->base = layout_hold(parent->base ? parent->base : parent);
+        view->shape = shape_hold(parent->shape);
         view->blocks = blocks;
+        view->block_size = parent->block_size;
         view->is_indexed = is_indexed;
     }
     return view;
@@ -61,12 +67,15 @@ static tl_layout *view_new(tl_layout *parent, uint64_t blocks, bool is_indexed)
 static tl_status view_finish(tl_layout *view, tl_layout **result)
 {
     unsigned __int128 bytes = 0;
-    if (view->table.block_size != MIXED_SIZES) {
-        bytes = (unsigned __int128)view->blocks * view->table.block_size;
+    if (view->block_size != MIXED_SIZES) {
+        bytes = (unsigned __int128)view->blocks * view->block_size;
     } else {
         const struct run *run = view->table.runs;
-        for (uint64_t block = 0; block < view->blocks; block++)
+        view->block_size = view->blocks ? layout_block(view, 0, &run).size : 0;
+        for (uint64_t block = 0; block < view->blocks; block++) {
             bytes += layout_block(view, block, &run).size;
+            view->block_size = run->size == view->block_size ? run->size : MIXED_SIZES;
+        }
     }
     if (bytes > INT64_MAX) {
         tl_layout_release(view);
@@ -118,19 +127,20 @@ static bool copy_indices(uint32_t *into, const void *indices, size_t count, tl_i
     }
 }
 
-static tl_status out_of_range(const tl_layout *layout, const void *indices, size_t count,
-                              tl_index_type type)
+tl_status indices_narrow(uint32_t *into, const void *indices, size_t count, tl_index_type type,
+                         uint32_t limit)
 {
+    if (type < TL_INT64 || type > TL_UINT64 || __builtin_popcount((unsigned)abs(type)) != 1)
+        return FAIL(TL_ERR_INVALID, "%d is not an index type", type);
+    if (copy_indices(into, indices, count, type, limit))
+        return TL_OK;
     size_t position = 0;
-    while (position < count - 1 && index_at(indices, position, type) < layout->blocks)
+    while (position < count - 1 && index_at(indices, position, type) < limit)
         position++;
     uint64_t index = index_at(indices, position, type);
     bool negative = type < 0 && index > INT64_MAX;
-    return FAIL(TL_ERR_RANGE,
-                "index %s%" PRIu64 " at position %zu is out of range: there are %" PRIu64
-                " blocks of '%s' to choose from",
-                negative ? "-" : "", negative ? -index : index, position, layout->blocks,
-                layout->owner->name);
+    return FAIL(TL_ERR_RANGE, "index %s%" PRIu64 " at position %zu is out of range",
+                negative ? "-" : "", negative ? -index : index, position);
 }
 
 tl_status tl_layout_select(tl_layout *layout, const void *indices, size_t count, tl_index_type type,
@@ -138,16 +148,19 @@ tl_status tl_layout_select(tl_layout *layout, const void *indices, size_t count,
 {
     REQUIRE(layout && selection);
     REQUIRE(indices || !count);
-    if (type < TL_INT64 || type > TL_UINT64 || __builtin_popcount((unsigned)abs(type)) != 1)
-        return FAIL(TL_ERR_INVALID, "%d is not an index type", type);
     if (count > TL_MAX_BLOCKS)
         return FAIL(TL_ERR_LIMIT, "a layout holds at most %" PRIu32 " blocks", TL_MAX_BLOCKS);
     tl_layout *view = view_new(layout, count, true);
     if (!view)
         return FAIL_NO_MEMORY("a selection");
-    if (!copy_indices(view->indices, indices, count, type, (uint32_t)layout->blocks)) {
+    tl_status status =
+        indices_narrow(view->indices, indices, count, type, (uint32_t)layout->blocks);
+    if (status == TL_ERR_RANGE)
+        error_set("%s: there are %" PRIu64 " blocks of '%s' to choose from", tl_last_error(),
+                  layout->blocks, layout->owner->name);
+    if (status) {
         tl_layout_release(view);
-        return out_of_range(layout, indices, count, type);
+        return status;
     }
     for (size_t i = 0; layout->base && i < count; i++)
         view->indices[i] = layout_number(layout, view->indices[i]);
@@ -176,4 +189,18 @@ tl_status tl_layout_slice(tl_layout *layout, uint64_t first, uint64_t count, int
         view->step = count > 1 ? layout->step * step : 1;
     }
     return view_finish(view, slice);
+}
+
+tl_status layout_with_shape(tl_layout *layout, struct shape *shape, tl_layout **result)
+{
+    tl_layout *view = view_new(layout, layout->blocks, layout->is_indexed);
+    if (!view)
+        return FAIL_NO_MEMORY("a layout");
+    if (layout->is_indexed)
+        memcpy(view->indices, layout->indices, layout->blocks * sizeof *view->indices);
+    view->first = layout->first;
+    view->step = layout->step;
+    view->shape = shape_hold(shape);
+    view->block_size = shape->bytes;
+    return view_finish(view, result);
 }

@@ -1,10 +1,11 @@
 /* A layout is a view of a table of strided runs: all of it, a slice, or a list of block numbers.
- * Blocks are never expanded. Layouts are immutable, so reading one needs no lock, and they name
- * regions by key, so they hold no claim on the memory.
+ * A shape may narrow each block to a grid of pieces. Neither is ever expanded. Layouts are
+ * immutable, so reading one needs no lock, and they name regions by key, so they hold no claim on
+ * the memory.
  */
 #pragma once
 
-#include "core/piece.h"
+#include "core/shape.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -18,6 +19,14 @@ struct run {
     uint32_t flags;        /* the region's */
 };
 
+/* Of a table whose addresses are offsets in a lease. */
+struct leasehold {
+    uint64_t key; /* 0 in any other table */
+    uint64_t grain;
+    uint64_t alignment; /* divides the grain, and the offset and size of every block */
+    uint32_t rights;
+};
+
 struct run_table {
     struct run *runs;
     size_t count, capacity;
@@ -27,6 +36,8 @@ struct run_table {
     bool has_read_only, has_unshareable;
     int gpu; /* of the first bytes that are on one, if `has_gpu` */
     bool has_host, has_gpu, has_other_gpus;
+    uint64_t start, end; /* no block lies outside */
+    struct leasehold lease;
 };
 
 struct tl_layout {
@@ -34,7 +45,9 @@ struct tl_layout {
     tl_peer *owner;
     tl_layout *base; /* the layout whose table this one views; NULL if the table is its own */
     struct run_table table;
+    struct shape *shape; /* NULL for whole blocks */
     uint64_t blocks, bytes;
+    uint64_t block_size; /* the bytes that each stands for, or MIXED_SIZES */
     uint64_t first;
     int64_t step;
     bool is_indexed;
@@ -51,6 +64,24 @@ tl_layout *layout_hold(tl_layout *layout);
 /* Takes over the table. NULL without memory. */
 tl_layout *layout_new(tl_peer *owner, const struct run_table *table, size_t index_count);
 
+tl_status layout_with_shape(tl_layout *layout, struct shape *shape, tl_layout **result);
+
+/* Copies a caller's indices, which must be below `limit`. After TL_ERR_RANGE, the caller adds to
+ * the message what there was to choose from. */
+tl_status indices_narrow(uint32_t *into, const void *indices, size_t count, tl_index_type type,
+                         uint32_t limit);
+
+static inline bool layout_is_leased(const tl_layout *layout)
+{
+    return layout->table.lease.key;
+}
+
+/* Or MIXED_SIZES. */
+static inline uint64_t layout_piece_size(const tl_layout *layout)
+{
+    return layout->shape ? layout->shape->pieces.size : layout->block_size;
+}
+
 /* The table's number for one of the layout's blocks. */
 static inline uint32_t layout_number(const tl_layout *layout, uint64_t block)
 {
@@ -61,7 +92,8 @@ static inline uint32_t layout_number(const tl_layout *layout, uint64_t block)
 const struct run *run_table_search(const struct run_table *table, uint32_t number,
                                    const struct run *near);
 
-/* One block, whole. `run` is the run of the previous lookup, or the table's first, and is updated.
+/* One block, whatever the shape. `run` is the run of the previous lookup, or the table's first, and
+ * is updated.
  */
 static inline struct piece layout_block(const tl_layout *layout, uint64_t block,
                                         const struct run **run)
@@ -73,13 +105,34 @@ static inline struct piece layout_block(const tl_layout *layout, uint64_t block,
     return (struct piece){(*run)->key, address, (*run)->size};
 }
 
+/* The rest of the piece at the cursor, which is not at the end. It may be empty. */
+struct piece layout_peek(const tl_layout *layout, struct cursor cursor, const struct run **run);
+
+/* Moves past all of what layout_peek() gave. */
+static inline void layout_pass(const tl_layout *layout, struct cursor *cursor, struct piece piece)
+{
+    cursor->offset += piece.size;
+    if (!layout->shape || cursor->offset == layout->block_size)
+        *cursor = (struct cursor){.block = cursor->block + 1};
+}
+
+/* Where a byte is, in a layout whose blocks are of one size. */
+static inline struct cursor layout_seek(const tl_layout *layout, uint64_t position)
+{
+    return (struct cursor){position / layout->block_size, position % layout->block_size};
+}
+
+/* Whether all its bytes are on the host, or all on one GPU. */
+bool layout_is_in_one_place(const tl_layout *layout);
+
 /* Where the next byte is: a GPU's number, or -1. A table of host memory alone needs no next byte.
  */
 int layout_gpu(const tl_layout *layout, struct cursor cursor);
 
-/* In the next three, at least `bytes` remain after the cursor. */
+/* In the rest, at least `bytes` remain after the cursor. */
 
-/* How many of the next `bytes` lie within MAX_PIECES blocks, and on the host or on one GPU. */
+/* How many of the next `bytes` lie within MAX_PIECES pieces, and on the host or on one GPU. Under a
+ * lease, the owner's pieces count too. */
 uint64_t layout_reach(const tl_layout *layout, struct cursor cursor, uint64_t bytes);
 
 void layout_skip(const tl_layout *layout, struct cursor *cursor, uint64_t bytes);
@@ -87,3 +140,11 @@ void layout_skip(const tl_layout *layout, struct cursor *cursor, uint64_t bytes)
 /* Lists the next `bytes`, which are within reach, with neighbours merged; and moves past them. */
 void layout_walk(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
                  struct pieces *pieces);
+
+/* The same at the end of a list that has room. It leaves `pieces->bytes` alone. */
+void layout_append(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
+                   struct pieces *pieces);
+
+/* The same as a list for the wire, where a shape takes a few words. `scratch` is overwritten. */
+void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
+                   struct pieces *scratch, uint8_t **next);

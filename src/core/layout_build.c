@@ -4,6 +4,7 @@
  */
 #include "core/layout.h"
 #include "core/peer.h"
+#include "core/ticket.h"
 
 #include <inttypes.h>
 
@@ -41,6 +42,16 @@ static void note_memory(struct run_table *table, uint32_t flags)
     table->has_other_gpus |= gpu != table->gpu;
 }
 
+static void note_addresses(struct run_table *table, const tl_run *run)
+{
+    uint64_t stride = run->count > 1 ? run->stride : 0;
+    table->start = table->end ? MIN(table->start, run->start) : run->start;
+    table->end = MAX(table->end, run->start + (run->count - 1) * stride + run->size);
+    if (table->lease.key)
+        table->lease.alignment = common_divisor(common_divisor(table->lease.alignment, run->start),
+                                                common_divisor(stride, run->size));
+}
+
 static tl_status append(struct builder *builder, uint64_t key, uint32_t flags, const tl_run *run)
 {
     struct run_table *table = &builder->table;
@@ -60,8 +71,10 @@ static tl_status append(struct builder *builder, uint64_t key, uint32_t flags, c
     table->block_size = is_first || table->block_size == run->size ? run->size : MIXED_SIZES;
     table->blocks_per_run =
         is_first || table->blocks_per_run == run->count ? (uint32_t)run->count : 0;
-    if (run->size)
+    if (run->size) {
         note_memory(table, flags);
+        note_addresses(table, run);
+    }
     table->runs[table->count++] = (struct run){.key = key,
                                                .address = run->start,
                                                .size = run->size,
@@ -83,9 +96,8 @@ static uint64_t blocks_within(const struct region *region, const tl_run *run)
     return run->stride ? MIN(run->count - 1, slack / run->stride) + 1 : run->count;
 }
 
-static tl_status place_in_region(struct builder *builder, tl_run run)
+static tl_status place_in_region(struct builder *builder, const struct region *region, tl_run run)
 {
-    const struct region *region = region_by_key(builder->owner->regions, builder->region);
     if (!region)
         return FAIL(TL_ERR_NOT_FOUND, "that region of '%s' is not registered",
                     builder->owner->name);
@@ -99,7 +111,8 @@ static tl_status place_in_region(struct builder *builder, tl_run run)
                 "block %" PRIu64 " (%" PRIu64 " bytes at offset %" PRIu64
                 ") is outside %s of '%s', which has %" PRIu64 " bytes",
                 builder->table.blocks + fitting, run.size, offset + fitting * run.stride,
-                region_format(region, text), builder->owner->name, region->size);
+                builder->table.lease.key ? "the lease" : region_format(region, text),
+                builder->owner->name, region->size);
 }
 
 /* A run may cross from one region into the next, between blocks. Empty blocks need no region. */
@@ -135,8 +148,11 @@ static tl_status place(struct builder *builder, const tl_run *run)
     tl_status status = peer_enter(builder->owner);
     if (status)
         return status;
-    if (run->count)
-        status = builder->region ? place_in_region(builder, *run) : place_by_address(builder, *run);
+    if (run->count && builder->region)
+        status =
+            place_in_region(builder, region_by_key(builder->owner->regions, builder->region), *run);
+    else if (run->count)
+        status = place_by_address(builder, *run);
     agent_unlock(builder->owner->agent);
     return status;
 }
@@ -198,6 +214,43 @@ tl_status tl_layout_create(tl_peer *owner, tl_region_id region, const tl_run *ru
     return tl_layout_from_columns(owner, &columns, count, layout);
 }
 
+tl_status tl_layout_redeem(tl_peer *owner, const void *bytes, size_t size, const tl_run *runs,
+                           size_t count, tl_layout **layout)
+{
+    REQUIRE(owner && layout);
+    REQUIRE(bytes || !size);
+    REQUIRE(runs || !count);
+    struct ticket ticket;
+    tl_status status = ticket_read(owner, bytes, size, &ticket);
+    if (status)
+        return status;
+    struct region leased = {.key = ticket.key, .size = ticket.bytes, .flags = ticket.flags};
+    struct builder builder = {
+        owner, .table.lease = {ticket.key, ticket.grain, ticket.grain, ticket.rights}};
+    if (!runs)
+        status = place_in_region(&builder, &leased, (tl_run){0, ticket.bytes, 0, 1});
+    for (size_t i = 0; i < count && !status; i++)
+        status = runs[i].count ? place_in_region(&builder, &leased, runs[i]) : TL_OK;
+    return finish(&builder, status, layout);
+}
+
+static tl_status check_joinable(const struct builder *builder, const tl_layout *layout,
+                                size_t index)
+{
+    if (!layout || layout->owner != builder->owner)
+        return FAIL(TL_ERR_INVALID, "layout %zu does not belong to '%s', as the first does", index,
+                    builder->owner->name);
+    if (layout->shape)
+        return FAIL(TL_ERR_INVALID,
+                    "layout %zu is resharded; join first, or make each a part of a group", index);
+    if (layout->table.lease.key != builder->table.lease.key)
+        return FAIL(TL_ERR_INVALID,
+                    "layout %zu and the first are not under the same lease; make each a part of "
+                    "a group",
+                    index);
+    return TL_OK;
+}
+
 static tl_status append_layout(struct builder *builder, const tl_layout *layout)
 {
     const struct run *source = layout->table.runs;
@@ -219,14 +272,9 @@ static tl_status append_layout(struct builder *builder, const tl_layout *layout)
 tl_status tl_layout_join(tl_layout *const *layouts, size_t count, tl_layout **joined)
 {
     REQUIRE(layouts && count && layouts[0] && joined);
-    struct builder builder = {.owner = layouts[0]->owner};
+    struct builder builder = {.owner = layouts[0]->owner, .table.lease = layouts[0]->table.lease};
     tl_status status = TL_OK;
-    for (size_t i = 0; i < count && !status; i++) {
-        if (layouts[i] && layouts[i]->owner == builder.owner)
-            status = append_layout(&builder, layouts[i]);
-        else
-            status = FAIL(TL_ERR_INVALID, "layout %zu does not belong to '%s', as the first does",
-                          i, builder.owner->name);
-    }
+    for (size_t i = 0; i < count && !status; i++)
+        status = check_joinable(&builder, layouts[i], i) ?: append_layout(&builder, layouts[i]);
     return finish(&builder, status, joined);
 }

@@ -12,15 +12,17 @@ bool lane_lend_payload(struct lane *lane, uint8_t **body_end)
         return false;
     struct pieces lent;
     lent.count = access->pieces.count;
-    const struct region *region = NULL;
+    uint64_t key = 0, loan = 0;
     for (size_t i = 0; i < lent.count; i++) {
-        lent.at[i] = access->pieces.at[i];
-        if (!region || region->key != lent.at[i].key) {
-            region = region_by_key(&lane->agent->regions, lent.at[i].key);
+        const struct piece piece = access->pieces.at[i];
+        if (piece.key != key) {
+            const struct region *region = region_by_key(&lane->agent->regions, piece.key);
             if (!region->allocation || !lane->transport->lend(lane->stream, &region->loan))
                 return false;
+            key = piece.key;
+            loan = region->loan.id;
         }
-        lent.at[i].key = region->loan.id;
+        lent.at[i] = (struct piece){loan, piece.address, piece.size};
     }
     pieces_encode(body_end, &lent);
     access_close(lane->agent, access);
@@ -28,15 +30,22 @@ bool lane_lend_payload(struct lane *lane, uint8_t **body_end)
     return true;
 }
 
+/* One borrowing covers all the pieces of a loan that come in a row. */
 static bool borrow_all(struct lane *lane, const struct pieces *lent, struct iovec *parts)
 {
-    for (size_t i = 0; i < lent->count; i++) {
-        const struct piece *piece = &lent->at[i];
-        const void *start =
-            lane->transport->borrow(lane->stream, piece->key, piece->address, piece->size);
-        if (!start)
+    for (const struct piece *first = lent->at, *last = first + lent->count, *next; first < last;) {
+        uint64_t start = UINT64_MAX, end = 0;
+        for (next = first; next < last && next->key == first->key; next++) {
+            if (next->size > UINT64_MAX - next->address)
+                return false;
+            start = MIN(start, next->address);
+            end = MAX(end, next->address + next->size);
+        }
+        const char *base = lane->transport->borrow(lane->stream, first->key, start, end - start);
+        if (!base)
             return false;
-        parts[i] = (struct iovec){(void *)start, piece->size};
+        for (; first < next; first++)
+            *parts++ = (struct iovec){(void *)(base + (first->address - start)), first->size};
     }
     return true;
 }

@@ -10,6 +10,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#define GIVEN_FLAGS (TL_REGION_READ_ONLY | TL_REGION_LEASE_ONLY)
+
 static tl_status add_region(tl_agent *agent, struct region *region)
 {
     if (region_table_count(&agent->regions) >= TL_MAX_REGIONS)
@@ -85,7 +87,7 @@ static tl_status place_on_gpu(tl_agent *agent, struct region *region, struct dev
 {
     region->unshareable = agent->options.gpu_ipc ? range.unshareable
                                                  : "its owner has `gpu_ipc` (TOWLINE_GPU_IPC) off";
-    region->flags = (region->flags & TL_REGION_READ_ONLY) | TL_REGION_ON_GPU(range.gpu) |
+    region->flags = (region->flags & GIVEN_FLAGS) | TL_REGION_ON_GPU(range.gpu) |
                     (region->unshareable ? 0 : TL_REGION_SHAREABLE);
     return gpus_start(agent, range.gpu);
 }
@@ -121,7 +123,7 @@ static tl_status add_ranges(tl_agent *agent, const uint64_t *addresses, const ui
 static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
                                  size_t count, uint32_t flags, const char *name, tl_region_id *ids)
 {
-    if (flags & ~(uint32_t)(TL_REGION_READ_ONLY | TL_REGION_ON_ANY_GPU))
+    if (flags & ~(uint32_t)(GIVEN_FLAGS | TL_REGION_ON_ANY_GPU))
         return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
     if (!agent_is_ours(agent))
         return agent_closed_error(agent);

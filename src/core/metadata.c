@@ -70,6 +70,16 @@ static tl_status encode(const tl_agent *agent, bool is_full, const struct region
     return TL_OK;
 }
 
+static size_t list_open_regions(const tl_agent *agent, const struct region **regions)
+{
+    size_t count = 0;
+    for (const struct region *at = agent->regions.by_key; at; at = at->by_key.next) {
+        if (!(at->flags & TL_REGION_LEASE_ONLY))
+            regions[count++] = at;
+    }
+    return count;
+}
+
 static tl_status export(tl_agent *agent, bool is_full, const tl_region_id *ids, size_t count,
                         void **result, size_t *size)
 {
@@ -80,11 +90,14 @@ static tl_status export(tl_agent *agent, bool is_full, const tl_region_id *ids, 
     const struct region **regions = malloc((count + 1) * sizeof(struct region *));
     if (!regions)
         status = FAIL_NO_MEMORY("metadata");
-    for (size_t i = 0; i < count && !status; i++) {
-        if (is_full)
-            regions[i] = i ? regions[i - 1]->by_key.next : agent->regions.by_key;
-        else if (!(regions[i] = region_by_key(&agent->regions, ids[i])))
+    else if (is_full)
+        count = list_open_regions(agent, regions);
+    for (size_t i = 0; i < count && !is_full && !status; i++) {
+        if (!(regions[i] = region_by_key(&agent->regions, ids[i])))
             status = FAIL(TL_ERR_NOT_FOUND, "region %zu of those given is not registered", i);
+        else if (regions[i]->flags & TL_REGION_LEASE_ONLY)
+            status =
+                FAIL(TL_ERR_DENIED, "region %zu of those given is lease-only; grant a lease", i);
     }
     if (!status)
         status = encode(agent, is_full, regions, count, result, size);

@@ -46,19 +46,12 @@ void note_free(tl_agent *agent, struct note *note)
 static tl_status notify_with_handle(tl_peer *peer, const void *message, size_t size,
                                     tl_transfer **result)
 {
-    tl_layout *near = NULL, *far = NULL;
     tl_transfer *transfer = NULL;
-    tl_status status = tl_layout_create(peer->agent->self, TL_BY_ADDRESS, NULL, 0, &near);
-    if (!status)
-        status = tl_layout_create(peer, TL_BY_ADDRESS, NULL, 0, &far);
-    if (!status)
-        status = tl_transfer_create(near, far, &transfer);
+    tl_status status = transfer_create_empty(peer, &transfer);
     if (!status)
         status = tl_transfer_set_notification(transfer, message, size);
     if (!status)
         status = tl_transfer_post(transfer);
-    tl_layout_release(near);
-    tl_layout_release(far);
     if (status)
         tl_transfer_release(transfer);
     else

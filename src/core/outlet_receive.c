@@ -47,8 +47,13 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
     struct lane *lane = &outlet->lane;
     struct access *access = &lane->in->access;
     struct request *request = oldest_request(outlet);
-    if (!request || request->is_write || request->has_data || request->is_mapped ||
-        frame->value != request->stretch.bytes || (request->job && (frame->flags & FRAME_LENT)))
+    if (request && request->locates && !request->has_data) {
+        request->has_data = true;
+        return request_places_arrived(lane, request->job, frame, body);
+    }
+    if (!request || request->is_write || request->is_use || request->has_data ||
+        request->is_mapped || frame->value != request->stretch.bytes ||
+        (request->job && (frame->flags & FRAME_LENT)))
         return "it sent data that was not asked for";
     request->has_data = true;
     request->was_lent = frame->flags & FRAME_LENT;
@@ -73,11 +78,18 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
     return NULL;
 }
 
+static bool lacks_data(const struct request *request)
+{
+    bool needs_none =
+        request->is_write || request->is_use || (request->is_mapped && !request->locates);
+    return !needs_none && !request->has_data;
+}
+
 static const char *done_arrived(struct outlet *outlet, const struct frame *frame,
                                 const struct reader *body)
 {
     struct request *oldest = oldest_request(outlet);
-    if (!oldest || !(frame->refusal || oldest->is_write || oldest->has_data || oldest->is_mapped))
+    if (!oldest || (!frame->refusal && lacks_data(oldest)))
         return "it answered a request that was not made, or left out its data";
     struct request request = *oldest;
     outlet->answered++;
@@ -87,6 +99,8 @@ static const char *done_arrived(struct outlet *outlet, const struct frame *frame
         session_wake_lanes(outlet->session);
     }
     if (request.job && request.transfer && !frame->refusal) {
+        if (request.locates)
+            request_take_places(request.job);
         lane_submit_job(&outlet->lane, request.job);
         return NULL;
     }

@@ -130,7 +130,20 @@ static void send_job(struct outlet *outlet, struct gpu_job *job)
                                    job,
                                    .weight = request_send(&outlet->lane, job),
                                    .is_write = transfer->kind == TRANSFER_WRITE,
-                                   .is_mapped = job->kind == JOB_MAPPED});
+                                   .is_mapped = job->kind == JOB_MAPPED,
+                                   .locates = request_locates(job)});
+}
+
+static void send_use(struct outlet *outlet, tl_transfer *transfer)
+{
+    struct lane *lane = &outlet->lane;
+    uint8_t *body = lane_body(lane);
+    write_u64(&body, transfer->use);
+    transfer_took(transfer, 0, true);
+    transfer->info.transport = lane->transport->name;
+    issue(outlet, (struct request){transfer, .is_use = true});
+    access_private(&lane->out->access, NULL, 0);
+    lane_send(lane, (struct frame){FRAME_USE, .value = transfer->far->table.lease.key}, body);
 }
 
 /* May fail the transfer instead, or only prepare a job, which may drop the lock. */
@@ -155,8 +168,7 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     transfer->info.transport = lane->transport->name;
 
     uint8_t *body = lane_body(lane);
-    layout_walk(transfer->far, &transfer->far_cursor, bytes, &access->pieces);
-    pieces_encode(&body, &access->pieces);
+    layout_encode(transfer->far, &transfer->far_cursor, bytes, &access->pieces, &body);
     if (transfer->is_add) {
         write_u64(&(uint8_t *){outlet->addend}, transfer->addend);
         access_private(access, outlet->addend, sizeof outlet->addend);
@@ -201,7 +213,7 @@ bool outlet_next_frame(struct lane *lane)
         send_note(outlet);
     } else if (!large_is_due && may_send_small(outlet)) {
         outlet->small_streak++;
-        send_request(outlet, session->small);
+        (session->small->is_at_use ? send_use : send_request)(outlet, session->small);
     } else if (may_send_large(outlet)) {
         uintptr_t first = (uintptr_t)session->large;
         outlet->small_streak = 0;

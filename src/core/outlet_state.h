@@ -12,7 +12,8 @@ struct request {
     struct stretch stretch;
     struct gpu_job *job; /* a WRITE's is released once its frame has been sent */
     uint32_t weight;     /* in the window */
-    bool is_write, has_data, was_lent, is_mapped;
+    bool is_write, is_use, has_data, was_lent, is_mapped;
+    bool locates; /* a mapped READ under a lease: its data says where the sources are */
     bool streams; /* bulk data, in the stream itself */
 };
 

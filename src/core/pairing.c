@@ -4,11 +4,11 @@
 
 #include <inttypes.h>
 
-/* Steps through both sides at once, in the largest pieces that lie in one block on each. */
+/* Steps through both sides at once, in the largest pieces that are contiguous on each. */
 struct zip {
     const tl_layout *layouts[2];
     const struct run *runs[2];
-    uint64_t next_block[2];
+    struct cursor next[2];
     struct piece rest[2];
     uint64_t bytes_left;
 };
@@ -29,9 +29,10 @@ static bool zip_next(struct zip *zip, struct span spans[2])
     if (!zip->bytes_left)
         return false;
     for (int side = 0; side < 2; side++) {
-        while (!zip->rest[side].size)
-            zip->rest[side] =
-                layout_block(zip->layouts[side], zip->next_block[side]++, &zip->runs[side]);
+        while (!zip->rest[side].size) {
+            zip->rest[side] = layout_peek(zip->layouts[side], zip->next[side], &zip->runs[side]);
+            layout_pass(zip->layouts[side], &zip->next[side], zip->rest[side]);
+        }
     }
     uint64_t size = MIN(zip->rest[0].size, zip->rest[1].size);
     for (int side = 0; side < 2; side++) {
@@ -57,14 +58,14 @@ uint64_t pairing_segments(const tl_layout *source, const tl_layout *destination)
 
 static tl_status check_sizes(const tl_layout *source, const tl_layout *destination)
 {
-    if (source->blocks > 1 && destination->blocks > 1) {
+    if (source->blocks > 1 && destination->blocks > 1 && !source->shape && !destination->shape) {
         if (source->blocks != destination->blocks)
             return FAIL(TL_ERR_INVALID,
                         "unequal lengths: the source has %" PRIu64
                         " blocks and the destination has %" PRIu64,
                         source->blocks, destination->blocks);
-        uint64_t size = source->table.block_size;
-        bool all_equal = size != MIXED_SIZES && size == destination->table.block_size;
+        uint64_t size = source->block_size;
+        bool all_equal = size != MIXED_SIZES && size == destination->block_size;
         const struct run *from = source->table.runs, *to = destination->table.runs;
         for (uint64_t block = 0; !all_equal && block < source->blocks; block++) {
             if (layout_block(source, block, &from).size !=
@@ -83,7 +84,7 @@ static tl_status check_sizes(const tl_layout *source, const tl_layout *destinati
     return TL_OK;
 }
 
-static tl_status check_writable(const tl_layout *destination)
+tl_status pairing_check_writable(const tl_layout *destination)
 {
     const struct run *run = destination->table.runs;
     for (uint64_t block = 0; destination->table.has_read_only && block < destination->blocks;
@@ -91,7 +92,7 @@ static tl_status check_writable(const tl_layout *destination)
         struct piece piece = layout_block(destination, block, &run);
         if (piece.size && (run->flags & TL_REGION_READ_ONLY))
             return FAIL(TL_ERR_DENIED,
-                        "block %" PRIu64 " of the destination, at %#" PRIx64
+                        "block %" PRIu64 " to be written, at %#" PRIx64
                         ", is in a region that '%s' registered read-only",
                         block, piece.address, destination->owner->name);
     }
@@ -124,6 +125,9 @@ static tl_status check_sorted_apart(const struct span *from, const struct span *
  * onto itself is harmless. Sorting is needed only if the two sides' extents meet. */
 static tl_status check_apart(const tl_layout *source, const tl_layout *destination)
 {
+    if (source->table.end <= destination->table.start ||
+        destination->table.end <= source->table.start)
+        return TL_OK;
     struct span spans[2], extents[2] = {{UINT64_MAX, 0}, {UINT64_MAX, 0}};
     size_t count = 0, moved = 0;
     struct zip zip = zip_start(source, destination);
@@ -150,6 +154,21 @@ static tl_status check_apart(const tl_layout *source, const tl_layout *destinati
     return status;
 }
 
+static tl_status check_leases(const tl_layout *source, const tl_layout *destination)
+{
+    bool reads = layout_is_leased(source), writes = layout_is_leased(destination);
+    const tl_layout *leased = reads ? source : destination, *other = reads ? destination : source;
+    if (!reads && !writes)
+        return TL_OK;
+    if (layout_is_leased(other) || !peer_is_self(other->owner))
+        return FAIL(TL_ERR_INVALID,
+                    "opposite a lease must be memory that the agent has registered");
+    if (!(leased->table.lease.rights & (reads ? TL_LEASE_READ : TL_LEASE_WRITE)))
+        return FAIL(TL_ERR_DENIED, "the lease from '%s' is not for %s", leased->owner->name,
+                    reads ? "reading" : "writing");
+    return TL_OK;
+}
+
 tl_status pairing_check(const tl_layout *source, const tl_layout *destination)
 {
     const tl_peer *from = source->owner, *to = destination->owner;
@@ -159,10 +178,8 @@ tl_status pairing_check(const tl_layout *source, const tl_layout *destination)
         return FAIL(TL_ERR_INVALID,
                     "one side must be the agent's own memory, but they belong to '%s' and '%s'",
                     from->name, to->name);
-    tl_status status = check_sizes(source, destination);
-    if (!status)
-        status = check_writable(destination);
-    if (!status && from == to)
+    tl_status status = check_leases(source, destination) ?: check_sizes(source, destination) ?: pairing_check_writable(destination);
+    if (!status && from == to && !layout_is_leased(source) && !layout_is_leased(destination))
         status = check_apart(source, destination);
     return status;
 }

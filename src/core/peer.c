@@ -21,20 +21,25 @@ void tl_peer_release(tl_peer *peer)
     agent_drop(agent);
 }
 
-tl_status peer_enter(tl_peer *peer)
+tl_status peer_check(const tl_peer *peer)
 {
-    tl_status status = agent_enter(peer->agent);
-    if (status || peer->state == PEER_CURRENT)
-        return status;
-    bool replaced = peer->state == PEER_REPLACED;
-    agent_unlock(peer->agent);
+    if (peer->state == PEER_CURRENT)
+        return TL_OK;
     if (peer->is_store)
         return FAIL(TL_ERR_CLOSED, "store '%s' is closed", peer->name);
-    if (replaced)
+    if (peer->state == PEER_REPLACED)
         return FAIL(TL_ERR_STALE, "peer '%s' has restarted; use handles made from its new metadata",
                     peer->name);
     return FAIL(TL_ERR_NOT_FOUND, "peer '%s' was removed; add it again and make new handles",
                 peer->name);
+}
+
+tl_status peer_enter(tl_peer *peer)
+{
+    tl_status status = agent_enter(peer->agent);
+    if (!status && (status = peer_check(peer)))
+        agent_unlock(peer->agent);
+    return status;
 }
 
 static tl_peer *peer_new(tl_agent *agent, const struct contact *contact)

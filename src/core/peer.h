@@ -43,6 +43,9 @@ tl_status peer_add_unlisted(tl_agent *agent, const void *bytes, size_t size, tl_
 /* Removes the incarnation that made the metadata, if it is a current peer. */
 tl_status peer_withdraw(tl_agent *agent, const void *bytes, size_t size);
 
+/* Fails unless the peer is current. */
+tl_status peer_check(const tl_peer *peer);
+
 /* Takes the agent's lock if the agent is open and the peer is current. */
 tl_status peer_enter(tl_peer *peer);
 

@@ -1,6 +1,7 @@
 /* A piece is a range of one region, in its owner's addresses. A request carries a bounded list. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -9,6 +10,11 @@
 struct piece {
     uint64_t key, address, size;
 };
+
+static inline bool piece_continues(const struct piece *before, const struct piece *piece)
+{
+    return before->address + before->size == piece->address && before->key == piece->key;
+}
 
 struct pieces {
     size_t count;

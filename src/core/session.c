@@ -237,12 +237,16 @@ void session_nudge(struct session *session)
         task_nudge(&outlet_lane(session->outlets[0])->task);
 }
 
+static bool is_small_now(const tl_transfer *transfer)
+{
+    return transfer->info.bytes <= SMALL_BYTES || transfer->is_at_use;
+}
+
 void session_resubmit(struct session *session, tl_transfer *transfer)
 {
     if (session->rdma && rdma_link_take(session->rdma, transfer))
         return;
-    transfer_join_line(transfer,
-                       transfer->info.bytes <= SMALL_BYTES ? &session->small : &session->large);
+    transfer_join_line(transfer, is_small_now(transfer) ? &session->small : &session->large);
     session_wake_lanes(session);
 }
 
@@ -250,7 +254,7 @@ void session_submit(struct session *session, tl_transfer *transfer)
 {
     if (session->rdma && rdma_link_take(session->rdma, transfer))
         return;
-    bool is_small = transfer->info.bytes <= SMALL_BYTES;
+    bool is_small = is_small_now(transfer);
     transfer_join_line(transfer, is_small ? &session->small : &session->large);
     if (session->state != TL_PEER_CONNECTED) {
         connect_if_needed(session);

@@ -7,20 +7,13 @@
 
 #define GPU_ACCESS_BYTES (64 * MIB) /* so that one job can list it */
 
-/* The rest of the block at the cursor, which is not at the end. */
-static struct piece peek(const tl_layout *layout, struct cursor cursor, const struct run **run)
-{
-    struct piece piece = layout_block(layout, cursor.block, run);
-    return (struct piece){piece.key, piece.address + cursor.offset, piece.size - cursor.offset};
-}
-
 /* Moves past up to `limit` bytes that continue at `start`, and returns how many there were. */
 static uint64_t take_neighbours(const tl_layout *layout, struct cursor *cursor, struct piece start,
                                 uint64_t limit, const struct run **run)
 {
     uint64_t taken = 0;
     while (cursor->block < layout->blocks) {
-        struct piece piece = peek(layout, *cursor, run);
+        struct piece piece = layout_peek(layout, *cursor, run);
         if (piece.key != start.key || piece.address != start.address + taken)
             break;
         if (piece.size > limit - taken) {
@@ -28,7 +21,7 @@ static uint64_t take_neighbours(const tl_layout *layout, struct cursor *cursor, 
             return limit;
         }
         taken += piece.size;
-        *cursor = (struct cursor){.block = cursor->block + 1};
+        layout_pass(layout, cursor, piece);
     }
     return taken;
 }
@@ -112,7 +105,7 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
     const tl_store_traits *traits = &store->traits;
     bool is_sorted = false;
     while (cursor->block < far->blocks && !is_full(batch, traits, is_sorted)) {
-        struct piece piece = peek(far, *cursor, &run);
+        struct piece piece = layout_peek(far, *cursor, &run);
         if (!piece.key) {
             cursor->block++;
             continue;

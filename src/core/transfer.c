@@ -3,6 +3,7 @@
 #include "core/access.h"
 #include "core/copier.h"
 #include "core/gpu/gate.h"
+#include "core/group.h"
 #include "core/metrics.h"
 #include "core/pairing.h"
 #include "core/session.h"
@@ -20,8 +21,10 @@ struct returned {
     struct stretch stretch;
 };
 
-static void destroy(tl_transfer *transfer)
+void transfer_destroy(tl_transfer *transfer)
 {
+    if (transfer->group)
+        group_destroy(transfer->group);
     tl_layout_release(transfer->near);
     tl_layout_release(transfer->far);
     free(transfer->message);
@@ -47,15 +50,20 @@ static void publish(tl_transfer *transfer)
 {
     tl_agent *agent = transfer->peer->agent;
     transfer->info.duration = MAX(clock_now() - transfer->info.posted_at, 1);
+    if (!transfer->group)
+        metrics_note_transfer(agent, transfer);
+    if (transfer->member_of) {
+        group_member_ended(transfer->member_of, transfer);
+        return;
+    }
     agent->live_transfers--;
-    metrics_note_transfer(agent, transfer);
-    tickets_redeem(transfer->tickets);
-    transfer->tickets = NULL;
+    queue_entries_deliver(transfer->queue_entries);
+    transfer->queue_entries = NULL;
     if (transfer->detached) {
         if (transfer->failure)
             log_write(&agent->log, LOG_WARN, "%s", transfer->failure);
         agent->unattended--;
-        destroy(transfer);
+        transfer_destroy(transfer);
     } else {
         /* The last touch: its owner may now free it without the lock. */
         atomic_store_explicit(&transfer->status, transfer->verdict, memory_order_release);
@@ -82,6 +90,8 @@ static void decide(tl_transfer *transfer, tl_status verdict)
     session_forget(transfer);
     if (transfer->peer->store)
         store_forget(transfer->peer->store, transfer);
+    if (transfer->group)
+        group_forget(transfer->group);
     if (verdict)
         access_revoke_transfer(agent, transfer);
     transfer_settle(transfer);
@@ -105,7 +115,9 @@ void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, 
     bool only_notifies = transfer->message && !transfer->info.bytes;
     bool in_doubt = transfer->note && transfer->note->state == NOTE_SENT;
     if (asprintf(&transfer->failure, "%s '%s' failed: %s%s",
-                 only_notifies ? "the notification to" : subjects[transfer->kind],
+                 transfer->group ? "the group of"
+                 : only_notifies ? "the notification to"
+                                 : subjects[transfer->kind],
                  transfer->peer->name, cause,
                  !in_doubt       ? ""
                  : only_notifies ? "; outcome unknown: it arrives once or not at all"
@@ -116,8 +128,32 @@ void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, 
     decide(transfer, in_doubt && link_failed ? TL_ERR_OUTCOME_UNKNOWN : status);
 }
 
+/* False for a refusal that has nothing to do with the lease. */
+static bool refuse_lease(tl_transfer *transfer, enum refusal refusal, uint64_t key)
+{
+    if (refusal == REFUSAL_GONE && key != transfer->far->table.lease.key)
+        transfer_fail(transfer, TL_ERR_STALE, "the leased memory was deregistered");
+    else if (refusal == REFUSAL_GONE)
+        transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease has ended, and was released");
+    else if (refusal == REFUSAL_USED_UP)
+        transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease was used up");
+    else if (refusal == REFUSAL_EXPIRED)
+        transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease has expired");
+    else if (refusal == REFUSAL_REVOKED)
+        transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease was revoked");
+    else if (refusal == REFUSAL_NOT_LEASED)
+        transfer_fail(transfer, TL_ERR_DENIED, "its lease does not allow that");
+    else if (refusal == REFUSAL_BOUNDS)
+        transfer_fail(transfer, TL_ERR_RANGE, "a block is outside its lease");
+    else
+        return false;
+    return true;
+}
+
 void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, const char *reason)
 {
+    if (layout_is_leased(transfer->far) && refuse_lease(transfer, refusal, key))
+        return;
     char region[REGION_TEXT_SIZE];
     region_format(region_by_key(transfer->peer->regions, key), region);
     switch (refusal) {
@@ -130,6 +166,9 @@ void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, 
         break;
     case REFUSAL_READ_ONLY:
         transfer_fail(transfer, TL_ERR_DENIED, "%s is read-only", region);
+        break;
+    case REFUSAL_NOT_LEASED:
+        transfer_fail(transfer, TL_ERR_DENIED, "%s is reached only through leases", region);
         break;
     case REFUSAL_RECALLED:
         transfer_fail(transfer, TL_ERR_STALE, "its source was deregistered, or its owner closed");
@@ -193,10 +232,14 @@ uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit)
 
 static void data_landed(tl_transfer *transfer)
 {
-    if (transfer->note)
+    if (layout_is_leased(transfer->far) && !transfer->is_at_use) {
+        transfer->is_at_use = true;
+        session_resubmit(transfer->session, transfer);
+    } else if (transfer->note) {
         session_queue_note(transfer->session, transfer->note);
-    else
+    } else {
         transfer_succeed(transfer);
+    }
 }
 
 static void rewind_transfer(tl_transfer *transfer)
@@ -268,12 +311,24 @@ tl_status tl_transfer_create(tl_layout *source, tl_layout *destination, tl_trans
     tl_status status = pairing_check(source, destination);
     if (status)
         return status;
-    if (!peer_is_self(destination->owner))
+    if (!peer_is_self(destination->owner) || layout_is_leased(destination))
         return create(source, destination, TRANSFER_WRITE, result);
-    /* Lanes have all that GPU memory needs, so the agent reads that from itself. */
-    if (!peer_is_self(source->owner) || source->table.has_gpu || destination->table.has_gpu)
+    /* Lanes have all that leases and GPU memory need, so the agent reads those from itself. */
+    if (!peer_is_self(source->owner) || layout_is_leased(source) || source->table.has_gpu ||
+        destination->table.has_gpu)
         return create(destination, source, TRANSFER_READ, result);
     return create(source, destination, TRANSFER_COPY, result);
+}
+
+tl_status transfer_create_empty(tl_peer *peer, tl_transfer **result)
+{
+    tl_layout *near = NULL, *far = NULL;
+    tl_status status = tl_layout_create(peer->agent->self, TL_BY_ADDRESS, NULL, 0, &near)
+                       ?: tl_layout_create(peer, TL_BY_ADDRESS, NULL, 0, &far)
+                       ?: tl_transfer_create(near, far, result);
+    tl_layout_release(near);
+    tl_layout_release(far);
+    return status;
 }
 
 tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **result)
@@ -333,8 +388,10 @@ tl_status tl_transfer_set_deadline(tl_transfer *transfer, int64_t timeout)
 }
 
 /* Everything that can refuse a post comes before anything that has an effect. */
-static tl_status prepare(tl_transfer *transfer)
+tl_status transfer_prepare(tl_transfer *transfer)
 {
+    if (transfer->group)
+        return group_prepare(transfer->group);
     tl_status status = TL_OK;
     if (transfer->kind == TRANSFER_COPY)
         status = copier_prepare(transfer->peer->agent);
@@ -344,7 +401,7 @@ static tl_status prepare(tl_transfer *transfer)
     return status;
 }
 
-static void start(tl_transfer *transfer, int64_t now)
+void transfer_start(tl_transfer *transfer, int64_t now)
 {
     tl_agent *agent = transfer->peer->agent;
     free(transfer->failure);
@@ -355,20 +412,25 @@ static void start(tl_transfer *transfer, int64_t now)
     transfer->avoids_mapping = transfer->is_staged = transfer->avoids_rdma = false;
     transfer->rdma_mishaps = 0;
     rewind_transfer(transfer);
-    agent->live_transfers++;
+    transfer->is_at_use = layout_is_leased(transfer->far) && !transfer->info.bytes;
+    transfer->use = ++agent->last_use;
+    agent->live_transfers += !transfer->member_of;
     if (transfer->timeout >= 0)
         timer_start(&agent->progress.timers, &transfer->deadline,
                     clock_after(now, transfer->timeout));
     session_adopt(transfer->peer->session, transfer);
+    if (transfer->group)
+        group_start(transfer->group, now);
 }
 
-/* For guests. */
-static void dispatch(tl_transfer *transfer)
+void transfer_dispatch(tl_transfer *transfer)
 {
     struct session *session = transfer->session;
-    if (transfer->peer->store) {
+    if (transfer->group) {
+        group_dispatch(transfer->group);
+    } else if (transfer->peer->store) {
         store_submit(transfer->peer->store, transfer);
-    } else if (transfer->note && !transfer->info.bytes) {
+    } else if (transfer->note && !transfer->info.bytes && !transfer->is_at_use) {
         /* An empty transfer makes a round trip, unless its notification does. */
         data_landed(transfer);
         session_nudge(session);
@@ -383,7 +445,7 @@ void transfer_let_go(tl_transfer *transfer)
 {
     struct progress *progress = &transfer->peer->agent->progress;
     progress_enter(progress, clock_now());
-    dispatch(transfer);
+    transfer_dispatch(transfer);
     progress_leave(progress, clock_now());
 }
 
@@ -397,14 +459,14 @@ static tl_status post(tl_transfer *transfer, int64_t now, struct gate *gate, int
     if (gate)
         status = gpus_start(agent, gpu);
     if (!status)
-        status = prepare(transfer);
+        status = transfer_prepare(transfer);
     if (!status) {
         progress_enter(&agent->progress, now);
-        start(transfer, now);
+        transfer_start(transfer, now);
         if (gate)
             gate_hold(gate, transfer);
         else
-            dispatch(transfer);
+            transfer_dispatch(transfer);
         int64_t end = clock_now();
         transfer->info.post_duration = MAX(end - now, 1);
         progress_leave(&agent->progress, end);
@@ -453,7 +515,7 @@ void tl_transfer_release(tl_transfer *transfer)
     if (!transfer)
         return;
     tl_transfer_cancel(transfer);
-    destroy(transfer);
+    transfer_destroy(transfer);
 }
 
 void tl_transfer_detach(tl_transfer *transfer)
@@ -469,7 +531,7 @@ void tl_transfer_detach(tl_transfer *transfer)
         agent_unlock(agent);
     }
     if (!runs_on)
-        destroy(transfer);
+        transfer_destroy(transfer);
 }
 
 tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *result, size_t result_size)
@@ -481,6 +543,8 @@ tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *result, 
     agent_lock(agent);
     tl_transfer_info info = transfer->info;
     info.status = transfer->status;
+    if (transfer->group)
+        group_describe(transfer->group, &info);
     agent_unlock(agent);
     copy_out(result, result_size, &info, sizeof info);
     return TL_OK;
@@ -488,6 +552,8 @@ tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *result, 
 
 int tl_transfer_gpu(const tl_transfer *transfer)
 {
+    if (transfer && transfer->group)
+        return group_gpu(transfer->group);
     if (transfer && peer_is_self(transfer->peer) && transfer->far->table.has_gpu)
         return transfer->far->table.gpu;
     return transfer && transfer->near->table.has_gpu ? transfer->near->table.gpu : -1;
@@ -495,5 +561,7 @@ int tl_transfer_gpu(const tl_transfer *transfer)
 
 uint64_t tl_transfer_segments(const tl_transfer *transfer)
 {
+    if (transfer && transfer->group)
+        return group_segments(transfer->group);
     return transfer ? pairing_segments(transfer->near, transfer->far) : 0;
 }

@@ -1,10 +1,10 @@
 /* A transfer is live from its post until publish(), the one place where it ends.
  *
  * A live transfer is cut into requests by its session's outlets, copied by the copier, or cut into
- * batches by a store's workers. When all its data has landed, its notification joins the session's
- * queue, and it ends when that has been confirmed. Failing is two steps: the verdict unhooks it
- * from everything at once, but it is published only when no thread is still copying to or from its
- * memory.
+ * batches by a store's workers. When all its data has landed, the owner of its lease, if it has
+ * one, is asked to count the use. Then its notification joins the session's queue, and it ends when
+ * that has been confirmed. Failing is two steps: the verdict unhooks it from everything at once,
+ * but it is published only when no thread is still copying to or from its memory.
  */
 #pragma once
 
@@ -30,6 +30,7 @@ struct tl_transfer {
     int64_t timeout;
     bool is_add; /* a WRITE that adds `addend` to its one word; `near` only repeats `far` */
     uint64_t addend;
+    struct group *group, *member_of; /* the one that it is, or is in */
 
     _Atomic tl_status status; /* read without the lock; TL_ERR_INVALID before the first post */
     tl_status verdict;        /* TL_PENDING until the outcome is decided */
@@ -37,7 +38,7 @@ struct tl_transfer {
     bool detached;
     unsigned accesses_in_use;
     struct timer deadline;
-    struct ticket *tickets;
+    struct queue_entry *queue_entries;
     struct gate *gate; /* while it waits for a stream */
 
     struct session *session;
@@ -50,6 +51,8 @@ struct tl_transfer {
     struct returned *returned; /* stretches whose requests were lost with a path */
     unsigned unanswered;
     bool starts_over;
+    bool is_at_use; /* its data has moved under a lease, and only the USE is left */
+    uint64_t use;
     bool avoids_mapping, is_staged; /* its GPU memory could not be mapped; it has started over */
     uint8_t rdma_mishaps;
     bool avoids_rdma; /* it has been given to the lanes */
@@ -74,6 +77,17 @@ static inline bool transfer_has_ended(const tl_transfer *transfer)
 
 /* Adds to an aligned word of GPU memory. The transfer has yet to be posted. */
 tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **transfer);
+
+/* A WRITE of nothing, which makes a round trip or carries a notification. */
+tl_status transfer_create_empty(tl_peer *peer, tl_transfer **transfer);
+/* It is not live. */
+void transfer_destroy(tl_transfer *transfer);
+
+/* The steps of a post. Only the first can refuse it; the last is for guests, and may drop the lock.
+ */
+tl_status transfer_prepare(tl_transfer *transfer);
+void transfer_start(tl_transfer *transfer, int64_t now);
+void transfer_dispatch(tl_transfer *transfer);
 
 /* Its gate has opened. May drop the lock. */
 void transfer_let_go(tl_transfer *transfer);
@@ -113,4 +127,4 @@ void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, 
 void transfer_settle(tl_transfer *transfer);
 
 /* queue.c */
-void tickets_redeem(struct ticket *tickets);
+void queue_entries_deliver(struct queue_entry *entries);

@@ -4,6 +4,7 @@
 
 #define MAGIC 0x4e4c5754 /* "TWLN" */
 #define PROTOCOL_VERSION 1
+#define GRID_MARK 0x8000 /* with a rank, in place of a list's count */
 
 static void write_preamble(uint8_t **next)
 {
@@ -108,7 +109,20 @@ void pieces_encode(uint8_t **cursor, const struct pieces *pieces)
     *cursor = next;
 }
 
-bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
+void tiles_encode(uint8_t **next, const struct grid *grid, uint64_t start,
+                  const struct pieces *tiles)
+{
+    write_u16(next, GRID_MARK | grid->rank);
+    write_u64(next, grid->size);
+    write_u64(next, start);
+    for (unsigned axis = 0; axis < grid->rank; axis++) {
+        write_u64(next, grid->axes[axis].count);
+        write_u64(next, grid->axes[axis].stride);
+    }
+    pieces_encode(next, tiles);
+}
+
+static bool list_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
 {
     size_t count = read_u16(reader);
     if (count > MAX_PIECES || bytes > MAX_REQUEST_BYTES)
@@ -132,11 +146,43 @@ bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
     return !reader->overrun && total == bytes;
 }
 
+static bool tiles_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
+{
+    struct axis axes[TL_MAX_AXES];
+    struct grid grid = {.rank = read_u16(reader) - GRID_MARK, .axes = axes};
+    grid.size = read_u64(reader);
+    uint64_t start = read_u64(reader);
+    if (grid.rank > TL_MAX_AXES || !grid.size)
+        return false;
+    for (unsigned axis = 0; axis < grid.rank; axis++) {
+        axes[axis] = (struct axis){.count = read_u64(reader)};
+        axes[axis].stride = read_u64(reader);
+        if (!axes[axis].count)
+            return false;
+    }
+    struct pieces tiles;
+    if (!list_decode(reader, bytes, &tiles))
+        return false;
+    pieces->count = 0;
+    pieces->bytes = bytes;
+    for (size_t i = 0; i < tiles.count; i++) {
+        if (!grid_list(&grid, tiles.at[i], i ? 0 : start, pieces))
+            return false;
+    }
+    return true;
+}
+
+bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
+{
+    struct reader ahead = *reader;
+    return (read_u16(&ahead) & GRID_MARK ? tiles_decode : list_decode)(reader, bytes, pieces);
+}
+
 bool regions_decode(struct reader *reader, struct pieces *regions)
 {
     struct reader ahead = *reader;
     size_t count = read_u16(&ahead);
-    return count && pieces_decode(reader, count, regions);
+    return count && list_decode(reader, count, regions);
 }
 
 bool token_equal(const uint8_t a[TOKEN_HALF], const uint8_t b[TOKEN_HALF])

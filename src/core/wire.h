@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/contact.h"
-#include "core/piece.h"
+#include "core/grid.h"
 #include "platform/bytes.h"
 #include "platform/util.h"
 
@@ -21,7 +21,8 @@
 #define WELCOME_SIZE 32
 #define HEADER_SIZE 16
 #define MAX_LIST_SIZE (2 + MAX_PIECES * (14 + 8))
-#define MAX_BODY_SIZE (2 * (size_t)MAX_LIST_SIZE + CACHE_LINE)
+#define MAX_GRID_SIZE (2 + 16 + TL_MAX_AXES * 16)
+#define MAX_BODY_SIZE (2 * (size_t)MAX_LIST_SIZE + MAX_GRID_SIZE + CACHE_LINE)
 
 struct hello {
     uint8_t target[TL_INCARNATION_SIZE];
@@ -57,6 +58,9 @@ enum frame_type {
     FRAME_ASK,     /* for its NIC key; with 0, for the target's address */
     FRAME_GRANT,   /* answers the oldest ASK; body: that, or why not */
     FRAME_REVOKED, /* its NIC key is void; with 0, any may be */
+    /* From the initiator, once all of a transfer's data has moved under a lease. Answered by DONE.
+     */
+    FRAME_USE, /* value: the lease's key; body: a number that is the same if it is sent again */
 };
 
 enum frame_flag {
@@ -77,6 +81,10 @@ enum refusal {
     REFUSAL_RECALLED, /* the lent source was deregistered */
     REFUSAL_UNMAPPED, /* the lent source could not be mapped */
     REFUSAL_GPU_FAILED,
+    REFUSAL_NOT_LEASED, /* the region is lease-only, or the lease lacks the right */
+    REFUSAL_USED_UP,
+    REFUSAL_EXPIRED,
+    REFUSAL_REVOKED,
     REFUSAL_ABANDONED, /* local only: the transfer has failed */
 };
 
@@ -98,7 +106,11 @@ void frame_encode(uint8_t bytes[HEADER_SIZE], const struct frame *frame);
 bool frame_decode(const uint8_t bytes[HEADER_SIZE], struct frame *frame);
 
 void pieces_encode(uint8_t **next, const struct pieces *pieces);
-/* The pieces must add up to `bytes`. */
+/* Each of the `tiles` is the origin of a grid without ids, and says how many of its bytes to take.
+ * The first is taken from byte `start`. */
+void tiles_encode(uint8_t **next, const struct grid *grid, uint64_t start,
+                  const struct pieces *tiles);
+/* Takes either sort of list. The pieces must add up to `bytes`. */
 bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces);
 
 /* A list with one byte of each region. */

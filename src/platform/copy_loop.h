@@ -67,6 +67,7 @@ ALWAYS_INLINE void scout_step(struct scout *scout)
 struct pager {
     struct scout scout;
     size_t touched, next_burst;
+    uintptr_t last_page;
 };
 
 ALWAYS_INLINE void touch_burst(struct pager *pager)
@@ -79,7 +80,10 @@ ALWAYS_INLINE void touch_burst(struct pager *pager)
             return;
         }
         size_t size = MIN(PAGE, (size_t)(scout->end - scout->at));
-        __builtin_prefetch(scout->at);
+        /* A line that is fetched for nothing slows a streaming store to it. */
+        if ((uintptr_t)scout->at / PAGE != pager->last_page || (uintptr_t)scout->at % CACHE_LINE)
+            __builtin_prefetch(scout->at);
+        pager->last_page = (uintptr_t)scout->at / PAGE;
         scout->at += size;
         pager->touched += size;
     }

@@ -54,6 +54,7 @@ const char *tl_status_name(tl_status status)
         [-TL_ERR_PROTOCOL] = "protocol",
         [-TL_ERR_CLOSED] = "closed",
         [-TL_ERR_IO] = "io",
+        [-TL_ERR_LEASE_ENDED] = "lease_ended",
     };
     if (status == TL_PENDING)
         return "pending";

@@ -42,7 +42,7 @@ add_suites(unit)
 add_suites(conformance shm shm_mapped tcp tcp_streams) # the table in support/fixture.c
 add_suites(faults)
 if(TARGET towline-tls)
-  foreach(suite access completion data notifications peers regions)
+  foreach(suite access completion data leases notifications peers regions resharding)
     add_test(NAME conformance.${suite}.tls COMMAND conformance_${suite} tls)
   endforeach()
 endif()

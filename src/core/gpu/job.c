@@ -10,8 +10,8 @@
 
 _Static_assert((MAX_PIECES + JOB_BYTES / SEGMENT_BYTES) * sizeof(struct segment) <= LIST_SIZE,
                "a staging job's list would overwrite its data");
-_Static_assert(JOB_SEGMENTS * sizeof(struct segment) <= LIST_SIZE + JOB_BYTES,
-               "a list would not fit");
+_Static_assert(2 * JOB_SEGMENTS * sizeof(struct segment) <= LIST_SIZE + JOB_BYTES,
+               "a list and the answer to it would not fit");
 
 void jobs_free(struct gpu_job *jobs, int gpu)
 {

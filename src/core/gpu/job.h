@@ -18,6 +18,8 @@ enum job_kind {
     JOB_PACK,   /* from the access into `data` */
     JOB_UNPACK, /* from `data` into the access */
     JOB_ADD,    /* `data` holds what to add to the access's one word */
+    JOB_LOCATE, /* no launch: `segments` go back to a lease's holder, with their sources filled in
+                 */
     JOB_MAPPED  /* `segments` go from a peer's regions, in `far`, to the access's */
 };
 

@@ -42,7 +42,7 @@ void lane_submit_job(struct lane *lane, struct gpu_job *job)
     bool maps = job->kind == JOB_MAPPED;
     if (!job_refusal(job) && maps && !lane->gpu.importer && start_importer(lane))
         job_refuse(job, REFUSAL_UNMAPPED);
-    if (!job_refusal(job)) {
+    if (!job_refusal(job) && job->kind != JOB_LOCATE) {
         gpu_worker_submit(maps ? lane->gpu.importer : lane->agent->gpus.worker, job);
         return;
     }

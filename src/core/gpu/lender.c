@@ -103,7 +103,7 @@ static void answer(struct lender *lender, const struct loan_message *question)
     lender->answer.size = region->size;
     access->pieces.at[0] = (struct piece){region->key, region->address, 1};
     access->pieces.bytes = access->pieces.count = 1;
-    if (!access_open(agent, access, ACCESS_GPU, NULL))
+    if (!access_open(agent, access, ACCESS_GPU | ACCESS_TRUSTED, NULL))
         return;
     /* Even a refusal is a loan, so that the borrower hears when to forget it. */
     tl_status status = note_loan(lender, region->key);

@@ -10,7 +10,7 @@ static void prepare_staged(struct lane *lane, tl_transfer *transfer, uint64_t mo
     job->far_start = transfer->far_cursor;
     job->is_far_on_gpu = layout_gpu(transfer->far, transfer->far_cursor) >= 0;
     job->bytes = transfer_cut(transfer, MIN(JOB_BYTES, most_bytes));
-    layout_walk(transfer->far, &transfer->far_cursor, job->bytes, &job->far);
+    layout_skip(transfer->far, &transfer->far_cursor, job->bytes);
     layout_walk(transfer->near, &transfer->near_cursor, job->bytes, &job->access->pieces);
     if (!access_open(lane->agent, job->access, ACCESS_GPU | (is_write ? 0 : ACCESS_WRITE),
                      transfer))
@@ -73,27 +73,58 @@ struct gpu_job *request_ready(const struct lane *lane)
     return job;
 }
 
+bool request_locates(const struct gpu_job *job)
+{
+    const tl_transfer *transfer = job_transfer(job);
+    return job->kind == JOB_MAPPED && transfer->kind == TRANSFER_READ &&
+           layout_is_leased(transfer->far);
+}
+
+const char *request_places_arrived(struct lane *lane, struct gpu_job *job,
+                                   const struct frame *frame, struct reader *body)
+{
+    if (frame->value != job->segment_count * sizeof *job->segments ||
+        !regions_decode(body, &job->far))
+        return "it sent a malformed list of leased blocks";
+    access_private(&lane->in->access, job->segments + JOB_SEGMENTS, frame->value);
+    return NULL;
+}
+
+void request_take_places(struct gpu_job *job)
+{
+    for (struct segment *at = job->segments; at < job->segments + job->segment_count; at++) {
+        at->from = at[JOB_SEGMENTS].from;
+        at->from_region = at[JOB_SEGMENTS].from_region;
+    }
+}
+
 uint32_t request_send(struct lane *lane, struct gpu_job *job)
 {
     const tl_transfer *transfer = job_transfer(job);
     bool is_write = transfer->kind == TRANSFER_WRITE, is_mapped = job->kind == JOB_MAPPED;
-    struct frame frame = {is_write ? FRAME_WRITE : FRAME_READ, .value = job->far.bytes};
+    bool sends_list = is_mapped && (is_write || request_locates(job));
+    struct frame frame = {is_write ? FRAME_WRITE : FRAME_READ};
     uint8_t *body = lane_body(lane);
-    pieces_encode(&body, &job->far);
-    if (is_mapped && is_write) {
-        pieces_encode(&body, &job->access->pieces);
-        frame.value = job->segment_count * sizeof *job->segments;
+    if (is_mapped) {
+        pieces_encode(&body, &job->far);
+        if (is_write)
+            pieces_encode(&body, &job->access->pieces);
+        /* Without a list it only asks the owner's leave, which takes no job there. */
+        frame.flags = FRAME_MAPPED | (sends_list ? FRAME_GPU : 0);
+        frame.value = sends_list ? job->segment_count * sizeof *job->segments : job->far.bytes;
+    } else {
+        struct cursor start = job->far_start;
+        layout_encode(transfer->far, &start, job->bytes, &job->far, &body);
+        frame.flags =
+            (job->is_far_on_gpu ? FRAME_GPU : 0) | (transfer_is_bulk(transfer) ? FRAME_BULK : 0);
+        frame.value = job->bytes;
     }
-    /* A mapped READ only asks the owner's leave, which takes no job there. */
-    frame.flags = is_mapped ? FRAME_MAPPED | (is_write ? FRAME_GPU : 0)
-                            : (job->is_far_on_gpu ? FRAME_GPU : 0) |
-                                  (transfer_is_bulk(transfer) ? FRAME_BULK : 0);
-    access_private(&lane->out->access, is_mapped ? (void *)job->segments : job->data,
-                   is_write ? frame.value : 0);
+    size_t payload = is_write || sends_list ? frame.value : 0;
+    access_private(&lane->out->access, is_mapped ? (void *)job->segments : job->data, payload);
     job->is_sent = true;
     lane_send(lane, frame, body);
     /* The end of a turn sends it on, so that the copy starts before the next list is made. */
     if (is_mapped)
-        lane->budget = MIN(lane->budget, is_write ? (int64_t)frame.value : 0);
+        lane->budget = MIN(lane->budget, (int64_t)payload);
     return (uint32_t)frame.value;
 }

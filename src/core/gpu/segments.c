@@ -102,8 +102,8 @@ static size_t list_alike(struct segment *restrict next, size_t most, struct segm
     return count;
 }
 
-void segments_list(struct gpu_job *job, struct segment_side to, struct segment_side from,
-                   uint64_t bytes)
+static void list_blocks(struct gpu_job *job, struct segment_side to, struct segment_side from,
+                        uint64_t bytes)
 {
     struct numbering destinations = {to.regions}, sources = {from.regions};
     struct walk into = walk_start(to, &destinations), out_of = walk_start(from, &sources);
@@ -137,6 +137,112 @@ void segments_list(struct gpu_job *job, struct segment_side to, struct segment_s
     *from.cursor = cursor_of(out_of);
     job->segment_count = (size_t)(next - job->segments);
     job->bytes = bytes - left;
+}
+
+/* The same for pieces of shapes and leases, which are listed a batch at a time. */
+struct batch {
+    const tl_layout *layout;
+    struct cursor cursor;
+    uint64_t unlisted;
+    struct numbering numbering;
+    struct run run; /* only its key and flags */
+    int region;
+    struct piece *next;
+    struct pieces pieces;
+};
+
+static void batch_start(struct batch *batch, struct segment_side side, uint64_t bytes)
+{
+    batch->layout = side.layout;
+    batch->cursor = *side.cursor;
+    batch->unlisted = bytes;
+    batch->numbering = (struct numbering){side.regions};
+    batch->next = batch->pieces.at;
+    side.regions->count = batch->pieces.count = 0;
+}
+
+/* The most that the next segment may take; 0 if its region has to wait for the next list. */
+static inline uint64_t batch_offer(struct batch *batch)
+{
+    const tl_layout *layout = batch->layout;
+    if (batch->next == batch->pieces.at + batch->pieces.count) {
+        uint64_t bytes = layout_reach(layout, batch->cursor, batch->unlisted);
+        batch->run = (struct run){.flags = TL_REGION_ON_GPU(layout_gpu(layout, batch->cursor))};
+        layout_walk(layout, &batch->cursor, bytes, &batch->pieces);
+        batch->unlisted -= bytes;
+        batch->next = batch->pieces.at;
+    }
+    const struct piece *piece = batch->next;
+    if (piece->key != batch->run.key) {
+        batch->run.key = piece->key;
+        batch->region = number_of(&batch->numbering, &batch->run, piece->address);
+    }
+    uint64_t grain = layout->table.lease.grain;
+    uint64_t most = grain ? MIN(piece->size, grain - piece->address % grain) : piece->size;
+    return batch->region < 0 ? 0 : most;
+}
+
+static inline void batch_take(struct batch *batch, uint64_t size)
+{
+    batch->next->address += size;
+    batch->next->size -= size;
+    batch->next += !batch->next->size;
+}
+
+static void list_pieces(struct gpu_job *job, struct segment_side to, struct segment_side from,
+                        uint64_t bytes)
+{
+    struct batch into, out_of;
+    batch_start(&into, to, bytes);
+    batch_start(&out_of, from, bytes);
+    job->bytes = job->segment_count = 0;
+    while (job->bytes < bytes && job->segment_count < JOB_SEGMENTS) {
+        uint64_t room = batch_offer(&into), size = batch_offer(&out_of);
+        if (!(size = MIN(MIN(size, room), SEGMENT_BYTES)))
+            break;
+        job->segments[job->segment_count++] =
+            (struct segment){into.next->address, out_of.next->address, (unsigned)size,
+                             (unsigned short)into.region, (unsigned short)out_of.region};
+        batch_take(&into, size);
+        batch_take(&out_of, size);
+        job->bytes += size;
+    }
+    layout_skip(to.layout, to.cursor, job->bytes);
+    layout_skip(from.layout, from.cursor, job->bytes);
+}
+
+static bool is_plain(const tl_layout *layout)
+{
+    return !layout->shape && !layout_is_leased(layout);
+}
+
+void segments_list(struct gpu_job *job, struct segment_side to, struct segment_side from,
+                   uint64_t bytes)
+{
+    (is_plain(to.layout) && is_plain(from.layout) ? list_blocks : list_pieces)(job, to, from,
+                                                                               bytes);
+}
+
+enum refusal segments_translate(struct gpu_job *job, const tl_layout *blocks, bool destinations)
+{
+    struct numbering numbering = {&job->access->pieces};
+    const struct run *run = blocks->table.runs;
+    numbering.regions->count = 0;
+    for (struct segment *at = job->segments; at < job->segments + job->segment_count; at++) {
+        unsigned long long *address = destinations ? &at->to : &at->from;
+        if (*address >= blocks->bytes)
+            return REFUSAL_BOUNDS;
+        struct piece piece = layout_peek(blocks, layout_seek(blocks, *address), &run);
+        if (at->size > piece.size)
+            return REFUSAL_BOUNDS;
+        int region = number_of(&numbering, run, piece.address);
+        if (region < 0)
+            return FAIL(REFUSAL_UNMAPPED, "a request spans more than %d regions of its lease",
+                        MAX_PIECES);
+        *address = piece.address;
+        *(destinations ? &at->to_region : &at->from_region) = (unsigned short)region;
+    }
+    return REFUSAL_NONE;
 }
 
 static bool refuse(struct gpu_job *job, const struct piece *region)

@@ -19,6 +19,10 @@ struct segment_side {
 void segments_list(struct gpu_job *job, struct segment_side to, struct segment_side from,
                    uint64_t bytes);
 
+/* A holder's list has offsets in a lease of these blocks, as its destinations or else its sources.
+ * Replaces them by addresses, and lists their regions in the job's access. */
+enum refusal segments_translate(struct gpu_job *job, const tl_layout *blocks, bool destinations);
+
 /* Checks a list that may have come from a peer, and moves its sources to where they are mapped.
  * False if a segment is malformed, or outside its regions. */
 bool segments_admit(struct gpu_job *job, const struct window *sources);

@@ -1,21 +1,72 @@
 #include "core/gpu/serve.h"
 
+#include "core/gpu/segments.h"
+#include "core/lease.h"
 #include "core/metrics.h"
 
 static const char malformed[] = "it sent a malformed request for GPU memory";
 
-static const char *list_arrived(struct lane *lane, uint64_t size, struct reader *body)
+static const char *list_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
 {
-    struct gpu_job *job = lane_take_job(lane, JOB_MAPPED);
+    bool is_write = frame->type == FRAME_WRITE;
+    struct gpu_job *job = lane_take_job(lane, is_write ? JOB_MAPPED : JOB_LOCATE);
     job->bytes = 0;
-    job->segment_count = size / sizeof *job->segments;
-    if (!lane->transport->pass || size % sizeof *job->segments ||
+    job->segment_count = frame->value / sizeof *job->segments;
+    if (!lane->transport->pass || frame->value % sizeof *job->segments ||
         job->segment_count > JOB_SEGMENTS || !regions_decode(body, &job->access->pieces) ||
-        !regions_decode(body, &job->far))
+        (is_write && !regions_decode(body, &job->far)))
         return malformed;
-    job_open_regions(lane->agent, job, ACCESS_WRITE, NULL);
-    access_private(&lane->in->access, job->segments, size);
+    access_private(&lane->in->access, job->segments, frame->value);
     return NULL;
+}
+
+/* Turns the lease's side of the list into addresses, and opens their regions. That takes as long as
+ * the copy, so it drops the lock, and the lease may be gone afterwards. */
+static enum refusal open_leased(tl_agent *agent, struct gpu_job *job)
+{
+    struct access *access = job->access;
+    bool is_write = job->kind == JOB_MAPPED;
+    uint64_t key = job->refused_key = access->pieces.at->key;
+    tl_lease *lease;
+    enum refusal refusal =
+        lease_find(agent, key, is_write ? TL_LEASE_WRITE : TL_LEASE_READ, &lease);
+    if (refusal)
+        return refusal;
+    tl_layout *blocks = layout_hold(lease->blocks);
+    agent_unlock(agent);
+    refusal = segments_translate(job, blocks, is_write);
+    tl_layout_release(blocks);
+    agent_lock(agent);
+    if (refusal || (refusal = lease_find(agent, key, 0, &lease)))
+        return refusal;
+    if (job_open_regions(agent, job, ACCESS_TRUSTED | (is_write ? ACCESS_WRITE : 0), NULL))
+        access->lease = lease;
+    access->refused.key = 0;
+    return REFUSAL_NONE;
+}
+
+/* A holder learns the keys of regions only if it may map them. */
+static enum refusal check_shareable(const tl_agent *agent, const struct pieces *regions)
+{
+    for (size_t i = 0; i < regions->count; i++) {
+        const char *reason = region_by_key(&agent->regions, regions->at[i].key)->unshareable;
+        if (reason)
+            return FAIL(REFUSAL_UNMAPPED, "%s", reason);
+    }
+    return REFUSAL_NONE;
+}
+
+static void open_list(struct lane *lane, struct gpu_job *job)
+{
+    tl_agent *agent = lane->agent;
+    for (size_t i = 0; i < job->segment_count; i++)
+        job->bytes += job->segments[i].size;
+    if (job->kind == JOB_MAPPED && region_by_key(&agent->regions, job->access->pieces.at->key))
+        job_open_regions(agent, job, ACCESS_WRITE | lane_trust(lane), NULL);
+    else
+        job_refuse(job, open_leased(agent, job));
+    if (job->kind == JOB_LOCATE && !job_refusal(job))
+        job_refuse(job, check_shareable(agent, &job->access->pieces));
 }
 
 static const char *staged_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
@@ -28,7 +79,8 @@ static const char *staged_arrived(struct lane *lane, const struct frame *frame, 
         (adds && (pieces->count != 1 || job->bytes != sizeof(uint64_t) ||
                   pieces->at->address % sizeof(uint64_t))))
         return malformed;
-    access_open(lane->agent, job->access, ACCESS_GPU | (is_write ? ACCESS_WRITE : 0), NULL);
+    access_open(lane->agent, job->access,
+                ACCESS_GPU | (is_write ? ACCESS_WRITE : 0) | lane_trust(lane), NULL);
     if (is_write)
         access_private(&lane->in->access, job->data, job->bytes);
     else
@@ -45,17 +97,20 @@ const char *serve_arrived(struct lane *lane, const struct frame *frame, struct r
         return tl_last_error();
     if (lane->task.ended)
         return NULL;
-    return frame->type == FRAME_WRITE && (frame->flags & FRAME_MAPPED)
-               ? list_arrived(lane, frame->value, body)
-               : staged_arrived(lane, frame, body);
+    return frame->flags & FRAME_MAPPED ? list_arrived(lane, frame, body)
+                                       : staged_arrived(lane, frame, body);
 }
 
-void serve_received(struct lane *lane)
+void serve_received(struct lane *lane, const struct frame *frame)
 {
+    bool has_list = frame->flags & FRAME_MAPPED;
+    if (frame->type == FRAME_READ && !has_list)
+        return;
     struct gpu_job *job = lane->gpu.jobs->lane_prev;
-    for (size_t i = 0; job->kind == JOB_MAPPED && i < job->segment_count; i++)
-        job->bytes += job->segments[i].size;
-    lane_submit_job(lane, job);
+    if (has_list)
+        open_list(lane, job);
+    if (!lane->task.ended)
+        lane_submit_job(lane, job);
 }
 
 void serve_job_done(struct lane *lane, struct gpu_job *job)
@@ -63,18 +118,28 @@ void serve_job_done(struct lane *lane, struct gpu_job *job)
     access_close(lane->agent, job->access);
 }
 
+static void send_data(struct lane *lane, struct gpu_job *job)
+{
+    bool is_list = job->kind == JOB_LOCATE;
+    uint64_t size = is_list ? job->segment_count * sizeof *job->segments : job->bytes;
+    uint8_t *body = lane_body(lane);
+    if (is_list)
+        pieces_encode(&body, &job->access->pieces);
+    job->is_sent = true;
+    access_private(&lane->out->access, is_list ? (void *)job->segments : job->data, size);
+    lane_send(lane, (struct frame){FRAME_DATA, .value = size}, body);
+}
+
 void serve_answer(struct lane *lane, const char *peer)
 {
     struct gpu_job *job = lane->gpu.jobs;
     enum refusal refusal = job_refusal(job);
-    if (job->kind == JOB_PACK && !refusal && !job->is_sent) {
-        job->is_sent = true;
-        access_private(&lane->out->access, job->data, job->bytes);
-        lane_send(lane, (struct frame){FRAME_DATA, .value = job->bytes}, NULL);
+    bool is_read = job->kind == JOB_PACK || job->kind == JOB_LOCATE;
+    if (is_read && !refusal && !job->is_sent) {
+        send_data(lane, job);
         return;
     }
-    metrics_note_served(lane->agent, peer, lane->transport->name, job->kind != JOB_PACK, job->bytes,
-                        refusal);
+    metrics_note_served(lane->agent, peer, lane->transport->name, !is_read, job->bytes, refusal);
     uint8_t *body = lane_body(lane);
     if (refusal == REFUSAL_UNMAPPED || refusal == REFUSAL_GPU_FAILED)
         write_bytes(&body, job->reason, strlen(job->reason));

@@ -13,8 +13,8 @@ static inline bool frame_needs_job(const struct frame *frame)
 /* Like a role's `frame_arrived`. May drop the lock. */
 const char *serve_arrived(struct lane *lane, const struct frame *frame, struct reader *body);
 
-/* The payload of the latest WRITE is in. */
-void serve_received(struct lane *lane);
+/* Like a role's `frame_received`. May drop the lock. */
+void serve_received(struct lane *lane, const struct frame *frame);
 
 void serve_job_done(struct lane *lane, struct gpu_job *job);
 

@@ -46,6 +46,9 @@ static tl_status add_layout(tl_view *view, const tl_layout *layout)
     if (layout->owner->agent != view->agent)
         return FAIL(TL_ERR_INVALID, "the blocks of '%s' were made by another agent",
                     layout->owner->name);
+    if (layout->shape || layout_is_leased(layout))
+        return FAIL(TL_ERR_INVALID,
+                    "a view takes whole blocks of regions, not resharded or leased ones");
     struct view_peer *peer = peer_for(view, layout->owner);
     tl_status status = peer ? peer_enter(layout->owner) : FAIL_NO_MEMORY("a view");
     if (status)
@@ -59,20 +62,13 @@ static tl_status add_layout(tl_view *view, const tl_layout *layout)
 
 static tl_status make_round_trip(tl_peer *owner)
 {
-    tl_layout *here = NULL, *there = NULL;
     tl_transfer *empty = NULL;
-    tl_status status = tl_layout_create(owner->agent->self, TL_BY_ADDRESS, NULL, 0, &here);
-    if (!status)
-        status = tl_layout_create(owner, TL_BY_ADDRESS, NULL, 0, &there);
-    if (!status)
-        status = tl_transfer_create(here, there, &empty);
+    tl_status status = transfer_create_empty(owner, &empty);
     if (!status)
         status = tl_transfer_post(empty);
     if (!status)
         status = tl_transfer_wait(empty, TL_FOREVER);
     tl_transfer_release(empty);
-    tl_layout_release(here);
-    tl_layout_release(there);
     return status;
 }
 

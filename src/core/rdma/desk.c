@@ -13,11 +13,12 @@ struct rdma_desk {
     uint64_t lull;
 };
 
-/* NULL if it is gone. Nothing is ever asked of an empty one. */
+/* NULL if it is gone, or lease-only. Nothing is ever asked of an empty one. */
 static const struct region *region_for(const struct rdma_desk *desk, uint64_t key)
 {
     const struct region *region = region_by_key(&desk->lane->agent->regions, key);
-    return region && region->size ? region : NULL;
+    bool is_hidden = region && (region->flags & TL_REGION_LEASE_ONLY) && !desk->lane->is_own;
+    return region && region->size && !is_hidden ? region : NULL;
 }
 
 const char *rdma_desk_hear(struct rdma_desk **slot, struct lane *lane, const struct frame *frame)

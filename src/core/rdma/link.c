@@ -86,7 +86,8 @@ void link_ask(struct rdma_link *link)
 
 static bool suits(struct rdma_link *link, const tl_transfer *transfer)
 {
-    if (transfer->is_add || !transfer->info.bytes)
+    /* A NIC's key opens a whole region, so only the owner's lanes can enforce a lease. */
+    if (transfer->is_add || !transfer->info.bytes || layout_is_leased(transfer->far))
         return false;
     if (link->state == LINK_UNUSABLE &&
         (link->is_strict || transfer->info.posted_at >= link->usable_at))

@@ -8,6 +8,12 @@
 #define TRIAL_EVERY 64
 #define FADING 0.9
 
+static uint64_t pieces_in(const tl_layout *layout)
+{
+    return layout->shape && layout->bytes ? layout->bytes / layout_piece_size(layout)
+                                          : layout->blocks;
+}
+
 static uint64_t count_pieces(const tl_layout *layout, uint64_t bytes)
 {
     struct pieces pieces;
@@ -18,7 +24,7 @@ static uint64_t count_pieces(const tl_layout *layout, uint64_t bytes)
 /* By the size of its first pieces: below 256 bytes, 1 KiB or 4 KiB. NULL for any other. */
 static struct trials *trials_of(struct rdma_link *link, const tl_transfer *transfer)
 {
-    uint64_t blocks = MAX(transfer->near->blocks, transfer->far->blocks);
+    uint64_t blocks = MAX(pieces_in(transfer->near), pieces_in(transfer->far));
     if (blocks < SAMPLE_BLOCKS || transfer->info.bytes / blocks >= LARGEST_PACKED)
         return NULL;
     uint64_t bytes = MIN(transfer->info.bytes, SAMPLE_BLOCKS * (transfer->info.bytes / blocks + 1));
@@ -44,7 +50,8 @@ bool link_prefers_packing(struct rdma_link *link, const tl_transfer *transfer)
 /* The best recent rate counts: a slow one may have waited in line, or for a connection. */
 void rdma_link_learn(struct rdma_link *link, const tl_transfer *transfer)
 {
-    struct trials *trials = link->is_strict ? NULL : trials_of(link, transfer);
+    struct trials *trials =
+        link->is_strict || layout_is_leased(transfer->far) ? NULL : trials_of(link, transfer);
     if (!trials)
         return;
     double *rate = &trials->rates[transfer->info.transport != rdma_names[link->rdma->library]];

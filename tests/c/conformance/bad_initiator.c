@@ -1,5 +1,6 @@
 /* An initiator that breaks the protocol loses its link. The target survives, and serves others. */
 #include "support/forge.h"
+#include "support/leases.h"
 #include "support/raw_link.h"
 
 #define SMALL_POOL (64 * KIB)
@@ -68,6 +69,7 @@ TEST(a_malformed_or_unexpected_frame_ends_the_link)
         {FRAME_DATA, .value = 8},
         {FRAME_DONE},
         {FRAME_NOTED},
+        {FRAME_USE},
         {FRAME_READ},
         {FRAME_WRITE, .value = 8},
         {FRAME_PING, .refusal = REFUSAL_ABANDONED},
@@ -138,6 +140,144 @@ TEST(a_request_outside_a_region_is_refused_and_the_link_goes_on)
     assert_target_is_unharmed();
 }
 
+static void add_tiles(struct raw_frame *frame, struct grid grid, uint64_t start, struct piece tile)
+{
+    uint8_t *next = frame->body;
+    tiles_encode(&next, &grid, start, &(struct pieces){1, tile.size, {tile}});
+    frame->header.body_size = (uint32_t)(next - frame->body);
+    frame->header.value = tile.size;
+}
+
+TEST(a_malformed_or_boundless_grid_ends_the_link)
+{
+    static struct axis many[TL_MAX_AXES + 1];
+    for (size_t i = 0; i < COUNT_OF(many); i++)
+        many[i].count = 1;
+    const struct {
+        struct grid grid;
+        uint64_t bytes;
+    } cases[] = {
+        {{0, 1, many}, 8},
+        {{8, TL_MAX_AXES + 1, many}, 8},
+        {{8, 1, &(struct axis){0, 8}}, 8},
+        {{1, 1, &(struct axis){UINT64_MAX, 0}}, MAX_PIECES + 1},
+        {{1, TL_MAX_AXES, many}, MAX_REQUEST_BYTES},
+        {{1, 0, many}, MAX_REQUEST_BYTES},
+    };
+    open_target("");
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct raw_link link = dial(0);
+        struct raw_frame write = {{FRAME_WRITE}};
+        add_tiles(&write, cases[i].grid, 0, piece_of_main(0, cases[i].bytes));
+        raw_send_frame(&link, &write);
+        assert_hung_up(&link);
+    }
+    assert_target_is_unharmed();
+}
+
+static enum refusal refusal_of_write(struct raw_link *link, const struct raw_frame *write)
+{
+    raw_send_frame(link, write);
+    raw_send(link, us.main.bytes, write->header.value);
+    struct frame answer = raw_receive_frame(link);
+    assert_int_equal(answer.type, FRAME_DONE);
+    return answer.refusal;
+}
+
+TEST(a_grid_that_strays_is_refused_whole)
+{
+    static const uint64_t strides[] = {SMALL_POOL - 7, -1, INT64_MAX, (uint64_t)INT64_MIN};
+    open_target("");
+    struct raw_link link = dial(0);
+    for (size_t i = 0; i < COUNT_OF(strides); i++) {
+        struct raw_frame write = {{FRAME_WRITE}};
+        struct grid grid = {8, 1, &(struct axis){2, strides[i]}};
+        add_tiles(&write, grid, i % 2 ? UINT64_MAX - 15 : 0, piece_of_main(0, 16));
+        assert_int_equal(refusal_of_write(&link, &write), REFUSAL_BOUNDS);
+    }
+    raw_close(&link);
+    assert_target_is_unharmed();
+}
+
+static uint64_t lease_bytes_apart(uint64_t uses)
+{
+    struct terms terms = {{0, 1, 2, SMALL_POOL / 2}, TL_LEASE_WRITE, TL_FOREVER, uses};
+    return key_in(peer, child_grant(&them, terms));
+}
+
+TEST(a_holder_reaches_nothing_beside_its_lease_and_learns_no_key)
+{
+    open_target("");
+    uint64_t key = lease_bytes_apart(0);
+    const struct pieces lists[] = {
+        {1, 8, {{key, SMALL_POOL / 2 - 7, 8}}},
+        {1, 8, {{key, UINT64_MAX - 3, 8}}},
+        {1, 8, {{key, them.node.main.address, 8}}},
+        {1, MAX_PIECES + 1, {{key, 0, MAX_PIECES + 1}}},
+        {2, MAX_PIECES + 1, {{key, 0, MAX_PIECES}, {key, 0, 1}}},
+        {2, 16, {{key, 0, 8}, piece_of_main(0, 8)}},
+    };
+    struct raw_link link = dial(0);
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        struct raw_frame write = {{FRAME_WRITE, .value = lists[i].bytes}};
+        uint8_t *next = write.body;
+        pieces_encode(&next, &lists[i]);
+        write.header.body_size = (uint32_t)(next - write.body);
+        assert_int_equal(refusal_of_write(&link, &write), REFUSAL_BOUNDS);
+    }
+    struct raw_frame as_if_on_a_gpu = {{FRAME_READ, FRAME_MAPPED, .value = 1}};
+    raw_add_piece(&as_if_on_a_gpu,
+                  (struct piece){key_in(peer, child_grant(&them, (struct terms){{0, 8, 0, 1},
+                                                                                TL_LEASE_READ,
+                                                                                TL_FOREVER})),
+                                 0, 1});
+    raw_send_frame(&link, &as_if_on_a_gpu);
+    struct frame answer = raw_receive_frame(&link);
+    require(answer.refusal == REFUSAL_BOUNDS && !answer.value);
+    raw_close(&link);
+    assert_target_is_unharmed();
+}
+
+static enum refusal refusal_of_use(struct raw_link *link, uint64_t key, uint8_t number)
+{
+    raw_send_frame(link, &(struct raw_frame){{FRAME_USE, .body_size = 8, .value = key}, {number}});
+    return raw_receive_frame(link).refusal;
+}
+
+TEST(a_use_counts_once_and_only_with_the_key)
+{
+    open_target("");
+    uint64_t key = lease_bytes_apart(2);
+    struct raw_link link = dial(0);
+    assert_int_equal(refusal_of_use(&link, key + 1, 1), REFUSAL_GONE);
+    assert_int_equal(refusal_of_use(&link, them.node.main.id, 1), REFUSAL_GONE);
+    for (uint8_t number = 0; number < 4; number++)
+        assert_int_equal(refusal_of_use(&link, key, number / 2), REFUSAL_NONE);
+    assert_int_equal(refusal_of_use(&link, key, 2), REFUSAL_USED_UP);
+    assert_int_equal(child_lease_info(&them).uses, 2);
+    raw_close(&link);
+}
+
+TEST(a_holder_that_stops_half_way_holds_up_no_revocation)
+{
+    open_target("");
+    struct terms terms = {{0, SMALL_POOL, 0, 1}, TL_LEASE_WRITE, TL_FOREVER};
+    struct raw_frame write = {{FRAME_WRITE, .value = SMALL_POOL}};
+    raw_add_piece(&write, (struct piece){key_in(peer, child_grant(&them, terms)), 0, SMALL_POOL});
+    struct raw_link link = dial(0);
+    raw_send_frame(&link, &write);
+    raw_send(&link, us.main.bytes, SMALL_POOL / 2);
+    assert_works(&us, peer);
+    DO(&them, revoke_and_refill);
+    raw_send(&link, us.main.bytes, SMALL_POOL / 2);
+    struct frame answer;
+    while ((answer = raw_receive_frame(&link)).type == FRAME_NOTED)
+        continue;
+    assert_int_equal(answer.refusal, REFUSAL_REVOKED);
+    raw_close(&link);
+    assert_target_is_unharmed();
+}
+
 static void start_collecting(struct node *node, void *fd)
 {
     assert_ok(tl_notification_fd(node->agent, fd));
@@ -181,16 +321,24 @@ TEST(an_initiator_that_stops_half_way_holds_up_nothing)
 }
 
 /* Sends a sound frame with a few of its bytes changed. */
-static void send_mutant(struct raw_link *link)
+static void send_mutant(struct raw_link *link, uint64_t lease_key)
 {
-    static const uint8_t types[] = {FRAME_READ, FRAME_WRITE, FRAME_WRITE, FRAME_NOTE, FRAME_PING};
+    static const uint8_t types[] = {FRAME_READ, FRAME_WRITE, FRAME_WRITE,
+                                    FRAME_NOTE, FRAME_PING,  FRAME_USE};
     uint64_t size = 1 + random_below(2000);
     struct raw_frame frame = {
         {types[random_below(COUNT_OF(types))], (uint8_t)random_next(), .value = size}};
-    raw_add_piece(&frame, piece_of_main(random_below(2) ? 0 : SMALL_POOL - size, size));
+    struct piece piece = piece_of_main(random_below(2) ? 0 : SMALL_POOL - size, size);
+    if (!random_below(3))
+        piece = (struct piece){lease_key, random_below(SMALL_POOL / 2), size};
+    const struct axis axes[] = {{1 + random_below(9), random_below(300)}, {3, -random_below(9)}};
+    if (random_below(2))
+        add_tiles(&frame, (struct grid){4 + random_below(99), 2, axes}, random_below(999), piece);
+    else
+        raw_add_piece(&frame, piece);
     if (frame.header.flags & FRAME_LENT)
         raw_add_piece(&frame, (struct piece){random_below(3), random_below(2), size});
-    uint8_t bytes[HEADER_SIZE + 64];
+    uint8_t bytes[HEADER_SIZE + 128];
     size_t length = HEADER_SIZE + frame.header.body_size;
     frame_encode(bytes, &frame.header);
     memcpy(bytes + HEADER_SIZE, frame.body, frame.header.body_size);
@@ -205,10 +353,12 @@ static void send_mutant(struct raw_link *link)
 TEST(mutated_frames_change_nothing_outside_their_region)
 {
     open_target("");
+    struct terms terms = {{0, 16, 32, SMALL_POOL / 32}, TL_LEASE_READ | TL_LEASE_WRITE, TL_FOREVER};
+    uint64_t lease_key = key_in(peer, child_grant(&them, terms));
     for (int round = 0; round < ROUNDS(400, 100); round++) {
         struct raw_link link = dial(0);
         for (int frames = 0; frames < 6; frames++)
-            send_mutant(&link);
+            send_mutant(&link, lease_key);
         shutdown(link.socket, SHUT_WR);
         assert_hung_up(&link);
     }
@@ -224,6 +374,11 @@ int main(int argc, char **argv)
         CASE(a_malformed_or_unexpected_frame_ends_the_link),
         CASE(a_list_that_does_not_match_its_frame_ends_the_link),
         CASE(a_request_outside_a_region_is_refused_and_the_link_goes_on),
+        CASE(a_malformed_or_boundless_grid_ends_the_link),
+        CASE(a_grid_that_strays_is_refused_whole),
+        CASE(a_holder_reaches_nothing_beside_its_lease_and_learns_no_key),
+        CASE(a_use_counts_once_and_only_with_the_key),
+        CASE(a_holder_that_stops_half_way_holds_up_no_revocation),
         CASE(notifications_past_the_window_end_the_link),
         CASE(an_initiator_that_stops_half_way_holds_up_nothing),
         CASE(mutated_frames_change_nothing_outside_their_region),

@@ -2,11 +2,13 @@
  * a success that it was not given. */
 #include "platform/fd.h"
 #include "support/forge.h"
+#include "support/leases.h"
 #include "support/raw_link.h"
 
 #define SIZE 1000
 
 static struct contact impostor;
+static struct stub ticket;
 static int listener = -1;
 
 /* Leaves `peer` pointing at a listener of the test's own, which knows the token. */
@@ -14,6 +16,7 @@ static void open_impostor(void)
 {
     open_pair("", "", 64 * KIB);
     impostor = contact_in(child_metadata(&them));
+    ticket = child_grant(&them, (struct terms){{0, SIZE, 0, 1}, TL_LEASE_READ, TL_FOREVER});
     DO(&them, close_node);
     fd_close(&listener);
     listener = raw_listen(&impostor);
@@ -73,6 +76,7 @@ TEST(an_answer_that_was_not_asked_for_fails_the_transfer)
         {READ, {FRAME_NOTED, .value = 1}},
         {READ, {FRAME_WRITE}},
         {READ, {FRAME_NOTE}},
+        {READ, {FRAME_USE}},
         {WRITE, {FRAME_DATA, .value = SIZE}},
         {WRITE, {FRAME_DONE, .refusal = 99}},
         {WRITE, {FRAME_DONE, .body_size = UINT32_MAX}},
@@ -121,6 +125,32 @@ TEST(data_after_the_end_does_not_land)
     assert_pool_untouched(&us.main);
 }
 
+TEST(a_read_under_a_lease_needs_its_use_accepted)
+{
+    static const struct {
+        struct frame answer;
+        tl_status status;
+    } cases[] = {{{FRAME_DONE}, TL_OK},
+                 {{FRAME_DONE, .refusal = REFUSAL_EXPIRED}, TL_ERR_LEASE_ENDED},
+                 {{FRAME_DATA}, TL_ERR_PROTOCOL},
+                 {{FRAME_DATA, .value = SIZE}, TL_ERR_PROTOCOL}};
+    open_impostor();
+    tl_transfer *read =
+        transfer_of(redeem(peer, ticket, (tl_run){0, SIZE, 0, 1}), main_blocks(SIZE, 1));
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct raw_link link = post_and_take_request(read);
+        raw_send_header(&link, (struct frame){FRAME_DATA, .value = SIZE});
+        raw_send(&link, us.spare.bytes, SIZE);
+        raw_send_header(&link, (struct frame){.type = FRAME_DONE});
+        assert_int_equal(raw_receive_frame(&link).type, FRAME_USE);
+        assert_status(tl_transfer_wait(read, 0), TL_PENDING);
+        raw_send_header(&link, cases[i].answer);
+        assert_ends(read, cases[i].status);
+        raw_close(&link);
+        assert_eventually(peer_info(peer).state == TL_PEER_LOST);
+    }
+}
+
 static void send_random_answer(struct raw_link *link)
 {
     static const uint64_t values[] = {0, 1, SIZE, SIZE, SIZE, UINT64_MAX};
@@ -162,6 +192,7 @@ int main(int argc, char **argv)
         CASE(an_answer_that_was_not_asked_for_fails_the_transfer),
         CASE(a_read_needs_all_its_data_and_then_a_verdict),
         CASE(data_after_the_end_does_not_land),
+        CASE(a_read_under_a_lease_needs_its_use_accepted),
         CASE(random_answers_end_each_transfer_and_stay_in_its_range),
     };
     return RUN_SUITE(tests, NULL);

@@ -1,6 +1,6 @@
 /* Two hosts with two links between them, each limited so that a transfer is caught in flight. */
 #include "platform/address.h"
-#include "support/fixture.h"
+#include "support/leases.h"
 #include "support/network.h"
 
 #define LARGE (24 * MIB)
@@ -171,6 +171,41 @@ TEST(a_transfer_survives_the_loss_of_either_link)
     }
 }
 
+TEST(a_lease_holds_across_the_loss_of_a_link)
+{
+    enum { FINISHES, ONLY_USES, IS_REVOKED, ROUND_COUNT };
+    for (int round = 0; round < ROUND_COUNT; round++) {
+        join(false, "", "");
+        warm_up();
+        tl_run all = {0, LARGE, 0, 1}, some = {0, round == ONLY_USES ? 0 : LARGE, 0, 1};
+        struct stub ticket = child_grant(&them, (struct terms){all, TL_LEASE_WRITE, TL_FOREVER, 1});
+        refill_main(&us, NULL);
+        tl_transfer *write =
+            transfer_of(layout_of(self, us.main.id, some), redeem(peer, ticket, some));
+        assert_ok(tl_transfer_set_notification(write, "landed", 6));
+        /* The USE arrives, and its answer is lost. */
+        if (round == ONLY_USES)
+            run_in(&them, "ip neighbour replace 192.0.2.1 lladdr 02:00:00:00:00:01 dev veth0");
+        assert_ok(tl_transfer_post(write));
+        if (round != ONLY_USES) {
+            assert_eventually(transfer_info(write).bytes_done > 0);
+            cut(0, PACKETS_VANISH);
+        }
+        if (round == IS_REVOKED) {
+            DO(&them, revoke_and_refill);
+            assert_ends(write, TL_ERR_LEASE_ENDED);
+            assert_works(&us, peer);
+            DO(&them, check_main_untouched);
+        } else if (round == FINISHES) {
+            assert_arrives_whole_and_once(write, WRITE);
+        } else {
+            assert_ends(write, TL_OK);
+        }
+        assert_int_equal(child_lease_info(&them).uses, round != IS_REVOKED);
+        start_over();
+    }
+}
+
 TEST(a_link_that_comes_back_is_used_again)
 {
     join(false, "", "");
@@ -269,6 +304,7 @@ int main(int argc, char **argv)
         CASE(one_transfer_spreads_over_both_links),
         CASE(only_the_chosen_interfaces_are_used),
         CASE(a_transfer_survives_the_loss_of_either_link),
+        CASE(a_lease_holds_across_the_loss_of_a_link),
         CASE(a_link_that_comes_back_is_used_again),
         CASE(notifications_cross_a_loss_once_and_in_order),
         CASE(a_dead_peer_is_not_taken_for_a_lost_link),

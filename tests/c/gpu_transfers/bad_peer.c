@@ -1,8 +1,10 @@
 /* A peer that lies about GPU memory cannot make the host touch it, or a kernel stray. */
 #include "core/gpu/job.h"
 #include "core/gpu/loans.h"
+#include "platform/fd.h"
 #include "standin/control.h"
 #include "support/forge.h"
+#include "support/leases.h"
 #include "support/raw_link.h"
 
 #include <fcntl.h>
@@ -131,6 +133,72 @@ TEST(a_list_that_strays_is_refused_whole)
     assert_target_is_unharmed();
 }
 
+TEST(a_list_that_strays_from_its_lease_is_refused_whole)
+{
+    static const struct segment strays[] = {
+        {1000, 1000, 1}, {95, 95, 6}, {UINT64_MAX - 3, UINT64_MAX - 3, 8}, {0, 0, UINT32_MAX}};
+    connect_pair();
+    struct terms terms = {{0, 100, 200, 10}, TL_LEASE_READ | TL_LEASE_WRITE, TL_FOREVER};
+    struct piece leased = {key_in(peer, child_grant(&them, terms)), 0, 1};
+    struct raw_link link = dial();
+    for (size_t i = 0; i <= COUNT_OF(strays); i++) {
+        /* Only a lease is located. */
+        bool names_region = i == COUNT_OF(strays);
+        struct segment list[] = {{0, 0, 8}, strays[i % COUNT_OF(strays)]};
+        struct raw_frame read = {{FRAME_READ, FRAME_GPU | FRAME_MAPPED, .value = sizeof list}};
+        raw_add_piece(&read, names_region ? piece_of_main(0, 1) : leased);
+        raw_send_frame(&link, &read);
+        raw_send(&link, list, sizeof list);
+        assert_int_equal(raw_receive_frame(&link).refusal,
+                         names_region ? REFUSAL_GONE : REFUSAL_BOUNDS);
+        send_list(&link, leased, list, sizeof list);
+        assert_int_equal(raw_receive_frame(&link).refusal, REFUSAL_BOUNDS);
+    }
+    raw_close(&link);
+    assert_target_is_unharmed();
+}
+
+TEST(an_owner_that_locates_a_lease_has_no_say_in_where_it_goes)
+{
+    enum { TOO_LONG, LEFT_OUT, OTHER_DESTINATION, LIES };
+    open_pair("", "", POOL_SIZE);
+    struct contact impostor = contact_in(child_metadata(&them));
+    tl_layout *leased = redeem(peer, child_grant(&them, whole_pool()), (tl_run){0, 8, 0, 1});
+    DO(&them, close_node);
+    int listener = raw_listen(&impostor);
+    uint8_t *expected = pool_pattern(&us.main);
+    tl_transfer *read = transfer_of(leased, main_blocks(8, 1));
+    for (int lie = 0; lie < LIES; lie++) {
+        assert_ok(tl_transfer_post(read));
+        struct raw_link link = raw_accept(listener);
+        raw_welcome(&link, &impostor);
+        raw_open_stream(&link, false);
+        struct segment place;
+        assert_int_equal(raw_receive_frame(&link).value, sizeof place);
+        raw_receive(&link, &place, sizeof place);
+        place = (struct segment){us.main.address + 100, us.main.address + 1000, 64};
+        struct raw_frame data = {{FRAME_DATA, .value = sizeof place << (lie == TOO_LONG)}};
+        raw_add_piece(&data, (struct piece){us.main.id, us.main.address, 1});
+        if (lie != LEFT_OUT) {
+            raw_send_frame(&link, &data);
+            raw_send(&link, &place, sizeof place);
+        }
+        raw_send_header(&link, (struct frame){.type = FRAME_DONE});
+        if (lie == OTHER_DESTINATION) {
+            int lender = lend_main(&link);
+            assert_int_equal(raw_receive_frame(&link).type, FRAME_USE);
+            raw_send_header(&link, (struct frame){.type = FRAME_DONE});
+            close(lender);
+        }
+        assert_ends(read, lie == OTHER_DESTINATION ? TL_OK : TL_ERR_PROTOCOL);
+        raw_close(&link);
+    }
+    memcpy(expected + GUARD, expected + GUARD + 1000, 8);
+    assert_same_bytes(us.main.bytes, expected + GUARD, POOL_SIZE);
+    free(expected);
+    fd_close(&listener);
+}
+
 static void send_one_segment(struct raw_link *link, struct piece to)
 {
     send_list(link, to, &(struct segment){to.address, us.main.address, 8}, sizeof(struct segment));
@@ -234,6 +302,8 @@ int main(int argc, char **argv)
         CASE(a_request_that_takes_gpu_memory_for_the_hosts_is_refused),
         CASE(a_malformed_request_ends_the_link),
         CASE(a_list_that_strays_is_refused_whole),
+        CASE(a_list_that_strays_from_its_lease_is_refused_whole),
+        CASE(an_owner_that_locates_a_lease_has_no_say_in_where_it_goes),
         CASE(a_loan_is_returned_only_when_no_gpu_maps_it),
         CASE(a_copy_whose_lender_left_meanwhile_is_refused_with_a_reason),
         CASE(a_borrower_gets_only_what_its_keys_name),

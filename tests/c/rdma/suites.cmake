@@ -18,7 +18,7 @@ foreach(library ucx libfabric)
   add_rdma_test(rdma.plugin.${library} rdma_plugin ${library} tcp)
   add_rdma_test(rdma.choice.${library} rdma_choice ${library})
   add_rdma_test(rdma.failure.${library} rdma_failure ${library})
-  set(suites access completion data notifications peers process regions threads)
+  set(suites access completion data leases notifications peers process regions resharding threads)
   if(TOWLINE_SANITIZE AND library STREQUAL ucx) # the rest run little other code of ours
     set(suites completion data)
   elseif(TOWLINE_SANITIZE)

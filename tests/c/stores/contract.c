@@ -1,6 +1,6 @@
 /* The contract, on one store. Usage: stores_contract KIND [direct] [atomic] [gpu] [OPTION=VALUE]...
  * It works in a fresh folder below the current one; an object store's options name a bucket. */
-#include "support/fixture.h"
+#include "support/arrays.h"
 
 #include <ftw.h>
 #include <pthread.h>
@@ -123,6 +123,36 @@ TEST(scattered_memory_is_gathered_and_scattered_blocks_are_read)
     assert_string_equal(transfer_info(read).transport, kind);
     assert_int_equal(transfer_info(read).bytes_done, SIZE * COUNT);
     free(before);
+}
+
+TEST(arrays_are_read_from_an_item_and_a_group_saves_two)
+{
+    open_store(POOL_SIZE);
+    uint8_t *saved = pool_pattern(&us.main);
+    tl_run all = {0, POOL_SIZE, 0, 1};
+    tl_layout *sources[] = {main_blocks(POOL_SIZE, 1), main_blocks(POOL_SIZE, 1)};
+    tl_layout *items[] = {layout_of(store, item("first", TL_ITEM_CREATE, POOL_SIZE), all),
+                          layout_of(store, item("second", TL_ITEM_CREATE, POOL_SIZE), all)};
+    tl_transfer *group;
+    assert_ok(tl_transfer_create_group(sources, items, 2, &group));
+    assert_ok(run(keep_transfer(group)));
+    for (int round = 0; round < 6; round++) {
+        struct array pair[2];
+        do
+            random_arrays(pair);
+        while (array_bytes(pair) / pair->size > 40); /* an object store takes a request for each */
+        refill_main(&us, NULL);
+        uint8_t *expected = pool_pattern(&us.main);
+        for (uint64_t i = 0, bytes = array_bytes(pair); i < bytes; i++)
+            expected[GUARD + array_offset(pair + 1, i)] = saved[GUARD + array_offset(pair, i)];
+        tl_region_id id = item(round % 2 ? "first" : "second", 0, POOL_SIZE);
+        assert_ok(
+            run(transfer_of(array_layout(pair, layout_of(store, id, pair->blocks)),
+                            array_layout(pair + 1, layout_of(self, us.main.id, pair[1].blocks)))));
+        assert_same_bytes(us.main.bytes - GUARD, expected, POOL_SIZE + 2 * GUARD);
+        free(expected);
+    }
+    free(saved);
 }
 
 TEST(one_transfer_writes_many_items_and_a_query_finds_them)
@@ -316,6 +346,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         CASE(what_is_written_is_read_back_at_any_size),
         CASE(scattered_memory_is_gathered_and_scattered_blocks_are_read),
+        CASE(arrays_are_read_from_an_item_and_a_group_saves_two),
         CASE(one_transfer_writes_many_items_and_a_query_finds_them),
         CASE(a_notification_follows_the_data_and_never_a_failure),
         CASE(mistakes_are_refused_and_change_nothing),

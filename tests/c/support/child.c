@@ -1,5 +1,7 @@
 #include "support/child.h"
 
+#include "support/fixture.h"
+
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
@@ -61,6 +63,7 @@ void serve_if_child(int argc, char **argv)
         send_all(CHANNEL, argument, request.size);
         free(argument);
     }
+    release_handles();
     node_close(&node);
     exit(0);
 }

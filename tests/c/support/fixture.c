@@ -1,5 +1,6 @@
 #include "support/fixture.h"
 
+#include "support/leases.h"
 #include "support/proxy.h"
 
 #include <unistd.h>
@@ -85,15 +86,20 @@ void prepare_suite(int argc, char **argv, const char *setup_name)
         cmocka_set_test_filter(argv[next]);
 }
 
-int clean_up(void **state)
+void release_handles(void)
 {
-    (void)state;
+    release_lease();
     while (kept_count) {
         struct handles *handles = &kept[--kept_count];
         tl_transfer_release(handles->transfer);
         tl_layout_release(handles->layout);
         tl_peer_release(handles->peer);
     }
+}
+
+int clean_up(void **state)
+{
+    release_handles();
     node_close(&us);
     proxy_close();
     self = peer = NULL;
@@ -174,6 +180,18 @@ tl_layout *layout_of(tl_peer *owner, tl_region_id region, tl_run run)
 {
     tl_layout *layout;
     assert_ok(tl_layout_create(owner, region, &run, 1, &layout));
+    return keep_layout(layout);
+}
+
+tl_layout *main_blocks(uint64_t size, uint64_t count)
+{
+    return layout_of(self, us.main.id, (tl_run){0, size, size, count});
+}
+
+tl_layout *both_of(tl_layout *first, tl_layout *second)
+{
+    tl_layout *layout;
+    assert_ok(tl_layout_join((tl_layout *[]){first, second}, 2, &layout));
     return keep_layout(layout);
 }
 

@@ -46,6 +46,7 @@ void choose_setup(const char *name);
 #define AGENT_ROUNDS(plain, sanitized) (setup->rdma ? 6 : ROUNDS(plain, sanitized))
 /* Ends the program as skipped, unless the library that these options ask for is installed. */
 void need_rdma_library(const char *options);
+void release_handles(void);
 int clean_up(void **state);
 
 /* Lets a test that loops start afresh. */
@@ -65,6 +66,9 @@ tl_peer *add_peer(struct blob metadata);
 tl_layout *keep_layout(tl_layout *layout);
 tl_transfer *keep_transfer(tl_transfer *transfer);
 tl_layout *layout_of(tl_peer *owner, tl_region_id region, tl_run run);
+/* The first blocks of our main pool. */
+tl_layout *main_blocks(uint64_t size, uint64_t count);
+tl_layout *both_of(tl_layout *first, tl_layout *second);
 tl_transfer *transfer_of(tl_layout *source, tl_layout *destination);
 tl_transfer *directed(enum direction direction, tl_layout *ours, tl_layout *theirs);
 

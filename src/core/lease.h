@@ -1,0 +1,52 @@
+/* A lease makes a layout of the agent's own look like one dense region, under a key of its own. A
+ * holder names offsets in that, and only the owner knows where they lead; so granting takes the
+ * same time for any number of blocks, and no request can name a byte outside them.
+ *
+ * Ending is two steps, as for a transfer: the verdict refuses every open access at once, but it is
+ * published only when none is in use. A lease that has ended never lives again. So a holder that
+ * copies for itself, from a mapping, knows that its bytes were good if a later USE is accepted.
+ */
+#pragma once
+
+#include "core/access.h"
+#include "core/layout.h"
+
+#define RECENT_USES 16
+
+struct tl_lease {
+    uint64_t key;
+    UT_hash_handle hh; /* until it is released, so that a refusal can say why */
+    tl_layout *blocks;
+    uint32_t rights;
+    uint64_t most_uses;
+
+    tl_lease_state verdict;
+    unsigned accesses_in_use;
+    uint64_t uses;
+    uint64_t recent_uses[RECENT_USES]; /* a USE is sent again if its path is lost */
+    int64_t expires_at;
+    struct timer expiry;
+    struct queue_entry *queue_entries;
+    uint8_t ticket[TL_TICKET_SIZE];
+};
+
+static inline bool lease_has_ended(const tl_lease *lease)
+{
+    return lease->verdict != TL_LEASE_LIVE && !lease->accesses_in_use;
+}
+
+/* Finds the lease, if it lives and has those rights. */
+enum refusal lease_find(tl_agent *agent, uint64_t key, uint32_t rights, tl_lease **lease);
+
+/* Turns ranges of the lease into the pieces that they stand for. False if one is outside it, has
+ * another key, or makes too many. */
+bool lease_translate(const tl_lease *lease, struct pieces *pieces);
+
+/* A holder's transfer has moved all its data. */
+enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use);
+
+/* Publishes the verdict, if there is one and no access is in use. */
+void lease_settle(tl_lease *lease);
+
+/* The agent has no lanes by now. */
+void leases_close_all(tl_agent *agent);

@@ -1,0 +1,83 @@
+/* A holder's two questions about a lease: where its blocks are, and whether a use counts. */
+#include "core/lease_map.h"
+#include "core/outlet_state.h"
+
+void outlet_ask_of_lease(struct outlet *outlet, tl_transfer *transfer)
+{
+    struct lane *lane = &outlet->lane;
+    struct frame frame = {FRAME_LOCATE, .value = transfer->far->table.lease.key};
+    uint8_t *body = lane_body(lane);
+    if (transfer->question == QUESTION_USE) {
+        frame.type = FRAME_USE;
+        frame.flags = transfer->map ? FRAME_MAPPED : 0;
+        write_u64(&body, transfer->use);
+        transfer->info.transport = transfer->info.transport ?: lane->transport->name;
+    }
+    transfer_took(transfer, 0, true);
+    outlet_issue(outlet, (struct request){transfer, .question = transfer->question});
+    access_private(&lane->out->access, NULL, 0);
+    lane_send(lane, frame, body);
+}
+
+const char *outlet_map_arrived(struct outlet *outlet, const struct frame *frame)
+{
+    if (!frame->value || frame->value > MAX_MAP_SIZE)
+        return "it sent a map past the limits";
+    if (!(outlet->map = malloc(outlet->map_size = frame->value)))
+        return "there is no memory for its map";
+    access_private(&outlet->lane.in->access, outlet->map, outlet->map_size);
+    return NULL;
+}
+
+/* The lanes need no map, and know what is wrong, if anything is. */
+static void go_without_map(tl_transfer *transfer)
+{
+    struct session *session = transfer->session;
+    transfer->question = QUESTION_NONE;
+    transfer->avoids_rdma = true;
+    transfer_start_over(transfer);
+    session_dial_streams(session);
+}
+
+static void take_map(tl_transfer *transfer, const uint8_t *bytes, size_t size)
+{
+    tl_agent *agent = transfer->peer->agent;
+    transfer->accesses_in_use++;
+    agent_unlock(agent);
+    tl_layout *map = lease_map_decode(transfer->peer, bytes, size);
+    agent_lock(agent);
+    transfer->accesses_in_use--;
+    if (transfer->verdict != TL_PENDING) {
+        tl_layout_release(map);
+        transfer_settle(transfer);
+    } else if (!map || layout_piece_size(map) != transfer->far->table.lease.grain) {
+        tl_layout_release(map);
+        go_without_map(transfer);
+    } else {
+        tl_layout_release(transfer->map);
+        transfer->map = map;
+        transfer->question = QUESTION_NONE;
+        if (!transfer->starts_over)
+            session_resubmit(transfer->session, transfer);
+        transfer_advance(transfer, 0);
+    }
+}
+
+void outlet_lease_answered(struct outlet *outlet, const struct request *request,
+                           const struct frame *frame)
+{
+    tl_transfer *transfer = request->transfer;
+    uint8_t *map = outlet->map;
+    outlet->map = NULL;
+    if (!transfer)
+        ;
+    else if (frame->refusal == REFUSAL_UNMAPPED && !transfer->avoids_rdma)
+        go_without_map(transfer);
+    else if (frame->refusal)
+        transfer_refuse(transfer, frame->refusal, frame->value, "");
+    else if (request->question == QUESTION_LOCATE)
+        take_map(transfer, map, outlet->map_size);
+    else
+        transfer_advance(transfer, 0);
+    free(map);
+}

@@ -1,0 +1,140 @@
+/* The owner's calls on a lease, and bad input to leases and tickets. */
+#include "support/leases.h"
+
+#define BOTH (TL_LEASE_READ | TL_LEASE_WRITE)
+
+TEST(renewing_moves_the_expiry_until_the_lease_has_ended)
+{
+    open_us("", POOL_SIZE);
+    grant(&us, whole_pool());
+    assert_int_equal(lease_info(lease).expires_at, TL_FOREVER);
+    assert_int_equal(lease_info(lease).bytes, POOL_SIZE);
+    int64_t before = clock_now();
+    assert_ok(tl_lease_renew(lease, 1000 * SECOND));
+    assert_in_range(lease_info(lease).expires_at, before + 1000 * SECOND,
+                    clock_now() + 1000 * SECOND);
+    assert_status(tl_lease_wait(lease, MILLISECOND), TL_PENDING);
+    assert_fails(tl_lease_renew(lease, 0), TL_ERR_INVALID, "positive time");
+    assert_ok(tl_lease_renew(lease, 1));
+    assert_fails(tl_lease_renew(lease, SECOND), TL_ERR_LEASE_ENDED, "has expired");
+    tl_lease_revoke(lease);
+    assert_int_equal(lease_info(lease).state, TL_LEASE_EXPIRED);
+}
+
+TEST(a_queue_hears_of_each_end_and_closing_revokes)
+{
+    open_us("", POOL_SIZE);
+    tl_queue *queue;
+    assert_ok(tl_queue_create(us.agent, &queue));
+    tl_layout *one = main_blocks(8, 1);
+    tl_lease *leases[3];
+    for (uint64_t i = 0; i < COUNT_OF(leases); i++) {
+        assert_ok(tl_lease_grant(one, BOTH, i ? TL_FOREVER : MILLISECOND, 0, &leases[i]));
+        assert_ok(tl_queue_watch_lease(queue, leases[i], i));
+    }
+    for (uint64_t i = 0, tag; i < COUNT_OF(leases); i++) {
+        if (i == 1)
+            tl_lease_revoke(leases[i]);
+        if (i == 2)
+            tl_agent_close(us.agent);
+        require(is_readable(tl_queue_fd(queue), PATIENCE));
+        assert_ok(tl_queue_take(queue, &tag));
+        assert_int_equal(tag, i);
+        assert_status(tl_queue_take(queue, &tag), TL_PENDING);
+        assert_int_equal(lease_info(leases[i]).state, i ? TL_LEASE_REVOKED : TL_LEASE_EXPIRED);
+    }
+    tl_queue_release(queue);
+    assert_status(tl_lease_renew(leases[2], SECOND), TL_ERR_CLOSED);
+    assert_status(tl_lease_grant(one, BOTH, SECOND, 0, &lease), TL_ERR_CLOSED);
+    node_close(&us);
+    for (size_t i = 0; i < COUNT_OF(leases); i++)
+        tl_lease_release(leases[i]);
+}
+
+TEST(leases_are_limited_until_they_are_released)
+{
+    if (IS_SANITIZED)
+        skip_because("a million leases take too long under a sanitizer");
+    open_us("", POOL_SIZE);
+    tl_layout *one = main_blocks(8, 1);
+    tl_lease **leases = allocate(TL_MAX_LEASES * sizeof(tl_lease *));
+    for (size_t i = 0; i < TL_MAX_LEASES; i++)
+        assert_ok(tl_lease_grant(one, BOTH, TL_FOREVER, 0, &leases[i]));
+    assert_fails(tl_lease_grant(one, BOTH, SECOND, 0, &lease), TL_ERR_LIMIT, "at most 1048576");
+    for (size_t i = 0; i < TL_MAX_LEASES; i++)
+        tl_lease_release(leases[i]);
+    assert_ok(tl_lease_grant(one, BOTH, SECOND, 0, &lease));
+    free(leases);
+}
+
+TEST(bad_terms_are_refused)
+{
+    open_pair("", "", POOL_SIZE);
+    tl_layout *some = main_blocks(8, 4), *mixed = both_of(some, main_blocks(9, 1));
+    tl_lease *made;
+    assert_fails(tl_lease_grant(some, 0, SECOND, 0, &made), TL_ERR_INVALID, "reading, writing");
+    assert_fails(tl_lease_grant(some, 4, SECOND, 0, &made), TL_ERR_INVALID, "reading, writing");
+    assert_fails(tl_lease_grant(some, BOTH, -2, 0, &made), TL_ERR_INVALID, "positive time");
+    assert_fails(tl_lease_grant(mixed, BOTH, SECOND, 0, &made), TL_ERR_INVALID, "one size");
+    tl_layout *theirs = layout_of(peer, them.node.main.id, (tl_run){0, 8, 0, 1});
+    tl_layout *leased = redeem(self, grant(&us, whole_pool()), (tl_run){0, 8, 0, 1});
+    assert_fails(tl_lease_grant(theirs, BOTH, SECOND, 0, &made), TL_ERR_INVALID, "itself");
+    assert_fails(tl_lease_grant(leased, BOTH, SECOND, 0, &made), TL_ERR_INVALID, "itself");
+    tl_region_id id;
+    assert_ok(pool_register(us.agent, &us.main, 0, 8, TL_REGION_READ_ONLY | TL_REGION_LEASE_ONLY,
+                            NULL, &id));
+    assert_fails(tl_lease_grant(layout_of(self, id, (tl_run){0, 8, 0, 1}), BOTH, SECOND, 0, &made),
+                 TL_ERR_DENIED, "read-only");
+    void *metadata;
+    assert_fails(tl_metadata_export_partial(us.agent, &id, 1, &metadata, &(size_t){0}),
+                 TL_ERR_DENIED, "lease-only");
+    tl_layout *alike;
+    assert_ok(tl_layout_slice(mixed, 0, 4, 1, &alike));
+    grant_blocks(keep_layout(alike), whole_pool());
+}
+
+TEST(a_bad_ticket_or_use_of_one_is_refused)
+{
+    open_pair("", "", POOL_SIZE);
+    struct stub ticket =
+        child_grant(&them, (struct terms){{0, 8, 16, 4}, TL_LEASE_READ, TL_FOREVER});
+    tl_ticket_info info;
+    assert_ok(tl_ticket_describe(peer, ticket.bytes, TL_TICKET_SIZE, &info, sizeof info));
+    require(info.bytes == 32 && info.rights == TL_LEASE_READ && info.gpu == -1);
+    tl_layout *layout;
+    for (size_t bit = 0; bit < (size_t)8 * TL_TICKET_SIZE; bit++) {
+        struct stub damaged = ticket;
+        damaged.bytes[bit / 8] ^= 1U << bit % 8;
+        assert_status(tl_layout_redeem(peer, damaged.bytes, TL_TICKET_SIZE, NULL, 0, &layout),
+                      TL_ERR_METADATA);
+        assert_status(tl_layout_redeem(peer, ticket.bytes, bit / 8, NULL, 0, &layout),
+                      TL_ERR_METADATA);
+    }
+    assert_fails(tl_layout_redeem(self, ticket.bytes, TL_TICKET_SIZE, NULL, 0, &layout),
+                 TL_ERR_STALE, "not from 'us'");
+    assert_fails(
+        tl_layout_redeem(peer, ticket.bytes, TL_TICKET_SIZE, &(tl_run){1, 8, 8, 4}, 1, &layout),
+        TL_ERR_RANGE, "outside the lease");
+    assert_ok(tl_layout_redeem(peer, ticket.bytes, TL_TICKET_SIZE, NULL, 0, &layout));
+    keep_layout(layout);
+    tl_transfer *transfer;
+    assert_fails(tl_transfer_create(main_blocks(32, 1), layout, &transfer), TL_ERR_DENIED,
+                 "not for writing");
+    tl_layout *own = redeem(self, grant(&us, whole_pool()), (tl_run){0, 32, 0, 1});
+    assert_fails(tl_transfer_create(layout, own, &transfer), TL_ERR_INVALID, "opposite a lease");
+    assert_fails(tl_layout_join((tl_layout *[]){own, main_blocks(8, 1)}, 2, &layout),
+                 TL_ERR_INVALID, "same lease");
+    assert_ok(run(transfer_of(both_of(layout, layout), main_blocks(32, 2))));
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(renewing_moves_the_expiry_until_the_lease_has_ended),
+        CASE(a_queue_hears_of_each_end_and_closing_revokes),
+        CASE(leases_are_limited_until_they_are_released),
+        CASE(bad_terms_are_refused),
+        CASE(a_bad_ticket_or_use_of_one_is_refused),
+    };
+    return RUN_SUITE(tests, "shm");
+}
