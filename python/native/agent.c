@@ -178,81 +178,6 @@ static PyObject *find_peer(PyObject *self, PyObject *args)
     return status ? raise_status(status) : peer_wrap(self, peer, false);
 }
 
-/* ---- Transfers ---- */
-
-enum intent { READ, WRITE, COPY, PREPARE };
-
-static bool check_sides(PyObject *self, enum intent intent, PyObject *source, PyObject *into)
-{
-    static const char *const rules[] = {"read() goes into this agent's own memory",
-                                        "write() takes this agent's own memory",
-                                        "copy() stays within this agent's own memory"};
-    if (HANDLE(source)->agent != self || HANDLE(into)->agent != self)
-        return raise_as(TL_ERR_INVALID, "these blocks were made through another agent");
-    const tl_peer *own = tl_agent_self(agent_of(self));
-    const tl_peer *from = tl_layout_owner(HANDLE(source)->as_layout);
-    const tl_peer *to = tl_layout_owner(HANDLE(into)->as_layout);
-    if (intent == PREPARE || ((intent == READ || from == own) && (intent == WRITE || to == own)))
-        return true;
-    return raise_as(TL_ERR_INVALID,
-                    "%s, but the source belongs to '%s' and the destination to '%s'", rules[intent],
-                    tl_peer_name(from), tl_peer_name(to));
-}
-
-static PyObject *make_transfer(PyObject *self, enum intent intent, PyObject *source, PyObject *into,
-                               PyObject *message, PyObject *deadline, PyObject *after)
-{
-    int64_t timeout;
-    if (!check_sides(self, intent, source, into) || !parse_timeout(deadline, &timeout))
-        return NULL;
-    tl_transfer *transfer = NULL;
-    bool has_message = message && message != Py_None, posts = intent != PREPARE;
-    PyThreadState *saved = PyEval_SaveThread();
-    tl_status status =
-        tl_transfer_create(HANDLE(source)->as_layout, HANDLE(into)->as_layout, &transfer);
-    if (!status && timeout >= 0)
-        status = tl_transfer_set_deadline(transfer, timeout);
-    bool posts_at_once =
-        !status && posts && !has_message && transfer_posts_plainly(transfer, after);
-    if (posts_at_once)
-        status = tl_transfer_post(transfer);
-    PyEval_RestoreThread(saved);
-    if (!status && (!has_message || transfer_set_message(transfer, message)) &&
-        (!posts || posts_at_once || transfer_post(transfer, after)))
-        return transfer_wrap(self, transfer);
-    tl_transfer_release(transfer);
-    return status ? raise_status(status) : NULL;
-}
-
-static PyObject *transfer_call(PyObject *self, enum intent intent, PyObject *const *args,
-                               Py_ssize_t count, PyObject *keywords)
-{
-    static const char *const names[] = {"source", "into", "notify", "deadline", "after", NULL};
-    PyObject *values[5] = {0};
-    if (!parse_arguments(args, count, keywords, names, 2, values))
-        return NULL;
-    if (intent == PREPARE && values[4])
-        return PyErr_Format(PyExc_TypeError, "give `after` to post(), not to prepare()");
-    PyObject *source = blocks_from(values[0]), *into = source ? blocks_from(values[1]) : NULL;
-    PyObject *transfer =
-        into ? make_transfer(self, intent, source, into, values[2], values[3], values[4]) : NULL;
-    Py_XDECREF(source);
-    Py_XDECREF(into);
-    return transfer;
-}
-
-#define TRANSFER_METHOD(name, intent)                                              \
-    static PyObject *name(PyObject *self, PyObject *const *args, Py_ssize_t count, \
-                          PyObject *keywords)                                      \
-    {                                                                              \
-        return transfer_call(self, intent, args, count, keywords);                 \
-    }
-
-TRANSFER_METHOD(read_blocks, READ)
-TRANSFER_METHOD(write_blocks, WRITE)
-TRANSFER_METHOD(copy_blocks, COPY)
-TRANSFER_METHOD(prepare_transfer, PREPARE)
-
 /* ---- Notifications ---- */
 
 struct batch {
@@ -325,18 +250,23 @@ static PyObject *notification_fd(PyObject *self, PyObject *unused)
 #define SIGNATURE "($self, source, into, notify=None, deadline=None, after=...)\n--\n\n"
 
 static PyMethodDef methods[] = {
-    {"read", METHOD(read_blocks), FAST_WITH_KEYWORDS,
+    {"read", METHOD(posting_read), FAST_WITH_KEYWORDS,
      "read" SIGNATURE "Start pulling a peer's blocks into this agent's.\n\n"
      "The peer gets `notify` once all the data has landed. The transfer fails after `deadline` "
      "seconds. With GPU memory on this side, it starts once the work now in the current stream has "
-     "ended; `after` names another stream, or is None to start at once."},
-    {"write", METHOD(write_blocks), FAST_WITH_KEYWORDS,
+     "ended; `after` names another stream, or is None to start at once.\n\n"
+     "Two lists make a group: its parts end as one transfer, with one `notify` for each peer."},
+    {"write", METHOD(posting_write), FAST_WITH_KEYWORDS,
      "write" SIGNATURE "Start pushing this agent's blocks into a peer's. See read()."},
-    {"copy", METHOD(copy_blocks), FAST_WITH_KEYWORDS,
+    {"copy", METHOD(posting_copy), FAST_WITH_KEYWORDS,
      "copy" SIGNATURE "Start copying between this agent's own blocks. See read()."},
-    {"prepare", METHOD(prepare_transfer), FAST_WITH_KEYWORDS,
+    {"prepare", METHOD(posting_prepare), FAST_WITH_KEYWORDS,
      "prepare($self, source, into, notify=None, deadline=None)\n--\n\n"
      "Make a read, write or copy, to start with Transfer.post()."},
+    {"lease", METHOD(lease_grant), FAST_WITH_KEYWORDS,
+     "lease($self, blocks, duration, mode='r', uses=None)\n--\n\nLet the holders of a ticket read "
+     "('r'), write ('w') or do both ('rw') to this agent's blocks.\n\nThe lease ends after "
+     "`duration` seconds, after `uses` transfers, or when it is revoked or dropped."},
     {"notifications", METHOD(notifications), FAST_WITH_KEYWORDS,
      "notifications($self, timeout=0)\n--\n\nTake the notifications that have arrived, oldest "
      "first.\n\nWaits up to `timeout` seconds for the first; None waits for ever."},

@@ -25,7 +25,7 @@ PyObject *blocks_from(PyObject *object)
         return blocks;
     Py_XDECREF(blocks);
     return PyErr_Format(PyExc_TypeError,
-                        "expected Blocks or a Region, not %R; register memory first",
+                        "expected Blocks, a Region or a Tensor, not %R; register memory first",
                         Py_TYPE(object));
 }
 
@@ -132,6 +132,8 @@ PyObject *blocks_concat(PyObject *module, PyObject *iterable)
     return joined;
 }
 
+static PyMethodDef methods[] = {{"_reshard", reshard_blocks, METH_VARARGS}, {0}};
+
 static PyGetSetDef attributes[] = {{"nbytes", get_nbytes, NULL, "The size of all blocks together."},
                                    {0}};
 
@@ -146,6 +148,7 @@ PyType_Spec blocks_spec = {
                         {Py_tp_dealloc, dealloc},
                         {Py_tp_traverse, handle_traverse},
                         {Py_tp_repr, repr},
+                        {Py_tp_methods, methods},
                         {Py_tp_getset, attributes},
                         {Py_mp_length, length},
                         {Py_mp_subscript, subscript},

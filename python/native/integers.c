@@ -131,6 +131,18 @@ bool integers_column(PyObject *object, struct integers *integers, Py_ssize_t *ro
     return true;
 }
 
+uint64_t integers_at(const struct integers *integers, Py_ssize_t position)
+{
+    const char *item = integers->first + position * integers->step;
+    size_t width = (size_t)abs(integers->type);
+    uint64_t value = 0, sign = integers->type < 0 ? (uint64_t)1 << (8 * width - 1) : 0;
+    if (width == sizeof value)
+        memcpy(&value, item, sizeof value);
+    else
+        memcpy((char *)&value + (PY_LITTLE_ENDIAN ? 0 : sizeof value - width), item, width);
+    return (value ^ sign) - sign;
+}
+
 void integers_release(struct integers *integers)
 {
     PyBuffer_Release(&integers->view);

@@ -1,12 +1,14 @@
 #include "native.h"
 
-PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
-    *shared_type, *view_type, *directory_type, *group_type, *lent_type, *notification_type;
+PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
+    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type,
+    *notification_type;
 
 static PyMethodDef functions[] = {
     {"concat", blocks_concat, METH_O,
      "concat($module, parts, /)\n--\n\nJoin Blocks or Regions of one owner, end to end."},
     {"wait_any", transfer_wait_any, METH_VARARGS},
+    {"read_ids", reshard_read_ids, METH_VARARGS},
     {"locate_buffer", buffer_locate, METH_O},
     {"locate_dlpack", dlpack_locate, METH_O},
     {"ep_buffer_size", ep_buffer_size, METH_VARARGS},
@@ -40,8 +42,9 @@ PyMODINIT_FUNC PyInit__native(void)
     if (module && add_type(module, &agent_type, &agent_spec) &&
         add_type(module, &peer_type, &peer_spec) && add_type(module, &blocks_type, &blocks_spec) &&
         add_type(module, &transfer_type, &transfer_spec) &&
-        add_type(module, &queue_type, &queue_spec) && add_type(module, &pin_type, &pin_spec) &&
-        add_type(module, &shared_type, &shared_spec) && add_type(module, &view_type, &view_spec) &&
+        add_type(module, &lease_type, &lease_spec) && add_type(module, &queue_type, &queue_spec) &&
+        add_type(module, &pin_type, &pin_spec) && add_type(module, &shared_type, &shared_spec) &&
+        add_type(module, &view_type, &view_spec) &&
         add_type(module, &directory_type, &directory_spec) &&
         add_type(module, &group_type, &group_spec) && add_type(module, &lent_type, &lent_spec) &&
         add_type(module, &notification_type, NULL) &&

@@ -36,6 +36,7 @@ struct handle {
         tl_peer *as_peer;
         tl_layout *as_layout;
         tl_transfer *as_transfer;
+        tl_lease *as_lease;
         tl_queue *as_queue;
         tl_view *as_view;
     };
@@ -54,10 +55,11 @@ struct handle {
         PyEval_RestoreThread(thread_state);                \
     } while (0)
 
-extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *queue_type, *pin_type,
-    *shared_type, *view_type, *directory_type, *group_type, *lent_type, *notification_type;
-extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, queue_spec, pin_spec,
-    shared_spec, view_spec, directory_spec, group_spec, lent_spec;
+extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
+    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type,
+    *notification_type;
+extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, lease_spec, queue_spec,
+    pin_spec, shared_spec, view_spec, directory_spec, group_spec, lent_spec;
 
 /* ---- support.c ---- */
 
@@ -74,6 +76,8 @@ PyObject *handle_new(PyTypeObject *type, PyObject *agent);
 int handle_traverse(PyObject *self, visitproc visit, void *arg);
 /* Ends a deallocator that has released the pointer. */
 void handle_free(PyObject *self);
+/* An __enter__ that gives the handle. */
+PyObject *handle_enter(PyObject *self, PyObject *unused);
 
 /* Sorts a fast call's arguments into `values`, by the NULL-terminated `names`. */
 bool parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
@@ -88,6 +92,14 @@ bool parse_timeout(PyObject *seconds, int64_t *timeout);
 bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout),
                         tl_status (*claim)(void *argument), void *argument, int64_t timeout,
                         tl_status *status);
+
+/* A handle's wait(timeout=None). The two texts go into the error for a timeout. */
+bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *pointer, int64_t timeout),
+                     const char *condition, const char *remedy, PyObject *const *args,
+                     Py_ssize_t count, PyObject *keywords);
+
+/* A handle's __await__, through that function of towline._asyncio. */
+PyObject *await_handle(PyObject *self, const char *function);
 
 /* ---- integers.c ---- */
 
@@ -107,6 +119,8 @@ enum integer_form { AS_INDICES /* contiguous */, AS_COLUMN /* 64 bits wide */ };
 bool integers_from(PyObject *object, enum integer_form form, struct integers *integers);
 /* The same for a column, where a single integer repeats. `rows` is -1 until an array sets it. */
 bool integers_column(PyObject *object, struct integers *integers, Py_ssize_t *rows);
+/* A negative one is extended. */
+uint64_t integers_at(const struct integers *integers, Py_ssize_t position);
 void integers_release(struct integers *integers);
 
 /* ---- dlpack.c ---- */
@@ -149,6 +163,23 @@ PyObject *discovery_announce(PyObject *agent, PyObject *args);
 PyObject *discovery_withdraw(PyObject *agent, PyObject *args);
 PyObject *directory_open(PyObject *agent, PyObject *args);
 
+/* ---- posting.c: methods of an agent ---- */
+
+typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                              PyObject *keywords);
+fast_method posting_read, posting_write, posting_copy, posting_prepare;
+
+/* ---- lease.c: a method of an agent, and two of an owner ---- */
+
+fast_method lease_grant;
+PyObject *ticket_describe(PyObject *owner, PyObject *args);
+PyObject *ticket_redeem(PyObject *owner, PyObject *args);
+
+/* ---- reshard.c ---- */
+
+PyObject *reshard_read_ids(PyObject *module, PyObject *args);
+PyObject *reshard_blocks(PyObject *blocks, PyObject *args);
+
 /* ---- metrics.c: methods of an agent ---- */
 
 PyObject *metrics_list_traffic(PyObject *agent, PyObject *unused);
@@ -182,7 +213,7 @@ PyObject *region_tuple(const tl_region_info *info);
 
 PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed);
 PyObject *blocks_wrap(PyObject *agent, tl_status status, tl_layout *layout);
-/* A new reference to Blocks, from Blocks or a Region. */
+/* A new reference to Blocks, from Blocks, a Region or a Tensor. */
 PyObject *blocks_from(PyObject *object);
 PyObject *blocks_concat(PyObject *module, PyObject *parts);
 PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer);

@@ -31,12 +31,17 @@ static PyObject *descriptor(PyObject *self, PyObject *unused)
 
 static PyObject *watch(PyObject *self, PyObject *args)
 {
-    PyObject *transfer;
+    PyObject *watched;
     unsigned long long tag;
-    if (!PyArg_ParseTuple(args, "O!K", transfer_type, &transfer, &tag))
+    if (!PyArg_ParseTuple(args, "OK", &watched, &tag))
         return NULL;
-    return none_or_raise(
-        tl_queue_watch(HANDLE(self)->as_queue, HANDLE(transfer)->as_transfer, tag));
+    tl_queue *queue = HANDLE(self)->as_queue;
+    if (Py_TYPE(watched) == lease_type)
+        return none_or_raise(tl_queue_watch_lease(queue, HANDLE(watched)->as_lease, tag));
+    if (Py_TYPE(watched) == transfer_type)
+        return none_or_raise(tl_queue_watch(queue, HANDLE(watched)->as_transfer, tag));
+    return PyErr_Format(PyExc_TypeError, "expected a Transfer or a Lease, not %R",
+                        Py_TYPE(watched));
 }
 
 static PyObject *take(PyObject *self, PyObject *unused)

@@ -68,6 +68,12 @@ void handle_free(PyObject *self)
     Py_DECREF(type);
 }
 
+PyObject *handle_enter(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return Py_NewRef(self);
+}
+
 static Py_ssize_t position_of(PyObject *keyword, const char *const *names)
 {
     for (Py_ssize_t i = 0; names[i]; i++) {
@@ -144,6 +150,35 @@ bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout),
         if (end && (timeout = end - now()) < 0)
             timeout = 0;
     }
+}
+
+bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *pointer, int64_t timeout),
+                     const char *condition, const char *remedy, PyObject *const *args,
+                     Py_ssize_t count, PyObject *keywords)
+{
+    static const char *const names[] = {"timeout", NULL};
+    PyObject *seconds = NULL;
+    int64_t timeout;
+    tl_status status;
+    if (!parse_arguments(args, count, keywords, names, 0, &seconds) ||
+        !parse_timeout(seconds, &timeout) ||
+        !wait_interruptibly(attempt, NULL, HANDLE(self)->any, timeout, &status))
+        return false;
+    if (status == TL_PENDING)
+        return raise_as(status, "%R %s after %S s; wait again, or %s it", self, condition, seconds,
+                        remedy);
+    return !status || raise_status(status);
+}
+
+PyObject *await_handle(PyObject *self, const char *function)
+{
+    PyObject *module = PyImport_ImportModule("towline._asyncio");
+    PyObject *waiting =
+        module ? PyObject_CallMethod(module, function, "OO", HANDLE(self)->agent, self) : NULL;
+    PyObject *iterator = waiting ? PyObject_CallMethod(waiting, "__await__", NULL) : NULL;
+    Py_XDECREF(waiting);
+    Py_XDECREF(module);
+    return iterator;
 }
 
 bool message_from(PyObject *object, Py_buffer *view)

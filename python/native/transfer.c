@@ -56,18 +56,9 @@ static tl_status attempt_one(void *transfer, int64_t timeout)
 
 static PyObject *wait(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
-    static const char *const names[] = {"timeout", NULL};
-    PyObject *seconds = NULL;
-    int64_t timeout;
-    tl_status status;
-    if (!parse_arguments(args, count, keywords, names, 0, &seconds) ||
-        !parse_timeout(seconds, &timeout) ||
-        !wait_interruptibly(attempt_one, NULL, HANDLE(self)->as_transfer, timeout, &status))
-        return NULL;
-    if (status == TL_PENDING)
-        return raise_as(status, "%R is still running after %S s; wait again, or cancel it", self,
-                        seconds);
-    return status ? raise_status(status) : Py_NewRef(self);
+    bool ok =
+        wait_for_handle(self, attempt_one, "is still running", "cancel", args, count, keywords);
+    return ok ? Py_NewRef(self) : NULL;
 }
 
 struct choice {
@@ -125,21 +116,9 @@ static PyObject *cancel(PyObject *self, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-static PyObject *enter(PyObject *self, PyObject *unused)
-{
-    (void)unused;
-    return Py_NewRef(self);
-}
-
 static PyObject *await(PyObject *self)
 {
-    PyObject *module = PyImport_ImportModule("towline._asyncio");
-    PyObject *waiting =
-        module ? PyObject_CallMethod(module, "wait", "OO", HANDLE(self)->agent, self) : NULL;
-    PyObject *iterator = waiting ? PyObject_CallMethod(waiting, "__await__", NULL) : NULL;
-    Py_XDECREF(waiting);
-    Py_XDECREF(module);
-    return iterator;
+    return await_handle(self, "wait");
 }
 
 static const char *state_of(const tl_transfer_info *info)
@@ -226,7 +205,7 @@ static PyMethodDef methods[] = {
      "failed.\n\nAfter a WaitTimeoutError or Ctrl-C it is still running."},
     {"cancel", cancel, METH_NOARGS,
      "cancel($self)\n--\n\nEnd it if it is running. Afterwards nothing touches its local memory."},
-    {"__enter__", enter, METH_NOARGS},
+    {"__enter__", handle_enter, METH_NOARGS},
     {"__exit__", cancel, METH_VARARGS},
     {0}};
 

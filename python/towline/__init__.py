@@ -17,6 +17,7 @@ from towline._errors import (
     DeniedError,
     DisconnectedError,
     InvalidError,
+    LeaseEndedError,
     LimitError,
     LinkError,
     MetadataError,
@@ -38,10 +39,11 @@ from towline._errors import (
 from towline._gpu import GpuRuntime, View, gpu_runtime
 from towline._memory import allocate
 from towline._metrics import Metrics, Traffic
-from towline._native import VERSION, Blocks, Notification, Transfer, concat
+from towline._native import VERSION, Blocks, Lease, Notification, Transfer, concat
 from towline._peer import Peer
 from towline._region import Region, RegionList
 from towline._store import Store
+from towline._tensor import Tensor, stack
 
 __version__ = VERSION
 
@@ -62,6 +64,8 @@ __all__ = [
     "DisconnectedError",
     "GpuRuntime",
     "InvalidError",
+    "Lease",
+    "LeaseEndedError",
     "LimitError",
     "LinkError",
     "MetadataError",
@@ -80,6 +84,7 @@ __all__ = [
     "StorageError",
     "Store",
     "SystemCallError",
+    "Tensor",
     "TowlineError",
     "Traffic",
     "Transfer",
@@ -92,5 +97,6 @@ __all__ = [
     "concat",
     "get_include",
     "gpu_runtime",
+    "stack",
     "wait_any",
 ]

@@ -11,7 +11,7 @@ from towline import _native
 from towline._directory import Directory
 from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError, begin_exit
 from towline._gpu import View
-from towline._memory import locate, region_flags
+from towline._memory import locate, region_flags, shape_of
 from towline._metrics import Metrics
 from towline._peer import Peer
 from towline._region import Region, RegionList, Regions
@@ -64,21 +64,37 @@ class Agent(_native.Agent, Regions):
     def __init__(self, name: str, **options: Option) -> None:
         self.name = name
         self._kept: dict[int, object] = {}
+        self._shapes: dict[int, tuple[tuple[int, ...], int] | None] = {}
         self._open(name, _option_pairs(options))
         _open_agents.add(self)
 
     def register(
-        self, memory: object, name: str | None = None, *, read_only: bool = False
+        self,
+        memory: object,
+        name: str | None = None,
+        *,
+        read_only: bool = False,
+        lease_only: bool = False,
     ) -> Region:
         """Register a contiguous tensor, array or buffer, and keep it alive until deregistered.
 
         It may be on the host or on a GPU. Memory that Python treats as read-only, such as `bytes`
-        or a JAX array, is registered read-only.
+        or a JAX array, is registered read-only. Peers reach a `lease_only` region through leases
+        alone, and it is in no metadata.
         """
         keep, address, size, is_immutable, gpu = locate(memory)
-        return self.register_address(
-            address, size, name, read_only=read_only or is_immutable, gpu=gpu, keep=keep
+        shape = shape_of(memory)
+        region = self.register_address(
+            address,
+            size,
+            name,
+            read_only=read_only or is_immutable,
+            lease_only=lease_only,
+            gpu=gpu,
+            keep=keep,
         )
+        self._shapes[region._id] = shape
+        return region
 
     def register_address(
         self,
@@ -87,6 +103,7 @@ class Agent(_native.Agent, Regions):
         name: str | None = None,
         *,
         read_only: bool = False,
+        lease_only: bool = False,
         gpu: Gpu = None,
         keep: object = None,
     ) -> Region:
@@ -97,7 +114,7 @@ class Agent(_native.Agent, Regions):
         address, size = address.__index__(), size.__index__()
         if not 0 <= address <= address + size < 1 << 64:
             raise RangeError(f"cannot register {size} bytes at {address:#x}")
-        region = self._register(address, size, region_flags(read_only, gpu), name)
+        region = self._register(address, size, region_flags(read_only, gpu, lease_only), name)
         if keep is not None:
             self._kept[region] = keep
         if gpu == "any":
@@ -110,10 +127,11 @@ class Agent(_native.Agent, Regions):
         sizes: Integers,
         *,
         read_only: bool = False,
+        lease_only: bool = False,
         gpu: int | None = None,
     ) -> RegionList:
         """Register many ranges of raw memory, all or none, much faster than one by one."""
-        table = self._register_many(addresses, sizes, region_flags(read_only, gpu))
+        table = self._register_many(addresses, sizes, region_flags(read_only, gpu, lease_only))
         return RegionList(self._as_owner(), table, read_only, gpu)
 
     def _forget(self, region: int) -> None:
@@ -122,6 +140,7 @@ class Agent(_native.Agent, Regions):
         except NotFoundError:  # as when an earlier try found it busy
             pass
         self._kept.pop(region, None)
+        self._shapes.pop(region, None)
 
     def view(self, parts: Iterable[Blocks | Region | None], gpu: int | None = None) -> View:
         """A view for kernels on `gpu`: an element for each block, and a hole for each None.

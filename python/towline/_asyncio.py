@@ -30,27 +30,37 @@ class _Watcher:
 _watchers: dict[tuple[_native.Agent, asyncio.AbstractEventLoop], _Watcher] = {}
 
 
-async def wait(agent: _native.Agent, transfer: _native.Transfer) -> _native.Transfer:
-    """Cancelling the task cancels the transfer, so that its memory is safe to reuse."""
+async def _until_ended(agent: _native.Agent, handle: _native.Transfer | _native.Lease) -> None:
     loop = asyncio.get_running_loop()
-    while not transfer.poll():
+    while not handle.poll():
         watcher = _watchers.get((agent, loop))
         if watcher is None:
             watcher = _watchers[agent, loop] = _Watcher(agent, loop)
         tag = next(watcher.tags)
         watcher.futures[tag] = loop.create_future()
         try:
-            watcher.queue.watch(transfer, tag)
+            watcher.queue.watch(handle, tag)
             await watcher.futures[tag]
-        except asyncio.CancelledError:
-            transfer.cancel()
-            raise
         finally:
             del watcher.futures[tag]
             if not watcher.futures:
                 loop.remove_reader(watcher.queue.fileno())
                 del _watchers[agent, loop]
+
+
+async def wait(agent: _native.Agent, transfer: _native.Transfer) -> _native.Transfer:
+    """Cancelling the task cancels the transfer, so that its memory is safe to reuse."""
+    try:
+        await _until_ended(agent, transfer)
+    except asyncio.CancelledError:
+        transfer.cancel()
+        raise
     return transfer
+
+
+async def wait_for_lease(agent: _native.Agent, lease: _native.Lease) -> str:
+    await _until_ended(agent, lease)
+    return lease.state
 
 
 async def readable(descriptor: int) -> None:

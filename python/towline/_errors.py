@@ -12,7 +12,7 @@ class InvalidError(TowlineError, ValueError):
 
 
 class MetadataError(TowlineError, ValueError):
-    """Damaged or foreign metadata."""
+    """Damaged or foreign metadata, or such a ticket."""
 
 
 class RangeError(TowlineError, IndexError):
@@ -32,6 +32,10 @@ class DeniedError(TowlineError, PermissionError):
 
 class StaleError(TowlineError):
     """The region was deregistered, or the peer has restarted."""
+
+
+class LeaseEndedError(StaleError):
+    """The lease has expired, was revoked or is used up."""
 
 
 class BusyError(TowlineError):
@@ -120,6 +124,7 @@ _BY_STATUS: dict[str, type[TowlineError]] = {
     "protocol": ProtocolError,
     "closed": ClosedError,
     "io": StorageError,
+    "lease_ended": LeaseEndedError,
 }
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     Gpu = int | Literal["any"] | None
 
 _MAX_GPUS = 64
+_READ_ONLY, _LEASE_ONLY = 1, 4
 _DLPACK_CPU = 1
 
 
@@ -26,12 +27,29 @@ def allocate(size: int) -> memoryview:
     return memoryview(_native.SharedBytes(size))
 
 
-def region_flags(read_only: bool, gpu: Gpu) -> int:
+def region_flags(read_only: bool, gpu: Gpu, lease_only: bool = False) -> int:
+    rights = (_READ_ONLY if read_only else 0) | (_LEASE_ONLY if lease_only else 0)
     if gpu is None or gpu == "any":
-        return bool(read_only) | (0xFF00 if gpu else 0)
+        return rights | (0xFF00 if gpu else 0)
     if not 0 <= gpu < _MAX_GPUS:
         raise InvalidError(f"there is no GPU {gpu}; they are numbered from 0")
-    return bool(read_only) | (gpu.__index__() + 1) << 8
+    return rights | (gpu.__index__() + 1) << 8
+
+
+def item_size(dtype: Any) -> int:
+    """Of a number of bytes, a dtype of any framework, or a scalar type such as numpy.float16."""
+    size = getattr(dtype, "itemsize", dtype)
+    if isinstance(dtype, type) and not isinstance(size, int) and hasattr(dtype, "itemsize"):
+        size = dtype(0).itemsize
+    if isinstance(size, bool) or not hasattr(size, "__index__") or isinstance(size, type):
+        raise TypeError(f"expected a dtype or a number of bytes, not {dtype!r}")
+    return int(size)
+
+
+def shape_of(memory: Any) -> tuple[tuple[int, ...], int] | None:
+    """With the size of an element, if it has both."""
+    size = getattr(getattr(memory, "dtype", memory), "itemsize", None)
+    return (tuple(memory.shape), size) if size and hasattr(memory, "shape") else None
 
 
 def _locate_torch(tensor: Any) -> Location:
@@ -82,6 +100,6 @@ def locate(memory: Any) -> tuple[object, int, int, bool, Gpu]:
     if not is_contiguous:
         raise InvalidError(
             f"this {kind} is not contiguous in row-major order; register the one that it is a "
-            "view of, and choose the parts with Region.blocks()"
+            "view of, and choose the parts with Region.tensor() or Region.blocks()"
         )
     return keep, address, size, read_only or is_jax, gpu

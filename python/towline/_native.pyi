@@ -1,9 +1,10 @@
 from array import array
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self, SupportsIndex, TypeAlias, final
 
 from towline._agent import Agent as _PublicAgent
 from towline._region import Region
+from towline._tensor import Tensor
 
 class _Tensor(Protocol):
     def __dlpack__(self, *args: Any, **keywords: Any) -> Any: ...
@@ -16,7 +17,11 @@ Location: TypeAlias = tuple[object, int, int, bool, bool, int | Literal["any"] |
 RegionFields: TypeAlias = tuple[int, int, int, bool, str | None, int | None]
 # Peer, transport, operation, requests, failures, bytes, causes, nanoseconds, buckets.
 TrafficFields: TypeAlias = tuple[str, str, str, int, int, int, dict[str, int], int, bytes]
+# Count, stride, and the chosen steps as int64 values.
+Axis: TypeAlias = tuple[int, int, bytes | None]
 _Side: TypeAlias = Blocks | Region
+_Sides: TypeAlias = _Side | Tensor | Sequence[_Side | Tensor]
+_Ending: TypeAlias = Literal["used", "expired", "revoked"]
 
 VERSION: str
 
@@ -31,6 +36,7 @@ class Blocks:
     def __len__(self) -> int: ...
     def __getitem__(self, key: Integers | slice) -> Blocks: ...
     def __iter__(self) -> Iterator[Blocks]: ...
+    def _reshard(self, offset: int, size: int, axes: tuple[Axis, ...], /) -> Blocks: ...
 
 @final
 class Transfer:
@@ -61,6 +67,26 @@ class Transfer:
     def __exit__(self, *exception: object) -> None: ...
 
 @final
+class Lease:
+    @property
+    def ticket(self) -> bytes: ...
+    @property
+    def state(self) -> Literal["live"] | _Ending: ...
+    @property
+    def uses(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def expires_at(self) -> float | None: ...
+    def renew(self, duration: float | None, /) -> None: ...
+    def revoke(self) -> None: ...
+    def poll(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> _Ending: ...
+    def __await__(self) -> Generator[Any, None, _Ending]: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
 class Owner:
     @property
     def agent(self) -> _PublicAgent: ...
@@ -72,6 +98,16 @@ class Owner:
     def layout(
         self,
         regions: Integers,
+        starts: Integers,
+        sizes: Integers,
+        strides: Integers,
+        counts: Integers,
+        /,
+    ) -> Blocks: ...
+    def describe_ticket(self, ticket: bytes, /) -> tuple[int, bool, int | None]: ...
+    def redeem(
+        self,
+        ticket: bytes,
         starts: Integers,
         sizes: Integers,
         strides: Integers,
@@ -101,35 +137,42 @@ class Directory:
 class Agent:
     def read(
         self,
-        source: _Side,
-        into: _Side,
+        source: _Sides,
+        into: _Sides,
         notify: Message | None = None,
         deadline: float | None = None,
         after: object = ...,
     ) -> Transfer: ...
     def write(
         self,
-        source: _Side,
-        into: _Side,
+        source: _Sides,
+        into: _Sides,
         notify: Message | None = None,
         deadline: float | None = None,
         after: object = ...,
     ) -> Transfer: ...
     def copy(
         self,
-        source: _Side,
-        into: _Side,
+        source: _Sides,
+        into: _Sides,
         notify: Message | None = None,
         deadline: float | None = None,
         after: object = ...,
     ) -> Transfer: ...
     def prepare(
         self,
-        source: _Side,
-        into: _Side,
+        source: _Sides,
+        into: _Sides,
         notify: Message | None = None,
         deadline: float | None = None,
     ) -> Transfer: ...
+    def lease(
+        self,
+        blocks: _Side | Tensor,
+        duration: float | None,
+        mode: Literal["r", "w", "rw"] = "r",
+        uses: int | None = None,
+    ) -> Lease: ...
     def notifications(self, timeout: float | None = 0) -> list[Notification]: ...
     def fileno(self) -> int: ...
     def _open(self, name: str, options: tuple[tuple[str, str], ...], /) -> None: ...
@@ -158,7 +201,7 @@ class Agent:
 class Queue:
     def __new__(cls, agent: Agent, /) -> Self: ...
     def fileno(self) -> int: ...
-    def watch(self, transfer: Transfer, tag: int, /) -> None: ...
+    def watch(self, watched: Transfer | Lease, tag: int, /) -> None: ...
     def take(self) -> int | None: ...
 
 @final
@@ -214,6 +257,7 @@ def ep_buffer_size(
 ) -> int: ...
 def concat(parts: Iterable[_Side], /) -> Blocks: ...
 def wait_any(transfers: tuple[Transfer, ...], timeout: float | None, /) -> Transfer: ...
+def read_ids(ids: Integers, limit: int, /) -> bytes: ...
 def locate_buffer(memory: object, /) -> Location | None: ...
 def locate_dlpack(memory: object, /) -> Location: ...
 def describe_gpu() -> tuple[str, tuple[int, int], int, str]: ...

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError
+from towline._memory import item_size
+from towline._tensor import Tensor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Self
 
     from towline._native import Blocks, Integers, Owner, RegionFields
+    from towline._tensor import Shape
 
 
 class Region:
@@ -24,6 +27,11 @@ class Region:
         self._owner = owner
         self._id, self.address, self.nbytes, self.read_only, self.name, self.gpu = fields
 
+    def _layout(
+        self, starts: Integers, sizes: Integers, strides: Integers, counts: Integers
+    ) -> Blocks:
+        return self._owner.layout(self._id, starts, sizes, strides, counts)
+
     def blocks(
         self, size: int, *, stride: int | None = None, offset: int = 0, count: int | None = None
     ) -> Blocks:
@@ -35,11 +43,26 @@ class Region:
             # With no room for one block, asking for one gets the error that says so.
             room = self.nbytes - int(offset)
             count = max((room - int(size)) // int(stride) + 1, 1 if room else 0)
-        return self._owner.layout(self._id, offset, size, stride, count)
+        return self._layout(offset, size, stride, count)
 
     def ranges(self, offsets: Integers, sizes: Integers) -> Blocks:
         """One block for each offset. `sizes` is one size for all, or one for each."""
-        return self._owner.layout(self._id, offsets, sizes, 0, 1)
+        return self._layout(offsets, sizes, 0, 1)
+
+    def tensor(self, shape: Shape | int | None = None, dtype: object = None) -> Tensor:
+        """All of it as a row-major array, to slice and permute. One count in `shape` may be -1.
+
+        `dtype` is a dtype or an element's size in bytes. Both default to those of the tensor that
+        this agent registered; for a peer's region or a lease, give both.
+        """
+        if shape is None or dtype is None:
+            if not (known := self._owner.agent._shapes.get(self._id)):
+                raise InvalidError(f"give a shape and a dtype: {self!r} is no tensor of this agent")
+            shape, dtype = (
+                known[0] if shape is None else shape,
+                known[1] if dtype is None else dtype,
+            )
+        return Tensor._over(self._as_blocks(), shape, item_size(dtype))
 
     def __getitem__(self, span: slice) -> Blocks:
         """A range of bytes, as one block. Unlike a list's slice, it is never cut to fit."""
@@ -49,10 +72,10 @@ class Region:
         stop = self.nbytes if span.stop is None else span.stop
         if not 0 <= start <= stop:
             raise RangeError(f"[{start}:{stop}] is not a range of bytes in {self!r}")
-        return self._owner.layout(self._id, start, stop - start, 0, 1)
+        return self._layout(start, stop - start, 0, 1)
 
     def _as_blocks(self) -> Blocks:
-        return self._owner.layout(self._id, 0, self.nbytes, 0, 1)
+        return self._layout(0, self.nbytes, 0, 1)
 
     def deregister(self) -> None:
         """End all access to the agent's own region, or a store's. Doing it again does nothing.
@@ -88,6 +111,28 @@ class Region:
             ", read-only" if self.read_only else ""
         )
         return f"<Region {label} of {self._owner.identify()[0]!r}: {self.nbytes} bytes{rights}>"
+
+
+class _LeasedRegion(Region):
+    """A lease's blocks end to end, as its holder sees them."""
+
+    __slots__ = ("_ticket",)
+
+    def __init__(self, owner: Owner, ticket: bytes) -> None:
+        size, read_only, gpu = owner.describe_ticket(ticket)
+        super().__init__(owner, (hash(ticket) % (1 << 64), 0, size, read_only, None, gpu))
+        self._ticket = ticket
+
+    def _layout(
+        self, starts: Integers, sizes: Integers, strides: Integers, counts: Integers
+    ) -> Blocks:
+        return self._owner.redeem(self._ticket, starts, sizes, strides, counts)
+
+    def _deregister(self) -> None:
+        raise InvalidError(f"{self!r} ends with its lease, which only its owner can revoke")
+
+    def __repr__(self) -> str:
+        return f"<Region leased from {self._owner.identify()[0]!r}: {self.nbytes} bytes>"
 
 
 class RegionList:
@@ -131,6 +176,13 @@ class Regions:
         except NotFoundError:
             return False
         return True
+
+    def redeem(self, ticket: bytes | bytearray | memoryview) -> Region:
+        """The blocks of one of this owner's leases, end to end, as a region. It asks nobody.
+
+        A transfer that comes after the lease has ended raises LeaseEndedError.
+        """
+        return _LeasedRegion(self._as_owner(), bytes(memoryview(ticket)))
 
     def blocks_at(
         self, addresses: Integers, sizes: Integers, strides: Integers = 0, counts: Integers = 1

@@ -1,0 +1,160 @@
+/* An agent's read(), write(), copy() and prepare(). */
+#include "native.h"
+
+enum intent { READ, WRITE, COPY, PREPARE };
+
+static bool check_sides(PyObject *self, enum intent intent, PyObject *source, PyObject *into)
+{
+    static const char *const rules[] = {"read() goes into this agent's own memory",
+                                        "write() takes this agent's own memory",
+                                        "copy() stays within this agent's own memory"};
+    if (HANDLE(source)->agent != self || HANDLE(into)->agent != self)
+        return raise_as(TL_ERR_INVALID, "these blocks were made through another agent");
+    const tl_peer *own = tl_agent_self(HANDLE(self)->as_agent);
+    const tl_peer *from = tl_layout_owner(HANDLE(source)->as_layout);
+    const tl_peer *to = tl_layout_owner(HANDLE(into)->as_layout);
+    if (intent == PREPARE || ((intent == READ || from == own) && (intent == WRITE || to == own)))
+        return true;
+    return raise_as(TL_ERR_INVALID,
+                    "%s, but the source belongs to '%s' and the destination to '%s'", rules[intent],
+                    tl_peer_name(from), tl_peer_name(to));
+}
+
+/* The layouts of one transfer, or of a group's parts. */
+struct sides {
+    tl_layout **sources, **destinations;
+    size_t count;
+    bool is_group;
+};
+
+struct request {
+    PyObject *source, *into, *message, *deadline, *after;
+};
+
+static PyObject *make_transfer(PyObject *self, enum intent intent, struct sides sides,
+                               const struct request *request)
+{
+    int64_t timeout;
+    if (!parse_timeout(request->deadline, &timeout))
+        return NULL;
+    tl_transfer *transfer = NULL;
+    bool has_message = request->message && request->message != Py_None, posts = intent != PREPARE;
+    PyThreadState *saved = PyEval_SaveThread();
+    tl_status status =
+        sides.is_group
+            ? tl_transfer_create_group(sides.sources, sides.destinations, sides.count, &transfer)
+            : tl_transfer_create(*sides.sources, *sides.destinations, &transfer);
+    if (!status && timeout >= 0)
+        status = tl_transfer_set_deadline(transfer, timeout);
+    bool posts_at_once =
+        !status && posts && !has_message && transfer_posts_plainly(transfer, request->after);
+    if (posts_at_once)
+        status = tl_transfer_post(transfer);
+    PyEval_RestoreThread(saved);
+    if (!status && (!has_message || transfer_set_message(transfer, request->message)) &&
+        (!posts || posts_at_once || transfer_post(transfer, request->after)))
+        return transfer_wrap(self, transfer);
+    tl_transfer_release(transfer);
+    return status ? raise_status(status) : NULL;
+}
+
+/* Sets `blocks` to new references, which the caller releases even if this fails. */
+static bool resolve_pair(PyObject *self, enum intent intent, PyObject *source, PyObject *into,
+                         PyObject *blocks[2])
+{
+    if (Py_TYPE(source) != blocks_type && PyObject_HasAttrString(source, "_check_pair")) {
+        PyObject *checked = PyObject_CallMethod(source, "_check_pair", "(O)", into);
+        if (!checked)
+            return false;
+        Py_DECREF(checked);
+    }
+    return (blocks[0] = blocks_from(source)) && (blocks[1] = blocks_from(into)) &&
+           check_sides(self, intent, blocks[0], blocks[1]);
+}
+
+static PyObject *make_single(PyObject *self, enum intent intent, const struct request *request)
+{
+    PyObject *blocks[2] = {0}, *transfer = NULL;
+    if (resolve_pair(self, intent, request->source, request->into, blocks)) {
+        struct sides sides = {&HANDLE(blocks[0])->as_layout, &HANDLE(blocks[1])->as_layout};
+        transfer = make_transfer(self, intent, sides, request);
+    }
+    Py_XDECREF(blocks[0]);
+    Py_XDECREF(blocks[1]);
+    return transfer;
+}
+
+static PyObject *make_parts(PyObject *self, enum intent intent, PyObject *sources,
+                            PyObject *destinations, const struct request *request)
+{
+    Py_ssize_t count = PyTuple_Size(sources);
+    if (!count || count != PyTuple_Size(destinations))
+        return raise_as(
+            TL_ERR_INVALID,
+            "a group has a destination for each source, and at least one; these are %zd and %zd",
+            PyTuple_Size(destinations), count);
+    PyObject **blocks = PyMem_Calloc(2 * (size_t)count, sizeof(PyObject *));
+    tl_layout **layouts = PyMem_Calloc(2 * (size_t)count, sizeof(tl_layout *));
+    bool ok = blocks && layouts;
+    if (!ok)
+        PyErr_NoMemory();
+    for (Py_ssize_t i = 0; ok && i < count; i++) {
+        ok = resolve_pair(self, intent, PyTuple_GetItem(sources, i),
+                          PyTuple_GetItem(destinations, i), &blocks[2 * i]);
+        layouts[i] = ok ? HANDLE(blocks[2 * i])->as_layout : NULL;
+        layouts[count + i] = ok ? HANDLE(blocks[2 * i + 1])->as_layout : NULL;
+    }
+    PyObject *transfer =
+        ok ? make_transfer(self, intent,
+                           (struct sides){layouts, layouts + count, (size_t)count, true}, request)
+           : NULL;
+    for (Py_ssize_t i = 0; blocks && i < 2 * count; i++)
+        Py_XDECREF(blocks[i]);
+    PyMem_Free(blocks);
+    PyMem_Free(layouts);
+    return transfer;
+}
+
+static bool is_list(PyObject *object)
+{
+    return Py_TYPE(object) != blocks_type && (PyList_Check(object) || PyTuple_Check(object));
+}
+
+static PyObject *make_group(PyObject *self, enum intent intent, const struct request *request)
+{
+    if (!is_list(request->source) || !is_list(request->into))
+        return PyErr_Format(PyExc_TypeError, "for a group, both sides are lists of its parts");
+    /* Copies, which no other thread can change. */
+    PyObject *sources = PySequence_Tuple(request->source);
+    PyObject *destinations = sources ? PySequence_Tuple(request->into) : NULL;
+    PyObject *transfer =
+        destinations ? make_parts(self, intent, sources, destinations, request) : NULL;
+    Py_XDECREF(sources);
+    Py_XDECREF(destinations);
+    return transfer;
+}
+
+static PyObject *transfer_call(PyObject *self, enum intent intent, PyObject *const *args,
+                               Py_ssize_t count, PyObject *keywords)
+{
+    static const char *const names[] = {"source", "into", "notify", "deadline", "after", NULL};
+    PyObject *values[5] = {0};
+    if (!parse_arguments(args, count, keywords, names, 2, values))
+        return NULL;
+    struct request request = {values[0], values[1], values[2], values[3], values[4]};
+    if (intent == PREPARE && request.after)
+        return PyErr_Format(PyExc_TypeError, "give `after` to post(), not to prepare()");
+    bool is_group = is_list(request.source) || is_list(request.into);
+    return (is_group ? make_group : make_single)(self, intent, &request);
+}
+
+#define TRANSFER_METHOD(name, intent)                                                           \
+    PyObject *name(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) \
+    {                                                                                           \
+        return transfer_call(self, intent, args, count, keywords);                              \
+    }
+
+TRANSFER_METHOD(posting_read, READ)
+TRANSFER_METHOD(posting_write, WRITE)
+TRANSFER_METHOD(posting_copy, COPY)
+TRANSFER_METHOD(posting_prepare, PREPARE)

@@ -1,0 +1,254 @@
+"""N-dimensional views of registered memory. They hold no data, and no list of pieces."""
+
+from __future__ import annotations
+
+from math import prod
+
+from towline import _native
+from towline._errors import InvalidError, RangeError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from typing import Any, SupportsIndex
+
+    from towline._native import Axis, Blocks
+
+    Shape = Sequence[SupportsIndex]
+
+
+def _length(axis: Axis) -> int:
+    count, _, ids = axis
+    return count if ids is None else len(ids) // 8
+
+
+def _is_number(key: object) -> bool:
+    return hasattr(key, "__index__") and not isinstance(key, bool) and not getattr(key, "ndim", 0)
+
+
+def _numbers(arguments: tuple[Any, ...]) -> list[int]:
+    """Takes both f(1, 2) and f((1, 2))."""
+    is_packed = len(arguments) == 1 and not _is_number(arguments[0])
+    numbers = list(arguments[0] if is_packed else arguments)
+    if not all(map(_is_number, numbers)):
+        raise TypeError(f"expected integers, not {numbers}")
+    return [number.__index__() for number in numbers]
+
+
+def _resolve(shape: list[int], elements: int) -> tuple[int, ...] | None:
+    """With its -1 filled in; None unless it has that many elements."""
+    if shape.count(-1) == 1 and (known := -prod(shape)) > 0:
+        shape = [elements // known if count == -1 else count for count in shape]
+    return tuple(shape) if min(shape, default=0) >= 0 and prod(shape) == elements else None
+
+
+def _choose(axis: Axis, key: Any) -> tuple[int, Axis | None]:
+    """How far the first element moves, and what is left of the axis."""
+    (count, stride, ids), length = axis, _length(axis)
+    steps = range(count) if ids is None else memoryview(ids).cast("q")
+    if _is_number(key):
+        if not 0 <= key.__index__() < length:
+            raise RangeError(f"index {key} is out of range: the axis has {length}")
+        return steps[key.__index__()] * stride, None
+    if isinstance(key, slice) and ids is None:
+        kept = range(count)[key]
+        return kept.start * stride if kept else 0, (
+            len(kept),
+            stride * kept.step * (len(kept) > 1),
+            None,
+        )
+    if isinstance(key, slice):
+        return 0, (count, stride, bytes(steps[key]))
+    chosen = _native.read_ids(key, length)
+    if ids is not None:
+        chosen = _native.read_ids([steps[at] for at in memoryview(chosen).cast("q")], count)
+    return 0, (count, stride, chosen)
+
+
+def _restride(axes: Sequence[Axis], shape: Sequence[int]) -> list[Axis] | None:
+    """The same elements in another shape, if strides can say that."""
+    if not prod(shape):
+        return [(count, 0, None) for count in shape]
+    stretches: list[Axis] = []
+    for count, stride, ids in axes:
+        if ids is None and stretches and stretches[-1][1:] == (count * stride, None):
+            stretches[-1] = (stretches[-1][0] * count, stride, None)
+        elif ids is not None or count > 1:
+            stretches.append((count, stride, ids))
+    result: list[Axis] = []
+    for wanted in reversed(shape):
+        count, stride, ids = stretches[-1] if stretches else (1, 0, None)
+        if ids is not None and wanted == _length(stretches[-1]):
+            result.append(stretches.pop())
+        elif wanted == 1:
+            result.append((1, 0, None))
+        elif ids is not None or count % wanted:
+            return None
+        else:
+            result.append((wanted, stride, None))
+            stretches[-1:] = [(count // wanted, stride * wanted, None)] if count > wanted else []
+    return None if stretches else result[::-1]
+
+
+class Tensor:
+    """A strided view of a region, from `Region.tensor()`, as one side of a transfer or a lease.
+
+    Index it like an array, with numbers, slices, `...`, None and one array of ids. Elements pair up
+    in row-major order, and two Tensors must have the same shape.
+    """
+
+    __slots__ = ("_axes", "_blocks", "_is_stack", "_offset", "itemsize", "shape")
+
+    def __init__(
+        self, blocks: Blocks, is_stack: bool, offset: int, axes: Iterable[Axis], itemsize: int
+    ) -> None:
+        # A stack's first axis is its blocks. `_axes` are the rest, within each block.
+        self._blocks, self._is_stack = blocks, is_stack
+        self._offset, self._axes, self.itemsize = offset, tuple(axes), itemsize
+        self.shape = self._strided_shape()
+
+    @classmethod
+    def _over(cls, block: Blocks, shape: Shape | SupportsIndex, itemsize: int) -> Tensor:
+        asked = _numbers((shape,))
+        if itemsize <= 0:
+            raise InvalidError(f"an element has at least 1 byte, not {itemsize}")
+        elements, rest = divmod(block.nbytes, itemsize)
+        if rest or (counts := _resolve(asked, elements)) is None:
+            raise InvalidError(
+                f"shape {tuple(asked)}, of {itemsize}-byte elements, does not come to the "
+                f"region's {block.nbytes} bytes"
+            )
+        return cls(block, False, 0, [(elements, itemsize, None)], itemsize).reshape(counts)
+
+    def _strided_shape(self) -> tuple[int, ...]:
+        return (len(self._blocks),) * self._is_stack + tuple(map(_length, self._axes))
+
+    def _check_strided(self) -> None:
+        if self.shape != self._strided_shape():
+            raise InvalidError(
+                f"strides cannot turn {self._strided_shape()} into {self.shape} here, so that "
+                "reshape() must come last; index and permute before it"
+            )
+
+    def _with(self, axes: Iterable[Axis]) -> Tensor:
+        return Tensor(self._blocks, self._is_stack, self._offset, axes, self.itemsize)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a Tensor with no axes has no length")
+        return self.shape[0]
+
+    def _spell_out(self, key: object) -> list[Any]:
+        """One entry for each axis, with the Nones between them."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        gaps = [at for at, entry in enumerate(keys) if entry is ...]
+        given = [entry for entry in keys if entry is not None and entry is not ...]
+        if len(gaps) > 1 or len(given) > self.ndim:
+            raise RangeError(f"too many indices, or more than one `...`, for shape {self.shape}")
+        if sum(not (isinstance(entry, slice) or _is_number(entry)) for entry in given) > 1:
+            raise TypeError("an index holds one array of ids at most; index again for another axis")
+        at = gaps[0] if gaps else len(keys)
+        keys[at : at + 1] = [slice(None)] * (self.ndim - len(given))
+        return keys
+
+    def __getitem__(self, key: object) -> Tensor:
+        """An axis that is chosen by ids stays in its place. A negative number or id is an error."""
+        self._check_strided()
+        keys = self._spell_out(key)
+        blocks, is_stack, offset = self._blocks, self._is_stack, self._offset
+        if is_stack:
+            if (first := keys.pop(0)) is None:
+                raise InvalidError("the axis of a stack stays first")
+            is_stack = not _is_number(first)
+            blocks = blocks[first if is_stack else first.__index__()]
+        remaining, axes = iter(self._axes), list["Axis"]()
+        for entry in keys:
+            shift, axis = (0, (1, 0, None)) if entry is None else _choose(next(remaining), entry)
+            offset += shift
+            axes += [axis] if axis else []
+        return Tensor(blocks, is_stack, offset, axes, self.itemsize)
+
+    def permute(self, *axes: SupportsIndex | Shape) -> Tensor:
+        """The same elements, with the axes in this order."""
+        self._check_strided()
+        order = [axis + self.ndim * (axis < 0) for axis in _numbers(axes)]
+        if sorted(order) != list(range(self.ndim)):
+            raise InvalidError(f"{_numbers(axes)} is not an order of {self.ndim} axes")
+        if self._is_stack and order.pop(0):
+            raise InvalidError("the axis of a stack stays first")
+        return self._with(self._axes[axis - self._is_stack] for axis in order)
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        """As between HND and NHD order."""
+        if not -self.ndim <= min(first, second) <= max(first, second) < self.ndim:
+            raise InvalidError(f"shape {self.shape} has no axes {first} and {second}")
+        order = list(range(self.ndim))
+        order[first], order[second] = order[second], order[first]
+        return self.permute(order)
+
+    def reshape(self, *shape: SupportsIndex | Shape) -> Tensor:
+        """The same elements in the same order. It never copies.
+
+        Where an array's would have to, as across ids, the result can be moved or leased, but no
+        longer indexed or permuted.
+        """
+        counts = _resolve(_numbers(shape), prod(self.shape))
+        if counts is None:
+            raise InvalidError(f"cannot reshape {self.shape} into {tuple(_numbers(shape))}")
+        keeps_stack = not self._is_stack or counts[:1] == (len(self._blocks),)
+        axes = (
+            _restride(self._axes, counts[self._is_stack :])
+            if keeps_stack and self._blocks
+            else None
+        )
+        result = self._with(self._axes if axes is None else axes)
+        result.shape = counts
+        return result
+
+    def _as_blocks(self) -> Blocks:
+        return self._blocks._reshard(self._offset, self.itemsize, self._axes)
+
+    def _check_pair(self, into: object) -> None:
+        """For the extension. Equal sizes would let a wrong order through."""
+        if isinstance(into, Tensor) and (self.shape, self.itemsize) != (into.shape, into.itemsize):
+            raise InvalidError(
+                f"unequal shapes: the source is {self!r} and the destination {into!r}; "
+                "permute() or reshape() one of them"
+            )
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.shape} of {self.itemsize}-byte elements>"
+
+
+def stack(tensors: Iterable[Tensor]) -> Tensor:
+    """Equal views of one owner's regions, such as one for each layer, along a new first axis."""
+    parts = list(tensors)
+    if not parts:
+        raise InvalidError("there is nothing to stack")
+    first = parts[0]
+    for at, part in enumerate(parts):
+        if not isinstance(part, Tensor):
+            raise TypeError(f"expected Tensors, not {type(part)}; call tensor() on a Region")
+        part._check_strided()
+        if part._is_stack:
+            raise InvalidError(f"tensor {at} is a stack already; stack all of its parts at once")
+        if (part._axes, part._offset, part.itemsize, part._blocks.nbytes) != (
+            first._axes,
+            first._offset,
+            first.itemsize,
+            first._blocks.nbytes,
+        ):
+            raise InvalidError(
+                f"tensor {at}, {part!r}, is not the same view of as large a region as the first, "
+                f"{first!r}; stack whole tensors, and then index the stack"
+            )
+    blocks = _native.concat(part._blocks for part in parts)
+    return Tensor(blocks, True, first._offset, first._axes, first.itemsize)
