@@ -1,10 +1,11 @@
 """Measure Towline against each of its speed and size targets, on default settings.
 
 Runs `towline bench` for the throughput ratios, and measures the rest from Python. Exits with 1 if a
-target is missed.
+target is missed. `--only leases` or `--only resharding` measures just those.
 """
 
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -12,9 +13,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -179,7 +183,154 @@ def per_peer(pool: NDArray[np.uint8], transport: str) -> Iterator[Figure]:
         target.send(None)
 
 
+def pool_for(path: str, seed: int) -> NDArray[np.uint8]:
+    if path != "shm-alloc":
+        return random_bytes(GIB, seed)
+    pool = np.frombuffer(towline.allocate(GIB), np.uint8)
+    pool[:] = random_bytes(GIB, seed)
+    return pool
+
+
+def serve_leases(pipe: Connection, path: str) -> None:
+    """Holds a pool; when sent a block size and ids, leases those blocks."""
+    with towline.Agent("owner", transports=path[:3]) as agent:
+        pool = agent.register(pool_for(path, seed=1), name="pool")
+        pipe.send(agent.metadata())
+        while request := pipe.recv():
+            lease = agent.lease(pool.blocks(request[0])[request[1]], 60, "rw")
+            pipe.send(lease.ticket)
+
+
+class Round:
+    """Waits for a transfer. Its time includes choosing the blocks and making the request."""
+
+    def __init__(
+        self, start: float, transfer: towline.Transfer, both_sides: Callable[[], Any]
+    ) -> None:
+        self.making = time.perf_counter() - start
+        self.speed = transfer.wait().nbytes / (time.perf_counter() - start)
+        self.both_sides = both_sides
+
+
+class Pair:
+    """This process and an owner, each with 1 GiB of random bytes."""
+
+    def __init__(self, path: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, their_end = context.Pipe()
+        self.process = context.Process(target=serve_leases, args=(their_end, path), daemon=True)
+        self.process.start()
+        self.agent = towline.Agent("holder", transports=path[:3])
+        self.pool, self.mirror = pool_for(path, seed=2), np.empty(GIB, np.uint8)
+        self.ours, self.mirrored = self.agent.register(self.pool), self.agent.register(self.mirror)
+        self.peer = self.agent.connect(self.pipe.recv())
+        self.theirs, self.random = self.peer["pool"], np.random.default_rng(5)
+
+    def ids(self, count: int, total: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        return self.random.choice(total, count, False), self.random.choice(total, count, False)
+
+    def start(self, operation: str, ours: Any, theirs: Any) -> towline.Transfer:
+        if operation == "read":
+            return self.agent.read(theirs, into=ours)
+        return self.agent.write(ours, into=theirs)
+
+    def scattered(self, operation: str, size: int, count: int, leased: bool = False) -> Round:
+        here, there = self.ids(count, GIB // size)
+        if leased:
+            self.pipe.send((size, there))
+            ticket = self.pipe.recv()
+        start = time.perf_counter()
+        theirs = self.peer.redeem(ticket) if leased else self.theirs.blocks(size)[there]
+        return Round(
+            start,
+            self.start(operation, self.ours.blocks(size)[here], theirs),
+            lambda: (self.pool.reshape(-1, size)[here], self.mirror.reshape(-1, size)[there]),
+        )
+
+    def head_slice(self, operation: str, page: int) -> Round:
+        """One of two heads, of 8,192 tokens in 160 layers: 1,310,720 pieces of 256 B."""
+        pages = 13_056 // page
+        there, here = self.ids(8192 // page, pages)
+        here = 2 * here + self.random.integers(2, size=len(here))
+        narrow, wide = (160, 2 * pages, page, 256), (160, pages, page, 2, 256)
+        size = math.prod(wide)
+        ours, theirs = self.ours.tensor(-1, 1)[:size], self.theirs.tensor(-1, 1)[:size]
+        start = time.perf_counter()
+        return Round(
+            start,
+            self.start(
+                operation, ours.reshape(narrow)[:, here], theirs.reshape(wide)[:, there, :, 1]
+            ),
+            lambda: (
+                self.pool[:size].reshape(narrow)[:, here],
+                self.mirror[:size].reshape(wide)[..., 1, :][:, there],
+            ),
+        )
+
+    def check(self, moved: Round) -> Round:
+        self.agent.read(self.theirs, into=self.mirrored).wait()
+        if not np.array_equal(*moved.both_sides()):
+            sys.exit("wrong bytes")
+        return moved
+
+    def compare(
+        self, baseline: Callable[[], Round], case: Callable[[], Round], rounds: int
+    ) -> tuple[str, float, float]:
+        """The two take turns. Gives both speeds, their ratio, and the time to make the request."""
+        self.check(baseline())
+        self.check(case())
+        pairs = [(baseline(), case()) for _ in range(rounds)]
+        self.check(pairs[-1][1])
+        speeds = (statistics.median(pair[side].speed for pair in pairs) / 1e9 for side in (1, 0))
+        return (
+            "{:.1f} beside {:.1f} GB/s".format(*speeds),
+            statistics.median(second.speed / first.speed for first, second in pairs),
+            statistics.median(second.making for _, second in pairs),
+        )
+
+    def close(self) -> None:
+        self.pipe.send(None)
+        self.process.join()
+        self.agent.close()
+
+
+def leases() -> Iterator[Figure]:
+    for path in LEAST_RATIOS:
+        with closing(Pair(path)) as pair:
+            for size, operation in product((512, 4 * KIB, 32 * KIB), ("read", "write")):
+                plain = partial(pair.scattered, operation, size, min(81_920, 320 * MIB // size))
+                speeds, ratio, _ = pair.compare(plain, partial(plain, leased=True), 15)
+                name = f"leased {path} {size} B {operation}, {speeds}"
+                yield Figure(name, ratio, "x unleased", 0.95, is_least=True)
+    with towline.Agent("owner") as agent:
+        pool = agent.register(np.zeros(GIB, np.uint8)).blocks(4 * KIB)
+        blocks = pool[np.random.default_rng(6).permutation(len(pool))[:81_920]]
+        held = [agent.lease(blocks, 60) for _ in range(10_000)]
+        for name, action in {
+            "grant and revoke 81,920 blocks": lambda: agent.lease(blocks, 30).revoke(),
+            "renew a lease": lambda: held[0].renew(60),
+            "redeem a ticket": lambda: agent.redeem(held[0].ticket)[:],
+        }.items():
+            yield Figure(name, median_seconds(action, 100_000) * 1e6, "us", 10)
+
+
+def resharding() -> Iterator[Figure]:
+    for path in LEAST_RATIOS:
+        with closing(Pair(path)) as pair:
+            for page, operation in product((16, 1), ("read", "write")):
+                blocks = partial(pair.scattered, operation, 4 * KIB, 81_920)
+                speeds, ratio, making = pair.compare(
+                    blocks, partial(pair.head_slice, operation, page), 9
+                )
+                name = f"256 B heads, page {page}, {path} {operation}"
+                yield Figure(f"{name}, {speeds}", ratio, "x 4 KiB", 0.7, is_least=True)
+                yield Figure(f"{name}, the request", making * 1e3, "ms", 1)
+
+
 def figures() -> Iterator[Figure]:
+    if "--only" in sys.argv:
+        yield from {"leases": leases, "resharding": resharding}[sys.argv[-1]]()
+        return
     if "--skip-throughput" not in sys.argv:
         yield from throughput()
     yield from start_up()
@@ -194,6 +345,8 @@ def figures() -> Iterator[Figure]:
         yield from scaling(agent, pool)
     for transport in ("shm", "tcp"):
         yield from per_peer(pool, transport)
+    yield from leases()
+    yield from resharding()
 
 
 def main() -> int:
@@ -203,7 +356,7 @@ def main() -> int:
         bound = f"{'at least' if figure.is_least else 'at most'} {figure.bound:g}"
         verdict = "" if figure.is_met() else "MISSED"
         print(
-            f"{figure.name:46} {figure.value:8.3f} {figure.unit:12} {bound:13} {verdict}",
+            f"{figure.name:62} {figure.value:8.3f} {figure.unit:12} {bound:13} {verdict}",
             flush=True,
         )
         missed += not figure.is_met()

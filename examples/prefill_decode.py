@@ -1,7 +1,12 @@
 """Disaggregated GPT-2: one process runs prefill, another pulls the KV cache and decodes.
 
-Needs torch and transformers. Each side keeps its cache in a paged pool, as serving engines do, with
-a request's blocks scattered through it. Exits with 1 unless the text equals a single process's.
+Needs torch and transformers. Each side keeps its cache in paged pools, as serving engines do, with
+a request's blocks scattered through them. They disagree on everything else, and the transfer
+reshards: prefill has all heads in one pool, in blocks of 16 tokens and NHD order; decode splits the
+heads between two pools, as two tensor-parallel ranks would, in blocks of 32 tokens and HND order.
+
+Prefill's pool is reachable only through a lease on the request's blocks. Once that has ended, the
+blocks are reused, and a late read fails. Exits with 1 unless the text equals a single process's.
 """
 
 import argparse
@@ -19,39 +24,19 @@ PROMPT = (
     "A tugboat has no cargo of its own. It exists to move other ships, quickly and safely, from "
     "the open sea to the right berth, and the most important thing on board is"
 )
-TOKENS_PER_BLOCK = 16
 POOL_BLOCKS = 128
+PREFILL_BLOCK, DECODE_BLOCK = 16, 32  # tokens
+DECODE_RANKS = 2
 
 
-class PagedCache:
-    """A pool of [layer, key or value, block, token, head, dimension], and one request's blocks."""
+def scattered_ids(count: int, seed: int) -> torch.Tensor:
+    return torch.randperm(POOL_BLOCKS, generator=torch.Generator().manual_seed(seed))[:count]
 
-    def __init__(self, model: Any, tokens: int, seed: int) -> None:
-        config = model.config
-        block = (TOKENS_PER_BLOCK, config.n_head, config.n_embd // config.n_head)
-        self.pool = torch.zeros(config.n_layer, 2, POOL_BLOCKS, *block)
-        self.block_bytes: int = self.pool[0, 0, 0].nbytes
-        self.tokens = tokens
-        free = torch.randperm(POOL_BLOCKS, generator=torch.Generator().manual_seed(seed))
-        self.ids = free[: -(-tokens // TOKENS_PER_BLOCK)]
-        position = torch.arange(tokens)
-        self.slots = self.ids[position // TOKENS_PER_BLOCK], position % TOKENS_PER_BLOCK
 
-    def block_numbers(self, ids: torch.Tensor) -> torch.Tensor:
-        """The same blocks of every layer's keys and values."""
-        return (torch.arange(2 * len(self.pool))[:, None] * POOL_BLOCKS + ids).flatten()
-
-    def store(self, cache: DynamicCache) -> None:
-        for (keys, values), layer in zip(self.pool, cache.layers, strict=True):
-            keys[self.slots] = layer.keys[0].transpose(0, 1)
-            values[self.slots] = layer.values[0].transpose(0, 1)
-
-    def load(self) -> DynamicCache:
-        cache = DynamicCache()
-        for number, layer in enumerate(self.pool):
-            keys, values = (half[self.slots].transpose(0, 1)[None] for half in layer)
-            cache.update(keys, values, number)
-        return cache
+def slots(ids: torch.Tensor, block: int, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's block, and its place in that."""
+    position = torch.arange(tokens)
+    return ids[position // block], position % block
 
 
 def step(model: Any, tokens: list[int], cache: DynamicCache) -> int:
@@ -60,7 +45,7 @@ def step(model: Any, tokens: list[int], cache: DynamicCache) -> int:
         return int(model(torch.tensor([tokens]), past_key_values=cache).logits[0, -1].argmax())
 
 
-def decode(model: Any, first: int, cache: DynamicCache, count: int) -> list[int]:
+def generate(model: Any, first: int, cache: DynamicCache, count: int) -> list[int]:
     tokens = [first]
     while len(tokens) < count:
         tokens.append(step(model, tokens[-1:], cache))
@@ -68,14 +53,58 @@ def decode(model: Any, first: int, cache: DynamicCache, count: int) -> list[int]
 
 
 def prefill(name: str, prompt: list[int], pipe: Connection) -> None:
-    model = AutoModelForCausalLM.from_pretrained(name)
-    paged, cache = PagedCache(model, len(prompt), seed=1), DynamicCache()
+    model, cache = AutoModelForCausalLM.from_pretrained(name), DynamicCache()
+    layers, heads, width = model.config.n_layer, model.config.n_head, model.config.n_embd
+    # [layer, key or value, block, token, head, dimension]
+    pool = torch.zeros(layers, 2, POOL_BLOCKS, PREFILL_BLOCK, heads, width // heads)
+    ids = scattered_ids(-(-len(prompt) // DECODE_BLOCK) * DECODE_BLOCK // PREFILL_BLOCK, seed=1)
     with towline.Agent("prefill") as agent:
-        agent.register(paged.pool, name="kv", read_only=True)
+        kv = agent.register(pool, read_only=True, lease_only=True).tensor()
         first = step(model, prompt, cache)
-        paged.store(cache)
-        pipe.send((agent.metadata(), paged.ids.tolist(), first))
-        agent.notifications(timeout=300)  # then the blocks are free for another request
+        where = slots(ids, PREFILL_BLOCK, len(prompt))
+        for (keys, values), layer in zip(pool, cache.layers, strict=True):
+            keys[where] = layer.keys[0].transpose(0, 1)
+            values[where] = layer.values[0].transpose(0, 1)
+
+        lease = agent.lease(kv[:, :, ids], duration=300, uses=DECODE_RANKS)
+        pipe.send((agent.metadata(), lease.ticket, first))
+        ending = lease.wait()
+        pool[:, :, ids] = float("nan")  # another request may have the blocks now
+        pipe.send(ending)
+        pipe.recv()
+
+
+def pull(model: Any, tokens: int, pipe: Connection) -> tuple[int, DynamicCache]:
+    layers, heads, width = model.config.n_layer, model.config.n_head, model.config.n_embd
+    # [rank, layer, key or value, block, head, token, dimension]
+    share, dimension = heads // DECODE_RANKS, width // heads
+    pools = torch.zeros(DECODE_RANKS, layers, 2, POOL_BLOCKS, share, DECODE_BLOCK, dimension)
+    ids = scattered_ids(-(-tokens // DECODE_BLOCK), seed=2)
+    with towline.Agent("decode") as agent:
+        ours = [agent.register(pool).tensor()[:, :, ids].swapaxes(3, 4) for pool in pools]
+        metadata, ticket, first = pipe.recv()
+        # A lease is its blocks end to end, so two of prefill's make one of ours.
+        leased = agent.connect(metadata).redeem(ticket)
+        kv = leased.tensor(
+            (layers, 2, -1, DECODE_BLOCK, DECODE_RANKS, share, dimension), pools.dtype
+        )
+        theirs = [kv[..., rank, :, :] for rank in range(DECODE_RANKS)]
+        transfer = agent.read(theirs, into=ours).wait(timeout=60)
+        print(f"Pulled {transfer.nbytes} bytes of KV cache over {transfer.transport}.")
+
+        cache, (blocks, places) = DynamicCache(), slots(ids, DECODE_BLOCK, tokens)
+        for layer in range(layers):
+            shares = [pool[layer].swapaxes(2, 3)[:, blocks, places] for pool in pools]
+            keys, values = torch.cat(shares, dim=2).swapaxes(1, 2)[:, None]
+            cache.update(keys, values, layer)
+
+        print(f"The lease ended as {pipe.recv()!r}, and its blocks were reused.")
+        try:
+            transfer.post().wait(timeout=60)
+        except towline.LeaseEndedError as error:
+            print(f"A late read is refused: {error}")
+        pipe.send(None)
+    return first, cache
 
 
 def main() -> int:
@@ -89,30 +118,21 @@ def main() -> int:
     prompt = tokenizer.encode(options.prompt)
     if not prompt or len(prompt) + options.tokens > model.config.n_positions:
         parser.error(f"the prompt and the new tokens must number 1 to {model.config.n_positions}")
+    if model.config.n_head % DECODE_RANKS:
+        parser.error(f"{model.config.n_head} heads cannot be split among {DECODE_RANKS} ranks")
 
     context = multiprocessing.get_context("spawn")
     pipe, their_end = context.Pipe()
     process = context.Process(target=prefill, args=(options.model, prompt, their_end), daemon=True)
     process.start()
     their_end.close()
-
-    paged = PagedCache(model, len(prompt), seed=2)
-    with towline.Agent("decode") as agent:
-        ours = agent.register(paged.pool).blocks(paged.block_bytes)
-        metadata, their_ids, first = pipe.recv()
-        theirs = agent.connect(metadata)["kv"].blocks(paged.block_bytes)
-        transfer = agent.read(
-            theirs[paged.block_numbers(torch.tensor(their_ids))],
-            into=ours[paged.block_numbers(paged.ids)],
-            notify=b"request-1",
-        ).wait(timeout=60)
-        print(f"Pulled {transfer.nbytes} bytes of KV cache over {transfer.transport}.")
+    first, cache = pull(model, len(prompt), pipe)
     process.join()
-    text = tokenizer.decode(decode(model, first, paged.load(), options.tokens))
+    text = tokenizer.decode(generate(model, first, cache, options.tokens))
     print(options.prompt + text)
 
     cache = DynamicCache()
-    alone = tokenizer.decode(decode(model, step(model, prompt, cache), cache, options.tokens))
+    alone = tokenizer.decode(generate(model, step(model, prompt, cache), cache, options.tokens))
     print("The same as one process." if text == alone else f"One process wrote instead: {alone!r}")
     return 0 if text == alone else 1
 

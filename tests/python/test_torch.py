@@ -23,6 +23,14 @@ def test_a_view_of_a_tensor_is_filled_in_place(torch, agent, peer, dtype):
     assert whole.view(torch.uint8).numpy().tobytes() == bytes(64) + middle + bytes(64)
 
 
+def test_a_registered_tensor_is_sliced_with_a_tensor_of_ids(torch, agent):
+    source, into = torch.randn(5, 4, 6).bfloat16(), torch.zeros(2, 3, 4, dtype=torch.bfloat16)
+    ids = torch.tensor([4, 1])
+    chosen = agent.register(source).tensor()[ids, :, 2:5].swapaxes(1, 2)
+    agent.copy(chosen, into=agent.register(into).tensor(dtype=torch.bfloat16)).wait(PATIENCE)
+    assert torch.equal(into, source[ids, :, 2:5].swapaxes(1, 2))
+
+
 def test_the_storage_outlives_a_tensor_that_is_pointed_elsewhere(torch, agent):
     tensor, copy = torch.full([1 << 22], 7, dtype=torch.uint8), bytearray(1 << 22)
     region = agent.register(tensor)
@@ -45,4 +53,6 @@ def test_tensors_that_are_refused_or_empty(torch, agent):
 def test_prefill_and_decode_write_what_one_process_does(torch, transport):
     output = run_script(Path(__file__).parents[2] / "examples/prefill_decode.py", timeout=900)
     assert f"bytes of KV cache over {transport}." in output
+    assert "The lease ended as 'used'" in output
+    assert "A late read is refused" in output
     assert output.endswith("The same as one process.\n")
