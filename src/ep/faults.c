@@ -64,10 +64,6 @@ tl_status ep_take_fault(tl_ep *ep)
                     "rank %u returned no row for token %u; combine with the routing and the handle "
                     "of one dispatch, in which that rank was active",
                     peer, ours);
-    case EP_ROWS_LOST:
-        return FAIL(TL_ERR_DISCONNECTED,
-                    "rank %u was masked after sending %u of the %u rows that the handle counts",
-                    peer, theirs, ours);
     default:
         return disagreement(fault - 1, ep->config.rank, peer, ours, theirs);
     }

@@ -90,15 +90,28 @@ def test_results_are_exact_in_one_round_or_many(transport):
         ranks.layer(ALL, seed=1)
 
 
-def test_a_dead_rank_fails_a_handle_that_counts_it_and_a_new_count_works(transport):
+def check_without_rank_1(group, tokens, first):
+    """Only rank 0 was due rows from it, and must stay in step with rank 2."""
+    experts, weights = np.tile([0, 3, 6], (4, 1)), np.ones((4, 3), f32)
+    got = group.bulk_dispatch(
+        tokens, first.handle, scales=weights, experts=experts, weights=weights
+    )
+    came = np.repeat([True, False, True] if group.rank == 0 else [True, True], 4)
+    assert (got.rows == tokens[0] * came[:, None]).all()
+    assert (got.scales == came[:, None]).all()
+    assert (got.weights.sum(axis=1) == came).all()
+    assert (got.experts.max(axis=1) == came - 1).all()
+    assert ((got.handle.sources >= 0) == came).all()
+    assert (to_float(group.bulk_combine(got.rows, got.handle)[0]) == 2).all()
+
+
+def test_the_rows_of_a_rank_that_dies_after_the_count_are_blank(transport):
     with Ranks(3).join(ALL) as ranks:
-        first = "got = group.bulk_dispatch(tokens, group.plan(np.tile([0, 3, 6], (4, 1))))"
-        ranks.execute(ALL, first, tokens=np.ones((4, 8), np.uint16))
+        picks = "np.tile([0] if group.rank == 1 else [0, 3, 6], (4, 1))"
+        first = f"from test_ep_bulk import *; got = group.bulk_dispatch(ones, group.plan({picks}))"
+        ranks.execute(ALL, first, ones=to_bf16(np.ones((4, 8))))
         ranks[1].kill()
-        ranks.begin([0, 2], "group.bulk_dispatch(tokens, got.handle)")
-        for rank in (0, 2):
-            with pytest.raises(towline.DisconnectedError, match="1 was masked after sending 0"):
-                ranks[rank].finish()
+        ranks.evaluate([0, 2], "check_without_rank_1(group, ones, got)")
         run_layers(ranks, [0, 2], [Case(seed, 3) for seed in range(3)])
 
 
@@ -122,6 +135,7 @@ def test_bad_calls_are_refused():
             (lambda: group.bulk_dispatch(tokens[:3], plan), r"shape \[4, 8\]"),
             (lambda: group.bulk_dispatch(tokens[:, :4].copy(), plan), "multiple of 16 bytes"),
             (lambda: group.bulk_dispatch(tokens, plan, experts=experts), "both"),
+            (lambda: group.bulk_dispatch(tokens.astype(object), plan), "Python objects"),
             (lambda: group.bulk_dispatch(np.ones((4, 9000), f32), plan), "needs a buffer of"),
             (lambda: group.bulk_dispatch(tokens, plan._replace(per_rank=plan.per_rank - 1)), "fit"),
             (lambda: group.bulk_combine(tokens[:3], handle), r"`rows` must have shape \[4, 8\]"),

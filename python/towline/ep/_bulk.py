@@ -102,6 +102,8 @@ class Bulk(Member):
         count = arrays.shape("is_in_rank", plan.is_in_rank, "tokens, ranks")[0]
         hidden = arrays.shape("tokens", tokens, "tokens, hidden")[1]
         source = arrays.address("tokens", tokens, tokens.dtype, (count, hidden))
+        if getattr(tokens.dtype, "hasobject", False):
+            raise InvalidError("`tokens` holds Python objects, which cannot be sent as bytes")
         if not hidden or hidden * tokens.dtype.itemsize % 16:
             raise InvalidError(f"a row of {hidden} {tokens.dtype} is not a multiple of 16 bytes")
         groups, scales_at, strides = 0, 0, (0, 0)

@@ -147,10 +147,10 @@ TL_DEVICE void ep_place_window(const struct ep_call *call, tl_u32 peer)
         pair->rows_in = 0;
     }
     pair->rows_so_far += pair->rows_in;
-    if (!call->is_final || pair->rows_so_far == expected || tl_load_relaxed(call->site.fault))
-        return;
     bool is_lost = pair->loss || pair->state != EP_ACTIVE;
-    ep_report(call, is_lost ? EP_ROWS_LOST : EP_BAD_HANDLE, peer, expected, pair->rows_so_far);
+    if (call->is_final && pair->rows_so_far != expected && !is_lost &&
+        !tl_load_relaxed(call->site.fault))
+        ep_report(call, EP_BAD_HANDLE, peer, 0, 0);
 }
 
 TL_DEVICE void ep_step_hear_bulk_dispatch(const struct ep_call *call)
@@ -163,6 +163,36 @@ TL_DEVICE void ep_step_hear_bulk_dispatch(const struct ep_call *call)
             ep_place_window(call, peer);
     }
     ep_conclude(call, block, false);
+}
+
+TL_DEVICE void ep_write_pick(const struct ep_call *call, tl_u64 index, struct ep_pick pick)
+{
+    if (call->has_wide_experts)
+        ((long long *)call->output_experts)[index] = pick.expert;
+    else
+        ((int *)call->output_experts)[index] = pick.expert;
+    call->output_weights[index] = ep_float(pick.detail);
+}
+
+/* Rows that a lost rank never sent become zeros that pick no expert. Failing instead would put the
+ * ranks that missed some out of step with those that did not. */
+TL_DEVICE void ep_blank_missing_rows(const struct ep_call *call, tl_group warp, tl_u32 peer)
+{
+    tl_share rows = ep_rows_from(call, peer);
+    tl_u64 first = tl_min(rows.begin + call->site.pairs[peer].rows_so_far, rows.end);
+    tl_u32 size = call->terms[EP_ROW_SIZE], scales = call->terms[EP_SCALES];
+    struct ep_pick none = {-1, 0};
+    TL_FOR_EACH_STRIDED (number, warp, rows.end - first) {
+        tl_u64 row = first + number;
+        EP_FOR_EACH (byte, warp, size)
+            call->output[row * size + byte] = 0;
+        EP_FOR_EACH (scale, warp, scales)
+            call->output_scales[row * scales + scale] = 0;
+        EP_FOR_EACH (column, warp, call->picks)
+            ep_write_pick(call, row * call->picks + column, none);
+        if (tl_group_is_leader(warp))
+            call->sources[row] = -1; /* as unsigned, after every token, so in no window */
+    }
 }
 
 TL_DEVICE void ep_step_bulk_unpack(const struct ep_call *call)
@@ -181,18 +211,13 @@ TL_DEVICE void ep_step_bulk_unpack(const struct ep_call *call)
             continue;
         EP_FOR_EACH (scale, warp, scales)
             call->output_scales[row * scales + scale] = arrival.scales[scale];
-        EP_FOR_EACH (column, warp, call->picks) {
-            struct ep_pick pick = ep_picks_of(arrival.record)[column];
-            tl_u64 index = row * call->picks + column;
-            if (call->has_wide_experts)
-                ((long long *)call->output_experts)[index] = pick.expert;
-            else
-                ((int *)call->output_experts)[index] = pick.expert;
-            call->output_weights[index] = ep_float(pick.detail);
-        }
+        EP_FOR_EACH (column, warp, call->picks)
+            ep_write_pick(call, row * call->picks + column, ep_picks_of(arrival.record)[column]);
         if (tl_group_is_leader(warp))
             call->sources[row] = (int)arrival.record->token;
     }
+    for (tl_u32 peer = 0; call->is_final && peer < call->ranks; peer++)
+        ep_blank_missing_rows(call, warp, peer);
 }
 
 /* ---- Combine ---- */

@@ -164,8 +164,7 @@ enum ep_fault {
     EP_NO_SUCH_EXPERT = EP_TERMS + 1, /* below it, 1 + the term that differs */
     EP_BAD_HANDLE,
     EP_DAMAGED,
-    EP_ROW_MISSING,
-    EP_ROWS_LOST
+    EP_ROW_MISSING
 };
 
 #define EP_FAULT_MOST 0xffffffull

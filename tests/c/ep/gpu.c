@@ -80,6 +80,11 @@ TEST(every_call_gives_the_hosts_bytes)
     require(ranks[0].arrays->counts[0] && ranks[0].arrays->sums[1][0]);
     run_and_compare(ALL, fp8_layers, 1);
     run_and_compare(ALL, bulk_layer, 2);
+    ranks[2].leaves_after_counting = twins[2].leaves_after_counting = true;
+    fill_both(ALL, 3, 6);
+    on_both(ALL, bulk_layer);
+    compare(3);
+    assert_int_equal(ranks[0].arrays->sources[ranks[0].arrays->ends[2] - 1], -1);
     close_all();
 }
 

@@ -73,6 +73,17 @@ void on_ranks(struct rank *all, unsigned members, void (*job)(struct rank *rank)
         require(!rank->job || !pthread_join(rank->thread, NULL));
 }
 
+tl_peer *peer_of(const struct rank *rank, const struct rank *other)
+{
+    void *contact;
+    size_t size;
+    tl_peer *peer;
+    assert_ok(tl_metadata_export_partial(other->agent, NULL, 0, &contact, &size));
+    assert_ok(tl_peer_add(rank->agent, contact, size, &peer));
+    free(contact);
+    return peer;
+}
+
 static void connect_to_the_others(struct rank *rank)
 {
     int numbers[RANKS];
@@ -81,12 +92,8 @@ static void connect_to_the_others(struct rank *rank)
     for (struct rank *other = rank->all; other < rank->all + RANKS; other++) {
         if (!other->job)
             continue;
-        void *contact;
-        size_t size;
-        assert_ok(tl_metadata_export_partial(other->agent, NULL, 0, &contact, &size));
-        assert_ok(tl_peer_add(rank->agent, contact, size, &peers[count]));
+        peers[count] = peer_of(rank, other);
         numbers[count++] = other->number;
-        free(contact);
     }
     assert_ok(tl_ep_connect(rank->ep, numbers, peers, count, &(tl_patience){PATIENCE}));
     for (size_t i = 0; i < count; i++)
@@ -194,6 +201,11 @@ void bulk_layer(struct rank *rank)
     tl_ep_bulk_handle handle = {.ends = arrays->ends, .sources = arrays->sources};
     assert_ok(tl_ep_make_plan(rank->ep, &routing, &plan, rank->stream));
     assert_ok(tl_ep_bulk_count(rank->ep, &plan, &handle, arrays->tallies, rank->stream));
+    if (rank->leaves_after_counting) {
+        for (int peer = 1; peer < RANKS; peer++)
+            assert_ok(tl_ep_disconnect(rank->ep, (rank->number + peer) % RANKS, rank->stream));
+        return;
+    }
     tl_ep_bulk_dispatch_args dispatch = {plan,
                                          handle,
                                          arrays->tokens,

@@ -33,6 +33,7 @@ struct arrays {
 
 struct rank {
     int number, tokens;
+    bool leaves_after_counting;
     tl_agent *agent;
     tl_ep *ep;
     void *stream; /* NULL on the host */
@@ -51,6 +52,7 @@ tl_ep_state state_of(struct rank *rank, int peer);
 
 /* Runs the job on the ranks whose bits are set, each on a thread, and waits for their streams. */
 void on_ranks(struct rank *all, unsigned members, void (*job)(struct rank *rank));
+tl_peer *peer_of(const struct rank *rank, const struct rank *other);
 void connect_ranks(struct rank *all, unsigned members);
 
 /* New inputs, which depend on the seed and the rank's number alone; and cleared outputs. */
