@@ -32,11 +32,16 @@ def require(condition: object, problem: str) -> None:
         raise RuntimeError(problem)
 
 
+def _is_capturing(stream: Any) -> bool:
+    with torch.cuda.stream(stream):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
 class Base:
     low_latency_mode: bool
     _group: Group | None = None
     _comm_stream: Any = None
-    _running: EventHandle | None = None  # the latest call that was left on that stream
+    _latest_stream: Any = None
 
     @property
     def _open(self) -> Group:
@@ -62,21 +67,19 @@ class Base:
         """Where a call goes. It follows the current stream's work, and every earlier call."""
         if self._open.gpu is None:
             return None
-        current = torch.cuda.current_stream(self._open.gpu)
+        stream = current = torch.cuda.current_stream(self._open.gpu)
         if is_async:
-            self.get_comm_stream().wait_stream(current)
-            return self._comm_stream
-        if self._running and not self._running.was_awaited:
-            current.wait_stream(self._comm_stream)
-        self._running = None
-        return current
+            stream = self.get_comm_stream()
+            stream.wait_stream(current)
+        latest, self._latest_stream = self._latest_stream, stream
+        # A capture cannot depend on work outside it, nor that work on it.
+        is_elsewhere = latest is not None and latest not in (stream, current)
+        if is_elsewhere and _is_capturing(latest) == _is_capturing(stream):
+            stream.wait_stream(latest)
+        return stream
 
     def _finish(self, is_async: bool, *tensors: Any) -> EventOverlap:
         if not is_async:
             return EventOverlap()
-        self._running = EventHandle(self.get_comm_stream())
-        if self._comm_stream is not None:
-            for tensor in tensors:
-                if tensor is not None:  # in case the event is dropped before the call has ended
-                    tensor.record_stream(self._comm_stream)
-        return EventOverlap(self._running, tensors)
+        stream = self.get_comm_stream()
+        return EventOverlap(EventHandle(stream, () if stream is None else tensors), tensors)

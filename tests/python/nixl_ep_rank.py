@@ -133,6 +133,20 @@ def capture_layer(buffer):
     return replay
 
 
+def check_captured_memory(buffer):
+    x = torch.ones(2, HIDDEN, dtype=torch.bfloat16, device=DEVICE)
+    experts = torch.zeros(2, 1, dtype=torch.int32, device=DEVICE)
+    graph, addresses = torch.cuda.CUDAGraph(), set()
+    with torch.cuda.graph(graph):
+        for _ in range(16):
+            rows, *_, event, _ = buffer.dispatch(
+                x, experts, TOKENS, use_fp8=False, async_finish=True
+            )
+            event.current_stream_wait()
+            addresses.add(rows.data_ptr())
+    assert len(addresses) < 8
+
+
 def check_mixture(buffer):
     """Each expert is a small network, which runs a row at a time so batching changes no bit."""
     random = partial(torch.randn, generator=torch.Generator().manual_seed(1))

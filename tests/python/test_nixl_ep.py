@@ -3,6 +3,7 @@
 import inspect
 import os
 from contextlib import ExitStack
+from unittest.mock import Mock, call
 
 import pytest
 from remote import Process
@@ -106,6 +107,32 @@ def test_a_graph_outlives_changes_of_membership(world):
     world.run("replay([rank])")
     world.run("buffer.connect_ranks(range(3)); replay(range(3)); replay(range(3))")
     world.run("buffer.disconnect_ranks([1]); replay([0, 2])", [0, 2])
+
+
+@pytest.mark.skipif(not ON_GPU, reason="graphs need a GPU; `make gpu-check` runs this")
+def test_the_layers_of_a_graph_share_their_outputs_memory(world):
+    world.run("check_captured_memory(connected(rank, store, [rank]))", [0])
+
+
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_only_an_event_that_is_dropped_unawaited_ties_tensors_to_its_stream(nixl_ep, is_awaited):
+    stream, tensor = Mock(), Mock()
+    event = nixl_ep.EventHandle(stream, (tensor, None))
+    if is_awaited:
+        event.current_stream_wait()
+    del event
+    assert tensor.mock_calls == ([] if is_awaited else [call.record_stream(stream)])
+
+
+def test_a_call_follows_the_last_on_any_stream_but_not_across_a_capture(nixl_ep, monkeypatch):
+    buffer, first, second, captured = nixl_ep.Buffer(), Mock(), Mock(), Mock()
+    buffer._group = Mock(gpu=0)
+    monkeypatch.setattr("nixl_ep._base._is_capturing", lambda stream: stream is captured)
+    for stream in (first, first, second, captured):
+        monkeypatch.setattr("torch.cuda.current_stream", Mock(return_value=stream))
+        buffer.barrier()
+    assert first.mock_calls == captured.mock_calls == []
+    assert second.mock_calls == [call.wait_stream(first)]
 
 
 def test_misuse_raises_what_nixl_ep_raises(world):
