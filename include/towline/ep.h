@@ -88,7 +88,7 @@ TL_API tl_status tl_ep_connect(tl_ep *ep, const int *ranks, tl_peer *const *peer
                                const tl_patience *patience);
 
 /* Needs nothing from that rank. It waits for `stream`, which must follow all earlier calls.
- * Errors: TL_ERR_NOT_FOUND, TL_ERR_BUSY while a receive is pending. */
+ * Errors: TL_ERR_NOT_FOUND, TL_ERR_BUSY while a receive from that rank is pending. */
 TL_API tl_status tl_ep_disconnect(tl_ep *ep, int rank, void *stream);
 
 /* Calls neither send to a masked rank nor wait for it, so mask at both ends between the same calls.
@@ -232,8 +232,8 @@ TL_API tl_status tl_ep_make_plan(tl_ep *ep, const tl_ep_routing *routing, const 
 TL_API tl_status tl_ep_bulk_count(tl_ep *ep, const tl_ep_plan *plan, tl_ep_bulk_handle *handle,
                                   int32_t *per_expert, void *stream);
 
-/* A handle serves any number of calls. Errors: TL_ERR_DISCONNECTED if a rank whose rows it counts
- * has been lost since; count again. */
+/* A handle serves any number of calls. Rows that it counts and that a lost rank has not sent are
+ * zeros, whose experts and source are -1. */
 TL_API tl_status tl_ep_bulk_dispatch(tl_ep *ep, const tl_ep_bulk_dispatch_args *args,
                                      size_t args_size, void *stream);
 TL_API tl_status tl_ep_bulk_combine(tl_ep *ep, const tl_ep_bulk_combine_args *args,

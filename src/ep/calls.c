@@ -53,7 +53,8 @@ static tl_status run(tl_ep *ep, struct ep_call *call, uint32_t flags, void *stre
     tl_status status = ep_check_nothing_pending(ep) ?: ep_run_send(ep, call, stream);
     if (status)
         return status;
-    if (!flags)
+    /* A call that fails leaves nothing pending: its caller is about to free the outputs. */
+    if (!flags || ep->was_interrupted)
         return ep_run_receive(ep, call, stream) ?: ep_outcome(ep);
     ep->pending = *call;
     return TL_OK;
@@ -153,7 +154,9 @@ static tl_status dispatch(tl_ep *ep, const tl_ep_dispatch_args *args, void *stre
     if ((status = ep_check_array(ep, "tokens", args->tokens, call.tokens, ROW_ALIGNMENT)) ||
         (status = ep_check_array(ep, "rows", args->rows, rows, ROW_ALIGNMENT)) ||
         (status = ep_check_array(ep, "scales", args->scales, args->format ? rows : 0, 4)) ||
-        (status = ep_check_array(ep, "counts", args->counts, 1, 4)))
+        (status = ep_check_array(ep, "counts", args->counts, 1, 4)) ||
+        (status = ep_check_array(ep, "totals", args->totals, !!args->totals, 4)) ||
+        (status = ep_check_array(ep, "waits", args->waits, !!args->waits, 8)))
         return status;
     call.terms[EP_FORMAT] = args->format;
     call.terms[EP_SCALES] = args->format ? (tl_u32)args->handle.hidden / EP_GROUP : 0;
@@ -182,7 +185,8 @@ static tl_status combine(tl_ep *ep, const tl_ep_combine_args *args, void *stream
     if (status ||
         (status = ep_check_array(ep, "rows", args->rows, args->handle.max_tokens, ROW_ALIGNMENT)) ||
         (status = ep_check_array(ep, "weights", args->weights, call.tokens, 4)) ||
-        (status = ep_check_array(ep, "sums", args->sums, call.tokens, ROW_ALIGNMENT)))
+        (status = ep_check_array(ep, "sums", args->sums, call.tokens, ROW_ALIGNMENT)) ||
+        (status = ep_check_array(ep, "waits", args->waits, !!args->waits, 8)))
         return status;
     if (args->row_stride && (args->row_stride < call.input_stride ||
                              (ep->gpu >= 0 && args->row_stride % ROW_ALIGNMENT)))

@@ -6,7 +6,6 @@
 
 #define SHORTEST_ROW 256 /* in a low-latency message */
 #define LONGEST_TIMEOUT (INT64_MAX / 4)
-#define UNMAPPING_TIME (2 * SECOND)
 
 _Static_assert((int)EP_DEAD == TL_EP_DEAD && (int)EP_GAVE_UP == TL_EP_GAVE_UP &&
                    (int)EP_FP8_UE8M0 == TL_EP_FP8_UE8M0,
@@ -165,11 +164,8 @@ static void free_all(tl_ep *ep)
     pthread_mutex_unlock(&ep->linking);
     for (int rank = 0; ep->links && rank < ep->config.ranks; rank++)
         link_retire(ep, rank);
-    links_reap(ep, UNMAPPING_TIME);
+    links_close(ep);
     ep->machine->close(ep);
-    /* Their boxes are left allocated, for the peers that still have them mapped. */
-    for (struct link *link; (link = ep->retired); free(link))
-        ep->retired = link->next;
     for (int rank = 0; ep->hellos && rank < ep->config.ranks; rank++)
         tl_notification_release(ep->hellos[rank]);
     ep->machine->free(ep, false, ep->own_slot);

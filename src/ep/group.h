@@ -49,7 +49,7 @@ struct tl_ep {
     atomic_bool is_meeting;
     struct link **links;      /* by rank */
     tl_notification **hellos; /* by rank: the latest that has not been answered */
-    struct link *retired;     /* those whose box a peer may still write */
+    struct link *retired;     /* those that still send, or whose box a peer may still write */
 
     struct sentinel sentinel; /* on the host; its signs change under `linking` */
     struct gpu_side *gpu_side;

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 
 #define GOODBYE_TIME SECOND
+#define UNMAPPING_TIME (2 * SECOND)
 
 _Static_assert(sizeof(struct box_head) <= BOX_HEAD_SIZE, "slots follow the head");
 
@@ -104,45 +105,67 @@ struct ep_route link_route(const tl_ep *ep, const struct link *link)
 
 /* ---- Retiring ---- */
 
-/* A peer that answered our last call may not have our half of it yet. */
-static void say_goodbye(const tl_ep *ep, struct link *link, bool is_alive)
+static void stop_sending(struct link *link)
 {
-    int64_t until = clock_now() + (is_alive ? MAX(ep->config.timeout, GOODBYE_TIME) : 0);
-    tl_transfer *const last[] = {link->greeting, link->sending[0], link->sending[1],
-                                 link->sending[2]};
-    for (size_t i = 0; i < COUNT_OF(last); i++) {
-        if (last[i])
-            tl_transfer_wait(last[i], MAX(until - clock_now(), 0));
-        tl_transfer_release(last[i]);
+    for (size_t i = 0; i < COUNT_OF(link->sending); i++) {
+        tl_transfer_release(link->sending[i]);
+        link->sending[i] = NULL;
     }
-    tl_transfer *goodbye = NULL;
-    if (link->peer && link_notify(ep, link, NOTE_GOODBYE, 0, &goodbye) == TL_OK)
-        tl_transfer_wait(goodbye, is_alive ? GOODBYE_TIME : 0);
-    tl_transfer_release(goodbye);
 }
 
 void link_retire(tl_ep *ep, int rank)
 {
     pthread_mutex_lock(&ep->linking);
     struct link *link = ep->links[rank];
-    bool is_alive =
-        link && link->is_met && !ep->site.signals[rank].gone && link->known_state <= EP_MASKED;
     if (link)
         link_forward(ep, link);
+    tl_u64 gone = ep->site.signals[rank].gone;
     ep->links[rank] = NULL;
     pthread_mutex_unlock(&ep->linking);
     if (!link)
         return;
     link_unmap(ep, link);
-    say_goodbye(ep, link, is_alive);
     tl_transfer_release(link->invitation);
     tl_transfer_release(link->delay);
-    if (link->peer)
-        tl_peer_remove(link->peer);
-    tl_peer_release(link->peer);
+    link->is_awaited = link->is_met && !gone && link->known_state <= EP_MASKED;
+    link->expiry = clock_now() + MAX(ep->config.timeout, GOODBYE_TIME);
+    if (!link->is_awaited)
+        stop_sending(link);
+    /* One that seems dead may only be frozen, and would not connect again unless it were told. */
+    if (link->peer && gone != EP_LEFT)
+        link_notify(ep, link, NOTE_GOODBYE, link->is_awaited ? link->forwarded & ~EP_HELD_UP : 0,
+                    &link->goodbye);
     pthread_mutex_lock(&ep->linking);
     LL_PREPEND(ep->retired, link);
     pthread_mutex_unlock(&ep->linking);
+}
+
+static bool has_ended(const struct link *link, tl_transfer *transfer, int64_t until)
+{
+    int64_t patience = link->is_awaited ? MAX(MIN(until, link->expiry) - clock_now(), 0) : 0;
+    return !transfer || tl_transfer_wait(transfer, patience) != TL_PENDING ||
+           clock_now() >= link->expiry;
+}
+
+static bool has_sent_all(const struct link *link, int64_t until)
+{
+    bool has_sent = true;
+    for (size_t i = 0; i < COUNT_OF(link->sending) && has_sent; i++)
+        has_sent = has_ended(link, link->sending[i], until);
+    return has_sent;
+}
+
+static void drop_peer(struct link *link)
+{
+    stop_sending(link);
+    tl_transfer_release(link->greeting);
+    tl_transfer_release(link->goodbye);
+    if (link->peer)
+        tl_peer_remove(link->peer);
+    tl_peer_release(link->peer);
+    link->greeting = link->goodbye = NULL;
+    link->peer = NULL;
+    link->is_awaited = false;
 }
 
 static bool is_unmapped(tl_agent *agent, tl_region_id box, int64_t until)
@@ -154,24 +177,61 @@ static bool is_unmapped(tl_agent *agent, tl_region_id box, int64_t until)
     return is_returned;
 }
 
+static void try_to_free_box(tl_ep *ep, struct link *link, int64_t until)
+{
+    if (link->box && (ep->gpu < 0 || is_unmapped(ep->agent, link->box_id, until)) &&
+        tl_deregister(ep->agent, link->box_id) != TL_ERR_BUSY) {
+        ep->machine->give_box(ep, link->box);
+        link->box = NULL;
+    }
+}
+
+static struct link *take_retired(tl_ep *ep)
+{
+    pthread_mutex_lock(&ep->linking);
+    struct link *links = ep->retired;
+    ep->retired = NULL;
+    pthread_mutex_unlock(&ep->linking);
+    return links;
+}
+
 void links_reap(tl_ep *ep, int64_t patience)
 {
     int64_t until = clock_now() + patience;
-    pthread_mutex_lock(&ep->linking);
-    struct link *link = ep->retired, *kept = NULL;
-    ep->retired = NULL;
-    pthread_mutex_unlock(&ep->linking);
-    for (struct link *next; link; link = next) {
-        next = link->next;
-        bool is_free = ep->gpu < 0 || is_unmapped(ep->agent, link->box_id, until);
-        if (is_free && tl_deregister(ep->agent, link->box_id) != TL_ERR_BUSY) {
-            ep->machine->give_box(ep, link->box);
-            free(link);
-        } else {
+    struct link *links = take_retired(ep), *link, *next, *kept = NULL;
+    LL_FOREACH_SAFE(links, link, next)
+    {
+        if (has_sent_all(link, until) && has_ended(link, link->goodbye, until))
+            drop_peer(link);
+        /* Before it had our goodbye, a peer whose WRITE was refused would think us dead. */
+        if (!link->is_awaited)
+            try_to_free_box(ep, link, 0);
+        if (link->box || link->peer)
             LL_PREPEND(kept, link);
-        }
+        else
+            free(link);
     }
     pthread_mutex_lock(&ep->linking);
     LL_CONCAT(ep->retired, kept);
     pthread_mutex_unlock(&ep->linking);
+}
+
+/* The links share each deadline, so that many frozen peers cost no more than one. */
+void links_close(tl_ep *ep)
+{
+    struct link *links = take_retired(ep), *link, *next;
+    LL_FOREACH(links, link)
+    has_sent_all(link, link->expiry);
+    int64_t until = clock_now() + GOODBYE_TIME;
+    LL_FOREACH(links, link)
+    {
+        has_ended(link, link->goodbye, until);
+        drop_peer(link);
+    }
+    until = clock_now() + UNMAPPING_TIME;
+    LL_FOREACH_SAFE(links, link, next)
+    {
+        try_to_free_box(ep, link, until);
+        free(link);
+    }
 }

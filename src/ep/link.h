@@ -29,7 +29,7 @@ enum note_kind { NOTE_HELLO = 1, NOTE_READY, NOTE_STAMP, NOTE_GOODBYE };
 struct ep_note {
     uint32_t kind, rank;
     uint64_t from_box, to_box;
-    uint64_t value; /* a stamp, or whether the sender has mapped the other box */
+    uint64_t value; /* a stamp, which in a goodbye is the last; or whether the box is mapped */
 };
 
 /* The sender's metadata follows. */
@@ -62,6 +62,12 @@ struct link {
     tl_transfer *delay;
     tl_u64 forwarded;
     tl_u64 landed, seen[2], held_up;
+    tl_u64 last_stamp; /* which the peer's goodbye named, and may have overtaken */
+
+    /* Once it is retired. The box and the peer are each NULL when they have been given up. */
+    tl_transfer *goodbye;
+    bool is_awaited; /* its peer may still be waiting for our last message */
+    int64_t expiry;
 
     tl_u64 known_state; /* the latest that the steps have given it, but for EP_ABSENT */
 };
@@ -85,10 +91,12 @@ void link_map(tl_ep *ep, struct link *link, int64_t patience);
 void link_release_loan(struct link *link);
 void link_unmap(tl_ep *ep, struct link *link);
 struct ep_route link_route(const tl_ep *ep, const struct link *link);
-/* Takes the rank's link out of the group, lets its last messages arrive, and says goodbye. */
+/* Takes the rank's link out of the group and says goodbye, without waiting. */
 void link_retire(tl_ep *ep, int rank);
-/* Frees retired links whose boxes nobody has mapped any more, waiting that long for the rest. */
+/* Gives retired links' last messages that long to arrive, and frees the links that are done. */
 void links_reap(tl_ep *ep, int64_t patience);
+/* Frees them all. A box that a peer still has mapped stays allocated. */
+void links_close(tl_ep *ep);
 
 /* The rank's link if it has been met, or NULL. It takes the lock. */
 struct link *link_of(tl_ep *ep, int rank);
@@ -97,6 +105,8 @@ struct link *link_of(tl_ep *ep, int rank);
 
 /* Sends what the steps have published for an unmapped peer. False if there was nothing. */
 bool link_forward(tl_ep *ep, struct link *link);
+/* Marks the peer as having left, if its goodbye and all that it sent before have come. */
+void link_heed_goodbye(const tl_ep *ep, const struct link *link);
 /* Without the lock. `transfer` gets a handle. */
 tl_status link_notify(const tl_ep *ep, const struct link *link, enum note_kind kind, uint64_t value,
                       tl_transfer **transfer);

@@ -14,6 +14,7 @@
 
 #define VERSION 1
 #define LOOK_INTERVAL MILLISECOND
+#define MAPPING_TIME (10 * SECOND) /* during which nothing can interrupt the call */
 
 static tl_status greet(const tl_ep *ep, const struct link *link, tl_peer *peer,
                        tl_transfer **transfer)
@@ -96,40 +97,48 @@ static tl_status get_ready(tl_ep *ep, struct link *link, int64_t until)
     if (status)
         return status;
     if (link->hello.is_on_gpu == (ep->gpu >= 0))
-        link_map(ep, link, MAX(until - clock_now(), LOOK_INTERVAL));
+        link_map(ep, link, MAX(MIN(until - clock_now(), MAPPING_TIME), LOOK_INTERVAL));
     link->has_said_ready = true;
     tl_transfer_release(link->greeting);
     link->greeting = NULL;
     return link_notify(ep, link, NOTE_READY, link->their_box != NULL, &link->greeting);
 }
 
+/* Ends the meeting if both are ready. */
+static bool conclude(tl_ep *ep, struct link *link)
+{
+    pthread_mutex_lock(&ep->linking);
+    bool is_met = link->has_said_ready && link->ready_from == link->their_box_id;
+    bool both_map = link->they_have_mapped;
+    pthread_mutex_unlock(&ep->linking);
+    if (!is_met)
+        return false;
+    if (!both_map)
+        link_unmap(ep, link);
+    pthread_mutex_lock(&ep->linking);
+    link->is_met = true;
+    link_heed_goodbye(ep, link);
+    pthread_mutex_unlock(&ep->linking);
+    return true;
+}
+
 static tl_status advance(tl_ep *ep, struct link *link, int64_t until)
 {
+    /* First, because a peer that has met us may be greeting again, for another of its groups. */
+    if (conclude(ep, link))
+        return TL_OK;
     pthread_mutex_lock(&ep->linking);
     tl_notification *hello = ep->hellos[link->rank];
     ep->hellos[link->rank] = NULL;
     pthread_mutex_unlock(&ep->linking);
     tl_status status = hello ? answer_hello(ep, link, hello) : TL_OK;
     tl_notification_release(hello);
-    if (status || !link->peer)
+    if (status || !link->peer || link->has_said_ready ||
+        tl_transfer_wait(link->greeting, 0) != TL_OK)
         return status;
-    if (!link->has_said_ready && tl_transfer_wait(link->greeting, 0) == TL_OK)
-        status = get_ready(ep, link, until);
-
-    pthread_mutex_lock(&ep->linking);
-    bool is_met = !status && link->has_said_ready && link->ready_from == link->their_box_id;
-    bool both_map = link->they_have_mapped;
-    pthread_mutex_unlock(&ep->linking);
-    if (!is_met)
-        return status;
-    if (!both_map)
-        link_unmap(ep, link);
-    pthread_mutex_lock(&ep->linking);
-    link->is_met = true;
-    if (link->goodbye_from == link->their_box_id)
-        __atomic_store_n(&ep->site.signals[link->rank].gone, EP_LEFT, __ATOMIC_RELAXED);
-    pthread_mutex_unlock(&ep->linking);
-    return TL_OK;
+    if (!(status = get_ready(ep, link, until)))
+        conclude(ep, link);
+    return status;
 }
 
 static tl_status begin(tl_ep *ep, int rank, tl_peer *peer)
@@ -139,7 +148,8 @@ static tl_status begin(tl_ep *ep, int rank, tl_peer *peer)
     if (status)
         return status;
     pthread_mutex_lock(&ep->linking);
-    ep->site.signals[rank] = (struct ep_signals){0};
+    struct ep_signals *signals = &ep->site.signals[rank]; /* a count may be writing the rest */
+    signals->in_word = signals->out_word = signals->gone = 0;
     ep->links[rank] = link;
     pthread_mutex_unlock(&ep->linking);
     status = peer ? greet(ep, link, peer, &link->invitation) : TL_OK;

@@ -74,11 +74,16 @@ static tl_status disconnect(tl_ep *ep, int rank, void *stream)
         return not_connected(rank);
     tl_status status = ep->machine->await_stream(ep, stream);
     ep_log_losses(ep);
+    /* One that the steps have dropped has no part in a pending call, which may be another thread's.
+     */
+    if (!status && __atomic_load_n(&ep->site.signals[rank].state, __ATOMIC_ACQUIRE) == EP_ACTIVE)
+        status = ep_check_nothing_pending(ep);
     if (status || (status = ep_set_state(ep, rank, EP_ABSENT, stream)) ||
         (status = ep->machine->await_stream(ep, stream)))
         return status;
     link_retire(ep, rank);
-    links_reap(ep, 0);
+    /* Briefly: if that rank is frozen, the others must not time out on this one. */
+    links_reap(ep, MIN(ep->config.timeout / 8, SECOND));
     return TL_OK;
 }
 
@@ -86,13 +91,13 @@ tl_status tl_ep_disconnect(tl_ep *ep, int rank, void *stream)
 {
     REQUIRE(ep);
     tl_status status = ep_check_rank(ep, rank) ?: ep_enter(ep);
-    return status ?: ep_leave(ep, ep_check_nothing_pending(ep) ?: disconnect(ep, rank, stream));
+    return status ?: ep_leave(ep, disconnect(ep, rank, stream));
 }
 
 tl_status tl_ep_write_mask(tl_ep *ep, int32_t *mask, void *stream)
 {
     REQUIRE(ep && mask);
-    tl_status status = ep_enter(ep);
+    tl_status status = ep_check_array(ep, "mask", mask, 1, 4) ?: ep_enter(ep);
     if (status)
         return status;
     if (ep->gpu < 0)
@@ -100,6 +105,12 @@ tl_status tl_ep_write_mask(tl_ep *ep, int32_t *mask, void *stream)
     struct ep_call call = {.site = ep->site, .ranks = 1};
     call.counts = mask;
     return ep_leave(ep, ep->machine->run(ep, EP_STEP_write_mask, &call, stream));
+}
+
+/* On the host, before a call has found it out. */
+static bool has_given_up(const struct ep_pair *pair)
+{
+    return ep_epoch_start(__atomic_load_n(pair->route.in_word, __ATOMIC_RELAXED)) > pair->stamp;
 }
 
 static tl_ep_rank_info describe(tl_ep *ep, int rank)
@@ -113,6 +124,8 @@ static tl_ep_rank_info describe(tl_ep *ep, int rank)
     const struct ep_signals *signals = &ep->site.signals[rank];
     tl_u64 state = __atomic_load_n(&signals->gone, __ATOMIC_RELAXED)
                        ?: __atomic_load_n(&signals->state, __ATOMIC_RELAXED);
+    if (state == EP_ACTIVE && ep->gpu < 0 && has_given_up(&ep->site.pairs[rank]))
+        state = EP_GAVE_UP;
     tl_peer_info peer = {0};
     tl_peer_describe(link->peer, &peer, sizeof peer);
     return (tl_ep_rank_info){state == EP_ABSENT ? TL_EP_MASKED : (tl_ep_state)state,

@@ -120,6 +120,13 @@ static void take_stamp(const tl_ep *ep, struct link *link, tl_u64 stamp)
     __atomic_store_n(&ep->site.signals[link->rank].in_word, word, __ATOMIC_RELEASE);
 }
 
+void link_heed_goodbye(const tl_ep *ep, const struct link *link)
+{
+    if (link->is_met && link->goodbye_from == link->their_box_id &&
+        link->landed >= link->last_stamp)
+        set_gone(ep, link, EP_LEFT);
+}
+
 /* Gives back what is to be released. */
 static tl_notification *take_note(tl_ep *ep, tl_notification *notification)
 {
@@ -135,16 +142,17 @@ static tl_notification *take_note(tl_ep *ep, tl_notification *notification)
     struct link *link = ep->links[note.rank];
     if (!link || note.to_box != link->box_id)
         return notification;
+    bool is_from_peer = note.from_box == link->their_box_id;
     if (note.kind == NOTE_READY && !link->is_met) {
         link->ready_from = note.from_box;
         link->they_have_mapped = note.value;
-    } else if (note.kind == NOTE_GOODBYE && !link->is_met) {
+    } else if (note.kind == NOTE_GOODBYE && (!link->is_met || is_from_peer)) {
         link->goodbye_from = note.from_box;
-    } else if (note.kind == NOTE_GOODBYE && note.from_box == link->their_box_id) {
-        set_gone(ep, link, EP_LEFT);
-    } else if (note.kind == NOTE_STAMP && note.from_box == link->their_box_id) {
+        link->last_stamp = note.value;
+    } else if (note.kind == NOTE_STAMP && is_from_peer) {
         take_stamp(ep, link, note.value);
     }
+    link_heed_goodbye(ep, link);
     return notification;
 }
 

@@ -221,6 +221,15 @@ def test_a_bad_combine_is_refused(alone):
     layer(alone, Case(0, 1), [0])
 
 
+def test_a_handle_with_more_rows_than_any_dispatch_gives_is_refused():
+    with Group(0, 2, 1, buffer_size=64 << 20) as group:
+        tokens, experts = np.zeros((0, 128), np.uint16), np.zeros((0, 1), np.int32)
+        got = group.dispatch(tokens, experts, max_tokens=16384, ranks=2)
+        got.handle.ranges[0, 0] = 2 * 16384
+        with pytest.raises(towline.InvalidError, match="do not fit"):
+            group.combine(got.rows, experts, experts.astype(f32), got.handle)
+
+
 def test_a_second_call_is_refused_until_the_first_is_received(alone):
     case = Case(1, 1)
     with pytest.raises(towline.InvalidError, match="no call is waiting"):

@@ -6,6 +6,7 @@ import pytest
 from ep_ranks import Ranks
 from ep_reference import Case
 from remote import PATIENCE
+from servers import Etcd
 
 import towline
 from towline.ep import Group, State
@@ -117,6 +118,7 @@ def test_a_frozen_rank_is_masked_at_the_timeout_and_rejoins_once_both_unmask(tra
             assert ranks.evaluate([0, 2], "group.lost()") == [{1: State.TIMED_OUT}] * 2
             ranks[1].thaw()
             eventually(lambda: ranks[1].evaluate("mask_of(group)") == [1, 0, 1])
+            assert ranks[1].evaluate("group.lost()") == dict.fromkeys([0, 2], State.GAVE_UP)
             ranks.layer([1], seed)
             assert ranks[1].evaluate("group.lost()") == dict.fromkeys([0, 2], State.GAVE_UP)
             ranks.evaluate(ALL, "list(map(group.unmask, range(3)))")
@@ -206,7 +208,8 @@ def test_a_rank_that_exits_right_after_its_last_call_has_left_and_its_rows_count
 
 
 def test_two_live_ranks_disconnect_and_connect_again_and_keep_nothing(transport):
-    count = "len(__import__('os').listdir('/proc/self/fd')), group.agent.stats()"
+    held = "[group.agent.stats()[kind] for kind in ('regions', 'peers')]"
+    count = f"len(__import__('os').listdir('/proc/self/fd')), {held}"
     with Ranks(2).join([0, 1]) as ranks:
         ranks.layer([0, 1], seed=0)
         before = ranks.evaluate([0, 1], count)
@@ -226,6 +229,81 @@ def test_a_signal_interrupts_a_wait(transport):
         eventually(lambda: ranks[1].evaluate("mask_of(group)") == [1, 0])
         ranks.evaluate([0, 1], "group.unmask(1 - group.rank)")
         ranks.layer([0, 1], seed=1)
+
+
+def test_an_interrupted_first_half_leaves_nothing_pending(transport):
+    with Ranks(2).join([0, 1]) as ranks:
+        ranks[1].freeze()
+        ranks[0].execute("import signal; signal.signal(signal.SIGALRM, lambda *_: 1 / 0)")
+        # After the first, the send waits for that rank to learn that it was given up on.
+        for call in ("group.barrier()", "send(group, Case(1, 2), send_only=True)"):
+            ranks[0].evaluate("group.unmask(1)")
+            with pytest.raises(ZeroDivisionError):
+                ranks[0].evaluate(f"signal.setitimer(signal.ITIMER_REAL, 0.2), {call}")
+        ranks.layer([0], seed=1)
+
+
+@pytest.mark.parametrize("thaws", [False, True])
+def test_disconnecting_does_not_wait_for_a_frozen_rank(thaws):
+    """It has sent its half of a call and not taken ours, and the third rank owes it nothing."""
+    with Ranks(3, timeout=2 * SHORT, transports="tcp").join(ALL) as ranks:
+        ranks[2].evaluate("group.disconnect([1])")
+        ranks[1].evaluate("group.disconnect([2])")
+        ranks[1].execute("got = send(group, case, send_only=True)", case=Case(3, 3))
+        eventually(lambda: ranks[0].evaluate("group.agent.stats()['notifications_waiting']"))
+        ranks[1].freeze()
+        ranks.evaluate([0, 2], "send(group, case).counts", case=Case(3, 3))
+        ranks.begin([0], "group.disconnect([1]), group.barrier(), group.lost()")
+        assert ranks[2].evaluate("group.barrier(), group.lost()") == (None, {})
+        assert ranks[0].finish() == (None, None, {})
+        if thaws:
+            ranks[1].thaw()
+            ranks[1].execute("group.receive(); check_dispatched(case, 1, [0, 1], got)")
+            eventually(lambda: ranks[1].evaluate("group.lost()") == {0: State.LEFT})
+
+
+def test_a_rank_that_was_disconnected_while_frozen_learns_it_and_connects_again(transport):
+    with Ranks(2, timeout=SHORT / 4).join([0, 1]) as ranks:
+        ranks[1].freeze()
+        ranks[0].evaluate("group.barrier(), group.disconnect([1])")
+        ranks[1].thaw()
+        eventually(lambda: ranks[1].evaluate("group.state(0)") in (State.LEFT, State.DEAD))
+        ranks.connect([0, 1])
+        assert ranks.evaluate([0, 1], "group.lost(), mask_of(group)") == [({}, [0, 0])] * 2
+
+
+def test_a_dead_rank_is_replaced_while_a_receive_is_pending(transport):
+    with Ranks(3).join(ALL) as ranks:
+        ranks[1].kill()
+        ranks.evaluate([0, 2], "group.barrier()")
+        ranks.execute([0, 2], "got = send(group, case, send_only=True)", case=Case(1, 3))
+        with pytest.raises(towline.BusyError, match="only been sent"):
+            ranks[0].evaluate("group.disconnect([2])")
+        ranks.start([1])
+        ranks.connect(ALL, activate=False)
+        ranks.execute([0, 2], "group.receive(); check_dispatched(case, group.rank, [0, 2], got)")
+        ranks.evaluate(ALL, "list(map(group.unmask, range(3)))")
+        ranks.layer(ALL, seed=2)
+
+
+def test_a_group_that_is_dropped_has_left(transport):
+    with Ranks(2).join([0, 1]) as ranks:
+        ranks[1].execute("del group")
+        eventually(lambda: ranks[0].evaluate("group.lost()"))
+        assert ranks[0].evaluate("group.lost()") == {1: State.LEFT}
+
+
+@pytest.mark.cluster
+def test_ranks_meet_through_etcd_where_a_dead_one_has_left_its_entry(tmp_path, monkeypatch):
+    with Etcd(tmp_path).start() as etcd, Ranks(2) as ranks:
+        monkeypatch.setenv("TOWLINE_ETCD_ENDPOINTS", etcd.address)
+        for newcomers in ([0, 1], [1]):
+            ranks.start(newcomers)
+            ranks.execute(newcomers, "directory = group.agent.open_directory()")
+            ranks.evaluate([0, 1], "group.connect([0, 1], directory, timeout=PATIENCE)")
+            ranks.layer([0, 1], seed=1)
+            ranks[1].kill()
+            ranks.layer([0], seed=2)
 
 
 def test_connecting_names_who_did_not_come():

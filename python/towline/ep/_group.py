@@ -41,6 +41,8 @@ class Group(LowLatency, Bulk):
     options.
     """
 
+    _is_open = False
+
     def __init__(
         self,
         rank: int,
@@ -61,7 +63,7 @@ class Group(LowLatency, Bulk):
             buffer_size = _member.buffer_size(ranks, experts, max_tokens, hidden, top_k)
         self.rank, self.ranks, self.experts, self.max_tokens = rank, ranks, experts, max_tokens
         self.buffer_size, self.gpu, self.timeout = buffer_size, gpu, timeout
-        self._arrays, self._connecting = {}, threading.RLock()
+        self._arrays, self._unreceived, self._connecting = {}, [], threading.RLock()
         self.agent = Agent(_rendezvous.agent_name(rank), **options)
         memory = region_flags(False, gpu)
         try:
@@ -69,7 +71,7 @@ class Group(LowLatency, Bulk):
         except BaseException:
             self.agent.close()
             raise
-        self._handle = handle
+        self._handle, self._is_open = handle, True
         _open_groups.add(self)
 
     @property
@@ -160,13 +162,18 @@ class Group(LowLatency, Bulk):
     def close(self) -> None:
         """Let the last messages arrive, tell the peers, and free everything."""
         try:
-            if self in _open_groups:
-                _open_groups.discard(self)
+            if self._is_open:
+                self._is_open = False
                 self._await_gpu()
         finally:
             self._handle.close()
             self.agent.close()
             self._arrays.clear()
+            self._unreceived.clear()
+
+    def __del__(self) -> None:
+        if self._is_open:  # before its agent's own finaliser cuts the links
+            self.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,8 +1,9 @@
 """Dispatch and combine for decoding: fixed shapes, and nothing that the host waits for on a GPU."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from towline._errors import InvalidError, LimitError
+from towline._errors import InvalidError, LimitError, TowlineError
 from towline.ep._arrays import Array, Arrays
 from towline.ep._member import Member, Stream
 
@@ -44,7 +45,18 @@ def _row_stride(arrays: Arrays, rows: Array, shape: tuple[int, int, int]) -> tup
 
 
 class LowLatency(Member):
-    _unreceived: object = None  # keeps the arrays of a call alive until its second half
+    _unreceived: list[object]  # keeps the arrays of a call alive until its second half
+
+    def _call(self, call: Callable[..., None], arguments: tuple[object, ...], kept: object) -> None:
+        """Keeps `kept` from before the call, because a signal's handler can raise just after it."""
+        if kept is None:
+            return call(*arguments)
+        self._unreceived.append(kept)
+        try:
+            call(*arguments)
+        except TowlineError:
+            self._unreceived.pop()
+            raise
 
     def dispatch(
         self,
@@ -87,7 +99,8 @@ class LowLatency(Member):
         if fp8:
             group, dtype = (512, arrays.int32) if fp8 == "ue8m0" else (128, arrays.float32)
             scales = arrays.empty((local, hidden // group, room), dtype).swapaxes(1, 2)
-        self._handle.dispatch(
+        result = Dispatched(rows, scales, counts, Handle(sources, ranges, most, hidden))
+        arguments = (
             source,
             routing,
             _FORMATS[fp8],
@@ -100,9 +113,7 @@ class LowLatency(Member):
             arrays.optional("waits", waits, arrays.int64, (ranks,)),
             self._begin(stream),
         )
-        result = Dispatched(rows, scales, counts, Handle(sources, ranges, most, hidden))
-        if send_only:
-            self._unreceived = result, totals, waits
+        self._call(self._handle.dispatch, arguments, (result, totals, waits) if send_only else None)
         return result
 
     def combine(
@@ -128,7 +139,7 @@ class LowLatency(Member):
         count, top_k = routing[2:]
         if out is None:
             out = arrays.empty((count, hidden), arrays.bf16)
-        self._handle.combine(
+        arguments = (
             *_row_stride(arrays, rows, (local, ranks * most, hidden)),
             routing,
             arrays.address("weights", weights, arrays.float32, (count, top_k)),
@@ -146,17 +157,15 @@ class LowLatency(Member):
             arrays.optional("waits", waits, arrays.int64, (ranks,)),
             self._begin(stream),
         )
-        if send_only:
-            self._unreceived = out, experts, weights, waits
+        kept = (out, experts, weights, waits) if send_only else None
+        self._call(self._handle.combine, arguments, kept)
         return out
 
     def receive(self, stream: Stream = None) -> None:
         """Finish the call that was made with `send_only`."""
-        arrays, self._unreceived = self._unreceived, None
-        try:
-            self._handle.receive(self._stream(stream))
-        finally:
-            del arrays
+        count = len(self._unreceived)
+        self._handle.receive(self._stream(stream))
+        del self._unreceived[:count]
 
     def barrier(self, stream: Stream = None) -> None:
         """Meet every active rank, and mask those that do not come."""

@@ -1,7 +1,9 @@
 #include "ep/cpu/sentinel.h"
 
 #include "platform/system.h"
+#include "platform/util.h"
 
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -41,6 +43,9 @@ void sentinel_stop(struct sentinel *sentinel)
 
 void sentinel_add(struct sentinel *sentinel, struct life_sign *sign)
 {
+    if (sentinel->count == COUNT_OF(sentinel->listed)) /* the kernel reads no more */
+        return;
+    sentinel->listed[sentinel->count++] = sign;
     sign->owner = sentinel->id;
     sign->entry.next = sentinel->signs.list.next;
     __atomic_store_n(&sentinel->signs.list.next, &sign->entry, __ATOMIC_RELEASE);
@@ -48,8 +53,14 @@ void sentinel_add(struct sentinel *sentinel, struct life_sign *sign)
 
 void sentinel_remove(struct sentinel *sentinel, const struct life_sign *sign)
 {
-    struct robust_list *before = &sentinel->signs.list;
-    while (before->next != &sign->entry)
-        before = before->next;
-    before->next = sign->entry.next;
+    struct life_sign **listed = sentinel->listed;
+    size_t place = 0;
+    while (place < sentinel->count && listed[place] != sign)
+        place++;
+    if (place == sentinel->count)
+        return;
+    size_t newer = --sentinel->count - place;
+    struct robust_list *head = &sentinel->signs.list;
+    (newer ? &listed[place + 1]->entry : head)->next = place ? &listed[place - 1]->entry : head;
+    memmove(listed + place, listed + place + 1, newer * sizeof(struct life_sign *));
 }

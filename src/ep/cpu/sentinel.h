@@ -20,6 +20,9 @@ struct life_sign {
 
 struct sentinel {
     struct robust_list_head signs;
+    /* Oldest first. A peer's WRITE can change a sign, so only the kernel follows their links. */
+    struct life_sign *listed[ROBUST_LIST_LIMIT];
+    size_t count;
     pthread_t thread;
     sem_t has_started, may_end;
     unsigned id; /* 0 unless it runs */

@@ -150,7 +150,8 @@ TL_DEVICE tl_u32 ep_number_results(const struct ep_call *call, tl_u32 peer, tl_u
         fits &= (range >> 32) + (tl_u32)range <= ep_rows_per_expert(call);
     }
     tl_u64 room = call->site.slot_size - ep_rows_offset(call->terms[EP_EXPERTS]);
-    if (fits && rows <= room / ep_row_stride(call->terms, call->picks))
+    if (fits &&
+        rows <= tl_min(room / ep_row_stride(call->terms, call->picks), call->site.most_rows))
         return (tl_u32)rows;
     ep_report(call, EP_BAD_HANDLE, peer, 0, 0);
     return 0;

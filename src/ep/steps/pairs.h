@@ -69,6 +69,8 @@ TL_DEVICE void ep_announce_delay(const struct ep_call *call)
 TL_DEVICE tl_u32 ep_wait_for(const struct ep_call *call, tl_u32 peer, tl_u64 wanted, tl_u64 start)
 {
     const struct ep_site *site = &call->site;
+    if (peer == site->rank)
+        return 0;
     const tl_u64 *word = site->pairs[peer].route.in_word;
     tl_u32 loss = ep_await(site, peer, wanted, start + site->timeout / 2);
     if (loss == EP_TIMED_OUT) {
@@ -90,7 +92,8 @@ TL_DEVICE void ep_open_pair(const struct ep_call *call, tl_u32 peer, tl_u64 star
         pair->rows_so_far = pair->is_done = 0;
     if (pair->state != EP_ACTIVE || pair->is_done)
         return;
-    pair->loss = (tl_u32)tl_load_relaxed(&call->site.signals[peer].gone);
+    if (peer != call->site.rank)
+        pair->loss = (tl_u32)tl_load_relaxed(&call->site.signals[peer].gone);
     if (!pair->loss)
         pair->loss = ep_wait_for(call, peer, ep_epoch_start(pair->stamp), start);
     if (!pair->loss)
@@ -192,7 +195,7 @@ TL_DEVICE bool ep_conclude(const struct ep_call *call, tl_group block, bool is_o
             site->starts[peer + 1] = 0;
         if (pair->loss) {
             /* Ranks that are out of step both see it, in a message that a new epoch would hide. */
-            if (pair->loss != EP_OUT_OF_STEP)
+            if (pair->loss != EP_OUT_OF_STEP && pair->loss < EP_LEFT)
                 ep_catch_up(site, peer, ep_epoch_start(pair->stamp) + EP_NEXT_EPOCH);
             ep_set_pair_state(site, peer, pair->loss);
             pair->loss = 0;

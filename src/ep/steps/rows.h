@@ -160,12 +160,15 @@ TL_DEVICE void ep_step_send(const struct ep_call *call)
         return;
     EP_FOR_EACH (peer, block, call->ranks) {
         struct ep_pair *pair = &site->pairs[peer];
-        if (!pair->outgoing)
+        if (!pair->outgoing || peer == site->rank)
             continue;
         pair->stamp += EP_NEXT_MESSAGE;
-        site->signals[peer].sizes[ep_slot_of(pair->stamp)] =
-            (tl_u64)((char *)ep_record_in(call, pair->outgoing, call->picks, pair->rows_out) -
-                     pair->outgoing);
+        /* A GPU reaches these over its bus, so it writes only what the host will read. */
+        struct ep_signals *signals = &site->signals[peer];
+        if (pair->route.out_word == &signals->out_word)
+            signals->sizes[ep_slot_of(pair->stamp)] =
+                (tl_u64)((char *)ep_record_in(call, pair->outgoing, call->picks, pair->rows_out) -
+                         pair->outgoing);
         ep_publish(site, peer, pair->stamp);
     }
 }

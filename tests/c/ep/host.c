@@ -151,6 +151,77 @@ TEST(stray_notifications_change_nothing)
     on_ranks(ranks, ALL, rank_close);
 }
 
+TEST(what_a_peer_writes_over_a_boxs_head_is_never_followed)
+{
+    open_all(ranks, "tcp");
+    for (int peer = 1; peer < RANKS; peer++)
+        memset(link_of(ranks[0].ep, peer)->box, 0x5a, BOX_HEAD_SIZE);
+    assert_ok(tl_ep_disconnect(ranks[0].ep, 1, NULL));
+    assert_ok(tl_ep_disconnect(ranks[2].ep, 1, NULL));
+    on_ranks(ranks, 5, meet);
+    assert_int_equal(state_of(&ranks[0], 2), TL_EP_ACTIVE);
+    on_ranks(ranks, ALL, rank_close);
+}
+
+/* Rank 0 says that it is ready, and looks again only once rank 1 has greeted it for a twin. */
+static atomic_bool is_held, is_greeted_again;
+
+static int hold_rank_0(void *unused)
+{
+    (void)unused;
+    is_held = ranks[0].ep->links[1]->has_said_ready;
+    assert_eventually(!is_held || is_greeted_again);
+    return 0;
+}
+
+static int hold_rank_1(void *unused)
+{
+    (void)unused;
+    const struct link *link = ranks[1].ep->links[0];
+    assert_eventually(!link->peer || link->has_said_ready || is_held);
+    return 0;
+}
+
+static int has_greeted_rank_0(void *unused)
+{
+    (void)unused;
+    tl_ep *ep = ranks[0].ep;
+    struct ep_note note = {0};
+    ep_take_notes(ep, 0);
+    pthread_mutex_lock(&ep->linking);
+    if (ep->hellos[1])
+        memcpy(&note, ep->hellos[1]->message, sizeof note);
+    pthread_mutex_unlock(&ep->linking);
+    return is_greeted_again = note.from_box == twins[1].ep->links[0]->box_id;
+}
+
+static tl_status connect_to(struct rank *rank, struct rank *other, int (*look)(void *argument))
+{
+    tl_peer *peer = peer_of(rank, other);
+    tl_status status =
+        tl_ep_connect(rank->ep, &other->number, &peer, 1, &(tl_patience){PATIENCE, look});
+    tl_peer_release(peer);
+    return status;
+}
+
+static void connect_in_turn(struct rank *rank)
+{
+    assert_ok(connect_to(rank, &ranks[!rank->number], rank->number ? hold_rank_1 : hold_rank_0));
+    if (rank->number && is_held)
+        assert_int_equal(connect_to(&twins[1], ranks, has_greeted_rank_0), TL_ERR_CANCELLED);
+}
+
+TEST(a_peer_that_has_met_us_is_not_swapped_for_its_next_group)
+{
+    rank_open(ranks, 0, false, "tcp", PATIENCE);
+    rank_open(ranks, 1, false, "tcp", PATIENCE);
+    rank_open(twins, 1, false, "tcp", PATIENCE);
+    on_ranks(ranks, 3, connect_in_turn);
+    require(link_of(ranks[0].ep, 1)->their_box_id == link_of(ranks[1].ep, 0)->box_id);
+    on_ranks(ranks, 3, rank_close);
+    rank_close(&twins[1]);
+}
+
 static void wait_or_close(struct rank *rank)
 {
     if (rank->number == 0) {
@@ -179,6 +250,8 @@ int main(void)
         cmocka_unit_test(mapped_ranks_and_ranks_over_tcp_agree),
         cmocka_unit_test(a_damaged_message_reaches_nothing_outside_the_outputs),
         cmocka_unit_test(stray_notifications_change_nothing),
+        cmocka_unit_test(what_a_peer_writes_over_a_boxs_head_is_never_followed),
+        cmocka_unit_test(a_peer_that_has_met_us_is_not_swapped_for_its_next_group),
         cmocka_unit_test(closing_ends_another_threads_wait),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
