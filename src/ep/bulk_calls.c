@@ -40,7 +40,7 @@ static tl_status make_plan(tl_ep *ep, const tl_ep_routing *routing, const tl_ep_
 {
     struct ep_call call;
     tl_status status;
-    if ((status = begin(ep, &call, 0, plan)) || (status = check_counts(ep, plan)) ||
+    if ((status = begin(ep, &call, EP_NO_OPERATION, plan)) || (status = check_counts(ep, plan)) ||
         (status = take_routing(ep, &call, routing)))
         return status;
     return ep->machine->run(ep, EP_STEP_make_plan, &call, stream) ?: ep_outcome(ep);

@@ -41,7 +41,8 @@ EP_SHARED tl_u32 ep_slot_of(tl_u64 stamp)
 /* ---- Messages: a header, a count for each local expert, then rows ---- */
 
 enum ep_operation {
-    EP_BARRIER = 1,
+    EP_NO_OPERATION,
+    EP_BARRIER,
     EP_DISPATCH,
     EP_COMBINE,
     EP_BULK_COUNT,

@@ -152,6 +152,7 @@ TL_DEVICE void ep_step_send(const struct ep_call *call)
     const struct ep_site *site = &call->site;
     tl_group block = tl_block_group(), warp = tl_warp_group();
     tl_u32 size = call->terms[EP_ROW_SIZE];
+    /* NOLINTNEXTLINE(bugprone-branch-clone): they differ on a GPU */
     tl_u32 tile_size = call->terms[EP_FORMAT] == EP_PLAIN ? EP_COPY_TILE : EP_COMPUTE_TILE;
     tl_u64 tiles = ep_all_tiles(call, size, tile_size);
     TL_FOR_EACH_STRIDED (number, warp, tiles)
