@@ -48,7 +48,7 @@ static enum refusal resolve_lease(tl_agent *agent, struct access *access, unsign
     enum refusal refusal = lease_find(agent, access->pieces.at->key, rights, &lease);
     if (refusal)
         return refusal;
-    refusal = lease_translate(lease, &access->pieces)
+    refusal = lease_translate(lease->key, lease->blocks, &access->pieces)
                   ? resolve(agent, access, mode | ACCESS_TRUSTED)
                   : REFUSAL_BOUNDS;
     access->refused.key = 0; /* a holder must not learn a region's */

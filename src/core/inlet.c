@@ -3,6 +3,7 @@
 #include "core/acceptor.h"
 #include "core/gpu/serve.h"
 #include "core/lease.h"
+#include "core/lease_map.h"
 #include "core/metrics.h"
 
 #define SIGN_OF_LIFE_AFTER (50 * MILLISECOND)
@@ -18,9 +19,12 @@ struct inlet {
         OWES_DATA,
         OWES_DONE_FOR_READ,
         OWES_DONE_FOR_WRITE,
-        OWES_DONE_FOR_USE
+        OWES_MAP,
+        OWES_DONE_FOR_LEASE
     } owes;
-    struct frame use_answer;
+    struct frame lease_answer;
+    uint8_t *map;
+    size_t map_size;
     bool may_lend;
     int64_t quiet_since; /* 0 unless a payload is coming in parts */
 
@@ -80,10 +84,19 @@ static void send_done(struct inlet *inlet)
     inlet->owes = OWES_NOTHING;
 }
 
-static void send_use_answer(struct inlet *inlet)
+static void send_map(struct inlet *inlet)
 {
+    access_private(&inlet->lane.out->access, inlet->map, inlet->map_size);
+    lane_send(&inlet->lane, (struct frame){FRAME_DATA, .value = inlet->map_size}, NULL);
+    inlet->owes = OWES_DONE_FOR_LEASE;
+}
+
+static void send_lease_answer(struct inlet *inlet)
+{
+    free(inlet->map);
+    inlet->map = NULL;
     access_private(&inlet->lane.out->access, NULL, 0);
-    lane_send(&inlet->lane, inlet->use_answer, NULL);
+    lane_send(&inlet->lane, inlet->lease_answer, NULL);
     inlet->owes = OWES_NOTHING;
 }
 
@@ -103,8 +116,10 @@ static bool next_frame(struct lane *lane)
     struct inlet *inlet = inlet_of(lane);
     if (inlet->owes == OWES_DATA)
         send_data(inlet);
-    else if (inlet->owes == OWES_DONE_FOR_USE)
-        send_use_answer(inlet);
+    else if (inlet->owes == OWES_MAP)
+        send_map(inlet);
+    else if (inlet->owes == OWES_DONE_FOR_LEASE)
+        send_lease_answer(inlet);
     else if (inlet->owes)
         send_done(inlet);
     else if (serve_has_answer(lane))
@@ -167,14 +182,31 @@ static const char *request_arrived(struct inlet *inlet, const struct frame *fram
     return NULL;
 }
 
-static const char *use_arrived(struct inlet *inlet, uint64_t key, struct reader *body)
+static enum refusal locate(struct inlet *inlet, uint64_t key)
 {
-    uint64_t use = read_u64(body);
+    tl_lease *lease;
+    enum refusal refusal = lease_find(inlet->lane.agent, key, TL_LEASE_READ, &lease);
+    if (refusal)
+        return refusal;
+    if (lease_map_holds(lease->blocks))
+        inlet->map = lease_map_encode(lease->blocks, &inlet->map_size);
+    return inlet->map ? REFUSAL_NONE : REFUSAL_UNMAPPED;
+}
+
+static const char *question_arrived(struct inlet *inlet, const struct frame *frame,
+                                    struct reader *body)
+{
+    bool is_use = frame->type == FRAME_USE, by_map = frame->flags & FRAME_MAPPED;
+    uint64_t use = is_use ? read_u64(body) : 0;
     if (body->overrun || body->left)
-        return "it sent a malformed use of a lease";
-    enum refusal refusal = lease_count_use(inlet->lane.agent, key, use);
-    inlet->use_answer = (struct frame){FRAME_DONE, .refusal = (uint8_t)refusal, .value = key};
-    inlet->owes = OWES_DONE_FOR_USE;
+        return "it sent a malformed question about a lease";
+    enum refusal refusal = is_use ? lease_count_use(inlet->lane.agent, frame->value, use, by_map)
+                                  : locate(inlet, frame->value);
+    if (!is_use || by_map) /* so that a flood of them, which look at every run, ends a turn */
+        inlet->lane.budget = MIN(inlet->lane.budget, 1);
+    inlet->lease_answer =
+        (struct frame){FRAME_DONE, .refusal = (uint8_t)refusal, .value = frame->value};
+    inlet->owes = inlet->map ? OWES_MAP : OWES_DONE_FOR_LEASE;
     return NULL;
 }
 
@@ -203,7 +235,8 @@ static const char *frame_arrived(struct lane *lane, const struct frame *frame, s
     case FRAME_WRITE:
         return request_arrived(inlet, frame, body);
     case FRAME_USE:
-        return use_arrived(inlet, frame->value, body);
+    case FRAME_LOCATE:
+        return question_arrived(inlet, frame, body);
     case FRAME_NOTE:
         return note_arrived(inlet, frame->value);
     case FRAME_PING:
@@ -290,6 +323,7 @@ static void destroy(struct lane *lane)
 {
     lane->agent->inlet_count--;
     letter_free(inlet_of(lane)->arriving);
+    free(inlet_of(lane)->map);
     free(inlet_of(lane));
 }
 

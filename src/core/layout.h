@@ -33,7 +33,7 @@ struct run_table {
     uint64_t blocks;
     uint64_t block_size;     /* or MIXED_SIZES */
     uint32_t blocks_per_run; /* 0 unless all runs are equally long */
-    bool has_read_only, has_unshareable;
+    bool has_read_only, has_unshareable, has_lease_only;
     int gpu; /* of the first bytes that are on one, if `has_gpu` */
     bool has_host, has_gpu, has_other_gpus;
     uint64_t start, end; /* no block lies outside */
@@ -63,6 +63,10 @@ tl_layout *layout_hold(tl_layout *layout);
 
 /* Takes over the table. NULL without memory. */
 tl_layout *layout_new(tl_peer *owner, const struct run_table *table, size_t index_count);
+
+/* By address, but each run must lie within one region, so the time follows their number. */
+tl_status layout_create_unsplit(tl_peer *owner, const tl_run *runs, size_t count,
+                                tl_layout **layout);
 
 tl_status layout_with_shape(tl_layout *layout, struct shape *shape, tl_layout **result);
 

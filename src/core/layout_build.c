@@ -34,6 +34,7 @@ static void note_memory(struct run_table *table, uint32_t flags)
     int gpu = TL_REGION_GPU(flags);
     table->has_read_only |= (flags & TL_REGION_READ_ONLY) != 0;
     table->has_unshareable |= !(flags & TL_REGION_SHAREABLE);
+    table->has_lease_only |= (flags & TL_REGION_LEASE_ONLY) != 0;
     table->has_host |= gpu < 0;
     if (gpu < 0)
         return;
@@ -212,6 +213,33 @@ tl_status tl_layout_create(tl_peer *owner, tl_region_id region, const tl_run *ru
                                    {&runs->stride, sizeof *runs},
                                    {&runs->count, sizeof *runs}};
     return tl_layout_from_columns(owner, &columns, count, layout);
+}
+
+static tl_status place_unsplit(struct builder *builder, const tl_run *run)
+{
+    tl_status status = peer_enter(builder->owner);
+    if (status)
+        return status;
+    unsigned __int128 extent = (unsigned __int128)(run->count - 1) * run->stride + run->size;
+    const struct region *region =
+        run->count && extent <= UINT64_MAX
+            ? region_by_range(builder->owner->regions, run->start, (uint64_t)extent)
+            : NULL;
+    status = region ? append(builder, region->key, region->flags, run)
+                    : FAIL(TL_ERR_RANGE, "a run is not inside any one region of '%s'",
+                           builder->owner->name);
+    agent_unlock(builder->owner->agent);
+    return status;
+}
+
+tl_status layout_create_unsplit(tl_peer *owner, const tl_run *runs, size_t count,
+                                tl_layout **layout)
+{
+    struct builder builder = {.owner = owner};
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < count && !status; i++)
+        status = place_unsplit(&builder, &runs[i]);
+    return finish(&builder, status, layout);
 }
 
 tl_status tl_layout_redeem(tl_peer *owner, const void *bytes, size_t size, const tl_run *runs,

@@ -1,5 +1,6 @@
 #include "core/lease.h"
 
+#include "core/lease_map.h"
 #include "core/pairing.h"
 #include "core/ticket.h"
 #include "core/transfer.h"
@@ -90,9 +91,8 @@ enum refusal lease_find(tl_agent *agent, uint64_t key, uint32_t rights, tl_lease
     return REFUSAL_NONE;
 }
 
-bool lease_translate(const tl_lease *lease, struct pieces *pieces)
+bool lease_translate(uint64_t key, const tl_layout *blocks, struct pieces *pieces)
 {
-    const tl_layout *blocks = lease->blocks;
     const uint64_t grain = layout_piece_size(blocks);
     const struct run *run = blocks->table.runs;
     struct piece ranges[MAX_PIECES], latest = {0};
@@ -101,7 +101,7 @@ bool lease_translate(const tl_lease *lease, struct pieces *pieces)
     memcpy(ranges, pieces->at, count * sizeof *ranges);
     pieces->count = 0;
     for (const struct piece *range = ranges; range < ranges + count; range++) {
-        if (range->key != lease->key || range->size > blocks->bytes ||
+        if (range->key != key || range->size > blocks->bytes ||
             range->address > blocks->bytes - range->size || pieces->count == MAX_PIECES)
             return false;
         if (range->address - latest_start >= latest.size) {
@@ -122,7 +122,7 @@ bool lease_translate(const tl_lease *lease, struct pieces *pieces)
     return true;
 }
 
-enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use)
+enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use, bool by_map)
 {
     tl_lease *lease = by_key(agent, key);
     for (size_t i = 0; lease && i < MIN(lease->uses, RECENT_USES); i++) {
@@ -132,6 +132,8 @@ enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use)
     enum refusal refusal = lease_find(agent, key, 0, &lease);
     if (refusal)
         return refusal;
+    if (by_map && !lease_map_holds(lease->blocks))
+        return REFUSAL_UNMAPPED;
     lease->recent_uses[lease->uses++ % RECENT_USES] = use;
     if (lease->uses == lease->most_uses)
         end(lease, TL_LEASE_USED);
@@ -182,6 +184,7 @@ static void write_ticket(tl_lease *lease)
                             .grain = MAX(layout_piece_size(blocks), 1),
                             .rights = lease->rights,
                             .flags = TL_REGION_ON_GPU(gpu) |
+                                     (blocks->table.has_lease_only ? TL_REGION_LEASE_ONLY : 0) |
                                      (blocks->table.has_unshareable ? 0 : TL_REGION_SHAREABLE)};
     memcpy(ticket.owner, agent_of(lease)->contact.identity.incarnation, sizeof ticket.owner);
     ticket_encode(lease->ticket, &ticket);

@@ -4,7 +4,8 @@
  *
  * Ending is two steps, as for a transfer: the verdict refuses every open access at once, but it is
  * published only when none is in use. A lease that has ended never lives again. So a holder that
- * copies for itself, from a mapping, knows that its bytes were good if a later USE is accepted.
+ * reads for itself, from a mapping or by RDMA, knows that its bytes were good if a later USE is
+ * accepted.
  */
 #pragma once
 
@@ -38,12 +39,13 @@ static inline bool lease_has_ended(const tl_lease *lease)
 /* Finds the lease, if it lives and has those rights. */
 enum refusal lease_find(tl_agent *agent, uint64_t key, uint32_t rights, tl_lease **lease);
 
-/* Turns ranges of the lease into the pieces that they stand for. False if one is outside it, has
- * another key, or makes too many. */
-bool lease_translate(const tl_lease *lease, struct pieces *pieces);
+/* Turns ranges of the lease with that key and those blocks into the pieces that they stand for.
+ * False if one is outside it, has another key, or makes too many. */
+bool lease_translate(uint64_t key, const tl_layout *blocks, struct pieces *pieces);
 
-/* A holder's transfer has moved all its data. */
-enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use);
+/* A holder's transfer has moved all its data; if `by_map`, then through whichever regions its
+ * metadata has at the map's addresses. */
+enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use, bool by_map);
 
 /* Publishes the verdict, if there is one and no access is in use. */
 void lease_settle(tl_lease *lease);

@@ -87,7 +87,6 @@ static tl_layout *read_runs(struct reader *reader, tl_peer *owner)
         runs[i].stride = read_u64(reader);
         runs[i].count = read_u64(reader);
     }
-    /* A run that crossed regions could become any number of them. */
     tl_layout *layout = NULL;
     if (runs)
         layout_create_unsplit(owner, runs, count, &layout);

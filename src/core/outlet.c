@@ -29,6 +29,7 @@ static void destroy(struct lane *lane)
     struct note *note, *next;
     DL_FOREACH_SAFE (outlet->notes, note, next)
         note_free(lane->agent, note);
+    free(outlet->map);
     free(outlet);
 }
 

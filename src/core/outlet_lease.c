@@ -9,7 +9,7 @@ void outlet_ask_of_lease(struct outlet *outlet, tl_transfer *transfer)
     uint8_t *body = lane_body(lane);
     if (transfer->question == QUESTION_USE) {
         frame.type = FRAME_USE;
-        frame.flags = transfer->map ? FRAME_MAPPED : 0;
+        frame.flags = transfer->has_read_by_map ? FRAME_MAPPED : 0;
         write_u64(&body, transfer->use);
         transfer->info.transport = transfer->info.transport ?: lane->transport->name;
     }
@@ -57,9 +57,11 @@ static void take_map(tl_transfer *transfer, const uint8_t *bytes, size_t size)
         tl_layout_release(transfer->map);
         transfer->map = map;
         transfer->question = QUESTION_NONE;
+        struct session *session = transfer->session;
         if (!transfer->starts_over)
-            session_resubmit(transfer->session, transfer);
+            session_resubmit(session, transfer);
         transfer_advance(transfer, 0);
+        session_dial_streams(session);
     }
 }
 
@@ -69,15 +71,14 @@ void outlet_lease_answered(struct outlet *outlet, const struct request *request,
     tl_transfer *transfer = request->transfer;
     uint8_t *map = outlet->map;
     outlet->map = NULL;
-    if (!transfer)
-        ;
-    else if (frame->refusal == REFUSAL_UNMAPPED && !transfer->avoids_rdma)
+    if (transfer && frame->refusal == REFUSAL_UNMAPPED &&
+        (request->question == QUESTION_LOCATE || transfer->has_read_by_map))
         go_without_map(transfer);
-    else if (frame->refusal)
+    else if (transfer && frame->refusal)
         transfer_refuse(transfer, frame->refusal, frame->value, "");
-    else if (request->question == QUESTION_LOCATE)
+    else if (transfer && request->question == QUESTION_LOCATE)
         take_map(transfer, map, outlet->map_size);
-    else
+    else if (transfer)
         transfer_advance(transfer, 0);
     free(map);
 }

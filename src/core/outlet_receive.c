@@ -47,11 +47,15 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
     struct lane *lane = &outlet->lane;
     struct access *access = &lane->in->access;
     struct request *request = oldest_request(outlet);
+    if (request && request->question == QUESTION_LOCATE && !request->has_data) {
+        request->has_data = true;
+        return outlet_map_arrived(outlet, frame);
+    }
     if (request && request->locates && !request->has_data) {
         request->has_data = true;
         return request_places_arrived(lane, request->job, frame, body);
     }
-    if (!request || request->is_write || request->is_use || request->has_data ||
+    if (!request || request->is_write || request->question || request->has_data ||
         request->is_mapped || frame->value != request->stretch.bytes ||
         (request->job && (frame->flags & FRAME_LENT)))
         return "it sent data that was not asked for";
@@ -80,9 +84,9 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
 
 static bool lacks_data(const struct request *request)
 {
-    bool needs_none =
-        request->is_write || request->is_use || (request->is_mapped && !request->locates);
-    return !needs_none && !request->has_data;
+    if (request->question)
+        return request->question == QUESTION_LOCATE && !request->has_data;
+    return !request->has_data && !request->is_write && (!request->is_mapped || request->locates);
 }
 
 static const char *done_arrived(struct outlet *outlet, const struct frame *frame,
@@ -97,6 +101,10 @@ static const char *done_arrived(struct outlet *outlet, const struct frame *frame
     if (outlet->session->paths.count > 1) {
         pace_note(&outlet->pace, request.weight);
         session_wake_lanes(outlet->session);
+    }
+    if (request.question) {
+        outlet_lease_answered(outlet, &request, frame);
+        return NULL;
     }
     if (request.job && request.transfer && !frame->refusal) {
         if (request.locates)

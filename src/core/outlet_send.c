@@ -109,7 +109,7 @@ static void send_note(struct outlet *outlet)
     lane_send(&outlet->lane, frame, NULL);
 }
 
-static void issue(struct outlet *outlet, struct request request)
+void outlet_issue(struct outlet *outlet, struct request request)
 {
     if (outlet->session->paths.count > 1 && outlet->issued == outlet->answered)
         pace_start(&outlet->pace);
@@ -125,25 +125,13 @@ static void send_job(struct outlet *outlet, struct gpu_job *job)
         lane_release_job(&outlet->lane, job);
         return;
     }
-    issue(outlet, (struct request){transfer,
-                                   {job->near_start, job->far_start, job->bytes},
-                                   job,
-                                   .weight = request_send(&outlet->lane, job),
-                                   .is_write = transfer->kind == TRANSFER_WRITE,
-                                   .is_mapped = job->kind == JOB_MAPPED,
-                                   .locates = request_locates(job)});
-}
-
-static void send_use(struct outlet *outlet, tl_transfer *transfer)
-{
-    struct lane *lane = &outlet->lane;
-    uint8_t *body = lane_body(lane);
-    write_u64(&body, transfer->use);
-    transfer_took(transfer, 0, true);
-    transfer->info.transport = lane->transport->name;
-    issue(outlet, (struct request){transfer, .is_use = true});
-    access_private(&lane->out->access, NULL, 0);
-    lane_send(lane, (struct frame){FRAME_USE, .value = transfer->far->table.lease.key}, body);
+    outlet_issue(outlet, (struct request){transfer,
+                                          {job->near_start, job->far_start, job->bytes},
+                                          job,
+                                          .weight = request_send(&outlet->lane, job),
+                                          .is_write = transfer->kind == TRANSFER_WRITE,
+                                          .is_mapped = job->kind == JOB_MAPPED,
+                                          .locates = request_locates(job)});
 }
 
 /* May fail the transfer instead, or only prepare a job, which may drop the lock. */
@@ -184,7 +172,7 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     }
     request.stretch.bytes = request.weight = (uint32_t)bytes;
     request.streams = is_bulk && !may_lend;
-    issue(outlet, request);
+    outlet_issue(outlet, request);
     struct frame frame = {request.is_write ? FRAME_WRITE : FRAME_READ, .value = bytes};
     frame.flags = (is_bulk ? FRAME_BULK : 0) | (may_lend ? FRAME_LENT : 0) |
                   (is_far_on_gpu ? FRAME_GPU : 0) | (transfer->is_add ? FRAME_ADD : 0) |
@@ -213,7 +201,7 @@ bool outlet_next_frame(struct lane *lane)
         send_note(outlet);
     } else if (!large_is_due && may_send_small(outlet)) {
         outlet->small_streak++;
-        (session->small->is_at_use ? send_use : send_request)(outlet, session->small);
+        (session->small->question ? outlet_ask_of_lease : send_request)(outlet, session->small);
     } else if (may_send_large(outlet)) {
         uintptr_t first = (uintptr_t)session->large;
         outlet->small_streak = 0;

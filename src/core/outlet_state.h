@@ -12,9 +12,10 @@ struct request {
     struct stretch stretch;
     struct gpu_job *job; /* a WRITE's is released once its frame has been sent */
     uint32_t weight;     /* in the window */
-    bool is_write, is_use, has_data, was_lent, is_mapped;
-    bool locates; /* a mapped READ under a lease: its data says where the sources are */
-    bool streams; /* bulk data, in the stream itself */
+    bool is_write, has_data, was_lent, is_mapped;
+    uint8_t question; /* about a lease, in place of any data */
+    bool locates;     /* a mapped READ under a lease: its data says where the sources are */
+    bool streams;     /* bulk data, in the stream itself */
 };
 
 struct outlet {
@@ -28,6 +29,8 @@ struct outlet {
     unsigned small_streak;
     bool sent_job_last;
     uint8_t addend[sizeof(uint64_t)];
+    uint8_t *map; /* for the oldest request, until its DONE */
+    size_t map_size;
 
     struct note *notes; /* sent or being sent, and not confirmed */
     uint64_t notes_issued, notes_sent, notes_confirmed;
@@ -61,3 +64,13 @@ bool outlet_next_frame(struct lane *lane);
 void outlet_frame_sent(struct lane *lane);
 const char *outlet_frame_arrived(struct lane *lane, const struct frame *frame, struct reader *body);
 void outlet_job_done(struct lane *lane, struct gpu_job *job);
+
+/* outlet_send.c: the request's frame is about to start. */
+void outlet_issue(struct outlet *outlet, struct request request);
+
+/* outlet_lease.c */
+void outlet_ask_of_lease(struct outlet *outlet, tl_transfer *transfer);
+const char *outlet_map_arrived(struct outlet *outlet, const struct frame *frame);
+/* May drop the lock. */
+void outlet_lease_answered(struct outlet *outlet, const struct request *request,
+                           const struct frame *frame);

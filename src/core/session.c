@@ -239,7 +239,7 @@ void session_nudge(struct session *session)
 
 static bool is_small_now(const tl_transfer *transfer)
 {
-    return transfer->info.bytes <= SMALL_BYTES || transfer->is_at_use;
+    return transfer->info.bytes <= SMALL_BYTES || transfer->question;
 }
 
 void session_resubmit(struct session *session, tl_transfer *transfer)

@@ -85,6 +85,8 @@ static void decide(tl_transfer *transfer, tl_status verdict)
     leave_line(transfer);
     for (struct returned *returned; (returned = transfer->returned); free(returned))
         transfer->returned = returned->next;
+    tl_layout_release(transfer->map);
+    transfer->map = NULL;
     if (transfer->gate)
         gate_forget(transfer->gate);
     session_forget(transfer);
@@ -232,8 +234,8 @@ uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit)
 
 static void data_landed(tl_transfer *transfer)
 {
-    if (layout_is_leased(transfer->far) && !transfer->is_at_use) {
-        transfer->is_at_use = true;
+    if (layout_is_leased(transfer->far) && transfer->question != QUESTION_USE) {
+        transfer->question = QUESTION_USE;
         session_resubmit(transfer->session, transfer);
     } else if (transfer->note) {
         session_queue_note(transfer->session, transfer->note);
@@ -248,7 +250,7 @@ static void rewind_transfer(tl_transfer *transfer)
     transfer->bytes_uncut = transfer->bytes_at_cursors = transfer->info.bytes;
     transfer->info.bytes_done = transfer->info.bytes_mapped = 0;
     transfer->unanswered = 0;
-    transfer->starts_over = false;
+    transfer->starts_over = transfer->has_read_by_map = false;
 }
 
 void transfer_advance(tl_transfer *transfer, uint64_t bytes)
@@ -412,7 +414,8 @@ void transfer_start(tl_transfer *transfer, int64_t now)
     transfer->avoids_mapping = transfer->is_staged = transfer->avoids_rdma = false;
     transfer->rdma_mishaps = 0;
     rewind_transfer(transfer);
-    transfer->is_at_use = layout_is_leased(transfer->far) && !transfer->info.bytes;
+    bool only_uses = layout_is_leased(transfer->far) && !transfer->info.bytes;
+    transfer->question = only_uses ? QUESTION_USE : QUESTION_NONE;
     transfer->use = ++agent->last_use;
     agent->live_transfers += !transfer->member_of;
     if (transfer->timeout >= 0)
@@ -430,7 +433,7 @@ void transfer_dispatch(tl_transfer *transfer)
         group_dispatch(transfer->group);
     } else if (transfer->peer->store) {
         store_submit(transfer->peer->store, transfer);
-    } else if (transfer->note && !transfer->info.bytes && !transfer->is_at_use) {
+    } else if (transfer->note && !transfer->info.bytes && !transfer->question) {
         /* An empty transfer makes a round trip, unless its notification does. */
         data_landed(transfer);
         session_nudge(session);

@@ -15,6 +15,8 @@
 
 enum transfer_kind { TRANSFER_READ, TRANSFER_WRITE, TRANSFER_COPY /* from near to far */ };
 
+enum lease_question { QUESTION_NONE, QUESTION_LOCATE, QUESTION_USE };
+
 /* A stretch of a transfer that was cut into one request. */
 struct stretch {
     struct cursor near, far;
@@ -51,8 +53,11 @@ struct tl_transfer {
     struct returned *returned; /* stretches whose requests were lost with a path */
     unsigned unanswered;
     bool starts_over;
-    bool is_at_use; /* its data has moved under a lease, and only the USE is left */
+    enum lease_question question; /* while set, it is in line to ask that, or has */
     uint64_t use;
+    tl_layout *map;           /* of its lease, for RDMA */
+    uint64_t uncut_at_locate; /* when it last asked for that */
+    bool has_read_by_map;
     bool avoids_mapping, is_staged; /* its GPU memory could not be mapped; it has started over */
     uint8_t rdma_mishaps;
     bool avoids_rdma; /* it has been given to the lanes */

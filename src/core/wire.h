@@ -58,9 +58,9 @@ enum frame_type {
     FRAME_ASK,     /* for its NIC key; with 0, for the target's address */
     FRAME_GRANT,   /* answers the oldest ASK; body: that, or why not */
     FRAME_REVOKED, /* its NIC key is void; with 0, any may be */
-    /* From the initiator, once all of a transfer's data has moved under a lease. Answered by DONE.
-     */
-    FRAME_USE, /* value: the lease's key; body: a number that is the same if it is sent again */
+    /* From a lease's holder. The value is its key, and each is answered like a READ. */
+    FRAME_USE,    /* all data has moved; body: a number that is the same if it is sent again */
+    FRAME_LOCATE, /* its DATA is the lease's map; a USE after reading by that is flagged MAPPED */
 };
 
 enum frame_flag {

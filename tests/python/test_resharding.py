@@ -39,7 +39,7 @@ def index_like_a_tensor(array, key):
 def random_view(draw, tensor, numbers, is_stack):
     """Does the same to a Tensor and to an array that holds the numbers of its elements."""
     for _ in range(draw(st.integers(0, 4))):
-        step = draw(st.sampled_from(["index", "index", "permute", "split"]))
+        step = draw(st.sampled_from(["index", "index", "permute", "reshape"]))
         if step == "index":
             key = random_key(draw, tensor.shape)
             is_stack = is_stack and not isinstance(key[0], int)
@@ -49,8 +49,9 @@ def random_view(draw, tensor, numbers, is_stack):
             tensor, numbers = tensor.permute(order), numbers.transpose(order)
         elif tensor.ndim > is_stack and numbers.size:
             axis = draw(st.integers(int(is_stack), tensor.ndim - 1))
-            part = 2 - tensor.shape[axis] % 2
-            shape = (*tensor.shape[:axis], -1, part, *tensor.shape[axis + 1 :])
+            end = axis + draw(st.integers(1, 3))
+            parts = [2] * draw(st.integers(0, int(np.prod(tensor.shape[axis:end]) % 2 == 0)))
+            shape = (*tensor.shape[:axis], -1, *parts, *tensor.shape[end:])
             tensor, numbers = tensor.reshape(shape), numbers.reshape(shape)
             try:
                 tensor[...]

@@ -1,11 +1,15 @@
 /* Turns the next blocks of a transfer into a batch of operations. The peer's grants are checked
  * here, so that a bad block gives the error that a lane would, and breaks no endpoint. */
+#include "core/lease.h"
 #include "core/rdma/link.h"
 
 #include <inttypes.h>
 
 #define BATCH_BYTES (4 * MIB)
 #define MOST_MISHAPS 4
+/* A read asks again after this much, so that it does not run on for long once its lease has ended.
+ */
+#define LOCATE_EVERY (256 * MIB)
 
 /* In order of precedence. After SETTLED the transfer is not to be touched. */
 enum readiness { READY, WAITING, SETTLED };
@@ -66,7 +70,9 @@ static enum readiness find_key(struct rdma_link *link, tl_transfer *transfer,
     } else if (offset > grant->size || piece->size > grant->size - offset) {
         refusal = REFUSAL_BOUNDS;
     }
-    if (refusal)
+    if (refusal && transfer->map)
+        link_go_around(link, transfer, "the metadata for a lease's memory is out of date");
+    else if (refusal)
         transfer_refuse(transfer, refusal, piece->key, "");
     return refusal ? SETTLED : READY;
 }
@@ -127,11 +133,20 @@ bool link_cut(struct rdma_link *link, tl_transfer *transfer)
         link->is_due = true;
         return false;
     }
+    if (transfer->map && transfer->uncut_at_locate - transfer->bytes_uncut >= LOCATE_EVERY) {
+        link_locate(link, transfer);
+        return true;
+    }
     struct cursor near = transfer->near_cursor, far = transfer->far_cursor;
     uint64_t bytes = layout_reach(transfer->near, near, MIN(transfer->bytes_uncut, BATCH_BYTES));
     bytes = layout_reach(transfer->far, far, bytes);
     layout_walk(transfer->near, &near, bytes, &rdma->near);
     layout_walk(transfer->far, &far, bytes, &rdma->far);
+    if (transfer->map &&
+        !lease_translate(transfer->far->table.lease.key, transfer->map, &rdma->far)) {
+        transfer_refuse(transfer, REFUSAL_BOUNDS, 0, "");
+        return true;
+    }
     struct batch *batch =
         malloc(sizeof *batch + (rdma->near.count + rdma->far.count) * sizeof *batch->operations);
     if (!batch) {
@@ -154,6 +169,7 @@ bool link_cut(struct rdma_link *link, tl_transfer *transfer)
     }
     transfer->near_cursor = near;
     transfer->far_cursor = far;
+    transfer->has_read_by_map = transfer->map;
     transfer_took(transfer, bytes, bytes == transfer->bytes_uncut);
     post(link, batch);
     return true;

@@ -84,23 +84,44 @@ void link_ask(struct rdma_link *link)
         session_wake_lanes(link->session);
 }
 
+/* A NIC's key opens a whole region, so only the owner's lanes can stop a write at a lease's end. A
+ * read is vouched for afterwards; one that is small is not worth asking for a map. */
+static bool lease_allows(const tl_transfer *transfer)
+{
+    return transfer->kind == TRANSFER_READ && !transfer->far->table.has_lease_only &&
+           transfer->info.bytes > SMALL_BYTES;
+}
+
 static bool suits(struct rdma_link *link, const tl_transfer *transfer)
 {
-    /* A NIC's key opens a whole region, so only the owner's lanes can enforce a lease. */
-    if (transfer->is_add || !transfer->info.bytes || layout_is_leased(transfer->far))
+    if (transfer->is_add || !transfer->info.bytes ||
+        (layout_is_leased(transfer->far) && !lease_allows(transfer)))
         return false;
     if (link->state == LINK_UNUSABLE &&
         (link->is_strict || transfer->info.posted_at >= link->usable_at))
         link->state = LINK_IDLE;
-    return link->is_strict ||
-           (link->state != LINK_UNUSABLE && !link_prefers_packing(link, transfer));
+    return link->is_strict || (link->state != LINK_UNUSABLE &&
+                               (transfer->map || !link_prefers_packing(link, transfer)));
+}
+
+void link_locate(struct rdma_link *link, tl_transfer *transfer)
+{
+    transfer->question = QUESTION_LOCATE;
+    transfer->uncut_at_locate = transfer->bytes_uncut;
+    session_resubmit(link->session, transfer);
 }
 
 bool rdma_link_take(struct rdma_link *link, tl_transfer *transfer)
 {
+    if (transfer->question)
+        return false;
     transfer->avoids_rdma = transfer->avoids_rdma || !suits(link, transfer);
     if (transfer->avoids_rdma)
         return false;
+    if (layout_is_leased(transfer->far) && !transfer->map) {
+        link_locate(link, transfer);
+        return true;
+    }
     transfer_join_line(transfer, transfer->info.bytes <= SMALL_BYTES ? &link->small : &link->large);
     if (link->state == LINK_READY)
         link_wake(link);
@@ -111,7 +132,7 @@ bool rdma_link_take(struct rdma_link *link, tl_transfer *transfer)
 
 static void divert(struct rdma_link *link, tl_transfer *transfer, const char *reason)
 {
-    if (link->is_strict) {
+    if (link->is_strict && !transfer->map) {
         transfer_fail(transfer, TL_ERR_UNREACHABLE,
                       "%s; add tcp to `transports` (TOWLINE_TRANSPORTS) to fall back on it",
                       reason);

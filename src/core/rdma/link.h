@@ -77,6 +77,8 @@ struct rdma_link {
 void link_wake(struct rdma_link *link);
 /* Has lane 0 look at it. */
 void link_ask(struct rdma_link *link);
+/* Has lane 0 ask for the map of the transfer's lease; the answer puts it back in line. */
+void link_locate(struct rdma_link *link, tl_transfer *transfer);
 /* Sends one transfer in line through the lanes, because its region cannot be pinned. */
 PRINTF_LIKE(3)
 void link_go_around(struct rdma_link *link, tl_transfer *transfer, const char *format, ...);

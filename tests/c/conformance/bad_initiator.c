@@ -258,6 +258,42 @@ TEST(a_use_counts_once_and_only_with_the_key)
     raw_close(&link);
 }
 
+static enum refusal refusal_of_locate(struct raw_link *link, uint64_t key)
+{
+    raw_send_header(link, (struct frame){FRAME_LOCATE, .value = key});
+    struct frame answer = raw_receive_frame(link);
+    if (answer.type == FRAME_DATA) {
+        uint8_t map[256];
+        require(answer.value <= sizeof map);
+        raw_receive(link, map, answer.value);
+        require(!memmem(map, answer.value, &them.node.main.id, sizeof key));
+        answer = raw_receive_frame(link);
+    }
+    return answer.refusal;
+}
+
+TEST(a_map_is_given_only_to_a_reader_of_open_memory_and_holds_no_key)
+{
+    open_target("");
+    struct raw_link link = dial(0);
+    struct terms terms = {{0, 8, 16, 100}, TL_LEASE_READ, TL_FOREVER};
+    assert_int_equal(refusal_of_locate(&link, them.node.main.id), REFUSAL_GONE);
+    assert_int_equal(refusal_of_locate(&link, lease_bytes_apart(0)), REFUSAL_NOT_LEASED);
+    uint64_t key = key_in(peer, child_grant(&them, terms));
+    assert_int_equal(refusal_of_locate(&link, key), REFUSAL_NONE);
+
+    DO(&them, make_main_lease_only);
+    raw_send_frame(&link,
+                   &(struct raw_frame){{FRAME_USE, FRAME_MAPPED, .body_size = 8, .value = key}});
+    assert_int_equal(raw_receive_frame(&link).refusal, REFUSAL_UNMAPPED);
+    assert_int_equal(child_lease_info(&them).uses, 0);
+    key = key_in(peer, child_grant(&them, terms));
+    assert_int_equal(refusal_of_locate(&link, key), REFUSAL_UNMAPPED);
+    raw_send_frame(&link, &(struct raw_frame){{FRAME_LOCATE, .body_size = 1, .value = key}});
+    assert_hung_up(&link);
+    assert_target_is_unharmed();
+}
+
 TEST(a_holder_that_stops_half_way_holds_up_no_revocation)
 {
     open_target("");
@@ -378,6 +414,7 @@ int main(int argc, char **argv)
         CASE(a_grid_that_strays_is_refused_whole),
         CASE(a_holder_reaches_nothing_beside_its_lease_and_learns_no_key),
         CASE(a_use_counts_once_and_only_with_the_key),
+        CASE(a_map_is_given_only_to_a_reader_of_open_memory_and_holds_no_key),
         CASE(a_holder_that_stops_half_way_holds_up_no_revocation),
         CASE(notifications_past_the_window_end_the_link),
         CASE(an_initiator_that_stops_half_way_holds_up_nothing),

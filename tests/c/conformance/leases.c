@@ -22,8 +22,10 @@ TEST(leased_blocks_are_read_and_written_end_to_end)
     static const tl_run cases[] = {
         {5, 8, 0, 1}, {1, 61, 100, 3000}, {64, 4 * KIB, 8 * KIB, 300}, {3, MIB + 1, MIB + 7, 2}};
     connect_pair();
-    DO(&them, make_main_lease_only);
-    for (const tl_run *blocks = cases; blocks < cases + COUNT_OF(cases); blocks++) {
+    for (size_t round = 0; round < 2 * COUNT_OF(cases); round++) {
+        const tl_run *blocks = &cases[round % COUNT_OF(cases)];
+        if (round == COUNT_OF(cases))
+            DO(&them, make_main_lease_only);
         struct terms terms = whole_pool();
         terms.blocks = *blocks;
         struct stub ticket = child_grant(&them, terms);
@@ -35,13 +37,16 @@ TEST(leased_blocks_are_read_and_written_end_to_end)
         for (uint64_t i = 0; i < blocks->count; i++)
             assert_same_bytes(us.main.bytes + i * blocks->size,
                               theirs + GUARD + blocks->start + i * blocks->stride, blocks->size);
-        assert_string_equal(transfer_info(read).transport, LINK_TRANSPORT);
+        bool may_use_nic = round < COUNT_OF(cases) && dense.size > 64 * KIB;
+        assert_string_equal(transfer_info(read).transport,
+                            may_use_nic ? setup->transport : LINK_TRANSPORT);
         assert_lease_is(child_lease_info(&them), TL_LEASE_LIVE, 1);
 
         refill_main(&us, NULL);
         tl_transfer *write = under(ticket, WRITE, dense);
         assert_ok(tl_transfer_set_notification(write, "landed", 6));
         assert_ok(run(write));
+        assert_string_equal(transfer_info(write).transport, LINK_TRANSPORT);
         assert_child_notified(&them, "us", "landed");
         assert_lease_is(child_lease_info(&them), TL_LEASE_LIVE, 2);
         for (uint64_t i = 0; i < blocks->count; i++)
@@ -231,6 +236,58 @@ TEST(a_read_never_succeeds_with_bytes_read_after_the_end)
     }
 }
 
+static void register_twin(struct node *node, void *argument)
+{
+    (void)argument;
+    tl_region_id twin;
+    assert_ok(pool_register(node->agent, &node->main, 0, POOL_SIZE - 1, 0, "twin", &twin));
+}
+
+/* A NIC reads through whichever region the holder knows at the lease's addresses. */
+TEST(another_region_at_the_same_address_does_not_stand_in)
+{
+    connect_pair();
+    DO(&them, register_twin);
+    add_peer(child_metadata(&them));
+    struct stub ticket =
+        child_grant(&them, (struct terms){{0, MIB, 0, 1}, TL_LEASE_READ, TL_FOREVER});
+    pool_allow_races(&us.main);
+    tl_transfer *read = under(ticket, READ, (tl_run){0, MIB, 0, 1000000});
+    post_until_moving(read);
+    DO(&them, deregister_main);
+    assert_ends(read, TL_ERR_STALE);
+    assert_status(run(under(ticket, READ, (tl_run){0, MIB, 0, 1})), TL_ERR_STALE);
+}
+
+static void register_main_again(struct node *node, void *argument)
+{
+    deregister_main(node, argument);
+    assert_ok(pool_register(node->agent, &node->main, 0, POOL_SIZE, 0, "main", &node->main.id));
+}
+
+static void describe_spare(struct node *node, void *metadata)
+{
+    *(struct blob *)metadata = agent_partial_metadata(node->agent, node->spare.id);
+}
+
+TEST(a_holder_needs_no_current_metadata_for_the_memory)
+{
+    connect_pair();
+    DO(&them, register_main_again);
+    struct stub ticket = child_grant(&them, whole_pool());
+    uint8_t *expected = pool_pattern(&them.node.main);
+    for (int knows_any = 1; knows_any >= 0; knows_any--) {
+        refill_main(&us, NULL);
+        assert_ok(run(under(ticket, READ, ALL)));
+        assert_same_bytes(us.main.bytes, expected + GUARD, POOL_SIZE);
+        struct blob partial = {0};
+        CALL(&them, describe_spare, &partial);
+        assert_ok(tl_peer_remove(peer));
+        peer = add_peer(partial);
+    }
+    free(expected);
+}
+
 TEST(an_owner_that_was_frozen_past_the_expiry_serves_nothing)
 {
     connect_pair();
@@ -329,6 +386,8 @@ int main(int argc, char **argv)
         CASE(the_owner_ends_a_lease_in_mid_transfer),
         CASE(a_lease_ends_while_its_holder_is_frozen),
         CASE(a_read_never_succeeds_with_bytes_read_after_the_end),
+        CASE(another_region_at_the_same_address_does_not_stand_in),
+        CASE(a_holder_needs_no_current_metadata_for_the_memory),
         CASE(an_owner_that_was_frozen_past_the_expiry_serves_nothing),
         CASE(a_forged_ticket_gains_no_right_and_no_byte),
         CASE(a_lease_only_region_is_hidden_and_refuses_its_key),

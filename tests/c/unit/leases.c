@@ -1,5 +1,7 @@
 /* The owner's calls on a lease, and bad input to leases and tickets. */
 #include "support/leases.h"
+#include "core/lease_map.h"
+#include "support/arrays.h"
 
 #define BOTH (TL_LEASE_READ | TL_LEASE_WRITE)
 
@@ -127,12 +129,60 @@ TEST(a_bad_ticket_or_use_of_one_is_refused)
     assert_ok(run(transfer_of(both_of(layout, layout), main_blocks(32, 2))));
 }
 
+/* Every piece is checked, so a damaged map can only lead to other registered memory. */
+static void assert_within_a_pool(const tl_layout *map)
+{
+    const struct run *run = map->table.runs;
+    for (int i = 0; i < 20 && map->bytes; i++) {
+        struct piece piece = layout_peek(map, layout_seek(map, random_below(map->bytes)), &run);
+        const struct pool *pool = piece.key == us.main.id ? &us.main : &us.spare;
+        require(piece.address - pool->address <= pool->size - piece.size);
+    }
+}
+
+TEST(a_map_comes_back_whole_and_a_damaged_one_stays_in_bounds)
+{
+    open_us("", POOL_SIZE);
+    for (int round = 0; round < 300; round++) {
+        struct array pair[2];
+        random_arrays(pair);
+        tl_layout *blocks = layout_of(self, us.main.id, pair->blocks), *chosen;
+        uint64_t last = pair->blocks.count - 1;
+        assert_ok(round % 2 ? tl_layout_select(blocks, (uint64_t[]){last, 0}, 2, TL_UINT64, &chosen)
+                            : tl_layout_slice(blocks, last, last + 1, -1, &chosen));
+        blocks = round % 3 ? array_layout(pair, keep_layout(chosen)) : keep_layout(chosen);
+        require(lease_map_holds(blocks));
+        size_t size;
+        uint8_t *bytes = lease_map_encode(blocks, &size);
+        tl_layout *map = keep_layout(lease_map_decode(self, bytes, size));
+        require(map && map->bytes == blocks->bytes);
+        const struct run *runs[] = {blocks->table.runs, map->table.runs};
+        for (int i = 0; i < 20; i++) {
+            struct cursor at = layout_seek(blocks, random_below(blocks->bytes));
+            struct piece pieces[] = {layout_peek(blocks, at, runs), layout_peek(map, at, runs + 1)};
+            assert_same_bytes(pieces, pieces + 1, sizeof *pieces);
+        }
+        require(!lease_map_decode(self, bytes, random_below(size)));
+        for (int damage = 0; damage < 30; damage++) {
+            size_t at = random_below(size);
+            uint8_t sound = bytes[at];
+            bytes[at] ^= 1U << random_below(8);
+            if ((map = lease_map_decode(self, bytes, size)))
+                assert_within_a_pool(map);
+            tl_layout_release(map);
+            bytes[at] = sound;
+        }
+        free(bytes);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         CASE(renewing_moves_the_expiry_until_the_lease_has_ended),
         CASE(a_queue_hears_of_each_end_and_closing_revokes),
         CASE(leases_are_limited_until_they_are_released),
+        CASE(a_map_comes_back_whole_and_a_damaged_one_stays_in_bounds),
         CASE(bad_terms_are_refused),
         CASE(a_bad_ticket_or_use_of_one_is_refused),
     };
