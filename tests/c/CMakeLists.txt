@@ -42,7 +42,11 @@ add_suites(unit)
 add_suites(conformance shm shm_mapped tcp tcp_streams) # the table in support/fixture.c
 add_suites(faults)
 if(TARGET towline-tls)
-  foreach(suite access completion data leases notifications peers regions resharding)
+  set(suites access completion data notifications peers regions)
+  if(NOT TOWLINE_SANITIZE) # each of their many agents stretches the secret, which is slow there
+    list(APPEND suites leases resharding)
+  endif()
+  foreach(suite ${suites})
     add_test(NAME conformance.${suite}.tls COMMAND conformance_${suite} tls)
   endforeach()
 endif()

@@ -45,7 +45,7 @@ def test_tensors_that_are_refused_or_empty(torch, agent):
     assert agent.register(torch.nn.Parameter(torch.ones(2))).nbytes == 8
     with pytest.raises(towline.InvalidError, match="not contiguous"):
         agent.register(torch.zeros(2, 3).T)
-    with pytest.raises(towline.UnsupportedError, match="not in host memory"):
+    with pytest.raises(towline.UnsupportedError, match="on meta, not on the host"):
         agent.register(torch.zeros(2, device="meta"))
 
 

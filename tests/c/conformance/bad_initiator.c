@@ -32,6 +32,16 @@ static struct piece piece_of_main(uint64_t offset, uint64_t size)
     return (struct piece){them.node.main.id, (uintptr_t)them.node.main.bytes + offset, size};
 }
 
+/* A payload that is slow to arrive draws signs of life first. */
+static enum refusal next_refusal(struct raw_link *link)
+{
+    struct frame answer;
+    while ((answer = raw_receive_frame(link)).type == FRAME_NOTED)
+        continue;
+    assert_int_equal(answer.type, FRAME_DONE);
+    return answer.refusal;
+}
+
 TEST(strangers_are_turned_away)
 {
     open_target("");
@@ -179,9 +189,7 @@ static enum refusal refusal_of_write(struct raw_link *link, const struct raw_fra
 {
     raw_send_frame(link, write);
     raw_send(link, us.main.bytes, write->header.value);
-    struct frame answer = raw_receive_frame(link);
-    assert_int_equal(answer.type, FRAME_DONE);
-    return answer.refusal;
+    return next_refusal(link);
 }
 
 TEST(a_grid_that_strays_is_refused_whole)
@@ -306,10 +314,7 @@ TEST(a_holder_that_stops_half_way_holds_up_no_revocation)
     assert_works(&us, peer);
     DO(&them, revoke_and_refill);
     raw_send(&link, us.main.bytes, SMALL_POOL / 2);
-    struct frame answer;
-    while ((answer = raw_receive_frame(&link)).type == FRAME_NOTED)
-        continue;
-    assert_int_equal(answer.refusal, REFUSAL_REVOKED);
+    assert_int_equal(next_refusal(&link), REFUSAL_REVOKED);
     raw_close(&link);
     assert_target_is_unharmed();
 }
@@ -349,7 +354,7 @@ TEST(an_initiator_that_stops_half_way_holds_up_nothing)
     assert_works(&us, peer);
     DO(&them, deregister_main);
     raw_send(&mute, us.main.bytes, SMALL_POOL);
-    assert_int_equal(raw_receive_frame(&mute).refusal, REFUSAL_GONE);
+    assert_int_equal(next_refusal(&mute), REFUSAL_GONE);
     assert_target_is_unharmed();
     DO(&them, close_node);
     raw_close(&deaf);
