@@ -21,8 +21,8 @@ struct crew {
     size_t rounds;
     struct flight *flights; /* one for each of the node's streams */
     pthread_rwlock_t gate;  /* held until every thread exists */
-    atomic_int has_failed; /* exchanging a bool needs libatomic on riscv64, before GCC 13 */
-    tl_status status; /* of the first to fail */
+    atomic_int has_failed;  /* exchanging a bool needs libatomic on riscv64, before GCC 13 */
+    tl_status status;       /* of the first to fail */
     char error[TL_MAX_MESSAGE + 1];
 };
 

@@ -8,7 +8,9 @@ static uint64_t seek(const struct grid *grid, uint64_t start, uint64_t *position
     uint64_t number = start < grid->size ? 0 : start / grid->size;
     uint64_t skip = start - number * grid->size;
     for (unsigned axis = grid->rank; axis--;) {
-        uint64_t count = grid->axes[axis].count, carry = number < count ? 0 : number / count;
+        uint64_t count = grid->axes[axis].count;
+        /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): an axis's count is never 0 */
+        uint64_t carry = number < count ? 0 : number / count;
         positions[axis] = number - carry * count;
         number = carry;
     }
@@ -58,7 +60,9 @@ bool grid_list(const struct grid *grid, struct piece origin, uint64_t start, str
                 return true;
             }
         }
-        for (unsigned axis = last; axis-- && ++positions[axis] == grid->axes[axis].count;)
-            positions[axis] = 0;
+        for (unsigned axis = last; axis--; positions[axis] = 0) {
+            if (++positions[axis] < grid->axes[axis].count)
+                break;
+        }
     }
 }
