@@ -8,7 +8,11 @@
 #include <stdio.h>
 #include <sys/epoll.h>
 
-#define MAX_STRANGERS 256 /* past it, the oldest makes way */
+/* Past it, the oldest makes way, but not before it has had time to greet: a crowd may be peers that
+ * all start at once. The others wait in the kernel's queue. */
+#define MAX_STRANGERS 256
+#define LEAST_GREETING_TIME SECOND
+#define CROWDED_RETRY (5 * MILLISECOND)
 #define MAX_RECEIPTS 1024
 #define GREETING_TIME (10 * SECOND)
 #define FENCE_RETRY MILLISECOND
@@ -27,6 +31,7 @@ struct stranger {
     const struct door *door;
     struct doorstep doorstep;
     struct timer timer;
+    int64_t met_at;
 };
 
 /* How many notifications a link had queued when it closed, for its dialler's next attempt. */
@@ -162,12 +167,19 @@ static void meet(const struct door *door, int socket)
     *stranger =
         (struct stranger){.door = door,
                           .doorstep = {{.fd = socket, .ready = stranger_ready}, door->transport},
-                          .timer.fire = stranger_timer_fired};
+                          .timer.fire = stranger_timer_fired,
+                          .met_at = clock_now()};
     DL_APPEND(acceptor->strangers, stranger);
     acceptor->stranger_count++;
-    timer_start(&agent->progress.timers, &stranger->timer, clock_now() + GREETING_TIME);
+    timer_start(&agent->progress.timers, &stranger->timer, stranger->met_at + GREETING_TIME);
     if (doorstep_open(&stranger->doorstep, agent, false))
         dismiss(stranger);
+}
+
+static bool is_crowded(const struct acceptor *acceptor)
+{
+    return acceptor->stranger_count == MAX_STRANGERS &&
+           clock_now() - acceptor->strangers->met_at < LEAST_GREETING_TIME;
 }
 
 /* No new event comes for connections that are left waiting, so a timer comes back for them. */
@@ -175,6 +187,10 @@ static void accept_some(struct door *door)
 {
     int64_t pause = 0;
     for (int turn = 0; turn < ACCEPTS_PER_TURN && !pause; turn++) {
+        if (is_crowded(door->agent->acceptor)) {
+            pause = CROWDED_RETRY;
+            break;
+        }
         int socket = FD_OPEN(accept4(door->watch.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
         if (socket >= 0)
             meet(door, socket);

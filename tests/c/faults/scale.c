@@ -1,5 +1,6 @@
 /* Many peers cost no threads, no sockets until they are used, and little memory while idle. */
-#include "support/fixture.h"
+#include "support/forge.h"
+#include "support/raw_link.h"
 
 #include <dirent.h>
 #include <sys/resource.h>
@@ -102,8 +103,23 @@ TEST(idle_peers_cost_little)
     }
 }
 
+TEST(peers_that_all_dial_at_once_are_all_let_in)
+{
+    static struct raw_link links[300]; /* more than an agent greets at a time */
+    open_pair("", "", 4 * KIB);
+    struct contact target = contact_in(child_metadata(&them));
+    for (size_t i = 0; i < COUNT_OF(links); i++)
+        links[i] = raw_connect(&target);
+    pause_for(50 * MILLISECOND); /* as a handshake across a network may take */
+    for (size_t i = 0; i < COUNT_OF(links); i++) {
+        raw_greet(&links[i], &target, 0);
+        raw_close(&links[i]);
+    }
+}
+
 int main(int argc, char **argv)
 {
-    const struct CMUnitTest tests[] = {CASE(idle_peers_cost_little)};
+    const struct CMUnitTest tests[] = {CASE(idle_peers_cost_little),
+                                       CASE(peers_that_all_dial_at_once_are_all_let_in)};
     return RUN_SUITE(tests, "tcp");
 }

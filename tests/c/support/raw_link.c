@@ -40,19 +40,24 @@ struct raw_link raw_connect(const struct contact *target)
     return (struct raw_link){known_transports[transport_index()], .socket = fd};
 }
 
-struct raw_link raw_dial(const struct contact *target, uint8_t lane)
+void raw_greet(const struct raw_link *link, const struct contact *target, uint8_t lane)
 {
-    struct raw_link link = raw_connect(target);
     struct hello hello = {.attempt = 1, .lane = lane, .name = "raw"};
     memcpy(hello.target, target->identity.incarnation, sizeof hello.target);
     memcpy(hello.password, target->identity.password, sizeof hello.password);
     fill_pattern(hello.dialler, sizeof hello.dialler, random_next());
     uint8_t bytes[HELLO_SIZE];
     hello_encode(bytes, &hello);
-    require(send(link.socket, bytes, sizeof bytes, MSG_NOSIGNAL) == sizeof bytes);
+    require(send(link->socket, bytes, sizeof bytes, MSG_NOSIGNAL) == sizeof bytes);
     struct welcome welcome;
-    receive_greeting(link.socket, bytes, WELCOME_SIZE);
+    receive_greeting(link->socket, bytes, WELCOME_SIZE);
     require(welcome_decode(bytes, &welcome) && welcome.answer == ANSWER_WELCOME);
+}
+
+struct raw_link raw_dial(const struct contact *target, uint8_t lane)
+{
+    struct raw_link link = raw_connect(target);
+    raw_greet(&link, target, lane);
     return link;
 }
 

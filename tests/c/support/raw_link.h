@@ -18,7 +18,9 @@ struct raw_frame {
 
 /* Connects to the agent, and says nothing. */
 struct raw_link raw_connect(const struct contact *target);
-/* Connects, and is let in. */
+/* Is let in. */
+void raw_greet(const struct raw_link *link, const struct contact *target, uint8_t lane);
+/* Both. */
 struct raw_link raw_dial(const struct contact *target, uint8_t lane);
 
 /* Listens where an agent did until it closed. */
