@@ -204,8 +204,11 @@ static tl_status connect_route(struct dial *dial, const tl_route *route)
     bool is_last = dial->next_route == dial->route_count &&
                    dial->next_transport == agent->options.transport_count &&
                    !(dial->lane && session->paths.count > 1);
+    /* Silent routes must leave time for the one that works. */
+    int64_t now = clock_now();
+    int64_t share = (dial->give_up_at - now) / (int64_t)(dial->route_count - dial->next_route + 1);
     timer_start(&agent->progress.timers, &dial->timer,
-                is_last ? dial->give_up_at : MIN(dial->give_up_at, clock_now() + CONNECT_TIME));
+                is_last ? dial->give_up_at : now + MIN(share, CONNECT_TIME));
     return doorstep_open(&dial->doorstep, agent, true);
 }
 

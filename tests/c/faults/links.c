@@ -5,6 +5,9 @@
 #include "support/proxy.h"
 #include "support/raw_link.h"
 
+#include <netinet/in.h>
+#include <unistd.h>
+
 #define STREAMS 4
 
 static void open_behind_proxy(const char *our_options, size_t pool_size)
@@ -211,6 +214,25 @@ TEST(a_stream_that_is_no_longer_needed_may_fail_to_connect)
     raw_close(control);
 }
 
+TEST(a_silent_address_leaves_time_for_the_next)
+{
+    /* A listener whose queue is full ignores whoever comes next. */
+    struct sockaddr_in address = {AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr *any = (struct sockaddr *)&address;
+    socklen_t size = sizeof address;
+    int silent = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int filler = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    require(silent >= 0 && !bind(silent, any, size) && !listen(silent, 0));
+    require(filler >= 0 && !getsockname(silent, any, &size) && !connect(filler, any, size));
+    char option[64];
+    snprintf(option, sizeof option, "advertise=127.0.0.1:%u,127.0.0.1", ntohs(address.sin_port));
+    open_pair("stall_timeout=2s", option, POOL_SIZE);
+    assert_works(&us, peer);
+    assert_contains(peer_info(peer).explanation, "nothing answers there");
+    close(filler);
+    close(silent);
+}
+
 TEST(an_occupied_port_is_reported)
 {
     char option[32], address[32];
@@ -240,6 +262,7 @@ int main(int argc, char **argv)
         CASE(a_notification_whose_confirmation_is_lost_came_once),
         CASE(a_slow_link_that_keeps_moving_is_not_a_stall),
         CASE(a_stream_that_is_no_longer_needed_may_fail_to_connect),
+        CASE(a_silent_address_leaves_time_for_the_next),
         CASE(an_occupied_port_is_reported),
     };
     return RUN_SUITE(tests, "tcp_streams");
