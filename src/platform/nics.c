@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -119,7 +120,7 @@ static tl_status add_chosen(const char *sysfs, char *item, struct nics *nics)
         *suffix++ = '\0';
     if (nics->count == TL_MAX_NICS)
         return FAIL(TL_ERR_INVALID, "an agent uses at most %d NICs", TL_MAX_NICS);
-    if (!strcmp(item, "tcp"))
+    if (!strcasecmp(item, "tcp"))
         return add_interface(suffix ?: "lo", nics);
     uint64_t number = 1;
     if (suffix && text_to_integer(suffix, 1, UINT8_MAX, &number))

@@ -83,7 +83,7 @@ TEST(a_choice_is_followed_or_refused_by_name)
     assert_string_equal(nics.at[1].name, "a_front");
     assert_ok(nics_find(root, "f_efa", &nics));
     assert_int_equal(nics.at->kind, TL_NIC_EFA);
-    assert_ok(nics_find(root, "tcp", &nics));
+    assert_ok(nics_find(root, "TCP", &nics));
     assert_string_equal(nics.at->name, "lo");
     assert_fails(nics_find(root, "e_down", &nics), TL_ERR_UNSUPPORTED, "no port of 'e_down' is up");
     assert_fails(nics_find(root, "mlx9", &nics), TL_ERR_INVALID, "no RDMA device 'mlx9'");
