@@ -88,6 +88,8 @@ typedef struct tl_rdma {
     /* "NAME=value", up to a NULL: what the library must find in the environment as it is loaded and
      * started, to leave signals and the allocator alone and to cache no registration. */
     const char *const *environment;
+    /* The same for `open`, which is tried again without them if it fails. May be NULL. */
+    const char *const *preferences;
     /* Takes a handle from dlopen(). It comes before all other calls. */
     tl_status (*start)(void *library);
 

@@ -1,5 +1,6 @@
 #include "core/rdma/backend.h"
 
+#include "platform/environment.h"
 #include "platform/fd.h"
 #include "platform/libraries.h"
 #include "platform/text.h"
@@ -11,12 +12,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 static struct library {
     const tl_rdma *table;
     const char *path; /* once it has started */
-    char **environment;
 } libraries[2];
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
@@ -54,39 +53,6 @@ static tl_status load(struct library *library, const char *name)
     return status;
 }
 
-/* The libraries have no other way to take these settings. Unlike setenv(), swapping the whole
- * environment is safe beside threads that read it, so the copy is never freed. */
-static tl_status load_with_settings(struct library *library, const char *name,
-                                    const char *const *wanted)
-{
-    char **before = environ;
-    size_t settings = 0, inherited = 0;
-    while (wanted[settings])
-        settings++;
-    while (before && before[inherited])
-        inherited++;
-    /* The first entry keeps the copy from an earlier, failed attempt within reach. */
-    char **copy = (char **)calloc(1 + settings + inherited + 1, sizeof *copy);
-    if (!copy)
-        return FAIL_NO_MEMORY("the environment");
-    copy[0] = (char *)library->environment;
-    library->environment = copy++;
-    for (size_t i = 0; i < settings + inherited; i++)
-        copy[i] = i < settings ? (char *)wanted[i] : before[i - settings];
-    environ = copy; /* getenv() takes the first of two namesakes */
-    tl_status status = load(library, name);
-    if (environ == copy) {
-        environ = before;
-        return status;
-    }
-    /* It has called setenv(), which may have freed the old array, and copied our entries. */
-    char **next = environ;
-    do
-        *next = next[settings];
-    while (*next++);
-    return status;
-}
-
 static tl_status start(struct backend *backend, const char *name)
 {
     const tl_plugin *plugin;
@@ -99,10 +65,29 @@ static tl_status start(struct backend *backend, const char *name)
     if (library->table != backend->table)
         library->path = NULL;
     library->table = backend->table;
-    if (!library->path)
-        status = load_with_settings(library, name, backend->table->environment);
+    struct overlay overlay;
+    if (!library->path && !(status = overlay_begin(&overlay, backend->table->environment))) {
+        status = load(library, name);
+        overlay_end(&overlay);
+    }
     backend->path = library->path;
     pthread_mutex_unlock(&loading);
+    return status;
+}
+
+static tl_status open_engine(struct backend *backend, const struct nics *nics)
+{
+    return BACKEND(backend, open, nics->at, nics->count, &backend->traits, &backend->engine);
+}
+
+static tl_status open_as_preferred(struct backend *backend, const struct nics *nics)
+{
+    struct overlay overlay;
+    tl_status status = overlay_begin(&overlay, backend->table->preferences);
+    if (!status) {
+        status = open_engine(backend, nics);
+        overlay_end(&overlay);
+    }
     return status;
 }
 
@@ -138,8 +123,8 @@ tl_status backend_open(struct backend *backend, const char *name, const struct n
         return FAIL(TL_ERR_UNSUPPORTED, "this process was forked while its parent used RDMA, whose "
                                         "threads it lacks; start it with spawn or exec");
     tl_status status = start(backend, name);
-    if (!status)
-        status = BACKEND(backend, open, nics->at, nics->count, &backend->traits, &backend->engine);
+    if (!status && (!backend->table->preferences || open_as_preferred(backend, nics)))
+        status = open_engine(backend, nics);
     if (status)
         return status;
     engines_generation = fd_fork_generation();

@@ -180,12 +180,18 @@ TL_PLUGIN_EXPORT const tl_rdma tl_libfabric_plugin = {
     .plugin = {sizeof(tl_rdma), tl_last_error},
     .library = "libfabric",
     .soname = "libfabric.so.1",
-    /* The last three keep providers that come with it from handling signals. */
+    /* The queue keeps its usual size when it is shared. The last three keep providers that come
+     * with it from handling signals. */
     .environment =
         (const char *const[]){"FI_MR_CACHE_MAX_COUNT=0", "FI_MR_CACHE_MONITOR=disabled",
                               "FI_MR_CUDA_CACHE_MONITOR_ENABLED=0",
-                              "FI_MR_ROCR_CACHE_MONITOR_ENABLED=0", "FI_EFA_ENABLE_SHM_TRANSFER=0",
-                              "IPATH_NO_BACKTRACE=1", "HFI_NO_BACKTRACE=1", NULL},
+                              "FI_MR_ROCR_CACHE_MONITOR_ENABLED=0", "FI_OFI_RXM_MSG_RX_SIZE=128",
+                              "FI_EFA_ENABLE_SHM_TRANSFER=0", "IPATH_NO_BACKTRACE=1",
+                              "HFI_NO_BACKTRACE=1", NULL},
+    /* Verbs peers send each other credits as they connect, and libfabric frees a connection before
+     * it handles the messages queued for it. If one end has a shared receive queue, neither sends.
+     */
+    .preferences = (const char *const[]){"FI_OFI_RXM_USE_SRX=1", NULL},
     .start = start,
     .open = engine_open,
     .stop = engine_stop,

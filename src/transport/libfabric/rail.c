@@ -133,9 +133,8 @@ void rail_close_endpoint(struct rail *rail, unsigned role)
     struct endpoint *endpoint = &rail->endpoints[role];
     if (endpoint->completions && endpoint->fd >= 0)
         epoll_ctl(rail->epoll, EPOLL_CTL_DEL, endpoint->fd, NULL);
-    /* Verbs peers exchange credits as they connect. If that message is still queued at the close,
-     * libfabric posts its buffer again on the connection that it has just freed. */
-    if (endpoint->handle)
+    /* On a NIC without shared receive queues, credits may be queued; see `preferences`. */
+    if (endpoint->handle && endpoint->completions)
         fi_cq_read(endpoint->completions, NULL, 0);
     close_object(endpoint->handle);
     close_object(endpoint->completions);

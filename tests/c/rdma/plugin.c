@@ -199,6 +199,17 @@ TEST(disconnecting_while_it_connects_is_harmless)
     assert_moves(READ);
 }
 
+/* Without one, libfabric's peers send credits, and may crash as they close on an unread one. */
+TEST(libfabric_serves_verbs_through_a_shared_receive_queue)
+{
+    if (!has_nic || strcmp(ours.library, "libfabric") != 0)
+        skip_because("it concerns libfabric's verbs alone");
+    char line[256] = "";
+    FILE *listing = popen("rdma resource show srq", "r"); /* NOLINT(cert-env33-c) */
+    require(listing && fread(line, 1, sizeof line - 1, listing) < sizeof line && !pclose(listing));
+    assert_contains(line, "rdma_plugin");
+}
+
 TEST(a_revoked_key_is_refused)
 {
     if (!has_nic && !strcmp(ours.library, "ucx"))
@@ -240,7 +251,8 @@ static void get_state(struct node *node, void *argument)
     void *libc = dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
     for (size_t i = 0; i < COUNT_OF(hooked); i++)
         memcpy(state->code[i], dlsym(libc, hooked[i]), sizeof *state->code);
-    state->has_settings = getenv("UCX_MEM_EVENTS") || getenv("FI_MR_CACHE_MONITOR");
+    state->has_settings =
+        getenv("UCX_MEM_EVENTS") || getenv("FI_MR_CACHE_MONITOR") || getenv("FI_OFI_RXM_USE_SRX");
 }
 
 TEST(signals_the_allocator_and_the_environment_are_left_alone)
@@ -274,6 +286,7 @@ int main(int argc, char **argv)
         CONNECTED(a_write_has_landed_when_it_ends),
         CONNECTED(disconnecting_takes_back_a_read_from_a_frozen_peer),
         CONNECTED(disconnecting_while_it_connects_is_harmless),
+        CONNECTED(libfabric_serves_verbs_through_a_shared_receive_queue),
         CONNECTED(a_revoked_key_is_refused),
         CONNECTED(a_short_address_or_key_is_refused),
         CASE(signals_the_allocator_and_the_environment_are_left_alone),
