@@ -62,6 +62,13 @@ tl_status watch_start(struct engine *engine, struct watch *watch, uint32_t event
     return TL_OK;
 }
 
+void watch_renew(struct watch *watch, uint32_t events)
+{
+    struct epoll_event event = {.events = events | EPOLLET, .data.fd = watch->fd};
+    if (watch->engine)
+        epoll_ctl(watch->engine->epoll, EPOLL_CTL_MOD, watch->fd, &event);
+}
+
 void watch_stop(struct watch *watch)
 {
     if (!watch->engine)

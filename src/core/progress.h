@@ -122,6 +122,8 @@ bool progress_sleep(struct progress *progress, condition_fn *condition, void *ar
 void progress_announce(struct progress *progress);
 
 tl_status watch_start(struct engine *engine, struct watch *watch, uint32_t events);
+/* After EPOLLONESHOT has fired. What is ready by now gives an event. */
+void watch_renew(struct watch *watch, uint32_t events);
 void watch_stop(struct watch *watch);
 
 void task_wake(struct task *task);

@@ -1,11 +1,12 @@
 /* The task that posts batches and collects their ends. */
 #include "core/rdma/link.h"
 
-#include <poll.h>
 #include <sys/epoll.h>
 
 #define TICK (20 * MILLISECOND) /* how often batches in flight are looked at */
 #define LONGEST_NAP (2 * MILLISECOND)
+/* While the task polls the library, events would only cost the kernel work for each packet. */
+#define ONE_EVENT (EPOLLIN | EPOLLONESHOT)
 
 void driver_wake(struct rdma *rdma)
 {
@@ -31,7 +32,9 @@ static bool run(struct task *task, bool brief)
     struct rdma *rdma = CONTAINER_OF(task, struct rdma, task);
     if (rdma->is_on_thread || brief)
         return false;
-    bool has_worked = driver_poll(rdma);
+    /* A new transfer goes out before a poll that could find nothing for it. */
+    bool has_worked = rdma->busy_links && !rdma->busy_links->batches && links_tend(rdma);
+    has_worked |= driver_poll(rdma);
     has_worked |= links_tend(rdma);
     if (rdma->has_chores || rdma->wants_lull || rdma->is_stopping || pins_next_chore(rdma)) {
         rdma->is_on_thread = true;
@@ -50,9 +53,9 @@ static bool rest(struct task *task)
     if (rdma->is_on_thread)
         return true;
     tl_rdma_rest rest = rdma->backend.table->rest(rdma->backend.engine);
-    /* The descriptor may stay readable, and the watch sees only edges. */
-    if (rest == TL_RDMA_BUSY || poll(&(struct pollfd){rdma->watch.fd, POLLIN}, 1, 0) > 0)
+    if (rest == TL_RDMA_BUSY)
         return false;
+    watch_renew(&rdma->watch, ONE_EVENT);
     int64_t now = clock_now(), when = rdma->busy_links ? now + TICK : NEVER;
     /* Until something is pinned, no peer has a reason to come. */
     if (rest == TL_RDMA_POLLED && rdma->pins)
@@ -99,5 +102,5 @@ tl_status driver_start(struct rdma *rdma)
 {
     rdma->watch = (struct watch){.fd = rdma->backend.traits.fd, .ready = library_is_ready};
     driver_wake(rdma);
-    return watch_start(rdma->task.engine, &rdma->watch, EPOLLIN);
+    return watch_start(rdma->task.engine, &rdma->watch, ONE_EVENT);
 }
