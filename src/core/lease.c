@@ -125,13 +125,14 @@ bool lease_translate(uint64_t key, const tl_layout *blocks, struct pieces *piece
 enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use, bool by_map)
 {
     tl_lease *lease = by_key(agent, key);
-    for (size_t i = 0; lease && i < MIN(lease->uses, RECENT_USES); i++) {
+    if (!lease)
+        return REFUSAL_GONE;
+    for (size_t i = 0; i < MIN(lease->uses, RECENT_USES); i++) {
         if (lease->recent_uses[i] == use)
             return REFUSAL_NONE;
     }
-    enum refusal refusal = lease_find(agent, key, 0, &lease);
-    if (refusal)
-        return refusal;
+    if (!is_live(lease))
+        return refusals[lease->verdict];
     if (by_map && !lease_map_holds(lease->blocks))
         return REFUSAL_UNMAPPED;
     lease->recent_uses[lease->uses++ % RECENT_USES] = use;

@@ -19,6 +19,7 @@ TEST(a_shape_outside_its_block_or_past_a_limit_is_refused)
         {0, 1, {{3, INT64_MIN}, {1}}, TL_ERR_RANGE, "axis 0"},
         {0, 1, {{1}, {4, 1, ids, 2, TL_INT8}}, TL_ERR_RANGE, "index 4 at position 1"},
         {0, 1, {{5, 1, ids, 3, TL_INT8}, {0}}, TL_ERR_RANGE, "index -1 at position 2"},
+        /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): that is the case */
         {0, 1, {{5, 1, ids, 1, 3}, {1}}, TL_ERR_INVALID, "index type"},
         {0, 1, {{5, 1, ids, SIZE_MAX, TL_INT8}, {1}}, TL_ERR_LIMIT, "axis 0"},
         {0, 1, {{1ULL << 32}, {1ULL << 32}}, TL_ERR_LIMIT, "2^63"},
