@@ -30,6 +30,8 @@ extern "C" {
 
 #define TL_MAX_NAME 255                 /* bytes in the name of an agent or a region */
 #define TL_MAX_REGIONS (1 << 20)        /* per agent */
+#define TL_MAX_PEERS 65536              /* per agent */
+#define TL_MAX_METADATA (288 << 20)     /* bytes; more than any agent makes */
 #define TL_MAX_BLOCKS UINT32_MAX        /* per layout */
 #define TL_MAX_AXES 16                  /* per layout */
 #define TL_MAX_PARTS 4096               /* per group */
@@ -229,7 +231,8 @@ TL_API tl_status tl_metadata_export_partial(tl_agent *agent, const tl_region_id 
 /* Loads metadata, without dialling, and gives a handle to release. For a known peer, full metadata
  * replaces its regions and partial metadata adds to them, in place. A new incarnation of a known
  * name replaces the old one, whose handles become stale.
- * Errors: TL_ERR_METADATA, TL_ERR_DENIED, TL_ERR_STALE for an incarnation that was replaced. */
+ * Errors: TL_ERR_METADATA, TL_ERR_DENIED, TL_ERR_LIMIT, TL_ERR_STALE for an incarnation that was
+ * replaced. */
 TL_API tl_status tl_peer_add(tl_agent *agent, const void *metadata, size_t size, tl_peer **peer);
 
 /* A handle to release, for the current peer of that name. Errors: TL_ERR_NOT_FOUND. */

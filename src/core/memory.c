@@ -14,9 +14,6 @@
 
 static tl_status add_region(tl_agent *agent, struct region *region)
 {
-    if (region_table_count(&agent->regions) >= TL_MAX_REGIONS)
-        return FAIL(TL_ERR_LIMIT, "an agent holds at most %d regions; register larger ones",
-                    TL_MAX_REGIONS);
     if (*region->name && region_by_name(&agent->regions, region->name))
         return FAIL(TL_ERR_INVALID, "region '%s' is registered already", region->name);
     if (!region_table_add(&agent->regions, region))
@@ -102,8 +99,11 @@ static tl_status add_ranges(tl_agent *agent, const uint64_t *addresses, const ui
         status = agent_enter(agent);
     if (status)
         return status;
+    if (count > TL_MAX_REGIONS - region_table_count(&agent->regions))
+        status = FAIL(TL_ERR_LIMIT, "an agent holds at most %d regions; register larger ones",
+                      TL_MAX_REGIONS);
     size_t added = 0;
-    for (; added < count; added++) {
+    for (; added < count && !status; added++) {
         struct region *region =
             region_new(ids[added], addresses[added], sizes[added], flags, name, strlen(name));
         status = !region  ? FAIL_NO_MEMORY("a region")

@@ -188,6 +188,9 @@ static tl_status read_regions(struct reader *reader, struct metadata *metadata)
 tl_status metadata_parse(struct metadata *metadata, const uint8_t *bytes, size_t size)
 {
     memset(metadata, 0, sizeof *metadata);
+    if (size > TL_MAX_METADATA)
+        return FAIL(TL_ERR_LIMIT, "metadata has at most %d MiB, and this has %zu bytes",
+                    TL_MAX_METADATA >> 20, size);
     if (size < MAGIC_SIZE || memcmp(bytes, MAGIC, MAGIC_SIZE) != 0)
         return FAIL(TL_ERR_METADATA,
                     "these %zu bytes are not Towline metadata; both ends must run Towline", size);

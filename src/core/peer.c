@@ -221,8 +221,7 @@ static tl_status insert(tl_agent *agent, struct metadata *metadata, bool is_list
     return TL_OK;
 }
 
-static tl_status load(tl_agent *agent, struct metadata *metadata, size_t most_peers,
-                      tl_peer **result)
+static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **result)
 {
     tl_peer *known = agent->self;
     if (!same_incarnation(&agent->contact, &metadata->contact))
@@ -233,17 +232,16 @@ static tl_status load(tl_agent *agent, struct metadata *metadata, size_t most_pe
     }
     if (known && succeeds(known, &metadata->contact))
         return FAIL(TL_ERR_STALE, "this metadata is from before '%s' restarted", known->name);
-    if (!known && HASH_COUNT(agent->peers) >= most_peers)
-        return FAIL(TL_ERR_LIMIT, "agent '%s' has %zu peers already", agent->contact.name,
-                    most_peers);
+    if (!known && HASH_COUNT(agent->peers) >= TL_MAX_PEERS)
+        return FAIL(TL_ERR_LIMIT, "agent '%s' has %d peers, the most that it may; remove some",
+                    agent->contact.name, TL_MAX_PEERS);
     tl_status status = insert(agent, metadata, true, result);
     if (!status && known)
         replace(known, *result);
     return status;
 }
 
-tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, size_t most_peers,
-                   tl_peer **result)
+tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
 {
     struct metadata metadata;
     tl_status status = metadata_parse(&metadata, bytes, size);
@@ -251,7 +249,7 @@ tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, size_t most_
         status = agent_enter(agent);
     if (!status) {
         tl_peer *peer;
-        status = load(agent, &metadata, most_peers, &peer);
+        status = load(agent, &metadata, &peer);
         if (!status && result)
             *result = peer_hold(peer);
         agent_unlock(agent);
@@ -277,7 +275,7 @@ tl_status tl_peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer *
 {
     REQUIRE(agent && result);
     REQUIRE(bytes || !size);
-    return peer_add(agent, bytes, size, SIZE_MAX, result);
+    return peer_add(agent, bytes, size, result);
 }
 
 tl_status peer_withdraw(tl_agent *agent, const void *bytes, size_t size)

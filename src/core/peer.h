@@ -34,9 +34,8 @@ void peers_remove_all(tl_agent *agent);
 
 /* These three take metadata, and are called without the lock. */
 
-/* tl_peer_add(), but a new name is refused once there are `most_peers`. `result` may be NULL. */
-tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, size_t most_peers,
-                   tl_peer **result);
+/* tl_peer_add(), but `result` may be NULL. */
+tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result);
 /* Gives a new peer that no name finds, and so no other incarnation replaces. Remove it after use.
  */
 tl_status peer_add_unlisted(tl_agent *agent, const void *bytes, size_t size, tl_peer **result);

@@ -119,7 +119,7 @@ void link_retire(tl_ep *ep, int rank)
     struct link *link = ep->links[rank];
     if (link)
         link_forward(ep, link);
-    tl_u64 gone = ep->site.signals[rank].gone;
+    tl_u64 gone = link ? ep->site.signals[rank].gone : 0;
     ep->links[rank] = NULL;
     pthread_mutex_unlock(&ep->linking);
     if (!link)

@@ -39,7 +39,7 @@ static tl_status load(tl_agent *agent, const char *name, const char *key, const 
         status = FAIL(TL_ERR_METADATA, "the metadata is that of '%s'", metadata.contact.name);
     metadata_free(&metadata);
     if (!status)
-        status = peer_add(agent, bytes, size, SIZE_MAX, peer);
+        status = peer_add(agent, bytes, size, peer);
     return status ? FAIL(status, "cannot load %s from etcd: %s", key, tl_last_error()) : TL_OK;
 }
 

@@ -8,11 +8,12 @@
 #include "platform/address.h"
 #include "platform/util.h"
 
+#include <towline/towline.h>
+
 #define DOOR_ID_SIZE 16
 #define GREETING_SIZE (8 + DOOR_ID_SIZE)
 #define ENVELOPE_SIZE 24
-/* More than the largest metadata: every region, with the longest name. */
-#define MAX_CONTENT_SIZE ((size_t)TL_MAX_REGIONS * (32 + TL_MAX_NAME))
+#define MAX_CONTENT_SIZE ((size_t)TL_MAX_METADATA)
 
 /* How long each end waits to hear who the other is, unless `stall_timeout` is shorter. */
 #define INTRODUCTION_TIME (10 * SECOND)

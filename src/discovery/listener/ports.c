@@ -29,11 +29,24 @@ tl_status ports_resolve(const char *text, union ip_address addresses[TL_MAX_ROUT
     return status;
 }
 
+/* 0, with an error, if the kernel does not say. */
 static uint16_t bound_port(int socket)
 {
     union ip_address address = {0};
-    getsockname(socket, &address.any, &(socklen_t){sizeof address});
+    if (getsockname(socket, &address.any, &(socklen_t){sizeof address}))
+        error_set("cannot learn the listener's port: %m");
     return address_port(&address);
+}
+
+static tl_status find_port(const tl_listener *ports, uint16_t *port)
+{
+    if (!(*port = bound_port(ports->sockets[0])))
+        return TL_ERR_SYSTEM;
+    for (size_t i = 1; i < ports->socket_count; i++) {
+        if (bound_port(ports->sockets[i]) != *port)
+            return FAIL(TL_ERR_BUSY, "no port is free on every interface");
+    }
+    return TL_OK;
 }
 
 static tl_status open_on_interfaces(const char *text, const char *interfaces, tl_listener *ports)
@@ -42,12 +55,7 @@ static tl_status open_on_interfaces(const char *text, const char *interfaces, tl
     if (*text && text_to_integer(text + 1, 0, UINT16_MAX, &port))
         return FAIL(TL_ERR_INVALID, "the port in '%s' is wrong: %s", text, tl_last_error());
     tl_site site = {.interfaces = interfaces, .advertise = "", .tcp_port = (uint16_t)port};
-    tl_status status = tcp_transport.listen(&site, ports);
-    for (size_t i = 1; i < ports->socket_count && !status; i++) {
-        if (bound_port(ports->sockets[i]) != bound_port(ports->sockets[0]))
-            status = FAIL(TL_ERR_BUSY, "no port is free on every interface");
-    }
-    return status;
+    return tcp_transport.listen(&site, ports);
 }
 
 static bool repeats_earlier(const union ip_address *addresses, size_t index)
@@ -100,12 +108,10 @@ tl_status ports_open(const char *text, const char *interfaces, tl_listener *port
         *ports = (tl_listener){0};
         status = has_host ? open_on_host(trimmed, ports)
                           : open_on_interfaces(trimmed, interfaces, ports);
-        if (status)
+        if (status || (status = find_port(ports, port)))
             ports_close(ports);
     }
     free(trimmed);
-    if (!status)
-        *port = bound_port(ports->sockets[0]);
     return status == TL_ERR_BUSY ? TL_ERR_SYSTEM : status;
 }
 

@@ -8,7 +8,6 @@
 #include <poll.h>
 
 #define MAX_CONTENT_HELD GIB /* past it, callers are hung up on, and try again */
-#define MAX_ANNOUNCED_PEERS 65536
 
 static void expect_request(struct visit *visit)
 {
@@ -76,7 +75,7 @@ static tl_status serve(struct visit *visit, void **reply, size_t *reply_size)
     case REQUEST_FETCH:
         return tl_metadata_export(agent, reply, reply_size);
     case REQUEST_ANNOUNCE:
-        return peer_add(agent, visit->content, visit->content_size, MAX_ANNOUNCED_PEERS, NULL);
+        return peer_add(agent, visit->content, visit->content_size, NULL);
     case REQUEST_WITHDRAW:
         return peer_withdraw(agent, visit->content, visit->content_size);
     default:

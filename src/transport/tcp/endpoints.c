@@ -112,7 +112,8 @@ static tl_status listen_at(union ip_address *address, uint16_t port, tl_listener
                                                                     : TL_ERR_SYSTEM,
                     "cannot listen on %s: %m", text);
     listener->sockets[listener->socket_count++] = fd;
-    getsockname(fd, &address->any, &size);
+    if (getsockname(fd, &address->any, &size))
+        return FAIL(TL_ERR_SYSTEM, "cannot learn the port that %s got: %m", text);
     text_append(listener->description, sizeof listener->description, "%s%s",
                 listener->socket_count > 1 ? ", " : "", address_format(address, size, text));
     return TL_OK;

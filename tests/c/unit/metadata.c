@@ -106,6 +106,32 @@ TEST(mutants_with_a_right_checksum_are_loaded_or_change_nothing)
     require(loaded > 0 && refused > 0);
 }
 
+TEST(a_peer_past_the_limit_is_refused_until_one_is_removed)
+{
+    if (IS_SANITIZED)
+        skip_because("so many peers take too long under a sanitizer");
+    open_us("", 4 * KIB);
+    open_child(&them, "00000", "", 4 * KIB);
+    struct blob blob = child_metadata(&them);
+    struct contact contact = contact_in(blob);
+    char *name = memmem(blob.bytes, blob.size, "00000", 5), digits[16];
+    char *incarnation = memmem(blob.bytes, blob.size, contact.identity.incarnation, 16);
+    require(name && incarnation);
+    for (int number = 0; number <= TL_MAX_PEERS; number++) {
+        snprintf(digits, sizeof digits, "%05d", number);
+        memcpy(name, digits, 5);
+        memcpy(incarnation, &number, sizeof number);
+        forge_checksum(&blob);
+        assert_status(load(blob.bytes, blob.size), number < TL_MAX_PEERS ? TL_OK : TL_ERR_LIMIT);
+    }
+    assert_contains(tl_last_error(), "65536 peers");
+    tl_peer *first;
+    assert_ok(tl_peer_find(us.agent, "00000", &first));
+    assert_ok(tl_peer_remove(first));
+    tl_peer_release(first);
+    assert_ok(load(blob.bytes, blob.size));
+}
+
 TEST(the_longest_names_survive_the_trip)
 {
     char name[TL_MAX_NAME + 1] = "";
@@ -129,6 +155,7 @@ int main(int argc, char **argv)
         CASE(foreign_metadata_is_named_as_such),
         CASE(a_region_that_wraps_the_address_space_is_refused),
         CASE(mutants_with_a_right_checksum_are_loaded_or_change_nothing),
+        CASE(a_peer_past_the_limit_is_refused_until_one_is_removed),
         CASE(the_longest_names_survive_the_trip),
     };
     return RUN_SUITE(tests, "shm");
