@@ -7,6 +7,8 @@ project(towline VERSION ${version} LANGUAGES C)
 option(TOWLINE_CLI "Build the towline program" ON)
 option(TOWLINE_TESTS "Build the C tests and examples" OFF)
 option(TOWLINE_PYTHON "Build the Python extension, as pip does" OFF)
+option(TOWLINE_COVERAGE "Count the lines that run, for gcov" OFF)
+option(TOWLINE_FUZZ "Build the tests for libFuzzer, with Clang" OFF)
 option(TOWLINE_WERROR "Treat warnings as errors" OFF)
 set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers, such as address;undefined or thread")
 
@@ -26,6 +28,14 @@ if(TOWLINE_SANITIZE)
   add_compile_options(-fsanitize=${TOWLINE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${TOWLINE_SANITIZE})
+endif()
+
+if(TOWLINE_COVERAGE)
+  add_compile_options(--coverage -O1)
+  add_link_options(--coverage)
+endif()
+if(TOWLINE_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
 include(GNUInstallDirs)

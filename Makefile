@@ -12,7 +12,7 @@ CHECKED := -DCMAKE_BUILD_TYPE=Debug -DTOWLINE_CUDA_ARCHITECTURES=90
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
 .PHONY: help all bench bench-targets bench-cluster bench-ep compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
-	test-device-headers test-kernels test-gpu-python test-cluster test-rdma compare-ucx gpu-check package lint format clean
+	test-device-headers test-kernels test-gpu-python test-cluster test-rdma test-injection coverage soak fuzz compare-ucx gpu-check package lint format clean
 .NOTPARALLEL:
 
 help: ## Show this list
@@ -129,6 +129,25 @@ test-rdma: $(VENV)/.ready ## RDMA on real verbs, in a Soft-RoCE virtual machine;
 	tools/fetch-rdma build/rdma
 	$(call build,release,-DTOWLINE_TESTS=ON)
 	tests/c/rdma/on-verbs build/release build/rdma
+
+test-injection: test-asan ## The slow flows of failing every call in turn
+	for flow in tls experts_shm experts_tcp; do build/asan/tests/c/fail_in_turn $$flow || exit; done
+
+coverage: $(VENV)/.ready ## The lines of the core and the transports that the C suites run
+	$(VENV)/bin/pip install --quiet gcovr
+	$(call build_and_test,coverage,$(CHECKED) -DTOWLINE_COVERAGE=ON)
+	$(VENV)/bin/gcovr --filter src/core --filter src/transport --fail-under-line 90 \
+		--gcov-ignore-parse-errors all --txt - build/coverage
+
+soak: package ## Eight agents under kills, freezes and partitions, for SOAK_SECONDS (600); needs nftables
+	PYTHONPATH=tests/python:tests/soak tools/on-loopback $(VENV)/bin/python tests/soak/soak.py
+
+fuzz: package ## Fuzz each parser, or those in ARGS, for FUZZ_SECONDS (600); needs Clang
+	$(VENV)/bin/pip install --quiet atheris
+	$(call configure,fuzz,$(CHECKED) -DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS=-O1 -DTOWLINE_TESTS=ON \
+		-DTOWLINE_NVCC=none -DTOWLINE_FUZZ=ON '-DTOWLINE_SANITIZE=address;undefined')
+	$(VENV)/bin/cmake --build build/fuzz --target tests/fuzz/all
+	tools/on-loopback tests/fuzz/run build/fuzz $(or $(FUZZ_SECONDS),600) $(ARGS)
 
 test-device-headers: all ## Compile against the installed headers with each GPU compiler; downloads some
 	tools/fetch-gpu-compilers build/gpu-compilers

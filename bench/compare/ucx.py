@@ -1,7 +1,7 @@
 """Towline's ucx plugin beside NIXL, both on the UCX in NIXL's wheel and on its TCP transport.
 
-Each takes its turn in one run, with UCX's default and tuned settings, and NIXL also without its
-progress thread; the better set-up counts. Exits with 1 if Towline is slower in some case.
+Each takes its turn in one run: on the defaults, and then with UCX's settings tuned, pinned cores
+and a polling target. The better set-up counts. Exits with 1 if Towline is slower in some case.
 """
 
 import argparse
@@ -26,7 +26,7 @@ def entries(library_dir: str) -> list[Entry]:
     return [
         Entry("Towline", False, ["--moves-only", "nixl"], ours),
         Entry("NIXL", True, ["--moves-only", "nixl"], {}),
-        Entry("Towline", False, ["--moves-only", "nixl"], ours | NIXL_TUNING),
+        Entry("Towline", False, ["--moves-only", "--polled", "nixl"], ours | NIXL_TUNING),
         Entry("NIXL", True, ["--moves-only", "--polled", "nixl"], NIXL_TUNING),
     ]
 

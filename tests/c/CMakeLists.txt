@@ -67,6 +67,8 @@ add_test(NAME stores.file.atomic_direct COMMAND stores_contract file atomic dire
 
 include(gpu_contract.cmake)
 include(ep/suites.cmake)
+include(injection/suites.cmake)
+add_subdirectory(../fuzz ../fuzz)
 include(rdma/suites.cmake)
 
 add_executable(hello ${PROJECT_SOURCE_DIR}/examples/hello.c)
