@@ -23,7 +23,11 @@ static size_t heap_in_use(void)
     size_t __sanitizer_get_current_allocated_bytes(void);
     return __sanitizer_get_current_allocated_bytes();
 #else
+#if __GLIBC_PREREQ(2, 33)
     struct mallinfo2 heap = mallinfo2();
+#else
+    struct mallinfo heap = mallinfo();
+#endif
     return heap.uordblks + heap.hblkhd;
 #endif
 }
