@@ -5,6 +5,6 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
 endif()
 project(pipe LANGUAGES CUDA)
 
-find_package(towline 0.1 CONFIG REQUIRED)
+find_package(towline_device 0.1 CONFIG REQUIRED)
 add_executable(pipe pipe.cu)
 target_link_libraries(pipe PRIVATE towline::device)
