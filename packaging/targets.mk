@@ -6,7 +6,8 @@ WHEEL_NVCC := $(WHEELS)/cuda/bin/nvcc
 CROSS_ARCHITECTURES := aarch64 riscv64
 OLDEST_SYSROOT := $(WHEELS)/x86_64/compiler/x86_64-conda-linux-gnu/sysroot
 
-.PHONY: wheels sdist wheel-compat wheel-free-threaded test-install test-wheel test-wheels
+.PHONY: wheels sdist wheel-compat wheel-free-threaded conda test-install test-wheel test-wheels \
+	test-source test-cross test-container lint-packaging
 .PRECIOUS: $(WHEELS)/%/.ready $(WHEELS)/python-%/bin/python
 
 $(VENV)/.packaging: packaging/requirements.txt $(VENV)/.ready
@@ -57,6 +58,14 @@ wheel-free-threaded: $(VENV)/.packaging toolchain-x86_64 $(WHEELS)/python-3.14t/
 wheel-%: $(VENV)/.packaging toolchain-% $(WHEELS)/python-3.11/bin/python
 	$(call build_wheel,$*,$(WHEELS)/python-3.11/bin/python,abi3)
 
+build/conda/tools/bin/rattler-build:
+	$(MICROMAMBA_CREATE) $(CURDIR)/build/conda/tools rattler-build
+
+conda: build/conda/tools/bin/rattler-build ## The conda packages, in build/conda/channel, each tested in a new environment
+	tools/unpack-debian-packages build/conda/headers libfabric-dev uthash-dev
+	PATH=$(CURDIR)/$(<D):$$PATH rattler-build build --recipe packaging/conda \
+		--channel conda-forge --output-dir build/conda/channel
+
 test-install: all ## Install the library, move it, and build C and C++ programs against it
 	tests/packaging/check-install build/release
 
@@ -67,3 +76,20 @@ test-wheel: wheel-x86_64 wheel-compat ## Build the x86_64 wheel, install it, and
 test-wheels: wheel-x86_64 wheel-free-threaded wheel-compat ## The Python suites on the x86_64 wheels, with each Python
 	tools/fetch-minio build/minio
 	tests/packaging/check-wheels dist $(OLDEST_SYSROOT) "3.11 3.12 3.13 3.14 3.14t" tests/python $(ARGS)
+
+test-source: sdist $(WHEELS)/python-3.11/bin/python $(WHEELS)/python-3.12/bin/python ## Install from the sdist, and from a git URL
+	tests/packaging/check-source dist/towline-*.tar.gz $(filter %/python,$^)
+
+test-cross: package wheel-compat $(CROSS_ARCHITECTURES:%=wheel-%) ## The C suites and the wheels for aarch64 and riscv64, under qemu
+	tests/packaging/check-cross aarch64 $(WHEELS) dist 4096 65536
+	tests/packaging/check-cross riscv64 $(WHEELS) dist
+
+test-container: ## Run the Dockerfile's steps without a container engine; needs root and mmdebstrap
+	$(PYTHON) tests/packaging/replay_dockerfile.py
+
+build/linters/bin/actionlint:
+	$(MICROMAMBA_CREATE) $(CURDIR)/build/linters actionlint shellcheck
+
+lint-packaging: build/linters/bin/actionlint ## Check the workflows, and the scripts that package
+	PATH=$(CURDIR)/$(<D):$$PATH actionlint
+	$(<D)/shellcheck $$(grep -rl '^#!/bin/sh' packaging tests/packaging)

@@ -34,10 +34,10 @@ def missing_contents(files: dict[str, bytes]) -> Iterator[str]:
     for ending in wanted:
         if not any(name.endswith(ending) for name in files):
             yield f"there is no {ending}"
-    for name, content in files.items():
-        has_core = re.search(r"/(_native\..*so|scripts/towline)$", name)
-        if has_core and (FAT_BINARY_MAGIC not in content or b"12.9\0" not in content):
-            yield f"{name} lacks the kernels of nvcc 12.9"
+    extension = next(content for name, content in files.items() if re.search(r"/_native.*so", name))
+    programs = len(list(ROOT.glob("src/**/*.cu")))
+    if extension.count(FAT_BINARY_MAGIC) < programs or b"12.9\0" not in extension:
+        yield f"the extension lacks the {programs} fat binaries of nvcc 12.9"
 
 
 def linkage_faults(content: bytes) -> Iterator[str]:
