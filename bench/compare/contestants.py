@@ -63,6 +63,8 @@ class NixlApi(Contestant):
         super().__init__(name, polled)
         self.agent: Any = nixl_agent(name, nixl_agent_config(enable_prog_thread=not polled))
         self.agent.register_memory([(self.base, POOL_SIZE, 0, "")], "DRAM")
+        self.other = ""
+        self.early: list[bytes] = []
 
     def introduce(self) -> Any:
         return self.agent.get_agent_metadata(), self.base
@@ -72,8 +74,10 @@ class NixlApi(Contestant):
         self.other_base = introduction[1]
 
     def poll(self) -> None:
+        """The first ping may come before the order to echo has been read."""
         for _ in range(500):
-            self.agent.get_new_notifs()
+            for message in self.agent.get_new_notifs().get(self.other, ()):
+                self.early.append(message)
 
     def complete(self, handle: Any) -> None:
         state = self.agent.transfer(handle)
@@ -108,6 +112,8 @@ class NixlApi(Contestant):
             pass
 
     def echo_until(self, last: bytes) -> None:
+        while self.early:
+            self.agent.send_notif(self.other, self.early.pop())
         while True:
             for message in self.agent.get_new_notifs().get(self.other, ()):
                 self.agent.send_notif(self.other, message)
