@@ -8,7 +8,6 @@
 #include "core/peer.h"
 #include "core/session.h"
 #include "core/store.h"
-#include "discovery/listener/listener.h"
 #include "metrics/endpoint.h"
 #include "platform/copy.h"
 #include "platform/fd.h"
@@ -139,15 +138,11 @@ static bool is_closed(void *agent)
     return ((tl_agent *)agent)->state == AGENT_CLOSED;
 }
 
-static void stop_listening(tl_agent *agent)
+struct companion *agent_find_companion(const tl_agent *agent, void (*stop)(struct companion *))
 {
-    struct listener *listener = agent->listener;
-    if (!listener)
-        return;
-    agent->listener = NULL;
-    agent_unlock(agent);
-    listener_stop(listener);
-    agent_lock(agent);
+    struct companion *found;
+    LL_SEARCH_SCALAR(agent->companions, found, stop, stop);
+    return found;
 }
 
 static void stop_companions(tl_agent *agent)
@@ -163,7 +158,6 @@ static void stop_companions(tl_agent *agent)
 static void shut_down(tl_agent *agent)
 {
     agent->state = AGENT_LINGERING;
-    stop_listening(agent);
     stop_companions(agent);
     sessions_hurry(agent);
     progress_wait(&agent->progress, nothing_is_unattended, agent, LINGER_TIME);

@@ -47,7 +47,6 @@ struct tl_agent {
     struct rdma_state rdma;
 
     struct acceptor *acceptor;
-    struct listener *listener; /* for metadata by address, once asked for */
     struct companion *companions;
     struct metrics *metrics;
     struct lane *lanes;
@@ -84,6 +83,9 @@ static inline void agent_unlock(tl_agent *agent)
 void agent_hold(tl_agent *agent);
 void agent_drop(tl_agent *agent);
 
+/* The newest of that kind, or NULL. */
+struct companion *agent_find_companion(const tl_agent *agent, void (*stop)(struct companion *));
+
 /* Refuses a NULL argument of a public call. */
 #define REQUIRE(argument)                                                     \
     do {                                                                      \
@@ -94,5 +96,5 @@ void agent_drop(tl_agent *agent);
 /* Fills a caller's struct, which may be older and shorter than ours, or newer and longer. */
 void copy_out(void *theirs, size_t their_size, const void *ours, size_t our_size);
 
-/* memory.c */
+/* registration.c */
 void agent_deregister_all(tl_agent *agent);

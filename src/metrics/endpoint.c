@@ -41,8 +41,7 @@ static void stop(struct companion *companion)
 
 static uint16_t served_port(const tl_agent *agent)
 {
-    struct companion *found;
-    LL_SEARCH_SCALAR(agent->companions, found, stop, stop);
+    struct companion *found = agent_find_companion(agent, stop);
     return found ? CONTAINER_OF(found, struct endpoint, companion)->port : 0;
 }
 

@@ -1,5 +1,9 @@
-#include "discovery/listener/listener.h"
-
+/* Serves metadata by address, from a thread of its own that sleeps in poll().
+ *
+ * The thread alone touches the listener, and takes the agent's lock only as any caller of the API
+ * does, so handshakes never delay a transfer. It waits for no single visit, and their number and
+ * their time are bounded.
+ */
 #include "discovery/listener/door.h"
 #include "discovery/listener/ports.h"
 #include "discovery/listener/visit.h"
@@ -13,6 +17,7 @@
 #define ACCEPT_RETRY (50 * MILLISECOND)
 
 struct listener {
+    struct companion companion;
     struct host host;
     uint16_t port;
     int door; /* -1 if there is a secret */
@@ -141,8 +146,9 @@ static void destroy(struct listener *listener)
     free(listener);
 }
 
-void listener_stop(struct listener *listener)
+static void stop(struct companion *companion)
 {
+    struct listener *listener = CONTAINER_OF(companion, struct listener, companion);
     flag_set(listener->stop_flag, true);
     pthread_join(listener->thread, NULL);
     destroy(listener);
@@ -177,9 +183,10 @@ static tl_status open_sockets(struct listener *listener, const char *address)
 static tl_status enter_to_listen(tl_agent *agent)
 {
     tl_status status = agent_enter(agent);
-    if (status || !agent->listener)
+    struct companion *found = status ? NULL : agent_find_companion(agent, stop);
+    if (!found)
         return status;
-    unsigned port = agent->listener->port;
+    unsigned port = CONTAINER_OF(found, struct listener, companion)->port;
     agent_unlock(agent);
     return FAIL(TL_ERR_INVALID, "agent '%s' listens on port %u already", agent->contact.name, port);
 }
@@ -194,12 +201,13 @@ tl_status tl_agent_listen(tl_agent *agent, const char *address, uint16_t *port)
     struct listener *listener = malloc(sizeof *listener);
     if (!listener)
         return FAIL_NO_MEMORY("a listener");
-    *listener = (struct listener){.host.agent = agent, .door = -1, .stop_flag = -1};
+    *listener = (struct listener){{stop}, .host.agent = agent, .door = -1, .stop_flag = -1};
     status = open_sockets(listener, address ? address : "");
     uint16_t bound = listener->port;
     if (!status && !(status = enter_to_listen(agent))) {
         status = system_start_thread(&listener->thread, &agent->progress.cores, run, listener);
-        agent->listener = status ? NULL : listener;
+        if (!status)
+            LL_PREPEND(agent->companions, &listener->companion);
         agent_unlock(agent);
     }
     if (status)
