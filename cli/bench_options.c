@@ -1,5 +1,6 @@
 #include "bench_options.h"
 
+#include "platform/pages.h"
 #include "platform/text.h"
 #include "platform/util.h"
 
@@ -7,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
 #define DEFAULT_SIZES "512,4k,32k,256k,256m"
 #define STORAGE_SIZES "4k,32k,256k,4m"
@@ -52,7 +52,7 @@ void bench_print_help(void)
 /* The machine holds three pools, and should stay usable. */
 static uint64_t default_pool_size(void)
 {
-    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t memory = physical_memory();
     uint64_t size = GIB;
     while (size > memory / 6)
         size /= 2;

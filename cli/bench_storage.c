@@ -1,11 +1,11 @@
 /* `towline bench --dir` and `--store`. */
 #include "bench_options.h"
 #include "commands.h"
+#include "platform/pages.h"
 #include "platform/util.h"
 #include "report.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #define MOST_OBJECTS 256
 
@@ -16,8 +16,7 @@ static tl_status measure_shape(const struct bench_options *options, struct repor
     if (!target->directory)
         shape.blocks_per_layer = MAX(MIN(shape.blocks_per_layer, MOST_OBJECTS / shape.layers), 1);
     /* Plain calls cannot make unaligned direct requests. */
-    bool has_plain = target->directory &&
-                     !(target->is_direct && shape.block_size % (uint64_t)sysconf(_SC_PAGESIZE));
+    bool has_plain = target->directory && !(target->is_direct && shape.block_size % page_size());
     int64_t ours[2][MOST_ROUNDS], plain[2][MOST_ROUNDS];
     int64_t end = clock_after(clock_now(), options->time_per_case);
     size_t rounds = 0;

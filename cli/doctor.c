@@ -3,6 +3,7 @@
 #include "platform/loader.h"
 #include "platform/nics.h"
 #include "platform/origin.h"
+#include "platform/pages.h"
 #include "platform/system.h"
 #include "platform/text.h"
 #include "platform/util.h"
@@ -13,7 +14,6 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/utsname.h>
-#include <unistd.h>
 
 static const char help[] =
     "Usage: towline doctor [--json]\n"
@@ -44,8 +44,8 @@ static void check_machine(json_t *checks)
     uname(&system);
     getrlimit(RLIMIT_NOFILE, &files);
     add_check(checks, "machine", "ok",
-              "%s %s on %s; %u cores, %ld KiB pages, %ju open files allowed", system.sysname,
-              system.release, system.machine, system_cores(&cores), sysconf(_SC_PAGESIZE) / 1024,
+              "%s %s on %s; %u cores, %zu KiB pages, %ju open files allowed", system.sysname,
+              system.release, system.machine, system_cores(&cores), page_size() / KIB,
               (uintmax_t)files.rlim_cur);
 }
 

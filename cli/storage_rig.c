@@ -1,6 +1,7 @@
 #include "storage_rig.h"
 
 #include "platform/error.h"
+#include "platform/pages.h"
 #include "platform/util.h"
 
 #include <fcntl.h>
@@ -26,7 +27,7 @@ tl_status storage_make_file(const struct storage_target *target, int *fd)
 /* It is filled first, so that no round pays for allocating its blocks. */
 static tl_status make_file(struct storage_rig *rig)
 {
-    size_t size = rig->side.pool.size, whole_pages = size - size % (size_t)sysconf(_SC_PAGESIZE);
+    size_t size = rig->side.pool.size, whole_pages = size - size % page_size();
     tl_status status = storage_make_file(rig->target, &rig->fd);
     if (status)
         return status;

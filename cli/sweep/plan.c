@@ -1,10 +1,10 @@
 #include "sweep/plan.h"
 
 #include "platform/error.h"
+#include "platform/pages.h"
 #include "platform/util.h"
 
 #include <inttypes.h>
-#include <unistd.h>
 
 #define LARGE_BLOCK MIB
 #define MOST_BATCH (1 << 24)
@@ -104,7 +104,7 @@ uint64_t plan_slice_start(const struct plan *plan, enum role role, size_t stream
     size_t streams = plan_links(plan) * plan_link_streams(plan);
     struct step largest = plan_largest_step(plan);
     uint64_t slice = plan->of[TOTAL_SIZE] / streams;
-    uint64_t whole_pages = slice - slice % (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t whole_pages = slice - slice % page_size();
     if (whole_pages >= largest.block_size * largest.batch_size)
         slice = whole_pages;
     return stream % (streams / devices_in(plan, role)) * slice;
@@ -187,7 +187,7 @@ tl_status plan_create(struct plan *plan, char *const values[SETTING_COUNT])
 
 tl_status plan_check_memory(const struct plan *plan)
 {
-    uint64_t memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t memory = physical_memory();
     unsigned roles = (plan->of[INITIATOR_MEMORY] == DRAM) +
                      (plan->of[TARGET_MEMORY] == DRAM && !plan_uses_store(plan));
     if (!plan->is_local || plan->of[TOTAL_SIZE] * roles <= memory)

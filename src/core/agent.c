@@ -21,12 +21,6 @@ const char *tl_version(void)
     return TL_VERSION;
 }
 
-void copy_out(void *theirs, size_t their_size, const void *ours, size_t our_size)
-{
-    memset(theirs, 0, their_size);
-    memcpy(theirs, ours, MIN(their_size, our_size));
-}
-
 bool agent_is_ours(const tl_agent *agent)
 {
     return agent->fork_generation == fd_fork_generation();

@@ -93,8 +93,5 @@ struct companion *agent_find_companion(const tl_agent *agent, void (*stop)(struc
             return FAIL(TL_ERR_INVALID, "%s: needs %s", __func__, #argument); \
     } while (0)
 
-/* Fills a caller's struct, which may be older and shorter than ours, or newer and longer. */
-void copy_out(void *theirs, size_t their_size, const void *ours, size_t our_size);
-
 /* registration.c */
 void agent_deregister_all(tl_agent *agent);

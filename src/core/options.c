@@ -201,8 +201,7 @@ static const struct setting {
 
 static tl_status apply(struct options *options, const struct setting *setting, const char *given)
 {
-    const char *raw = given ? given : getenv(setting->variable);
-    char *value = text_trimmed(raw ? raw : "");
+    char *value = text_trimmed(given ? given : getenv(setting->variable));
     if (!value)
         return FAIL_NO_MEMORY("an option");
     tl_status status = *value ? setting->set(options, value) : TL_OK;

@@ -7,6 +7,7 @@
  */
 #include "core/peer.h"
 #include "ep/link.h"
+#include "platform/patience.h"
 #include "platform/text.h"
 
 #include <inttypes.h>
@@ -194,8 +195,7 @@ static tl_status meet(tl_ep *ep, const int *ranks, size_t count, const tl_patien
             return TL_OK;
         if (clock_now() >= until)
             return name_the_missing(ep, patience);
-        if (ep->is_closing ||
-            (patience->is_interrupted && patience->is_interrupted(patience->argument)))
+        if (ep->is_closing || patience_is_interrupted(patience))
             return FAIL(TL_ERR_CANCELLED, "connecting was interrupted");
         ep_take_notes(ep, LOOK_INTERVAL);
     }

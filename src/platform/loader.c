@@ -62,8 +62,7 @@ static void look_near_origin(struct search *search)
 tl_status plugin_load(const char *name, size_t table_size, const tl_plugin **plugin)
 {
     struct search search = {.name = name, .table_size = table_size};
-    const char *variable = secure_getenv("TOWLINE_PLUGIN_DIR");
-    char *chosen = text_trimmed(variable ? variable : "");
+    char *chosen = text_trimmed(secure_getenv("TOWLINE_PLUGIN_DIR"));
     if (!chosen)
         return FAIL_NO_MEMORY("a plugin's path");
     if (*chosen)

@@ -1,6 +1,7 @@
 #include "platform/mappings.h"
 
 #include "platform/error.h"
+#include "platform/pages.h"
 
 #include <errno.h>
 #include <linux/futex.h>
@@ -36,7 +37,7 @@ static bool can_touch(const void *address, bool for_writing)
 
 static tl_status check_mapped(void *address, size_t size)
 {
-    uintptr_t start = (uintptr_t)address, lead = start % (uintptr_t)sysconf(_SC_PAGESIZE);
+    uintptr_t start = (uintptr_t)address, lead = start % page_size();
     if (size && (size > (uintptr_t)INTPTR_MAX || size > UINTPTR_MAX - start ||
                  (msync((void *)(start - lead), size + lead, MS_ASYNC) && errno == ENOMEM)))
         return FAIL(TL_ERR_RANGE, "cannot register %zu bytes at %p: they are not all mapped", size,

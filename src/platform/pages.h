@@ -1,8 +1,19 @@
-/* Buffers that take up memory only while they are in use. */
+/* The system's pages, and buffers that take up memory only while they are in use. */
 #pragma once
 
 #include <stddef.h>
 #include <sys/mman.h>
+#include <unistd.h>
+
+static inline size_t page_size(void)
+{
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+static inline size_t physical_memory(void)
+{
+    return (size_t)sysconf(_SC_PHYS_PAGES) * page_size();
+}
 
 /* Zeroed. NULL without memory. Unlike malloc, it keeps no page for itself. */
 static inline void *pages_allocate(size_t size)

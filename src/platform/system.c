@@ -65,7 +65,7 @@ tl_status system_start_thread(pthread_t *thread, const cpu_set_t *cores, void *(
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {
         errno = error;
-        return FAIL(TL_ERR_SYSTEM, "cannot start a progress thread: %m");
+        return FAIL(TL_ERR_SYSTEM, "cannot start a thread: %m");
     }
     pthread_setname_np(*thread, "towline");
     pthread_setaffinity_np(*thread, sizeof *cores, cores);

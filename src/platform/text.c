@@ -35,7 +35,7 @@ bool text_next_item(const char **list, char *item, size_t capacity)
 
 char *text_trimmed(const char *text)
 {
-    text += strspn(text, SPACE);
+    text = text ? text + strspn(text, SPACE) : "";
     return strndup(text, length_without_trailing_space(text));
 }
 

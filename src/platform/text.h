@@ -9,7 +9,7 @@
 /* Copies the next item of a list that commas or spaces separate; a longer one is cut short. */
 bool text_next_item(const char **list, char *item, size_t capacity);
 
-/* A copy without surrounding space, to free; NULL without memory. */
+/* A copy without surrounding space, to free; NULL without memory. A NULL text counts as empty. */
 char *text_trimmed(const char *text);
 
 tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint64_t *value);

@@ -3,6 +3,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/param.h> /* MIN, MAX */
 #include <time.h>
 
@@ -18,6 +19,13 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
+
+/* Between a caller's struct and ours, either of which may be the older and shorter. */
+static inline void copy_out(void *to, size_t to_size, const void *from, size_t from_size)
+{
+    memset(to, 0, to_size);
+    memcpy(to, from, MIN(to_size, from_size));
+}
 
 static inline uint64_t common_divisor(uint64_t a, uint64_t b)
 {

@@ -1,10 +1,10 @@
 #include "discovery/directory/directory.h"
 
 #include "platform/fd.h"
+#include "platform/patience.h"
 
 #include <poll.h>
 
-#define INTERRUPT_INTERVAL (50 * MILLISECOND)
 #define FIRST_PAUSE (5 * MILLISECOND)
 #define LONGEST_PAUSE (250 * MILLISECOND)
 
@@ -40,13 +40,11 @@ tl_status directory_start(tl_directory *directory, struct worker *worker, void *
 
 tl_status directory_pause(const struct limits *limits, int64_t duration)
 {
-    const tl_patience *patience = limits->patience;
-    bool is_asked = patience && patience->is_interrupted;
     int64_t until = MIN(clock_now() + duration, limits->deadline);
     for (int64_t left; (left = until - clock_now()) > 0;) {
-        struct timespec slice = clock_timespec(is_asked ? MIN(left, INTERRUPT_INTERVAL) : left);
+        struct timespec slice = clock_timespec(patience_slice(limits->patience, left));
         if (ppoll(&(struct pollfd){limits->stop_flag, POLLIN}, 1, &slice, NULL) > 0 ||
-            (is_asked && patience->is_interrupted(patience->argument)))
+            patience_is_interrupted(limits->patience))
             return FAIL(TL_ERR_CANCELLED, "the call to etcd was interrupted");
     }
     return TL_OK;

@@ -72,9 +72,8 @@ static tl_status set_path(char **text)
 
 static tl_status apply(struct settings *settings, enum setting which, const char *given)
 {
-    const char *raw = given ? given : getenv(known[which].variable);
     char **text = &settings->texts[which];
-    if (!(*text = text_trimmed(raw ? raw : "")))
+    if (!(*text = text_trimmed(given ? given : getenv(known[which].variable))))
         return FAIL_NO_MEMORY("an option");
     const char *value = **text ? *text : known[which].usual;
     tl_status status = TL_OK;

@@ -1,8 +1,8 @@
 #include "exchange.h"
 
-#include "platform/authorities.h"
 #include "platform/error.h"
-#include "platform/fd.h"
+#include "platform/libcurl.h"
+#include "platform/patience.h"
 #include "platform/util.h"
 
 #include <curl/curl.h>
@@ -11,7 +11,6 @@
 #include <string.h>
 
 #define MAX_UNREAD (64 * MIB)
-#define INTERRUPT_INTERVAL (50 * MILLISECOND)
 #define TIME_PER_BYTE (2 * MICROSECOND) /* allowed for etcd to take a large request in */
 
 struct exchange {
@@ -27,19 +26,6 @@ struct exchange {
     CURLcode result;
     char failure[CURL_ERROR_SIZE];
 };
-
-static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *address)
-{
-    (void)context, (void)purpose;
-    return FD_OPEN(socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol));
-}
-
-static int close_socket(void *context, curl_socket_t fd)
-{
-    (void)context;
-    fd_close(&fd);
-    return 0;
-}
 
 static size_t take_in(const char *bytes, size_t one, size_t size, void *argument)
 {
@@ -60,18 +46,10 @@ static bool set_lasting_options(struct exchange *exchange)
 {
     const struct client_setup *setup = exchange->setup;
     CURL *easy = exchange->easy;
-    curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
-    curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, exchange->failure);
-    curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
-    curl_easy_setopt(easy, CURLOPT_CLOSESOCKETFUNCTION, close_socket);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, take_in);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, exchange);
-#if LIBCURL_VERSION_NUM >= 0x075700
-    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* giving up does not wait for a name server */
-#endif
     return !curl_easy_setopt(easy, CURLOPT_PROXY, "") &&
-           authorities_set(easy, *setup->ca ? setup->ca : NULL) &&
+           libcurl_set_up(easy, exchange->failure, *setup->ca ? setup->ca : NULL) &&
            (!*setup->certificate || !curl_easy_setopt(easy, CURLOPT_SSLCERT, setup->certificate)) &&
            (!*setup->key || !curl_easy_setopt(easy, CURLOPT_SSLKEY, setup->key)) &&
            !curl_easy_setopt(easy, CURLOPT_KEYPASSWD, ""); /* or OpenSSL asks at the terminal */
@@ -145,15 +123,13 @@ tl_status exchange_begin(struct exchange *exchange, const char *endpoint, const 
 static tl_status wait_for_news(struct exchange *exchange, const struct limits *limits,
                                int64_t until)
 {
-    const tl_patience *patience = limits->patience;
-    bool is_asked = patience && patience->is_interrupted;
-    int64_t left = MIN(until - clock_now(), is_asked ? INTERRUPT_INTERVAL : 3600 * SECOND);
+    int64_t left = MIN(until - clock_now(), patience_slice(limits->patience, 3600 * SECOND));
     if (left <= 0)
         return TL_PENDING;
     struct curl_waitfd stop = {limits->stop_flag, CURL_WAIT_POLLIN};
     if (curl_multi_poll(exchange->multi, &stop, stop.fd >= 0, (int)(left / MILLISECOND) + 1, NULL))
         return FAIL(TL_ERR_SYSTEM, "libcurl cannot wait for etcd");
-    if (stop.revents || (is_asked && patience->is_interrupted(patience->argument)))
+    if (stop.revents || patience_is_interrupted(limits->patience))
         return FAIL(TL_ERR_CANCELLED, "the call to etcd was interrupted");
     return TL_OK;
 }

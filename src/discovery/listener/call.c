@@ -9,13 +9,13 @@
 #include "discovery/listener/door.h"
 #include "discovery/listener/ports.h"
 #include "platform/fd.h"
+#include "platform/patience.h"
 #include "platform/text.h"
 #include "platform/vector.h"
 
 #include <errno.h>
 #include <poll.h>
 
-#define SLICE (50 * MILLISECOND)
 #define CONNECT_TIME (3500 * MILLISECOND) /* for one attempt: the first SYN and two more */
 #define FIRST_PAUSE (5 * MILLISECOND)
 #define LONGEST_PAUSE (200 * MILLISECOND)
@@ -33,8 +33,7 @@ struct call {
 
 static tl_status check_still_wanted(const struct call *call)
 {
-    const tl_patience *patience = call->patience;
-    if (patience->is_interrupted && patience->is_interrupted(patience->argument))
+    if (patience_is_interrupted(call->patience))
         return FAIL(TL_ERR_CANCELLED, "the call was interrupted");
     tl_status status = agent_enter(call->agent);
     if (!status)
@@ -51,7 +50,7 @@ static tl_status await(struct call *call, int64_t limit)
         int64_t left = until - clock_now();
         if (status || left <= 0)
             return status ? status : TL_PENDING;
-        struct timespec slice = clock_timespec(MIN(left, SLICE));
+        struct timespec slice = clock_timespec(MIN(left, INTERRUPT_INTERVAL));
         if (ppoll(&(struct pollfd){call->channel.fd, call->channel.awaited}, 1, &slice, NULL) > 0)
             return TL_OK;
     }

@@ -71,8 +71,7 @@ static void rank(struct candidate candidates[2])
 
 static tl_status read_setting(const struct runtime **forced)
 {
-    const char *raw = getenv(SETTING);
-    char *value = text_trimmed(raw ? raw : "");
+    char *value = text_trimmed(getenv(SETTING));
     if (!value)
         return FAIL_NO_MEMORY(SETTING);
     *forced = !strcasecmp(value, cuda_runtime.name)  ? &cuda_runtime
@@ -193,7 +192,6 @@ tl_status tl_gpu_describe(tl_gpu_info *result, size_t result_size)
     tl_gpu_info info = {driver.runtime->name, driver.major, driver.minor, driver.count, ""};
     text_append(info.explanation, sizeof info.explanation, "%s; ", why_chosen);
     driver.runtime->explain_copies(telling_gpu(), info.explanation, sizeof info.explanation);
-    memset(result, 0, result_size);
-    memcpy(result, &info, MIN(result_size, sizeof info));
+    copy_out(result, result_size, &info, sizeof info);
     return TL_OK;
 }

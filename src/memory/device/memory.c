@@ -1,8 +1,8 @@
 /* What is at an address, and memory of our own. */
 #include "memory/device/runtime.h"
+#include "platform/pages.h"
 
 #include <inttypes.h>
-#include <unistd.h>
 
 #define RANGE "the %" PRIu64 " bytes at %#" PRIx64
 
@@ -94,7 +94,7 @@ int device_claiming(uint64_t address)
  * driver's address just below the one that it gives out. */
 tl_status device_alloc_pinned(int gpu, size_t size, void **address)
 {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t page = page_size();
     if (size > SIZE_MAX - page)
         return FAIL_NO_MEMORY("pinned buffers");
     void *block = NULL;

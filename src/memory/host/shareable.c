@@ -3,6 +3,7 @@
 #include "platform/containers.h"
 #include "platform/error.h"
 #include "platform/memfd.h"
+#include "platform/pages.h"
 #include "platform/util.h"
 
 #include <pthread.h>
@@ -76,7 +77,7 @@ tl_status tl_memory_alloc(size_t size, void **address)
     if (!address)
         return FAIL(TL_ERR_INVALID, "tl_memory_alloc: address is NULL");
     /* Pages come on first use, when it would be too late to say no. */
-    size_t physical = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    size_t physical = physical_memory();
     if (size > physical)
         return FAIL(TL_ERR_NO_MEMORY, "cannot allocate %zu bytes: this machine has %zu", size,
                     physical);

@@ -1,6 +1,7 @@
 /* Opening files, and adopting the caller's descriptors. */
 #include "memory/device/device.h"
 #include "platform/error.h"
+#include "platform/pages.h"
 #include "platform/util.h"
 #include "storage/file/file.h"
 
@@ -37,7 +38,7 @@ struct file *file_new(const char *path)
     if (file) {
         file->fd = -1;
         sem_init(&file->cached_writers, 0, 2); /* one in the kernel, and one getting ready */
-        file->alignment = (size_t)sysconf(_SC_PAGESIZE);
+        file->alignment = page_size();
         memcpy(file->path, path, strlen(path) + 1);
     }
     return file;

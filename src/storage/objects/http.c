@@ -3,8 +3,7 @@
  * and a redirect is never followed, so credentials reach only the configured host.
  */
 #include "exchange.h"
-#include "platform/authorities.h"
-#include "platform/fd.h"
+#include "platform/libcurl.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -38,39 +37,18 @@ uint64_t request_body_size(const struct request *request)
     return request->xml ? strlen(request->xml) : 0;
 }
 
-static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *address)
-{
-    (void)context, (void)purpose;
-    return FD_OPEN(socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol));
-}
-
-static int close_socket(void *context, curl_socket_t fd)
-{
-    (void)context;
-    fd_close(&fd);
-    return 0;
-}
-
 static bool set_lasting_options(struct connection *connection)
 {
     const struct store *store = connection->store;
     CURL *easy = connection->easy;
     long buffer_size = (long)MIN(LARGEST_BUFFER, BUFFER_BUDGET / store->connections);
-    curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
-    curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
     curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     curl_easy_setopt(easy, CURLOPT_TCP_KEEPALIVE, 1L);
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, buffer_size);
     curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
-    curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, connection->failure);
-    curl_easy_setopt(easy, CURLOPT_OPENSOCKETFUNCTION, open_socket);
-    curl_easy_setopt(easy, CURLOPT_CLOSESOCKETFUNCTION, close_socket);
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "towline/" TL_VERSION);
-#if LIBCURL_VERSION_NUM >= 0x075700
-    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* cancelling does not wait for a name server */
-#endif
-    return authorities_set(easy, store->ca_bundle.data);
+    return libcurl_set_up(easy, connection->failure, store->ca_bundle.data);
 }
 
 tl_status connection_open(struct store *store, struct connection **connection)

@@ -50,7 +50,7 @@ char *setting_take(char **value)
 
 static tl_status find_name(const char *const *names, size_t count, const char *given, size_t *index)
 {
-    char *name = text_trimmed(given ? given : "");
+    char *name = text_trimmed(given);
     if (!name)
         return FAIL_NO_MEMORY("an option");
     for (*index = 0; *index < count && strcasecmp(name, names[*index]) != 0;)

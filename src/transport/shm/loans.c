@@ -3,11 +3,11 @@
  * for the borrower, even a frozen one.
  */
 #include "platform/memfd.h"
+#include "platform/pages.h"
 #include "transport/shm/stream.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 bool shm_lend(tl_stream *stream, const tl_loan *loan)
 {
@@ -54,7 +54,7 @@ void shm_loan_arrived(tl_stream *stream, const struct shm_message *message, int 
 {
     if (!stream->borrowed)
         stream->borrowed = calloc(LOAN_SLOTS, sizeof *stream->borrowed);
-    uint64_t lead = message->file_offset % (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t lead = message->file_offset % page_size();
     char *mapping = NULL;
     if (stream->borrowed && message->size <= INT64_MAX)
         mapping = memfd_map_untrusted(fd, message->file_offset - lead, lead + message->size, false);
