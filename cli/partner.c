@@ -1,4 +1,3 @@
-/* Starting and asking the partner, and what both processes share. */
 #include "partner.h"
 
 #include "platform/error.h"
@@ -8,14 +7,8 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-const struct path paths[PATH_COUNT] = {
-    {"shm", "shm", false}, {"shm-alloc", "shm", true},        {"tcp", "tcp", false},
-    {"ucx", "ucx", false}, {"libfabric", "libfabric", false},
-};
 
 bool read_exactly(int fd, void *into, size_t size)
 {
@@ -33,51 +26,6 @@ bool write_exactly(int fd, const void *from, size_t size)
             return false;
     }
     return true;
-}
-
-tl_status side_create_agent(const char *name, const tl_option *options, size_t count, bool is_local,
-                            tl_agent **agent)
-{
-    /* Ports and addresses from the environment suit one agent on a host, not two. */
-    enum { LOCAL = 4 };
-    tl_option all[LOCAL + 4] = {
-        {"interfaces", "lo"}, {"tcp_port", "0"}, {"advertise", ""}, {"metrics", "off"}};
-    size_t first = is_local ? LOCAL : 0;
-    memcpy(all + first, options, count * sizeof *options);
-    return tl_agent_create(name, all, first + count, agent);
-}
-
-tl_status side_create(struct side *side, const struct path *path, uint64_t pool_size, uint64_t seed,
-                      bool is_local)
-{
-    *side = (struct side){0};
-    tl_status status =
-        side_create_agent(seed == OUR_SEED ? "bench" : "partner",
-                          &(tl_option){"transports", path->transport}, 1, is_local, &side->agent);
-    if (!status)
-        status = pool_create(&side->pool, pool_size, seed, path->shareable);
-    if (!status)
-        status = tl_register(side->agent, side->pool.bytes, pool_size, 0, POOL_NAME, &side->region);
-    return status;
-}
-
-void side_destroy(struct side *side)
-{
-    tl_agent_release(side->agent);
-    pool_destroy(&side->pool);
-    side->agent = NULL;
-}
-
-tl_status move_layouts(tl_layout *from, tl_layout *to)
-{
-    tl_transfer *transfer = NULL;
-    tl_status status = tl_transfer_create(from, to, &transfer);
-    if (!status)
-        status = tl_transfer_post(transfer);
-    if (!status)
-        status = tl_transfer_wait(transfer, TL_FOREVER);
-    tl_transfer_release(transfer);
-    return status;
 }
 
 static int spawn(pid_t *pid, const char *command, int input, int output)

@@ -3,22 +3,9 @@
 #pragma once
 
 #include "shape.h"
+#include "side.h"
 
 #include <sys/types.h>
-
-#define OUR_SEED 1
-#define PARTNER_SEED 2
-#define POOL_NAME "pool"
-
-/* A way for bytes to travel. */
-struct path {
-    const char *name, *transport;
-    bool shareable;
-};
-
-#define PATH_NAMES "shm, shm-alloc, tcp, ucx, libfabric"
-#define PATH_COUNT 5
-extern const struct path paths[PATH_COUNT];
 
 enum order_type {
     ORDER_SET_UP, /* makes an agent and a pool; answers with the metadata */
@@ -55,24 +42,6 @@ void partner_stop(struct partner *partner);
 
 /* `answer` may be NULL. */
 tl_status partner_ask(struct partner *partner, const struct order *order, struct answer *answer);
-
-/* With up to four options. `is_local` keeps it on loopback, unless they say otherwise. */
-tl_status side_create_agent(const char *name, const tl_option *options, size_t count, bool is_local,
-                            tl_agent **agent);
-
-/* An agent with a registered pool, as each side has. */
-struct side {
-    tl_agent *agent;
-    struct pool pool;
-    tl_region_id region;
-};
-
-tl_status side_create(struct side *side, const struct path *path, uint64_t pool_size, uint64_t seed,
-                      bool is_local);
-void side_destroy(struct side *side);
-
-/* Makes a transfer, waits for it and releases it. */
-tl_status move_layouts(tl_layout *from, tl_layout *to);
 
 /* Blocking, and all or nothing. */
 bool read_exactly(int fd, void *into, size_t size);
