@@ -12,12 +12,8 @@ DEFAULT_COMM_PORT = 8888
 
 
 def address_of(host: str, port: int) -> str:
-    host = host.strip().strip("[]")
-    return (
-        f"[{host}]:{port or DEFAULT_COMM_PORT}"
-        if ":" in host
-        else f"{host}:{port or DEFAULT_COMM_PORT}"
-    )
+    host, port = host.strip().strip("[]"), port or DEFAULT_COMM_PORT
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Errands:

@@ -9,33 +9,16 @@ static tl_agent *agent_of(PyObject *self)
     return HANDLE(self)->as_agent;
 }
 
-bool parse_options(PyObject *args, const char **name, tl_option options[MAX_OPTIONS], size_t *count)
-{
-    PyObject *pairs;
-    if (!PyArg_ParseTuple(args, "sO!", name, &PyTuple_Type, &pairs))
-        return false;
-    *count = (size_t)PyTuple_Size(pairs);
-    if (*count > MAX_OPTIONS)
-        return raise_as(TL_ERR_INVALID, "there are not %zu options", *count);
-    for (size_t i = 0; i < *count; i++) {
-        PyObject *pair = PyTuple_GetItem(pairs, (Py_ssize_t)i);
-        if (!PyArg_ParseTuple(pair, "ss", &options[i].name, &options[i].value))
-            return false;
-    }
-    return true;
-}
-
 static PyObject *open_agent(PyObject *self, PyObject *args)
 {
     const char *name;
-    tl_option options[MAX_OPTIONS];
-    size_t count;
-    if (!parse_options(args, &name, options, &count))
+    struct option_list options;
+    if (!PyArg_ParseTuple(args, "sO&", &name, parse_options, &options))
         return NULL;
     if (agent_of(self))
         return raise_as(TL_ERR_INVALID, "the agent is open already");
     /* With the GIL, which keeps os.environ still while the options are read. */
-    return none_or_raise(tl_agent_create(name, options, count, &HANDLE(self)->as_agent));
+    return none_or_raise(tl_agent_create(name, options.at, options.count, &HANDLE(self)->as_agent));
 }
 
 static PyObject *close_agent(PyObject *self, PyObject *unused)
@@ -287,7 +270,7 @@ static PyMethodDef methods[] = {
     {"_fetch", discovery_fetch, METH_VARARGS},
     {"_announce", discovery_announce, METH_VARARGS},
     {"_withdraw", discovery_withdraw, METH_VARARGS},
-    {"_open_directory", directory_open, METH_VARARGS},
+    {"_open_directory", directory_open, METH_O},
     {"_list_traffic", metrics_list_traffic, METH_NOARGS},
     {"_list_fallbacks", metrics_list_fallbacks, METH_NOARGS},
     {"_metrics_text", metrics_as_text, METH_VARARGS},

@@ -8,19 +8,16 @@ static tl_directory *directory_of(PyObject *self)
     return HANDLE(self)->any;
 }
 
-PyObject *directory_open(PyObject *agent, PyObject *args)
+PyObject *directory_open(PyObject *agent, PyObject *pairs)
 {
-    const char *unused_name;
-    tl_option options[MAX_OPTIONS];
-    size_t count;
-    PyObject *self = parse_options(args, &unused_name, options, &count)
-                         ? handle_new(directory_type, agent)
-                         : NULL;
+    struct option_list options;
+    PyObject *self = parse_options(pairs, &options) ? handle_new(directory_type, agent) : NULL;
     if (!self)
         return NULL;
     /* With the GIL, which keeps os.environ still while the options are read. */
     tl_directory *directory;
-    tl_status status = tl_directory_open(HANDLE(agent)->as_agent, options, count, &directory);
+    tl_status status =
+        tl_directory_open(HANDLE(agent)->as_agent, options.at, options.count, &directory);
     if (status) {
         raise_status(status);
         Py_CLEAR(self);

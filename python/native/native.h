@@ -101,6 +101,20 @@ bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *pointer, int64_t
 /* A handle's __await__, through that function of towline._asyncio. */
 PyObject *await_handle(PyObject *self, const char *function);
 
+/* Borrows the bytes of a str or a bytes-like object. Release the view afterwards. */
+bool message_from(PyObject *object, Py_buffer *view);
+
+#define MAX_OPTIONS 32
+
+struct option_list {
+    tl_option at[MAX_OPTIONS];
+    size_t count;
+};
+
+/* A converter for PyArg_ParseTuple, from ((name, value), ...) to an option_list that borrows the
+ * texts. */
+int parse_options(PyObject *pairs, void *result);
+
 /* ---- integers.c ---- */
 
 /* A one-dimensional run of integers, borrowed from an array where possible. */
@@ -161,7 +175,7 @@ PyObject *discovery_listen(PyObject *agent, PyObject *args);
 PyObject *discovery_fetch(PyObject *agent, PyObject *args);
 PyObject *discovery_announce(PyObject *agent, PyObject *args);
 PyObject *discovery_withdraw(PyObject *agent, PyObject *args);
-PyObject *directory_open(PyObject *agent, PyObject *args);
+PyObject *directory_open(PyObject *agent, PyObject *pairs);
 
 /* ---- posting.c: methods of an agent ---- */
 
@@ -204,11 +218,6 @@ PyObject *gpu_describe(PyObject *module, PyObject *unused);
 
 /* ---- others ---- */
 
-#define MAX_OPTIONS 32
-
-/* From (name, ((option, value), ...)). The texts are borrowed from the arguments. */
-bool parse_options(PyObject *args, const char **name, tl_option options[MAX_OPTIONS],
-                   size_t *count);
 PyObject *region_tuple(const tl_region_info *info);
 
 PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed);
@@ -222,6 +231,3 @@ PyObject *transfer_wait_any(PyObject *module, PyObject *args);
 bool transfer_set_message(tl_transfer *transfer, PyObject *message);
 PyObject *ep_buffer_size(PyObject *module, PyObject *args);
 PyObject *buffer_locate(PyObject *module, PyObject *object);
-
-/* Borrows the bytes of a str or a bytes-like object. Release the view afterwards. */
-bool message_from(PyObject *object, Py_buffer *view);

@@ -4,13 +4,13 @@
 PyObject *store_open(PyObject *agent, PyObject *args)
 {
     const char *kind;
-    tl_option options[MAX_OPTIONS];
-    size_t count;
-    if (!parse_options(args, &kind, options, &count))
+    struct option_list options;
+    if (!PyArg_ParseTuple(args, "sO&", &kind, parse_options, &options))
         return NULL;
     /* With the GIL, which keeps os.environ still while credentials are read. */
     tl_peer *store;
-    tl_status status = tl_store_open(HANDLE(agent)->as_agent, kind, options, count, &store);
+    tl_status status =
+        tl_store_open(HANDLE(agent)->as_agent, kind, options.at, options.count, &store);
     return status ? raise_status(status) : peer_wrap(agent, store, false);
 }
 

@@ -189,3 +189,17 @@ bool message_from(PyObject *object, Py_buffer *view)
     const char *text = PyUnicode_AsUTF8AndSize(object, &size);
     return text && PyBuffer_FillInfo(view, object, (void *)text, size, true, PyBUF_SIMPLE) == 0;
 }
+
+int parse_options(PyObject *pairs, void *result)
+{
+    struct option_list *options = result;
+    Py_ssize_t count = PyTuple_Size(pairs);
+    if (count > MAX_OPTIONS)
+        raise_as(TL_ERR_INVALID, "there are not %zd options", count);
+    bool ok = count >= 0 && count <= MAX_OPTIONS;
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = PyArg_ParseTuple(PyTuple_GetItem(pairs, i), "ss", &options->at[i].name,
+                              &options->at[i].value);
+    options->count = (size_t)count;
+    return ok;
+}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-from array import array
 from weakref import WeakSet
 
 from towline import _native
@@ -14,7 +13,7 @@ from towline._gpu import View
 from towline._memory import locate, region_flags, shape_of
 from towline._metrics import Metrics
 from towline._peer import Peer
-from towline._region import Region, RegionList, Regions
+from towline._region import Region, RegionList, Regions, ids_of
 from towline._store import Store
 
 TYPE_CHECKING = False
@@ -48,10 +47,6 @@ def _option_text(value: Option) -> str:
 
 def _option_pairs(options: dict[str, Option]) -> tuple[tuple[str, str], ...]:
     return tuple((key, _option_text(value)) for key, value in options.items() if value is not None)
-
-
-def _ids_of(regions: Iterable[Region] | None) -> array[int] | None:
-    return None if regions is None else array("Q", (region._id for region in regions))
 
 
 class Agent(_native.Agent, Regions):
@@ -156,7 +151,7 @@ class Agent(_native.Agent, Regions):
 
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
         """What a peer needs to reach all regions, or just the given ones. Keep it secret."""
-        return self._export_metadata(_ids_of(regions))
+        return self._export_metadata(ids_of(regions))
 
     def connect(self, metadata: bytes | bytearray | memoryview) -> Peer:
         """Load a peer's metadata, or refresh a known peer's. The link is made on first use."""
@@ -171,9 +166,7 @@ class Agent(_native.Agent, Regions):
 
         It stays open until it or the agent is closed.
         """
-        return Directory(
-            self._open_directory("", _option_pairs(options | {"endpoints": endpoints}))
-        )
+        return Directory(self._open_directory(_option_pairs(options | {"endpoints": endpoints})))
 
     def peer(self, name: str) -> Peer:
         """The current peer of that name."""
@@ -195,7 +188,7 @@ class Agent(_native.Agent, Regions):
         self, address: str, regions: Iterable[Region] | None = None, timeout: float | None = 30
     ) -> None:
         """Have the agent that listens there load our metadata: all regions, or the given ones."""
-        self._announce(address, _ids_of(regions), timeout)
+        self._announce(address, ids_of(regions), timeout)
 
     def withdraw(self, address: str, timeout: float | None = 30) -> None:
         """Have the agent that listens there remove this one from its peers."""

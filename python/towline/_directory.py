@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from array import array
-
 from towline._errors import InvalidError
 from towline._peer import Peer
+from towline._region import ids_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,8 +37,7 @@ class Directory:
         """
         if regions is None and label:
             raise InvalidError("a label is for partial metadata; give its regions")
-        ids = None if regions is None else array("Q", (region._id for region in regions))
-        self._handle.publish(label, ids, timeout)
+        self._handle.publish(label, ids_of(regions), timeout)
 
     def withdraw(self, label: str | None = None, timeout: float | None = 30) -> None:
         """Remove all of the agent's entries, or the one with that label."""

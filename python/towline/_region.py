@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from array import array
+
 from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError
 from towline._memory import item_size
 from towline._tensor import Tensor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import Self
 
     from towline._native import Blocks, Integers, Owner, RegionFields
@@ -111,6 +114,10 @@ class Region:
             ", read-only" if self.read_only else ""
         )
         return f"<Region {label} of {self._owner.identify()[0]!r}: {self.nbytes} bytes{rights}>"
+
+
+def ids_of(regions: Iterable[Region] | None) -> array[int] | None:
+    return None if regions is None else array("Q", (region._id for region in regions))
 
 
 class _LeasedRegion(Region):

@@ -1,7 +1,7 @@
 """Expert parallelism: send tokens to their experts' ranks, and sum what comes back.
 
 group = towline.ep.Group(rank, ranks=8, experts=32, max_tokens=128, hidden=7168)
-group.connect(range(4), store=store)
+group.connect(range(4), store)
 got = group.dispatch(x, topk_idx)
 y = group.combine(run_experts(got.rows, got.counts), topk_idx, topk_weights, got.handle)
 """

@@ -146,7 +146,7 @@ class Group(LowLatency, Bulk):
         return State(self._handle.describe_rank(rank)[0])
 
     def transport(self, rank: int) -> str | None:
-        """ "self", "mapped", or the transport that carries that rank's messages."""
+        """What carries that rank's messages: "self", "mapped" or a transport."""
         return self._handle.describe_rank(rank)[1]
 
     def lost(self) -> dict[int, State]:
