@@ -5,12 +5,21 @@ runs in a network namespace that has only loopback. Exits with 1 if a target is 
 """
 
 import argparse
-import statistics
 import sys
 from pathlib import Path
 
-from chart import draw, size_label
-from turns import LINKS, NIXL_TUNING, Entry, Seconds, block_size, cell, gb_per_second, measure
+from chart import draw
+from turns import (
+    LINKS,
+    NIXL_TUNING,
+    Entry,
+    Seconds,
+    block_size,
+    cell,
+    gb_per_second,
+    label,
+    take_turns,
+)
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [128, 512, 1000, 4 * KIB, 10_001, 32 * KIB, 256 * KIB, 256 * MIB]
@@ -44,12 +53,10 @@ ENTRIES = [
 def measure_link(link: str, options: argparse.Namespace) -> dict[str, Seconds]:
     """For each column and case: the median over the runs, of the better set-up."""
     entries = [entry for entry in ENTRIES if link in entry.links]
-    runs = [[measure(entry, link, options) for entry in entries] for _ in range(options.runs)]
     columns: dict[str, Seconds] = {}
-    for entry, samples in zip(entries, zip(*runs, strict=True), strict=True):
+    for entry, medians in zip(entries, take_turns(entries, link, options), strict=True):
         best = columns.setdefault(entry.column, {})
-        for case in samples[0]:
-            median = statistics.median(sample[case] for sample in samples)
+        for case, median in medians.items():
             best[case] = min(median, best.get(case, median))
     return columns
 
@@ -71,9 +78,8 @@ def report(link: str, columns: dict[str, Seconds]) -> int:
             verdict += f", or {target:.2f} for {ENOUGH_OF_A_SOCKET} x the socket"
         if nixl / ours < target:
             missed, verdict = missed + 1, verdict + " MISSED"
-        label = f"{size_label(size)} {case.split()[1]}" if size else case
         cells = " | ".join(cell(case, column.get(case)) for column in columns.values())
-        print(f"| {label} | {cells} | {nixl / ours:.2f} | {verdict} |", flush=True)
+        print(f"| {label(case)} | {cells} | {nixl / ours:.2f} | {verdict} |", flush=True)
     return missed
 
 

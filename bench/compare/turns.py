@@ -3,12 +3,14 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from chart import size_label
 from measure import blocks_per_request
 
 ON_LOOPBACK = Path(__file__).parents[2] / "tools/on-loopback"
@@ -49,6 +51,15 @@ def measure(entry: Entry, link: str, options: argparse.Namespace) -> Seconds:
         return seconds
 
 
+def take_turns(entries: list[Entry], link: str, options: argparse.Namespace) -> list[Seconds]:
+    """For each entry and case, the median over the runs."""
+    runs = [[measure(entry, link, options) for entry in entries] for _ in range(options.runs)]
+    return [
+        {case: statistics.median(sample[case] for sample in samples) for case in samples[0]}
+        for samples in zip(*runs, strict=True)
+    ]
+
+
 def block_size(case: str) -> int | None:
     size, _, operation = case.partition(" ")
     return int(size) if operation in ("READ", "WRITE") else None
@@ -56,6 +67,10 @@ def block_size(case: str) -> int | None:
 
 def gb_per_second(size: int, seconds: float) -> float:
     return size * blocks_per_request(size) / seconds / 1e9
+
+
+def label(case: str) -> str:
+    return f"{size_label(size)} {case.split()[1]}" if (size := block_size(case)) else case
 
 
 def cell(case: str, seconds: float | None) -> str:

@@ -5,13 +5,11 @@ and a polling target. The better set-up counts. Exits with 1 if Towline is slowe
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from chart import size_label
-from turns import NIXL_TUNING, Entry, Seconds, block_size, cell, measure
+from turns import NIXL_TUNING, Entry, cell, label, take_turns
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [512, 4 * KIB, 32 * KIB, 256 * KIB, 16 * MIB]
@@ -41,12 +39,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         bundled = next(environment.glob("lib/python3*/site-packages/nixl_cu*.libs/libucp-*"))
         Path(folder, "libucp.so.0").symlink_to(bundled)
-        turns = entries(folder)
-        runs = [[measure(entry, "tcp", options) for entry in turns] for _ in range(options.runs)]
-    medians: list[Seconds] = [
-        {case: statistics.median(sample[case] for sample in samples) for case in samples[0]}
-        for samples in zip(*runs, strict=True)
-    ]
+        medians = take_turns(entries(folder), "tcp", options)
     print("| | Towline | NIXL | Towline, tuned | NIXL, tuned | Best over best |")
     print("|---" + "|--:" * 5 + "|")
     is_slower = False
@@ -54,8 +47,7 @@ def main() -> int:
         times = [column[case] for column in medians]
         ratio = min(times[1::2]) / min(times[::2])
         is_slower |= ratio < 1
-        label = f"{size_label(size)} {case.split()[1]}" if (size := block_size(case)) else case
-        print(f"| {label} | {' | '.join(cell(case, time) for time in times)} | {ratio:.2f} |")
+        print(f"| {label(case)} | {' | '.join(cell(case, time) for time in times)} | {ratio:.2f} |")
     return is_slower
 
 

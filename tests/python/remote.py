@@ -9,7 +9,31 @@ import sys
 PATIENCE = 60  # seconds; only ever reached by a test that is failing
 
 
-class Process:
+class Child:
+    """Controls `process`, once there is one, and kills it at the end of a `with` block."""
+
+    process = None
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+class Process(Child):
     def __init__(self, set_up, wrapper=(), **variables):
         self.process = subprocess.Popen(
             [*wrapper, sys.executable, __file__],
@@ -38,20 +62,6 @@ class Process:
 
     def execute(self, statements, **values):
         self._ask("exec", statements, values)
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def __enter__(self):
-        return self
 
     def __exit__(self, *exception):
         self.kill()

@@ -1,7 +1,6 @@
 """Real servers for `make test-cluster`, which unpacks Debian's into build/cluster."""
 
 import shutil
-import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 from nixl_support import until
 from objects_http import require_isolation
+from remote import Child
 
 
 def program(name):
@@ -23,11 +23,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Etcd:
+class Etcd(Child):
     """One member. With `tls`, the path of a certificate beside its key, it demands that one too."""
 
     def __init__(self, folder, tls=None):
-        self.data, self.tls, self.process = folder / "data", tls, None
+        self.data, self.tls = folder / "data", tls
         self.address = f"127.0.0.1:{free_port()}"
         self.url = f"{'https' if tls else 'http'}://{self.address}"
         self.peer_url = f"http://127.0.0.1:{free_port()}"
@@ -67,20 +67,3 @@ class Etcd:
 
     def entries(self):
         return list(filter(None, self.control("get", "--prefix", "--keys-only", "").splitlines()))
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
-
-    def kill(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.kill()

@@ -23,7 +23,8 @@ void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transpo
     assert_ok(tl_ep_create(rank->agent, &config, sizeof config, &rank->ep));
 }
 
-void rank_settle(struct rank *rank)
+/* Waits for its stream. */
+static void rank_settle(struct rank *rank)
 {
     if (!rank->stream)
         return;

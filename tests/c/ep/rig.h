@@ -46,8 +46,6 @@ struct rank {
 void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport,
                int64_t timeout);
 void rank_close(struct rank *rank);
-/* Waits for its stream. */
-void rank_settle(struct rank *rank);
 tl_ep_state state_of(struct rank *rank, int peer);
 
 /* Runs the job on the ranks whose bits are set, each on a thread, and waits for their streams. */
