@@ -75,12 +75,14 @@ static const char *staged_arrived(struct lane *lane, const struct frame *frame, 
     struct gpu_job *job = lane_take_job(lane, adds ? JOB_ADD : is_write ? JOB_UNPACK : JOB_PACK);
     const struct pieces *pieces = &job->access->pieces;
     job->bytes = frame->value;
-    if (job->bytes > JOB_BYTES || !pieces_decode(body, job->bytes, &job->access->pieces) ||
-        (adds && (pieces->count != 1 || job->bytes != sizeof(uint64_t) ||
-                  pieces->at->address % sizeof(uint64_t))))
+    if (job->bytes > JOB_BYTES || !pieces_decode(body, job->bytes, &job->access->pieces))
         return malformed;
     access_open(lane->agent, job->access,
                 ACCESS_GPU | (is_write ? ACCESS_WRITE : 0) | lane_trust(lane), NULL);
+    /* Only now, because a word of a lease may stand for any pieces. */
+    if (adds && (pieces->count != 1 || job->bytes != sizeof(uint64_t) ||
+                 pieces->at->address % sizeof(uint64_t)))
+        return malformed;
     if (is_write)
         access_private(&lane->in->access, job->data, job->bytes);
     else

@@ -71,6 +71,23 @@ TEST(a_malformed_request_ends_the_link)
     assert_target_is_unharmed();
 }
 
+TEST(an_addition_under_a_lease_needs_an_aligned_word_behind_it)
+{
+    connect_pair();
+    const tl_run words[] = {{-them.node.main.address % 8, 1, 16, 8}, {0, 8, 0, 1}};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        struct stub ticket =
+            child_grant(&them, (struct terms){words[i], TL_LEASE_WRITE, TL_FOREVER});
+        struct raw_link link = dial();
+        struct raw_frame add = {{FRAME_WRITE, FRAME_GPU | FRAME_ADD, .value = 8}};
+        raw_add_piece(&add, (struct piece){key_in(peer, ticket), 0, 8});
+        raw_send_frame(&link, &add);
+        raw_send(&link, "12345678", 8);
+        assert_target_is_unharmed();
+        assert_hung_up(&link);
+    }
+}
+
 static struct loan_message next_message(int socket)
 {
     struct loan_message message;
@@ -301,6 +318,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         CASE(a_request_that_takes_gpu_memory_for_the_hosts_is_refused),
         CASE(a_malformed_request_ends_the_link),
+        CASE(an_addition_under_a_lease_needs_an_aligned_word_behind_it),
         CASE(a_list_that_strays_is_refused_whole),
         CASE(a_list_that_strays_from_its_lease_is_refused_whole),
         CASE(an_owner_that_locates_a_lease_has_no_say_in_where_it_goes),
