@@ -42,11 +42,14 @@ static struct gpu_job *sendable_job(const struct outlet *outlet)
     return job && (!job_transfer(job) || may_issue(outlet, job_transfer(job))) ? job : NULL;
 }
 
+/* An owner may close once its lease is used, and only lane 0 is heard out after that. */
 static bool may_send_small(const struct outlet *outlet)
 {
     const tl_transport *transport = outlet->lane.transport;
+    const tl_transfer *transfer = outlet->session->small;
     bool is_control = !outlet->number && !(transport->flags & TL_TRANSPORT_IN_MEMORY);
-    return may_request(outlet, outlet->session->small) &&
+    return may_request(outlet, transfer) &&
+           !(outlet->number && transfer->question == QUESTION_USE) &&
            !(is_control && outlet->bytes_unanswered >= CONTROL_WINDOW_BYTES);
 }
 

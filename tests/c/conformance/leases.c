@@ -129,6 +129,27 @@ TEST(a_lease_ends_with_its_last_use)
     assert_all_are_refused(ticket, TL_ERR_LEASE_ENDED, "was used up");
 }
 
+static void close_once_used(struct node *node, void *argument)
+{
+    assert_ok(tl_lease_wait(lease, PATIENCE));
+    release_lease();
+    close_node(node, argument);
+}
+
+TEST(the_owner_may_close_as_soon_as_the_lease_is_used)
+{
+    for (int round = 0; round < AGENT_ROUNDS(12, 4); round++) {
+        connect_pair();
+        struct terms terms = whole_pool();
+        terms.uses = 1;
+        tl_transfer *transfer = under(child_grant(&them, terms), round % 2 ? WRITE : READ, ALL);
+        child_begin(&them, close_once_used, NULL, 0);
+        assert_ok(run(transfer));
+        child_finish(&them, NULL, 0);
+        start_over();
+    }
+}
+
 TEST(the_owner_ends_a_lease_in_mid_transfer)
 {
     for (int expires = 0; expires < 2; expires++) {
@@ -383,6 +404,7 @@ int main(int argc, char **argv)
         CASE(leased_blocks_are_read_and_written_end_to_end),
         CASE(a_late_transfer_changes_nothing_and_says_why),
         CASE(a_lease_ends_with_its_last_use),
+        CASE(the_owner_may_close_as_soon_as_the_lease_is_used),
         CASE(the_owner_ends_a_lease_in_mid_transfer),
         CASE(a_lease_ends_while_its_holder_is_frozen),
         CASE(a_read_never_succeeds_with_bytes_read_after_the_end),
