@@ -95,6 +95,17 @@ static void fail(struct timer *timer)
         transfer_fail(group->whole, culprit->verdict, "%s", cause);
 }
 
+bool group_may_have_notified(const struct group *group)
+{
+    for (size_t i = group->parts; i < posted(group); i++) {
+        const tl_transfer *notifier = group->members[i];
+        if (notifier->verdict == TL_OK || notifier->verdict == TL_ERR_OUTCOME_UNKNOWN ||
+            transfer_has_sent_note(notifier))
+            return true;
+    }
+    return false;
+}
+
 static void notify(tl_transfer *notifier)
 {
     session_queue_note(notifier->session, notifier->note);

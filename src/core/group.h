@@ -19,6 +19,9 @@ void group_dispatch(struct group *group);
 void group_forget(struct group *group);
 void group_destroy(struct group *group);
 
+/* Of a live group: whether any peer has its notification, or may yet get it. */
+bool group_may_have_notified(const struct group *group);
+
 /* May free a detached group, and the member with it. */
 void group_member_ended(struct group *group, const tl_transfer *member);
 

@@ -115,7 +115,10 @@ void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, 
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
     bool only_notifies = transfer->message && !transfer->info.bytes;
-    bool in_doubt = transfer->note && transfer->note->state == NOTE_SENT;
+    /* A cause with that status has said so already. */
+    bool in_doubt = transfer->group ? status != TL_ERR_OUTCOME_UNKNOWN &&
+                                          group_may_have_notified(transfer->group)
+                                    : transfer_has_sent_note(transfer);
     if (asprintf(&transfer->failure, "%s '%s' failed: %s%s",
                  transfer->group ? "the group of"
                  : only_notifies ? "the notification to"

@@ -80,6 +80,11 @@ static inline bool transfer_has_ended(const tl_transfer *transfer)
     return atomic_load_explicit(&transfer->status, memory_order_acquire) != TL_PENDING;
 }
 
+static inline bool transfer_has_sent_note(const tl_transfer *transfer)
+{
+    return transfer->note && transfer->note->state == NOTE_SENT;
+}
+
 /* Adds to an aligned word of GPU memory. The transfer has yet to be posted. */
 tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **transfer);
 

@@ -219,6 +219,40 @@ TEST(a_group_fails_whole_and_notifies_nobody)
     }
 }
 
+TEST(a_group_that_fails_after_notifying_a_peer_says_so)
+{
+    skip_on(ON_VERBS, "a frozen peer's NIC goes on serving");
+    static const enum mishap mishaps[] = {KILLED, CANCELLED, CLOSED};
+    for (size_t i = 0; i < COUNT_OF(mishaps); i++) {
+        enum mishap mishap = mishaps[i];
+        connect_pair();
+        tl_peer *other = open_bystander();
+        tl_layout *sources[] = {third(self, &us.main, 0), third(self, &us.main, 1)};
+        tl_layout *destinations[] = {third(peer, &them.node.main, 0),
+                                     third(other, &bystander.node.main, 1)};
+        tl_transfer *group = group_of(sources, destinations, COUNT_OF(sources));
+        child_freeze(&bystander);
+        assert_ok(tl_transfer_post(group));
+        assert_eventually(transfer_info(group).bytes_done >= THIRD);
+        child_freeze(&them);
+        child_thaw(&bystander);
+        assert_child_notified(&bystander, "us", "landed");
+        if (mishap == KILLED)
+            child_kill(&them);
+        else if (mishap == CANCELLED)
+            tl_transfer_cancel(group);
+        else
+            tl_agent_close(us.agent);
+        assert_fails(tl_transfer_wait(group, PATIENCE),
+                     mishap == CANCELLED ? TL_ERR_CANCELLED : TL_ERR_OUTCOME_UNKNOWN,
+                     "outcome unknown");
+        require(!strstr(strstr(tl_last_error(), "unknown") + 1, "unknown"));
+        if (mishap != KILLED)
+            child_thaw(&them);
+        start_over();
+    }
+}
+
 TEST(a_group_that_is_refused_has_no_effect_and_a_detached_one_runs_on)
 {
     connect_pair();
@@ -249,6 +283,7 @@ int main(int argc, char **argv)
         CASE(random_arrays_are_copied_within_the_agent),
         CASE(a_group_notifies_each_peer_once_after_all_of_its_parts),
         CASE(a_group_fails_whole_and_notifies_nobody),
+        CASE(a_group_that_fails_after_notifying_a_peer_says_so),
         CASE(a_group_that_is_refused_has_no_effect_and_a_detached_one_runs_on),
     };
     return RUN_SUITE(tests, NULL);
