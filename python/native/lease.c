@@ -18,6 +18,14 @@ static bool parse_mode(PyObject *mode, uint32_t *rights)
     return raise_as(TL_ERR_INVALID, "a lease's mode is 'r', 'w' or 'rw', not %R", mode);
 }
 
+/* The library would see a negative one as 0, and say so. */
+static bool parse_duration(PyObject *seconds, int64_t *duration)
+{
+    return parse_timeout(seconds, duration) &&
+           (*duration ||
+            raise_as(TL_ERR_INVALID, "a lease lasts for a positive time, not %S s", seconds));
+}
+
 static bool parse_uses(PyObject *object, uint64_t *uses)
 {
     *uses = 0;
@@ -38,7 +46,7 @@ PyObject *lease_grant(PyObject *agent, PyObject *const *args, Py_ssize_t count, 
     uint32_t rights;
     uint64_t uses;
     if (!parse_arguments(args, count, keywords, names, 2, values) ||
-        !parse_timeout(values[1], &duration) || !parse_mode(values[2], &rights) ||
+        !parse_duration(values[1], &duration) || !parse_mode(values[2], &rights) ||
         !parse_uses(values[3], &uses) || !(blocks = blocks_from(values[0])))
         return NULL;
     PyObject *self = HANDLE(blocks)->agent == agent
@@ -98,7 +106,7 @@ static PyObject *get_ticket(PyObject *self, void *unused)
 static PyObject *renew(PyObject *self, PyObject *seconds)
 {
     int64_t duration;
-    if (!parse_timeout(seconds, &duration))
+    if (!parse_duration(seconds, &duration))
         return NULL;
     tl_status status;
     WITHOUT_GIL(status, tl_lease_renew(HANDLE(self)->as_lease, duration));

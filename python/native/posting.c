@@ -84,6 +84,16 @@ static PyObject *make_single(PyObject *self, enum intent intent, const struct re
     return transfer;
 }
 
+static void note_part(Py_ssize_t number)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallMethod(error, "add_note", "N",
+                                   PyUnicode_FromFormat("in part %zd of the group", number)));
+    PyErr_Restore(type, error, traceback);
+}
+
 static PyObject *make_parts(PyObject *self, enum intent intent, PyObject *sources,
                             PyObject *destinations, const struct request *request)
 {
@@ -101,6 +111,8 @@ static PyObject *make_parts(PyObject *self, enum intent intent, PyObject *source
     for (Py_ssize_t i = 0; ok && i < count; i++) {
         ok = resolve_pair(self, intent, PyTuple_GetItem(sources, i),
                           PyTuple_GetItem(destinations, i), &blocks[2 * i]);
+        if (!ok)
+            note_part(i);
         layouts[i] = ok ? HANDLE(blocks[2 * i])->as_layout : NULL;
         layouts[count + i] = ok ? HANDLE(blocks[2 * i + 1])->as_layout : NULL;
     }

@@ -38,6 +38,8 @@ def region_flags(read_only: bool, gpu: Gpu, lease_only: bool = False) -> int:
 
 def item_size(dtype: Any) -> int:
     """Of a number of bytes, a dtype of any framework, or a scalar type such as numpy.float16."""
+    if isinstance(dtype, type) and not hasattr(dtype, "itemsize"):
+        dtype = getattr(dtype, "dtype", dtype)  # JAX's scalar types only point to theirs
     size = getattr(dtype, "itemsize", dtype)
     if isinstance(dtype, type) and not isinstance(size, int) and hasattr(dtype, "itemsize"):
         size = dtype(0).itemsize

@@ -132,6 +132,8 @@ def test_a_forked_child_cannot_end_a_lease(agent, pool):
     ("call", "error", "words"),
     [
         ("agent.lease(ours, 0)", towline.InvalidError, "positive time"),
+        ("agent.lease(ours, -2.5)", towline.InvalidError, "positive time, not -2.5 s"),
+        ("agent.lease(ours, 1).renew(-1)", towline.InvalidError, "positive time, not -1 s"),
         ("agent.lease(ours, float('nan'))", towline.InvalidError, "nan"),
         ("agent.lease(ours)", TypeError, "duration"),
         ("agent.lease(ours, 1, 'x')", towline.InvalidError, "'r', 'w' or 'rw'"),

@@ -125,6 +125,13 @@ def test_heads_block_size_and_order_change_in_one_call(transport, agent, remote,
     assert (transfer.nbytes, transfer.segments) == (into.nbytes, 4 * 96 * 4)
 
 
+def test_every_frameworks_way_to_name_a_dtype(agent):
+    like_jax = type("float16", (), {"dtype": np.dtype(np.float16)})
+    region = agent.register(bytearray(8))
+    for dtype in (2, np.float16, np.dtype(np.float16), like_jax):
+        assert region.tensor(-1, dtype).shape == (4,)
+
+
 def test_a_view_of_a_trillion_elements_costs_nothing_to_make(agent):
     row = agent.register(np.zeros((1, 1, 64), np.uint8)).tensor()
     vast = row[[0] * 200_000][:, [0] * 100_000][..., None, ::2]
@@ -200,6 +207,7 @@ def test_a_group_ends_and_notifies_once(transport, agent, remote, peer):
         ("agent.copy([t, t], into=[u])", towline.InvalidError, "for each source"),
         ("agent.copy([t, None], into=[u, u])", TypeError, "expected Blocks"),
         ("agent.copy([t, t[0]], into=[u, other])", towline.InvalidError, "in part 1"),
+        ("agent.copy([t, t], into=[u, u[0]])", towline.InvalidError, "(?s)shapes.*in part 1"),
         ("agent.copy([t] * 5000, into=[u] * 5000)", towline.LimitError, "4096 parts"),
     ],
 )
