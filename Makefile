@@ -9,10 +9,13 @@ DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
 CMAKE_FLAGS ?=
 # For builds that run on no GPU: the stand-ins pose as this one.
 CHECKED := -DCMAKE_BUILD_TYPE=Debug -DTOWLINE_CUDA_ARCHITECTURES=90
+ASAN := $(CHECKED) -DCMAKE_C_FLAGS=-O1 '-DTOWLINE_SANITIZE=address;undefined'
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
-.PHONY: help all bench bench-targets bench-cluster bench-ep compare test test-c test-python test-asan test-tsan test-objects test-torch interop compare-storage \
-	test-device-headers test-kernels test-gpu-python test-cluster test-rdma test-injection coverage soak fuzz compare-ucx gpu-check package lint format clean
+.PHONY: help all package bench bench-targets bench-cluster bench-ep compare compare-ucx \
+	compare-storage test test-c test-asan test-tsan test-python test-gpu-python gpu-check \
+	test-objects test-cluster test-rdma test-injection test-long coverage soak fuzz \
+	test-device-headers test-kernels test-torch interop lint format clean
 .NOTPARALLEL:
 
 help: ## Show this list
@@ -94,8 +97,7 @@ test-c: $(VENV)/.ready ## The C suites
 	$(call build_and_test,release)
 
 test-asan: $(VENV)/.ready ## The C suites under AddressSanitizer and UBSan
-	$(call build_and_test,asan,$(CHECKED) -DCMAKE_C_FLAGS=-O1 \
-		'-DTOWLINE_SANITIZE=address;undefined')
+	$(call build_and_test,asan,$(ASAN))
 
 test-tsan: $(VENV)/.ready ## The C suites under ThreadSanitizer
 	$(call build_and_test,tsan,$(CHECKED) -DCMAKE_C_FLAGS=-O1 -DTOWLINE_SANITIZE=thread)
@@ -133,6 +135,12 @@ test-rdma: $(VENV)/.ready ## RDMA on real verbs, in a Soft-RoCE virtual machine;
 test-injection: test-asan ## The slow flows of failing every call in turn
 	for flow in tls experts_shm experts_tcp; do build/asan/tests/c/fail_in_turn $$flow || exit; done
 
+test-long: $(VENV)/.ready ## On each transport: 500 kills and 100 restarts under ASan, and a million transfers
+	tools/fetch-rdma build/rdma
+	$(call build,release,-DTOWLINE_TESTS=ON)
+	$(call build,asan,-DTOWLINE_TESTS=ON $(ASAN))
+	tests/c/run-long build/release build/asan build/rdma
+
 coverage: $(VENV)/.ready ## The lines of the core and the transports that the C suites run
 	$(VENV)/bin/pip install --quiet gcovr
 	$(call build_and_test,coverage,$(CHECKED) -DTOWLINE_COVERAGE=ON)
@@ -144,8 +152,8 @@ soak: package ## Eight agents under kills, freezes and partitions, for SOAK_SECO
 
 fuzz: package ## Fuzz each parser, or those in ARGS, for FUZZ_SECONDS (600); needs Clang
 	$(VENV)/bin/pip install --quiet atheris
-	$(call configure,fuzz,$(CHECKED) -DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS=-O1 -DTOWLINE_TESTS=ON \
-		-DTOWLINE_NVCC=none -DTOWLINE_FUZZ=ON '-DTOWLINE_SANITIZE=address;undefined')
+	$(call configure,fuzz,$(ASAN) -DCMAKE_C_COMPILER=clang -DTOWLINE_TESTS=ON -DTOWLINE_NVCC=none \
+		-DTOWLINE_FUZZ=ON)
 	$(VENV)/bin/cmake --build build/fuzz --target tests/fuzz/all
 	tools/on-loopback tests/fuzz/run build/fuzz $(or $(FUZZ_SECONDS),600) $(ARGS)
 

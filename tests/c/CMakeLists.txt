@@ -45,6 +45,7 @@ if(TARGET towline-tls)
   set(suites access completion data notifications peers regions)
   if(NOT TOWLINE_SANITIZE) # each of their many agents stretches the secret, which is slow there
     list(APPEND suites leases resharding)
+    add_test(NAME faults.links.tls COMMAND faults_links tls)
   endif()
   foreach(suite ${suites})
     add_test(NAME conformance.${suite}.tls COMMAND conformance_${suite} tls)

@@ -37,13 +37,16 @@ static void *converse(void *argument)
     int socket = (int)(intptr_t)argument;
     FILE *requests = fdopen(socket, "r");
     char text[16 * KIB];
+    require(requests);
     for (size_t body = 0; fgets(text, sizeof text, requests);) {
         if (!strncasecmp(text, "Content-Length:", 15))
             body = strtoul(text + 15, NULL, 10);
         if (strcmp(text, "\r\n") != 0)
             continue;
-        for (size_t got; body && (got = fread(text, 1, MIN(body, sizeof text), requests));)
-            body -= got;
+        while (body && getc(requests) != EOF)
+            body--;
+        if (body)
+            break;
         send(socket, text, next_reply(text, sizeof text), MSG_NOSIGNAL);
     }
     fclose(requests);

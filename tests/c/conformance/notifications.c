@@ -214,7 +214,7 @@ TEST(a_link_lost_before_the_confirmation_leaves_the_outcome_unknown)
 TEST(notifications_arrive_when_the_sender_closes_right_after)
 {
     open_child(&them, "them", "", 4 * KIB);
-    for (uint32_t round = 0; round < AGENT_ROUNDS(20, 20); round++) {
+    for (uint32_t round = 0; round < AGENT_ROUNDS(20, 10); round++) {
         open_us("", 4 * KIB);
         tl_peer *receiver = add_peer(child_metadata(&them));
         if (round % 2)

@@ -149,7 +149,7 @@ static tl_status read_until_it_fails(struct blob metadata, const uint8_t *expect
 TEST(a_peer_killed_at_any_moment_gives_only_errors)
 {
     open_us("", SMALL_POOL);
-    for (int round = 0; round < (setup->rdma ? KILLS / 5 : KILLS); round++) {
+    for (int round = 0; round < LONG_ROUNDS(500, setup->rdma ? KILLS / 5 : KILLS); round++) {
         open_child(&them, "them", "", SMALL_POOL);
         struct blob metadata = child_metadata(&them);
         uint8_t *expected = pool_pattern(&them.node.main);
@@ -173,7 +173,7 @@ TEST(a_peer_that_restarts_on_its_port_works_and_old_handles_are_stale)
     open_pair("", "", SMALL_POOL);
     char same_port[32];
     snprintf(same_port, sizeof same_port, "tcp_port=%u", child_port(&them));
-    for (int round = 0; round < AGENT_ROUNDS(100, 15); round++) {
+    for (int round = 0; round < LONG_ROUNDS(100, AGENT_ROUNDS(100, 15)); round++) {
         assert_works(&us, peer);
         tl_peer *old_peer = peer;
         tl_transfer *old_write = main_transfer(WRITE, 0, SMALL_POOL);

@@ -1,83 +1,21 @@
 /* What an agent does to the process around it: forks, signals, wake-ups and leaks. */
-#include "core/lane.h"
-#include "standin/control.h"
 #include "support/fixture.h"
+#include "support/usage.h"
 
 #include <dirent.h>
-#include <malloc.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Allocators keep a little for themselves. A leak of one block per round is far more. */
-#define HEAP_SLACK (64 * KIB)
-
-struct usage {
-    size_t descriptors, shared_mappings, heap;
-};
-
-static size_t heap_in_use(void)
-{
-#ifdef SANITIZED
-    size_t __sanitizer_get_current_allocated_bytes(void);
-    return __sanitizer_get_current_allocated_bytes();
-#else
-#if __GLIBC_PREREQ(2, 33)
-    struct mallinfo2 heap = mallinfo2();
-#else
-    struct mallinfo heap = mallinfo();
-#endif
-    return heap.uordblks + heap.hblkhd;
-#endif
-}
-
-static void measure(struct node *node, void *result)
-{
-    (void)node;
-    /* Spare jobs are kept, as many as the lanes of two links can have in use. */
-    size_t jobs = (size_t)standin_count(STANDIN_PINNED_BYTES) / JOB_BYTES;
-    require(jobs <= (size_t)2 * 3 * LANE_JOBS);
-    struct usage usage = {.heap = heap_in_use() - jobs * sizeof(struct gpu_job)};
-    DIR *descriptors = opendir("/proc/self/fd");
-    FILE *maps = fopen("/proc/self/maps", "r");
-    require(descriptors && maps);
-    while (readdir(descriptors))
-        usage.descriptors++;
-    for (char line[512]; fgets(line, sizeof line, maps);)
-        usage.shared_mappings += strstr(line, "memfd:towline") != NULL;
-    closedir(descriptors);
-    fclose(maps);
-    *(struct usage *)result = usage;
-}
-
-/* Of the child, or of this process if that is NULL. */
-static struct usage usage_of(struct child *child)
-{
-    struct usage usage = {0};
-    if (child)
-        CALL(child, measure, &usage);
-    else
-        measure(NULL, &usage);
-    return usage;
-}
-
-static bool is_back_at(struct child *child, struct usage baseline)
-{
-    struct usage now = usage_of(child);
-    return now.descriptors <= baseline.descriptors &&
-           now.shared_mappings <= baseline.shared_mappings &&
-           now.heap <= baseline.heap + HEAP_SLACK;
-}
-
 TEST(small_writes_leave_nothing_behind)
 {
     enum { BATCH = 250 };
-    /* Each post over a socket costs a system call, and each on a GPU a launch, so those get fewer.
-     */
+    /* A post costs a system call over a socket, and a launch on a GPU, so those get fewer. */
     bool is_on_gpu = IS_ON_GPU(setup->ours) || IS_ON_GPU(setup->theirs);
     int period = strcmp(setup->transport, "shm") == 0 && !is_on_gpu ? 10 : 2;
-    int count = ROUNDS(100000, 4000) / (setup->rdma ? 16 : is_on_gpu ? 4 : 1);
+    int usual = ROUNDS(100000, 4000) / (setup->rdma ? 16 : is_on_gpu ? 4 : 1);
+    int count = LONG_ROUNDS(1000000 / period, usual);
     open_pair("", "", 4 * KIB);
     assert_works(&us, peer);
     assert_ok(run(main_transfer(WRITE, 0, 8))); /* a GPU keeps what it has mapped */

@@ -12,9 +12,10 @@
 
 static void open_behind_proxy(const char *our_options, size_t pool_size)
 {
-    char advertise[64];
+    char ours[64], advertise[64];
+    snprintf(ours, sizeof ours, "streams=%d %s", STREAMS, our_options);
     snprintf(advertise, sizeof advertise, "advertise=127.0.0.1:%u", proxy_open());
-    open_pair(our_options, advertise, pool_size);
+    open_pair(ours, advertise, pool_size);
 }
 
 static void connect_through_proxy(const char *our_options, size_t pool_size)
@@ -186,6 +187,8 @@ TEST(a_slow_link_that_keeps_moving_is_not_a_stall)
 /* As when a receiver closes as soon as it is notified, with some streams still unanswered. */
 TEST(a_stream_that_is_no_longer_needed_may_fail_to_connect)
 {
+    if (strcmp(setup->name, "tls") == 0)
+        skip_because("the scripted target speaks no TLS");
     open_pair("", "", MIB);
     struct contact target = contact_in(child_metadata(&them));
     DO(&them, close_node);
@@ -265,5 +268,5 @@ int main(int argc, char **argv)
         CASE(a_silent_address_leaves_time_for_the_next),
         CASE(an_occupied_port_is_reported),
     };
-    return RUN_SUITE(tests, "tcp_streams");
+    return RUN_SUITE(tests, argc > 1 ? NULL : "tcp_streams");
 }

@@ -22,7 +22,7 @@ const char *inject_stop(void)
 
 static bool is_due(enum injected kind, const char *name)
 {
-    if (countdown[kind] <= 0 || --countdown[kind] != 0)
+    if (countdown[kind] <= 0 || atomic_fetch_sub(&countdown[kind], 1) != 1)
         return false;
     failed_call = name;
     return true;

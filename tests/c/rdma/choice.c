@@ -123,7 +123,7 @@ static void preload_and_open_many(struct node *node, void *argument)
 {
     (void)node;
     struct preloading *preloading = argument;
-    pthread_t threads[8];
+    pthread_t threads[16];
     require(dlopen(preloading->path, RTLD_NOW | RTLD_GLOBAL));
     for (size_t i = 0; i < COUNT_OF(threads); i++)
         require(pthread_create(&threads[i], NULL, open_an_agent, preloading->settings) == 0);

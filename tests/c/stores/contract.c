@@ -1,6 +1,7 @@
 /* The contract, on one store. Usage: stores_contract KIND [direct] [atomic] [gpu] [OPTION=VALUE]...
  * It works in a fresh folder below the current one; an object store's options name a bucket. */
 #include "support/arrays.h"
+#include "support/usage.h"
 
 #include <ftw.h>
 #include <pthread.h>
@@ -321,6 +322,31 @@ TEST(threads_share_a_store)
     assert_int_equal(agent_info(us.agent).live_transfers, 0);
 }
 
+TEST(small_reads_leave_nothing_behind)
+{
+    enum { BATCH = 50, SIZE = 4096 };
+    open_store(BATCH * SIZE);
+    save("read often", SIZE);
+    tl_region_id id = item("read often", 0, SIZE);
+    int batches = strcmp(kind, "file") == 0 ? LONG_ROUNDS(1000000 / BATCH, 100) : 12;
+    struct usage warm = {0};
+    for (int round = 0; round < batches; round++) {
+        tl_transfer *reads[BATCH];
+        for (size_t i = 0; i < BATCH; i++) {
+            reads[i] = transfer_between(store, id, 0, self, us.main.id, i * SIZE, SIZE);
+            assert_ok(tl_transfer_post(reads[i]));
+        }
+        for (size_t i = 0; i < BATCH; i++) {
+            if (round % 2 == 0) /* the others are released in flight */
+                assert_ends(reads[i], TL_OK);
+            tl_transfer_release(reads[i]);
+        }
+        if (round == 4) /* threads and connections have been made by now */
+            warm = usage_of(NULL);
+    }
+    assert_eventually(is_back_at(NULL, warm));
+}
+
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)
 {
     (void)status, (void)type;
@@ -353,6 +379,7 @@ int main(int argc, char **argv)
         CASE(once_a_read_is_ended_nothing_touches_its_memory),
         CASE(an_interrupted_write_never_succeeds_with_later_bytes_or_shows_half_an_atomic_item),
         CASE(threads_share_a_store),
+        CASE(small_reads_leave_nothing_behind),
     };
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     tl_peer_release(store);
