@@ -1,9 +1,8 @@
 #include "support/proxy.h"
 
-#include "core/wire.h"
-
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #define MAX_LINKS 32
@@ -26,7 +25,6 @@ static struct proxy {
     size_t allowance;
     size_t link_count;
     struct link {
-        int lane;
         struct pump pumps[2]; /* by flow */
     } links[MAX_LINKS];
 } proxy;
@@ -67,23 +65,14 @@ static void *run_pump(void *argument)
 
 static void add_link(int initiator)
 {
-    uint8_t greeting[HELLO_SIZE];
-    struct hello hello;
-    if (recv(initiator, greeting, sizeof greeting, MSG_WAITALL) != sizeof greeting) {
-        close(initiator);
-        return;
-    }
-    require(hello_decode(greeting, &hello));
     struct sockaddr_in address = loopback(proxy.target_port);
     int target = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     require(target >= 0 && connect(target, (struct sockaddr *)&address, sizeof address) == 0);
-    send(target, greeting, sizeof greeting, MSG_NOSIGNAL);
 
     pthread_mutex_lock(&lock);
     require(proxy.link_count < MAX_LINKS);
     struct link *link = &proxy.links[proxy.link_count++];
-    *link = (struct link){hello.lane,
-                          {{.from = initiator, .to = target}, {.from = target, .to = initiator}}};
+    *link = (struct link){{{.from = initiator, .to = target}, {.from = target, .to = initiator}}};
     for (struct pump *pump = link->pumps; pump < link->pumps + 2; pump++)
         require(pthread_create(&pump->thread, NULL, run_pump, pump) == 0);
     pthread_mutex_unlock(&lock);
@@ -119,7 +108,7 @@ void proxy_hold(int lane, enum flow flow, size_t allowance)
     pthread_mutex_lock(&lock);
     proxy.allowance = allowance;
     for (struct link *link = proxy.links; link < proxy.links + proxy.link_count; link++)
-        link->pumps[flow].is_gated = lane == EVERY_LANE || lane == link->lane;
+        link->pumps[flow].is_gated = lane == EVERY_LANE || lane == link - proxy.links;
     pthread_cond_broadcast(&released);
     pthread_mutex_unlock(&lock);
 }

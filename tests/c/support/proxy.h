@@ -14,7 +14,7 @@ void proxy_forward(uint16_t target_port);
 void proxy_close(void);
 
 /* On the links that are up now, lets about `allowance` more bytes pass that way and holds the rest.
- * Later links are not held. */
+ * Later links are not held. Lanes are numbered in the order in which they connected. */
 void proxy_hold(int lane, enum flow flow, size_t allowance);
 bool proxy_is_holding(void);
 void proxy_release(void);
