@@ -88,7 +88,8 @@ struct store {
     struct query *queries;
     struct stage *spare_stages;
     size_t staged_bytes;
-    unsigned callers; /* users' threads that are inside, without the lock */
+    size_t access_count; /* of all batches */
+    unsigned callers;    /* users' threads that are inside, without the lock */
     bool is_closing;
 
     struct worker *workers[MAX_WORKERS];

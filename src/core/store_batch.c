@@ -6,6 +6,28 @@
 #include <inttypes.h>
 
 #define GPU_ACCESS_BYTES (64 * MIB) /* so that one job can list it */
+/* Listing a piece of memory takes some 80 bytes. A part of an atomic item cannot be cut short. */
+#define BATCH_PIECES 16384
+#define MOST_PART_PIECES 524288
+
+/* How many bytes, up to `limit`, the transfer's next `count` pieces of memory hold. At the end of
+ * the transfer, it may be more than there are. */
+static uint64_t bytes_of_pieces(const tl_transfer *transfer, uint64_t count, uint64_t limit)
+{
+    const tl_layout *near = transfer->near;
+    uint64_t size = layout_piece_size(near), bytes = 0;
+    if (size != MIXED_SIZES)
+        return size && size < limit / count ? size * count : limit;
+    const struct run *run = near->table.runs;
+    for (struct cursor at = transfer->near_cursor; at.block < near->blocks && bytes < limit;) {
+        struct piece piece = layout_peek(near, at, &run);
+        if (piece.size && !count--)
+            return bytes;
+        bytes += piece.size;
+        layout_pass(near, &at, piece);
+    }
+    return limit;
+}
 
 /* Moves past up to `limit` bytes that continue at `start`, and returns how many there were. */
 static uint64_t take_neighbours(const tl_layout *layout, struct cursor *cursor, struct piece start,
@@ -77,6 +99,13 @@ static tl_status cut_part(struct store *store, struct batch *batch, tl_transfer 
     tl_status status = draft ? TL_OK : start_draft(store, transfer, region, first, &draft);
     if (status)
         return status;
+    uint64_t whole = MIN(draft->part_size, draft->size - draft->bytes_cut);
+    if (bytes_of_pieces(transfer, MOST_PART_PIECES, whole) < whole)
+        return FAIL(TL_ERR_LIMIT,
+                    "'%s' is written in parts of %" PRIu64
+                    " bytes, and one would come from more than %d pieces of memory; copy them "
+                    "into a buffer first",
+                    region->label, draft->part_size, MOST_PART_PIECES);
     const struct run *run = transfer->far->table.runs;
     uint64_t size =
         take_neighbours(transfer->far, &transfer->far_cursor, first, draft->part_size, &run);
@@ -104,7 +133,10 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
     const struct region *region = NULL;
     const tl_store_traits *traits = &store->traits;
     bool is_sorted = false;
-    while (cursor->block < far->blocks && !is_full(batch, traits, is_sorted)) {
+    uint64_t most =
+        bytes_of_pieces(transfer, BATCH_PIECES, traits->batch_bytes + SORTED_BATCH_BYTES);
+    while (cursor->block < far->blocks && batch->bytes < most &&
+           !is_full(batch, traits, is_sorted)) {
         struct piece piece = layout_peek(far, *cursor, &run);
         if (!piece.key) {
             cursor->block++;
@@ -127,7 +159,8 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
             continue;
         }
         is_sorted = goes_alone && !transfer->near->table.has_gpu;
-        uint64_t room = traits->batch_bytes - (is_sorted ? 0 : batch->bytes);
+        uint64_t room =
+            MIN(traits->batch_bytes - (is_sorted ? 0 : batch->bytes), most - batch->bytes);
         add_extent(batch, item, piece.address, take_neighbours(far, cursor, piece, room, &run));
     }
     return TL_OK;
@@ -204,6 +237,7 @@ bool batch_cut(struct store *store, struct batch *batch)
     if (!status) {
         transfer_took(transfer, batch->bytes, transfer->far_cursor.block == transfer->far->blocks);
         status = open_accesses(store->agent, batch, transfer);
+        store->access_count += batch->access_count;
     }
     if (!status) {
         status = batch_stage(store, batch);
@@ -222,6 +256,15 @@ tl_transfer *batch_transfer(const struct batch *batch)
                                                                : NULL;
 }
 
+static void free_lists(struct batch *batch)
+{
+    while (batch->access_capacity)
+        free(batch->accesses[--batch->access_capacity]);
+    free(batch->parts);
+    batch->parts = NULL;
+    batch->part_capacity = 0;
+}
+
 void batch_clear(struct store *store, struct batch *batch)
 {
     for (size_t i = 0; i < batch->access_count; i++)
@@ -230,6 +273,9 @@ void batch_clear(struct store *store, struct batch *batch)
         batch->items[i]->users--;
     if (batch->draft)
         batch->draft->workers--;
+    store->access_count -= batch->access_count;
+    if (batch->access_count > BATCH_PIECES / MAX_PIECES + 1)
+        free_lists(batch);
     batch->access_count = batch->count = batch->bytes = 0;
     batch->draft = NULL;
     batch_unstage(store, batch);
@@ -238,10 +284,8 @@ void batch_clear(struct store *store, struct batch *batch)
 
 void batch_free(struct batch *batch)
 {
-    for (size_t i = 0; i < batch->access_capacity; i++)
-        free(batch->accesses[i]);
+    free_lists(batch);
     free(batch->accesses);
-    free(batch->parts);
     free(batch->extents);
     free(batch->items);
 }

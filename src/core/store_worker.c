@@ -2,6 +2,8 @@
 #include "core/store.h"
 #include "platform/loader.h"
 
+#define MOST_ACCESSES 384 /* 15 MiB */
+
 /* Makes a call into the back end without the lock, and stores its status. */
 #define CALL(worker, status, call)                                                            \
     do {                                                                                      \
@@ -84,9 +86,15 @@ static struct draft *finished_draft(const struct store *store)
     return draft;
 }
 
+/* Tiny pieces make long lists, so fewer workers take them. One that ends a batch looks again. */
+static bool can_cut(const struct store *store)
+{
+    return store->line && store->access_count < MOST_ACCESSES;
+}
+
 bool store_has_work(const struct store *store)
 {
-    return store->line || open_query(store) || finished_draft(store);
+    return can_cut(store) || open_query(store) || finished_draft(store);
 }
 
 /* Work spreads one worker at a time: each that takes some gets another going for the rest. */
@@ -201,7 +209,7 @@ static bool work(struct worker *worker)
         end_draft(worker, draft);
     else if (query)
         answer(worker, query);
-    else if (store->line)
+    else if (can_cut(store))
         serve_line(worker);
     else
         return false;

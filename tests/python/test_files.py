@@ -324,6 +324,32 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     assert int(run_script(script, tmp_path / "f")) * 1024 < 64 * MIB
 
 
+@pytest.mark.parametrize(("dtype", "atomic"), [("uint16", False), ("complex128", True)])
+def test_buffering_does_not_grow_with_the_pieces(tmp_path, dtype, atomic):
+    script = f"""
+import resource, sys, numpy, towline
+agent, data = towline.Agent("a"), numpy.random.default_rng(1).bytes(32 << 20)
+data = numpy.frombuffer(data, "{dtype}").reshape(1024, -1)
+store = agent.open_store("file", engine="threads")
+file = store.register(sys.argv[1], data.nbytes, create=True, atomic={atomic})
+ours = agent.register(data).tensor().swapaxes(0, 1)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+agent.write(ours, into=file).wait()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+assert open(sys.argv[1], "rb").read() == data.T.tobytes()
+"""
+    assert int(run_script(script, tmp_path / "f")) * 1024 < 64 * MIB
+
+
+def test_an_atomic_file_from_too_many_pieces_is_refused(tmp_path):
+    with towline.Agent("a") as agent:
+        ours = agent.register(np.zeros((1024, 1024), np.uint8)).tensor().swapaxes(0, 1)
+        file = agent.open_store("file").register(tmp_path / "f", MIB, create=True, atomic=True)
+        with pytest.raises(towline.LimitError, match="more than 524288 pieces"):
+            agent.write(ours, into=file).wait(PATIENCE)
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_benchmark_takes_any_pool_and_points_files_to_dir(tmp_path):
     if not supports_direct(tmp_path):
         pytest.skip("the temporary folder does not support O_DIRECT")
