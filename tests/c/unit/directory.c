@@ -116,7 +116,7 @@ TEST(a_watched_peer_comes_and_goes)
 struct rank {
     pthread_t thread;
     tl_directory *directory;
-    char label[8];
+    char label[12];
     atomic_uint rounds;
 };
 
