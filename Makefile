@@ -26,7 +26,12 @@ $(VENV)/.ready: requirements-dev.txt
 	$(VENV)/bin/pip install --quiet --requirement $<
 	@touch $@
 
-# Each of these is $(call NAME,FOLDER,FLAGS).
+# Tests that mostly repeat another set-up's code. EVERY_SETUP=1 runs them too.
+REPEATS := conformance.*(gpu_vmm.cuda|gpu_ipc.hip)
+ASAN_REPEATS := conformance.*(\.tcp$$|gpu_vmm)|gpu_transfers.*hip|warp64|faults.paths.gpu
+TSAN_REPEATS := $(ASAN_REPEATS)|\.tls|gpu_tcp|stores.file.*(direct|atomic)
+
+# Each of these is $(call NAME,FOLDER,FLAGS), and the last takes the repeats too.
 define configure
 	$(VENV)/bin/cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -D$(DEPENDENCIES) $(2) \
 		$(CMAKE_FLAGS)
@@ -40,7 +45,8 @@ endef
 define build_and_test
 	tools/fetch-rdma build/rdma
 	$(call build,$(1),-DTOWLINE_TESTS=ON $(2))
-	$(VENV)/bin/ctest --test-dir build/$(1) --parallel 2 --output-on-failure --no-tests=error
+	$(VENV)/bin/ctest --test-dir build/$(1) --parallel 2 --output-on-failure --no-tests=error \
+		$(and $(3),$(if $(EVERY_SETUP),,--exclude-regex '$(3)'))
 endef
 
 all: $(VENV)/.ready ## Build libtowline and the towline program, in build/release
@@ -94,13 +100,13 @@ compare-storage: package build/rivals/.ready ## Measure storage beside NIXL and 
 test: test-c test-python test-gpu-python test-asan test-tsan test-objects test-cluster ## Run the tests
 
 test-c: $(VENV)/.ready ## The C suites
-	$(call build_and_test,release)
+	$(call build_and_test,release,,$(REPEATS))
 
 test-asan: $(VENV)/.ready ## The C suites under AddressSanitizer and UBSan
-	$(call build_and_test,asan,$(ASAN))
+	$(call build_and_test,asan,$(ASAN),$(ASAN_REPEATS))
 
 test-tsan: $(VENV)/.ready ## The C suites under ThreadSanitizer
-	$(call build_and_test,tsan,$(CHECKED) -DCMAKE_C_FLAGS=-O1 -DTOWLINE_SANITIZE=thread)
+	$(call build_and_test,tsan,$(CHECKED) -DCMAKE_C_FLAGS=-O1 -DTOWLINE_SANITIZE=thread,$(TSAN_REPEATS))
 
 test-python: package ## The Python suites, without those that need torch or a server
 	$(VENV)/bin/pytest -m 'not torch and not objects and not cluster' $(ARGS)

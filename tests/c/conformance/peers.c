@@ -87,7 +87,7 @@ TEST(a_frozen_peer_stalls_alone_and_works_again_when_thawed)
     assert_fails(run(read), TL_ERR_STALLED, "did not answer");
 
     child_thaw(&them);
-    assert_ok(run(read));
+    assert_eventually(run(read) == TL_OK); /* it has a backlog to work through first */
     refill_main(&us, NULL);
     uint8_t *expected = pool_pattern(&them.node.main);
     memcpy(expected + GUARD, us.main.bytes, POOL_SIZE);
@@ -149,7 +149,7 @@ static tl_status read_until_it_fails(struct blob metadata, const uint8_t *expect
 TEST(a_peer_killed_at_any_moment_gives_only_errors)
 {
     open_us("", SMALL_POOL);
-    for (int round = 0; round < LONG_ROUNDS(500, setup->rdma ? KILLS / 5 : KILLS); round++) {
+    for (int round = 0; round < LONG_ROUNDS(500, STARTS_SLOWLY ? KILLS / 5 : KILLS); round++) {
         open_child(&them, "them", "", SMALL_POOL);
         struct blob metadata = child_metadata(&them);
         uint8_t *expected = pool_pattern(&them.node.main);

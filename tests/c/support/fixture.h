@@ -22,7 +22,11 @@ enum direction { READ, WRITE };
 #define IS_ON_GPU(placement) ((placement).memory >= GPU_BLOCK)
 
 /* Long enough that a busy machine does not look like a frozen peer. */
+#ifdef THREAD_SANITIZED
+#define SHORT_STALL "stall_timeout=1500ms"
+#else
 #define SHORT_STALL "stall_timeout=500ms"
+#endif
 
 extern const struct setup *setup;
 extern struct node us;
@@ -42,8 +46,9 @@ void choose_setup(const char *name);
 #define skip_on(kinds, reason) (setup->rdma & (kinds) ? skip_because(reason) : (void)0)
 /* What carries notifications, and transfers without bytes. */
 #define LINK_TRANSPORT (setup->rdma ? "tcp" : setup->transport)
-/* An agent with RDMA takes tens of milliseconds to start. */
-#define AGENT_ROUNDS(plain, sanitized) (setup->rdma ? 6 : ROUNDS(plain, sanitized))
+/* An agent with RDMA or a secret takes tens of milliseconds to start. */
+#define STARTS_SLOWLY (setup->rdma || strcmp(setup->name, "tls") == 0)
+#define AGENT_ROUNDS(plain, sanitized) (STARTS_SLOWLY ? 6 : ROUNDS(plain, sanitized))
 /* Ends the program as skipped, unless the library that these options ask for is installed. */
 void need_rdma_library(const char *options);
 void release_handles(void);
