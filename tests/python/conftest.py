@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,8 @@ import towline
 for variable in [name for name in os.environ if name.startswith(("TOWLINE_", "NIXL_", "UCX_"))]:
     del os.environ[variable]
 os.environ["TOWLINE_INTERFACES"] = "lo"
+# A shell starts its background jobs with this signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

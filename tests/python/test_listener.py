@@ -112,11 +112,9 @@ def test_an_occupied_port(agent, address):
 
 @pytest.mark.parametrize("call", ["fetch", "announce", "withdraw"])
 def test_ctrl_c_and_closing_end_a_call(agent, vacant, call):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         getattr(agent, call)(vacant, timeout=None)
-    signal.signal(signal.SIGINT, before)
     threading.Timer(0.1, agent.close).start()
     with pytest.raises(towline.ClosedError):
         getattr(agent, call)(vacant, timeout=None)

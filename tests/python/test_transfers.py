@@ -132,11 +132,9 @@ def test_ctrl_c_interrupts_a_wait(agent, remote, peer, call):
         "wait_any": lambda: towline.wait_any([transfer]),
         "notifications": lambda: agent.notifications(None),
     }[call]
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()  # needs the GIL, too
     with pytest.raises(KeyboardInterrupt):
         block()
-    signal.signal(signal.SIGINT, before)
     remote.thaw()
     assert transfer.wait(PATIENCE).state == "done"
 
@@ -146,11 +144,9 @@ def test_ctrl_c_loses_no_notification(agent):
         os.kill(os.getpid(), signal.SIGINT)
         agent.as_peer.notify(b"kept")
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.11, interrupt_and_notify).start()
     with pytest.raises(KeyboardInterrupt):
         agent.notifications(None)
-    signal.signal(signal.SIGINT, before)
     assert agent.notifications(PATIENCE) == [("near", b"kept")]
 
 
