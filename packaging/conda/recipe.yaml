@@ -79,7 +79,7 @@ outputs:
         - libtowline ==${{ version }}
     tests:
       - script:
-          - cmake -S examples/device -B example -G Ninja
+          - cmake -S examples/device -B example -G Ninja -DCMAKE_CUDA_ARCHITECTURES=80
           - cmake --build example
         requirements:
           run: ["${{ compiler('cxx') }}", "${{ stdlib('c') }}", cmake, cuda-nvcc, cuda-version 12.9.*, ninja]
