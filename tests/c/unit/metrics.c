@@ -78,7 +78,7 @@ TEST(rows_are_bounded_and_those_of_the_departed_are_reused)
 {
     open_pair("", "", 4 * KIB);
     assert_ok(run(main_transfer(WRITE, 0, 8)));
-    char name[16]; /* one place for every name, which the cache must not take for one peer */
+    char name[32]; /* one place for every name, which the cache must not take for one peer */
     for (int i = 0; i < 1000; i++) {
         snprintf(name, sizeof name, "visitor-%d", i);
         serve_one(name, 1);
