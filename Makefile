@@ -28,7 +28,7 @@ $(VENV)/.ready: requirements-dev.txt
 
 # Tests that mostly repeat another set-up's code. EVERY_SETUP=1 runs them too.
 REPEATS := conformance.*(gpu_vmm.cuda|gpu_ipc.hip)
-ASAN_REPEATS := conformance.*(\.tcp$$|gpu_vmm)|gpu_transfers.*hip|warp64|faults.paths.gpu
+ASAN_REPEATS := conformance.*(\.tcp$$|gpu_vmm)|(peers|notifications).tls|ep.gpu.tcp|gpu_transfers.*hip|warp64|faults.paths.gpu
 TSAN_REPEATS := $(ASAN_REPEATS)|\.tls|gpu_tcp|stores.file.*(direct|atomic)
 
 # Each of these is $(call NAME,FOLDER,FLAGS), and the last takes the repeats too.

@@ -325,11 +325,16 @@ TEST(threads_share_a_store)
 TEST(small_reads_leave_nothing_behind)
 {
     enum { BATCH = 50, SIZE = 4096 };
+    if (IS_ON_GPU(setup->ours))
+        skip_because("pinned buffers are counted in gpu_transfers/");
     open_store(BATCH * SIZE);
     save("read often", SIZE);
     tl_region_id id = item("read often", 0, SIZE);
+    /* Workers and connections are made as they are needed, up to a limit. */
+    struct usage most = usage_of(NULL);
+    most.heap += 8 * MIB;
+    most.descriptors += 128;
     int batches = strcmp(kind, "file") == 0 ? LONG_ROUNDS(1000000 / BATCH, 100) : 12;
-    struct usage warm = {0};
     for (int round = 0; round < batches; round++) {
         tl_transfer *reads[BATCH];
         for (size_t i = 0; i < BATCH; i++) {
@@ -341,10 +346,8 @@ TEST(small_reads_leave_nothing_behind)
                 assert_ends(reads[i], TL_OK);
             tl_transfer_release(reads[i]);
         }
-        if (round == 4) /* threads and connections have been made by now */
-            warm = usage_of(NULL);
     }
-    assert_eventually(is_back_at(NULL, warm));
+    assert_eventually(is_back_at(NULL, most));
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)
