@@ -149,7 +149,7 @@ test-long: $(VENV)/.ready ## On each transport: 500 kills and 100 restarts under
 
 coverage: $(VENV)/.ready ## The lines of the core and the transports that the C suites run
 	$(VENV)/bin/pip install --quiet gcovr
-	$(call build_and_test,coverage,$(CHECKED) -DTOWLINE_COVERAGE=ON)
+	$(call build_and_test,coverage,$(CHECKED) -DTOWLINE_COVERAGE=ON,$(REPEATS))
 	$(VENV)/bin/gcovr --filter src/core --filter src/transport --fail-under-line 90 \
 		--gcov-ignore-parse-errors all --txt - build/coverage
 

@@ -37,8 +37,8 @@ TEST(small_writes_leave_nothing_behind)
             ours = usage_of(NULL), theirs = usage_of(&them);
     }
     assert_works(&us, peer);
-    assert_eventually(is_back_at(NULL, ours));
-    assert_eventually(is_back_at(&them, theirs));
+    assert_back_at(NULL, ours);
+    assert_back_at(&them, theirs);
 }
 
 TEST(agents_that_come_and_go_leave_nothing_behind)
@@ -57,8 +57,8 @@ TEST(agents_that_come_and_go_leave_nothing_behind)
         if (round == 0)
             ours = usage_of(NULL);
     }
-    require(is_back_at(NULL, ours));
-    assert_eventually(is_back_at(&them, theirs));
+    assert_back_at(NULL, ours);
+    assert_back_at(&them, theirs);
 }
 
 TEST(regions_that_come_and_go_leave_nothing_behind)
@@ -76,8 +76,8 @@ TEST(regions_that_come_and_go_leave_nothing_behind)
         assert_ok(tl_deregister(us.agent, pool.id));
         pool_unmap(&pool);
     }
-    assert_eventually(is_back_at(NULL, ours));
-    assert_eventually(is_back_at(&them, theirs));
+    assert_back_at(NULL, ours);
+    assert_back_at(&them, theirs);
 }
 
 /* Of the library's threads in a process. One that is running never gives the same sum twice. */

@@ -347,7 +347,7 @@ TEST(small_reads_leave_nothing_behind)
             tl_transfer_release(reads[i]);
         }
     }
-    assert_eventually(is_back_at(NULL, most));
+    assert_back_at(NULL, most);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)

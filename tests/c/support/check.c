@@ -1,6 +1,7 @@
 #include "support/check.h"
 
 #include <poll.h>
+#include <unistd.h>
 
 /* A prime, so that a block that lands in the wrong place does not match by accident. */
 #define PATTERN_PERIOD 16381
@@ -60,7 +61,9 @@ void pause_for(int64_t duration)
 
 bool is_readable(int fd, int64_t timeout)
 {
-    return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, (int)(timeout / MILLISECOND)) == 1;
+    struct pollfd input = {.fd = fd, .events = POLLIN};
+    /* libFuzzer's alarm interrupts it. */
+    return TEMP_FAILURE_RETRY(poll(&input, 1, (int)(timeout / MILLISECOND))) == 1;
 }
 
 void *allocate(size_t size)

@@ -168,6 +168,6 @@ void raw_add_piece(struct raw_frame *frame, struct piece piece)
 void assert_hung_up(struct raw_link *link)
 {
     struct pollfd end = {.fd = link->socket, .events = POLLRDHUP};
-    require(poll(&end, 1, (int)(PATIENCE / MILLISECOND)) == 1);
+    require(TEMP_FAILURE_RETRY(poll(&end, 1, (int)(PATIENCE / MILLISECOND))) == 1);
     raw_close(link);
 }

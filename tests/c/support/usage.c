@@ -53,10 +53,18 @@ struct usage usage_of(struct child *child)
     return usage;
 }
 
-bool is_back_at(struct child *child, struct usage baseline)
+void assert_back_at(struct child *child, struct usage baseline)
 {
-    struct usage now = usage_of(child);
-    return now.descriptors <= baseline.descriptors &&
-           now.shared_mappings <= baseline.shared_mappings &&
-           now.heap <= baseline.heap + HEAP_SLACK;
+    for (int64_t give_up_at = clock_now() + PATIENCE;; pause_for(MILLISECOND)) {
+        struct usage now = usage_of(child);
+        if (now.descriptors <= baseline.descriptors &&
+            now.shared_mappings <= baseline.shared_mappings &&
+            now.heap <= baseline.heap + HEAP_SLACK)
+            return;
+        if (clock_now() > give_up_at)
+            fail_at(HERE,
+                    "%s holds %zu descriptors, %zu mappings and %zu bytes, not %zu, %zu and %zu",
+                    child ? "the child" : "this process", now.descriptors, now.shared_mappings,
+                    now.heap, baseline.descriptors, baseline.shared_mappings, baseline.heap);
+    }
 }

@@ -9,4 +9,4 @@ struct usage {
 
 /* Each is of the child, or of this process if that is NULL. */
 struct usage usage_of(struct child *child);
-bool is_back_at(struct child *child, struct usage baseline);
+void assert_back_at(struct child *child, struct usage baseline);
