@@ -1,5 +1,6 @@
 #include "support/check.h"
 
+#include <errno.h>
 #include <poll.h>
 #include <unistd.h>
 

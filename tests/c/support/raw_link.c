@@ -3,6 +3,7 @@
 #include "platform/address.h"
 #include "platform/vector.h"
 
+#include <errno.h>
 #include <poll.h>
 #include <sys/epoll.h>
 #include <unistd.h>
