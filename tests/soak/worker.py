@@ -104,7 +104,7 @@ class Worker:
     def until_fault(self, job):
         try:
             job()
-        except BaseException:
+        except Exception:
             traceback.print_exc()
             os._exit(3)
 
