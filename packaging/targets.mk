@@ -62,6 +62,7 @@ build/conda/tools/bin/rattler-build:
 	$(MICROMAMBA_CREATE) $(CURDIR)/build/conda/tools rattler-build
 
 conda: build/conda/tools/bin/rattler-build ## The conda packages, in build/conda/channel, each tested in a new environment
+	rm -rf build/conda/channel
 	tools/unpack-debian-packages build/conda/headers libfabric-dev uthash-dev
 	PATH=$(CURDIR)/$(<D):$$PATH rattler-build build --recipe packaging/conda \
 		--channel conda-forge --output-dir build/conda/channel
