@@ -7,7 +7,7 @@ CROSS_ARCHITECTURES := aarch64 riscv64
 OLDEST_SYSROOT := $(WHEELS)/x86_64/compiler/x86_64-conda-linux-gnu/sysroot
 
 .PHONY: wheels sdist wheel-compat wheel-free-threaded conda test-install test-wheel test-wheels \
-	test-source test-cross test-container lint-packaging
+	test-source test-cross test-container test-readme lint-packaging
 .PRECIOUS: $(WHEELS)/%/.ready $(WHEELS)/python-%/bin/python
 
 $(VENV)/.packaging: packaging/requirements.txt $(VENV)/.ready
@@ -87,6 +87,9 @@ test-cross: package wheel-compat $(CROSS_ARCHITECTURES:%=wheel-%) ## The C suite
 
 test-container: ## Run the Dockerfile's steps without a container engine; needs root and mmdebstrap
 	$(PYTHON) tests/packaging/replay_dockerfile.py
+
+test-readme: ## Run `make bench` and `make test` on a bare Debian; needs root and mmdebstrap
+	$(PYTHON) tests/packaging/check_readme.py
 
 build/linters/bin/actionlint:
 	$(MICROMAMBA_CREATE) $(CURDIR)/build/linters actionlint shellcheck

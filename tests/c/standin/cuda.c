@@ -22,7 +22,8 @@ struct fatbin_entry {
     uint32_t architecture;
 };
 
-static atomic_bool contexts[STANDIN_GPUS]; /* a context's handle is its address in here */
+/* A context's handle is its address in here. On riscv64, exchanging a byte needs libatomic. */
+static atomic_int contexts[STANDIN_GPUS];
 
 static int version(void)
 {
