@@ -192,7 +192,7 @@ static void transmit(tl_stream *stream, tl_vector *from)
                                  &(struct msghdr){.msg_iov = parts, .msg_iovlen = count}, flags);
     if (sent >= 0) {
         drop_front(&stream->out, MIN((size_t)sent, buffered));
-        vector_consume(from, (size_t)sent - MIN((size_t)sent, buffered));
+        vector_consume(from, MIN((size_t)sent - MIN((size_t)sent, buffered), from->bytes));
         stream->writable = (size_t)sent == offered;
     } else if (errno == EAGAIN) {
         stream->writable = false;
