@@ -27,6 +27,10 @@ function(towline_dependency target)
     if(found AND arg_LIBRARY)
       find_library(${target}_LIBRARY NAMES ${arg_LIBRARY}
                    PATHS "${root}/lib/${CMAKE_LIBRARY_ARCHITECTURE}")
+      # find_library remembers what a folder held, and may miss what was fetched a moment ago.
+      list(TRANSFORM arg_LIBRARY REPLACE "^([^.]+)$" "lib\\1.so" OUTPUT_VARIABLE files)
+      find_file(${target}_LIBRARY NAMES ${files} NO_DEFAULT_PATH
+                PATHS "${root}/lib/${CMAKE_LIBRARY_ARCHITECTURE}")
       set(found "${${target}_LIBRARY}")
     endif()
     if(found OR attempt STREQUAL "fetched" OR NOT TOWLINE_FETCH_DEPENDENCIES)

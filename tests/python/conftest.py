@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import settings
 from nixl_support import Pair, start_target
-from processes import Remote
+from processes import Remote, need_plugin
 
 import towline
 
@@ -16,6 +16,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for marker, plugin in [("objects", "objects"), ("cluster", "etcd")]:
+        if item.get_closest_marker(marker):
+            need_plugin(plugin)
 
 
 @pytest.fixture(params=["shm", "tcp"])

@@ -31,3 +31,12 @@ def run_script(script, *arguments, **keywords):
     source = [script] if isinstance(script, Path) else ["-c", script]
     keywords.setdefault("timeout", PATIENCE)
     return subprocess.check_output([sys.executable, *source, *arguments], text=True, **keywords)
+
+
+def need_plugin(name):
+    import pytest  # only here, since every child process imports this file
+
+    import towline
+
+    if not Path(towline.__file__).with_name("plugins").joinpath(f"towline-{name}.so").exists():
+        pytest.skip(f"this build has no {name} plugin, for lack of its library")

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from processes import PATIENCE, POOL_SIZE, TOWLINE_SET_UP, Remote, pattern
+from processes import PATIENCE, POOL_SIZE, TOWLINE_SET_UP, Remote, need_plugin, pattern
 
 import towline
 
@@ -24,15 +24,10 @@ def has_ipv6():
     return True
 
 
-def need_tls():
-    if not os.path.exists(os.path.join(towline.__path__[0], "plugins", "towline-tls.so")):
-        pytest.skip("this build has no tls plugin, for lack of OpenSSL")
-
-
 @pytest.fixture(params=["plain", "secret"])
 def trust(request, monkeypatch):
     if request.param == "secret":
-        need_tls()
+        need_plugin("tls")
         monkeypatch.setenv("TOWLINE_SECRET", f" {SECRET}\r\n")
 
 
@@ -144,7 +139,7 @@ def test_a_forked_child_does_not_keep_the_port(agent, remote, address):
     ],
 )
 def test_secrets_that_differ(ours, theirs, named):
-    need_tls()
+    need_plugin("tls")
     set_up = TOWLINE_SET_UP.replace('"far"', f'"far", secret={theirs!r}, log="debug"')
     with Remote(set_up) as remote, towline.Agent("near", secret=ours) as agent:
         address = f"127.0.0.1:{remote.evaluate('agent.listen()')}"
@@ -156,7 +151,7 @@ def test_secrets_that_differ(ours, theirs, named):
 
 
 def test_a_secret_may_be_bytes():
-    need_tls()
+    need_plugin("tls")
     with towline.Agent("a", secret=SECRET) as a, towline.Agent("b", secret=SECRET.encode()) as b:
         assert b.fetch(f"127.0.0.1:{a.listen()}").name == "a"
 
@@ -171,7 +166,7 @@ def test_a_secret_that_cannot_be_used(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
 def test_a_certificate_is_no_substitute_for_the_secret(tmp_path, version):
-    need_tls()
+    need_plugin("tls")
     if not shutil.which("openssl"):
         pytest.skip("openssl(1) is not installed, to make a certificate")
     pem = tmp_path / "server.pem"

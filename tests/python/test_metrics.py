@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from nixl_support import BLOCK, Pair, start_target, until
-from processes import PATIENCE, run_script
+from processes import PATIENCE, need_plugin, run_script
 from servers import free_port, program
 
 import nixl
@@ -60,6 +60,7 @@ def test_each_outcome_is_counted(transport, agent, remote, peer):
     ["{}", " {}\r\n", ":{}", "localhost:{}", "HTTP://127.0.0.1:{}/metrics", "{0}-{0}", "{0} - {0}"],
 )
 def test_an_address_works_as_people_type_it(form, monkeypatch):
+    need_plugin("http")
     port = free_port()
     monkeypatch.setenv("TOWLINE_METRICS", form.format(port))
     with towline.Agent("near") as agent:
@@ -88,6 +89,7 @@ def test_a_bad_address_is_explained(address, cause):
 
 
 def test_agents_share_a_range_but_not_a_port(agent):
+    need_plugin("http")
     port = agent.metrics.serve()
     with pytest.raises(towline.InvalidError, match="already"):
         agent.metrics.serve()
@@ -104,6 +106,7 @@ def test_a_missing_plugin_is_named(agent, monkeypatch, tmp_path):
 
 
 def test_an_endless_request_is_cut_off(agent):
+    need_plugin("http")
     port = agent.metrics.serve()
     with socket.create_connection(("127.0.0.1", port), timeout=PATIENCE) as scraper:
         scraper.sendall(b"GET /metrics HTTP/1.1\r\nX: ")
@@ -113,6 +116,7 @@ def test_an_endless_request_is_cut_off(agent):
 
 
 def test_an_idle_endpoint_never_wakes(agent):
+    need_plugin("http")
     before = set(os.listdir("/proc/self/task"))
     get(agent.metrics.serve())
     (thread,) = set(os.listdir("/proc/self/task")) - before
@@ -127,6 +131,7 @@ def test_an_idle_endpoint_never_wakes(agent):
 
 
 def test_a_forked_child_leaves_the_endpoint_alone():
+    need_plugin("http")
     script = """
 import os, towline
 from test_metrics import get
@@ -147,6 +152,7 @@ assert os.wait()[1] == 0
 
 
 def test_nixl_variables_serve_nixl_names(monkeypatch):
+    need_plugin("http")
     with start_target() as target:
         port = free_port()
         monkeypatch.setenv("NIXL_TELEMETRY_ENABLE", "Y")
@@ -168,6 +174,7 @@ def test_nixl_variables_serve_nixl_names(monkeypatch):
 
 @pytest.mark.cluster
 def test_prometheus_takes_the_page(agent, tmp_path):
+    need_plugin("http")
     name = 'a"} 1 \\ é,peer="b'
     with towline.Agent(name) as other:
         other.register(bytearray(64), "pool")
