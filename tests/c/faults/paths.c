@@ -3,6 +3,9 @@
 #include "support/leases.h"
 #include "support/network.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #define LARGE (24 * MIB)
 
 static const char *const links[] = {"veth0", "veth1"};
@@ -128,18 +131,32 @@ TEST(only_the_chosen_interfaces_are_used)
 
 enum cut { OUR_END_GOES_DOWN, THEIR_END_GOES_DOWN, PACKETS_VANISH, SOCKETS_BREAK, CUTS };
 
+static bool leads_over(int fd, int link)
+{
+    union ip_address address = {0};
+    char text[ADDRESS_TEXT_SIZE];
+    socklen_t size = sizeof address;
+    if (getpeername(fd, &address.any, &size) || address.any.sa_family != AF_INET)
+        return false;
+    address_format(&address, size, text);
+    *strrchr(text, ':') = '\0';
+    return !strcmp(text, their_hosts[link]);
+}
+
+/* The agent answers the first break by giving its descriptors' numbers to new sockets, so all are
+ * chosen before any breaks, and held as copies. */
 static void break_sockets(int link)
 {
-    for (int fd = 0; fd < 1024; fd++) {
-        union ip_address address = {0};
-        char text[ADDRESS_TEXT_SIZE];
-        socklen_t size = sizeof address;
-        if (getpeername(fd, &address.any, &size) || address.any.sa_family != AF_INET)
-            continue;
-        address_format(&address, size, text);
-        *strrchr(text, ':') = '\0';
-        if (!strcmp(text, their_hosts[link]))
-            shutdown(fd, SHUT_RDWR);
+    enum { FDS = 256 };
+    int copies[FDS], count = 0;
+    for (int fd = 0; fd < FDS; fd++) {
+        if (leads_over(fd, link))
+            copies[count++] = fcntl(fd, F_DUPFD_CLOEXEC, FDS);
+    }
+    require(count);
+    while (count--) {
+        shutdown(copies[count], SHUT_RDWR);
+        close(copies[count]);
     }
 }
 
