@@ -92,8 +92,9 @@ static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
  * the bytes are taken out a turn later. */
 static void discard_peeked(tl_stream *stream)
 {
+    char sink[SMALL_READ + READ_AHEAD]; /* Linux writes nothing here, but sanitizers think so */
     if (stream->peeked)
-        recv(stream->socket, NULL, stream->peeked, MSG_DONTWAIT | MSG_TRUNC);
+        recv(stream->socket, sink, stream->peeked, MSG_DONTWAIT | MSG_TRUNC);
     stream->peeked = 0;
 }
 
