@@ -74,7 +74,7 @@ static PyObject *subscript(PyObject *self, PyObject *key)
         Py_ssize_t count = PySlice_AdjustIndices(length(self), &first, &end, step);
         return slice(self, first, count, step);
     }
-    if (PyIndex_Check(key) && !PyBool_Check(key) && !PyObject_HasAttrString(key, "__len__"))
+    if (is_one_integer(key) && !PyBool_Check(key))
         return one(self, key);
     struct integers indices;
     PyObject *selection = NULL;

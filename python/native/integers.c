@@ -112,9 +112,21 @@ bool integers_from(PyObject *object, enum integer_form form, struct integers *in
     return form == AS_COLUMN || integers->step == width || compact(integers, width);
 }
 
+bool is_one_integer(PyObject *object)
+{
+    if (!PyIndex_Check(object))
+        return false;
+    /* An array of no dimensions has __len__, but no length. */
+    if (!PyObject_HasAttrString(object, "__len__"))
+        return true;
+    bool has_length = PyObject_Length(object) >= 0;
+    PyErr_Clear();
+    return !has_length;
+}
+
 bool integers_column(PyObject *object, struct integers *integers, Py_ssize_t *rows)
 {
-    if (PyIndex_Check(object) && !PyObject_HasAttrString(object, "__len__")) {
+    if (is_one_integer(object)) {
         PyObject *single = PyTuple_Pack(1, object);
         bool ok = single && integers_from(single, AS_COLUMN, integers);
         Py_XDECREF(single);

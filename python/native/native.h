@@ -129,6 +129,7 @@ struct integers {
 
 enum integer_form { AS_INDICES /* contiguous */, AS_COLUMN /* 64 bits wide */ };
 
+bool is_one_integer(PyObject *object);
 /* Release it afterwards, even if this fails. */
 bool integers_from(PyObject *object, enum integer_form form, struct integers *integers);
 /* The same for a column, where a single integer repeats. `rows` is -1 until an array sets it. */

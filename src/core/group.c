@@ -84,11 +84,12 @@ void group_forget(struct group *group)
 static void fail(struct timer *timer)
 {
     struct group *group = CONTAINER_OF(timer, struct group, failing);
-    const tl_transfer *culprit = group->culprit;
-    const char *cause = culprit->failure ?: tl_status_name(culprit->verdict);
+    /* A lost peer fails its notifier too, in any order, and the part is the one to name. */
     size_t index = 0;
-    while (group->members[index] != culprit)
+    while (group->members[index]->verdict != group->culprit->verdict)
         index++;
+    const tl_transfer *culprit = group->members[index];
+    const char *cause = culprit->failure ?: tl_status_name(culprit->verdict);
     if (index < group->parts)
         transfer_fail(group->whole, culprit->verdict, "in part %zu, %s", index, cause);
     else

@@ -63,6 +63,12 @@ def test_every_kind_of_index_array(region, indices):
     assert contents(region, region.blocks(1)[indices]) == DATA[[3, 0, 2]].tobytes()
 
 
+@pytest.mark.parametrize("three", [3, np.uint8(3), np.array(3)], ids=repr)
+def test_every_kind_of_single_integer(region, three):
+    assert contents(region, region.blocks(1)[three]) == DATA[3:4].tobytes()
+    assert contents(region, region.ranges([0, 3], three)) == DATA[:6].tobytes()
+
+
 @pytest.mark.parametrize(
     ("indices", "named"),
     [
@@ -82,7 +88,17 @@ def test_a_bad_index_is_named(region, indices, named):
 
 @pytest.mark.parametrize(
     "indices",
-    [[1.0], np.ones(2), np.ones(2, bool), [True], np.ones((2, 2), int), "1", OnlyDLPack([True])],
+    [
+        [1.0],
+        np.ones(2),
+        np.ones(2, bool),
+        [True],
+        np.ones((2, 2), int),
+        "1",
+        OnlyDLPack([True]),
+        np.array(True),
+        np.array(1.0),
+    ],
     ids=repr,
 )
 def test_what_is_not_an_index_is_refused(region, indices):

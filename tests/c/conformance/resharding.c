@@ -206,7 +206,7 @@ TEST(a_group_fails_whole_and_notifies_nobody)
             tl_agent_close(us.agent);
         tl_status status = tl_transfer_wait(group, PATIENCE);
         assert_contains(tl_last_error(), mishap == REFUSED  ? "in part 2"
-                                         : mishap == KILLED ? "'bystander'"
+                                         : mishap == KILLED ? "in part 2, the read from 'bystander'"
                                                             : "the group");
         require(status == outcomes[mishap] || (mishap == KILLED && status == TL_ERR_UNREACHABLE));
         refill_main(&us, NULL);
