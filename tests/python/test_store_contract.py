@@ -25,12 +25,13 @@ def server(request):
 
 
 @pytest.mark.parametrize("build", ["release", "asan", "tsan"])
-def test_the_contract(server, build, tmp_path):
+def test_the_contract(server, build, tmp_path, monkeypatch):
     program = BUILD / build / "tests/c/stores_contract"
     if not program.exists():
         pytest.skip(f"{program} has not been built; `make test` does that")
     kind, options = server
     settings = [f"{name}={value}" for name, value in options.items()]
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")  # see c/CMakeLists.txt
     result = subprocess.run(
         [program, kind, *settings], cwd=tmp_path, capture_output=True, text=True
     )
