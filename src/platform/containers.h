@@ -2,6 +2,8 @@
 #pragma once
 
 #define XXH_INLINE_ALL
+/* Load by memcpy. Its other ways break aliasing rules, and may hash a key before it is set. */
+#define XXH_FORCE_MEMORY_ACCESS 0
 #include <xxhash.h>
 
 #define HASH_NONFATAL_OOM 1

@@ -94,7 +94,8 @@ add_test(NAME library.linkage
 get_property(all_tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${all_tests} PROPERTIES TIMEOUT 120)
 # glibc counts the freed blocks that each thread caches as in use, which looks like a leak.
-set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT GLIBC_TUNABLES=glibc.malloc.tcache_count=0)
+set_property(TEST ${all_tests} PROPERTY ENVIRONMENT_MODIFICATION
+             GLIBC_TUNABLES=path_list_append:glibc.malloc.tcache_count=0)
 if(TOWLINE_SANITIZE MATCHES thread)
   # By default, each process would sleep for a second as it exits, and run on after a report.
   set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT
