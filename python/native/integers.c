@@ -116,12 +116,17 @@ bool is_one_integer(PyObject *object)
 {
     if (!PyIndex_Check(object))
         return false;
-    /* An array of no dimensions has __len__, but no length. */
     if (!PyObject_HasAttrString(object, "__len__"))
         return true;
-    bool has_length = PyObject_Length(object) >= 0;
+    /* An array of no dimensions has __len__, but no length. Torch's __index__ takes a boolean. */
+    if (PyObject_Length(object) >= 0)
+        return false;
     PyErr_Clear();
-    return !has_length;
+    PyObject *item = PyObject_CallMethod(object, "item", NULL);
+    bool is_integer = item && PyLong_CheckExact(item);
+    Py_XDECREF(item);
+    PyErr_Clear();
+    return is_integer;
 }
 
 bool integers_column(PyObject *object, struct integers *integers, Py_ssize_t *rows)

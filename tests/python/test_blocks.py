@@ -43,6 +43,11 @@ def test_indexing_matches_a_list(region, size, stride, offset, data):
     assert contents(region, joined) == b"".join([*model, DATA[5:9].tobytes(), *model])
 
 
+class TorchLikeBoolean(np.ndarray):
+    def __index__(self):
+        return int(self.item())
+
+
 class OnlyDLPack:
     def __init__(self, values):
         self.__dlpack__ = np.array(values).__dlpack__
@@ -97,6 +102,7 @@ def test_a_bad_index_is_named(region, indices, named):
         "1",
         OnlyDLPack([True]),
         np.array(True),
+        np.array(True).view(TorchLikeBoolean),
         np.array(1.0),
     ],
     ids=repr,
