@@ -39,6 +39,9 @@ typedef struct tl_vector {
     size_t count;
     size_t bytes;
     bool bulk; /* part of a large transfer, so better kept out of the caches */
+    /* Some of it maps a file, so touching it can raise SIGBUS. The library's copies then go through
+     * the kernel, and report a page that cannot be had by setting `has_faulted`. */
+    bool is_file_backed, has_faulted;
 } tl_vector;
 
 /* The agent's side of things. It outlives every listener and stream. */

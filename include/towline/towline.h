@@ -91,6 +91,26 @@ TL_API const char *tl_status_name(tl_status status);
 /* Why this thread's last call failed. Valid until the thread's next call into the library. */
 TL_API const char *tl_last_error(void);
 
+/* ---- The log ----
+ *
+ * No call waits for the log: lines are queued, and one thread of the process writes them. While 4
+ * MiB wait, further lines are counted instead. Each agent's `log` option sets its level.
+ */
+
+typedef enum tl_log_level { TL_LOG_ERROR = 1, TL_LOG_WARN, TL_LOG_INFO, TL_LOG_DEBUG } tl_log_level;
+
+/* Runs on the log's thread with no lock held, so it may block, and may call the library. */
+typedef void tl_log_callback(void *argument, tl_log_level level, const char *agent,
+                             const char *message);
+
+/* Sends every agent's lines to `callback`, or with NULL, to standard error. When this returns, the
+ * previous callback is no longer running, unless it is the caller. */
+TL_API void tl_log_set_callback(tl_log_callback *callback, void *argument);
+
+/* TL_OK once the queued lines have been written, or TL_PENDING when the timeout passes first.
+ * Closing an agent and exit() each do this for up to a second. */
+TL_API tl_status tl_log_flush(int64_t timeout);
+
 /* ---- Agents ---- */
 
 /* An option that is left out takes its value from TOWLINE_<NAME>. See docs/configuration.md. */

@@ -30,6 +30,7 @@ static enum refusal resolve(const tl_agent *agent, struct access *access, unsign
         enum refusal refusal = admit(access, region, mode);
         if (refusal)
             return refusal;
+        access->vector.is_file_backed |= region->is_file_backed;
         /* Copies, which the stores cannot alias. */
         const uint64_t key = region->key, address = region->address, size = region->size;
         for (; piece < end && piece->key == key; piece++) {
@@ -58,14 +59,13 @@ static enum refusal resolve_lease(tl_agent *agent, struct access *access, unsign
 
 bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer)
 {
+    access->vector = (tl_vector){.next = access->parts, .bulk = mode & ACCESS_BULK};
     access->refusal = resolve(agent, access, mode | (transfer ? ACCESS_TRUSTED : 0));
     if (access->refusal == REFUSAL_GONE && !transfer &&
         access->refused.key == access->pieces.at->key)
         access->refusal = resolve_lease(agent, access, mode);
-    access->vector = (tl_vector){.next = access->parts,
-                                 .count = access->pieces.count,
-                                 .bytes = access->pieces.bytes,
-                                 .bulk = mode & ACCESS_BULK};
+    access->vector.count = access->pieces.count;
+    access->vector.bytes = access->pieces.bytes;
     if (access->refusal) {
         if (transfer)
             transfer_fail(transfer, TL_ERR_STALE, "its own memory at %#" PRIx64 " was deregistered",
@@ -112,6 +112,12 @@ void access_leave(tl_agent *agent, struct access *access)
 {
     tl_transfer *transfer = access->transfer;
     tl_lease *lease = access->lease;
+    if (access->vector.has_faulted && !access->refusal) {
+        access->refusal = REFUSAL_FAULT;
+        access->refused.key = 0;
+        if (transfer)
+            transfer_fail(transfer, TL_ERR_IO, "its own memory " FAULT_CAUSE);
+    }
     access->in_use = false;
     if (lease)
         lease->accesses_in_use--;

@@ -77,7 +77,8 @@ static tl_status start(tl_agent *agent, const tl_option *options, size_t option_
     if (status)
         return status;
     const struct options *loaded = &agent->options;
-    agent->log = (struct log){loaded->log_level, agent->contact.name};
+    agent->log =
+        (struct log){loaded->log_level, agent->contact.name, agent->progress.engines->kick};
     agent->site = (tl_site){.incarnation = agent->contact.identity.incarnation,
                             .interfaces = loaded->interfaces ? loaded->interfaces : "",
                             .advertise = loaded->advertise ? loaded->advertise : "",
@@ -170,6 +171,7 @@ static void shut_down(tl_agent *agent)
     gpus_close(agent);
 
     agent_unlock(agent);
+    log_forget_doorbell(&agent->log);
     progress_stop(&agent->progress);
     agent_lock(agent);
     agent_deregister_all(agent);
@@ -182,11 +184,14 @@ void tl_agent_close(tl_agent *agent)
     if (!agent || !agent_is_ours(agent))
         return;
     agent_lock(agent);
-    if (agent->state == AGENT_OPEN)
+    bool was_open = agent->state == AGENT_OPEN;
+    if (was_open)
         shut_down(agent);
     else
         progress_sleep(&agent->progress, is_closed, agent, NEVER);
     agent_unlock(agent);
+    if (was_open)
+        log_linger();
 }
 
 void tl_agent_release(tl_agent *agent)

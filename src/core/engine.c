@@ -3,6 +3,7 @@
 #include "platform/containers.h"
 #include "platform/error.h"
 #include "platform/fd.h"
+#include "platform/log.h"
 
 #include <sys/epoll.h>
 
@@ -164,6 +165,12 @@ static void poll_events(struct engine *engine, bool block)
     struct epoll_event events[EVENTS_PER_POLL];
     progress_unlock(progress);
     int count = epoll_wait(engine->epoll, events, EVENTS_PER_POLL, block ? -1 : 0);
+    /* Lowered first: whoever raises it afterwards is seen either below, or at the next poll. */
+    for (int i = 0; block && i < count; i++) {
+        if (events[i].data.fd == engine->kick)
+            flag_set(engine->kick, false);
+    }
+    log_start_writer();
     progress_lock(progress);
     if (block)
         engine->thread_state = THREAD_RUNNING;
@@ -171,8 +178,6 @@ static void poll_events(struct engine *engine, bool block)
         size_t index = (size_t)events[i].data.fd;
         if (index < progress->watch_capacity && progress->watches[index])
             progress->watches[index]->ready(progress->watches[index], events[i].events);
-        else if (block && events[i].data.fd == engine->kick)
-            flag_set(engine->kick, false);
     }
 }
 

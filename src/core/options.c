@@ -201,6 +201,8 @@ static const struct setting {
 
 static tl_status apply(struct options *options, const struct setting *setting, const char *given)
 {
+    if (given && !given[strspn(given, " \t\n\v\f\r")])
+        given = NULL;
     char *value = text_trimmed(given ? given : getenv(setting->variable));
     if (!value)
         return FAIL_NO_MEMORY("an option");

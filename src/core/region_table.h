@@ -11,6 +11,7 @@ struct region {
     uint32_t flags;
     uint64_t seen; /* a peer's region: the newest snapshot that listed it */
 
+    bool is_file_backed;          /* the agent's own region: a page of it may raise SIGBUS */
     struct shareable *allocation; /* the agent's own region: set if it can be lent */
     tl_loan loan;
     const char *unshareable; /* the agent's own GPU memory: why it cannot be lent, if it cannot */

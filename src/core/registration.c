@@ -16,16 +16,23 @@ static tl_status add_region(tl_agent *agent, struct region *region)
 {
     if (*region->name && region_by_name(&agent->regions, region->name))
         return FAIL(TL_ERR_INVALID, "region '%s' is registered already", region->name);
+    int gpu = TL_REGION_GPU(region->flags);
+    tl_status status = gpu < 0 ? TL_OK : gpus_start(agent, gpu);
+    if (status)
+        return status;
     if (!region_table_add(&agent->regions, region))
         return FAIL_NO_MEMORY("the region table");
-    if (TL_REGION_GPU(region->flags) < 0)
-        region->allocation = shareable_hold(region->address, region->size, &region->loan);
-    if (region->allocation) {
-        region->flags |= TL_REGION_SHAREABLE;
-        region->loan.id = ++agent->last_loan;
-    }
+    region->loan.id = region->allocation ? ++agent->last_loan : 0;
     agent->snapshot++;
     return TL_OK;
+}
+
+/* Without the lock, because the last hold on an allocation unmaps it. */
+static void free_region(struct region *region)
+{
+    if (region)
+        shareable_drop(region->allocation);
+    free(region);
 }
 
 static void await_region(tl_agent *agent, uint64_t key)
@@ -34,6 +41,7 @@ static void await_region(tl_agent *agent, uint64_t key)
     rdma_await_region(agent, key);
 }
 
+/* Drops the lock meanwhile. The caller frees the region. */
 static void remove_region(tl_agent *agent, struct region *region)
 {
     region_table_remove(&agent->regions, region);
@@ -44,15 +52,14 @@ static void remove_region(tl_agent *agent, struct region *region)
     access_revoke_region(agent, region);
     rdma_revoke_region(agent, region);
     await_region(agent, region->key);
-    shareable_drop(region->allocation);
-    free(region);
 }
 
 /* On some systems the host can touch a GPU's memory, slowly, so passing the check proves little. */
 static tl_status check_host(const uint64_t *addresses, const uint64_t *sizes, size_t count,
-                            uint32_t flags)
+                            uint32_t flags, bool *is_file_backed)
 {
-    tl_status status = mappings_check(addresses, sizes, count, !(flags & TL_REGION_READ_ONLY));
+    tl_status status =
+        mappings_check(addresses, sizes, count, !(flags & TL_REGION_READ_ONLY), is_file_backed);
     for (size_t i = 0; i < (status ? count : MIN(count, 1)); i++) {
         int gpu = sizes[i] ? device_claiming(addresses[i]) : -1;
         if (gpu >= 0)
@@ -80,42 +87,44 @@ static tl_status check_gpu(uint64_t address, uint64_t size, uint32_t flags,
     return device_prepare(range->gpu);
 }
 
-static tl_status place_on_gpu(tl_agent *agent, struct region *region, struct device_range range)
+static tl_status place_on_gpu(const tl_agent *agent, struct region *region)
 {
+    struct device_range range;
+    tl_status status = check_gpu(region->address, region->size, region->flags, &range);
     region->unshareable = agent->options.gpu_ipc ? range.unshareable
                                                  : "its owner has `gpu_ipc` (TOWLINE_GPU_IPC) off";
     region->flags = (region->flags & GIVEN_FLAGS) | TL_REGION_ON_GPU(range.gpu) |
                     (region->unshareable ? 0 : TL_REGION_SHAREABLE);
-    return gpus_start(agent, range.gpu);
+    return status;
 }
 
-/* `on_gpu` is NULL for host memory. */
-static tl_status add_ranges(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
-                            const struct device_range *on_gpu, size_t count, uint32_t flags,
-                            const char *name, tl_region_id *ids)
+static void place_on_host(struct region *region, bool is_file_backed)
 {
-    tl_status status = region_draw_keys(ids, count);
-    if (!status)
-        status = agent_enter(agent);
+    region->allocation = shareable_hold(region->address, region->size, &region->loan);
+    region->flags |= region->allocation ? TL_REGION_SHAREABLE : 0;
+    region->is_file_backed = is_file_backed;
+}
+
+static tl_status too_many_regions(void)
+{
+    return FAIL(TL_ERR_LIMIT, "an agent holds at most %d regions; register larger ones",
+                TL_MAX_REGIONS);
+}
+
+/* All or none. On success the agent owns the regions. */
+static tl_status add_regions(tl_agent *agent, struct region **regions, size_t count)
+{
+    tl_status status = agent_enter(agent);
     if (status)
         return status;
     if (count > TL_MAX_REGIONS - region_table_count(&agent->regions))
-        status = FAIL(TL_ERR_LIMIT, "an agent holds at most %d regions; register larger ones",
-                      TL_MAX_REGIONS);
+        status = too_many_regions();
     size_t added = 0;
-    for (; added < count && !status; added++) {
-        struct region *region =
-            region_new(ids[added], addresses[added], sizes[added], flags, name, strlen(name));
-        status = !region  ? FAIL_NO_MEMORY("a region")
-                 : on_gpu ? place_on_gpu(agent, region, on_gpu[added])
-                          : TL_OK;
-        if (status || (status = add_region(agent, region))) {
-            free(region);
-            break;
-        }
-    }
+    while (added < count && !status)
+        added += !(status = add_region(agent, regions[added]));
+    /* The lock has been held throughout, so nobody has seen these. */
     while (status && added)
-        remove_region(agent, region_by_key(&agent->regions, ids[--added]));
+        region_table_remove(&agent->regions, regions[--added]);
     agent_unlock(agent);
     return status;
 }
@@ -127,19 +136,31 @@ static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, con
         return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
     if (!agent_is_ours(agent))
         return agent_closed_error(agent);
-    struct device_range *on_gpu = NULL;
-    tl_status status = TL_OK;
-    if (TL_REGION_GPU(flags) < 0)
-        status = check_host(addresses, sizes, count, flags);
-    else if (!(on_gpu = calloc(count + 1, sizeof *on_gpu)))
-        status = FAIL_NO_MEMORY("a region");
-    for (size_t i = 0; on_gpu && i < count && !status; i++)
-        status = check_gpu(addresses[i], sizes[i], flags, &on_gpu[i]);
+    if (count > TL_MAX_REGIONS)
+        return too_many_regions();
+    struct region **regions = calloc(count + 1, sizeof(struct region *) + sizeof(bool));
+    if (!regions)
+        return FAIL_NO_MEMORY("a region");
+    bool is_on_gpu = TL_REGION_GPU(flags) >= 0, *is_file_backed = (bool *)(regions + count);
+    tl_status status =
+        is_on_gpu ? TL_OK : check_host(addresses, sizes, count, flags, is_file_backed);
     if (!status)
-        status = add_ranges(agent, addresses, sizes, on_gpu, count, flags, name, ids);
-    if (!status && on_gpu)
+        status = region_draw_keys(ids, count);
+    for (size_t i = 0; i < count && !status; i++) {
+        if (!(regions[i] = region_new(ids[i], addresses[i], sizes[i], flags, name, strlen(name))))
+            status = FAIL_NO_MEMORY("a region");
+        else if (is_on_gpu)
+            status = place_on_gpu(agent, regions[i]);
+        else
+            place_on_host(regions[i], is_file_backed[i]);
+    }
+    if (!status)
+        status = add_regions(agent, regions, count);
+    for (size_t i = 0; status && i < count; i++)
+        free_region(regions[i]);
+    free(regions);
+    if (!status && is_on_gpu)
         jobs_stock_ahead(agent);
-    free(on_gpu);
     return status;
 }
 
@@ -183,13 +204,20 @@ tl_status tl_deregister(tl_agent *agent, tl_region_id id)
         await_region(agent, id); /* another thread may be half-way through the same call */
     status = lenders_await(agent, id);
     agent_unlock(agent);
-    return region || status ? status : FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
+    if (!region && !status)
+        return FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
+    free_region(region);
+    return status;
 }
 
 void agent_deregister_all(tl_agent *agent)
 {
-    while (agent->regions.by_key)
-        remove_region(agent, agent->regions.by_key);
+    for (struct region *region; (region = agent->regions.by_key);) {
+        remove_region(agent, region);
+        agent_unlock(agent);
+        free_region(region);
+        agent_lock(agent);
+    }
 }
 
 static void describe(const struct region *region, void *result, size_t result_size)

@@ -177,6 +177,9 @@ void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, 
     case REFUSAL_RECALLED:
         transfer_fail(transfer, TL_ERR_STALE, "its source was deregistered, or its owner closed");
         break;
+    case REFUSAL_FAULT:
+        transfer_fail(transfer, TL_ERR_IO, "the memory there " FAULT_CAUSE);
+        break;
     case REFUSAL_GPU_FAILED:
         transfer_fail(transfer, TL_ERR_SYSTEM, "a GPU failed: %s", reason);
         break;

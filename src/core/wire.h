@@ -85,8 +85,13 @@ enum refusal {
     REFUSAL_USED_UP,
     REFUSAL_EXPIRED,
     REFUSAL_REVOKED,
+    REFUSAL_FAULT,     /* a page of the region could not be had */
     REFUSAL_ABANDONED, /* local only: the transfer has failed */
 };
+
+#define FAULT_CAUSE                                                                                \
+    "has a page that cannot be used: it maps a file that was truncated, or whose disk is full or " \
+    "failing"
 
 struct frame {
     uint8_t type, flags, refusal;

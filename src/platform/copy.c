@@ -1,5 +1,6 @@
 #include "platform/copy.h"
 
+#include "platform/copy_guarded.h"
 #include "platform/copy_loop.h"
 
 #include <stdatomic.h>
@@ -130,6 +131,10 @@ const struct copy_kernel *copy_kernel_in_use(void)
 size_t copy_vector(tl_vector *to, tl_vector *from, size_t limit)
 {
     size_t bytes = MIN(limit, MIN(to->bytes, from->bytes));
+    if (to->is_file_backed || from->is_file_backed) {
+        copy_guarded(to, from, bytes);
+        return bytes;
+    }
     if (bytes >= SMALL_COPY) {
         copy_kernel_in_use()->copy(to, from, bytes);
         return bytes;
@@ -147,6 +152,8 @@ size_t copy_vector(tl_vector *to, tl_vector *from, size_t limit)
 /* Loads, because the processor drops prefetches that come this fast. */
 void copy_warm(const tl_vector *vector)
 {
+    if (vector->is_file_backed)
+        return;
     for (const struct iovec *part = vector->next; part < vector->next + vector->count; part++) {
         const char *start = part->iov_base;
         for (size_t at = 0; at < part->iov_len; at += PAGE)

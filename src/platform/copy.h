@@ -5,7 +5,8 @@
 
 /* Copies up to `limit` bytes, consumes them from both vectors, and returns how many. A `bulk`
  * destination is written around the caches; either way the stores are ordered before any that
- * follow the call. A range may be copied onto itself, but must not overlap otherwise. */
+ * follow the call. A range may be copied onto itself, but must not overlap otherwise.
+ * If either is file-backed, the copy is copy_guarded(). */
 size_t copy_vector(tl_vector *to, tl_vector *from, size_t limit);
 
 /* Brings the bytes into this core's cache, for a system call that is about to copy them. */

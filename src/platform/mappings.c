@@ -1,125 +1,203 @@
 #include "platform/mappings.h"
 
+#include "platform/copy_guarded.h"
 #include "platform/error.h"
+#include "platform/fd.h"
 #include "platform/pages.h"
 
 #include <errno.h>
-#include <linux/futex.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 
-/* From this many ranges on, reading the kernel's list once beats three system calls for each. */
-#define WORTH_LISTING 512
-
-/* The process's usable memory, in order, with neighbours joined. */
-struct listing {
-    struct {
-        uint64_t start, end;
-    } *spans;
-    size_t count, capacity;
+/* struct procmap_query and PROCMAP_QUERY, of Linux 6.11; older headers lack them. */
+struct mapping_query {
+    uint64_t size, query_flags, query_address;
+    uint64_t start, end, flags, page_size, offset, inode;
+    uint32_t device_major, device_minor, name_size, build_id_size;
+    uint64_t name_address, build_id_address;
 };
 
-/* Futex calls make the kernel load a word, or add 0 to it atomically, and no sandbox denies them.
- */
-static bool can_touch(const void *address, bool for_writing)
+#define QUERY_MAPPING _IOWR('f', 17, struct mapping_query)
+enum { QUERIED_READABLE = 1, QUERIED_WRITABLE = 2 };
+
+struct mapping {
+    uint64_t start, end;
+    bool is_readable, is_writable, is_file_backed;
+};
+
+/* /proc/self/maps. A kernel that cannot be queried gives it as text, which is read only as far as
+ * the highest address that is asked for. */
+struct maps {
+    int fd;
+    bool is_text;
+    struct mapping latest;
+    struct mapping *listed; /* in order */
+    size_t count, capacity;
+    char text[2 * PATH_MAX];
+    size_t parsed, filled;
+};
+
+static bool begins_with(const char *text, const char *prefix)
 {
-    uintptr_t word = (uintptr_t)address & ~(uintptr_t)(sizeof(uint32_t) - 1);
-    uint32_t unused = 0;
-    long result = for_writing
-                      ? syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, NULL, word,
-                                FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0))
-                      : syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, NULL, &unused, 0);
-    return result >= 0 || errno != EFAULT;
+    return !strncmp(text, prefix, strlen(prefix));
 }
 
-static tl_status check_mapped(void *address, size_t size)
+/* Anonymous shared memory has an inode too, but nobody can shorten it; nor a sealed allocation of
+ * ours, nor a driver's pinned pages. */
+static bool can_lose_pages(uint64_t inode, const char *name)
 {
-    uintptr_t start = (uintptr_t)address, lead = start % page_size();
-    if (size && (size > (uintptr_t)INTPTR_MAX || size > UINTPTR_MAX - start ||
-                 (msync((void *)(start - lead), size + lead, MS_ASYNC) && errno == ENOMEM)))
-        return FAIL(TL_ERR_RANGE, "cannot register %zu bytes at %p: they are not all mapped", size,
-                    address);
+    struct stat file;
+    return inode && !begins_with(name, "/dev/zero (deleted)") && !begins_with(name, "/SYSV") &&
+           !begins_with(name, "[anon_shmem:") && !begins_with(name, "/anon_hugepage") &&
+           !begins_with(name, "/memfd:towline-memory") &&
+           !(begins_with(name, "/dev/") && !stat(name, &file) && S_ISCHR(file.st_mode));
+}
+
+/* TL_ERR_RANGE if nothing is mapped there, and TL_ERR_UNSUPPORTED if the kernel does not say. */
+static tl_status query(const struct maps *maps, uint64_t address, struct mapping *found)
+{
+    char name[PATH_MAX] = "";
+    struct mapping_query asked = {sizeof asked, .query_address = address, .name_size = sizeof name,
+                                  .name_address = (uintptr_t)name};
+    if (ioctl(maps->fd, QUERY_MAPPING, &asked))
+        return errno == ENOENT ? TL_ERR_RANGE : TL_ERR_UNSUPPORTED;
+    *found = (struct mapping){asked.start, asked.end, asked.flags & QUERIED_READABLE,
+                              asked.flags & QUERIED_WRITABLE, can_lose_pages(asked.inode, name)};
     return TL_OK;
 }
 
-/* A GPU's addresses are mapped with none, and a file's often without writing.
- * Only the two ends are tried, because touching every page would commit them all. */
-static tl_status check_rights(const char *start, size_t size, bool is_writable)
+/* NULL at the end, or on failure. */
+static char *next_line(struct maps *maps)
 {
-    if (!size)
-        return TL_OK;
-    const char *last = start + size - 1;
-    if (can_touch(start, is_writable) && can_touch(last, is_writable))
-        return TL_OK;
-    bool is_readable = can_touch(start, false) && can_touch(last, false);
-    return FAIL(TL_ERR_DENIED, "cannot register %zu bytes at %p: %s", size, (const void *)start,
-                is_readable ? "this process cannot write them; register them read-only"
-                            : "this process cannot read them; is it a GPU's?");
+    char *end;
+    while (!(end = memchr(maps->text + maps->parsed, '\n', maps->filled - maps->parsed))) {
+        memmove(maps->text, maps->text + maps->parsed, maps->filled -= maps->parsed);
+        maps->parsed = 0;
+        ssize_t got = read(maps->fd, maps->text + maps->filled, sizeof maps->text - maps->filled);
+        if (got <= 0)
+            return NULL;
+        maps->filled += (size_t)got;
+    }
+    char *line = maps->text + maps->parsed;
+    *end = '\0';
+    maps->parsed = (size_t)(end + 1 - maps->text);
+    return line;
 }
 
-static bool add_span(struct listing *listing, uint64_t start, uint64_t end)
+/* A line is "start-end rights offset device inode name". */
+static bool list_next(struct maps *maps)
 {
-    if (listing->count && listing->spans[listing->count - 1].end == start) {
-        listing->spans[listing->count - 1].end = end;
-        return true;
-    }
-    if (listing->count == listing->capacity) {
-        size_t capacity = 2 * listing->capacity + 256;
-        void *spans = realloc(listing->spans, capacity * sizeof *listing->spans);
-        if (!spans)
+    char *next = next_line(maps);
+    if (next && maps->count == maps->capacity) {
+        size_t capacity = 2 * maps->capacity + 256;
+        struct mapping *listed = realloc(maps->listed, capacity * sizeof *listed);
+        if (!listed)
             return false;
-        listing->spans = spans;
-        listing->capacity = capacity;
+        maps->listed = listed;
+        maps->capacity = capacity;
     }
-    listing->spans[listing->count].start = start;
-    listing->spans[listing->count++].end = end;
+    const char *device = next ? strchr(next, ':') : NULL;
+    if (!device)
+        return false;
+    uint64_t start = strtoull(next, &next, 16), end = strtoull(next + 1, &next, 16);
+    const char *rights = next + 1;
+    uint64_t inode = strtoull(device + strcspn(device, " "), &next, 10);
+    maps->listed[maps->count++] = (struct mapping){start, end, rights[0] == 'r', rights[1] == 'w',
+                                                   can_lose_pages(inode, next + strspn(next, " "))};
     return true;
 }
 
-/* What it misses is only checked the slower way. */
-static void read_listing(struct listing *listing, bool for_writing)
+static tl_status search_text(struct maps *maps, uint64_t address, struct mapping *found)
 {
-    FILE *maps = fopen("/proc/self/maps", "re");
-    if (!maps)
-        return;
-    char *line = NULL;
-    for (size_t capacity = 0; getline(&line, &capacity, maps) > 0;) {
-        char *rest;
-        uint64_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);
-        if (rest[1] == 'r' && (!for_writing || rest[2] == 'w') && !add_span(listing, start, end))
-            break;
+    while (!maps->count || maps->listed[maps->count - 1].end <= address) {
+        if (!list_next(maps))
+            return TL_ERR_UNSUPPORTED;
     }
-    free(line);
-    fclose(maps);
+    const struct mapping *mapping = maps->listed;
+    for (size_t left = maps->count; left > 1; left -= left / 2) {
+        if (mapping[left / 2].start <= address)
+            mapping += left / 2;
+    }
+    if (address < mapping->start || address >= mapping->end)
+        return TL_ERR_RANGE;
+    *found = *mapping;
+    return TL_OK;
 }
 
-static bool is_listed(const struct listing *listing, uint64_t address, uint64_t size)
+/* Makes `maps->latest` the mapping that holds the address. The errors are those of query(). */
+static tl_status find(struct maps *maps, uint64_t address)
 {
-    size_t at = 0;
-    for (size_t left = listing->count; left > 1; left -= left / 2) {
-        if (listing->spans[at + left / 2].start <= address)
-            at += left / 2;
+    if (address >= maps->latest.start && address < maps->latest.end)
+        return TL_OK;
+    tl_status status = maps->is_text ? TL_ERR_UNSUPPORTED : query(maps, address, &maps->latest);
+    maps->is_text = status == TL_ERR_UNSUPPORTED;
+    return maps->is_text ? search_text(maps, address, &maps->latest) : status;
+}
+
+/* What all the range's mappings allow, and whether any is a file's. */
+static tl_status survey(struct maps *maps, uint64_t start, uint64_t end, struct mapping *whole)
+{
+    *whole = (struct mapping){.is_readable = true, .is_writable = true};
+    for (uint64_t address = start; address < end; address = maps->latest.end) {
+        tl_status status = find(maps, address);
+        if (status)
+            return status;
+        whole->is_readable &= maps->latest.is_readable;
+        whole->is_writable &= maps->latest.is_writable;
+        whole->is_file_backed |= maps->latest.is_file_backed;
     }
-    return listing->count && address >= listing->spans[at].start &&
-           address < listing->spans[at].end && size <= listing->spans[at].end - address;
+    return TL_OK;
+}
+
+/* Without /proc, only the two ends can be tried, because touching every page would commit them all.
+ * Guarded copies then make up for what is not known. */
+static tl_status probe(uint64_t start, uint64_t end, bool for_writing, struct mapping *whole)
+{
+    const char *first = (const char *)(uintptr_t)start, *last = (const char *)(uintptr_t)end - 1;
+    size_t lead = start % page_size();
+    if (msync((void *)(first - lead), end - start + lead, MS_ASYNC) && errno == ENOMEM)
+        return TL_ERR_RANGE;
+    *whole = (struct mapping){
+        .is_readable = page_is_usable(first, false) && page_is_usable(last, false),
+        .is_writable = for_writing && page_is_usable(first, true) && page_is_usable(last, true),
+        .is_file_backed = true};
+    return TL_OK;
+}
+
+static tl_status check(struct maps *maps, uint64_t start, uint64_t size, bool for_writing,
+                       bool *is_file_backed)
+{
+    struct mapping whole;
+    tl_status status = size > INTPTR_MAX || size > UINTPTR_MAX - start
+                           ? TL_ERR_RANGE
+                           : survey(maps, start, start + size, &whole);
+    if (status == TL_ERR_UNSUPPORTED)
+        status = probe(start, start + size, for_writing, &whole);
+    if (!status && whole.is_readable && (whole.is_writable || !for_writing)) {
+        *is_file_backed = whole.is_file_backed;
+        return TL_OK;
+    }
+    return FAIL(status ?: TL_ERR_DENIED, "cannot register %" PRIu64 " bytes at %#" PRIx64 ": %s",
+                size, start,
+                status              ? "they are not all mapped"
+                : whole.is_readable ? "this process cannot write them all; register them read-only"
+                                    : "this process cannot read them all; is it a GPU's?");
 }
 
 tl_status mappings_check(const uint64_t *addresses, const uint64_t *sizes, size_t count,
-                         bool for_writing)
+                         bool for_writing, bool *is_file_backed)
 {
-    struct listing listing = {0};
-    if (count >= WORTH_LISTING)
-        read_listing(&listing, for_writing);
+    struct maps maps = {.fd = FD_OPEN(open("/proc/self/maps", O_RDONLY | O_CLOEXEC))};
     tl_status status = TL_OK;
-    for (size_t i = 0; i < count && !status; i++) {
-        void *start = (void *)(uintptr_t)addresses[i];
-        if (!is_listed(&listing, addresses[i], sizes[i]) &&
-            !(status = check_mapped(start, sizes[i])))
-            status = check_rights(start, sizes[i], for_writing);
-    }
-    free(listing.spans);
+    for (size_t i = 0; i < count && !status; i++)
+        status = check(&maps, addresses[i], sizes[i], for_writing, &is_file_backed[i]);
+    fd_close(&maps.fd);
+    free(maps.listed);
     return status;
 }

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <towline/towline.h>
 
-/* Errors: TL_ERR_RANGE if a range is not mapped, TL_ERR_DENIED if it lacks the rights. */
+/* Checks every page of each range, without touching any. `is_file_backed` gets, for each range,
+ * whether a page of it may later fail with SIGBUS; where /proc cannot tell, that is assumed.
+ * Errors: TL_ERR_RANGE if a range is not mapped, TL_ERR_DENIED if it lacks the rights. */
 tl_status mappings_check(const uint64_t *addresses, const uint64_t *sizes, size_t count,
-                         bool for_writing);
+                         bool for_writing, bool *is_file_backed);

@@ -31,7 +31,8 @@ static inline void vector_consume(tl_vector *vector, size_t bytes)
 static inline tl_vector vector_take(tl_vector *vector, struct iovec *parts, size_t capacity,
                                     size_t limit)
 {
-    tl_vector front = {.next = parts, .bulk = vector->bulk};
+    tl_vector front = {
+        .next = parts, .bulk = vector->bulk, .is_file_backed = vector->is_file_backed};
     while (vector->bytes && front.count < capacity && front.bytes < limit) {
         size_t size = MIN(vector->next->iov_len, limit - front.bytes);
         parts[front.count++] = (struct iovec){vector->next->iov_base, size};

@@ -202,9 +202,15 @@ static void transmit(tl_stream *stream, tl_vector *from)
     }
 }
 
+/* A fault inside a socket call would cost the whole stream, so a file's pages are always packed. */
+static bool suits_socket(const tl_vector *blocks, size_t least_mean_size)
+{
+    return !blocks->is_file_backed && blocks->bytes >= blocks->count * least_mean_size;
+}
+
 static void tcp_send(tl_stream *stream, tl_vector *from)
 {
-    bool in_place = !stream->link && from->bytes >= from->count * SEND_IN_PLACE_FROM;
+    bool in_place = !stream->link && suits_socket(from, SEND_IN_PLACE_FROM);
     struct buffer *out = &stream->out;
     while (from->bytes && !stream->send_error) {
         if (!in_place && out->end < OUT_SIZE) {
@@ -282,7 +288,7 @@ static tl_status fill_decrypted(tl_stream *stream, const tl_vector *into)
 
 static tl_status tcp_receive(tl_stream *stream, tl_vector *into)
 {
-    bool in_place = into->bytes >= into->count * RECEIVE_IN_PLACE_FROM;
+    bool in_place = suits_socket(into, RECEIVE_IN_PLACE_FROM);
     struct buffer *in = &stream->in;
     tl_status status = TL_OK;
     while (into->bytes && !status && (held(in) || stream->readable)) {
