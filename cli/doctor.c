@@ -119,6 +119,26 @@ static void check_tls(json_t *checks)
         add_check(checks, "tls plugin", "ok", "%s", ((const tl_tls *)plugin)->library_version());
 }
 
+static void check_other_plugins(json_t *checks)
+{
+    static const struct {
+        const char *name, *check, *detail;
+    } plugins[] = {
+        {"objects", "S3 and Azure", "the plugin loads; no server was contacted"},
+        {"etcd", "etcd plugin", "loads, for finding peers by name; no server was contacted"},
+        {"http", "http plugin", "loads, for serving metrics"},
+        {"uring", "uring plugin", "loads, for files"},
+        {"ucx", "ucx plugin", "loads; it opens UCX when an agent uses RDMA"},
+        {"libfabric", "libfabric plugin", "loads; it opens libfabric when an agent uses RDMA"},
+    };
+    for (size_t i = 0; i < COUNT_OF(plugins); i++) {
+        const tl_plugin *plugin;
+        bool loads = !plugin_load(plugins[i].name, sizeof *plugin, &plugin);
+        add_check(checks, plugins[i].check, loads ? "ok" : "off", "%s",
+                  loads ? plugins[i].detail : tl_last_error());
+    }
+}
+
 static void check_storage(json_t *checks, tl_agent *agent)
 {
     tl_peer *files;
@@ -130,10 +150,6 @@ static void check_storage(json_t *checks, tl_agent *agent)
         add_check(checks, "files", "ok", "through %s", info.explanation);
         tl_peer_release(files);
     }
-    const tl_plugin *objects;
-    bool found = !plugin_load("objects", sizeof *objects, &objects);
-    add_check(checks, "S3 and Azure", found ? "ok" : "off", "%s",
-              found ? "the plugin loads; no server was contacted" : tl_last_error());
 }
 
 static void check_agent(json_t *checks)
@@ -228,6 +244,7 @@ int doctor_command(int argc, char **argv)
     check_machine(checks);
     check_agent(checks);
     check_tls(checks);
+    check_other_plugins(checks);
     check_gpu(checks);
     check_nixl(checks);
 

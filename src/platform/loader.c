@@ -2,51 +2,97 @@
 
 #include "platform/origin.h"
 #include "platform/text.h"
+#include "platform/util.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define PACKAGES(debian, fedora) debian " (Debian, Ubuntu) or " fedora " (Fedora, RHEL)"
+
+static const struct needs {
+    const char *plugin;
+    const char *to_build;
+    const char *to_load; /* NULL if the plugin links only libc */
+} all_needs[] = {
+    {"tls", PACKAGES("libssl-dev", "openssl-devel"), PACKAGES("libssl3", "openssl-libs")},
+    {"objects", PACKAGES("libcurl4-openssl-dev libssl-dev", "libcurl-devel openssl-devel"),
+     PACKAGES("libcurl4", "libcurl")},
+    {"etcd",
+     PACKAGES("libcurl4-openssl-dev libssl-dev libjansson-dev",
+              "libcurl-devel openssl-devel jansson-devel"),
+     PACKAGES("libcurl4 libjansson4", "libcurl jansson")},
+    {"http", PACKAGES("libevent-dev", "libevent-devel"), PACKAGES("libevent-2.1-7", "libevent")},
+    {"uring", PACKAGES("liburing-dev", "liburing-devel"), PACKAGES("liburing2", "liburing")},
+    {"ucx", PACKAGES("libucx-dev", "ucx-devel")},
+    {"libfabric", PACKAGES("libfabric-dev", "libfabric-devel")},
+};
+
+/* How far an attempt got. The error describes the first attempt that got furthest. */
+enum stage { NOT_TRIED, NO_FOLDER, NO_FILE, NO_LIBRARY, NO_DESCRIPTOR, WRONG_FILE };
 
 struct search {
     const char *name;
     size_t table_size;
     const tl_plugin *found;
-    char tried[TL_MAX_MESSAGE + 1];
+    enum stage stage;
+    char reason[TL_MAX_MESSAGE + 1];
 };
 
-static void note_failure(struct search *search, const char *reason)
+static void note_failure(struct search *search, enum stage stage, const char *path,
+                         const char *reason)
 {
-    text_append(search->tried, sizeof search->tried, "%s%s", *search->tried ? "; " : "", reason);
+    if (stage <= search->stage)
+        return;
+    search->stage = stage;
+    *search->reason = '\0';
+    /* dlerror() begins with the path, unless it is about a library that the plugin needs. */
+    if (strncmp(reason, path, strlen(path)) != 0)
+        text_append(search->reason, sizeof search->reason, "%s: ", path);
+    text_append(search->reason, sizeof search->reason, "%s", reason);
+}
+
+/* dlopen() does not set errno, so its reason has to be read. */
+static enum stage stage_of(const char *folder, const char *path, const char *reason)
+{
+    if (access(path, F_OK) != 0)
+        return access(folder, F_OK) == 0 ? NO_FILE : NO_FOLDER;
+    if (strstr(reason, strerror(EMFILE)) || strstr(reason, strerror(ENFILE)))
+        return NO_DESCRIPTOR;
+    bool is_about_library = strncmp(reason, path, strlen(path)) != 0;
+    return is_about_library || strstr(reason, "undefined symbol") ? NO_LIBRARY : WRONG_FILE;
 }
 
 static void look_in(struct search *search, const char *directory, const char *below)
 {
     if (search->found)
         return;
-    char path[2 * PATH_MAX], symbol[64];
-    snprintf(path, sizeof path, "%s%s/towline-%s.so", directory, below, search->name);
+    char folder[2 * PATH_MAX], path[sizeof folder + 64], symbol[64];
+    snprintf(folder, sizeof folder, "%s%s", directory, below);
+    snprintf(path, sizeof path, "%s/towline-%s.so", folder, search->name);
     snprintf(symbol, sizeof symbol, "tl_%s_plugin", search->name);
     void *object = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    const tl_plugin *table = object ? dlsym(object, symbol) : NULL;
-    if (table && table->size >= search->table_size) {
-        search->found = table;
+    if (!object) {
+        const char *reason = dlerror() ?: "cannot open it";
+        note_failure(search, stage_of(folder, path, reason), path, reason);
         return;
     }
-    /* dlerror() begins with the path, unless it is about a library that the plugin needs. */
-    const char *reason = table ? "it is from an older Towline" : dlerror();
-    if (!reason || *reason != *path) {
-        note_failure(search, path);
-        text_append(search->tried, sizeof search->tried, ": %s", reason ? reason : "no table");
-    } else {
-        note_failure(search, reason);
-    }
+    const tl_plugin *table = dlsym(object, symbol);
+    if (table && table->size >= search->table_size)
+        search->found = table;
+    else
+        note_failure(search, WRONG_FILE, path,
+                     table ? "it is from an older Towline" : "it exports no table");
 }
 
 static void look_near_origin(struct search *search)
 {
     struct origin origin;
     if (origin_find(&origin)) {
-        note_failure(search, tl_last_error());
+        note_failure(search, NO_FOLDER, "", tl_last_error());
         return;
     }
     look_in(search, origin.directory, "/plugins"); /* a build folder, or the Python package */
@@ -57,6 +103,29 @@ static void look_near_origin(struct search *search)
     globfree(&packages);
     look_in(search, origin.directory,
             origin.is_program ? "/" LIBRARIES_FROM_PROGRAMS "/towline" : "/towline");
+}
+
+static tl_status fail_with_remedy(const struct search *search)
+{
+    const char *name = search->name, *reason = search->reason;
+    struct needs needs = {.to_build = "what it needs"};
+    for (size_t i = 0; i < COUNT_OF(all_needs); i++) {
+        if (strcmp(all_needs[i].plugin, name) == 0)
+            needs = all_needs[i];
+    }
+    if (search->stage == NO_DESCRIPTOR)
+        return FAIL(TL_ERR_SYSTEM, "cannot load the %s plugin: raise `ulimit -n`; %s", name,
+                    reason);
+    if (search->stage == NO_LIBRARY && needs.to_load)
+        return FAIL(TL_ERR_UNSUPPORTED, "cannot load the %s plugin: install %s; %s", name,
+                    needs.to_load, reason);
+    if (search->stage >= NO_LIBRARY)
+        return FAIL(TL_ERR_UNSUPPORTED, "cannot load the %s plugin: install Towline again; %s",
+                    name, reason);
+    return FAIL(TL_ERR_UNSUPPORTED,
+                "cannot load the %s plugin: install %s and build Towline again, or set "
+                "TOWLINE_PLUGIN_DIR to the plugin's folder; %s",
+                name, needs.to_build, reason);
 }
 
 tl_status plugin_load(const char *name, size_t table_size, const tl_plugin **plugin)
@@ -71,12 +140,7 @@ tl_status plugin_load(const char *name, size_t table_size, const tl_plugin **plu
         look_near_origin(&search);
     free(chosen);
     *plugin = search.found;
-    if (search.found)
-        return TL_OK;
-    return FAIL(TL_ERR_UNSUPPORTED,
-                "cannot load the %s plugin; build Towline with it, or set TOWLINE_PLUGIN_DIR to "
-                "its folder. Tried %s",
-                name, search.tried);
+    return search.found ? TL_OK : fail_with_remedy(&search);
 }
 
 tl_status plugin_result(const tl_plugin *plugin, tl_status status)

@@ -8,7 +8,8 @@
 #include <towline/plugin.h>
 
 /* Finds towline-NAME.so, whose table must have at least `table_size` bytes. It reads the
- * environment. Errors: TL_ERR_UNSUPPORTED, with each path that was tried and what was wrong. */
+ * environment. Errors: TL_ERR_UNSUPPORTED, in one line that names the packages to install;
+ * TL_ERR_SYSTEM if no descriptor is free. */
 tl_status plugin_load(const char *name, size_t table_size, const tl_plugin **plugin);
 
 /* Wraps each call into a plugin: returns `status`, and makes a failure's message this thread's. */

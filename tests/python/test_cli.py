@@ -8,10 +8,22 @@ import sys
 from pathlib import Path
 
 import pytest
+from processes import need_plugin
 
 import towline
 
 PROGRAM = Path(sys.executable).with_name("towline")
+PLUGIN_FOLDER = Path(towline.__file__).with_name("plugins")
+# Each plugin's check in `towline doctor`, and a package that building it needs.
+PLUGINS = {
+    "tls": ("tls plugin", "libssl-dev"),
+    "objects": ("S3 and Azure", "libcurl4-openssl-dev"),
+    "etcd": ("etcd plugin", "libjansson-dev"),
+    "http": ("http plugin", "libevent-dev"),
+    "uring": ("uring plugin", "liburing-dev"),
+    "ucx": ("ucx plugin", "libucx-dev"),
+    "libfabric": ("libfabric plugin", "libfabric-dev"),
+}
 QUICK = ["bench", "--pool", "16MiB", "--time", "0"]
 
 
@@ -123,6 +135,60 @@ def test_doctor_says_what_rdma_lacks(tmp_path):
         assert str(tmp_path) in check["detail"] or f"the {name} plugin" in check["detail"]
 
 
+@pytest.fixture(scope="module")
+def diagnosis():
+    return checks(run("doctor", "--json"))
+
+
+@pytest.mark.parametrize("plugin", PLUGINS)
+def test_each_plugin_loads(diagnosis, plugin):
+    need_plugin(plugin)
+    check = diagnosis[PLUGINS[plugin][0]]
+    assert check["state"] == "ok", check["detail"]
+
+
+def test_a_plugin_that_was_not_built_names_its_package(agent, monkeypatch, tmp_path):
+    monkeypatch.setenv("TOWLINE_PLUGIN_DIR", str(tmp_path))
+    found = checks(run("doctor", "--json"))
+    for name, package in PLUGINS.values():
+        assert found[name]["state"] == "off"
+        assert package in found[name]["detail"]
+        assert "\n" not in found[name]["detail"]
+    with pytest.raises(towline.UnsupportedError) as raised:
+        agent.metrics.serve()
+    assert str(raised.value).endswith(found["http plugin"]["detail"])
+
+
+@pytest.mark.parametrize(
+    ("plugin", "library", "package"),
+    [
+        ("tls", b"libssl.so", "libssl3"),
+        ("objects", b"libcurl.so", "libcurl4"),
+        ("etcd", b"libjansson.so", "libjansson4"),
+        ("http", b"libevent-2.1.so", "libevent-2.1-7"),
+        ("uring", b"liburing.so", "liburing2"),
+    ],
+)
+def test_a_plugin_whose_library_has_gone_names_its_package(tmp_path, plugin, library, package):
+    need_plugin(plugin)
+    name = f"towline-{plugin}.so"
+    original = (PLUGIN_FOLDER / name).read_bytes()
+    if library not in original:
+        pytest.skip("this build has that library linked in")
+    absent = library.replace(b"lib", b"not", 1)
+    (tmp_path / name).write_bytes(original.replace(library, absent))
+    (tmp_path / "lib").symlink_to(PLUGIN_FOLDER / "lib")
+    check = checks(run("doctor", "--json", TOWLINE_PLUGIN_DIR=str(tmp_path)))[PLUGINS[plugin][0]]
+    remedy, _, reason = check["detail"].partition("; ")
+    assert (check["state"], package in remedy, absent.decode() in reason) == ("off", True, True)
+
+
+def test_a_damaged_plugin_blames_no_package(tmp_path):
+    (tmp_path / "towline-http.so").write_bytes(b"damaged")
+    check = checks(run("doctor", "--json", TOWLINE_PLUGIN_DIR=str(tmp_path)))["http plugin"]
+    assert "install Towline again" in check["detail"]
+
+
 def test_doctor_tests_the_secret(tmp_path):
     plain = checks(run("doctor", "--json"))
     assert plain["secret"]["state"] == "off"
@@ -130,8 +196,7 @@ def test_doctor_tests_the_secret(tmp_path):
     hidden = run("doctor", "--json", TOWLINE_SECRET=secret, TOWLINE_PLUGIN_DIR=str(tmp_path))
     assert (hidden.returncode, checks(hidden)["tls plugin"]["state"]) == (1, "failed")
     assert str(tmp_path) in checks(hidden)["tls plugin"]["detail"]
-    if not Path(towline.__file__).with_name("plugins").joinpath("towline-tls.so").exists():
-        pytest.skip("this build has no tls plugin, for lack of OpenSSL")
+    need_plugin("tls")
     result = run("doctor", "--json", TOWLINE_SECRET=secret)
     assert [checks(result)[name]["state"] for name in ("tls plugin", "secret")] == ["ok", "ok"]
     assert secret not in result.stdout + hidden.stdout
