@@ -67,7 +67,12 @@ if(TOWLINE_CLI)
 endif()
 
 if(SKBUILD OR TOWLINE_PYTHON)
+  if(TOWLINE_CAN_FETCH)
+    towline_fetch_python_headers()
+  endif()
   add_subdirectory(python)
+  # Debian's pyconfig.h includes the architecture's own, from the folder above.
+  target_link_libraries(_native PRIVATE $<TARGET_NAME_IF_EXISTS:python_headers>)
 endif()
 
 if(NOT SKBUILD)

@@ -85,11 +85,11 @@ test-cross: package wheel-compat $(CROSS_ARCHITECTURES:%=wheel-%) ## The C suite
 	tests/packaging/check-cross aarch64 $(WHEELS) dist 4096 65536
 	tests/packaging/check-cross riscv64 $(WHEELS) dist
 
-test-container: ## Run the Dockerfile's steps without a container engine; needs root and mmdebstrap
+test-container: ## Run the Dockerfile's steps without a container engine; needs root and debootstrap
 	$(PYTHON) tests/packaging/replay_dockerfile.py
 
-test-readme: ## Run `make bench` and `make test` on a bare Debian; needs root and mmdebstrap
-	$(PYTHON) tests/packaging/check_readme.py
+test-readme: ## On a bare Debian: pip, bench and test, or those in ARGS; needs root and debootstrap
+	$(PYTHON) tests/packaging/check_readme.py $(ARGS)
 
 build/linters/bin/actionlint:
 	$(MICROMAMBA_CREATE) $(CURDIR)/build/linters actionlint shellcheck

@@ -1,4 +1,4 @@
-"""Runs the Dockerfile's steps, and then its command, in new Debian roots from mmdebstrap.
+"""Runs the Dockerfile's steps, and then its command, in new Debian roots.
 
 It stands in for a container engine, and knows only the instructions that the Dockerfile uses.
 """
@@ -17,8 +17,10 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # What an engine passes in, or what a network with its own certificate authority needs.
 HOST_FILES = ["/etc/hosts", "/etc/resolv.conf", "/usr/local/share/ca-certificates"]
 HOST_VARIABLES = re.compile(r"(?i)\w+_proxy|PIP_\w+|SSL_CERT_FILE|CMAKE_BUILD_PARALLEL_LEVEL")
+# The root is moved over the old one, as the kernel allows no user namespace in a plain chroot.
 ENTER = """mount --rbind /dev "$0/dev" && mount -t proc none "$0/proc" &&
-    mount --rbind "$0" "$0" && exec chroot "$0" "$@" """
+    mount --rbind /sys "$0/sys" && mount --rbind "$0" "$0" && cd "$0" && mount --move . / &&
+    exec chroot . "$@" """
 
 
 class Stage:
@@ -43,7 +45,8 @@ def copy(source, destination):
 
 def bootstrap(image, root):
     suite = re.fullmatch(r"debian:(\w+)(-slim)?", image)[1]
-    subprocess.run(["mmdebstrap", "--quiet", "--variant=minbase", suite, root], check=True)
+    program = shutil.which("mmdebstrap") or "debootstrap"
+    subprocess.run([program, "--variant=minbase", suite, root], check=True)
     stage = Stage(root)
     for name in filter(os.path.exists, HOST_FILES):
         copy(name, stage.path(name))

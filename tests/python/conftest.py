@@ -1,4 +1,6 @@
 import os
+import re
+import shutil
 import signal
 
 import pytest
@@ -22,6 +24,18 @@ def pytest_runtest_setup(item):
     for marker, plugin in [("objects", "objects"), ("cluster", "etcd")]:
         if item.get_closest_marker(marker):
             need_plugin(plugin)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """With apt, the build fetches what plugins need, so a skip for a missing one is a failure."""
+    report = yield
+    reason = str(call.excinfo.value) if report.skipped and call.excinfo else ""
+    if re.search(r"has no \w+ plugin|cannot load the \w+ plugin", reason) and shutil.which(
+        "apt-get"
+    ):
+        report.outcome, report.longrepr = "failed", f"{reason}; with apt, it should have been built"
+    return report
 
 
 @pytest.fixture(params=["shm", "tcp"])
