@@ -153,7 +153,7 @@ coverage: $(VENV)/.ready ## The lines of the core and the transports that the C 
 	$(VENV)/bin/gcovr --filter src/core --filter src/transport --fail-under-line 90 \
 		--gcov-ignore-parse-errors all --txt - build/coverage
 
-soak: package ## Eight agents under kills, freezes and partitions, for SOAK_SECONDS (600); needs nftables
+soak: package ## Eight agents under kills, partitions and scarcity, for SOAK_SECONDS (600); needs nftables
 	PYTHONPATH=tests/python:tests/soak tools/on-loopback $(VENV)/bin/python tests/soak/soak.py
 
 fuzz: package ## Fuzz each parser, or those in ARGS, for FUZZ_SECONDS (600); needs Clang

@@ -1,27 +1,44 @@
-"""Eight agents in network namespaces, under seeded kills, freezes, partitions and packet loss.
+"""Eight agents in network namespaces, under seeded faults; docs/testing.md lists them.
 
 Run it in a namespace of its own, as `make soak` does; it needs iproute2 and nftables. Each host has
-two links. The first four agents also share memory, and agent 0 is never killed, so that its memory
-and descriptors can be compared. SOAK_SECONDS and SOAK_SEED change the run.
+two links. The first four agents also share memory, and agent 0 is never killed, so that its growth
+can be measured. SOAK_SECONDS, SOAK_SEED, SOAK_FAULTS and SOAK_SPINNERS change the run.
 """
 
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter, deque
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
+from causes import Spell, describe, has_cause
+from data import HANG, SLOTS
+from footprint import count_mappings_of_freed_memory, footprint_of
 from remote import Process
-from worker import SLOTS
 
-AGENTS, LINKS = range(8), range(2)
+AGENTS, NEIGHBOURS, LINKS = range(8), range(4), range(2)
+EVERY_FAULT = (
+    "kill,freeze,partition,packet_loss,link_down,black_hole,"
+    "no_descriptors,late_metadata,full_log,freed_cache"
+)
 SECONDS = float(os.environ.get("SOAK_SECONDS") or 600)
 SEED = int(os.environ.get("SOAK_SEED") or 1)
-SETTLING = 7  # seconds; idle streams close after a few
-MOST_GROWTH_KIB, MOST_MORE_DESCRIPTORS = 8 << 10, 4
+FAULTS = (os.environ.get("SOAK_FAULTS") or EVERY_FAULT).split(",")
+SPINNERS = int(os.environ.get("SOAK_SPINNERS") or len(os.sched_getaffinity(0)))
+SETTLING = 12  # seconds; idle streams close after a few, and a removed peer's link after ten
+MOST_GROWTH = {"kib": 8 << 10, "descriptors": 8, "mappings": 32}
+CACHE_REGIONS = 400  # more than a stream holds messages for, while its reader is frozen
+MOST_REMEMBERED_REGIONS = 1024 * len(AGENTS)
+# It ends with its parent, so that it cannot outlive a run that is killed.
+SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
+TRAFFIC = (
+    "over shm,over tcp,notifications checked,leases used,pages read,"
+    "plain files checked,atomic files checked"
+)
 
 
 def shell(line):
@@ -33,6 +50,8 @@ class Cluster(ExitStack):
         super().__init__()
         self.chance, self.counts = random.Random(SEED), Counter()
         self.free_slots, self.workers, self.entries = deque(range(SLOTS)), {}, {}
+        self.history, self.spells, self.failures = deque(maxlen=64), [], []
+        self.findings, self.origin = [], time.monotonic()
         self.folder = self.enter_context(tempfile.TemporaryDirectory())
         self.callback(lambda: [worker.__exit__() for worker in self.workers.values()])
         for link in LINKS:
@@ -41,6 +60,10 @@ class Cluster(ExitStack):
         for number in AGENTS:
             self.start(number)
         self.introduce()
+        self.spinners = [self.enter_context(Process("")) for _ in range(SPINNERS)]
+        for spinner in self.spinners:
+            spinner.freeze()
+            spinner.begin(SPIN, "exec")
 
     def make_host(self, number):
         """A process that only holds the namespace, which so outlives its agents."""
@@ -61,11 +84,14 @@ class Cluster(ExitStack):
 
     def start(self, number):
         seed, slot = self.chance.getrandbits(48), self.free_slots.popleft()
-        options = {"socket_dir": self.folder if number < 4 else None, "tcp_port": 7000}
+        options = {"socket_dir": self.folder if number in NEIGHBOURS else None, "tcp_port": 7000}
         enter = ["nsenter", f"--net=/proc/{self.hosts[number].process.pid}/ns/net"]
         worker = self.workers[number] = Process("from worker import Worker", enter)
-        worker.execute(f"worker = Worker('agent-{number}', {seed}, {slot}, **{options!r})")
-        self.entries[f"agent-{number}"] = worker.evaluate("worker.agent.metadata()"), seed, slot
+        arguments = f"agent-{number}", seed, slot, self.folder
+        worker.execute(f"worker = Worker(*{arguments!r}, **{options!r})")
+        metadata = worker.evaluate("worker.agent.metadata()")
+        self.entries[f"agent-{number}"] = metadata, seed, slot
+        self.history += [(number, worker.evaluate("worker.dead_metadata")), (number, metadata)]
 
     def everywhere(self, expression, **values):
         for worker in self.workers.values():
@@ -75,76 +101,169 @@ class Cluster(ExitStack):
     def introduce(self):
         self.everywhere("worker.meet(entries), worker.is_working.set()", entries=self.entries)
 
-    def linger(self):
+    def choose_duration(self):
         """Some faults end before the stall deadline, and some after it."""
-        time.sleep(self.chance.choice([0.05, 0.5, 1.5, 3]))
+        return self.chance.choice([0.05, 0.5, 1.5, 3])
+
+    def linger(self):
+        time.sleep(self.choose_duration())
+
+    @contextmanager
+    def spell(self, fault, number, links=()):
+        spell = Spell(fault, f"agent-{number}", time.monotonic(), links=frozenset(links))
+        self.spells.append(spell)
+        yield self.workers[number]
+        spell.end = time.monotonic()
 
     def kill(self):
         number = self.chance.choice(AGENTS[1:])
-        self.counts += self.workers[number].evaluate("worker.counts")
-        self.workers[number].__exit__()
-        self.free_slots.append(self.entries[f"agent-{number}"][2])
-        self.linger()
-        self.start(number)
-        self.introduce()
+        with self.spell("kill", number) as worker:
+            self.counts += worker.evaluate("worker.counts.copy()")
+            self.failures += worker.evaluate("worker.take_failures()")
+            worker.__exit__()
+            self.free_slots.append(self.entries[f"agent-{number}"][2])
+            self.linger()
+            self.start(number)
+            self.introduce()
+
+    @contextmanager
+    def frozen(self, number):
+        with self.spell("freeze", number) as worker:
+            worker.freeze()
+            yield
+            worker.thaw()
 
     def freeze(self):
-        worker = self.workers[self.chance.choice(AGENTS)]
-        worker.freeze()
-        self.linger()
-        worker.thaw()
+        with self.frozen(self.chance.choice(AGENTS)):
+            self.linger()
 
-    def drop(self, which):
-        host = self.chance.choice(self.hosts)
-        self.run_on(host, f"nft 'add rule inet faults in {which} drop'")
-        self.linger()
-        self.run_on(host, "nft flush chain inet faults in")
+    def drop(self, fault, links, which=""):
+        number = self.chance.choice(AGENTS)
+        names = ", ".join(f'"eth{link}"' for link in links)
+        with self.spell(fault, number, links):
+            rule = f"add rule inet faults in iifname {{ {names} }} {which} drop"
+            self.run_on(self.hosts[number], f"nft '{rule}'")
+            self.linger()
+            self.run_on(self.hosts[number], "nft flush chain inet faults in")
 
     def partition(self):
-        self.drop(self.chance.choice(['iifname "eth0"', 'iifname "eth1"', 'iifname "eth*"']))
+        self.drop("partition", self.chance.choice([[0], [1], LINKS]))
 
     def packet_loss(self):
-        self.drop(f"numgen random mod 100 < {self.chance.choice([1, 5, 20])}")
+        self.drop("packet_loss", LINKS, f"numgen random mod 100 < {self.chance.choice([1, 5, 20])}")
+
+    def black_hole(self):
+        """As after a wrong MTU: one link passes small packets and drops large ones."""
+        self.drop("black_hole", [self.chance.choice(LINKS)], "meta length > 1000")
 
     def link_down(self):
-        port = f"port{self.chance.choice(AGENTS)}-{self.chance.choice(LINKS)}"
-        shell(f"ip link set {port} down")
-        self.linger()
-        shell(f"ip link set {port} up")
+        number, link = self.chance.choice(AGENTS), self.chance.choice(LINKS)
+        with self.spell("link_down", number, [link]):
+            shell(f"ip link set port{number}-{link} down")
+            self.linger()
+            shell(f"ip link set port{number}-{link} up")
+
+    def no_descriptors(self):
+        with self.spell("no_descriptors", self.chance.choice(AGENTS)) as worker:
+            worker.evaluate(f"worker.descriptors.exhaust({self.choose_duration()})")
+
+    def late_metadata(self):
+        with self.spell("late_metadata", number := self.chance.choice(AGENTS)) as worker:
+            history = [old for owner, old in self.history if owner != number]
+            worker.evaluate("worker.load_late(old)", old=self.chance.choices(history, k=32))
+
+    def full_log(self):
+        with self.spell("full_log", self.chance.choice(AGENTS)) as worker:
+            worker.evaluate(f"worker.log_into_a_full_pipe({self.choose_duration()})")
+
+    def freed_cache(self):
+        """An owner frees many regions that a neighbour has mapped, while that one is frozen."""
+        owner, reader = self.chance.sample(NEIGHBOURS, 2)
+        metadata = self.workers[owner].evaluate(f"worker.fill_cache({CACHE_REGIONS})")
+        arguments = f"agent-{owner}", metadata, CACHE_REGIONS
+        self.workers[reader].evaluate("worker.read_cache(*arguments)", arguments=arguments)
+        with self.frozen(reader):
+            self.workers[owner].evaluate("worker.free_cache()")
+
+    def set_busy(self, is_busy):
+        for spinner in self.spinners:
+            spinner.process.send_signal(signal.SIGCONT if is_busy else signal.SIGSTOP)
+
+    def collect_failures(self):
+        for failures in self.everywhere("worker.take_failures()"):
+            self.failures += failures
 
     def suffer(self, seconds):
+        """Returns agent 0's footprint once the faults are over and the cluster is at rest."""
         self.everywhere("worker.is_working.set()")
-        faults = [self.kill, self.freeze, self.partition, self.packet_loss, self.link_down]
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            fault = self.chance.choice(faults)
-            fault()
-            self.counts[f"fault: {fault.__name__}"] += 1
-            time.sleep(self.chance.random())
-            self.everywhere("None")
-        self.everywhere("worker.pause()")
-        self.everywhere("worker.check_everyone_is_reached()")
-        time.sleep(SETTLING)
-        return self.workers[0].evaluate("worker.footprint()")
+            fault, is_busy = self.chance.choice(FAULTS), self.chance.random() < 0.5
+            self.set_busy(is_busy)
+            with watchdog(f"after {fault}, at {time.monotonic() - self.origin:.0f} s"):
+                getattr(self, fault)()
+                self.counts[f"fault: {fault}"] += 1
+                self.counts["fault: busy cores"] += is_busy
+                time.sleep(self.chance.random())
+                self.collect_failures()
+        self.set_busy(False)
+        with watchdog("at rest"):
+            self.everywhere("worker.pause()")
+            self.everywhere("worker.check_everyone_is_reached()")
+            self.collect_failures()
+            time.sleep(SETTLING)
+            return self.inspect()
+
+    def inspect(self):
+        footprints = [footprint_of(self.workers[number].process.pid) for number in AGENTS]
+        if count := count_mappings_of_freed_memory(footprints):
+            self.findings.append(f"{count} mappings of freed memory remain")
+        remembered = max(self.everywhere("worker.count_remembered_regions()"))
+        self.counts["most regions remembered"] = remembered
+        if remembered > MOST_REMEMBERED_REGIONS:
+            self.findings.append(f"an agent remembers {remembered} regions, nearly all freed")
+        return footprints[0]
+
+    def check_causes(self):
+        causeless = [one for one in self.failures if not has_cause(one, self.spells, len(LINKS))]
+        # One of each kind, since a fault tends to fail many transfers in the same way.
+        for failure in {(one.what, one.error): one for one in reversed(causeless)}.values():
+            print(describe(failure, self.spells, self.origin))
+        if causeless:
+            self.findings.append(f"{len(causeless)} transfers failed without a cause, as above")
+
+
+@contextmanager
+def watchdog(when):
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"FAILED with seed {SEED}: a hang {when}"))
+    signal.alarm(2 * HANG)
+    yield
+    signal.alarm(0)
 
 
 def main():
+    if not set(FAULTS) <= set(EVERY_FAULT.split(",")):
+        sys.exit(f"SOAK_FAULTS chooses among {EVERY_FAULT}")
     os.environ |= {"OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "131072"}
     try:
         with Cluster() as cluster:
             early, late = cluster.suffer(SECONDS / 4), cluster.suffer(3 * SECONDS / 4)
-            counts = sum(cluster.everywhere("worker.counts"), cluster.counts)
+            counts = sum(cluster.everywhere("worker.counts.copy()"), cluster.counts)
     except (EOFError, BrokenPipeError):
         sys.exit(f"FAILED with seed {SEED}: an agent has crashed, or found the fault above")
+    except AssertionError as fault:
+        sys.exit(f"FAILED with seed {SEED}: {fault}")
     print(*(f"{count:>16,}  {name}" for name, count in sorted(counts.items())), sep="\n")
-    print(f"Agent 0 after a quarter, and at the end: {early[0]:,} and {late[0]:,} KiB; ", end="")
-    print(f"{early[1]} and {late[1]} descriptors")
-    if late[0] > early[0] + MOST_GROWTH_KIB or late[1] > early[1] + MOST_MORE_DESCRIPTORS:
-        sys.exit("FAILED: its memory or descriptors grow")
-    if not all(
-        counts[name] for name in ("over shm", "over tcp", "notifications checked", "leases used")
-    ):
-        sys.exit("FAILED: some kind of traffic never succeeded")
+    print("Agent 0 after a quarter of the time, and at the end:")
+    for measure, allowance in MOST_GROWTH.items():
+        before, after = getattr(early, measure), getattr(late, measure)
+        print(f"{before:>16,} {after:>10,}  {measure}")
+        if after > before + allowance:
+            cluster.findings.append(f"agent 0 grows in {measure}")
+    cluster.check_causes()
+    cluster.findings += [f"no count of '{kind}'" for kind in TRAFFIC.split(",") if not counts[kind]]
+    if cluster.findings:
+        sys.exit(f"FAILED with seed {SEED}: " + "; ".join(cluster.findings))
 
 
 if __name__ == "__main__":
