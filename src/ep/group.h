@@ -13,6 +13,9 @@
 
 #include <towline/ep.h>
 
+/* What a box is made of. Only two boxes of one kind, other than pinned, can be mapped. */
+enum box_kind { BOX_ON_HOST, BOX_ON_GPU, BOX_PINNED };
+
 /* Where a group's memory is, and its steps run. */
 struct machine {
     tl_status (*open)(tl_ep *ep);
@@ -22,8 +25,8 @@ struct machine {
     void (*free)(tl_ep *ep, bool is_for_host, void *address);
     /* A box of box_size() bytes whose head is zeroed. One that is given back is no longer mapped by
      * anyone who may write it. */
-    tl_status (*take_box)(tl_ep *ep, char **box);
-    void (*give_box)(tl_ep *ep, char *box);
+    tl_status (*take_box)(tl_ep *ep, enum box_kind kind, char **box);
+    void (*give_box)(tl_ep *ep, enum box_kind kind, char *box);
     tl_status (*run)(tl_ep *ep, enum ep_step step, const struct ep_call *call, void *stream);
     tl_status (*await_stream)(tl_ep *ep, void *stream);
 };

@@ -12,21 +12,49 @@
 
 _Static_assert(sizeof(struct box_head) <= BOX_HEAD_SIZE, "slots follow the head");
 
-tl_status link_open(tl_ep *ep, int rank, struct link **result)
+static tl_status open_with(tl_ep *ep, int rank, enum box_kind kind, struct link **result)
 {
     struct link *link = calloc(1, sizeof *link);
     if (!link)
         return FAIL_NO_MEMORY("a link to a rank");
     link->rank = rank;
-    tl_status status = ep->machine->take_box(ep, &link->box);
-    if (!status && (status = tl_register(ep->agent, link->box, box_size(ep), ep->config.memory,
-                                         NULL, &link->box_id)))
-        ep->machine->give_box(ep, link->box);
+    link->box_kind = kind;
+    uint32_t memory = kind == BOX_ON_GPU ? ep->config.memory : 0;
+    tl_status status = ep->machine->take_box(ep, kind, &link->box);
+    if (!status &&
+        (status = tl_register(ep->agent, link->box, box_size(ep), memory, NULL, &link->box_id)))
+        ep->machine->give_box(ep, kind, link->box);
     if (status)
         free(link);
     else
         *result = link;
     return status;
+}
+
+tl_status link_open(tl_ep *ep, int rank, struct link **link)
+{
+    return open_with(ep, rank, ep->gpu < 0 ? BOX_ON_HOST : BOX_ON_GPU, link);
+}
+
+tl_status link_pin_box(tl_ep *ep, struct link *link)
+{
+    struct link *other;
+    tl_status status = open_with(ep, link->rank, BOX_PINNED, &other);
+    if (status)
+        return status;
+    pthread_mutex_lock(&ep->linking);
+    /* The peer may still have the old box mapped, so that retires as a link with nothing else. */
+    struct link old = {.box = link->box, .box_kind = link->box_kind, .box_id = link->box_id};
+    link->box = other->box;
+    link->box_kind = other->box_kind;
+    link->box_id = other->box_id;
+    link->replaced_box = old.box_id;
+    link->ready_from = 0;
+    link->has_said_ready = false;
+    *other = old;
+    LL_PREPEND(ep->retired, other);
+    pthread_mutex_unlock(&ep->linking);
+    return TL_OK;
 }
 
 struct link *link_of(tl_ep *ep, int rank)
@@ -179,9 +207,10 @@ static bool is_unmapped(tl_agent *agent, tl_region_id box, int64_t until)
 
 static void try_to_free_box(tl_ep *ep, struct link *link, int64_t until)
 {
-    if (link->box && (ep->gpu < 0 || is_unmapped(ep->agent, link->box_id, until)) &&
+    if (link->box &&
+        (link->box_kind != BOX_ON_GPU || is_unmapped(ep->agent, link->box_id, until)) &&
         tl_deregister(ep->agent, link->box_id) != TL_ERR_BUSY) {
-        ep->machine->give_box(ep, link->box);
+        ep->machine->give_box(ep, link->box_kind, link->box);
         link->box = NULL;
     }
 }

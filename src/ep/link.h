@@ -5,7 +5,12 @@
  *   Host memory, mapped   Each writes its own box and reads the other's.
  *   GPU memory, mapped    Each writes the other's box and reads its own.
  *   Anything else         A message is made in one's own box, in the slot that is not due to
- * receive, and a transfer takes it to the other's. Stamps travel as notifications.
+ *                         receive, and a transfer takes it to the other's. Stamps travel as
+ *                         notifications.
+ *
+ * In that last case a GPU rank's box is pinned host memory, so that no transfer calls the driver.
+ * While a step waits for the transfer, any thread of the application may hold the driver's lock
+ * until the GPU is idle, as loading a kernel and copying to pageable memory do.
  *
  * Unless it says otherwise, a function here is called with the group's `linking` lock held.
  */
@@ -29,13 +34,15 @@ enum note_kind { NOTE_HELLO = 1, NOTE_READY, NOTE_STAMP, NOTE_GOODBYE };
 struct ep_note {
     uint32_t kind, rank;
     uint64_t from_box, to_box;
-    uint64_t value; /* a stamp, which in a goodbye is the last; or whether the box is mapped */
+    /* A stamp, which in a goodbye is the last; whether the box is mapped; or in a hello, the box
+     * that this one replaces. */
+    uint64_t value;
 };
 
 /* The sender's metadata follows. */
 struct ep_hello {
     struct ep_note note;
-    uint32_t version, ranks, experts, is_on_gpu;
+    uint32_t version, ranks, experts, box_kind;
     uint64_t buffer_size;
 };
 
@@ -43,14 +50,16 @@ struct link {
     struct link *next;
     int rank;
     char *box;
+    enum box_kind box_kind;
     tl_region_id box_id, their_box_id;
     tl_peer *peer; /* unlisted, so that no namesake replaces it; NULL until its hello */
 
-    /* Meeting. Only the thread that connects uses the first four. */
+    /* Meeting. Only the thread that connects uses the first five. */
     tl_transfer *invitation; /* our hello to the agent that the caller named */
     tl_transfer *greeting;   /* our hello to `peer`, and then our being ready */
     struct ep_hello hello;
     bool has_said_ready;
+    tl_region_id replaced_box;
     tl_region_id ready_from, goodbye_from; /* the boxes whose owners have said that to ours */
     bool they_have_mapped, is_met;
 
@@ -85,6 +94,8 @@ static inline uint64_t box_slot_offset(const tl_ep *ep, unsigned slot)
 /* ---- link.c. These are called without the lock, on a link that only the caller changes. ---- */
 
 tl_status link_open(tl_ep *ep, int rank, struct link **link);
+/* Replaces the link's GPU box by a pinned one, for which the peer has yet to get ready. */
+tl_status link_pin_box(tl_ep *ep, struct link *link);
 /* Maps the peer's box if it can, and logs why if it cannot. */
 void link_map(tl_ep *ep, struct link *link, int64_t patience);
 /* On a GPU, this ends the mapping too. */

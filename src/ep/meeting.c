@@ -4,6 +4,9 @@
  * hello from a new box answers with its own, maps that box if it can, and says that it is ready. A
  * pair has met once each is ready for the other's current box. So one side's knowing the other is
  * enough, and what a dead rank left behind only wastes a greeting.
+ *
+ * If the two have not both mapped, a rank whose box is on a GPU replaces it by a pinned one, and
+ * they meet again.
  */
 #include "core/peer.h"
 #include "ep/link.h"
@@ -13,18 +16,18 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#define VERSION 1
+#define VERSION 2
 #define LOOK_INTERVAL MILLISECOND
 #define MAPPING_TIME (10 * SECOND) /* during which nothing can interrupt the call */
 
 static tl_status greet(const tl_ep *ep, const struct link *link, tl_peer *peer,
                        tl_transfer **transfer)
 {
-    struct ep_hello hello = {{NOTE_HELLO, ep->site.rank, link->box_id},
+    struct ep_hello hello = {{NOTE_HELLO, ep->site.rank, link->box_id, 0, link->replaced_box},
                              VERSION,
                              ep->site.ranks,
                              (uint32_t)ep->config.experts,
-                             ep->gpu >= 0,
+                             link->box_kind,
                              ep->config.buffer_size};
     void *metadata;
     size_t size;
@@ -79,7 +82,7 @@ static tl_status answer_hello(tl_ep *ep, struct link *link, const tl_notificatio
     if (notification->size < sizeof hello)
         return TL_OK;
     memcpy(&hello, notification->message, sizeof hello);
-    if (hello.note.from_box == link->their_box_id)
+    if (hello.note.from_box == link->their_box_id || hello.note.from_box == link->hello.note.value)
         return TL_OK;
     tl_peer *peer;
     tl_status status = peer_add_unlisted(ep->agent, (char *)notification->message + sizeof hello,
@@ -97,7 +100,7 @@ static tl_status get_ready(tl_ep *ep, struct link *link, int64_t until)
     tl_status status = check_agreement(ep, &link->hello);
     if (status)
         return status;
-    if (link->hello.is_on_gpu == (ep->gpu >= 0))
+    if (link->hello.box_kind == link->box_kind && link->box_kind != BOX_PINNED)
         link_map(ep, link, MAX(MIN(until - clock_now(), MAPPING_TIME), LOOK_INTERVAL));
     link->has_said_ready = true;
     tl_transfer_release(link->greeting);
@@ -105,41 +108,46 @@ static tl_status get_ready(tl_ep *ep, struct link *link, int64_t until)
     return link_notify(ep, link, NOTE_READY, link->their_box != NULL, &link->greeting);
 }
 
-/* Ends the meeting if both are ready. */
-static bool conclude(tl_ep *ep, struct link *link)
+/* Ends the meeting if both are ready, with boxes that will do. TL_PENDING if it goes on. */
+static tl_status conclude(tl_ep *ep, struct link *link)
 {
     pthread_mutex_lock(&ep->linking);
-    bool is_met = link->has_said_ready && link->ready_from == link->their_box_id;
-    bool both_map = link->they_have_mapped;
+    bool are_ready = link->has_said_ready && link->ready_from == link->their_box_id;
+    bool both_map = link->they_have_mapped && link->their_box;
     pthread_mutex_unlock(&ep->linking);
-    if (!is_met)
-        return false;
-    if (!both_map)
+    if (!are_ready)
+        return TL_PENDING;
+    if (!both_map) {
         link_unmap(ep, link);
+        if (link->box_kind == BOX_ON_GPU)
+            return link_pin_box(ep, link) ?: greet(ep, link, link->peer, &link->greeting) ?: TL_PENDING;
+        if (link->hello.box_kind == BOX_ON_GPU)
+            return TL_PENDING;
+    }
     pthread_mutex_lock(&ep->linking);
     link->is_met = true;
     link_heed_goodbye(ep, link);
     pthread_mutex_unlock(&ep->linking);
-    return true;
+    return TL_OK;
 }
 
 static tl_status advance(tl_ep *ep, struct link *link, int64_t until)
 {
     /* First, because a peer that has met us may be greeting again, for another of its groups. */
-    if (conclude(ep, link))
-        return TL_OK;
+    tl_status status = conclude(ep, link);
+    if (status != TL_PENDING)
+        return status;
     pthread_mutex_lock(&ep->linking);
     tl_notification *hello = ep->hellos[link->rank];
     ep->hellos[link->rank] = NULL;
     pthread_mutex_unlock(&ep->linking);
-    tl_status status = hello ? answer_hello(ep, link, hello) : TL_OK;
+    status = hello ? answer_hello(ep, link, hello) : TL_OK;
     tl_notification_release(hello);
     if (status || !link->peer || link->has_said_ready ||
         tl_transfer_wait(link->greeting, 0) != TL_OK)
         return status;
-    if (!(status = get_ready(ep, link, until)))
-        conclude(ep, link);
-    return status;
+    status = get_ready(ep, link, until) ?: conclude(ep, link);
+    return status == TL_PENDING ? TL_OK : status;
 }
 
 static tl_status begin(tl_ep *ep, int rank, tl_peer *peer)
@@ -229,8 +237,10 @@ static tl_status connect_all(tl_ep *ep, const int *ranks, tl_peer *const *peers,
         if (ranks[i] != ep->config.rank && !link_of(ep, ranks[i]) && !unmet(ep, ranks[i]))
             status = begin(ep, ranks[i], peers ? peers[i] : NULL);
     }
-    if (!status && !(status = meet(ep, ranks, count, patience)))
+    if (!status && !(status = meet(ep, ranks, count, patience))) {
+        links_reap(ep, 0);
         return TL_OK;
+    }
     char cause[TL_MAX_MESSAGE + 1];
     snprintf(cause, sizeof cause, "%s", tl_last_error());
     for (size_t i = 0; i < count; i++) {

@@ -127,15 +127,24 @@ void link_heed_goodbye(const tl_ep *ep, const struct link *link)
         set_gone(ep, link, EP_LEFT);
 }
 
-/* Gives back what is to be released. */
-static tl_notification *take_note(tl_ep *ep, tl_notification *notification)
+static struct ep_note note_in(const tl_notification *notification)
 {
     struct ep_note note = {0};
     memcpy(&note, notification->message, MIN(notification->size, sizeof note));
+    return note;
+}
+
+/* Gives back what is to be released. */
+static tl_notification *take_note(tl_ep *ep, tl_notification *notification)
+{
+    struct ep_note note = note_in(notification);
     if (notification->size < sizeof note || note.rank >= ep->site.ranks)
         return notification;
     if (note.kind == NOTE_HELLO) {
         tl_notification *older = ep->hellos[note.rank];
+        /* An invitation has a connection of its own, so a later hello may have overtaken it. */
+        if (older && note_in(older).value == note.from_box)
+            return notification;
         ep->hellos[note.rank] = notification;
         return older;
     }

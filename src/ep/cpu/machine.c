@@ -91,8 +91,9 @@ static void free_memory(tl_ep *ep, bool is_for_host, void *address)
 }
 
 /* Each box is new memory, which peers can only read, and keep for as long as they like. */
-static tl_status take_box(tl_ep *ep, char **box)
+static tl_status take_box(tl_ep *ep, enum box_kind kind, char **box)
 {
+    (void)kind;
     tl_status status = tl_memory_alloc(box_size(ep), (void **)box);
     if (status)
         return status;
@@ -102,8 +103,9 @@ static tl_status take_box(tl_ep *ep, char **box)
     return TL_OK;
 }
 
-static void give_box(tl_ep *ep, char *box)
+static void give_box(tl_ep *ep, enum box_kind kind, char *box)
 {
+    (void)kind;
     pthread_mutex_lock(&ep->linking);
     sentinel_remove(&ep->sentinel, &((struct box_head *)box)->life);
     pthread_mutex_unlock(&ep->linking);

@@ -7,14 +7,18 @@
 #define BLOCKS_PER_MULTIPROCESSOR 4
 #define CLEARED_AT_ONCE (64 * KIB)
 
+/* Boxes are kept, because freeing one stalls the GPU. Under `linking`. */
+struct spares {
+    size_t count;
+    char *boxes[TL_EP_MAX_RANKS];
+};
+
 struct gpu_side {
     void *const *kernels;
     unsigned wide_blocks;
     struct device_event *event;
     struct courier courier;
-    /* Allocated at the start, before a cache takes the rest of the GPU. Under `linking`. */
-    size_t spare_count;
-    char *spares[];
+    struct spares spares[2]; /* on the GPU, and pinned */
 };
 
 static tl_status load_kernels(int gpu, void *const **kernels)
@@ -37,7 +41,7 @@ static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, v
 {
 #define SERVES_RANKS(name, serves_ranks) serves_ranks,
     static const bool serves_ranks[] = {EP_STEPS(SERVES_RANKS)};
-    /* Blocks that wait stay few, so that the kernels of our own transfers find room. */
+    /* Blocks that wait stay few, so that the application's kernels find room. */
     unsigned wide = ep->gpu_side->wide_blocks;
     unsigned blocks =
         serves_ranks[step] ? MIN(call->ranks, wide / BLOCKS_PER_MULTIPROCESSOR) : wide;
@@ -82,33 +86,42 @@ static void free_memory(tl_ep *ep, bool is_for_host, void *address)
         device_free(ep->gpu, (uintptr_t)address);
 }
 
-static void give_box(tl_ep *ep, char *box)
+static struct spares *spares_of(const tl_ep *ep, enum box_kind kind)
 {
-    struct gpu_side *side = ep->gpu_side;
-    pthread_mutex_lock(&ep->linking);
-    bool is_kept = side->spare_count < ep->site.ranks;
-    if (is_kept)
-        side->spares[side->spare_count++] = box;
-    pthread_mutex_unlock(&ep->linking);
-    if (!is_kept)
-        free_memory(ep, false, box);
+    return &ep->gpu_side->spares[kind == BOX_PINNED];
 }
 
-/* Small allocations share a mapping, which would let one peer reach another's box. */
-static tl_status allocate_box(tl_ep *ep, char **box)
+static void give_box(tl_ep *ep, enum box_kind kind, char *box)
 {
+    struct spares *spares = spares_of(ep, kind);
+    pthread_mutex_lock(&ep->linking);
+    bool is_kept = spares->count < ep->site.ranks;
+    if (is_kept)
+        spares->boxes[spares->count++] = box;
+    pthread_mutex_unlock(&ep->linking);
+    if (!is_kept)
+        free_memory(ep, kind == BOX_PINNED, box);
+}
+
+static tl_status allocate_box(tl_ep *ep, enum box_kind kind, char **box)
+{
+    if (kind == BOX_PINNED)
+        return device_alloc_pinned(ep->gpu, box_size(ep), (void **)box);
+    /* Small allocations share a mapping, which would let one peer reach another's box. */
     return allocate(ep, roundup(box_size(ep), 2 * MIB), false, (void **)box);
 }
 
-static tl_status take_box(tl_ep *ep, char **box)
+static tl_status take_box(tl_ep *ep, enum box_kind kind, char **box)
 {
-    struct gpu_side *side = ep->gpu_side;
+    struct spares *spares = spares_of(ep, kind);
     pthread_mutex_lock(&ep->linking);
-    *box = side->spare_count ? side->spares[--side->spare_count] : NULL;
+    *box = spares->count ? spares->boxes[--spares->count] : NULL;
     pthread_mutex_unlock(&ep->linking);
-    tl_status status = *box ? TL_OK : allocate_box(ep, box);
-    if (!status && (status = clear(ep->gpu, *box, BOX_HEAD_SIZE)))
-        give_box(ep, *box);
+    tl_status status = *box ? TL_OK : allocate_box(ep, kind, box);
+    if (!status && kind == BOX_PINNED)
+        memset(*box, 0, BOX_HEAD_SIZE);
+    else if (!status && (status = clear(ep->gpu, *box, BOX_HEAD_SIZE)))
+        give_box(ep, kind, *box);
     return status;
 }
 
@@ -128,7 +141,7 @@ static tl_status activate_self(tl_ep *ep)
 
 static tl_status open_group(tl_ep *ep)
 {
-    struct gpu_side *side = calloc(1, sizeof *side + ep->site.ranks * sizeof *side->spares);
+    struct gpu_side *side = calloc(1, sizeof *side);
     if (!(ep->gpu_side = side))
         return FAIL_NO_MEMORY("a group");
     side->wide_blocks = BLOCKS_PER_MULTIPROCESSOR * device_multiprocessors(ep->gpu);
@@ -138,8 +151,10 @@ static tl_status open_group(tl_ep *ep)
         (status = device_event_open(ep->gpu, &side->event)) ||
         (status = clear(ep->gpu, ep->workspace, lasting)))
         return status;
-    for (; side->spare_count < ep->site.ranks - 1; side->spare_count++) {
-        if ((status = allocate_box(ep, &side->spares[side->spare_count])))
+    /* Now, before a cache takes the rest of the GPU. */
+    for (struct spares *spares = spares_of(ep, BOX_ON_GPU); spares->count < ep->site.ranks - 1;
+         spares->count++) {
+        if ((status = allocate_box(ep, BOX_ON_GPU, &spares->boxes[spares->count])))
             return status;
     }
     return activate_self(ep) ?: courier_start(&side->courier, ep);
@@ -151,8 +166,10 @@ static void close_group(tl_ep *ep)
     if (!side)
         return;
     courier_stop(&side->courier);
-    while (side->spare_count)
-        free_memory(ep, false, side->spares[--side->spare_count]);
+    for (enum box_kind kind = BOX_ON_GPU; kind <= BOX_PINNED; kind++) {
+        for (struct spares *spares = spares_of(ep, kind); spares->count;)
+            free_memory(ep, kind == BOX_PINNED, spares->boxes[--spares->count]);
+    }
     device_event_close(side->event);
     free(side);
 }

@@ -88,6 +88,25 @@ TEST(every_call_gives_the_hosts_bytes)
     close_all();
 }
 
+static int64_t count_driver_work(void)
+{
+    return standin_count(STANDIN_LAUNCHES) + standin_count(STANDIN_BATCH_COPIES) +
+           standin_count(STANDIN_STREAMS) + standin_count(STANDIN_PINNED_BYTES);
+}
+
+/* The application may hold the driver's lock for as long as a step waits. */
+TEST(a_peer_that_is_not_mapped_is_reached_without_the_driver)
+{
+    ranks_without_ipc = 4; /* rank 2 can map rank 0's box, but not the reverse */
+    open_all(ALL, PATIENCE);
+    ranks_without_ipc = 0;
+    int64_t before = count_driver_work();
+    run_and_compare(ALL, bf16_layer, 0);
+    run_and_compare(ALL, meet, 0);
+    assert_int_equal(count_driver_work(), before);
+    close_all();
+}
+
 static void capture_layer(struct rank *rank)
 {
     if (!rank->stream)
@@ -177,6 +196,7 @@ int main(int argc, char **argv)
     transport = argc > 1 && !is_mixed ? argv[1] : "shm";
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_call_gives_the_hosts_bytes),
+        cmocka_unit_test(a_peer_that_is_not_mapped_is_reached_without_the_driver),
         cmocka_unit_test(a_silent_rank_is_masked_and_rejoins_once_both_unmask),
         cmocka_unit_test(an_expert_that_does_not_exist_is_reported_and_passed_over),
         cmocka_unit_test(a_graph_stays_valid_while_ranks_join_die_and_are_replaced),

@@ -2,6 +2,8 @@
 
 #include "memory/device/device.h"
 
+unsigned ranks_without_ipc;
+
 void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport, int64_t timeout)
 {
     struct rank *rank = &all[number];
@@ -15,7 +17,10 @@ void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transpo
     }
     char name[32];
     snprintf(name, sizeof name, "rank-%d", number);
-    tl_option options[] = {{"transports", transport}, {"interfaces", "lo"}, {"log", "error"}};
+    tl_option options[] = {{"transports", transport},
+                           {"interfaces", "lo"},
+                           {"log", "error"},
+                           {"gpu_ipc", ranks_without_ipc >> number & 1 ? "off" : "on"}};
     assert_ok(tl_agent_create(name, options, COUNT_OF(options), &rank->agent));
     tl_ep_config config = {number, RANKS, EXPERTS, is_on_gpu ? TL_REGION_ON_GPU(0) : 0,
                            .timeout = timeout};

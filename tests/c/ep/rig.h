@@ -43,6 +43,9 @@ struct rank {
     void (*job)(struct rank *rank);
 };
 
+/* For the ranks that are opened next. A bit stands for each. */
+extern unsigned ranks_without_ipc;
+
 void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport,
                int64_t timeout);
 void rank_close(struct rank *rank);
