@@ -103,6 +103,7 @@ class Buffer(LowLatency, HighThroughput):
             buffer_size=max(num_rdma_bytes, num_nvl_bytes),
             gpu=gpu,
             timeout=self.timeout_ms / 1000,
+            allow_missing_ranks=True,  # NIXL EP's clients read the mask
             **self._options(gpu),
         )
         self.group_size = self.runtime._ranks = num_ranks

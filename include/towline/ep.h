@@ -2,8 +2,13 @@
  * back, while ranks join, leave and die. docs/experts.md has the rules and the numerics.
  *
  * Expert e lives on rank e / experts, where `experts` is each rank's number. Ranks that are active
- * for each other make the same calls in the same order. A rank that is lost is masked, and the call
- * succeeds without it.
+ * for each other make the same calls in the same order.
+ *
+ * A rank that is lost is masked. The first dispatch or combine that goes without its experts, or
+ * that has tokens for a rank that was never connected, gives TL_ERR_DISCONNECTED. With
+ * TL_EP_SEND_ONLY, tl_ep_receive() gives it; on a GPU, the first call or tl_ep_check() after the
+ * kernels have found it. Whichever call gives that error has happened, and its outputs are exact
+ * over the other ranks. The caller may go on with them, or drop the rest of the layer.
  *
  * A group's arrays are all in host memory, or all on its GPU. On the host a call returns when it is
  * done, and ignores `stream`. On a GPU it queues kernels in `stream`, and can be captured in a
@@ -40,6 +45,7 @@ typedef struct tl_ep_config {
      * the ranks that have not answered, and ends the call with TL_ERR_CANCELLED. */
     int (*is_interrupted)(void *argument);
     void *argument;
+    int allow_missing_ranks; /* going without a rank is then no error */
 } tl_ep_config;
 
 /* The buffer that low-latency calls up to these sizes need. Errors: TL_ERR_LIMIT. */
@@ -92,6 +98,7 @@ TL_API tl_status tl_ep_connect(tl_ep *ep, const int *ranks, tl_peer *const *peer
 TL_API tl_status tl_ep_disconnect(tl_ep *ep, int rank, void *stream);
 
 /* Calls neither send to a masked rank nor wait for it, so mask at both ends between the same calls.
+ * Going without a rank that the caller has masked or disconnected is no error.
  * Errors: TL_ERR_NOT_FOUND for unmasking an absent rank, TL_ERR_BUSY while a receive is pending. */
 TL_API tl_status tl_ep_set_masked(tl_ep *ep, int rank, int is_masked, void *stream);
 
@@ -167,11 +174,15 @@ TL_API tl_status tl_ep_combine(tl_ep *ep, const tl_ep_combine_args *args, size_t
 /* Ends a call that had TL_EP_SEND_ONLY. Only its tokens or rows may have changed meanwhile. */
 TL_API tl_status tl_ep_receive(tl_ep *ep, void *stream);
 
-/* Meets every active rank. */
+/* Meets every active rank. One that it loses is reported by the next dispatch or combine. */
 TL_API tl_status tl_ep_barrier(tl_ep *ep, void *stream);
 
 /* Gives, once, the latest error that the kernels have found so far. Never waits. */
 TL_API tl_status tl_ep_check(tl_ep *ep);
+
+/* As tl_ep_check(), but leaves missing ranks to the next call. It suits a caller that skips a call
+ * after an error, which on a loss would put it out of step with its peers. */
+TL_API tl_status tl_ep_check_misuse(tl_ep *ep);
 
 /* ---- High-throughput calls: any number of tokens, and one row for each token that comes ---- */
 

@@ -68,6 +68,9 @@ static PyObject *outcome(tl_status status)
         return outcome(status);    \
     } while (0)
 
+/* What earlier calls' kernels have found wrong is raised instead of making the call. */
+#define CHECKED(call) (tl_ep_check_misuse(group_of(self)) ?: (call))
+
 /* ---- The group ---- */
 
 PyObject *ep_buffer_size(PyObject *module, PyObject *args)
@@ -87,8 +90,9 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     PyObject *agent, *seconds;
     long long size;
     tl_ep_config config = {.is_interrupted = handler_raised};
-    if (!PyArg_ParseTuple(args, "O!iiiILO", agent_type, &agent, &config.rank, &config.ranks,
-                          &config.experts, &config.memory, &size, &seconds) ||
+    if (!PyArg_ParseTuple(args, "O!iiiILOp", agent_type, &agent, &config.rank, &config.ranks,
+                          &config.experts, &config.memory, &size, &seconds,
+                          &config.allow_missing_ranks) ||
         !parse_timeout(seconds, &config.timeout))
         return NULL;
     config.buffer_size = size < 0 ? 0 : (uint64_t)size;
@@ -109,7 +113,10 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
 
 static void dealloc(PyObject *self)
 {
+    PyObject_GC_UnTrack(self); /* other threads may collect while this one waits */
+    PyThreadState *thread_state = PyEval_SaveThread();
     tl_ep_release(group_of(self));
+    PyEval_RestoreThread(thread_state);
     handle_free(self);
 }
 
@@ -204,7 +211,7 @@ static PyObject *dispatch(PyObject *self, PyObject *args)
                           &call.rows, address, &call.scales, address, &call.counts, address,
                           &call.totals, address, &call.waits, address, &stream))
         return NULL;
-    CALL(tl_ep_dispatch(group_of(self), &call, sizeof call, stream));
+    CALL(CHECKED(tl_ep_dispatch(group_of(self), &call, sizeof call, stream)));
 }
 
 static PyObject *combine(PyObject *self, PyObject *args)
@@ -215,7 +222,7 @@ static PyObject *combine(PyObject *self, PyObject *args)
                           &call.routing, address, &call.weights, &call.flags, handle, &call.handle,
                           address, &call.sums, address, &call.waits, address, &stream))
         return NULL;
-    CALL(tl_ep_combine(group_of(self), &call, sizeof call, stream));
+    CALL(CHECKED(tl_ep_combine(group_of(self), &call, sizeof call, stream)));
 }
 
 static PyObject *receive(PyObject *self, PyObject *number)
@@ -231,7 +238,7 @@ static PyObject *barrier(PyObject *self, PyObject *number)
     void *stream;
     if (!address(number, &stream))
         return NULL;
-    CALL(tl_ep_barrier(group_of(self), stream));
+    CALL(CHECKED(tl_ep_barrier(group_of(self), stream)));
 }
 
 static PyObject *check(PyObject *self, PyObject *unused)
@@ -247,7 +254,7 @@ static PyObject *make_plan(PyObject *self, PyObject *args)
     void *stream;
     if (!PyArg_ParseTuple(args, "O&O&O&", routing, &picks, plan, &made, address, &stream))
         return NULL;
-    CALL(tl_ep_make_plan(group_of(self), &picks, &made, stream));
+    CALL(CHECKED(tl_ep_make_plan(group_of(self), &picks, &made, stream)));
 }
 
 static PyObject *bulk_count(PyObject *self, PyObject *args)
@@ -277,7 +284,7 @@ static PyObject *bulk_dispatch(PyObject *self, PyObject *args)
                           address, &call.weights, address, &call.row_experts, address,
                           &call.row_weights, address, &stream))
         return NULL;
-    CALL(tl_ep_bulk_dispatch(group_of(self), &call, sizeof call, stream));
+    CALL(CHECKED(tl_ep_bulk_dispatch(group_of(self), &call, sizeof call, stream)));
 }
 
 static PyObject *bulk_combine(PyObject *self, PyObject *args)
@@ -289,7 +296,7 @@ static PyObject *bulk_combine(PyObject *self, PyObject *args)
                           address, &call.biases[1], address, &call.sums, address, &call.row_weights,
                           &call.top_k, address, &call.weights, address, &stream))
         return NULL;
-    CALL(tl_ep_bulk_combine(group_of(self), &call, sizeof call, stream));
+    CALL(CHECKED(tl_ep_bulk_combine(group_of(self), &call, sizeof call, stream)));
 }
 
 static PyMethodDef methods[] = {{"close", close_group, METH_NOARGS},

@@ -63,9 +63,10 @@ static tl_status count(tl_ep *ep, const tl_ep_plan *plan, tl_ep_bulk_handle *han
         (status = ep_check_nothing_pending(ep)))
         return status;
     call.ends = handle->ends;
+    call.starts_over = ep->has_reported_loss;
     /* Waiting first refuses a stream that is being captured, before anything is sent. */
     if ((status = ep->machine->await_stream(ep, stream)) || (status = ep_take_fault(ep)) ||
-        (status = ep_run_send(ep, &call, stream)) || (status = ep_run_receive(ep, &call, stream)) ||
+        (status = ep_run_whole(ep, &call, stream)) ||
         (status = ep->machine->await_stream(ep, stream)) || (status = ep_outcome(ep)) ||
         (status = ep_take_fault(ep)))
         return status;
@@ -79,7 +80,8 @@ static tl_status count(tl_ep *ep, const tl_ep_plan *plan, tl_ep_bulk_handle *han
     handle->rows = (int)rows;
     handle->most_tokens = (int)most_tokens;
     memcpy(per_expert, ep->site.tallies, (size_t)plan->experts * sizeof *per_expert);
-    return TL_OK;
+    /* A loss is left to the dispatch that follows, unless some peer will not be making that. */
+    return ep_was_left_behind(ep) ? ep_take_missed(ep) : TL_OK;
 }
 
 tl_status tl_ep_bulk_count(tl_ep *ep, const tl_ep_plan *plan, tl_ep_bulk_handle *handle,
@@ -87,6 +89,20 @@ tl_status tl_ep_bulk_count(tl_ep *ep, const tl_ep_plan *plan, tl_ep_bulk_handle 
 {
     REQUIRE(ep && plan && handle && per_expert);
     return ep_enter(ep) ?: ep_leave(ep, count(ep, plan, handle, per_expert, stream));
+}
+
+/* `most` is the most tokens that any rank has. */
+static tl_status run_windows(tl_ep *ep, struct ep_call call, uint64_t most, void *stream)
+{
+    tl_status status = TL_OK;
+    for (uint64_t first = 0, tokens = call.tokens; first < most && !status; first += call.window) {
+        call.first = (tl_u32)first;
+        call.tokens = (tl_u32)MIN(tokens - MIN(first, tokens), call.window);
+        call.is_last = first + call.window >= tokens;
+        call.is_final = first + call.window >= most;
+        status = ep_run_send(ep, &call, stream) ?: ep_run_receive(ep, &call, stream);
+    }
+    return status;
 }
 
 static tl_status run_rounds(tl_ep *ep, struct ep_call *call, const tl_ep_bulk_handle *handle,
@@ -98,7 +114,7 @@ static tl_status run_rounds(tl_ep *ep, struct ep_call *call, const tl_ep_bulk_ha
         (status = ep_check_array(ep, "ends", handle->ends, 1, 4)) ||
         (status = ep_check_array(ep, "sources", handle->sources, handle->rows, 4)))
         return status;
-    uint64_t tokens = call->tokens, most = MAX(tokens, (uint64_t)MAX(handle->most_tokens, 1));
+    uint64_t most = MAX(call->tokens, (uint64_t)MAX(handle->most_tokens, 1));
     uint64_t room = ep->site.slot_size - ep_rows_offset(call->terms[EP_EXPERTS]);
     call->window = (tl_u32)MIN(room / ep_row_stride(call->terms, call->picks), EP_WINDOW);
     if (!call->window)
@@ -111,14 +127,11 @@ static tl_status run_rounds(tl_ep *ep, struct ep_call *call, const tl_ep_bulk_ha
     call->rows = (tl_u32)handle->rows;
     call->ends = handle->ends;
     call->sources = handle->sources;
-    for (uint64_t first = 0; first < most && !status; first += call->window) {
-        call->first = (tl_u32)first;
-        call->tokens = (tl_u32)MIN(tokens - MIN(first, tokens), call->window);
-        call->is_last = first + call->window >= tokens;
-        call->is_final = first + call->window >= most;
-        status = ep_run_send(ep, call, stream) ?: ep_run_receive(ep, call, stream);
-    }
-    return status ?: ep_outcome(ep);
+    call->starts_over = ep->has_reported_loss && call->terms[EP_OPERATION] != EP_BULK_COMBINE;
+    status = run_windows(ep, *call, most, stream);
+    if (!status && call->starts_over)
+        status = run_windows(ep, ep_repeat_of(call), most, stream);
+    return status ?: ep_outcome(ep) ?: ep_take_missed(ep);
 }
 
 static tl_status take_scales(const tl_ep *ep, struct ep_call *call,

@@ -21,9 +21,12 @@ tl_status ep_run_send(tl_ep *ep, const struct ep_call *call, void *stream)
 {
     tl_status status = ep->machine->run(ep, steps[call->terms[EP_OPERATION]].open, call, stream);
     /* Nothing has been sent yet, so on the host a bad argument has no effect. */
-    if (!status && ep->gpu < 0 && !call->first)
+    if (!status && ep->gpu < 0 && !call->first && !call->is_repeat)
         status = ep_take_fault(ep);
-    return status ?: ep->machine->run(ep, EP_STEP_send, call, stream);
+    if (status)
+        return status;
+    ep->has_reported_loss = false;
+    return ep->machine->run(ep, EP_STEP_send, call, stream);
 }
 
 tl_status ep_run_receive(tl_ep *ep, const struct ep_call *call, void *stream)
@@ -31,6 +34,30 @@ tl_status ep_run_receive(tl_ep *ep, const struct ep_call *call, void *stream)
     enum ep_step last = steps[call->terms[EP_OPERATION]].last;
     tl_status status = ep->machine->run(ep, steps[call->terms[EP_OPERATION]].hear, call, stream);
     return status || last == NO_STEP ? status : ep->machine->run(ep, last, call, stream);
+}
+
+struct ep_call ep_repeat_of(const struct ep_call *call)
+{
+    struct ep_call repeat = *call;
+    repeat.starts_over = false;
+    repeat.is_repeat = true;
+    return repeat;
+}
+
+/* `tokens` stands in for the input, should the call be repeated. */
+static tl_status finish(tl_ep *ep, const struct ep_call *call, const char *tokens, void *stream)
+{
+    tl_status status = ep_run_receive(ep, call, stream);
+    if (status || !call->starts_over)
+        return status;
+    struct ep_call repeat = ep_repeat_of(call);
+    repeat.input = tokens;
+    return ep_run_send(ep, &repeat, stream) ?: ep_run_receive(ep, &repeat, stream);
+}
+
+tl_status ep_run_whole(tl_ep *ep, const struct ep_call *call, void *stream)
+{
+    return ep_run_send(ep, call, stream) ?: finish(ep, call, call->input, stream);
 }
 
 tl_status ep_outcome(tl_ep *ep)
@@ -50,12 +77,15 @@ static tl_status run(tl_ep *ep, struct ep_call *call, uint32_t flags, void *stre
     if (flags & ~(uint32_t)TL_EP_SEND_ONLY)
         return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for a call", flags);
     call->keeps_own_rows = !flags && call->terms[EP_FORMAT] == EP_PLAIN;
-    tl_status status = ep_check_nothing_pending(ep) ?: ep_run_send(ep, call, stream);
-    if (status)
+    call->starts_over = ep->has_reported_loss && call->terms[EP_OPERATION] != EP_COMBINE;
+    tl_status status = ep_check_nothing_pending(ep);
+    if (!status && flags && call->starts_over)
+        status = ep->machine->run(ep, EP_STEP_keep_tokens, call, stream);
+    if (status || (status = ep_run_send(ep, call, stream)))
         return status;
     /* A call that fails leaves nothing pending: its caller is about to free the outputs. */
     if (!flags || ep->was_interrupted)
-        return ep_run_receive(ep, call, stream) ?: ep_outcome(ep);
+        return finish(ep, call, call->input, stream) ?: ep_outcome(ep) ?: ep_take_missed(ep);
     ep->pending = *call;
     return TL_OK;
 }
@@ -217,7 +247,7 @@ static tl_status receive(tl_ep *ep, void *stream)
     if (!call.terms[EP_OPERATION])
         return FAIL(TL_ERR_INVALID, "no call is waiting to be received; a hook is called once");
     ep->pending.terms[EP_OPERATION] = 0;
-    return ep_run_receive(ep, &call, stream) ?: ep_outcome(ep);
+    return finish(ep, &call, ep->site.kept_tokens, stream) ?: ep_outcome(ep) ?: ep_take_missed(ep);
 }
 
 tl_status tl_ep_receive(tl_ep *ep, void *stream)
@@ -236,5 +266,11 @@ tl_status tl_ep_barrier(tl_ep *ep, void *stream)
 tl_status tl_ep_check(tl_ep *ep)
 {
     REQUIRE(ep);
-    return ep_enter(ep) ?: ep_leave(ep, ep_take_fault(ep));
+    return ep_enter(ep) ?: ep_leave(ep, ep_take_fault(ep) ?: ep_take_missed(ep));
+}
+
+tl_status tl_ep_check_misuse(tl_ep *ep)
+{
+    REQUIRE(ep);
+    return ep->gpu < 0 ? TL_OK : ep_enter(ep) ?: ep_leave(ep, ep_take_fault(ep));
 }

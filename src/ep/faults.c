@@ -1,5 +1,6 @@
-/* Turning the word that a step has reported into an error. */
-#include "ep/group.h"
+/* Turning what the steps have reported into errors. */
+#include "ep/link.h"
+#include "platform/text.h"
 
 static const char *operation_name(unsigned operation)
 {
@@ -67,4 +68,60 @@ tl_status ep_take_fault(tl_ep *ep)
     default:
         return disagreement(fault - 1, ep->config.rank, peer, ours, theirs);
     }
+}
+
+/* ---- Missed ranks ---- */
+
+const char *ep_cause_of_miss(tl_u64 missed)
+{
+    static const char *const causes[] = {
+        [1 + EP_ABSENT] = "it is not connected",
+        [1 + EP_TIMED_OUT] = "it did not answer in time",
+        [1 + EP_GAVE_UP] = "it has given up on this rank",
+        [1 + EP_OUT_OF_STEP] = "it made another kind of call",
+        [1 + EP_INTERRUPTED] = "the wait for it was interrupted",
+        [1 + EP_LEFT] = "it has left",
+        [1 + EP_DEAD] = "it has died, or the link to it was lost",
+        [EP_STARTED_OVER] = "it dropped this call after losing a rank, and is back for the next",
+    };
+    return causes[missed];
+}
+
+bool ep_was_left_behind(const tl_ep *ep)
+{
+    for (int rank = 0; rank < ep->config.ranks; rank++) {
+        if (__atomic_load_n(&ep->site.signals[rank].missed, __ATOMIC_ACQUIRE) == EP_STARTED_OVER)
+            return true;
+    }
+    return false;
+}
+
+/* Steps only see that such a rank has never been active. */
+static bool is_connected_but_masked(tl_ep *ep, int rank)
+{
+    return ep->wishes[rank] == EP_ABSENT && link_of(ep, rank);
+}
+
+tl_status ep_take_missed(tl_ep *ep)
+{
+    if (!__atomic_load_n(ep->site.has_missed, __ATOMIC_RELAXED) ||
+        !__atomic_exchange_n(ep->site.has_missed, 0, __ATOMIC_ACQUIRE))
+        return TL_OK;
+    char ranks[384] = "";
+    for (int rank = 0; rank < ep->config.ranks; rank++) {
+        tl_u64 *word = &ep->site.signals[rank].missed;
+        tl_u64 missed = __atomic_load_n(word, __ATOMIC_RELAXED)
+                            ? __atomic_exchange_n(word, 0, __ATOMIC_RELAXED)
+                            : 0;
+        if (missed && !(missed == 1 + EP_ABSENT && is_connected_but_masked(ep, rank)))
+            text_append(ranks, sizeof ranks, "%srank %d (%s)", *ranks ? ", " : "", rank,
+                        ep_cause_of_miss(missed));
+    }
+    if (!*ranks)
+        return TL_OK;
+    ep->has_reported_loss = true;
+    return FAIL(TL_ERR_DISCONNECTED,
+                "%s of rank %d went without the experts of %s; the group goes on, so route around "
+                "or reconnect what is lost, or set `allow_missing_ranks` to accept such results",
+                ep->gpu < 0 ? "this call" : "a call", ep->config.rank, ranks);
 }

@@ -50,11 +50,13 @@ static size_t lay_out_workspace(tl_ep *ep, char *memory)
     size_t addends = MAX(tokens * TL_EP_MAX_TOP_K, EP_WINDOW * (EP_BIASES + ranks));
     site->pairs = carve(memory, &used, ranks * sizeof *site->pairs);
     site->blocks_done = carve(memory, &used, sizeof *site->blocks_done);
+    site->must_repeat = carve(memory, &used, sizeof *site->must_repeat);
     site->starts = carve(memory, &used, (ranks + 1) * sizeof *site->starts);
     site->expert_starts = carve(memory, &used, ranks * experts * sizeof *site->expert_starts);
     site->marks = carve(memory, &used, ranks * (1 + experts) * (tokens / 32 + 1) * sizeof(tl_u64));
     site->addends = carve(memory, &used, addends * sizeof *site->addends);
     site->origins = carve(memory, &used, ranks * site->most_rows * sizeof *site->origins);
+    site->kept_tokens = carve(memory, &used, site->allow_missing_ranks ? 0 : site->slot_size);
     return used;
 }
 
@@ -63,6 +65,7 @@ static size_t lay_out_signals(struct ep_site *site, char *memory)
     size_t used = 0;
     site->signals = carve(memory, &used, site->ranks * sizeof *site->signals);
     site->fault = carve(memory, &used, sizeof *site->fault);
+    site->has_missed = carve(memory, &used, sizeof *site->has_missed);
     site->tallies = carve(memory, &used, TL_EP_MAX_EXPERTS * sizeof *site->tallies);
     return used;
 }
@@ -107,6 +110,7 @@ static tl_status read_config(tl_ep *ep)
         .timeout = (tl_u64)config->timeout,
         .slot_size = slot_size,
         .most_rows = (tl_u32)MAX(MIN(slot_size / SHORTEST_ROW, most_rows), EP_WINDOW),
+        .allow_missing_ranks = config->allow_missing_ranks != 0,
         .group = ep,
     };
     ep->machine = ep->gpu < 0 ? &cpu_machine : &gpu_machine;

@@ -44,6 +44,7 @@ struct tl_ep {
 
     pthread_mutex_t calling;
     bool is_closed, was_interrupted;
+    bool has_reported_loss; /* since the last call that sent anything */
     struct ep_call pending; /* its operation is 0 unless a receive is due */
     uint8_t *wishes;        /* for each rank, the caller's: EP_ABSENT, EP_ACTIVE or EP_MASKED */
     atomic_int span;
@@ -89,9 +90,19 @@ tl_status ep_check_array(const tl_ep *ep, const char *name, const void *array, i
 /* The two halves of the call, or of one of its rounds. With `calling` held. */
 tl_status ep_run_send(tl_ep *ep, const struct ep_call *call, void *stream);
 tl_status ep_run_receive(tl_ep *ep, const struct ep_call *call, void *stream);
-/* What the steps have found, if they have run by now. */
+/* Both halves, and the repeat that a call needs if it starts over. */
+tl_status ep_run_whole(tl_ep *ep, const struct ep_call *call, void *stream);
+/* The second go of a call that starts over. */
+struct ep_call ep_repeat_of(const struct ep_call *call);
+/* What the steps have found, if they have run by now, but for missed ranks. */
 tl_status ep_outcome(tl_ep *ep);
 
 /* ---- faults.c ---- */
 
 tl_status ep_take_fault(tl_ep *ep);
+/* Names the ranks that calls have gone without since the last time. */
+tl_status ep_take_missed(tl_ep *ep);
+/* Whether one of those had started over. */
+bool ep_was_left_behind(const tl_ep *ep);
+/* Why calls go without a rank: 1 + its state, or EP_STARTED_OVER. */
+const char *ep_cause_of_miss(tl_u64 missed);

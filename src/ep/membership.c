@@ -50,7 +50,8 @@ static tl_status set_masked(tl_ep *ep, int rank, bool is_masked, void *stream)
     if (rank == ep->config.rank)
         return is_masked ? FAIL(TL_ERR_INVALID, "rank %d cannot mask itself", rank) : TL_OK;
     if (is_masked)
-        return ep->wishes[rank] == EP_ABSENT ? TL_OK : ep_set_state(ep, rank, EP_MASKED, stream);
+        return ep_set_state(ep, rank, ep->wishes[rank] == EP_ABSENT ? EP_ABSENT : EP_MASKED,
+                            stream);
     if (!link_of(ep, rank))
         return not_connected(rank);
     ep_check_links(ep);

@@ -219,12 +219,6 @@ static void check_link(tl_ep *ep, struct link *link)
 
 void ep_log_losses(tl_ep *ep)
 {
-    static const char *const causes[] = {
-        [EP_TIMED_OUT] = "it did not answer in time",
-        [EP_GAVE_UP] = "it has given up on this rank",
-        [EP_OUT_OF_STEP] = "it made another kind of call",
-        [EP_INTERRUPTED] = "the wait for it was interrupted",
-    };
     pthread_mutex_lock(&ep->linking);
     for (int rank = 0; rank < ep->config.ranks; rank++) {
         struct link *link = ep->links[rank];
@@ -232,8 +226,9 @@ void ep_log_losses(tl_ep *ep)
         if (state == EP_ABSENT || state == link->known_state)
             continue;
         link->known_state = state;
-        if (state < COUNT_OF(causes) && causes[state])
-            log_write(&ep->agent->log, LOG_WARN, "rank %d is masked: %s", rank, causes[state]);
+        if (state > EP_MASKED && state < EP_LEFT)
+            log_write(&ep->agent->log, LOG_WARN, "rank %d is masked: %s", rank,
+                      ep_cause_of_miss(1 + state));
     }
     pthread_mutex_unlock(&ep->linking);
 }

@@ -54,7 +54,7 @@ class Bulk(Member):
             arrays.empty((self.ranks * local,), arrays.int32),
         )
         fields = (routing[2], local, *map(arrays.start, plan))
-        self._handle.make_plan(routing, fields, self._begin(stream))
+        self._call(self._handle.make_plan, (routing, fields), stream, plan)
         return plan
 
     def _locate_plan(self, arrays: Arrays, is_in_rank: Array, local: int) -> tuple[int, int, int]:
@@ -71,7 +71,7 @@ class Bulk(Member):
             arrays.address("the handle's sources", handle.sources, arrays.int32, (rows,), True),
         )
 
-    def _count(self, arrays: Arrays, plan: Plan, stream: int) -> tuple[BulkHandle, list[int]]:
+    def _count(self, arrays: Arrays, plan: Plan, stream: Stream) -> tuple[BulkHandle, list[int]]:
         local = arrays.shape("per_expert", plan.per_expert, "experts")[0] // self.ranks
         fields = (
             *self._locate_plan(arrays, plan.is_in_rank, local),
@@ -79,7 +79,9 @@ class Bulk(Member):
             arrays.address("per_expert", plan.per_expert, arrays.int32, (self.ranks * local,)),
         )
         ends = arrays.empty((self.ranks,), arrays.int32)
-        rows, most_tokens, counts = self._handle.bulk_count(fields, arrays.start(ends), stream)
+        rows, most_tokens, counts = self._call(
+            self._handle.bulk_count, (fields, arrays.start(ends)), stream, None
+        )
         sources = arrays.empty((rows,), arrays.int32)
         handle = BulkHandle(plan.is_in_rank, ends, sources, local, most_tokens)
         return handle, array("i", counts).tolist()
@@ -119,9 +121,8 @@ class Bulk(Member):
             routing = arrays.routing(experts, count)
             weights_at = arrays.address("weights", weights, arrays.float32, experts.shape)
 
-        on = self._begin(stream)
         handle, per_expert = (
-            (plan, None) if isinstance(plan, BulkHandle) else self._count(arrays, plan, on)
+            (plan, None) if isinstance(plan, BulkHandle) else self._count(arrays, plan, stream)
         )
         located = self._locate_handle(arrays, handle)
 
@@ -134,7 +135,7 @@ class Bulk(Member):
         outputs, addresses = zip(
             *map(for_each_row, (tokens, scales, experts, weights)), strict=True
         )
-        self._handle.bulk_dispatch(
+        arguments = (
             self._locate_plan(arrays, handle.is_in_rank, handle.experts),
             located,
             source,
@@ -142,10 +143,11 @@ class Bulk(Member):
             addresses[0],
             (scales_at, groups, *strides, addresses[1]),
             (routing, weights_at, addresses[2], addresses[3]),
-            on,
         )
-        rows, scales, experts, weights = outputs
-        return BulkDispatched(rows, scales, experts, weights, per_expert, handle)
+        rows, row_scales, row_experts, row_weights = outputs
+        result = BulkDispatched(rows, row_scales, row_experts, row_weights, per_expert, handle)
+        self._call(self._handle.bulk_dispatch, arguments, stream, result)
+        return result
 
     def bulk_combine(
         self,
@@ -170,7 +172,7 @@ class Bulk(Member):
             summed_weights = arrays.empty((plan[0], top_k), arrays.float32)
             source = arrays.address("weights", weights, arrays.float32, (located[0], top_k))
             weights_at = source, top_k, arrays.start(summed_weights)
-        self._handle.bulk_combine(
+        arguments = (
             plan,
             located,
             arrays.address("rows", rows, arrays.bf16, (located[0], shape[1])),
@@ -178,6 +180,6 @@ class Bulk(Member):
             (*biases_at, 0, 0)[:2],
             arrays.start(sums),
             weights_at,
-            self._begin(stream),
         )
+        self._call(self._handle.bulk_combine, arguments, stream, (sums, summed_weights))
         return sums, summed_weights

@@ -1,11 +1,10 @@
 """A rank's side of a group: its lifetime, and who else is in it."""
 
 import atexit
-import sys
 import threading
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
 from towline import _native
@@ -37,8 +36,9 @@ class Group(LowLatency, Bulk):
     """One rank of up to `ranks`, each of which holds `experts` experts.
 
     Give `max_tokens` and `hidden`, or a `buffer_size`. Its arrays are on the host, or on `gpu`. A
-    rank that does not answer within `timeout` seconds is masked. Other keywords are its agent's
-    options.
+    rank that does not answer within `timeout` seconds is masked. The first call that goes without
+    a rank's experts raises DisconnectedError, with its outputs in `result`, unless
+    `allow_missing_ranks` is set. Other keywords are its agent's options.
     """
 
     _is_open = False
@@ -55,6 +55,7 @@ class Group(LowLatency, Bulk):
         buffer_size: int | None = None,
         gpu: int | None = None,
         timeout: float = 30,
+        allow_missing_ranks: bool = False,
         **options: "Option",
     ) -> None:
         if buffer_size is None:
@@ -65,9 +66,14 @@ class Group(LowLatency, Bulk):
         self.buffer_size, self.gpu, self.timeout = buffer_size, gpu, timeout
         self._arrays, self._unreceived, self._connecting = {}, [], threading.RLock()
         self.agent = Agent(_rendezvous.agent_name(rank), **options)
-        memory = region_flags(False, gpu)
         try:
-            handle = _native.Group(self.agent, rank, ranks, experts, memory, buffer_size, timeout)
+            settings: list[Any] = [
+                region_flags(False, gpu),
+                buffer_size,
+                timeout,
+                allow_missing_ranks,
+            ]
+            handle = _native.Group(self.agent, rank, ranks, experts, *settings)
         except BaseException:
             self.agent.close()
             raise
@@ -153,11 +159,6 @@ class Group(LowLatency, Bulk):
         """The connected ranks that have failed or gone, and how."""
         states = ((rank, self.state(rank)) for rank in range(self.ranks))
         return {rank: state for rank, state in states if state.value > State.MASKED.value}
-
-    def _await_gpu(self) -> None:
-        torch = sys.modules.get("torch")
-        if self.gpu is not None and torch and torch.cuda.is_initialized():
-            torch.cuda.synchronize(self.gpu)
 
     def close(self) -> None:
         """Let the last messages arrive, tell the peers, and free everything."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from towline._errors import InvalidError, LimitError, TowlineError
+from towline._errors import DisconnectedError, InvalidError, LimitError, TowlineError
 from towline.ep._arrays import Array, Arrays
 from towline.ep._member import Member, Stream
 
@@ -45,17 +45,24 @@ def _row_stride(arrays: Arrays, rows: Array, shape: tuple[int, int, int]) -> tup
 
 
 class LowLatency(Member):
-    _unreceived: list[object]  # keeps the arrays of a call alive until its second half
+    _unreceived: list[tuple[object, ...]]  # a call's result and inputs, until its second half
 
-    def _call(self, call: Callable[..., None], arguments: tuple[object, ...], kept: object) -> None:
+    def _send(
+        self,
+        call: Callable[..., None],
+        arguments: tuple[object, ...],
+        stream: Stream,
+        kept: tuple[object, ...],
+    ) -> None:
         """Keeps `kept` from before the call, because a signal's handler can raise just after it."""
-        if kept is None:
-            return call(*arguments)
+        on = self._stream(stream)
         self._unreceived.append(kept)
         try:
-            call(*arguments)
-        except TowlineError:
-            self._unreceived.pop()
+            call(*arguments, on)
+        except TowlineError as error:
+            # Only an error that the library itself raised means that nothing is pending.
+            if error.__traceback__ and not error.__traceback__.tb_next:
+                self._unreceived.pop()
             raise
 
     def dispatch(
@@ -111,9 +118,11 @@ class LowLatency(Member):
             start(counts),
             arrays.optional("totals", totals, arrays.int32, (local,)),
             arrays.optional("waits", waits, arrays.int64, (ranks,)),
-            self._begin(stream),
         )
-        self._call(self._handle.dispatch, arguments, (result, totals, waits) if send_only else None)
+        if send_only:
+            self._send(self._handle.dispatch, arguments, stream, (result, experts, totals, waits))
+        else:
+            self._call(self._handle.dispatch, arguments, stream, result)
         return result
 
     def combine(
@@ -155,22 +164,31 @@ class LowLatency(Member):
             ),
             arrays.address("out", out, arrays.bf16, (count, hidden), True),
             arrays.optional("waits", waits, arrays.int64, (ranks,)),
-            self._begin(stream),
         )
-        kept = (out, experts, weights, waits) if send_only else None
-        self._call(self._handle.combine, arguments, kept)
+        if send_only:
+            self._send(self._handle.combine, arguments, stream, (out, experts, weights, waits))
+        else:
+            self._call(self._handle.combine, arguments, stream, out)
         return out
 
     def receive(self, stream: Stream = None) -> None:
         """Finish the call that was made with `send_only`."""
         count = len(self._unreceived)
-        self._handle.receive(self._stream(stream))
+        try:
+            self._call(self._handle.receive, (), stream, self._unreceived[-1][0] if count else None)
+        except DisconnectedError:
+            del self._unreceived[:count]
+            raise
         del self._unreceived[:count]
 
     def barrier(self, stream: Stream = None) -> None:
         """Meet every active rank, and mask those that do not come."""
-        self._handle.barrier(self._begin(stream))
+        self._call(self._handle.barrier, (), stream, None)
 
     def check(self) -> None:
         """On a GPU, raise what the kernels have found so far. Each call does this too."""
-        self._handle.check()
+        try:
+            self._handle.check()
+        except DisconnectedError as error:
+            vars(error)["result"] = None
+            raise

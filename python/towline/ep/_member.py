@@ -1,13 +1,17 @@
 """What all of a group's calls share."""
 
 import enum
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from towline import _native
+from towline._errors import DisconnectedError
 from towline._gpu import current_stream, find_stream
 from towline.ep._arrays import Array, Arrays, arrays_like
 
 Stream = Any
+Result = TypeVar("Result")
 
 
 class State(enum.Enum):
@@ -47,9 +51,27 @@ class Member:
             return 0
         return current_stream(self.gpu) if stream is None else find_stream(stream, self.gpu)[1]
 
-    def _begin(self, stream: Stream) -> int:
-        """The stream for a call, which also raises what earlier calls' kernels have found."""
-        if self.gpu is None:
-            return 0
-        self._handle.check()
-        return self._stream(stream)
+    def _await_gpu(self) -> None:
+        torch = sys.modules.get("torch")
+        if self.gpu is not None and torch and torch.cuda.is_initialized():
+            torch.cuda.synchronize(self.gpu)
+
+    def _call(
+        self,
+        call: Callable[..., Result],
+        arguments: tuple[object, ...],
+        stream: Stream,
+        outputs: object,
+    ) -> Result:
+        """Makes a native call, whose last argument is the stream, and which fills `outputs`."""
+        on = self._stream(stream)
+        try:
+            return call(*arguments, on)
+        except BaseException as error:
+            if isinstance(error, DisconnectedError):
+                vars(error)["result"] = outputs
+            # Its kernels may be queued, and torch reuses dropped memory in the current stream.
+            is_at_risk = outputs is not None and on != self._stream(None)
+            if is_at_risk and not sys.modules["torch"].cuda.is_current_stream_capturing():
+                self._await_gpu()
+            raise

@@ -46,7 +46,7 @@ TL_DEVICE void copy_out_row(const struct ep_call *call, char *to, const char *fr
     static void run_##name(const struct ep_call *shared) \
     {                                                    \
         const struct ep_call call = *shared;             \
-        ep_step_##name(&call);                           \
+        EP_RUN_STEP(name, &call);                        \
     }
 /* Each has its own copy of the argument, which the compiler knows that no store changes. */
 EP_STEPS(RUNNER)

@@ -6,7 +6,7 @@
 #define EP_KERNEL(name, ...)                                                               \
     TL_KERNEL void __launch_bounds__(EP_THREADS, 2) towline_ep_##name(struct ep_call call) \
     {                                                                                      \
-        ep_step_##name(&call);                                                             \
+        EP_RUN_STEP(name, &call);                                                          \
     }
 
 EP_STEPS(EP_KERNEL)

@@ -125,6 +125,14 @@ TL_DEVICE void ep_list_window(const struct ep_call *call, tl_group block, tl_u32
     ep_write_header(call, block, peer, ep_place_in(list, call->tokens));
 }
 
+TL_DEVICE void ep_check_window_unused(const struct ep_call *call, tl_group block, tl_u32 peer)
+{
+    bool is_unused = true;
+    EP_FOR_EACH (token, block, call->tokens)
+        is_unused &= !ep_goes_to(call, token, peer);
+    ep_miss_experts_unless(call, block, peer, is_unused);
+}
+
 TL_DEVICE void ep_step_open_bulk_dispatch(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
@@ -132,6 +140,8 @@ TL_DEVICE void ep_step_open_bulk_dispatch(const struct ep_call *call)
     EP_FOR_EACH_RANK (peer, block, call) {
         if (ep_open(call, block, peer, start))
             ep_list_window(call, block, peer);
+        else if (ep_is_unknown(call, peer))
+            ep_check_window_unused(call, block, peer);
     }
     ep_conclude(call, block, true);
 }
@@ -147,7 +157,7 @@ TL_DEVICE void ep_place_window(const struct ep_call *call, tl_u32 peer)
         pair->rows_in = 0;
     }
     pair->rows_so_far += pair->rows_in;
-    bool is_lost = pair->loss || pair->state != EP_ACTIVE;
+    bool is_lost = pair->loss || pair->state != EP_ACTIVE || pair->is_skipped;
     if (call->is_final && pair->rows_so_far != expected && !is_lost &&
         !tl_load_relaxed(call->site.fault))
         ep_report(call, EP_BAD_HANDLE, peer, 0, 0);

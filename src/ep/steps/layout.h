@@ -69,7 +69,8 @@ struct ep_header {
     tl_u32 rows, picks; /* picks in each row */
     tl_u32 is_last;     /* of the sender's rounds */
     tl_u32 tokens, total;
-    tl_u32 reserved[4];
+    tl_u32 starts_over;
+    tl_u32 reserved[3];
 };
 
 /* A row is a record, its picks, its data and its scales. */
@@ -139,6 +140,7 @@ struct ep_pair {
     struct ep_route route;
     tl_u64 stamp; /* ours, without EP_HELD_UP */
     tl_u32 state;
+    tl_u32 is_excused; /* the caller knows that calls go without it */
     /* The rest describes the current call. */
     tl_u32 loss;    /* 0, or the state that it is about to get */
     char *outgoing; /* null unless it takes part */
@@ -146,6 +148,7 @@ struct ep_pair {
     const char *incoming; /* null unless its message was accepted */
     tl_u32 rows_in, picks_in;
     tl_u32 rows_before, rows_so_far, is_done; /* across the rounds of a call */
+    tl_u32 is_skipped; /* its message was for another call; see ep_skip_pair() */
 };
 
 /* For each rank, where both the host and the steps can reach it. */
@@ -157,8 +160,11 @@ struct ep_signals {
     tl_u64 sizes[2]; /* of the message in each outgoing slot */
     tl_u64 state;
     tl_u64 tokens, total; /* from the latest count */
-    tl_u64 spare[2];
+    tl_u64 missed;        /* 0, or why a call went without it: 1 + its state, or EP_STARTED_OVER */
+    tl_u64 spare;
 };
+
+#define EP_STARTED_OVER (EP_DEAD + 2)
 
 /* An error is one word, so that it is never seen half written. */
 enum ep_fault {
@@ -174,18 +180,21 @@ struct ep_site {
     tl_u32 rank, ranks;
     tl_u64 timeout, slot_size;
     tl_u32 most_rows; /* in any message */
+    tl_u32 allow_missing_ranks;
     struct ep_signals *signals;
     tl_u64 *fault;
-    tl_u32 *tallies; /* for the host, from the latest count */
-    void *group;     /* for steps that run on the host */
+    tl_u64 *has_missed; /* whether any rank's `missed` may be set */
+    tl_u32 *tallies;    /* for the host, from the latest count */
+    void *group;        /* for steps that run on the host */
 
     struct ep_pair *pairs;
-    tl_u64 *blocks_done;
+    tl_u64 *blocks_done, *must_repeat;
     tl_u32 *starts;        /* [ranks + 1]: each pair's first among the rows that a step moves */
     tl_u32 *origins;       /* [ranks][most_rows]: which row of the input each outgoing one is */
     tl_u32 *expert_starts; /* [ranks][experts] */
     tl_u64 *marks;         /* see marks.h */
     const char **addends;  /* [tokens][columns]: the rows to sum */
+    char *kept_tokens;     /* for repeating a dispatch whose tokens the caller has had back */
 };
 
 /* The one argument of every step. A field that a call has no use for is zero. */
@@ -194,7 +203,8 @@ struct ep_call {
     tl_u32 terms[EP_TERMS];
     tl_u32 ranks; /* those from here up take no part */
     tl_u32 picks;
-    tl_u32 keeps_own_rows; /* they are read from the input, not sent */
+    tl_u32 keeps_own_rows;         /* they are read from the input, not sent */
+    tl_u32 starts_over, is_repeat; /* see ep_skip_pair() */
 
     /* A round covers `tokens` tokens from `first`, of a window of that many. */
     tl_u32 first, tokens, window, is_last, is_final;
@@ -230,6 +240,7 @@ struct ep_call {
     X(set_state, 1)          \
     X(write_mask, 1)         \
     X(make_plan, 1)          \
+    X(keep_tokens, 0)        \
     X(open_barrier, 1)       \
     X(open_dispatch, 1)      \
     X(open_combine, 1)       \

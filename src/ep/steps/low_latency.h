@@ -49,6 +49,22 @@ TL_DEVICE void ep_list_tokens(const struct ep_call *call, tl_group block, tl_u32
     ep_write_header(call, block, peer, ep_place_in(to_rank, call->tokens));
 }
 
+TL_DEVICE void ep_check_unused(const struct ep_call *call, tl_group block, tl_u32 peer)
+{
+    bool is_unused = true;
+    EP_FOR_EACH (pick, block, call->tokens * call->top_k)
+        is_unused &= ep_expert_at(call, pick, peer) < 0;
+    ep_miss_experts_unless(call, block, peer, is_unused);
+}
+
+TL_DEVICE void ep_step_keep_tokens(const struct ep_call *call)
+{
+    tl_group warp = tl_warp_group();
+    tl_u64 size = call->input_stride;
+    TL_FOR_EACH_STRIDED (token, warp, call->tokens)
+        ep_copy(warp, call->site.kept_tokens + token * size, call->input + token * size, size);
+}
+
 TL_DEVICE void ep_step_open_dispatch(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
@@ -60,6 +76,8 @@ TL_DEVICE void ep_step_open_dispatch(const struct ep_call *call)
         char *message = ep_open(call, block, peer, start);
         if (message)
             ep_list_tokens(call, block, peer, message);
+        else if (ep_is_unknown(call, peer))
+            ep_check_unused(call, block, peer);
     }
     ep_conclude(call, block, true);
 }
@@ -86,7 +104,7 @@ TL_DEVICE void ep_step_hear_dispatch(const struct ep_call *call)
             first += count;
         }
         call->counts[expert] = (int)first;
-        if (call->totals)
+        if (call->totals && !(call->starts_over && *call->site.must_repeat))
             call->totals[expert] = (int)((tl_u32)call->totals[expert] + (tl_u32)first);
     }
 }

@@ -27,6 +27,13 @@ TL_DEVICE void ep_report(const struct ep_call *call, tl_u32 fault, tl_u32 peer, 
                                            tl_min(theirs, EP_FAULT_MOST) << 40);
 }
 
+/* A repeat is always queued, because only the steps learn whether it is needed. */
+#define EP_RUN_STEP(name, call)                              \
+    do {                                                     \
+        if (!(call)->is_repeat || *(call)->site.must_repeat) \
+            ep_step_##name(call);                            \
+    } while (0)
+
 /* True in one block, which then sees what all the others did. */
 TL_DEVICE bool ep_is_last_block(const struct ep_call *call, tl_group block)
 {
@@ -44,6 +51,37 @@ TL_DEVICE void ep_set_pair_state(const struct ep_site *site, tl_u32 peer, tl_u32
 {
     site->pairs[peer].state = state;
     tl_store_release(&site->signals[peer].state, state);
+}
+
+TL_DEVICE void ep_report_missed(const struct ep_site *site, tl_u32 peer, tl_u32 cause)
+{
+    if (site->allow_missing_ranks)
+        return;
+    tl_store_release(&site->signals[peer].missed, cause);
+    tl_store_release(site->has_missed, 1);
+}
+
+/* Only the first call that goes without a rank's experts reports it. */
+TL_DEVICE void ep_miss_experts(const struct ep_site *site, tl_u32 peer)
+{
+    struct ep_pair *pair = &site->pairs[peer];
+    if (!pair->is_excused)
+        ep_report_missed(site, peer, 1 + pair->state);
+    pair->is_excused = 1;
+}
+
+/* Ranks do not all hear of a loss in the same call, and a caller that has been told of one may drop
+ * the rest of its layer. So its next call, unless that is a combine, says that it starts over. A
+ * peer that is making another kind of call goes without that rank, and is told so; and the rank
+ * makes its call once more, to meet the peer's next. */
+TL_DEVICE void ep_skip_pair(const struct ep_call *call, tl_u32 peer)
+{
+    struct ep_pair *pair = &call->site.pairs[peer];
+    pair->is_done = pair->is_skipped = 1;
+    if (call->starts_over)
+        tl_store_release(call->site.must_repeat, 1);
+    else
+        ep_report_missed(&call->site, peer, EP_STARTED_OVER);
 }
 
 /* Moves to the peer's epoch, or to `least` if that is later. */
@@ -89,7 +127,7 @@ TL_DEVICE void ep_open_pair(const struct ep_call *call, tl_u32 peer, tl_u64 star
     pair->incoming = 0;
     pair->rows_out = pair->rows_in = 0;
     if (!call->first)
-        pair->rows_so_far = pair->is_done = 0;
+        pair->rows_so_far = pair->is_done = pair->is_skipped = 0;
     if (pair->state != EP_ACTIVE || pair->is_done)
         return;
     if (peer != call->site.rank)
@@ -128,9 +166,14 @@ TL_DEVICE void ep_hear_pair(const struct ep_call *call, tl_u32 peer, tl_u64 star
     struct ep_header header = *(const struct ep_header *)message;
     tl_compiler_barrier();
     pair->is_done = call->is_last && header.is_last;
+    bool is_another_call = header.terms[EP_OPERATION] != call->terms[EP_OPERATION];
+    if (is_another_call && header.starts_over != call->starts_over) {
+        ep_skip_pair(call, peer);
+        return;
+    }
     if (!ep_terms_agree(call, peer, &header)) {
         /* Ranks that count their calls or rounds differently must not pair up later ones. */
-        if (header.terms[EP_OPERATION] != call->terms[EP_OPERATION] || call->window)
+        if (is_another_call || call->window)
             pair->loss = EP_OUT_OF_STEP;
         return;
     }
@@ -170,6 +213,21 @@ TL_DEVICE void ep_write_header(const struct ep_call *call, tl_group block, tl_u3
     header->rows = pair->rows_out = rows;
     header->picks = call->picks;
     header->is_last = call->is_last;
+    header->starts_over = call->starts_over;
+}
+
+/* Whether tokens that go to the rank have to be reported, because it was never connected. */
+TL_DEVICE bool ep_is_unknown(const struct ep_call *call, tl_u32 peer)
+{
+    const struct ep_pair *pair = &call->site.pairs[peer];
+    return pair->state == EP_ABSENT && !pair->is_excused && !call->site.allow_missing_ranks;
+}
+
+TL_DEVICE void ep_miss_experts_unless(const struct ep_call *call, tl_group block, tl_u32 peer,
+                                      bool is_unused)
+{
+    if (!tl_group_all(block, is_unused) && tl_group_is_leader(block))
+        ep_miss_experts(&call->site, peer);
 }
 
 /* The message that came, or null. */
@@ -188,6 +246,7 @@ TL_DEVICE bool ep_conclude(const struct ep_call *call, tl_group block, bool is_o
     const struct ep_site *site = &call->site;
     if (!ep_is_last_block(call, block))
         return false;
+    bool needs_experts = call->terms[EP_ROW_SIZE];
     EP_FOR_EACH (peer, block, call->ranks) {
         struct ep_pair *pair = &site->pairs[peer];
         site->starts[peer + 1] = is_opening ? pair->rows_out : pair->rows_in;
@@ -198,11 +257,18 @@ TL_DEVICE bool ep_conclude(const struct ep_call *call, tl_group block, bool is_o
             if (pair->loss != EP_OUT_OF_STEP && pair->loss < EP_LEFT)
                 ep_catch_up(site, peer, ep_epoch_start(pair->stamp) + EP_NEXT_EPOCH);
             ep_set_pair_state(site, peer, pair->loss);
+            /* These have errors of their own. */
+            if (pair->loss == EP_OUT_OF_STEP || (pair->loss == EP_INTERRUPTED && needs_experts))
+                pair->is_excused = 1;
             pair->loss = 0;
         }
+        if (needs_experts && !is_opening && pair->state > EP_MASKED)
+            ep_miss_experts(site, peer);
     }
     tl_group_sync(block);
     if (tl_group_is_leader(block)) {
+        if (call->starts_over && is_opening && !call->first)
+            *site->must_repeat = 0;
         for (tl_u32 peer = 0, sum = 0; peer < call->ranks; peer++)
             site->starts[peer + 1] = sum += site->starts[peer + 1];
     }
@@ -217,6 +283,7 @@ TL_DEVICE void ep_step_set_state(const struct ep_call *call)
     struct ep_pair *pair = &site->pairs[call->peer];
     if (tl_thread_group().index)
         return;
+    pair->is_excused = call->state != EP_ACTIVE;
     if (call->state == EP_ACTIVE) {
         if (pair->state == EP_ABSENT) {
             pair->route = call->route;

@@ -173,6 +173,51 @@ TEST(a_silent_rank_is_masked_and_rejoins_once_both_unmask)
     close_all();
 }
 
+static void replay_dispatch(struct rank *rank)
+{
+    tl_ep_dispatch_args args = dispatch_args(rank, TL_EP_BF16);
+    standin_stream_capture(rank->stream, true);
+    assert_ok(tl_ep_dispatch(rank->ep, &args, sizeof args, rank->stream));
+    standin_stream_capture(rank->stream, false);
+    standin_stream_replay(rank->stream);
+}
+
+/* Rank 0 has dropped the layer, while rank 2 goes on to combine, and only then to the next. */
+static void part_ways(struct rank *rank)
+{
+    tl_ep_dispatch_args dispatch = dispatch_args(rank, TL_EP_BF16);
+    tl_ep_combine_args combine = combine_args(rank);
+    if (rank->number == 2) {
+        assert_fails(tl_ep_combine(rank->ep, &combine, sizeof combine, rank->stream),
+                     TL_ERR_DISCONNECTED, "rank 1 (it has left)");
+        rank_settle(rank);
+        tl_ep_check(rank->ep); /* that rank 0 dropped the call, unless the combine said that too */
+    }
+    memset(rank->arrays->totals, 0, sizeof rank->arrays->totals);
+    dispatch.flags = TL_EP_SEND_ONLY;
+    assert_ok(tl_ep_dispatch(rank->ep, &dispatch, sizeof dispatch, rank->stream));
+    assert_ok(tl_ep_receive(rank->ep, rank->stream));
+    assert_ok(tl_ep_combine(rank->ep, &combine, sizeof combine, rank->stream));
+    assert_ok(tl_ep_write_mask(rank->ep, rank->arrays->mask, rank->stream));
+}
+
+TEST(the_call_after_a_loss_reports_it_and_the_ranks_stay_in_step)
+{
+    ranks_that_report_losses = ALL;
+    open_all(ALL, PATIENCE);
+    ranks_that_report_losses = 0;
+    fill_both(5, 3, 6);
+    on_both(2, rank_close);
+    on_ranks(twins, 5, drop_rank_1);
+    on_ranks(ranks, 5, replay_dispatch);
+    assert_ok(tl_ep_check_misuse(ranks[0].ep));
+    assert_fails(tl_ep_check(ranks[0].ep), TL_ERR_DISCONNECTED, "rank 1 (it has left)");
+    on_ranks(ranks, 5, part_ways);
+    on_ranks(twins, 5, bf16_layer);
+    compare(5);
+    on_both(5, rank_close);
+}
+
 TEST(an_expert_that_does_not_exist_is_reported_and_passed_over)
 {
     open_all(1, PATIENCE);
@@ -198,6 +243,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(every_call_gives_the_hosts_bytes),
         cmocka_unit_test(a_peer_that_is_not_mapped_is_reached_without_the_driver),
         cmocka_unit_test(a_silent_rank_is_masked_and_rejoins_once_both_unmask),
+        cmocka_unit_test(the_call_after_a_loss_reports_it_and_the_ranks_stay_in_step),
         cmocka_unit_test(an_expert_that_does_not_exist_is_reported_and_passed_over),
         cmocka_unit_test(a_graph_stays_valid_while_ranks_join_die_and_are_replaced),
     };

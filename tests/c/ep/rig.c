@@ -2,7 +2,7 @@
 
 #include "memory/device/device.h"
 
-unsigned ranks_without_ipc;
+unsigned ranks_without_ipc, ranks_that_report_losses;
 
 void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport, int64_t timeout)
 {
@@ -22,14 +22,17 @@ void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transpo
                            {"log", "error"},
                            {"gpu_ipc", ranks_without_ipc >> number & 1 ? "off" : "on"}};
     assert_ok(tl_agent_create(name, options, COUNT_OF(options), &rank->agent));
-    tl_ep_config config = {number, RANKS, EXPERTS, is_on_gpu ? TL_REGION_ON_GPU(0) : 0,
-                           .timeout = timeout};
+    tl_ep_config config = {number,
+                           RANKS,
+                           EXPERTS,
+                           is_on_gpu ? TL_REGION_ON_GPU(0) : 0,
+                           .timeout = timeout,
+                           .allow_missing_ranks = !(ranks_that_report_losses >> number & 1)};
     assert_ok(tl_ep_buffer_size(RANKS, EXPERTS, MOST_TOKENS, HIDDEN, TOP_K, &config.buffer_size));
     assert_ok(tl_ep_create(rank->agent, &config, sizeof config, &rank->ep));
 }
 
-/* Waits for its stream. */
-static void rank_settle(struct rank *rank)
+void rank_settle(struct rank *rank)
 {
     if (!rank->stream)
         return;

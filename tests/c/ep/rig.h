@@ -44,10 +44,12 @@ struct rank {
 };
 
 /* For the ranks that are opened next. A bit stands for each. */
-extern unsigned ranks_without_ipc;
+extern unsigned ranks_without_ipc, ranks_that_report_losses;
 
 void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport,
                int64_t timeout);
+/* Waits for its stream. */
+void rank_settle(struct rank *rank);
 void rank_close(struct rank *rank);
 tl_ep_state state_of(struct rank *rank, int peer);
 

@@ -7,10 +7,10 @@
 
 #include <string.h>
 
-#define STEP(name, ...)                \
-    static void run_##name(void *call) \
-    {                                  \
-        ep_step_##name(call);          \
+#define STEP(name, ...)                                  \
+    static void run_##name(void *call)                   \
+    {                                                    \
+        EP_RUN_STEP(name, (const struct ep_call *)call); \
     }
 EP_STEPS(STEP)
 
