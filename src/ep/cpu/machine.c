@@ -12,16 +12,28 @@
 
 /* Whole rows. */
 #define EP_COPY_TILE (1u << 30)
+#define EP_HELD_TILE EP_COPY_TILE
 #define EP_COMPUTE_TILE EP_COPY_TILE
+#define EP_SUM_TILE EP_COPY_TILE
+#define EP_ROWS_IN_FLIGHT 1u
+#define EP_THREADS_PER_TOKEN 1u
+#define EP_NEAR_CELLS 0u
 #define EP_QUANTISES_ONCE true
 
 #define ep_set_bits(word, bits) ((void)(*(word) |= (bits)))
 #define ep_count_one(count) ((void)++*(count))
 #define ep_copy(group, to, from, size) ((void)(group), (void)memcpy(to, from, size))
 #define ep_copy_out(call, group, ...) copy_out_row(call, __VA_ARGS__)
+#define ep_near_cells() ((tl_u64 *)0)
+#define ep_hold(group, from, size) ((struct ep_held){from})
+#define ep_put(call, group, to, held, size) copy_out_row(call, to, (held)->row, size)
 #define ep_quantise(group, ...) arithmetic_in_use()->quantise(__VA_ARGS__)
 #define ep_add_rows(group, to, rows, weights, count, offset, size) \
     arithmetic_in_use()->add_rows(to, rows, weights, count, size)
+
+struct ep_held {
+    const char *row;
+};
 
 /* An output that would not stay in the caches anyway is written around them. Tokens are taken to
  * come in as they go out. */

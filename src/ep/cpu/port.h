@@ -23,6 +23,7 @@ typedef struct tl_word {
 #define tl_warp_sync(lanes) ((void)(lanes))
 #define tl_warp_first(lanes, value) (value)
 #define tl_warp_all(lanes, holds) (holds)
+#define tl_warp_swap(lanes, value, mask) (value)
 #define tl_nanoseconds() ((tl_u64)clock_now())
 
 #define tl_load_relaxed(word) __atomic_load_n(word, __ATOMIC_RELAXED)

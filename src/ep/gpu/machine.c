@@ -4,7 +4,7 @@
 #include "memory/device/device.h"
 #include "memory/device/embedded.h"
 
-#define BLOCKS_PER_MULTIPROCESSOR 4
+#define LEAST_BYTES_PER_BLOCK (4 * KIB)
 #define CLEARED_AT_ONCE (64 * KIB)
 
 /* Boxes are kept, because freeing one stalls the GPU. Under `linking`. */
@@ -15,7 +15,7 @@ struct spares {
 
 struct gpu_side {
     void *const *kernels;
-    unsigned wide_blocks;
+    unsigned multiprocessors;
     struct device_event *event;
     struct courier courier;
     struct spares spares[2]; /* on the GPU, and pinned */
@@ -37,17 +37,37 @@ static tl_status load_kernels(int gpu, void *const **kernels)
     return status;
 }
 
+/* About the most rows that a step moves. Any grid is right, but idle blocks take time to launch. */
+static uint64_t rows_in_step(enum ep_step step, const struct ep_call *call)
+{
+    if (step == EP_STEP_sum || step == EP_STEP_keep_tokens)
+        return call->tokens;
+    uint64_t ranks = call->ranks - (step == EP_STEP_send && call->keeps_own_rows);
+    uint64_t rows = ranks * (call->window ?: call->terms[EP_MAX_TOKENS]);
+    return call->terms[EP_OPERATION] == EP_COMBINE ? rows * call->top_k : rows;
+}
+
+/* Blocks that wait stay small unless they have much to do, so that other kernels find room. */
+static unsigned threads_for_a_rank(enum ep_step step, const struct ep_call *call)
+{
+    uint64_t picks = (uint64_t)call->tokens * MAX(call->top_k, 1);
+    if (step > EP_STEP_send) /* it hears one rank's share of them */
+        picks /= call->ranks;
+    return (unsigned)MIN(roundup(MAX(picks, 1), EP_THREADS), EP_MOST_THREADS);
+}
+
 static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, void *stream)
 {
 #define SERVES_RANKS(name, serves_ranks) serves_ranks,
     static const bool serves_ranks[] = {EP_STEPS(SERVES_RANKS)};
-    /* Blocks that wait stay few, so that the application's kernels find room. */
-    unsigned wide = ep->gpu_side->wide_blocks;
-    unsigned blocks =
-        serves_ranks[step] ? MIN(call->ranks, wide / BLOCKS_PER_MULTIPROCESSOR) : wide;
-    if (step == EP_STEP_send && !call->terms[EP_ROW_SIZE])
-        blocks = 1;
-    return device_launch(ep->gpu, ep->gpu_side->kernels[step], blocks, EP_THREADS, stream, call);
+    const struct gpu_side *side = ep->gpu_side;
+    if (serves_ranks[step])
+        return device_launch(ep->gpu, side->kernels[step], MIN(call->ranks, side->multiprocessors),
+                             threads_for_a_rank(step, call), stream, call);
+    uint64_t blocks =
+        rows_in_step(step, call) * call->terms[EP_ROW_SIZE] / LEAST_BYTES_PER_BLOCK + 1;
+    blocks = MIN(blocks, EP_BLOCKS_PER_MULTIPROCESSOR * side->multiprocessors);
+    return device_launch(ep->gpu, side->kernels[step], (unsigned)blocks, EP_THREADS, stream, call);
 }
 
 static tl_status await_stream(tl_ep *ep, void *stream)
@@ -144,7 +164,7 @@ static tl_status open_group(tl_ep *ep)
     struct gpu_side *side = calloc(1, sizeof *side);
     if (!(ep->gpu_side = side))
         return FAIL_NO_MEMORY("a group");
-    side->wide_blocks = BLOCKS_PER_MULTIPROCESSOR * device_multiprocessors(ep->gpu);
+    side->multiprocessors = device_multiprocessors(ep->gpu);
     size_t lasting = (size_t)((char *)ep->site.expert_starts - (char *)ep->workspace);
     tl_status status;
     if ((status = load_kernels(ep->gpu, &side->kernels)) ||

@@ -8,23 +8,63 @@
 #include <towline/device/signals.h>
 
 #define EP_COPY_TILE 4096u
+#define EP_HELD_TILE 2048u
 #define EP_COMPUTE_TILE 1024u
+#define EP_SUM_TILE 512u
 /* Reading back what went to another GPU would cost more than quantising again. */
 #define EP_QUANTISES_ONCE false
 #define EP_ROWS_IN_FLIGHT 8u
+#define EP_THREADS_PER_TOKEN 8u
+#define EP_NEAR_CELLS 2048u
 
 #if defined(TL_DEVICE_PORT)
 #define ep_set_bits(word, bits) ((void)__atomic_fetch_or(word, bits, __ATOMIC_RELAXED))
 #define ep_count_one(count) ((void)__atomic_fetch_add(count, 1, __ATOMIC_RELAXED))
 #define ep_fused(a, b, c) __builtin_fmaf(a, b, c)
+#define ep_near_cells() ((tl_u64 *)0)
 #else
-#define ep_set_bits(word, bits) ((void)atomicOr(word, (tl_u64)(bits)))
+#define ep_set_bits(word, bits) ((void)atomicOr((tl_u32 *)(word), bits))
 #define ep_count_one(count) ((void)atomicAdd(count, 1))
 #define ep_fused(a, b, c) fmaf(a, b, c)
+
+/* EP_NEAR_CELLS words that are the block's own, and quicker to reach than the workspace; or null.
+ */
+TL_DEVICE tl_u64 *ep_near_cells(void)
+{
+    __shared__ tl_u64 cells[EP_NEAR_CELLS];
+    return cells;
+}
 #endif
 
 #define ep_copy tl_copy
 #define ep_copy_out(call, ...) tl_copy(__VA_ARGS__)
+
+/* A tile that is read once, to be written to several places. A warp has at least 32 threads. */
+struct ep_held {
+    tl_word words[EP_HELD_TILE / 16 / 32];
+};
+
+TL_DEVICE struct ep_held ep_hold(tl_group warp, const char *from, tl_u32 size)
+{
+    struct ep_held held = {};
+    TL_UNROLL
+    for (tl_u32 i = 0; i < EP_HELD_TILE / 16 / 32; i++) {
+        if (i * warp.width + warp.rank < size / 16)
+            held.words[i] = ((const tl_word *)from)[i * warp.width + warp.rank];
+    }
+    return held;
+}
+
+TL_DEVICE void ep_put(const struct ep_call *call, tl_group warp, char *to,
+                      const struct ep_held *held, tl_u32 size)
+{
+    (void)call;
+    TL_UNROLL
+    for (tl_u32 i = 0; i < EP_HELD_TILE / 16 / 32; i++) {
+        if (i * warp.width + warp.rank < size / 16)
+            ((tl_word *)to)[i * warp.width + warp.rank] = held->words[i];
+    }
+}
 
 TL_DEVICE void ep_publish(const struct ep_site *site, tl_u32 peer, tl_u64 stamp)
 {

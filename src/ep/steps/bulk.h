@@ -54,7 +54,7 @@ TL_DEVICE void ep_step_open_count(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
     tl_u32 experts = call->terms[EP_EXPERTS];
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         char *message = ep_open(call, block, peer, start);
         if (!message)
@@ -74,7 +74,7 @@ TL_DEVICE void ep_step_hear_count(const struct ep_call *call)
 {
     const struct ep_site *site = &call->site;
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         const struct ep_header *header =
             (const struct ep_header *)ep_hear(call, block, peer, start);
@@ -136,7 +136,7 @@ TL_DEVICE void ep_check_window_unused(const struct ep_call *call, tl_group block
 TL_DEVICE void ep_step_open_bulk_dispatch(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         if (ep_open(call, block, peer, start))
             ep_list_window(call, block, peer);
@@ -166,7 +166,7 @@ TL_DEVICE void ep_place_window(const struct ep_call *call, tl_u32 peer)
 TL_DEVICE void ep_step_hear_bulk_dispatch(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         ep_hear(call, block, peer, start);
         if (tl_group_is_leader(block))
@@ -264,7 +264,7 @@ TL_DEVICE void ep_step_open_bulk_combine(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
     tl_u32 columns = ep_columns(call);
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     TL_FOR_EACH_STRIDED (cell, tl_thread_group(), call->tokens * columns) {
         tl_u32 column = (tl_u32)cell % columns, token = call->first + (tl_u32)cell / columns;
         const char *bias = column == 0 ? call->bias : column == 1 ? call->second_bias : 0;
@@ -281,7 +281,7 @@ TL_DEVICE void ep_step_hear_bulk_combine(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
     tl_u32 columns = ep_columns(call);
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         if (!ep_hear(call, block, peer, start))
             continue;

@@ -262,3 +262,7 @@ struct ep_call {
 enum ep_step { EP_STEPS(EP_STEP_NUMBER) EP_STEP_COUNT };
 
 #define EP_THREADS 256u
+#define EP_MOST_THREADS 1024u /* in a block that serves a rank */
+#define EP_BLOCKS_PER_MULTIPROCESSOR                             \
+    3u /* of the other steps, whose registers are bounded to fit \
+        */

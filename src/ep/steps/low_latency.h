@@ -35,16 +35,21 @@ TL_DEVICE void ep_list_tokens(const struct ep_call *call, tl_group block, tl_u32
     ep_number_lists(call, block, to_rank, 1 + experts);
     EP_FOR_EACH (expert, block, experts)
         ep_counts_in(message)[expert] = ep_place_in(to_expert + expert * cells, call->tokens);
-    EP_FOR_EACH (token, block, call->tokens) {
+    tl_u32 lane = block.rank % EP_THREADS_PER_TOKEN;
+    for (tl_u32 token = block.rank / EP_THREADS_PER_TOKEN; token < call->tokens;
+         token += block.size / EP_THREADS_PER_TOKEN) {
         if (!ep_is_marked(to_rank, token))
             continue;
-        struct ep_pick *picks = ep_add_row(call, peer, ep_place_in(to_rank, token), token, token);
-        for (tl_u32 column = 0; column < top_k; column++) {
+        tl_u32 row = ep_place_in(to_rank, token);
+        struct ep_pick *picks = ep_picks_of(ep_record_in(call, message, call->picks, row));
+        for (tl_u32 column = lane; column < top_k; column += EP_THREADS_PER_TOKEN) {
             struct ep_pick pick = {ep_expert_at(call, token * top_k + column, peer), 0};
             if (pick.expert >= 0)
                 pick.detail = ep_place_in(to_expert + pick.expert * cells, token);
             picks[column] = pick;
         }
+        if (!lane)
+            ep_add_row(call, peer, row, token, token);
     }
     ep_write_header(call, block, peer, ep_place_in(to_rank, call->tokens));
 }
@@ -68,7 +73,7 @@ TL_DEVICE void ep_step_keep_tokens(const struct ep_call *call)
 TL_DEVICE void ep_step_open_dispatch(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     ep_check_experts(call);
     for (tl_u32 token = 0; EP_QUANTISES_ONCE && token < call->tokens; token++)
         call->site.addends[token] = 0;
@@ -85,7 +90,7 @@ TL_DEVICE void ep_step_open_dispatch(const struct ep_call *call)
 TL_DEVICE void ep_step_hear_dispatch(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         const char *message = ep_hear(call, block, peer, start);
         EP_FOR_EACH (expert, block, call->terms[EP_EXPERTS])
@@ -114,6 +119,7 @@ TL_DEVICE void ep_unpack_scales(const struct ep_call *call, tl_group warp, const
 {
     bool packs = call->terms[EP_FORMAT] == EP_FP8_UE8M0;
     tl_u32 words = call->terms[EP_SCALES] / (packs ? 4 : 1);
+    TL_NO_UNROLL
     EP_FOR_EACH (word, warp, words) {
         const tl_u32 *four = scales + (packs ? 4 * word : 0);
         call->output_scales[((tl_u64)expert * words + word) * ep_rows_per_expert(call) + row] =
@@ -122,55 +128,82 @@ TL_DEVICE void ep_unpack_scales(const struct ep_call *call, tl_group warp, const
     }
 }
 
+/* Where a pick puts its row. `expert` is not below the number of experts if it puts it nowhere. */
+struct ep_place {
+    tl_u32 expert, row;
+};
+
+TL_DEVICE void ep_unpack_tile(const struct ep_call *call, tl_group warp, struct ep_tile tile)
+{
+    struct ep_arrival arrival = ep_arrival_from(call, tile.peer, tile.row);
+    struct ep_held held = ep_hold(warp, arrival.data + tile.offset, tile.size);
+    tl_u32 picks = call->site.pairs[tile.peer].picks_in, experts = call->terms[EP_EXPERTS];
+    int token = (int)arrival.record->token;
+    TL_NO_UNROLL
+    for (tl_u32 first = 0; first < picks; first += EP_ROWS_IN_FLIGHT) {
+        /* Each kind of load is made for several picks before any is waited for. */
+        struct ep_place places[EP_ROWS_IN_FLIGHT];
+        TL_UNROLL
+        for (tl_u32 i = 0; i < EP_ROWS_IN_FLIGHT; i++) {
+            struct ep_pick pick = {-1, 0};
+            if (first + i < picks)
+                pick = ep_picks_of(arrival.record)[first + i];
+            places[i].expert = (tl_u32)pick.expert;
+            places[i].row = pick.detail;
+        }
+        tl_compiler_barrier();
+        TL_UNROLL
+        for (tl_u32 i = 0; i < EP_ROWS_IN_FLIGHT; i++) {
+            tl_u64 range = places[i].expert < experts
+                               ? (tl_u64)*ep_range(call, places[i].expert, tile.peer)
+                               : 0;
+            if (places[i].row >= (tl_u32)range)
+                places[i].expert = experts;
+            places[i].row += (tl_u32)(range >> 32);
+        }
+        TL_UNROLL
+        for (tl_u32 i = 0; i < EP_ROWS_IN_FLIGHT; i++) {
+            if (places[i].expert >= experts)
+                continue;
+            tl_u64 place = places[i].expert * ep_rows_per_expert(call) + places[i].row;
+            ep_put(call, warp, call->output + place * ep_data_size(call->terms) + tile.offset,
+                   &held, tile.size);
+            if (tile.offset)
+                continue;
+            ep_unpack_scales(call, warp, arrival.scales, places[i].expert, places[i].row);
+            if (tl_group_is_leader(warp))
+                call->sources[place] = token;
+        }
+    }
+}
+
 TL_DEVICE void ep_step_unpack(const struct ep_call *call)
 {
     tl_group warp = tl_warp_group();
     tl_u32 size = ep_data_size(call->terms);
-    tl_u64 tiles = ep_all_tiles(call, size, EP_COPY_TILE);
-    TL_FOR_EACH_STRIDED (number, warp, tiles) {
-        struct ep_tile tile = ep_find_tile(call, number, size, EP_COPY_TILE);
-        struct ep_arrival arrival = ep_arrival_from(call, tile.peer, tile.row);
-        tl_u32 picks = call->site.pairs[tile.peer].picks_in;
-        TL_NO_UNROLL
-        for (tl_u32 column = 0; column < picks; column++) {
-            struct ep_pick pick = ep_picks_of(arrival.record)[column];
-            tl_compiler_barrier();
-            tl_u32 expert = (tl_u32)pick.expert;
-            if (expert >= call->terms[EP_EXPERTS])
-                continue;
-            tl_u64 range = (tl_u64)*ep_range(call, expert, tile.peer);
-            if (pick.detail >= (tl_u32)range)
-                continue;
-            tl_u32 row = (tl_u32)(range >> 32) + pick.detail;
-            tl_u64 place = expert * ep_rows_per_expert(call) + row;
-            ep_copy_out(call, warp, call->output + place * size + tile.offset,
-                        arrival.data + tile.offset, tile.size);
-            if (tile.offset)
-                continue;
-            ep_unpack_scales(call, warp, arrival.scales, expert, row);
-            if (tl_group_is_leader(warp))
-                call->sources[place] = (int)arrival.record->token;
-        }
-    }
+    tl_u64 tiles = ep_all_tiles(call, size, EP_HELD_TILE);
+    TL_FOR_EACH_STRIDED (number, warp, tiles)
+        ep_unpack_tile(call, warp, ep_find_tile(call, number, size, EP_HELD_TILE));
 }
 
 /* ---- Combine ---- */
 
 /* How many rows go back to the peer; none if the handle cannot be right. */
-TL_DEVICE tl_u32 ep_number_results(const struct ep_call *call, tl_u32 peer, tl_u32 *starts)
+TL_DEVICE tl_u32 ep_number_results(const struct ep_call *call, tl_group warp, tl_u32 peer,
+                                   tl_u32 *starts)
 {
-    tl_u64 rows = 0;
     bool fits = true;
-    for (tl_u32 expert = 0; expert < call->terms[EP_EXPERTS]; expert++) {
+    EP_FOR_EACH (expert, warp, call->terms[EP_EXPERTS]) {
         tl_u64 range = (tl_u64)*ep_range(call, expert, peer);
-        starts[expert] = (tl_u32)rows;
-        rows += (tl_u32)range;
+        starts[expert] = (tl_u32)range;
         fits &= (range >> 32) + (tl_u32)range <= ep_rows_per_expert(call);
     }
+    fits = tl_group_all(warp, fits); /* and then the sum is below 2^31 */
+    tl_u32 rows = ep_scan(warp, starts, call->terms[EP_EXPERTS]);
     tl_u64 room = call->site.slot_size - ep_rows_offset(call->terms[EP_EXPERTS]);
     if (fits &&
         rows <= tl_min(room / ep_row_stride(call->terms, call->picks), call->site.most_rows))
-        return (tl_u32)rows;
+        return rows;
     ep_report(call, EP_BAD_HANDLE, peer, 0, 0);
     return 0;
 }
@@ -179,7 +212,7 @@ TL_DEVICE void ep_list_results(const struct ep_call *call, tl_group block, tl_u3
 {
     tl_group warp = tl_warp_group();
     tl_u32 experts = call->terms[EP_EXPERTS], *starts = call->site.expert_starts + peer * experts;
-    tl_u32 rows = tl_group_is_leader(block) ? ep_number_results(call, peer, starts) : 0;
+    tl_u32 rows = warp.place ? 0 : ep_number_results(call, warp, peer, starts);
     rows = (tl_u32)tl_group_broadcast(block, rows);
     for (tl_u32 expert = warp.place; rows && expert < experts; expert += tl_group_warps(block)) {
         tl_u64 range = (tl_u64)*ep_range(call, expert, peer);
@@ -195,7 +228,7 @@ TL_DEVICE void ep_list_results(const struct ep_call *call, tl_group block, tl_u3
 TL_DEVICE void ep_step_open_combine(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     ep_check_experts(call);
     TL_FOR_EACH_STRIDED (pick, tl_thread_group(), call->tokens * call->top_k)
         call->site.addends[pick] = 0;
@@ -214,10 +247,15 @@ TL_DEVICE void ep_match_results(const struct ep_call *call, tl_group block, tl_u
         tl_u32 token = arrival.record->token;
         int expert = ep_picks_of(arrival.record)->expert;
         tl_compiler_barrier();
-        for (tl_u32 column = 0; token < call->tokens && expert >= 0 && column < top_k; column++) {
-            if (ep_expert_at(call, token * top_k + column, peer) == expert)
-                call->site.addends[token * top_k + column] = arrival.data;
-        }
+        if (token >= call->tokens || expert < 0)
+            continue;
+        tl_u32 columns = 0; /* all are read before any store, which would make the next load wait */
+        for (tl_u32 column = 0; column < top_k; column++)
+            columns |= (tl_u32)(ep_expert_at(call, token * top_k + column, peer) == expert)
+                       << column;
+        for (; columns; columns &= columns - 1)
+            call->site.addends[token * top_k + ep_bits_set(~columns & (columns - 1))] =
+                arrival.data;
     }
     tl_group_sync(block);
     EP_FOR_EACH (pick, block, call->tokens * top_k) {
@@ -229,7 +267,7 @@ TL_DEVICE void ep_match_results(const struct ep_call *call, tl_group block, tl_u
 TL_DEVICE void ep_step_hear_combine(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         if (ep_hear(call, block, peer, start))
             ep_match_results(call, block, peer);

@@ -15,7 +15,9 @@ TL_DEVICE tl_u32 ep_cells(const struct ep_call *call)
 TL_DEVICE tl_u64 *ep_lists_for(const struct ep_call *call, tl_group block, tl_u32 peer,
                                tl_u32 lists)
 {
-    tl_u64 *cells = call->site.marks + (tl_u64)peer * lists * ep_cells(call);
+    tl_u64 *cells = ep_near_cells();
+    if (!cells || lists * ep_cells(call) > EP_NEAR_CELLS)
+        cells = call->site.marks + (tl_u64)peer * lists * ep_cells(call);
     EP_FOR_EACH (cell, block, lists * ep_cells(call))
         cells[cell] = 0;
     tl_group_sync(block);

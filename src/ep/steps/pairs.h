@@ -2,8 +2,8 @@
  *
  * The steps in this folder are written once, for a grid of any size. On the host it is one thread.
  * A machine's header comes first, and supplies what is not portable: ep_await, ep_publish,
- * ep_set_bits, ep_count_one, ep_copy, ep_copy_out, ep_quantise, ep_add_rows and the EP_ constants
- * for them.
+ * ep_set_bits, ep_count_one, ep_copy, ep_copy_out, ep_hold, ep_put, ep_near_cells, ep_quantise,
+ * ep_add_rows and the EP_ constants for them.
  *
  * A call is four steps: open, send, hear, and unpack or sum. In the first and third, one block
  * serves each rank, and the last block to finish does what needs them all.
@@ -38,11 +38,38 @@ TL_DEVICE void ep_report(const struct ep_call *call, tl_u32 fault, tl_u32 peer, 
 TL_DEVICE bool ep_is_last_block(const struct ep_call *call, tl_group block)
 {
     tl_group_gather_stores(block);
+    if (block.count == 1)
+        return true;
     bool is_last = tl_group_is_leader(block) &&
                    tl_fetch_add_on_gpu(call->site.blocks_done, 1) == block.count - 1;
     if (is_last)
         *call->site.blocks_done = 0;
     return tl_group_broadcast(block, is_last);
+}
+
+/* Replaces each value by the sum of those before it, and gives the sum of all. One warp calls it.
+ */
+TL_DEVICE tl_u32 ep_scan(tl_group warp, tl_u32 *values, tl_u32 count)
+{
+    tl_u32 before = 0;
+    for (tl_u32 first = 0; first < count; first += warp.size) {
+        tl_u32 index = first + warp.rank, sum = index < count ? values[index] : 0, own = before;
+        for (tl_u32 distance = 1; distance < warp.size; distance *= 2) {
+            tl_u32 other = tl_warp_swap(warp.size, sum, distance);
+            own += warp.rank & distance ? other : 0;
+            sum += other;
+        }
+        if (index < count)
+            values[index] = own;
+        before += sum;
+    }
+    return before;
+}
+
+/* A GPU's clock is slow to read, and only a block's leader waits. */
+TL_DEVICE tl_u64 ep_start_time(tl_group block)
+{
+    return tl_group_is_leader(block) ? tl_nanoseconds() : 0;
 }
 
 /* ---- One thread makes each of these calls for a pair ---- */
@@ -312,7 +339,7 @@ TL_DEVICE void ep_step_write_mask(const struct ep_call *call)
 TL_DEVICE void ep_step_open_barrier(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         if (ep_open(call, block, peer, start))
             ep_write_header(call, block, peer, 0);
@@ -323,7 +350,7 @@ TL_DEVICE void ep_step_open_barrier(const struct ep_call *call)
 TL_DEVICE void ep_step_hear_barrier(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u64 start = tl_nanoseconds();
+    tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call)
         ep_hear(call, block, peer, start);
     ep_conclude(call, block, false);

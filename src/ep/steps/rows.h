@@ -101,7 +101,9 @@ TL_DEVICE tl_u64 ep_all_tiles(const struct ep_call *call, tl_u32 size, tl_u32 ti
 TL_DEVICE struct ep_tile ep_cut_tile(tl_u64 number, tl_u32 size, tl_u32 tile_size)
 {
     tl_u32 tiles = ep_tiles_in(size, tile_size);
-    struct ep_tile tile = {0, (tl_u32)(number / tiles), (tl_u32)(number % tiles) * tile_size, 0};
+    /* A GPU has no instruction for dividing, and 64 bits take it several times as long. */
+    tl_u32 row = number >> 32 ? (tl_u32)(number / tiles) : (tl_u32)number / tiles;
+    struct ep_tile tile = {0, row, ((tl_u32)number - row * tiles) * tile_size, 0};
     tile.size = (tl_u32)tl_min(size - tile.offset, tile_size);
     return tile;
 }
@@ -155,6 +157,10 @@ TL_DEVICE void ep_step_send(const struct ep_call *call)
     /* NOLINTNEXTLINE(bugprone-branch-clone): they differ on a GPU */
     tl_u32 tile_size = call->terms[EP_FORMAT] == EP_PLAIN ? EP_COPY_TILE : EP_COMPUTE_TILE;
     tl_u64 tiles = ep_all_tiles(call, size, tile_size);
+    /* Blocks that have no tile are not waited for. */
+    block.count = (tl_u32)tl_min(block.count, tiles / tl_group_warps(block) + 1);
+    if (block.index >= block.count)
+        return;
     TL_FOR_EACH_STRIDED (number, warp, tiles)
         ep_send_tile(call, warp, ep_find_tile(call, number, size, tile_size));
     if (!ep_is_last_block(call, block))
@@ -200,8 +206,8 @@ TL_DEVICE void ep_step_sum(const struct ep_call *call)
 {
     tl_group warp = tl_warp_group();
     tl_u32 size = call->terms[EP_ROW_SIZE], columns = ep_columns(call);
-    TL_FOR_EACH_STRIDED (number, warp, (tl_u64)call->tokens * ep_tiles_in(size, EP_COMPUTE_TILE)) {
-        struct ep_tile tile = ep_cut_tile(number, size, EP_COMPUTE_TILE);
+    TL_FOR_EACH_STRIDED (number, warp, (tl_u64)call->tokens * ep_tiles_in(size, EP_SUM_TILE)) {
+        struct ep_tile tile = ep_cut_tile(number, size, EP_SUM_TILE);
         tl_u64 first = (tl_u64)tile.row * columns;
         ep_add_rows(warp, call->output + (tl_u64)(call->first + tile.row) * size,
                     call->site.addends + first, call->window ? 0 : call->weights + first, columns,

@@ -37,7 +37,7 @@ bool model_is_step(const void *kernel)
 int model_launch_step(const void *kernel, unsigned blocks, unsigned threads, void *stream,
                       const void *call)
 {
-    EXPECT(threads == EP_THREADS, RESULT_INVALID_VALUE);
+    EXPECT(threads % EP_THREADS == 0 && threads <= EP_MOST_THREADS, RESULT_INVALID_VALUE);
     void *copy = memcpy(model_allocate(sizeof(struct ep_call)), call, sizeof(struct ep_call));
     return model_post(stream, (struct work){WORK_STEP, .to = (uintptr_t)kernel, .value = blocks,
                                             .payload = copy});
