@@ -38,6 +38,7 @@ Backends = Sequence[Backend]
 SUCCESS, IN_PROGRESS = nixl_status_t.NIXL_SUCCESS, nixl_status_t.NIXL_IN_PROG
 LOCAL_SIDE = ("", "NIXL_INIT_AGENT")
 OWN_ENTRIES = "etcd"  # the line of errands that keeps publishing and withdrawing in order
+MOST_REMEMBERED = 65536  # peers; those that others remove would otherwise pile up
 DRAM, VRAM = nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG
 
 
@@ -101,7 +102,7 @@ class nixlAgent:
         self._errands = Errands()
         self._opened_etcd: Etcd | None = None
         self._etcd_patience = config.etcdWatchTimeout.total_seconds()
-        self._failed_fetches: dict[str, TowlineError] = {}
+        self._failed_fetches: dict[str, Exception] = {}
         if config.useListenThread:
             self._start({})
 
@@ -384,9 +385,15 @@ class nixlAgent:
         self, notif_map: Mapping[str, Sequence[bytes]], backends: Backends = ()
     ) -> dict[str, list[bytes]]:
         merged = {name: list(old) for name, old in notif_map.items()} if notif_map else {}
-        for sender, message in (self._started or self.engine).notifications():
-            merged.setdefault(sender, []).append(message)
-        return merged
+        engine, arrived = self._started or self.engine, []
+        try:
+            arrived = engine.notifications()
+            for sender, message in arrived:
+                merged.setdefault(sender, []).append(message)
+            return merged
+        except BaseException:
+            engine._put_back(arrived)
+            raise
 
     def genNotif(self, remote_agent: Text, msg: Text, backends: Backends = ()) -> nixl_status_t:
         try:
@@ -394,6 +401,8 @@ class nixlAgent:
                 self._notifiers[remote_agent](msg)
             except (KeyError, towline.StaleError):  # not cached, or removed or replaced since
                 self._notifiers.pop(remote_agent, None)
+                if len(self._notifiers) >= MOST_REMEMBERED:
+                    self._notifiers.clear()
                 notify = self._notifiers[remote_agent] = self._peer(remote_agent).notify
                 notify(msg)
         except TowlineError as error:
@@ -423,11 +432,14 @@ class nixlAgent:
         return peer.name.encode()
 
     def invalidateRemoteMD(self, name: Text, /) -> nixl_status_t:
-        self._notifiers.pop(name, None)
+        text = as_name(name)
+        for key in (text, text.encode()):
+            self._notifiers.pop(key, None)
+        self._failed_fetches.pop(text, None)
         try:
             if self._opened_etcd:
-                self._opened_etcd.forget(as_name(name))
-            self.engine.peer(as_name(name)).remove()
+                self._opened_etcd.forget(text)
+            self.engine.peer(text).remove()
         except (towline.NotFoundError, towline.ClosedError):
             return nixl_status_t.NIXL_ERR_NOT_FOUND
         return SUCCESS
@@ -505,9 +517,11 @@ def _fetch(engine: towline.Agent, address: str, name: str) -> None:
         raise towline.NotFoundError(f"the agent at {address} is {found!r}, not {name!r}")
 
 
-def _note_failure(fetch: Callable[[], None], name: str, failures: dict[str, TowlineError]) -> None:
+def _note_failure(fetch: Callable[[], None], name: str, failures: dict[str, Exception]) -> None:
     try:
         fetch()
-    except TowlineError as error:
+    except Exception as error:
+        if len(failures) >= MOST_REMEMBERED:
+            failures.clear()
         failures[name] = error
         raise

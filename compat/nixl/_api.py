@@ -106,6 +106,7 @@ class nixl_agent:
         self.agent = nixlBind.nixlAgent(agent_name, lower)
         self.name = agent_name
         self.notifs: dict[str, list[bytes]] = {}
+        self._unmerged: dict[str, list[bytes]] = {}  # taken, and not yet in `notifs`
         self._notifs_lock = threading.RLock()
         self.backends: dict[str, Backend] = {}
         self.backend_mems: dict[str, list[str]] = {}
@@ -297,9 +298,18 @@ class nixl_agent:
     def update_notifs(self, backends: list[str] = []) -> dict[str, list[bytes]]:
         """Adds the new ones to `notifs`, which it returns and never drains."""
         with self._notifs_lock:
-            for sender, messages in self.get_new_notifs(backends).items():
-                self.notifs.setdefault(sender, []).extend(messages)
+            if self._unmerged:  # an exception cut the last call short
+                self._merge_notifs()
+            self._unmerged = self.get_new_notifs(backends)
+            if self._unmerged:
+                self._merge_notifs()
             return self.notifs
+
+    def _merge_notifs(self) -> None:
+        for sender in list(self._unmerged):
+            known = self.notifs.setdefault(sender, [])
+            known += self._unmerged[sender]  # no call, so no signal's handler comes in between
+            del self._unmerged[sender]
 
     def check_remote_xfer_done(
         self,
@@ -309,14 +319,20 @@ class nixl_agent:
         tag_is_prefix: bool = True,
     ) -> bool:
         """Takes the first of that agent's notifications that starts with, or holds, the tag."""
-        tag = as_bytes(lookup_tag)
-        with self._notifs_lock:
-            messages = self.update_notifs(backends).get(as_name(remote_agent_name), [])
-            for position, message in enumerate(messages):
-                if message.startswith(tag) if tag_is_prefix else tag in message:
-                    del messages[position]
-                    return True
-        return False
+        tag, taken = as_bytes(lookup_tag), None
+        try:
+            with self._notifs_lock:
+                messages = self.update_notifs(backends).get(as_name(remote_agent_name), [])
+                for position, message in enumerate(messages):
+                    if message.startswith(tag) if tag_is_prefix else tag in message:
+                        taken = message
+                        del messages[position]
+                        break
+            return taken is not None
+        except BaseException:
+            if taken is not None:
+                messages.insert(position, taken)
+            raise
 
     # Metadata
 

@@ -11,11 +11,13 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any, ClassVar, Self
 
+import towline
 from nixl._enums import nixl_mem_t
-from nixl._errors import nixlNotFoundError
+from nixl._errors import nixlNotFoundError, translated
 
 _HEADER = struct.Struct("<4sBBQ")  # magic, kind, memory type, rows
 _MAGIC = b"TLD1"
+_MOST_BLOCKS, _MOST_REGIONS = (1 << 32) - 1, 1 << 20
 
 
 def is_table(value: object) -> bool:
@@ -51,13 +53,26 @@ class _DescList:
         self._words = array("Q")
         self._texts: list[bytes] = []
         if is_table(descs) and descs.ndim:
+            self._check_count(len(descs))
             self._words.frombytes(table_words(descs, 3).cast("B"))
         elif isinstance(descs, Sequence):
+            self._check_count(len(descs))
             self._words, self._texts = self._parse(descs)
         else:
-            self._words.frombytes(bytes(24 * operator.index(init_size if descs is None else descs)))
+            self._check_count(rows := operator.index(init_size if descs is None else descs))
+            self._words.frombytes(bytes(24 * rows))
         if self._WIDTH == 4 and not self._texts:
             self._texts = [b""] * self.descCount()
+
+    def _check_count(self, rows: int) -> None:
+        """Before they are copied."""
+        if rows <= _MOST_REGIONS:
+            return
+        is_memory = self._type in (nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG)
+        most = _MOST_REGIONS if is_memory and isinstance(self, nixlRegDList) else _MOST_BLOCKS
+        if rows > most:
+            kind = type(self).__name__
+            raise translated(towline.LimitError(f"a {kind} holds at most {most} rows, not {rows}"))
 
     @classmethod
     def _parse(cls, rows: Sequence[Any]) -> tuple["array[int]", list[bytes]]:

@@ -4,6 +4,7 @@ order for each address, so that one absent peer delays no other."""
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import towline
 from nixl._errors import logger
@@ -16,29 +17,38 @@ def address_of(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+Line = deque[Callable[[], object]]
+
+
 class Errands:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lines: dict[str, deque[Callable[[], object]]] = {}
+        self._lines: dict[str, Line] = {}  # each has a thread
 
     def start(self, address: str, errand: Callable[[], object]) -> None:
         with self._lock:
-            if address not in self._lines:
-                threading.Thread(target=self._work, args=(address,), daemon=True).start()
-            self._lines.setdefault(address, deque()).append(errand)
+            if (line := self._lines.get(address)) is None:
+                line = deque()
+                threading.Thread(target=self._work, args=(address, line), daemon=True).start()
+                self._lines[address] = line
+            line.append(errand)
 
-    def _next(self, address: str) -> Callable[[], object] | None:
+    def _next(self, address: str, line: Line) -> Callable[[], object] | None:
         with self._lock:
-            if self._lines[address]:
-                return self._lines[address].popleft()
-            del self._lines[address]
+            if line:
+                return line.popleft()
+            if self._lines.get(address) is line:  # start() may have been interrupted
+                del self._lines[address]
             return None
 
-    def _work(self, address: str) -> None:
-        while errand := self._next(address):
+    def _work(self, address: str, line: Line) -> None:
+        """No exception ends this thread, or later errands for the address would wait for ever."""
+        while errand := self._next(address, line):
             try:
                 errand()
-            except towline.ClosedError:
+            except (towline.ClosedError, SystemExit):  # the agent, or the process, is ending
                 pass
-            except towline.TowlineError as error:
-                logger.error("%s", error)
+            except BaseException as error:
+                with suppress(BaseException):  # an application's handler can raise too
+                    is_expected = isinstance(error, towline.TowlineError)
+                    logger.error("%s", error, exc_info=not is_expected)

@@ -15,7 +15,8 @@ class _Error(Exception):
     @classmethod
     def because(cls, cause: object) -> "_Error":
         logger.error("%s: %s", cls.status, cause)
-        error = cls(cls.status)
+        kind = _PAST_A_LIMIT.get(cls, cls) if isinstance(cause, towline.LimitError) else cls
+        error = kind(cls.status)
         error.add_note(str(cause))
         return error
 
@@ -68,6 +69,20 @@ class nixlNoTelemetryError(_Error):
     status = "NIXL_ERR_NO_TELEMETRY"
 
 
+class _BackendLimitError(nixlBackendError, towline.LimitError):
+    pass
+
+
+class _ParameterLimitError(nixlInvalidParamError, towline.LimitError):
+    pass
+
+
+# NIXL has no status for a limit, so its error is Towline's too.
+_PAST_A_LIMIT: dict[type[_Error], type[_Error]] = {
+    nixlBackendError: _BackendLimitError,
+    nixlInvalidParamError: _ParameterLimitError,
+}
+
 _COUNTERPARTS: dict[type[Exception], type[_Error]] = {
     towline.InvalidError: nixlInvalidParamError,
     towline.MetadataError: nixlMismatchError,
@@ -82,6 +97,6 @@ _COUNTERPARTS: dict[type[Exception], type[_Error]] = {
 }
 
 
-def translated(error: towline.TowlineError) -> Exception:
+def translated(error: Exception) -> Exception:
     kinds = (theirs for ours, theirs in _COUNTERPARTS.items() if isinstance(error, ours))
     return next(kinds, nixlBackendError).because(error)

@@ -1,9 +1,9 @@
 """NIXL registers and deregisters by value. Equal descriptors share one region, and are counted."""
 
 import threading
-from collections import Counter
-from collections.abc import Sequence
-from itertools import count, repeat
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, repeat
 
 import towline
 from nixl._descs import nixlRegDList, nixlXferDList
@@ -20,57 +20,76 @@ class Registrations:
         self._has_warned = False
         self._lock = threading.RLock()  # a finaliser may deregister in the middle of a call
         self._indexed: dict[Row, Place] = {}
-        self._latest: tuple[nixlXferDList, towline.RegionList] | None = None
-        self._repeats: Counter[Row] = Counter()  # registrations after the first
+        self._latest: tuple[Iterator[Row], towline.RegionList, Iterator[int]] | None = None
+        self._repeats: dict[Row, int] = {}  # registrations after the first
 
     @property
     def _places(self) -> dict[Row, Place]:
-        """The latest list is indexed only when it is needed: most are registered once, for good."""
-        if self._latest:
-            (descs, regions), self._latest = self._latest, None
-            self._indexed.update(zip(descs._rows(), zip(repeat(regions), count()), strict=False))
+        """The latest list is indexed only when it is needed: most are registered once, for good.
+
+        Its iterators are shared, so the rest is taken up after an interrupt, or in a nested call.
+        """
+        if latest := self._latest:
+            rows, regions, numbers = latest
+            self._indexed.update(zip(rows, zip(repeat(regions), numbers), strict=False))
+            if self._latest is latest:
+                self._latest = None
         return self._indexed
 
     def add(self, descs: nixlRegDList) -> None:
-        """All of them, or none."""
-        with self._lock:
-            if self._on_gpu or not self._add_together(descs.trim()):
-                self._add_singly(list(descs._rows()))
+        """All of them, or none.
 
-    def _add_together(self, descs: nixlXferDList) -> bool:
+        A signal's handler raises only at a call or a loop's end, so none may come between
+        registering something and noting it in `added`.
+        """
+        added: list[Iterable[Row]] = []
+        try:
+            with self._lock:
+                if self._on_gpu or not self._add_together(descs.trim(), added):
+                    self._add_singly(list(descs._rows()), added)
+        except BaseException:
+            with self._lock:
+                self._drop(deque(chain.from_iterable(added)))
+            raise
+
+    def _add_together(self, descs: nixlXferDList, added: list[Iterable[Row]]) -> bool:
         """For the usual list: all new, all different and all writable."""
         words, known = memoryview(descs._words), self._places
         if len(set(descs._words[::3])) < descs.descCount():
             return False
         if known and not known.keys().isdisjoint(descs._rows()):
             return False
+        rows, same_rows, numbers = descs._rows(), descs._rows(), count()
         try:
-            self._latest = descs, self._engine.register_addresses(words[0::3], words[1::3])
+            self._latest = rows, self._engine.register_addresses(words[0::3], words[1::3]), numbers
         except towline.DeniedError:
             return False
+        added += [same_rows]
         return True
 
-    def _add_singly(self, rows: list[Row]) -> None:
-        for done, row in enumerate(rows):
-            if row in self._places:
-                self._repeats[row] += 1
-                continue
-            try:
-                self._places[row] = [self._register(*row)], 0
-            except BaseException:
-                self._drop(rows[:done])
-                raise
+    def _add_singly(self, rows: list[Row], added: list[Iterable[Row]]) -> None:
+        places = self._places
+        for row in rows:
+            if row in places:
+                self._repeats[row] = self._repeats.get(row, 0) + 1
+            else:
+                places[row] = [self._register(row[0], row[1], row[2])], 0
+            added += [[row]]
+            if self._on_gpu:
+                self._warn_of_wrong_device(row)
 
     def _register_on_gpu(self, address: int, length: int, device: int) -> towline.Region:
         """Some clients give their rank as the device, which NIXL lets pass."""
         try:
             return self._engine.register_address(address, length, gpu=device)
         except towline.InvalidError:
-            region = self._engine.register_address(address, length, gpu="any")
-        if not self._has_warned:
+            return self._engine.register_address(address, length, gpu="any")
+
+    def _warn_of_wrong_device(self, row: Row) -> None:
+        regions, at = self._places[row]
+        if not self._has_warned and (gpu := regions[at].gpu) != row[2]:
             self._has_warned = True
-            logger.warning("VRAM given as device %d is on GPU %d; using that", device, region.gpu)
-        return region
+            logger.warning("VRAM given as device %d is on GPU %d; using that", row[2], gpu)
 
     def _register(self, address: int, length: int, device: int) -> towline.Region:
         """NIXL's callers cannot say that memory is read-only, as a mapped file of weights is."""
@@ -82,11 +101,17 @@ class Registrations:
             return self._engine.register_address(address, length, read_only=True)
 
     def remove(self, descs: nixlRegDList) -> None:
-        """All of them, or none."""
-        rows = list(descs._rows())
+        """All of them, or none. Once begun it is finished, since the memory is about to go."""
+        rows = deque(descs._rows())
         with self._lock:
             self._check(Counter(rows))
-            self._drop(rows)
+            try:
+                self._drop(rows)
+            except towline.BusyError:
+                raise
+            except BaseException:
+                self._drop(rows)
+                raise
 
     def regions_of(self, descs: nixlRegDList) -> list[towline.Region]:
         wanted = Counter(set(descs._rows()))
@@ -96,20 +121,24 @@ class Registrations:
 
     def _check(self, wanted: Counter[Row]) -> None:
         for row, times in wanted.items():
-            if (held := (row in self._places) + self._repeats[row]) < times:
+            if (held := (row in self._places) + self._repeats.get(row, 0)) < times:
                 address, length, device = row
                 raise nixlNotFoundError.because(
                     f"{length} bytes at {address:#x} on device {device} are named {times} time(s) "
                     f"and registered {held} time(s)"
                 )
 
-    def _drop(self, rows: list[Row]) -> None:
-        for row in rows:
+    def _drop(self, rows: deque[Row]) -> None:
+        """Leaves in `rows` those that are still to do."""
+        places = self._places
+        while rows:
+            row = rows[0]
             if row not in self._repeats:
-                regions, at = self._places[row]
+                regions, at = places[row]
                 regions[at].deregister()  # if it is busy, it stays listed for another try
-                del self._places[row]
+                del places[row]
             elif self._repeats[row] > 1:
                 self._repeats[row] -= 1
             else:
                 del self._repeats[row]
+            del rows[0]

@@ -14,6 +14,10 @@ RDMA_DEVICES = Path("/sys/class/infiniband")
 _LOG_LEVELS = {"TRACE": "debug", "DEBUG": "debug", "ERROR": "error", "FATAL": "off"}
 
 
+def _is_set(name: str) -> bool:
+    return bool(os.environ.get(f"TOWLINE_{name}", "").strip())
+
+
 def _interfaces_of(device: str) -> list[str]:
     """An RDMA device such as "mlx5_0:1" stands for the interfaces of the same card."""
     card = RDMA_DEVICES / device.partition(":")[0] / "device/net"
@@ -68,12 +72,13 @@ def _choose_interfaces(setting: str, devices: str) -> str | None:
 
 
 def chosen_devices(parameters: Mapping[str, str]) -> str:
-    return parameters.get("device_list") or parameters.get("ucx_devices") or ""
+    given = ((parameters.get(name) or "").strip() for name in ("device_list", "ucx_devices"))
+    return next(filter(None, given), "")
 
 
 def _forbids_gpu_ipc(parameters: Mapping[str, str]) -> bool:
     """vLLM's sleep mode swaps the pages under registered memory, and so leaves out `cuda_ipc`."""
-    given = re.search(r"\bTLS=(\S*)", parameters.get("engine_config", ""))
+    given = re.search(r"\bTLS=(\S+)", parameters.get("engine_config", ""))
     transports = (given[1] if given else os.environ.get("UCX_TLS", "")).strip().lower()
     return transports.startswith("^") and bool(re.search(r"\b(cuda|rocm)_ipc\b", transports))
 
@@ -82,18 +87,18 @@ def agent_options(parameters: Mapping[str, str]) -> dict[str, str | None]:
     options: dict[str, str | None] = {}
     if devices := chosen_devices(parameters):
         options["interfaces"] = _choose_interfaces("device_list", devices)
-    elif not os.environ.get("TOWLINE_INTERFACES"):
+    elif not _is_set("INTERFACES"):
         devices = os.environ.get("UCX_NET_DEVICES", "")
         options["interfaces"] = _choose_interfaces("UCX_NET_DEVICES", devices)
     cards = _choose_cards(chosen_devices(parameters) or os.environ.get("UCX_NET_DEVICES", ""))
-    if cards is not None and not os.environ.get("TOWLINE_RDMA_DEVICES"):
+    if cards is not None and not _is_set("RDMA_DEVICES"):
         if cards:
             options["rdma_devices"] = ",".join(cards)
-        elif not os.environ.get("TOWLINE_TRANSPORTS"):
+        elif not _is_set("TRANSPORTS"):
             options["transports"] = "shm,tcp"
-    if _forbids_gpu_ipc(parameters) and not os.environ.get("TOWLINE_GPU_IPC"):
+    if _forbids_gpu_ipc(parameters) and not _is_set("GPU_IPC"):
         options["gpu_ipc"] = "off"
     options["metrics"] = "off"  # _telemetry.py starts the endpoint
-    if not os.environ.get("TOWLINE_LOG"):
+    if not _is_set("LOG"):
         options["log"] = _LOG_LEVELS.get(os.environ.get("NIXL_LOG_LEVEL", "").strip().upper())
     return options

@@ -73,7 +73,8 @@ class _Binding:
 class Storage:
     def __init__(self, engine: towline.Agent, backend: str, parameters: Mapping[str, str]) -> None:
         kind, self.mem_type, options = STORES[backend]
-        self._store = engine.open_store(kind, **options(parameters))
+        given = {name: value for name, value in parameters.items() if str(value).strip()}
+        self._store = engine.open_store(kind, **options(given))
         if "staged" in self._store.explanation:
             logger.warning("%s: %s", backend, self._store.explanation)
         self._holds_files = self.mem_type == nixl_mem_t.FILE_SEG
@@ -110,19 +111,21 @@ class Storage:
     def add(self, descs: nixlRegDList) -> None:
         """All of them, or none. Files are opened now, so that a missing one is an error now."""
         added = []
-        with self._lock:
-            try:
+        try:
+            with self._lock:
                 for row in self._named_rows(descs):
                     start, length, number, name = row
                     binding = self._bindings.get(number, {}).get(name) or _Binding(name)
+                    times = binding.ranges[start, length] + 1
+                    self._bindings.setdefault(number, {})[name] = binding
+                    binding.ranges[start, length] = times
+                    added += [row]  # no call, so no signal's handler comes in between
                     if self._holds_files and not binding.items:
                         binding.items[_ANY_SIZE] = self._open_file(number, name)
-                    binding.ranges[start, length] += 1
-                    self._bindings.setdefault(number, {})[name] = binding
-                    added.append(row)
-            except BaseException:
+        except BaseException:
+            with self._lock:
                 self._drop(Counter(added))
-                raise
+            raise
 
     def remove(self, descs: nixlRegDList) -> None:
         """All of them, or none."""

@@ -78,7 +78,7 @@ static PyObject *subscript(PyObject *self, PyObject *key)
         return one(self, key);
     struct integers indices;
     PyObject *selection = NULL;
-    if (integers_from(key, AS_INDICES, &indices)) {
+    if (indices_read(key, &indices)) {
         tl_layout *layout = NULL;
         tl_status status;
         WITHOUT_GIL(status, tl_layout_select(HANDLE(self)->as_layout, indices.first,
@@ -103,14 +103,28 @@ static PyObject *repr(PyObject *self)
                                 (unsigned long long)tl_layout_bytes(layout));
 }
 
+/* Counts blocks on the way, because joining expands those that were chosen by number. */
+static PyObject *gather_parts(PyObject *iterable)
+{
+    PyObject *iterator = PyObject_GetIter(iterable), *parts = iterator ? PyList_New(0) : NULL;
+    uint64_t total = 0;
+    for (PyObject *part; parts && (part = PyIter_Next(iterator)); Py_DECREF(part)) {
+        PyObject *blocks = blocks_from(part);
+        if (!blocks || !limit_check(&block_limit, total += (uint64_t)length(blocks)) ||
+            PyList_Append(parts, blocks))
+            Py_CLEAR(parts);
+        Py_XDECREF(blocks);
+    }
+    if (PyErr_Occurred())
+        Py_CLEAR(parts);
+    Py_XDECREF(iterator);
+    return parts;
+}
+
 static PyObject *join(PyObject *parts, tl_layout **layouts, Py_ssize_t count)
 {
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *blocks = blocks_from(PyList_GetItem(parts, i));
-        if (!blocks || PyList_SetItem(parts, i, blocks))
-            return NULL;
-        layouts[i] = HANDLE(blocks)->as_layout;
-    }
+    for (Py_ssize_t i = 0; i < count; i++)
+        layouts[i] = HANDLE(PyList_GetItem(parts, i))->as_layout;
     if (!count)
         return raise_as(TL_ERR_INVALID, "there is nothing to concatenate");
     tl_layout *joined = NULL;
@@ -122,7 +136,7 @@ static PyObject *join(PyObject *parts, tl_layout **layouts, Py_ssize_t count)
 PyObject *blocks_concat(PyObject *module, PyObject *iterable)
 {
     (void)module;
-    PyObject *parts = PySequence_List(iterable);
+    PyObject *parts = gather_parts(iterable);
     if (!parts)
         return NULL;
     tl_layout **layouts = PyMem_Calloc((size_t)PyList_Size(parts), sizeof(tl_layout *));

@@ -14,7 +14,7 @@ PyObject *directory_open(PyObject *agent, PyObject *pairs)
     PyObject *self = parse_options(pairs, &options) ? handle_new(directory_type, agent) : NULL;
     if (!self)
         return NULL;
-    /* With the GIL, which keeps os.environ still while the options are read. */
+    wait_until_unlocked(agent);
     tl_directory *directory;
     tl_status status =
         tl_directory_open(HANDLE(agent)->as_agent, options.at, options.count, &directory);
@@ -29,16 +29,13 @@ PyObject *directory_open(PyObject *agent, PyObject *pairs)
 
 static void dealloc(PyObject *self)
 {
-    tl_directory_release(directory_of(self));
-    handle_free(self);
+    HANDLE_DEALLOCATE(self, tl_directory_release(directory_of(self)));
 }
 
 static PyObject *close_directory(PyObject *self, PyObject *unused)
 {
     (void)unused;
-    PyThreadState *saved = PyEval_SaveThread();
-    tl_directory_close(directory_of(self));
-    PyEval_RestoreThread(saved);
+    RUN_WITHOUT_GIL(tl_directory_close(directory_of(self)));
     Py_RETURN_NONE;
 }
 
@@ -131,7 +128,7 @@ static PyObject *next_change(PyObject *self, PyObject *seconds)
     int64_t timeout;
     tl_status status;
     if (!parse_timeout(seconds, &timeout) ||
-        !wait_interruptibly(attempt_take, NULL, &taking, timeout, &status))
+        !wait_interruptibly(attempt_take, &taking, timeout, &status))
         return NULL;
     if (status)
         return status == TL_PENDING ? Py_NewRef(Py_None) : raise_status(status);

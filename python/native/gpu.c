@@ -6,13 +6,8 @@ bool transfer_posts_plainly(const tl_transfer *transfer, PyObject *after)
     return after == Py_None || (!after && tl_transfer_gpu(transfer) < 0);
 }
 
-bool transfer_post(tl_transfer *transfer, PyObject *after)
+bool transfer_post_after(tl_transfer *transfer, PyObject *after)
 {
-    tl_status status;
-    if (transfer_posts_plainly(transfer, after)) {
-        WITHOUT_GIL(status, tl_transfer_post(transfer));
-        return !status || raise_status(status);
-    }
     int gpu = tl_transfer_gpu(transfer);
     unsigned long long stream;
     PyObject *module = PyImport_ImportModule("towline._gpu");
@@ -24,6 +19,7 @@ bool transfer_post(tl_transfer *transfer, PyObject *after)
     Py_XDECREF(module);
     if (!ok)
         return false;
+    tl_status status;
     WITHOUT_GIL(status, tl_transfer_post_after(transfer, gpu, (void *)(uintptr_t)stream));
     return !status || raise_status(status);
 }
@@ -62,7 +58,9 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     int gpu;
     if (!PyArg_ParseTuple(args, "O!Oi", agent_type, &agent, &iterable, &gpu))
         return NULL;
-    PyObject *parts = PySequence_List(iterable), *self = parts ? handle_new(type, agent) : NULL;
+    static const struct limit elements = {TL_MAX_VIEW_ELEMENTS, "a view", "elements"};
+    PyObject *parts = list_within(iterable, &elements);
+    PyObject *self = parts ? handle_new(type, agent) : NULL;
     size_t count = self ? (size_t)PyList_Size(parts) : 0;
     tl_layout **layouts = self ? PyMem_Calloc(count + 1, sizeof(tl_layout *)) : NULL;
     if (self && !layouts)
@@ -89,16 +87,13 @@ static PyObject *release(PyObject *self, PyObject *unused)
     view = HANDLE(self)->as_view;
     HANDLE(self)->as_view = NULL;
     Py_END_CRITICAL_SECTION();
-    PyThreadState *saved = PyEval_SaveThread();
-    tl_view_release(view);
-    PyEval_RestoreThread(saved);
+    RUN_WITHOUT_GIL(tl_view_release(view));
     Py_RETURN_NONE;
 }
 
 static void dealloc(PyObject *self)
 {
-    tl_view_release(HANDLE(self)->as_view);
-    handle_free(self);
+    HANDLE_DEALLOCATE(self, tl_view_release(HANDLE(self)->as_view));
 }
 
 static PyObject *describe_view(tl_view *view)

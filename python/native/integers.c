@@ -2,6 +2,8 @@
  * booleans are refused, because a mask would be misread as block numbers. */
 #include "native.h"
 
+enum integer_form { AS_INDICES /* contiguous */, AS_COLUMN /* 64 bits wide */ };
+
 static bool refuse(PyObject *object, const char *why)
 {
     PyErr_Format(PyExc_TypeError, "expected integers in one dimension, but this %R %s",
@@ -51,6 +53,8 @@ static bool read_item(PyObject *item, Py_ssize_t position, enum integer_form for
 {
     if (PyBool_Check(item))
         return refuse(item, "is a truth value");
+    if (!PyLong_CheckExact(item) && has_length(item) && !is_one_integer(item))
+        return PyErr_Occurred() ? false : refuse(item, "is a truth value, or not one integer");
     PyObject *integer = PyNumber_Index(item);
     if (!integer)
         return false;
@@ -66,16 +70,17 @@ static bool read_item(PyObject *item, Py_ssize_t position, enum integer_form for
     return fits;
 }
 
-static bool read_items(PyObject *object, enum integer_form form, struct integers *integers)
+static bool read_items(PyObject *object, enum integer_form form, const struct limit *limit,
+                       struct integers *integers)
 {
-    PyObject *items = PySequence_Tuple(object);
+    PyObject *items = list_within(object, limit);
     if (!items)
         return false;
-    Py_ssize_t count = PyTuple_Size(items);
+    Py_ssize_t count = PyList_Size(items);
     uint64_t *values = integers->copy = PyMem_Calloc((size_t)count, sizeof *values);
     bool ok = values || PyErr_NoMemory();
     for (Py_ssize_t i = 0; values && ok && i < count; i++)
-        ok = read_item(PyTuple_GetItem(items, i), i, form, &values[i]);
+        ok = read_item(PyList_GetItem(items, i), i, form, &values[i]);
     Py_DECREF(items);
     integers->first = integers->copy;
     integers->count = count;
@@ -96,7 +101,8 @@ static bool compact(struct integers *integers, Py_ssize_t width)
     return true;
 }
 
-bool integers_from(PyObject *object, enum integer_form form, struct integers *integers)
+static bool integers_from(PyObject *object, enum integer_form form, const struct limit *limit,
+                          struct integers *integers)
 {
     *integers = (struct integers){0};
     if (PyObject_CheckBuffer(object)) {
@@ -108,15 +114,21 @@ bool integers_from(PyObject *object, enum integer_form form, struct integers *in
     }
     Py_ssize_t width = abs(integers->type);
     if (!integers->first || (form == AS_COLUMN && width != sizeof(uint64_t)))
-        return read_items(object, form, integers);
-    return form == AS_COLUMN || integers->step == width || compact(integers, width);
+        return read_items(object, form, limit, integers);
+    return limit_check(limit, (uint64_t)integers->count) &&
+           (form == AS_COLUMN || integers->step == width || compact(integers, width));
+}
+
+bool indices_read(PyObject *object, struct integers *indices)
+{
+    return integers_from(object, AS_INDICES, &block_limit, indices);
 }
 
 bool is_one_integer(PyObject *object)
 {
     if (!PyIndex_Check(object))
         return false;
-    if (!PyObject_HasAttrString(object, "__len__"))
+    if (!has_length(object))
         return true;
     /* An array of no dimensions has __len__, but no length. Torch's __index__ takes a boolean. */
     if (PyObject_Length(object) >= 0)
@@ -129,23 +141,67 @@ bool is_one_integer(PyObject *object)
     return is_integer;
 }
 
-bool integers_column(PyObject *object, struct integers *integers, Py_ssize_t *rows)
+/* `rows` is -1 until an array sets it. */
+static bool read_column(PyObject *object, const struct limit *limit, struct integers *column,
+                        Py_ssize_t *rows)
 {
     if (is_one_integer(object)) {
-        PyObject *single = PyTuple_Pack(1, object);
-        bool ok = single && integers_from(single, AS_COLUMN, integers);
-        Py_XDECREF(single);
-        integers->step = 0;
-        return ok;
+        *column = (struct integers){.first = (char *)&column->single, .count = 1, .type = TL_INT64};
+        return read_item(object, 0, AS_COLUMN, &column->single);
     }
-    if (!integers_from(object, AS_COLUMN, integers))
+    if (!integers_from(object, AS_COLUMN, limit, column))
         return false;
-    if (*rows >= 0 && *rows != integers->count)
+    if (*rows >= 0 && *rows != column->count)
         return raise_as(TL_ERR_INVALID,
-                        "unequal lengths: one argument has %zd values and another %zd", *rows,
-                        integers->count);
-    *rows = integers->count;
+                        "unequal lengths: one argument has %zd values and another %zd",
+                        column->count, *rows);
+    *rows = column->count;
     return true;
+}
+
+static Py_ssize_t read_rest(PyObject *const *objects, size_t count, const struct limit *limit,
+                            struct integers *columns, Py_ssize_t rows)
+{
+    while (count--) {
+        if (!read_column(objects[count], limit, &columns[count], &rows))
+            return -1;
+    }
+    return rows < 0 ? 1 : rows;
+}
+
+Py_ssize_t columns_read(PyObject *const *objects, size_t count, const struct limit *limit,
+                        struct integers *columns)
+{
+    return read_rest(objects, count, limit, columns, -1);
+}
+
+static bool check_total(const struct integers *counts)
+{
+    uint64_t total = 0;
+    for (Py_ssize_t row = 0; row < counts->count && total <= TL_MAX_BLOCKS; row++)
+        total += Py_MIN(integers_at(counts, row), (uint64_t)TL_MAX_BLOCKS + 1);
+    return limit_check(&block_limit, total);
+}
+
+/* The counts come first, so that too many blocks are refused before any column is copied. */
+Py_ssize_t runs_read(PyObject *const *objects, size_t count, struct integers *columns)
+{
+    struct integers *counts = &columns[count - 1];
+    struct limit limit = block_limit;
+    Py_ssize_t rows = -1;
+    if (!read_column(objects[count - 1], &limit, counts, &rows))
+        return -1;
+    uint64_t each = counts->count && !counts->step ? integers_at(counts, 0) : 0;
+    limit.each = Py_MIN(each, (uint64_t)TL_MAX_BLOCKS + 1);
+    if (rows >= 0 && !(counts->step ? check_total(counts) : limit_check(&limit, (uint64_t)rows)))
+        return -1;
+    return read_rest(objects, count - 1, &limit, columns, rows);
+}
+
+void columns_release(struct integers *columns, size_t count)
+{
+    while (count--)
+        integers_release(&columns[count]);
 }
 
 uint64_t integers_at(const struct integers *integers, Py_ssize_t position)

@@ -57,8 +57,8 @@ PyObject *lease_grant(PyObject *agent, PyObject *const *args, Py_ssize_t count, 
         WITHOUT_GIL(status, tl_lease_grant(HANDLE(blocks)->as_layout, rights, duration, uses,
                                            &HANDLE(self)->as_lease));
     if (status) {
-        Py_CLEAR(self);
         raise_status(status);
+        Py_CLEAR(self);
     }
     Py_DECREF(blocks);
     return self;
@@ -66,8 +66,7 @@ PyObject *lease_grant(PyObject *agent, PyObject *const *args, Py_ssize_t count, 
 
 static void dealloc(PyObject *self)
 {
-    tl_lease_release(HANDLE(self)->as_lease);
-    handle_free(self);
+    HANDLE_DEALLOCATE(self, tl_lease_release(HANDLE(self)->as_lease));
 }
 
 static bool describe(PyObject *self, tl_lease_info *info)
@@ -116,9 +115,7 @@ static PyObject *renew(PyObject *self, PyObject *seconds)
 static PyObject *revoke_lease(PyObject *self, PyObject *unused)
 {
     (void)unused;
-    PyThreadState *saved = PyEval_SaveThread();
-    tl_lease_revoke(HANDLE(self)->as_lease);
-    PyEval_RestoreThread(saved);
+    RUN_WITHOUT_GIL(tl_lease_revoke(HANDLE(self)->as_lease));
     Py_RETURN_NONE;
 }
 
@@ -129,9 +126,9 @@ static PyObject *poll(PyObject *self, PyObject *unused)
     return describe(self, &info) ? PyBool_FromLong(info.state != TL_LEASE_LIVE) : NULL;
 }
 
-static tl_status attempt(void *lease, int64_t timeout)
+static tl_status attempt(void *self, int64_t timeout)
 {
-    return tl_lease_wait(lease, timeout);
+    return tl_lease_wait(HANDLE(self)->as_lease, timeout);
 }
 
 static PyObject *wait(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
@@ -143,13 +140,18 @@ static PyObject *wait(PyObject *self, PyObject *const *args, Py_ssize_t count, P
 
 static PyObject *await(PyObject *self)
 {
-    return await_handle(self, "wait_for_lease");
+    PyObject *waiting = call_asyncio(self, "wait_for_lease");
+    PyObject *iterator = waiting ? PyObject_CallMethod(waiting, "__await__", NULL) : NULL;
+    Py_XDECREF(waiting);
+    return iterator;
 }
 
 static PyObject *repr(PyObject *self)
 {
     tl_lease_info info;
-    if (tl_lease_describe(HANDLE(self)->as_lease, &info, sizeof info))
+    tl_status status;
+    WITHOUT_GIL(status, tl_lease_describe(HANDLE(self)->as_lease, &info, sizeof info));
+    if (status)
         return PyUnicode_FromString("<Lease of the parent process>");
     return PyUnicode_FromFormat("<Lease %s: %llu bytes, %llu uses>", states[info.state],
                                 (unsigned long long)info.bytes, (unsigned long long)info.uses);
@@ -204,8 +206,9 @@ PyObject *ticket_describe(PyObject *owner, PyObject *args)
     if (!PyArg_ParseTuple(args, "y#", &ticket, &size))
         return NULL;
     tl_ticket_info info;
-    tl_status status =
-        tl_ticket_describe(HANDLE(owner)->as_peer, ticket, (size_t)size, &info, sizeof info);
+    tl_status status;
+    WITHOUT_GIL(status, tl_ticket_describe(HANDLE(owner)->as_peer, ticket, (size_t)size, &info,
+                                           sizeof info));
     if (status)
         return raise_status(status);
     return Py_BuildValue("KNN", (unsigned long long)info.bytes,
@@ -235,18 +238,14 @@ static PyObject *redeem_rows(PyObject *owner, const char *ticket, size_t size,
 PyObject *ticket_redeem(PyObject *owner, PyObject *args)
 {
     const char *ticket;
-    Py_ssize_t size, rows = -1;
+    Py_ssize_t size;
     PyObject *objects[COLUMNS];
     if (!PyArg_ParseTuple(args, "y#OOOO", &ticket, &size, &objects[START], &objects[SIZE],
                           &objects[STRIDE], &objects[COUNT]))
         return NULL;
     struct integers columns[COLUMNS] = {0};
-    bool ok = true;
-    for (size_t i = 0; i < COLUMNS && ok; i++)
-        ok = integers_column(objects[i], &columns[i], &rows);
-    PyObject *blocks =
-        ok ? redeem_rows(owner, ticket, (size_t)size, columns, rows < 0 ? 1 : rows) : NULL;
-    for (size_t i = 0; i < COLUMNS; i++)
-        integers_release(&columns[i]);
+    Py_ssize_t rows = runs_read(objects, COLUMNS, columns);
+    PyObject *blocks = rows < 0 ? NULL : redeem_rows(owner, ticket, (size_t)size, columns, rows);
+    columns_release(columns, COLUMNS);
     return blocks;
 }

@@ -14,33 +14,84 @@ static void free_plain(PyObject *self)
     Py_DECREF(type);
 }
 
+/* There is no tp_clear: a cycle through a pin also runs through its agent's dict. The collector
+ * must not see a memoryview here, because clearing one that is exported crashes CPython 3.11. */
+static int pin_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    PyObject *exporter = ((struct pin *)self)->view.obj;
+    if (exporter && !PyMemoryView_Check(exporter))
+        Py_VISIT(exporter);
+    Py_VISIT(Py_TYPE(self));
+    return 0;
+}
+
 static void pin_dealloc(PyObject *self)
 {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
     PyBuffer_Release(&((struct pin *)self)->view);
-    free_plain(self);
+    PyObject_GC_Del(self);
+    Py_DECREF(type);
 }
 
 PyType_Spec pin_spec = {
     .name = "towline._native.Pin",
     .basicsize = sizeof(struct pin),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, pin_dealloc}, {0}},
+    .flags = HANDLE_FLAGS,
+    .slots = (PyType_Slot[]){{Py_tp_dealloc, pin_dealloc}, {Py_tp_traverse, pin_traverse}, {0}},
 };
+
+/* Takes over the view. A memoryview is pinned by a second one, which the collector can follow. */
+static PyObject *pin_from(Py_buffer *view)
+{
+    bool is_memoryview = view->obj && PyMemoryView_Check(view->obj);
+    PyObject *pin =
+        is_memoryview ? PyMemoryView_FromObject(view->obj) : PyType_GenericAlloc(pin_type, 0);
+    if (pin && !is_memoryview)
+        ((struct pin *)pin)->view = *view;
+    else
+        PyBuffer_Release(view);
+    return pin;
+}
 
 PyObject *buffer_locate(PyObject *module, PyObject *object)
 {
     (void)module;
     if (!PyObject_CheckBuffer(object))
         Py_RETURN_NONE;
-    struct pin *pin = (struct pin *)PyType_GenericAlloc(pin_type, 0);
+    Py_buffer view;
     /* No format is asked for: types such as bfloat16 have none. */
-    if (!pin || PyObject_GetBuffer(object, &pin->view, PyBUF_STRIDES)) {
-        Py_XDECREF((PyObject *)pin);
+    if (PyObject_GetBuffer(object, &view, PyBUF_STRIDES))
         return NULL;
+    unsigned long long address = (uintptr_t)view.buf;
+    Py_ssize_t size = view.len;
+    bool read_only = view.readonly, is_contiguous = PyBuffer_IsContiguous(&view, 'C');
+    return Py_BuildValue("NKnNNO", pin_from(&view), address, size, PyBool_FromLong(read_only),
+                         PyBool_FromLong(is_contiguous), Py_None);
+}
+
+/* None unless the object's buffer has those bytes. No other thread sees it pinned otherwise. */
+PyObject *buffer_pin_covering(PyObject *module, PyObject *args)
+{
+    (void)module;
+    PyObject *object;
+    unsigned long long address, size;
+    if (!PyArg_ParseTuple(args, "OKK", &object, &address, &size))
+        return NULL;
+    if (!PyObject_CheckBuffer(object))
+        Py_RETURN_NONE;
+    Py_buffer view;
+    if (PyObject_GetBuffer(object, &view, PyBUF_SIMPLE)) {
+        if (!PyErr_ExceptionMatches(PyExc_ValueError) && !PyErr_ExceptionMatches(PyExc_BufferError))
+            return NULL;
+        PyErr_Clear();
+        Py_RETURN_NONE;
     }
-    return Py_BuildValue("NKnNNO", pin, (unsigned long long)(uintptr_t)pin->view.buf, pin->view.len,
-                         PyBool_FromLong(pin->view.readonly),
-                         PyBool_FromLong(PyBuffer_IsContiguous(&pin->view, 'C')), Py_None);
+    uint64_t offset = address - (uintptr_t)view.buf;
+    if (offset <= (uint64_t)view.len && size <= (uint64_t)view.len - offset)
+        return pin_from(&view);
+    PyBuffer_Release(&view);
+    Py_RETURN_NONE;
 }
 
 struct shared {
@@ -61,11 +112,13 @@ static PyObject *shared_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!self)
         return NULL;
     self->size = size;
-    tl_status status = tl_memory_alloc((size_t)size, &self->bytes);
+    tl_status status;
+    WITHOUT_GIL(status, tl_memory_alloc((size_t)size, &self->bytes));
     if (!status)
         return (PyObject *)self;
+    raise_status(status);
     Py_DECREF((PyObject *)self);
-    return raise_status(status);
+    return NULL;
 }
 
 static int shared_get_buffer(PyObject *self, Py_buffer *view, int flags)
@@ -76,7 +129,7 @@ static int shared_get_buffer(PyObject *self, Py_buffer *view, int flags)
 
 static void shared_dealloc(PyObject *self)
 {
-    tl_memory_free(((struct shared *)self)->bytes);
+    RUN_WITHOUT_GIL(tl_memory_free(((struct shared *)self)->bytes));
     free_plain(self);
 }
 

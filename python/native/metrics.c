@@ -92,6 +92,7 @@ PyObject *metrics_served_port(PyObject *agent, PyObject *unused)
 {
     (void)unused;
     uint16_t port;
-    tl_status status = tl_metrics_port(HANDLE(agent)->as_agent, &port);
+    tl_status status;
+    WITHOUT_GIL(status, tl_metrics_port(HANDLE(agent)->as_agent, &port));
     return status ? raise_status(status) : PyLong_FromLong(port);
 }

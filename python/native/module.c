@@ -1,7 +1,7 @@
 #include "native.h"
 
 PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
-    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type,
+    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type, *awaiting_type,
     *notification_type;
 
 static PyMethodDef functions[] = {
@@ -10,6 +10,8 @@ static PyMethodDef functions[] = {
     {"wait_any", transfer_wait_any, METH_VARARGS},
     {"read_ids", reshard_read_ids, METH_VARARGS},
     {"locate_buffer", buffer_locate, METH_O},
+    {"pin_covering", buffer_pin_covering, METH_VARARGS},
+    {"forward_log", log_forward, METH_O},
     {"locate_dlpack", dlpack_locate, METH_O},
     {"ep_buffer_size", ep_buffer_size, METH_VARARGS},
     {"describe_gpu", gpu_describe, METH_NOARGS},
@@ -47,6 +49,7 @@ PyMODINIT_FUNC PyInit__native(void)
         add_type(module, &view_type, &view_spec) &&
         add_type(module, &directory_type, &directory_spec) &&
         add_type(module, &group_type, &group_spec) && add_type(module, &lent_type, &lent_spec) &&
+        add_type(module, &awaiting_type, &awaiting_spec) &&
         add_type(module, &notification_type, NULL) &&
         PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)
         return module;

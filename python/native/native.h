@@ -1,8 +1,9 @@
 /* The extension behind the towline package, on CPython's stable ABI. Calls on the data path are
  * implemented here whole; the rest are thin, and the package wraps them.
  *
- * No library thread ever needs the GIL. Every handle holds its Python agent, because the agent
- * holds the objects that own the registered memory.
+ * A call that takes the agent's lock, or may block, runs without the GIL. Of the library's threads
+ * only the log's ever takes it. Every handle holds its Python agent, because the agent holds the
+ * objects that own the registered memory.
  *
  * It is also built for interpreters without a GIL, so a handle's pointer changes only inside a
  * critical section, or before another thread can have the handle.
@@ -12,6 +13,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,24 +44,37 @@ struct handle {
     };
 };
 
+struct agent {
+    struct handle handle;
+    PyObject *kept;   /* a dict: by region id, what keeps its memory alive */
+    PyObject *closer; /* a weak reference to the agent, whose callback closes it */
+    /* Notifications that an exception kept from their caller: a list or NULL, and then these. */
+    PyObject *returned;
+    struct taken *unconverted;
+    atomic_bool has_leftovers, has_descriptor;
+};
+
 #define HANDLE(object) ((struct handle *)(object))
+#define AGENT(object) ((struct agent *)(object))
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define FAST_WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
 #define HANDLE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION)
 
-/* Runs `call` without the GIL, and stores its status. */
-#define WITHOUT_GIL(status, call)                          \
+#define RUN_WITHOUT_GIL(call)                              \
     do {                                                   \
         PyThreadState *thread_state = PyEval_SaveThread(); \
-        (status) = (call);                                 \
+        (void)(call);                                      \
         PyEval_RestoreThread(thread_state);                \
     } while (0)
 
+/* Runs `call` without the GIL, and stores its status. */
+#define WITHOUT_GIL(status, call) RUN_WITHOUT_GIL((status) = (call))
+
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
-    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type,
+    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type, *awaiting_type,
     *notification_type;
 extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, lease_spec, queue_spec,
-    pin_spec, shared_spec, view_spec, directory_spec, group_spec, lent_spec;
+    pin_spec, shared_spec, view_spec, directory_spec, group_spec, lent_spec, awaiting_spec;
 
 /* ---- support.c ---- */
 
@@ -76,6 +91,14 @@ PyObject *handle_new(PyTypeObject *type, PyObject *agent);
 int handle_traverse(PyObject *self, visitproc visit, void *arg);
 /* Ends a deallocator that has released the pointer. */
 void handle_free(PyObject *self);
+/* A whole deallocator, for a `release` that needs the GIL dropped. Meanwhile another thread's
+ * collector must not find the dead object. */
+#define HANDLE_DEALLOCATE(self, release) \
+    do {                                 \
+        PyObject_GC_UnTrack(self);       \
+        RUN_WITHOUT_GIL(release);        \
+        handle_free(self);               \
+    } while (0)
 /* An __enter__ that gives the handle. */
 PyObject *handle_enter(PyObject *self, PyObject *unused);
 
@@ -87,19 +110,21 @@ bool parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords
 bool parse_timeout(PyObject *seconds, int64_t *timeout);
 
 /* Calls `attempt` without the GIL, in slices, so that signals are handled in between. False with an
- * exception if a handler raised one. Such an exception would discard the call's result, so what
- * must not be lost is taken by `claim`, which is optional, after the handlers have run. */
-bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout),
-                        tl_status (*claim)(void *argument), void *argument, int64_t timeout,
-                        tl_status *status);
+ * exception if a handler raised one, which happens only after an attempt that gave TL_PENDING. */
+bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout), void *argument,
+                        int64_t timeout, tl_status *status);
 
 /* A handle's wait(timeout=None). The two texts go into the error for a timeout. */
-bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *pointer, int64_t timeout),
+bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *self, int64_t timeout),
                      const char *condition, const char *remedy, PyObject *const *args,
                      Py_ssize_t count, PyObject *keywords);
 
-/* A handle's __await__, through that function of towline._asyncio. */
-PyObject *await_handle(PyObject *self, const char *function);
+/* Calls that function of towline._asyncio, with the handle's agent and the handle. */
+PyObject *call_asyncio(PyObject *self, const char *function);
+
+/* For a call that reads the environment and then takes the agent's lock. It keeps the GIL, which
+ * holds os.environ still, so the wait for the lock's holder is done here first, without. */
+void wait_until_unlocked(PyObject *agent);
 
 /* Borrows the bytes of a str or a bytes-like object. Release the view afterwards. */
 bool message_from(PyObject *object, Py_buffer *view);
@@ -115,6 +140,24 @@ struct option_list {
  * texts. */
 int parse_options(PyObject *pairs, void *result);
 
+/* ---- limits.c ---- */
+
+/* For the error "`holder` holds at most `most` `things`". */
+struct limit {
+    uint64_t most;
+    const char *holder, *things;
+    uint64_t each; /* how many of the things one item stands for; 0 means 1 */
+};
+
+extern const struct limit block_limit;
+
+/* False with a LimitError if that many items are past the limit. */
+bool limit_check(const struct limit *limit, uint64_t items);
+/* Whether the object's type has __len__. */
+bool has_length(PyObject *object);
+/* A new list of an iterable's items, which takes no more of them than the limit allows. */
+PyObject *list_within(PyObject *iterable, const struct limit *limit);
+
 /* ---- integers.c ---- */
 
 /* A one-dimensional run of integers, borrowed from an array where possible. */
@@ -125,18 +168,42 @@ struct integers {
     Py_buffer view;
     PyObject *capsule;
     void *copy;
+    uint64_t single;
 };
 
-enum integer_form { AS_INDICES /* contiguous */, AS_COLUMN /* 64 bits wide */ };
-
 bool is_one_integer(PyObject *object);
-/* Release it afterwards, even if this fails. */
-bool integers_from(PyObject *object, enum integer_form form, struct integers *integers);
-/* The same for a column, where a single integer repeats. `rows` is -1 until an array sets it. */
-bool integers_column(PyObject *object, struct integers *integers, Py_ssize_t *rows);
+/* Contiguous ones. Release them afterwards, even if this fails. */
+bool indices_read(PyObject *object, struct integers *indices);
+/* Reads `count` zeroed columns of 64-bit values, in which a single integer repeats. Gives the
+ * number of rows, or -1 with an exception. Release them afterwards either way. */
+Py_ssize_t columns_read(PyObject *const *objects, size_t count, const struct limit *limit,
+                        struct integers *columns);
+/* Like columns_read(), for runs of blocks: the last column has the number of blocks in each. */
+Py_ssize_t runs_read(PyObject *const *objects, size_t count, struct integers *columns);
+void columns_release(struct integers *columns, size_t count);
 /* A negative one is extended. */
 uint64_t integers_at(const struct integers *integers, Py_ssize_t position);
 void integers_release(struct integers *integers);
+
+/* ---- registration.c and inbox.c: methods of an agent ---- */
+
+PyObject *registration_add(PyObject *agent, PyObject *args);
+PyObject *registration_add_many(PyObject *agent, PyObject *args);
+/* Deregisters whatever one of those two has put into the list `made`. */
+PyObject *registration_undo(PyObject *agent, PyObject *made);
+PyObject *registration_remove(PyObject *agent, PyObject *id);
+
+/* Appends to a list of the caller's, who gives it to inbox_put_back() on any exception. */
+PyObject *inbox_take(PyObject *agent, PyObject *const *args, Py_ssize_t count);
+PyObject *inbox_put_back(PyObject *agent, PyObject *list);
+PyObject *inbox_descriptor(PyObject *agent, PyObject *unused);
+void inbox_free(PyObject *agent);
+
+/* ---- awaiting.c: methods of a transfer ---- */
+
+PyObject *awaiting_begin(PyObject *transfer);
+PyObject *awaiting_send(PyObject *transfer, PyObject *unused);
+PyObject *awaiting_throw(PyObject *transfer, PyObject *args);
 
 /* ---- dlpack.c ---- */
 
@@ -178,11 +245,15 @@ PyObject *discovery_announce(PyObject *agent, PyObject *args);
 PyObject *discovery_withdraw(PyObject *agent, PyObject *args);
 PyObject *directory_open(PyObject *agent, PyObject *pairs);
 
-/* ---- posting.c: methods of an agent ---- */
+/* ---- posting.c: methods of an agent, and of a transfer ---- */
 
 typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t count,
                               PyObject *keywords);
 fast_method posting_read, posting_write, posting_copy, posting_prepare;
+
+/* The arguments are NULL where they were not given; a `message` of None removes the notification.
+ */
+bool posting_again(tl_transfer *transfer, PyObject *message, PyObject *after);
 
 /* ---- lease.c: a method of an agent, and two of an owner ---- */
 
@@ -214,7 +285,7 @@ PyObject *store_query(PyObject *store, PyObject *names);
 
 /* `after` is NULL if it was not given. Whether tl_transfer_post() is all that it takes. */
 bool transfer_posts_plainly(const tl_transfer *transfer, PyObject *after);
-bool transfer_post(tl_transfer *transfer, PyObject *after);
+bool transfer_post_after(tl_transfer *transfer, PyObject *after);
 PyObject *gpu_describe(PyObject *module, PyObject *unused);
 
 /* ---- others ---- */
@@ -228,7 +299,10 @@ PyObject *blocks_from(PyObject *object);
 PyObject *blocks_concat(PyObject *module, PyObject *parts);
 PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer);
 PyObject *transfer_wait_any(PyObject *module, PyObject *args);
-/* None removes the notification. */
-bool transfer_set_message(tl_transfer *transfer, PyObject *message);
+tl_status transfer_poll(PyObject *transfer);
+/* Gives None, and leaves alone an exception that is being raised. */
+PyObject *transfer_cancel(PyObject *transfer, PyObject *unused);
+PyObject *log_forward(PyObject *module, PyObject *is_on);
+PyObject *buffer_pin_covering(PyObject *module, PyObject *args);
 PyObject *ep_buffer_size(PyObject *module, PyObject *args);
 PyObject *buffer_locate(PyObject *module, PyObject *object);

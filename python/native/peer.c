@@ -39,7 +39,8 @@ static PyObject *describe(PyObject *self, PyObject *unused)
     (void)unused;
     static const char *const states[] = {"idle", "connecting", "connected", "lost", "removed"};
     tl_peer_info info;
-    tl_status status = tl_peer_describe(HANDLE(self)->as_peer, &info, sizeof info);
+    tl_status status;
+    WITHOUT_GIL(status, tl_peer_describe(HANDLE(self)->as_peer, &info, sizeof info));
     if (status)
         return raise_status(status);
     return Py_BuildValue("szNN", states[info.state], info.transport, text_from(info.address),
@@ -70,7 +71,8 @@ static PyObject *find_region(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "s", &name))
         return NULL;
     tl_region_info info;
-    tl_status status = tl_region_find(HANDLE(self)->as_peer, name, &info, sizeof info);
+    tl_status status;
+    WITHOUT_GIL(status, tl_region_find(HANDLE(self)->as_peer, name, &info, sizeof info));
     return status ? raise_status(status) : region_tuple(&info);
 }
 
@@ -85,7 +87,8 @@ static PyObject *list_regions(PyObject *self, PyObject *unused)
         PyMem_Free(infos);
         if (!(infos = PyMem_Calloc(capacity, sizeof *infos)))
             return PyErr_NoMemory();
-        status = tl_region_list(HANDLE(self)->as_peer, infos, sizeof *infos, capacity, &count);
+        WITHOUT_GIL(status,
+                    tl_region_list(HANDLE(self)->as_peer, infos, sizeof *infos, capacity, &count));
     } while (!status && count > capacity);
     PyObject *list = status ? raise_status(status) : PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++) {
@@ -105,11 +108,8 @@ static PyObject *layout(PyObject *self, PyObject *args)
                           &objects[4]))
         return NULL;
     struct integers read[COLUMNS] = {0};
-    Py_ssize_t rows = -1;
-    bool ok = true;
-    for (size_t i = 0; i < COLUMNS && ok; i++)
-        ok = integers_column(objects[i], &read[i], &rows);
-    if (ok) {
+    Py_ssize_t rows = runs_read(objects, COLUMNS, read);
+    if (rows >= 0) {
         tl_run_columns columns = {{read[0].first, read[0].step},
                                   {read[1].first, read[1].step},
                                   {read[2].first, read[2].step},
@@ -117,12 +117,11 @@ static PyObject *layout(PyObject *self, PyObject *args)
                                   {read[4].first, read[4].step}};
         tl_layout *made = NULL;
         tl_status status;
-        WITHOUT_GIL(status, tl_layout_from_columns(HANDLE(self)->as_peer, &columns,
-                                                   rows < 0 ? 1 : (size_t)rows, &made));
+        WITHOUT_GIL(status,
+                    tl_layout_from_columns(HANDLE(self)->as_peer, &columns, (size_t)rows, &made));
         blocks = blocks_wrap(HANDLE(self)->agent, status, made);
     }
-    for (size_t i = 0; i < COLUMNS; i++)
-        integers_release(&read[i]);
+    columns_release(read, COLUMNS);
     return blocks;
 }
 

@@ -31,31 +31,82 @@ struct request {
     PyObject *source, *into, *message, *deadline, *after;
 };
 
+/* A notification's bytes, borrowed so that a whole post needs the GIL released only once. */
+struct message {
+    bool is_given;
+    const void *bytes; /* NULL for none */
+    Py_buffer view;
+};
+
+static bool borrow_message(PyObject *object, struct message *message)
+{
+    *message = (struct message){.is_given = object};
+    if (!object || object == Py_None)
+        return true;
+    if (!message_from(object, &message->view))
+        return false;
+    message->bytes = message->view.len ? message->view.buf : "";
+    return true;
+}
+
+/* Runs without the GIL. TL_PENDING means that a stream has to be looked up first, which needs it.
+ */
+static tl_status start(tl_transfer *transfer, const struct message *message, bool posts,
+                       PyObject *after)
+{
+    tl_status status = message->is_given ? tl_transfer_set_notification(transfer, message->bytes,
+                                                                        (size_t)message->view.len)
+                                         : TL_OK;
+    if (status || !posts)
+        return status;
+    return transfer_posts_plainly(transfer, after) ? tl_transfer_post(transfer) : TL_PENDING;
+}
+
+static bool finish(tl_transfer *transfer, tl_status status, struct message *message,
+                   PyObject *after)
+{
+    bool ok = status == TL_PENDING ? transfer_post_after(transfer, after)
+                                   : !status || raise_status(status);
+    PyBuffer_Release(&message->view);
+    return ok;
+}
+
+bool posting_again(tl_transfer *transfer, PyObject *object, PyObject *after)
+{
+    struct message message;
+    if (!borrow_message(object, &message))
+        return false;
+    tl_status status;
+    WITHOUT_GIL(status, start(transfer, &message, true, after));
+    return finish(transfer, status, &message, after);
+}
+
+static tl_status create(struct sides sides, int64_t timeout, tl_transfer **transfer)
+{
+    tl_status status =
+        sides.is_group
+            ? tl_transfer_create_group(sides.sources, sides.destinations, sides.count, transfer)
+            : tl_transfer_create(*sides.sources, *sides.destinations, transfer);
+    return status || timeout < 0 ? status : tl_transfer_set_deadline(*transfer, timeout);
+}
+
 static PyObject *make_transfer(PyObject *self, enum intent intent, struct sides sides,
                                const struct request *request)
 {
     int64_t timeout;
-    if (!parse_timeout(request->deadline, &timeout))
+    struct message message;
+    if (!parse_timeout(request->deadline, &timeout) ||
+        !borrow_message(request->message == Py_None ? NULL : request->message, &message))
         return NULL;
     tl_transfer *transfer = NULL;
-    bool has_message = request->message && request->message != Py_None, posts = intent != PREPARE;
-    PyThreadState *saved = PyEval_SaveThread();
-    tl_status status =
-        sides.is_group
-            ? tl_transfer_create_group(sides.sources, sides.destinations, sides.count, &transfer)
-            : tl_transfer_create(*sides.sources, *sides.destinations, &transfer);
-    if (!status && timeout >= 0)
-        status = tl_transfer_set_deadline(transfer, timeout);
-    bool posts_at_once =
-        !status && posts && !has_message && transfer_posts_plainly(transfer, request->after);
-    if (posts_at_once)
-        status = tl_transfer_post(transfer);
-    PyEval_RestoreThread(saved);
-    if (!status && (!has_message || transfer_set_message(transfer, request->message)) &&
-        (!posts || posts_at_once || transfer_post(transfer, request->after)))
+    tl_status status;
+    WITHOUT_GIL(status, create(sides, timeout, &transfer)
+                            ?: start(transfer, &message, intent != PREPARE, request->after));
+    /* A handler that raised after this call would leave the caller no handle to cancel with. */
+    if (finish(transfer, status, &message, request->after) && !PyErr_CheckSignals())
         return transfer_wrap(self, transfer);
-    tl_transfer_release(transfer);
-    return status ? raise_status(status) : NULL;
+    RUN_WITHOUT_GIL(tl_transfer_release(transfer));
+    return NULL;
 }
 
 /* Sets `blocks` to new references, which the caller releases even if this fails. */
@@ -97,20 +148,20 @@ static void note_part(Py_ssize_t number)
 static PyObject *make_parts(PyObject *self, enum intent intent, PyObject *sources,
                             PyObject *destinations, const struct request *request)
 {
-    Py_ssize_t count = PyTuple_Size(sources);
-    if (!count || count != PyTuple_Size(destinations))
+    Py_ssize_t count = PyList_Size(sources);
+    if (!count || count != PyList_Size(destinations))
         return raise_as(
             TL_ERR_INVALID,
             "a group has a destination for each source, and at least one; these are %zd and %zd",
-            PyTuple_Size(destinations), count);
+            PyList_Size(destinations), count);
     PyObject **blocks = PyMem_Calloc(2 * (size_t)count, sizeof(PyObject *));
     tl_layout **layouts = PyMem_Calloc(2 * (size_t)count, sizeof(tl_layout *));
     bool ok = blocks && layouts;
     if (!ok)
         PyErr_NoMemory();
     for (Py_ssize_t i = 0; ok && i < count; i++) {
-        ok = resolve_pair(self, intent, PyTuple_GetItem(sources, i),
-                          PyTuple_GetItem(destinations, i), &blocks[2 * i]);
+        ok = resolve_pair(self, intent, PyList_GetItem(sources, i), PyList_GetItem(destinations, i),
+                          &blocks[2 * i]);
         if (!ok)
             note_part(i);
         layouts[i] = ok ? HANDLE(blocks[2 * i])->as_layout : NULL;
@@ -136,9 +187,10 @@ static PyObject *make_group(PyObject *self, enum intent intent, const struct req
 {
     if (!is_list(request->source) || !is_list(request->into))
         return PyErr_Format(PyExc_TypeError, "for a group, both sides are lists of its parts");
+    static const struct limit parts = {TL_MAX_PARTS, "a group", "parts"};
     /* Copies, which no other thread can change. */
-    PyObject *sources = PySequence_Tuple(request->source);
-    PyObject *destinations = sources ? PySequence_Tuple(request->into) : NULL;
+    PyObject *sources = list_within(request->source, &parts);
+    PyObject *destinations = sources ? list_within(request->into, &parts) : NULL;
     PyObject *transfer =
         destinations ? make_parts(self, intent, sources, destinations, request) : NULL;
     Py_XDECREF(sources);

@@ -1,6 +1,8 @@
 /* A completion queue, for towline._asyncio. */
 #include "native.h"
 
+#define TAKE_BATCH 256
+
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     (void)keywords;
@@ -8,8 +10,9 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     if (!PyArg_ParseTuple(args, "O!", agent_type, &agent))
         return NULL;
     PyObject *self = handle_new(type, agent);
-    tl_status status =
-        self ? tl_queue_create(HANDLE(agent)->as_agent, &HANDLE(self)->as_queue) : TL_OK;
+    tl_status status = TL_OK;
+    if (self)
+        WITHOUT_GIL(status, tl_queue_create(HANDLE(agent)->as_agent, &HANDLE(self)->as_queue));
     if (!status)
         return self;
     raise_status(status);
@@ -19,8 +22,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
 
 static void dealloc(PyObject *self)
 {
-    tl_queue_release(HANDLE(self)->as_queue);
-    handle_free(self);
+    HANDLE_DEALLOCATE(self, tl_queue_release(HANDLE(self)->as_queue));
 }
 
 static PyObject *descriptor(PyObject *self, PyObject *unused)
@@ -36,22 +38,34 @@ static PyObject *watch(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "OK", &watched, &tag))
         return NULL;
     tl_queue *queue = HANDLE(self)->as_queue;
-    if (Py_TYPE(watched) == lease_type)
-        return none_or_raise(tl_queue_watch_lease(queue, HANDLE(watched)->as_lease, tag));
-    if (Py_TYPE(watched) == transfer_type)
-        return none_or_raise(tl_queue_watch(queue, HANDLE(watched)->as_transfer, tag));
-    return PyErr_Format(PyExc_TypeError, "expected a Transfer or a Lease, not %R",
-                        Py_TYPE(watched));
+    bool is_lease = Py_TYPE(watched) == lease_type;
+    if (!is_lease && Py_TYPE(watched) != transfer_type)
+        return PyErr_Format(PyExc_TypeError, "expected a Transfer or a Lease, not %R",
+                            Py_TYPE(watched));
+    tl_status status;
+    WITHOUT_GIL(status, is_lease ? tl_queue_watch_lease(queue, HANDLE(watched)->as_lease, tag)
+                                 : tl_queue_watch(queue, HANDLE(watched)->as_transfer, tag));
+    return none_or_raise(status);
 }
 
+static tl_status take_batch(tl_queue *queue, uint64_t tags[TAKE_BATCH], Py_ssize_t *count)
+{
+    tl_status status = TL_OK;
+    while (*count < TAKE_BATCH && !(status = tl_queue_take(queue, &tags[*count])))
+        ++*count;
+    return status;
+}
+
+/* Gives some of the tags, as uint64 values. The descriptor stays readable if there are more. */
 static PyObject *take(PyObject *self, PyObject *unused)
 {
     (void)unused;
-    uint64_t tag;
-    tl_status status = tl_queue_take(HANDLE(self)->as_queue, &tag);
-    if (status == TL_PENDING)
-        Py_RETURN_NONE;
-    return status ? raise_status(status) : PyLong_FromUnsignedLongLong(tag);
+    uint64_t tags[TAKE_BATCH];
+    Py_ssize_t count = 0;
+    tl_status status;
+    WITHOUT_GIL(status, take_batch(HANDLE(self)->as_queue, tags, &count));
+    return status < 0 ? raise_status(status)
+                      : PyBytes_FromStringAndSize((char *)tags, count * (Py_ssize_t)sizeof *tags);
 }
 
 static PyMethodDef methods[] = {{"fileno", descriptor, METH_NOARGS},

@@ -27,7 +27,7 @@ PyObject *reshard_read_ids(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "OK", &object, &limit))
         return NULL;
     struct integers ids;
-    PyObject *bytes = integers_from(object, AS_INDICES, &ids) ? checked_ids(&ids, limit) : NULL;
+    PyObject *bytes = indices_read(object, &ids) ? checked_ids(&ids, limit) : NULL;
     integers_release(&ids);
     return bytes;
 }

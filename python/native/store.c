@@ -7,29 +7,39 @@ PyObject *store_open(PyObject *agent, PyObject *args)
     struct option_list options;
     if (!PyArg_ParseTuple(args, "sO&", &kind, parse_options, &options))
         return NULL;
-    /* With the GIL, which keeps os.environ still while credentials are read. */
+    wait_until_unlocked(agent);
     tl_peer *store;
     tl_status status =
         tl_store_open(HANDLE(agent)->as_agent, kind, options.at, options.count, &store);
     return status ? raise_status(status) : peer_wrap(agent, store, false);
 }
 
+/* The item's fields go into the caller's list, as in registration.c. */
 PyObject *store_register(PyObject *self, PyObject *args)
 {
     const char *name = NULL;
     int fd = -1;
     unsigned flags;
     long long size;
+    PyObject *made;
     bool is_fd = PyTuple_Size(args) && PyLong_Check(PyTuple_GetItem(args, 0));
-    if (is_fd ? !PyArg_ParseTuple(args, "iIL", &fd, &flags, &size)
-              : !PyArg_ParseTuple(args, "yIL", &name, &flags, &size))
+    if (is_fd ? !PyArg_ParseTuple(args, "iILO!", &fd, &flags, &size, &PyList_Type, &made)
+              : !PyArg_ParseTuple(args, "yILO!", &name, &flags, &size, &PyList_Type, &made))
         return NULL;
     tl_peer *store = HANDLE(self)->as_peer;
     tl_region_info info;
     tl_status status;
     WITHOUT_GIL(status, is_fd ? tl_store_register_fd(store, fd, size, &info, sizeof info)
                               : tl_store_register(store, name, flags, size, &info, sizeof info));
-    return status ? raise_status(status) : region_tuple(&info);
+    if (status)
+        return raise_status(status);
+    PyObject *fields = region_tuple(&info);
+    bool ok = fields && !PyList_Append(made, fields);
+    Py_XDECREF(fields);
+    if (ok)
+        Py_RETURN_NONE;
+    RUN_WITHOUT_GIL(tl_store_deregister(store, info.id));
+    return NULL;
 }
 
 PyObject *store_deregister(PyObject *self, PyObject *args)

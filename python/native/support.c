@@ -129,20 +129,13 @@ static int64_t now(void)
     return time.tv_sec * SECOND + time.tv_nsec;
 }
 
-bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout),
-                        tl_status (*claim)(void *argument), void *argument, int64_t timeout,
-                        tl_status *status)
+bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout), void *argument,
+                        int64_t timeout, tl_status *status)
 {
-    int64_t end = timeout > (claim ? 0 : SLICE) ? now() + timeout : 0;
+    int64_t end = timeout > SLICE ? now() + timeout : 0;
     for (;;) {
         bool is_last = timeout >= 0 && timeout <= SLICE;
         WITHOUT_GIL(*status, attempt(argument, is_last ? timeout : SLICE));
-        if (*status == TL_OK && claim) {
-            if (PyErr_CheckSignals())
-                return false;
-            *status = claim(argument);
-            is_last = !timeout; /* another thread may have been first */
-        }
         if (*status != TL_PENDING || is_last)
             return true;
         if (PyErr_CheckSignals())
@@ -152,7 +145,7 @@ bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout),
     }
 }
 
-bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *pointer, int64_t timeout),
+bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *self, int64_t timeout),
                      const char *condition, const char *remedy, PyObject *const *args,
                      Py_ssize_t count, PyObject *keywords)
 {
@@ -161,8 +154,7 @@ bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *pointer, int64_t
     int64_t timeout;
     tl_status status;
     if (!parse_arguments(args, count, keywords, names, 0, &seconds) ||
-        !parse_timeout(seconds, &timeout) ||
-        !wait_interruptibly(attempt, NULL, HANDLE(self)->any, timeout, &status))
+        !parse_timeout(seconds, &timeout) || !wait_interruptibly(attempt, self, timeout, &status))
         return false;
     if (status == TL_PENDING)
         return raise_as(status, "%R %s after %S s; wait again, or %s it", self, condition, seconds,
@@ -170,21 +162,28 @@ bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *pointer, int64_t
     return !status || raise_status(status);
 }
 
-PyObject *await_handle(PyObject *self, const char *function)
+PyObject *call_asyncio(PyObject *self, const char *function)
 {
     PyObject *module = PyImport_ImportModule("towline._asyncio");
-    PyObject *waiting =
+    PyObject *result =
         module ? PyObject_CallMethod(module, function, "OO", HANDLE(self)->agent, self) : NULL;
-    PyObject *iterator = waiting ? PyObject_CallMethod(waiting, "__await__", NULL) : NULL;
-    Py_XDECREF(waiting);
     Py_XDECREF(module);
-    return iterator;
+    return result;
+}
+
+void wait_until_unlocked(PyObject *agent)
+{
+    tl_agent_info info;
+    RUN_WITHOUT_GIL(tl_agent_describe(HANDLE(agent)->as_agent, &info, sizeof info));
 }
 
 bool message_from(PyObject *object, Py_buffer *view)
 {
     if (!PyUnicode_Check(object))
         return PyObject_GetBuffer(object, view, PyBUF_SIMPLE) == 0;
+    static const struct limit bytes = {TL_MAX_NOTIFICATION, "a notification", "bytes"};
+    if (!limit_check(&bytes, (uint64_t)PyUnicode_GetLength(object))) /* before it is encoded */
+        return false;
     Py_ssize_t size;
     const char *text = PyUnicode_AsUTF8AndSize(object, &size);
     return text && PyBuffer_FillInfo(view, object, (void *)text, size, true, PyBUF_SIMPLE) == 0;

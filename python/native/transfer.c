@@ -1,57 +1,80 @@
 /* towline.Transfer. One that is dropped while live runs on, like a task or a future. */
 #include "native.h"
 
+/* The library takes no lock to free a transfer that has ended. To know that without
+ * asking, posts are counted once they return, and a wait that sees an end notes the count that it
+ * began with. */
+struct transfer {
+    struct handle handle;
+    atomic_uint posts, posts_ended;
+};
+
+#define TRANSFER(object) ((struct transfer *)(object))
+
+static bool has_ended(PyObject *self)
+{
+    return TRANSFER(self)->posts == TRANSFER(self)->posts_ended;
+}
+
+static void note_end(PyObject *self, unsigned posts)
+{
+    atomic_store_explicit(&TRANSFER(self)->posts_ended, posts, memory_order_release);
+}
+
 PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer)
 {
     PyObject *self = handle_new(transfer_type, agent);
-    if (self)
+    if (self) {
         HANDLE(self)->as_transfer = transfer;
-    else
-        tl_transfer_release(transfer);
+        atomic_init(&TRANSFER(self)->posts, 1);
+    } else {
+        RUN_WITHOUT_GIL(tl_transfer_release(transfer));
+    }
     return self;
 }
 
 static void dealloc(PyObject *self)
 {
-    tl_transfer_detach(HANDLE(self)->as_transfer);
-    handle_free(self);
-}
-
-bool transfer_set_message(tl_transfer *transfer, PyObject *object)
-{
-    Py_buffer message = {0};
-    if (object != Py_None && !message_from(object, &message))
-        return false;
-    const void *bytes = object == Py_None ? NULL : message.len ? message.buf : "";
-    tl_status status = tl_transfer_set_notification(transfer, bytes, (size_t)message.len);
-    if (status)
-        raise_status(status);
-    PyBuffer_Release(&message);
-    return !status;
+    if (has_ended(self)) {
+        tl_transfer_detach(HANDLE(self)->as_transfer);
+        handle_free(self);
+    } else {
+        HANDLE_DEALLOCATE(self, tl_transfer_detach(HANDLE(self)->as_transfer));
+    }
 }
 
 static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     static const char *const names[] = {"notify", "after", NULL};
     PyObject *values[2] = {0};
-    tl_transfer *transfer = HANDLE(self)->as_transfer;
-    bool ok = parse_arguments(args, count, keywords, names, 0, values) &&
-              (!values[0] || transfer_set_message(transfer, values[0])) &&
-              transfer_post(transfer, values[1]);
-    return ok ? Py_NewRef(self) : NULL;
+    if (!parse_arguments(args, count, keywords, names, 0, values) ||
+        !posting_again(HANDLE(self)->as_transfer, values[0], values[1]))
+        return NULL;
+    TRANSFER(self)->posts++;
+    return Py_NewRef(self);
+}
+
+static tl_status attempt_one(void *self, int64_t timeout)
+{
+    unsigned posts = TRANSFER(self)->posts;
+    tl_status status = tl_transfer_wait(HANDLE(self)->as_transfer, timeout);
+    if (status != TL_PENDING)
+        note_end(self, posts);
+    return status;
+}
+
+tl_status transfer_poll(PyObject *self)
+{
+    tl_status status;
+    WITHOUT_GIL(status, attempt_one(self, 0));
+    return status;
 }
 
 static PyObject *poll(PyObject *self, PyObject *unused)
 {
     (void)unused;
-    tl_status status;
-    WITHOUT_GIL(status, tl_transfer_wait(HANDLE(self)->as_transfer, 0));
+    tl_status status = transfer_poll(self);
     return status < 0 ? raise_status(status) : PyBool_FromLong(status == TL_OK);
-}
-
-static tl_status attempt_one(void *transfer, int64_t timeout)
-{
-    return tl_transfer_wait(transfer, timeout);
 }
 
 static PyObject *wait(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
@@ -85,7 +108,7 @@ static PyObject *choose(PyObject *objects, struct choice *choice, PyObject *seco
     int64_t timeout;
     tl_status status;
     if (!parse_timeout(seconds, &timeout) ||
-        !wait_interruptibly(attempt_any, NULL, choice, timeout, &status))
+        !wait_interruptibly(attempt_any, choice, timeout, &status))
         return NULL;
     if (status == TL_PENDING)
         return raise_as(status, "all %zu transfers are still running after %S s", choice->count,
@@ -107,18 +130,21 @@ PyObject *transfer_wait_any(PyObject *module, PyObject *args)
     return ended;
 }
 
-static PyObject *cancel(PyObject *self, PyObject *unused)
+/* Always asks the library, since another thread may be half-way through a post. */
+PyObject *transfer_cancel(PyObject *self, PyObject *unused)
 {
     (void)unused;
-    PyThreadState *saved = PyEval_SaveThread();
-    tl_transfer_cancel(HANDLE(self)->as_transfer);
-    PyEval_RestoreThread(saved);
+    unsigned posts = TRANSFER(self)->posts;
+    RUN_WITHOUT_GIL(tl_transfer_cancel(HANDLE(self)->as_transfer));
+    note_end(self, posts);
     Py_RETURN_NONE;
 }
 
-static PyObject *await(PyObject *self)
+static tl_status describe(PyObject *self, tl_transfer_info *info)
 {
-    return await_handle(self, "wait");
+    tl_status status;
+    WITHOUT_GIL(status, tl_transfer_describe(HANDLE(self)->as_transfer, info, sizeof *info));
+    return status;
 }
 
 static const char *state_of(const tl_transfer_info *info)
@@ -148,7 +174,7 @@ enum field {
 static PyObject *get_field(PyObject *self, void *field)
 {
     tl_transfer_info info;
-    tl_status status = tl_transfer_describe(HANDLE(self)->as_transfer, &info, sizeof info);
+    tl_status status = describe(self, &info);
     if (status)
         return raise_status(status);
     switch ((uintptr_t)field) {
@@ -182,7 +208,7 @@ static PyObject *get_segments(PyObject *self, void *unused)
 static PyObject *repr(PyObject *self)
 {
     tl_transfer_info info;
-    if (tl_transfer_describe(HANDLE(self)->as_transfer, &info, sizeof info))
+    if (describe(self, &info))
         return PyUnicode_FromString("<Transfer of the parent process>");
     bool failed = info.status < 0 && info.status != TL_ERR_INVALID;
     return PyUnicode_FromFormat("<Transfer %s%s%s: %llu of %llu bytes%s%s>", state_of(&info),
@@ -203,10 +229,13 @@ static PyMethodDef methods[] = {
     {"wait", METHOD(wait), FAST_WITH_KEYWORDS,
      "wait($self, timeout=None)\n--\n\nReturn the transfer once it has succeeded. Raises if it "
      "failed.\n\nAfter a WaitTimeoutError or Ctrl-C it is still running."},
-    {"cancel", cancel, METH_NOARGS,
+    {"cancel", transfer_cancel, METH_NOARGS,
      "cancel($self)\n--\n\nEnd it if it is running. Afterwards nothing touches its local memory."},
     {"__enter__", handle_enter, METH_NOARGS},
-    {"__exit__", cancel, METH_VARARGS},
+    {"__exit__", transfer_cancel, METH_VARARGS},
+    {"send", awaiting_send, METH_O, "A coroutine's method, for asyncio."},
+    {"throw", awaiting_throw, METH_VARARGS, "A coroutine's method, for asyncio."},
+    {"close", transfer_cancel, METH_NOARGS, "A coroutine's method, for asyncio."},
     {0}};
 
 static PyGetSetDef attributes[] = {
@@ -223,7 +252,7 @@ static PyGetSetDef attributes[] = {
 
 PyType_Spec transfer_spec = {
     .name = "towline.Transfer",
-    .basicsize = sizeof(struct handle),
+    .basicsize = sizeof(struct transfer),
     .flags = HANDLE_FLAGS,
     .slots = (PyType_Slot[]){{Py_tp_doc, "A read, write or copy. Wait for it, poll it or await it."
                                          "\n\nLeaving a `with` block cancels it if it still runs."},
@@ -232,6 +261,6 @@ PyType_Spec transfer_spec = {
                              {Py_tp_repr, repr},
                              {Py_tp_methods, methods},
                              {Py_tp_getset, attributes},
-                             {Py_am_await, await},
+                             {Py_am_await, awaiting_begin},
                              {0}},
 };

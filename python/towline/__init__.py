@@ -37,6 +37,7 @@ from towline._errors import (
     WaitTimeoutError,
 )
 from towline._gpu import GpuRuntime, View, gpu_runtime
+from towline._log import use_logging
 from towline._memory import allocate
 from towline._metrics import Metrics, Traffic
 from towline._native import VERSION, Blocks, Lease, Notification, Transfer, concat
@@ -98,5 +99,6 @@ __all__ = [
     "get_include",
     "gpu_runtime",
     "stack",
+    "use_logging",
     "wait_any",
 ]

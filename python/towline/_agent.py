@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import atexit
 import os
-from weakref import WeakSet
 
 from towline import _native
+from towline._asyncio import until_notified
 from towline._directory import Directory
-from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError, begin_exit
+from towline._dtypes import describe_array
+from towline._errors import ClosedError, InvalidError, RangeError
+from towline._exit import close_at_exit
 from towline._gpu import View
-from towline._memory import locate, region_flags, shape_of
+from towline._memory import locate, region_flags
 from towline._metrics import Metrics
 from towline._peer import Peer
 from towline._region import Region, RegionList, Regions, ids_of
@@ -22,19 +23,9 @@ if TYPE_CHECKING:
     from typing import Self
 
     from towline._memory import Gpu
-    from towline._native import Blocks, Integers, Notification, Transfer
+    from towline._native import Blocks, Integers, Kept, Notification, Transfer
 
     Option = str | bytes | int | float | os.PathLike[str] | Sequence[str] | None
-
-_open_agents: WeakSet[Agent] = WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """Before the interpreter frees registered memory, and so that last notifications get out."""
-    begin_exit()
-    for agent in list(_open_agents):
-        agent.close()
 
 
 def _option_text(value: Option) -> str:
@@ -58,10 +49,8 @@ class Agent(_native.Agent, Regions):
 
     def __init__(self, name: str, **options: Option) -> None:
         self.name = name
-        self._kept: dict[int, object] = {}
-        self._shapes: dict[int, tuple[tuple[int, ...], int] | None] = {}
         self._open(name, _option_pairs(options))
-        _open_agents.add(self)
+        close_at_exit(self)
 
     def register(
         self,
@@ -78,18 +67,8 @@ class Agent(_native.Agent, Regions):
         alone, and it is in no metadata.
         """
         keep, address, size, is_immutable, gpu = locate(memory)
-        shape = shape_of(memory)
-        region = self.register_address(
-            address,
-            size,
-            name,
-            read_only=read_only or is_immutable,
-            lease_only=lease_only,
-            gpu=gpu,
-            keep=keep,
-        )
-        self._shapes[region._id] = shape
-        return region
+        kept = keep, describe_array(memory)
+        return self._publish(address, size, name, read_only or is_immutable, lease_only, gpu, kept)
 
     def register_address(
         self,
@@ -109,12 +88,31 @@ class Agent(_native.Agent, Regions):
         address, size = address.__index__(), size.__index__()
         if not 0 <= address <= address + size < 1 << 64:
             raise RangeError(f"cannot register {size} bytes at {address:#x}")
-        region = self._register(address, size, region_flags(read_only, gpu, lease_only), name)
-        if keep is not None:
-            self._kept[region] = keep
-        if gpu == "any":
-            return next(found for found in self.regions if found._id == region)
-        return Region(self._as_owner(), (region, address, size, read_only, name, gpu))
+        kept = None if keep is None else (keep, None)
+        return self._publish(address, size, name, read_only, lease_only, gpu, kept)
+
+    def _publish(
+        self,
+        address: int,
+        size: int,
+        name: str | None,
+        read_only: bool,
+        lease_only: bool,
+        gpu: Gpu,
+        kept: Kept | None,
+    ) -> Region:
+        """A caller who gets an exception takes it that nothing was registered."""
+        made: list[int] = []
+        try:
+            self._register(
+                address, size, region_flags(read_only, gpu, lease_only), name, kept, made
+            )
+            if gpu == "any":
+                return next(found for found in self.regions if found._id == made[0])
+            return Region(self._as_owner(), (made[0], address, size, read_only, name, gpu))
+        except BaseException:
+            self._undo_registration(made)
+            raise
 
     def register_addresses(
         self,
@@ -126,16 +124,13 @@ class Agent(_native.Agent, Regions):
         gpu: int | None = None,
     ) -> RegionList:
         """Register many ranges of raw memory, all or none, much faster than one by one."""
-        table = self._register_many(addresses, sizes, region_flags(read_only, gpu, lease_only))
-        return RegionList(self._as_owner(), table, read_only, gpu)
-
-    def _forget(self, region: int) -> None:
-        try:  # noqa: SIM105 - contextlib is slow to import
-            self._deregister(region)
-        except NotFoundError:  # as when an earlier try found it busy
-            pass
-        self._kept.pop(region, None)
-        self._shapes.pop(region, None)
+        made: list[bytearray] = []
+        try:
+            self._register_many(addresses, sizes, region_flags(read_only, gpu, lease_only), made)
+            return RegionList(self._as_owner(), made[0], read_only, gpu)
+        except BaseException:
+            self._undo_registration(made)
+            raise
 
     def view(self, parts: Iterable[Blocks | Region | None], gpu: int | None = None) -> View:
         """A view for kernels on `gpu`: an element for each block, and a hole for each None.
@@ -199,12 +194,23 @@ class Agent(_native.Agent, Regions):
         """The agent itself, for code that treats every rank alike."""
         return Peer(self._as_owner())
 
+    def notifications(self, timeout: float | None = 0) -> list[Notification]:
+        """Take the notifications that have arrived, oldest first. If this raises, it takes none.
+
+        Waits up to `timeout` seconds for the first; None waits for ever.
+        """
+        arrived: list[Notification] = []
+        try:
+            self._take_notifications(arrived, timeout)
+            return arrived
+        except BaseException:
+            self._put_back(arrived)
+            raise
+
     async def next_notifications(self) -> list[Notification]:
         """Wait in asyncio for at least one notification, and take all that have arrived."""
-        from towline._asyncio import readable
-
         while not (arrived := self.notifications()):
-            await readable(self.fileno())
+            await until_notified(self)
         return arrived
 
     def stats(self) -> dict[str, int]:
@@ -219,16 +225,12 @@ class Agent(_native.Agent, Regions):
     def close(self) -> None:
         """Fail running transfers and deregister everything. Closing again does nothing."""
         self._close()
-        self._kept = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def __del__(self) -> None:
-        self._close()  # runs before the attributes that keep registered memory alive are cleared
 
     def __repr__(self) -> str:
         try:

@@ -1,75 +1,114 @@
-"""Waiting in asyncio, on descriptors, with no thread and no polling. Imported on first use."""
+"""Waiting in asyncio, on descriptors, with no thread. While no descriptor is free, it polls.
 
-import asyncio
-import itertools
+This module is imported with the package, because importing takes a descriptor too. asyncio is slow
+to import, and is there already by the time that anything is awaited.
+"""
+
+from __future__ import annotations
+
 import os
+from weakref import WeakValueDictionary
 
 from towline import _native
+from towline._errors import LimitError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Future
+
+_POLL_INTERVAL = 0.005  # seconds
+_NO_DESCRIPTOR = (OSError, LimitError)
 
 
-def _resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():
+def _new_future() -> Future[None]:
+    from asyncio import get_running_loop
+
+    return get_running_loop().create_future()
+
+
+def _resolve(future: Future[None] | None) -> None:
+    if future is not None and not future.done():
         future.set_result(None)
 
 
 class _Watcher:
-    """One completion queue for an agent in a loop. It exists while something is awaited."""
+    """One completion queue for an agent in a loop. The loop holds it while something is awaited."""
 
-    def __init__(self, agent: _native.Agent, loop: asyncio.AbstractEventLoop) -> None:
-        self.queue = _native.Queue(agent)
-        self.futures: dict[int, asyncio.Future[None]] = {}
-        self.tags = itertools.count()
-        loop.add_reader(self.queue.fileno(), self.drain)
+    def __init__(self, agent: _native.Agent, loop: AbstractEventLoop) -> None:
+        self.queue, self.loop = _native.Queue(agent), loop
+        self.futures: dict[int, Future[None]] = {}
+
+    def watch(self, handle: _native.Transfer | _native.Lease, future: Future[None]) -> None:
+        future.add_done_callback(self.forget)
+        if not self.futures:
+            self.loop.add_reader(self.queue.fileno(), self.drain)
+        self.futures[id(future)] = future
+        self.queue.watch(handle, id(future))
+
+    def forget(self, future: Future[None]) -> None:
+        self.futures.pop(id(future), None)
+        if not self.futures:
+            self.loop.remove_reader(self.queue.fileno())
 
     def drain(self) -> None:
-        while (tag := self.queue.take()) is not None:
-            if future := self.futures.get(tag):
-                _resolve(future)
-
-
-_watchers: dict[tuple[_native.Agent, asyncio.AbstractEventLoop], _Watcher] = {}
-
-
-async def _until_ended(agent: _native.Agent, handle: _native.Transfer | _native.Lease) -> None:
-    loop = asyncio.get_running_loop()
-    while not handle.poll():
-        watcher = _watchers.get((agent, loop))
-        if watcher is None:
-            watcher = _watchers[agent, loop] = _Watcher(agent, loop)
-        tag = next(watcher.tags)
-        watcher.futures[tag] = loop.create_future()
+        """Waking a task for nothing is harmless, since it looks for itself and waits again."""
         try:
-            watcher.queue.watch(handle, tag)
-            await watcher.futures[tag]
-        finally:
-            del watcher.futures[tag]
-            if not watcher.futures:
-                loop.remove_reader(watcher.queue.fileno())
-                del _watchers[agent, loop]
+            for tag in memoryview(self.queue.take()).cast("Q"):
+                _resolve(self.futures.get(tag))
+        except BaseException:  # the tags that were taken are lost
+            for future in self.futures.values():
+                _resolve(future)
+            raise
 
 
-async def wait(agent: _native.Agent, transfer: _native.Transfer) -> _native.Transfer:
-    """Cancelling the task cancels the transfer, so that its memory is safe to reuse."""
+_watchers: WeakValueDictionary[tuple[int, int], _Watcher] = WeakValueDictionary()
+
+
+def _when_ended(agent: _native.Agent, handle: _native.Transfer | _native.Lease) -> Future[None]:
+    """A future that is resolved once the handle has ended, or sooner."""
+    future = _new_future()
+    loop = future.get_loop()
     try:
-        await _until_ended(agent, transfer)
-    except asyncio.CancelledError:
-        transfer.cancel()
+        if (watcher := _watchers.get((id(agent), id(loop)))) is None:
+            watcher = _watchers[id(agent), id(loop)] = _Watcher(agent, loop)
+        watcher.watch(handle, future)
+    except _NO_DESCRIPTOR:
+        loop.call_later(_POLL_INTERVAL, _resolve, future)
+    except BaseException:
+        future.cancel()
         raise
-    return transfer
+    return future
+
+
+def step(agent: _native.Agent, transfer: _native.Transfer) -> Future[None]:
+    """For the extension: what a running transfer yields to its task."""
+    return next(iter(_when_ended(agent, transfer)))  # type: ignore[no-any-return]
 
 
 async def wait_for_lease(agent: _native.Agent, lease: _native.Lease) -> str:
-    await _until_ended(agent, lease)
+    while not lease.poll():
+        future = _when_ended(agent, lease)
+        try:
+            await future
+        except BaseException:
+            if not future.get_loop().is_closed():
+                future.cancel()
+            raise
     return lease.state
 
 
-async def readable(descriptor: int) -> None:
-    loop = asyncio.get_running_loop()
-    future = loop.create_future()
-    own = os.dup(descriptor)  # a loop allows one reader for each descriptor
+async def until_notified(agent: _native.Agent) -> None:
+    """Returns once notifications wait, or sooner."""
+    future = _new_future()
+    loop, own = future.get_loop(), -1
     try:
-        loop.add_reader(own, _resolve, future)
+        try:
+            own = os.dup(agent.fileno())  # a loop allows one reader for each descriptor
+            loop.add_reader(own, _resolve, future)
+        except _NO_DESCRIPTOR:
+            loop.call_later(_POLL_INTERVAL, _resolve, future)
         await future
     finally:
-        loop.remove_reader(own)
-        os.close(own)
+        if own >= 0:
+            loop.remove_reader(own)
+            os.close(own)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from towline import _native
 from towline._errors import InvalidError, UnsupportedError
+from towline._pinning import is_torch_tensor, pin_owners
 
 TYPE_CHECKING = False  # importing typing would double the time that `import towline` takes
 if TYPE_CHECKING:
@@ -36,24 +37,6 @@ def region_flags(read_only: bool, gpu: Gpu, lease_only: bool = False) -> int:
     return rights | (gpu.__index__() + 1) << 8
 
 
-def item_size(dtype: Any) -> int:
-    """Of a number of bytes, a dtype of any framework, or a scalar type such as numpy.float16."""
-    if isinstance(dtype, type) and not hasattr(dtype, "itemsize"):
-        dtype = getattr(dtype, "dtype", dtype)  # JAX's scalar types only point to theirs
-    size = getattr(dtype, "itemsize", dtype)
-    if isinstance(dtype, type) and not isinstance(size, int) and hasattr(dtype, "itemsize"):
-        size = dtype(0).itemsize
-    if isinstance(size, bool) or not hasattr(size, "__index__") or isinstance(size, type):
-        raise TypeError(f"expected a dtype or a number of bytes, not {dtype!r}")
-    return int(size)
-
-
-def shape_of(memory: Any) -> tuple[tuple[int, ...], int] | None:
-    """With the size of an element, if it has both."""
-    size = getattr(getattr(memory, "dtype", memory), "itemsize", None)
-    return (tuple(memory.shape), size) if size and hasattr(memory, "shape") else None
-
-
 def _locate_torch(tensor: Any) -> Location:
     device = tensor.device
     if device.type not in ("cpu", "cuda"):  # a ROCm torch calls its GPUs "cuda" too
@@ -76,7 +59,7 @@ def _locate_cuda_array(array: Any) -> Location:
 
 
 def _locate_any(memory: Any) -> Location:
-    if hasattr(memory, "data_ptr") and hasattr(memory, "untyped_storage"):
+    if is_torch_tensor(memory):
         return _locate_torch(memory)
     if hasattr(memory, "__dlpack_device__") and memory.__dlpack_device__()[0] != _DLPACK_CPU:
         return _native.locate_dlpack(memory)
@@ -104,4 +87,6 @@ def locate(memory: Any) -> tuple[object, int, int, bool, Gpu]:
             f"this {kind} is not contiguous in row-major order; register the one that it is a "
             "view of, and choose the parts with Region.tensor() or Region.blocks()"
         )
+    if size and (gpu is None or is_torch_tensor(memory)):
+        keep = keep, pin_owners(memory, address, size)
     return keep, address, size, read_only or is_jax, gpu

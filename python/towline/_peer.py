@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from towline._errors import ClosedError
+from towline import _exit
+from towline._errors import ClosedError, TowlineError
 from towline._region import Regions
 
 TYPE_CHECKING = False
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
     from typing import Self
 
     from towline._native import Message, Owner, Transfer
+
+_LINGER_TIME = 1  # seconds, as when an agent closes
 
 
 class Peer(Regions):
@@ -46,6 +49,18 @@ class Peer(Regions):
 
     def notify(self, message: Message) -> None:
         """Send a notification and move on. If the link fails first, that is logged and counted."""
+        if _exit.is_pool_worker:
+            self._notify_once_linked(message)
+        else:
+            self._owner.notify(message)
+
+    def _notify_once_linked(self, message: Message) -> None:
+        """A Pool kills its workers as soon as it has their results, so no dial may be left over."""
+        if self.state != "connected":
+            try:  # noqa: SIM105 - contextlib is slow to import
+                self.ping(_LINGER_TIME).wait()
+            except TowlineError:
+                pass
         self._owner.notify(message)
 
     def deliver(self, message: Message) -> Transfer:

@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from array import array
 
-from towline._errors import ClosedError, InvalidError, NotFoundError, RangeError
-from towline._memory import item_size
+from towline._dtypes import check_same_or_bytes, element_of
+from towline._errors import (
+    ClosedError,
+    InvalidError,
+    MetadataError,
+    NotFoundError,
+    RangeError,
+    TowlineError,
+)
 from towline._tensor import Tensor
 
 TYPE_CHECKING = False
@@ -13,8 +20,11 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Self
 
+    from towline._dtypes import Element
     from towline._native import Blocks, Integers, Owner, RegionFields
     from towline._tensor import Shape
+
+_TICKET_SIZE = 64
 
 
 class Region:
@@ -58,14 +68,26 @@ class Region:
         `dtype` is a dtype or an element's size in bytes. Both default to those of the tensor that
         this agent registered; for a peer's region or a lease, give both.
         """
-        if shape is None or dtype is None:
-            if not (known := self._owner.agent._shapes.get(self._id)):
-                raise InvalidError(f"give a shape and a dtype: {self!r} is no tensor of this agent")
-            shape, dtype = (
-                known[0] if shape is None else shape,
-                known[1] if dtype is None else dtype,
-            )
-        return Tensor._over(self._as_blocks(), shape, item_size(dtype))
+        if shape is not None and dtype is not None:
+            return Tensor._over(self._as_blocks(), shape, element_of(dtype))
+        if not (known := self._registered_array()):
+            raise InvalidError(f"give a shape and a dtype: {self!r} is no tensor of this agent")
+        element = known[1] if dtype is None else element_of(dtype)
+        return Tensor._over(self._as_blocks(), known[0] if shape is None else shape, element)
+
+    def _registered_array(self) -> tuple[tuple[int, ...], Element] | None:
+        kept = self._owner.agent._kept.get(self._id)
+        return kept[1] if kept else None
+
+    @property
+    def _dtype(self) -> str | None:
+        known = self._registered_array()
+        return known[1][1] if known else None
+
+    def _check_pair(self, into: object) -> None:
+        """For the extension."""
+        if self._id in self._owner.agent._kept and isinstance(into, (Region, Tensor)):
+            check_same_or_bytes(self._dtype, into._dtype)
 
     def __getitem__(self, span: slice) -> Blocks:
         """A range of bytes, as one block. Unlike a list's slice, it is never cut to fit."""
@@ -85,16 +107,24 @@ class Region:
 
         BusyError means that a frozen peer still has its GPU memory mapped; try again later.
         """
-        try:  # noqa: SIM105 - contextlib is slow to import
+        try:
             self._deregister()
         except (NotFoundError, ClosedError):
             pass
+        except TowlineError:
+            raise
+        except BaseException:  # the caller's `finally` may be about to free raw memory
+            try:  # noqa: SIM105 - contextlib is slow to import
+                self._deregister()
+            except TowlineError:
+                pass
+            raise
 
     def _deregister(self) -> None:
         owner, _, is_own = self._owner.identify()
         if not is_own:
             raise InvalidError(f"only '{owner}' can deregister {self!r}")
-        self._owner.agent._forget(self._id)
+        self._owner.agent._deregister(self._id)
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +177,7 @@ class RegionList:
 
     __slots__ = ("_gpu", "_owner", "_read_only", "_table")
 
-    def __init__(self, owner: Owner, table: bytes, read_only: bool, gpu: int | None) -> None:
+    def __init__(self, owner: Owner, table: bytearray, read_only: bool, gpu: int | None) -> None:
         self._owner, self._table = owner, memoryview(table).cast("Q")
         self._read_only, self._gpu = read_only, gpu
 
@@ -189,6 +219,8 @@ class Regions:
 
         A transfer that comes after the lease has ended raises LeaseEndedError.
         """
+        if (size := memoryview(ticket).nbytes) > 1 << 20:  # not worth a copy
+            raise MetadataError(f"a ticket has {_TICKET_SIZE} bytes, not {size}")
         return _LeasedRegion(self._as_owner(), bytes(memoryview(ticket)))
 
     def blocks_at(

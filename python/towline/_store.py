@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Self
 
-    from towline._native import Blocks, Integers, Owner
+    from towline._native import Blocks, Integers, Owner, RegionFields
 
     Name = str | bytes | os.PathLike[str]
 
@@ -74,8 +74,14 @@ class Store:
             name = f"descriptor {item}"
         else:
             name, item = os.fsdecode(item), self._encode(item)
-        fields = self._owner.register_item(item, flags, -1 if size is None else size)
-        return _Item(self._owner, (*fields[:4], name, None))
+        made: list[RegionFields] = []
+        try:
+            self._owner.register_item(item, flags, -1 if size is None else size, made)
+            return _Item(self._owner, (*made[0][:4], name, None))
+        except BaseException:
+            if made:
+                self._owner.deregister_item(made[0][0])
+            raise
 
     def query(self, names: Iterable[Name]) -> list[int | None]:
         """The size of each item, or None where there is none. Waits for the store."""

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from math import prod
 
 from towline import _native
-from towline._errors import InvalidError, RangeError
+from towline._dtypes import check_same, check_same_or_bytes
+from towline._errors import InvalidError, LimitError, RangeError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Any, SupportsIndex
 
+    from towline._dtypes import Element
     from towline._native import Axis, Blocks
 
     Shape = Sequence[SupportsIndex]
+
+# A view may have more axes than a transfer, which takes 16, on its way to fewer.
+_MOST_AXES = 1024
 
 
 def _length(axis: Axis) -> int:
@@ -22,14 +28,21 @@ def _length(axis: Axis) -> int:
     return count if ids is None else len(ids) // 8
 
 
-def _is_number(key: object) -> bool:
-    return hasattr(key, "__index__") and not isinstance(key, bool) and not getattr(key, "ndim", 0)
+def _is_number(key: Any) -> bool:
+    """Torch's __index__ takes a boolean of no dimensions, which would be a mask in an array."""
+    if isinstance(key, int) or not hasattr(key, "__index__"):
+        return isinstance(key, int) and not isinstance(key, bool)
+    if getattr(key, "ndim", 0):
+        return False
+    return not (hasattr(key, "item") and isinstance(key.item(), bool))
 
 
 def _numbers(arguments: tuple[Any, ...]) -> list[int]:
     """Takes both f(1, 2) and f((1, 2))."""
     is_packed = len(arguments) == 1 and not _is_number(arguments[0])
-    numbers = list(arguments[0] if is_packed else arguments)
+    numbers = list(islice(arguments[0] if is_packed else arguments, _MOST_AXES + 1))
+    if len(numbers) > _MOST_AXES:
+        raise LimitError(f"a tensor has at most 16 axes, not over {_MOST_AXES}")
     if not all(map(_is_number, numbers)):
         raise TypeError(f"expected integers, not {numbers}")
     return [number.__index__() for number in numbers]
@@ -94,22 +107,23 @@ class Tensor:
     """A strided view of a region, from `Region.tensor()`, as one side of a transfer or a lease.
 
     Index it like an array, with numbers, slices, `...`, None and one array of ids. Elements pair up
-    in row-major order, and two Tensors must have the same shape.
+    in row-major order, and two Tensors must have the same shape and dtype.
     """
 
-    __slots__ = ("_axes", "_blocks", "_is_stack", "_offset", "itemsize", "shape")
+    __slots__ = ("_axes", "_blocks", "_dtype", "_is_stack", "_offset", "itemsize", "shape")
 
     def __init__(
-        self, blocks: Blocks, is_stack: bool, offset: int, axes: Iterable[Axis], itemsize: int
+        self, blocks: Blocks, is_stack: bool, offset: int, axes: Iterable[Axis], element: Element
     ) -> None:
         # A stack's first axis is its blocks. `_axes` are the rest, within each block.
         self._blocks, self._is_stack = blocks, is_stack
-        self._offset, self._axes, self.itemsize = offset, tuple(axes), itemsize
+        self._offset, self._axes = offset, tuple(axes)
+        self.itemsize, self._dtype = element
         self.shape = self._strided_shape()
 
     @classmethod
-    def _over(cls, block: Blocks, shape: Shape | SupportsIndex, itemsize: int) -> Tensor:
-        asked = _numbers((shape,))
+    def _over(cls, block: Blocks, shape: Shape | SupportsIndex, element: Element) -> Tensor:
+        asked, itemsize = _numbers((shape,)), element[0]
         if itemsize <= 0:
             raise InvalidError(f"an element has at least 1 byte, not {itemsize}")
         elements, rest = divmod(block.nbytes, itemsize)
@@ -118,7 +132,7 @@ class Tensor:
                 f"shape {tuple(asked)}, of {itemsize}-byte elements, does not come to the "
                 f"region's {block.nbytes} bytes"
             )
-        return cls(block, False, 0, [(elements, itemsize, None)], itemsize).reshape(counts)
+        return cls(block, False, 0, [(elements, itemsize, None)], element).reshape(counts)
 
     def _strided_shape(self) -> tuple[int, ...]:
         return (len(self._blocks),) * self._is_stack + tuple(map(_length, self._axes))
@@ -131,7 +145,9 @@ class Tensor:
             )
 
     def _with(self, axes: Iterable[Axis]) -> Tensor:
-        return Tensor(self._blocks, self._is_stack, self._offset, axes, self.itemsize)
+        return Tensor(
+            self._blocks, self._is_stack, self._offset, axes, (self.itemsize, self._dtype)
+        )
 
     @property
     def ndim(self) -> int:
@@ -174,7 +190,7 @@ class Tensor:
             shift, axis = (0, (1, 0, None)) if entry is None else _choose(next(remaining), entry)
             offset += shift
             axes += [axis] if axis else []
-        return Tensor(blocks, is_stack, offset, axes, self.itemsize)
+        return Tensor(blocks, is_stack, offset, axes, (self.itemsize, self._dtype))
 
     def permute(self, *axes: SupportsIndex | Shape) -> Tensor:
         """The same elements, with the axes in this order."""
@@ -218,7 +234,11 @@ class Tensor:
 
     def _check_pair(self, into: object) -> None:
         """For the extension. Equal sizes would let a wrong order through."""
-        if isinstance(into, Tensor) and (self.shape, self.itemsize) != (into.shape, into.itemsize):
+        if not isinstance(into, Tensor):
+            return check_same_or_bytes(self._dtype, getattr(into, "_dtype", None))
+        if self._dtype != into._dtype:
+            check_same(self._dtype, into._dtype, "give tensor() an element's size as its dtype")
+        if (self.shape, self.itemsize) != (into.shape, into.itemsize):
             raise InvalidError(
                 f"unequal shapes: the source is {self!r} and the destination {into!r}; "
                 "permute() or reshape() one of them"
@@ -233,13 +253,19 @@ def stack(tensors: Iterable[Tensor]) -> Tensor:
     parts = list(tensors)
     if not parts:
         raise InvalidError("there is nothing to stack")
-    first = parts[0]
+    first, dtype = parts[0], None
     for at, part in enumerate(parts):
         if not isinstance(part, Tensor):
             raise TypeError(f"expected Tensors, not {type(part)}; call tensor() on a Region")
         part._check_strided()
         if part._is_stack:
             raise InvalidError(f"tensor {at} is a stack already; stack all of its parts at once")
+        dtype = dtype or part._dtype
+        if part._dtype not in (dtype, None):
+            raise InvalidError(
+                f"unequal dtypes: tensor {at} is {part._dtype} and an earlier one {dtype}; "
+                "make each a part of a group"
+            )
         if (part._axes, part._offset, part.itemsize, part._blocks.nbytes) != (
             first._axes,
             first._offset,
@@ -251,4 +277,4 @@ def stack(tensors: Iterable[Tensor]) -> Tensor:
                 f"{first!r}; stack whole tensors, and then index the stack"
             )
     blocks = _native.concat(part._blocks for part in parts)
-    return Tensor(blocks, True, first._offset, first._axes, first.itemsize)
+    return Tensor(blocks, True, first._offset, first._axes, (first.itemsize, dtype))

@@ -3,7 +3,7 @@ import os
 
 import numpy as np
 import pytest
-from processes import POOL_SIZE, pattern
+from processes import POOL_SIZE, pattern, run_script
 
 import towline
 
@@ -56,3 +56,75 @@ def test_several_tasks_await_notifications_until_the_agent_closes(agent):
             await second
 
     asyncio.run(main())
+
+
+def test_a_task_that_is_cancelled_before_its_first_step_cancels_the_transfer(remote, peer):
+    async def main():
+        task = asyncio.ensure_future(transfer)
+        task.cancel()
+        await asyncio.wait([task])
+
+    remote.freeze()
+    transfer = peer.ping()
+    asyncio.run(main())
+    assert transfer.state == "failed"
+
+
+@pytest.mark.parametrize("error", [GeneratorExit, KeyboardInterrupt, MemoryError])
+def test_any_exception_in_await_cancels_the_transfer(remote, peer, error):
+    async def wait():
+        await transfer
+
+    async def main():
+        waiting = wait()
+        waiting.send(None)
+        with pytest.raises(error):
+            waiting.throw(error)
+
+    remote.freeze()
+    transfer = peer.ping()
+    asyncio.run(main())
+    assert transfer.state == "failed"
+
+
+def test_a_transfer_that_cannot_be_awaited_is_cancelled(remote, peer):
+    remote.freeze()
+    transfer = peer.ping()
+    with pytest.raises(RuntimeError, match="no running event loop"):
+        next(transfer.__await__())
+    assert transfer.state == "failed"
+
+
+def test_several_tasks_await_one_transfer(remote, peer):
+    async def main():
+        tasks = [asyncio.create_task(transfer) for _ in range(3)]
+        asyncio.get_running_loop().call_later(0.01, remote.thaw)
+        assert await asyncio.gather(*tasks) == [transfer] * 3
+
+    remote.freeze()
+    transfer = peer.ping()
+    asyncio.run(main())
+
+
+def test_awaiting_needs_no_free_descriptor(transport, agent, remote):
+    script = """
+import asyncio, contextlib, os, resource, signal, sys, towline
+async def main():
+    agent, loop = towline.Agent("starved"), asyncio.get_running_loop()
+    peer, pid = agent.connect(bytes.fromhex(sys.argv[1])), int(sys.argv[2])
+    peer.ping().wait()
+    agent.as_peer.deliver(b"links it to itself").wait()
+    agent.notifications()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+    with contextlib.suppress(OSError):
+        while True:
+            os.dup(0)
+    os.kill(pid, signal.SIGSTOP)
+    loop.call_later(0.05, os.kill, pid, signal.SIGCONT)
+    print((await peer.ping()).state, await agent.lease(agent.register(b"kv"), 0.02))
+    loop.call_later(0.02, agent.as_peer.notify, b"late")
+    print((await agent.next_notifications())[0].message)
+asyncio.run(main())
+"""
+    output = run_script(script, remote.evaluate("agent.metadata().hex()"), str(remote.process.pid))
+    assert output == "done expired\nb'late'\n"

@@ -1,6 +1,8 @@
 import gc
+import mmap
 from pathlib import Path
 
+import numpy as np
 import pytest
 from processes import PATIENCE, POOL_SIZE, pattern, run_script
 
@@ -38,6 +40,48 @@ def test_the_storage_outlives_a_tensor_that_is_pointed_elsewhere(torch, agent):
     gc.collect()
     agent.copy(region, into=agent.register(copy)).wait(PATIENCE)
     assert copy == bytes([7]) * len(copy)
+
+
+def test_a_registered_tensor_cannot_move(torch, agent):
+    tensor = torch.ones(8)
+    with agent.register(tensor[:4]):
+        agent.register(tensor).deregister()
+        for move in (tensor.share_memory_, lambda: tensor.untyped_storage().resize_(0)):
+            with pytest.raises(BufferError, match="is registered"):
+                move()
+        if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+            with pytest.raises(RuntimeError, match="not resizable"):
+                torch.ones(0).set_(tensor.untyped_storage()).resize_(1 << 20)
+    assert tensor.resize_(1 << 20).share_memory_()[:8].sum() == 8
+    with agent.register(tensor):
+        tensor.share_memory_()
+
+
+def test_the_mapping_under_a_tensor_stays_open(torch, agent):
+    mapping = mmap.mmap(-1, 4096)
+    for wrap in (
+        lambda: torch.frombuffer(mapping, dtype=torch.uint8),
+        lambda: torch.from_numpy(np.ndarray(8, buffer=mapping)).numpy(),
+    ):
+        with agent.register(wrap()), pytest.raises(BufferError):
+            mapping.close()
+    mapping.close()
+
+
+def test_dtypes_are_compared_across_frameworks(torch, agent):
+    halves = agent.register(np.zeros(8, np.float16)).tensor()
+    agent.copy(halves, into=agent.register(torch.zeros(8).half()).tensor()).wait(PATIENCE)
+    with pytest.raises(towline.InvalidError, match="is float16 and the destination bfloat16"):
+        agent.copy(halves, into=agent.register(torch.zeros(8).bfloat16()).tensor())
+
+
+def test_a_boolean_is_no_index(torch, agent):
+    region, truth = agent.register(torch.zeros(4, 4)), torch.tensor(True)
+    assert region.tensor()[torch.tensor(1), [torch.tensor(2)]].shape == (1,)
+    for indexed in (region.tensor(), region.blocks(4), towline.stack([region.tensor()] * 2)):
+        for key in (truth, [truth]):
+            with pytest.raises(TypeError):
+                indexed[key]
 
 
 def test_tensors_that_are_refused_or_empty(torch, agent):

@@ -1,0 +1,84 @@
+/* A transfer as a coroutine. Whatever exception ends the wait passes through here and cancels the
+ * transfer, so that its memory is safe to reuse. Python code could itself be interrupted.
+ *
+ * A Transfer has a coroutine's methods of its own, so asyncio makes a task of it directly, and that
+ * task reaches it even if it is cancelled before its first step. A step keeps no state, so several
+ * tasks may wait for one transfer.
+ */
+#include "native.h"
+
+PyObject *awaiting_send(PyObject *transfer, PyObject *unused)
+{
+    (void)unused;
+    tl_status status = transfer_poll(transfer);
+    if (status < 0)
+        return raise_status(status);
+    if (status == TL_OK) {
+        PyErr_SetObject(PyExc_StopIteration, transfer);
+        return NULL;
+    }
+    PyObject *future = call_asyncio(transfer, "step");
+    if (!future)
+        Py_DECREF(transfer_cancel(transfer, NULL));
+    return future;
+}
+
+PyObject *awaiting_throw(PyObject *transfer, PyObject *args)
+{
+    Py_DECREF(transfer_cancel(transfer, NULL));
+    PyObject *error, *value = Py_None, *traceback;
+    if (!PyArg_UnpackTuple(args, "throw", 1, 3, &error, &value, &traceback))
+        return NULL;
+    if (PyExceptionInstance_Check(error))
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    else
+        PyErr_SetObject(error, value);
+    return NULL;
+}
+
+/* ---- What __await__ gives: a handle whose `agent` is the transfer ---- */
+
+PyObject *awaiting_begin(PyObject *transfer)
+{
+    PyObject *self = handle_new(awaiting_type, transfer);
+    if (!self)
+        Py_DECREF(transfer_cancel(transfer, NULL));
+    return self;
+}
+
+static PyObject *next(PyObject *self)
+{
+    return awaiting_send(HANDLE(self)->agent, NULL);
+}
+
+static PyObject *send_value(PyObject *self, PyObject *value)
+{
+    return awaiting_send(HANDLE(self)->agent, value);
+}
+
+static PyObject *throw_error(PyObject *self, PyObject *args)
+{
+    return awaiting_throw(HANDLE(self)->agent, args);
+}
+
+static PyObject *close_early(PyObject *self, PyObject *unused)
+{
+    return transfer_cancel(HANDLE(self)->agent, unused);
+}
+
+static PyMethodDef methods[] = {{"send", send_value, METH_O},
+                                {"throw", throw_error, METH_VARARGS},
+                                {"close", close_early, METH_NOARGS},
+                                {0}};
+
+PyType_Spec awaiting_spec = {
+    .name = "towline._native.Awaiting",
+    .basicsize = sizeof(struct handle),
+    .flags = HANDLE_FLAGS,
+    .slots = (PyType_Slot[]){{Py_tp_dealloc, handle_free},
+                             {Py_tp_traverse, handle_traverse},
+                             {Py_tp_iter, PyObject_SelfIter},
+                             {Py_tp_iternext, next},
+                             {Py_tp_methods, methods},
+                             {0}},
+};

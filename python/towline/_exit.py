@@ -1,0 +1,84 @@
+"""Closing agents when the process ends: before the interpreter frees registered memory, and so
+that last notifications get out."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from weakref import WeakSet
+
+from towline import _native
+from towline._errors import begin_exit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+    from towline._agent import Agent
+
+_FORKING_MODULES = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
+_LAST = -1000  # as a priority among multiprocessing's finalisers
+
+_open_agents: WeakSet[Agent] = WeakSet()
+_watched_process = 0
+is_pool_worker = False
+
+
+@atexit.register
+def _close_all() -> None:
+    begin_exit()
+    agents = list(_open_agents)
+    try:
+        for agent in agents:
+            agent.close()
+    except BaseException:
+        list(map(_native.Agent._close, agents))  # runs no bytecode, so no signal can stop it
+        raise
+
+
+def _was_forked_as_worker() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") not in _FORKING_MODULES:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _close_after_threads() -> None:
+    """A forked worker leaves by os._exit(), without atexit, once its other threads have ended."""
+    import threading
+
+    def find_running() -> list[threading.Thread]:
+        ours = (threading.main_thread(), threading.current_thread())
+        return [t for t in threading.enumerate() if t.is_alive() and not (t.daemon or t in ours)]
+
+    def close() -> None:
+        while running := find_running():
+            running[0].join()
+        _close_all()
+
+    if not _was_forked_as_worker():
+        return
+    if find_running():
+        threading.Thread(target=close, name="towline-exit", daemon=False).start()
+    else:
+        _close_all()
+
+
+def _watch_worker(agents: object = None) -> None:
+    global is_pool_worker
+    from multiprocessing import current_process, util
+
+    util.Finalize(None, _close_after_threads, exitpriority=_LAST)
+    is_pool_worker = "PoolWorker" in current_process().name
+
+
+def close_at_exit(agent: Agent) -> None:
+    global _watched_process
+    _open_agents.add(agent)
+    util = sys.modules.get("multiprocessing.util")
+    if util is not None and _watched_process != os.getpid():
+        _watch_worker()
+        # A worker drops its finalisers as it starts, which is after it has imported __main__.
+        util.register_after_fork(_open_agents, _watch_worker)
+        _watched_process = os.getpid()

@@ -1,0 +1,157 @@
+"""Holding the object that really owns some memory, so that it can neither free nor move it.
+
+An open buffer is not enough. numpy and torch keep only a plain reference to the mmap or bytearray
+that they wrap, and resize their own memory whoever has a view of it.
+"""
+
+from __future__ import annotations
+
+import sys
+from array import array
+from weakref import WeakSet, ref
+
+from towline import _native
+from towline._errors import InvalidError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+_SHARING_CALLS = ("_share_fd_cpu_", "_share_filename_cpu_")  # behind share_memory_(), and pickling
+_HOLDS, _OWNER = "_towline_holds", "_towline_owner"
+
+_mappings: WeakSet[object] = WeakSet()
+_other_references = -1
+
+
+def _refuse_to_move(*arguments: object) -> NoReturn:
+    raise BufferError(
+        "this tensor is registered with Towline, so its memory cannot move; resize or share it "
+        "before it is registered, or deregister it first"
+    )
+
+
+class StorageHold:
+    """While one lives, a torch storage refuses to be resized or moved to shared memory.
+
+    Torch has no call for that. Python's ways in are shadowed on the storage's own object. Against
+    Tensor.resize_(), which is C++, the storage swaps its allocation for a fixed alias of it.
+    """
+
+    __slots__ = ("_storage",)
+
+    def __init__(self, storage: Any) -> None:
+        self._storage = storage
+        attributes = vars(storage)
+        attributes.setdefault(_HOLDS, set()).add(id(self))
+        moving_calls = ("resize_", *(() if storage.is_shared() else _SHARING_CALLS))
+        attributes.update(dict.fromkeys(moving_calls, _refuse_to_move))
+        if self._may_swap():
+            alias = sys.modules["torch"]._C._construct_storage_from_data_pointer(
+                storage.data_ptr(), storage.device, storage.nbytes()
+            )
+            # On the storage, so that the allocation lives as long, even if __del__ is cut short.
+            if attributes.setdefault(_OWNER, alias) is alias:
+                storage._swap_data_ptr_(alias)
+
+    def _may_swap(self) -> bool:
+        """The allocators of GPU and pinned memory track streams by the pointer that they gave."""
+        storage = self._storage
+        return bool(
+            hasattr(storage, "_swap_data_ptr_")
+            and storage.device.type == "cpu"
+            and storage.resizable()
+            and not (sys.modules["torch"].cuda.is_initialized() and storage.is_pinned())
+        )
+
+    def __del__(self) -> None:
+        storage = self._storage
+        attributes = vars(storage)
+        holds = attributes.get(_HOLDS, set())
+        holds.discard(id(self))
+        if holds:
+            return
+        owner = attributes.get(_OWNER)
+        if owner is not None and owner.resizable() and owner.data_ptr() == storage.data_ptr():
+            storage._swap_data_ptr_(owner)
+        for name in ("resize_", *_SHARING_CALLS, _OWNER, _HOLDS):
+            attributes.pop(name, None)
+
+
+def _all_mappings() -> list[object]:
+    """The heap is searched only when the type's reference count shows that there are new ones."""
+    global _other_references
+    if (module := sys.modules.get("mmap")) is None:
+        return []
+    kinds = (module.mmap, *module.mmap.__subclasses__())
+    if sum(map(sys.getrefcount, kinds)) - len(_mappings) != _other_references:
+        import gc
+
+        _mappings.update(each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+        _other_references = sum(map(sys.getrefcount, kinds)) - len(_mappings)
+    return list(_mappings)
+
+
+def pin_mappings(address: int, size: int) -> list[object]:
+    """For memory whose wrapper does not tell its owner: pins the mmap that has it, if one does."""
+    pins = (_native.pin_covering(mapping, address, size) for mapping in _all_mappings())
+    return [pin for pin in pins if pin is not None]
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_torch_tensor(value: object) -> bool:
+    return hasattr(value, "data_ptr") and hasattr(value, "untyped_storage")
+
+
+def _pin_storage(storage: Any, address: int, size: int) -> list[object]:
+    """A storage that cannot be resized may be another object's memory, as from frombuffer()."""
+    if not _is_instance(storage, "torch", "UntypedStorage"):
+        return []
+    is_own = storage.resizable() or storage.is_shared() or _OWNER in vars(storage)
+    return [StorageHold(storage), *([] if is_own else pin_mappings(address, size))]
+
+
+def _ctypes_source(value: Any) -> object:
+    """The structure that it is a field of, or the view that from_buffer() took."""
+    if value._b_base_ is not None:
+        return value._b_base_
+    kept = value._objects
+    return kept.get("ffffffff") if isinstance(kept, dict) else kept
+
+
+def _gone(owner: object) -> InvalidError:
+    kind = type(owner).__name__
+    return InvalidError(f"the {kind} under this memory was closed or resized; make the view again")
+
+
+def pin_owners(memory: Any, address: int, size: int) -> list[object]:
+    """Follows a view down to the owner of its bytes, and gives what holds each step still."""
+    pins: list[object] = []
+    while True:
+        if type(memory) is memoryview:
+            try:
+                pins.append(memoryview(memory))  # the wrapper's own can be released
+            except ValueError:
+                raise _gone(memory) from None
+            memory = memory.obj
+        elif _is_instance(memory, "numpy", "ndarray"):
+            if memory.flags.owndata:
+                return [*pins, ref(memory)]  # numpy resizes no array that has a weak reference
+            memory = memory.base
+        elif hasattr(memory, "_b_needsfree_"):
+            if memory._b_needsfree_ and memory._b_base_ is None:
+                return pins
+            memory = _ctypes_source(memory)
+        elif is_torch_tensor(memory):
+            return pins + _pin_storage(memory.untyped_storage(), address, size)
+        elif (pin := _native.pin_covering(memory, address, size)) is not None:
+            return [*pins, pin]
+        elif isinstance(memory, bytearray | array) or _is_instance(memory, "mmap", "mmap"):
+            raise _gone(memory)
+        elif hasattr(memory, "__array_interface__") and hasattr(memory, "base"):
+            memory = memory.base  # as from numpy's as_strided()
+        else:
+            return pins + pin_mappings(address, size)
