@@ -49,13 +49,20 @@ static bool borrow_tensor(PyObject *object, struct integers *integers)
     return true;
 }
 
-static bool read_item(PyObject *item, Py_ssize_t position, enum integer_form form, uint64_t *value)
+static PyObject *to_integer(PyObject *item)
 {
     if (PyBool_Check(item))
-        return refuse(item, "is a truth value");
-    if (!PyLong_CheckExact(item) && has_length(item) && !is_one_integer(item))
-        return PyErr_Occurred() ? false : refuse(item, "is a truth value, or not one integer");
-    PyObject *integer = PyNumber_Index(item);
+        refuse(item, "is a truth value");
+    else if (has_length(item) && !is_one_integer(item))
+        refuse(item, "is a truth value, or not one integer");
+    else
+        return PyNumber_Index(item);
+    return NULL;
+}
+
+static bool read_item(PyObject *item, Py_ssize_t position, enum integer_form form, uint64_t *value)
+{
+    PyObject *integer = PyLong_CheckExact(item) ? Py_NewRef(item) : to_integer(item);
     if (!integer)
         return false;
     *value = form == AS_INDICES ? (uint64_t)PyLong_AsLongLong(integer)

@@ -111,7 +111,9 @@ bool parse_timeout(PyObject *seconds, int64_t *timeout)
     *timeout = TL_FOREVER;
     if (!seconds || seconds == Py_None)
         return true;
-    double value = PyFloat_AsDouble(seconds);
+    /* Converting the 0 of a poll through a float would allocate one. */
+    double value =
+        PyLong_CheckExact(seconds) ? PyLong_AsDouble(seconds) : PyFloat_AsDouble(seconds);
     if (PyErr_Occurred())
         return false;
     if (isnan(value))
