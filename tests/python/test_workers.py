@@ -29,6 +29,7 @@ def notify():
 
 if __name__ == "__main__":
     context = multiprocessing.get_context(method)
+    context.set_forkserver_preload([])
     if kind == "pool":
         with context.Pool(1) as pool:
             pool.apply(send)
