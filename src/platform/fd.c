@@ -1,6 +1,7 @@
 #include "platform/fd.h"
 
-#include <errno.h>
+#include "platform/util.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,8 +9,15 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+/* A call that takes longer is taken to hang in the kernel. There, an open has yet to install its
+ * descriptor and a close has removed it, so a child does not inherit it. */
+#define FORK_PATIENCE (250 * MILLISECOND)
+#define SPARE_DESCRIPTORS 4 /* looking up a name takes three, and then a socket one */
+
 static pthread_once_t handlers_installed = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed;
+static unsigned open_brackets, waiting_forks;
 static bool *is_ours; /* indexed by descriptor */
 static size_t capacity;
 static unsigned fork_generation;
@@ -24,6 +32,32 @@ static void let_go(void)
     pthread_mutex_unlock(&lock);
 }
 
+static void reset_brackets(void)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&changed, &attributes);
+    pthread_condattr_destroy(&attributes);
+    open_brackets = waiting_forks = 0;
+}
+
+static void prepare_fork(void)
+{
+    struct timespec until = clock_timespec(clock_now() + FORK_PATIENCE);
+    hold();
+    waiting_forks++;
+    while (open_brackets && pthread_cond_timedwait(&changed, &lock, &until) != ETIMEDOUT)
+        continue;
+}
+
+static void resume_in_parent(void)
+{
+    waiting_forks--;
+    pthread_cond_broadcast(&changed);
+    let_go();
+}
+
 static void close_all_in_child(void)
 {
     for (size_t fd = 0; fd < capacity; fd++) {
@@ -32,12 +66,14 @@ static void close_all_in_child(void)
         is_ours[fd] = false;
     }
     fork_generation++;
+    reset_brackets();
     let_go();
 }
 
 static void install_handlers(void)
 {
-    pthread_atfork(hold, let_go, close_all_in_child);
+    reset_brackets();
+    pthread_atfork(prepare_fork, resume_in_parent, close_all_in_child);
 }
 
 static bool record(size_t fd)
@@ -72,17 +108,91 @@ int fd_finish_open(int fd)
     return fd;
 }
 
+void fd_delay_forks(void)
+{
+    fd_begin_open();
+    while (waiting_forks) /* or a stream of brackets would use up the fork's patience */
+        pthread_cond_wait(&changed, &lock);
+    open_brackets++;
+    let_go();
+}
+
+void fd_allow_forks(void)
+{
+    hold();
+    if (!--open_brackets && waiting_forks)
+        pthread_cond_broadcast(&changed);
+    let_go();
+}
+
+bool fd_adopt(int fd)
+{
+    hold();
+    bool is_recorded = record((size_t)fd);
+    let_go();
+    return is_recorded;
+}
+
+void fd_disown(int fd)
+{
+    hold();
+    if ((size_t)fd < capacity)
+        is_ours[fd] = false;
+    let_go();
+}
+
+int fd_finish_blocking_open(int fd)
+{
+    int error = errno;
+    if (fd >= 0 && !fd_adopt(fd)) {
+        close(fd);
+        fd = -1;
+        error = ENOMEM;
+    }
+    fd_allow_forks();
+    errno = error;
+    return fd;
+}
+
 void fd_close(int *fd)
 {
     if (*fd < 0)
         return;
     int saved = errno;
-    hold();
-    is_ours[*fd] = false;
-    close(*fd);
+    /* Not fd_delay_forks(): the caller may hold an agent's lock, and must not wait for a fork. */
+    fd_begin_open();
+    open_brackets++;
+    if ((size_t)*fd < capacity)
+        is_ours[*fd] = false;
     let_go();
+    close(*fd);
+    fd_allow_forks();
     *fd = -1;
     errno = saved;
+}
+
+size_t fd_forecast(int *numbers, size_t count)
+{
+    size_t found = 0;
+    fd_begin_open();
+    while (found < count && (numbers[found] = eventfd(0, EFD_CLOEXEC)) >= 0)
+        found++;
+    for (size_t i = 0; i < count; i++) {
+        if (i < found)
+            close(numbers[i]);
+        else
+            numbers[i] = -1;
+    }
+    let_go();
+    return found;
+}
+
+bool fd_is_scarce(void)
+{
+    int numbers[SPARE_DESCRIPTORS], saved = errno;
+    bool is_scarce = fd_forecast(numbers, COUNT_OF(numbers)) < COUNT_OF(numbers);
+    errno = saved;
+    return is_scarce;
 }
 
 unsigned fd_fork_generation(void)

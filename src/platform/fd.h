@@ -5,17 +5,49 @@
  */
 #pragma once
 
+#include <errno.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* Makes `call`, which returns a new close-on-exec descriptor or -1, with forks held off. */
+/* Makes `call`, which returns a new close-on-exec descriptor or -1, with forks held off. The call
+ * must not block: it runs under a mutex that is also taken under an agent's lock. */
 #define FD_OPEN(call) (fd_begin_open(), fd_finish_open(call))
 
 void fd_begin_open(void);
 int fd_finish_open(int fd);
 
-/* Closes a descriptor from FD_OPEN and sets it to -1. Ignores -1, and keeps errno. */
+/* FD_OPEN for a call that may hang on a disk. Not for use under an agent's lock. */
+#define FD_OPEN_BLOCKING(call) (fd_delay_forks(), fd_finish_blocking_open(call))
+
+int fd_finish_blocking_open(int fd);
+
+/* Closes a recorded descriptor and sets it to -1. Ignores -1, and keeps errno. It holds no mutex
+ * while it closes, so a close that hangs delays no other thread. */
 void fd_close(int *fd);
+
+/* Bracket a call in which a library opens or closes descriptors, together with their fd_adopt() or
+ * fd_disown(). A fork waits for the bracket to end, but only briefly. Brackets do not nest. */
+void fd_delay_forks(void);
+void fd_allow_forks(void);
+/* False without memory. */
+bool fd_adopt(int fd);
+/* Ignores -1. */
+void fd_disown(int fd);
+
+/* Gives the numbers that the next `count` descriptors will have unless another thread comes first,
+ * and returns how many of them the process may open. The rest are -1. */
+size_t fd_forecast(int *numbers, size_t count);
+
+/* Whether the process is within a few descriptors of its limit. Keeps errno. */
+bool fd_is_scarce(void);
+
+static inline bool fd_is_shortage(int error)
+{
+    return error == EMFILE || error == ENFILE;
+}
+
+#define FD_SHORTAGE \
+    "the process is out of file descriptors (Too many open files); close some, or raise ulimit -n"
 
 /* Differs between a process and the children that it forked after its first FD_OPEN. */
 unsigned fd_fork_generation(void);
