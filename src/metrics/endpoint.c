@@ -9,6 +9,9 @@
 
 #include <stdio.h>
 #include <strings.h>
+#include <sys/stat.h>
+
+#define OPEN_TRIES 16
 
 struct endpoint {
     struct companion companion;
@@ -19,13 +22,19 @@ struct endpoint {
     int stop_flag;
     const struct server_table *table;
     struct server *server;
+    int pipe[2]; /* libevent's, for signals; -1 if they are not known */
     pthread_t thread;
 };
 
 static void destroy(struct endpoint *endpoint)
 {
-    if (endpoint->server)
+    if (endpoint->server) {
+        fd_delay_forks();
+        fd_disown(endpoint->pipe[0]);
+        fd_disown(endpoint->pipe[1]);
         endpoint->table->close(endpoint->server);
+        fd_allow_forks();
+    }
     ports_close(&endpoint->ports);
     fd_close(&endpoint->stop_flag);
     free(endpoint);
@@ -106,6 +115,35 @@ static tl_status open_ports(struct endpoint *endpoint, const char *address)
     return status;
 }
 
+/* Whether the two descriptors that were next have become one pipe, and the third is still next. */
+static bool took_pipe(const int forecast[3])
+{
+    struct stat ends[2];
+    int next;
+    return !fstat(forecast[0], ends) && !fstat(forecast[1], ends + 1) && S_ISFIFO(ends->st_mode) &&
+           ends[0].st_ino == ends[1].st_ino && fd_forecast(&next, 1) && next == forecast[2];
+}
+
+/* libevent does not say which descriptors it opened, so this tries until no other thread has come
+ * between the forecast and the call. Forks are delayed. */
+static tl_status open_with_known_pipe(struct endpoint *endpoint, const struct server_setup *setup)
+{
+    const struct server_table *table = endpoint->table;
+    for (int tries = 1;; tries++) {
+        int forecast[4]; /* with two to spare, for other threads */
+        if (fd_forecast(forecast, COUNT_OF(forecast)) < COUNT_OF(forecast))
+            return FAIL(TL_ERR_SYSTEM, "cannot serve metrics: " FD_SHORTAGE);
+        tl_status status = plugin_result(&table->plugin, table->open(setup, &endpoint->server));
+        bool is_known = !status && took_pipe(forecast);
+        for (size_t i = 0; i < 2; i++)
+            endpoint->pipe[i] = is_known && fd_adopt(forecast[i]) ? forecast[i] : -1;
+        if (status || is_known || tries == OPEN_TRIES)
+            return status;
+        table->close(endpoint->server);
+        endpoint->server = NULL;
+    }
+}
+
 static tl_status open_server(struct endpoint *endpoint)
 {
     const tl_plugin *plugin;
@@ -115,9 +153,19 @@ static tl_status open_server(struct endpoint *endpoint)
     if ((endpoint->stop_flag = flag_open()) < 0)
         return FAIL(TL_ERR_SYSTEM, "cannot make an eventfd: %m");
     endpoint->table = (const struct server_table *)plugin;
-    struct server_setup setup = {endpoint->ports.sockets, endpoint->ports.socket_count,
-                                 endpoint->stop_flag, render, endpoint};
-    return plugin_result(plugin, endpoint->table->open(&setup, &endpoint->server));
+    struct server_setup setup = {endpoint->ports.sockets,
+                                 endpoint->ports.socket_count,
+                                 endpoint->stop_flag,
+                                 render,
+                                 endpoint,
+                                 fd_delay_forks,
+                                 fd_allow_forks,
+                                 fd_adopt,
+                                 fd_close};
+    fd_delay_forks();
+    status = open_with_known_pipe(endpoint, &setup);
+    fd_allow_forks();
+    return status;
 }
 
 /* Takes the lock if the agent is open and has no endpoint. */
@@ -147,16 +195,17 @@ tl_status tl_metrics_serve(tl_agent *agent, const char *address, uint32_t flags)
     status = open_ports(endpoint, address);
     if (!status)
         status = open_server(endpoint);
-    if (!status && !(status = enter_to_serve(agent))) {
+    if (!status)
         status = system_start_thread(&endpoint->thread, &agent->progress.cores, run, endpoint);
-        if (!status) {
-            LL_PREPEND(agent->companions, &endpoint->companion);
-            log_write(&agent->log, LOG_INFO, "serving metrics on port %u", endpoint->port);
-        }
+    if (status) {
+        destroy(endpoint);
+    } else if ((status = enter_to_serve(agent))) {
+        stop(&endpoint->companion);
+    } else {
+        LL_PREPEND(agent->companions, &endpoint->companion);
+        log_write(&agent->log, LOG_INFO, "serving metrics on port %u", endpoint->port);
         agent_unlock(agent);
     }
-    if (status)
-        destroy(endpoint);
     return status;
 }
 

@@ -11,10 +11,15 @@ struct server_setup {
     int stop_flag;
     char *(*render)(void *argument); /* the page, to free(); or NULL */
     void *argument;
+    /* The library's own, from platform/fd.h, for scrapers' connections. */
+    void (*delay_forks)(void), (*allow_forks)(void);
+    bool (*adopt)(int fd);
+    void (*close)(int *fd);
 };
 
 struct server_table {
     tl_plugin plugin;
+    /* Opens one pipe and no other descriptor. Without room for it, libevent ends the process. */
     tl_status (*open)(const struct server_setup *setup, struct server **server);
     /* Returns once the stop flag is readable. The thread must have SIGPIPE blocked. */
     void (*run)(struct server *server);

@@ -186,3 +186,20 @@ def test_a_certificate_is_no_substitute_for_the_secret(tmp_path, version):
             with pytest.raises(ssl.SSLError):
                 context.wrap_socket(caller, server_side=True)
         assert isinstance(call.exception(PATIENCE), towline.DeniedError)
+
+
+def test_a_listener_without_descriptors_still_answers(trust, agent, remote, address):
+    remote.execute("import descriptors; descriptors.exhaust()")
+    for _ in range(3):
+        assert agent.fetch(address, timeout=PATIENCE).name == "far"
+        agent.announce(address, timeout=PATIENCE)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_caller_without_descriptors_waits_for_one(trust, agent, remote, host):
+    at = f"{host}:{agent.listen('127.0.0.1:0')}"
+    remote.execute("import descriptors, threading; descriptors.exhaust()", at=at)
+    with pytest.raises(towline.UnreachableError, match="out of file descriptors"):
+        remote.execute("agent.fetch(at, timeout=0.1)")
+    remote.execute("threading.Timer(0.1, descriptors.relieve).start()")
+    assert remote.evaluate("agent.fetch(at, timeout=PATIENCE).name") == "near"

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from nixl_support import BLOCK, Pair, start_target, until
 from processes import PATIENCE, need_plugin, run_script
+from remote import Process
 from servers import free_port, program
 
 import nixl
@@ -199,3 +200,41 @@ def test_prometheus_takes_the_page(agent, tmp_path):
             assert query("agent_rx_bytes_total")[0]["value"][1] == "64"
         finally:
             server.kill()
+
+
+SERVING = """
+import time, towline
+from descriptors import child_differs_from, exhaust, listed, relieve
+before, agent = listed(), towline.Agent("a")
+"""
+
+
+def test_a_forked_child_keeps_no_port_pipe_or_scraper():
+    need_plugin("http")
+    with Process(SERVING) as process:
+        port = process.evaluate("agent.listen() and agent.metrics.serve()")
+        with socket.create_connection(("127.0.0.1", port)):
+            get(port)  # so the connection before it has been accepted
+            assert process.evaluate("child_differs_from(before)") == []
+
+
+@pytest.mark.parametrize("left", [1, 2, 3])
+def test_starting_without_descriptors_is_an_error(left):
+    need_plugin("http")
+    with Process(SERVING) as process:
+        with pytest.raises(towline.TowlineError, match="Too many open files"):
+            process.execute(f"exhaust(but={left}); agent.metrics.serve()")
+        get(process.evaluate("relieve() or agent.metrics.serve()"))
+
+
+def test_a_scrape_waits_for_a_descriptor():
+    need_plugin("http")
+    with Process(SERVING) as process:
+        port = process.evaluate("agent.metrics.serve()")
+        process.execute("exhaust()")
+        with socket.create_connection(("127.0.0.1", port), PATIENCE) as scraper:
+            scraper.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+            process.execute("start = time.process_time(); time.sleep(0.5)")
+            assert process.evaluate("time.process_time() - start") < 0.25  # it does not spin
+            process.execute("relieve()")
+            assert b" 200 " in scraper.recv(100)

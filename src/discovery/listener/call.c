@@ -87,6 +87,8 @@ static tl_status dial(struct call *call, const union ip_address *address)
 {
     int fd = FD_OPEN(socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     call->channel = (struct channel){.fd = fd, .awaited = POLLOUT};
+    if (fd < 0 && fd_is_shortage(errno))
+        return FAIL(TL_ERR_DISCONNECTED, FD_SHORTAGE);
     if (fd < 0 || (connect(fd, &address->any, address_size(address)) && errno != EINPROGRESS))
         return FAIL(TL_ERR_DISCONNECTED, "%m");
     tl_status status = await(call, CONNECT_TIME);
@@ -117,8 +119,9 @@ static tl_status hear_greeting(struct call *call, struct greeting *greeting)
         status = await(call, MIN(INTRODUCTION_TIME, call->agent->options.stall_timeout));
         if (status == TL_PENDING)
             return FAIL(TL_ERR_UNREACHABLE,
-                        "the port is open but silent, so its process is frozen, or it is not a "
-                        "Towline listener (NIXL's, perhaps); both ends must run Towline");
+                        "the port is open but silent, so its process is frozen or out of file "
+                        "descriptors, or it is not a Towline listener (NIXL's, perhaps); both ends "
+                        "must run Towline");
         if (status)
             return status;
     }
@@ -226,16 +229,26 @@ static tl_status attempt_each(struct call *call, const union ip_address *address
     return FAIL(TL_ERR_DISCONNECTED, "no listener answered in time; tried %s", tried);
 }
 
+/* The resolver needs descriptors, and without them reports that there is no such name. */
+static tl_status resolve(const char *text, union ip_address addresses[TL_MAX_ROUTES], size_t *count)
+{
+    tl_status status = ports_resolve(text, addresses, count);
+    if (status && !*count && fd_is_scarce())
+        return FAIL(TL_ERR_DISCONNECTED, "%s; " FD_SHORTAGE, tl_last_error());
+    return status;
+}
+
 static tl_status persist(struct call *call, const char *address)
 {
     union ip_address addresses[TL_MAX_ROUTES];
     size_t count = 0;
     call->deadline = clock_after(clock_now(), call->patience->timeout);
     tl_status status = check_still_wanted(call);
-    if (!status)
-        status = ports_resolve(address, addresses, &count);
     for (int64_t pause = FIRST_PAUSE; !status; pause = MIN(2 * pause, LONGEST_PAUSE)) {
-        if ((status = attempt_each(call, addresses, count)) != TL_ERR_DISCONNECTED)
+        status = count ? TL_OK : resolve(address, addresses, &count);
+        if (!status)
+            status = attempt_each(call, addresses, count);
+        if (status != TL_ERR_DISCONNECTED)
             break;
         /* The check for an interruption may make other calls on this thread. */
         char reason[TL_MAX_MESSAGE + 1] = "";

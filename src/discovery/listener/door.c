@@ -1,5 +1,6 @@
 #include "discovery/listener/door.h"
 
+#include "platform/fd.h"
 #include "platform/text.h"
 
 #include <ifaddrs.h>
@@ -43,9 +44,10 @@ tl_status door_check_user(int socket)
         return DENY("the kernel does not say who the other end is (%m)");
     if (other.uid != geteuid())
         return DENY("the other end is user %u and this one user %u", other.uid, geteuid());
-    if (other.uid == OVERFLOW_USER && !every_user_is_mapped())
-        return DENY("this user namespace cannot tell who the other end is");
-    return TL_OK;
+    if (other.uid != OVERFLOW_USER || every_user_is_mapped())
+        return TL_OK;
+    return fd_is_scarce() ? FAIL(TL_ERR_DISCONNECTED, FD_SHORTAGE)
+                          : DENY("this user namespace cannot tell who the other end is");
 }
 
 static struct sockaddr_in6 as_ipv6(const union ip_address *address)
@@ -63,11 +65,11 @@ static bool same_host(const struct sockaddr_in6 *a, const struct sockaddr_in6 *b
     return memcmp(&a->sin6_addr, &b->sin6_addr, sizeof a->sin6_addr) == 0;
 }
 
-static bool is_an_interface(const struct sockaddr_in6 *address)
+static tl_status check_is_interface(const struct sockaddr_in6 *address)
 {
     struct ifaddrs *all;
     if (getifaddrs(&all))
-        return false;
+        return FAIL(TL_ERR_DISCONNECTED, "cannot list this host's addresses: %m");
     bool found = false;
     for (const struct ifaddrs *entry = all; entry && !found; entry = entry->ifa_next) {
         int family = entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
@@ -79,7 +81,7 @@ static bool is_an_interface(const struct sockaddr_in6 *address)
         found = same_host(&mapped, address) && mapped.sin6_scope_id == address->sin6_scope_id;
     }
     freeifaddrs(all);
-    return found;
+    return found ? TL_OK : DENY("the listener is on another host or in another container");
 }
 
 tl_status door_find_dialled(int socket, struct sockaddr_in6 *dialled)
@@ -88,9 +90,7 @@ tl_status door_find_dialled(int socket, struct sockaddr_in6 *dialled)
     if (getpeername(socket, &address.any, &(socklen_t){sizeof address}))
         return FAIL(TL_ERR_DISCONNECTED, "the connection was closed");
     *dialled = as_ipv6(&address);
-    if (address_is_loopback(&address) || is_an_interface(dialled))
-        return TL_OK;
-    return DENY("the listener is on another host or in another container");
+    return address_is_loopback(&address) ? TL_OK : check_is_interface(dialled);
 }
 
 tl_status door_check_dialled(const tl_listener *ports, const struct sockaddr_in6 *dialled)

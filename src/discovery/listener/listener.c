@@ -11,6 +11,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 
 #define MAX_VISITS 256 /* past it, the oldest stranger makes way */
 #define ACCEPTS_PER_TURN 16
@@ -22,6 +23,7 @@ struct listener {
     uint16_t port;
     int door; /* -1 if there is a secret */
     int stop_flag;
+    int spare; /* given up to accept a caller when the process has no other descriptor; or -1 */
     pthread_t thread;
     uint8_t greeting[GREETING_SIZE];
     struct visit *visits; /* oldest first */
@@ -74,12 +76,21 @@ static void meet_at_door(struct listener *listener, int socket)
     fd_close(&socket);
 }
 
+static int accept_one(struct listener *listener, int from)
+{
+    for (;;) {
+        int socket = FD_OPEN(accept4(from, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+        if (socket >= 0 || !fd_is_shortage(errno) || listener->spare < 0)
+            return socket;
+        fd_close(&listener->spare);
+    }
+}
+
 static void accept_some(struct listener *listener, int from)
 {
     for (int turn = 0; turn < ACCEPTS_PER_TURN; turn++) {
         bool is_full = listener->visit_count == MAX_VISITS && !oldest_stranger(listener);
-        int socket =
-            is_full ? -1 : FD_OPEN(accept4(from, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+        int socket = is_full ? -1 : accept_one(listener, from);
         if (socket < 0) {
             if (is_full || (errno != EAGAIN && errno != ECONNABORTED))
                 listener->accept_after = clock_now() + ACCEPT_RETRY;
@@ -92,13 +103,17 @@ static void accept_some(struct listener *listener, int from)
 /* False once the listener is to stop. */
 static bool take_turn(struct listener *listener)
 {
-    /* The stop flag, then the visits, then what accepts. */
-    struct pollfd watched[1 + MAX_VISITS + TL_MAX_ROUTES + 1], *end = watched;
+    if (listener->spare < 0)
+        listener->spare = flag_open();
+    /* The two flags, then the visits, then what accepts. */
+    struct pollfd watched[2 + MAX_VISITS + TL_MAX_ROUTES + 1], *end = watched;
     *end++ = (struct pollfd){listener->stop_flag, POLLIN};
+    *end++ = (struct pollfd){listener->host.loaded_flag, POLLIN};
     int64_t now = clock_now(), until = NEVER;
     struct visit *visit, *next;
     DL_FOREACH (listener->visits, visit) {
-        *end++ = (struct pollfd){visit->channel.fd, visit->channel.awaited};
+        *end++ = (struct pollfd){visit->stage == VISIT_LOADING ? -1 : visit->channel.fd,
+                                 visit->channel.awaited};
         until = MIN(until, visit->deadline);
     }
     if (now < listener->accept_after) {
@@ -109,14 +124,21 @@ static bool take_turn(struct listener *listener)
             *end++ = (struct pollfd){listener->host.ports.sockets[i], POLLIN};
     }
     struct timespec left = clock_timespec(MAX(until - now, 0));
-    ppoll(watched, (nfds_t)(end - watched), until == NEVER ? NULL : &left, NULL);
+    if (ppoll(watched, (nfds_t)(end - watched), until == NEVER ? NULL : &left, NULL) < 0) {
+        /* It fails while the limit on descriptors is below the number that it watches. */
+        nanosleep(&(struct timespec){.tv_nsec = ACCEPT_RETRY}, NULL);
+        return eventfd_read(listener->stop_flag, &(eventfd_t){0}) != 0;
+    }
     if (watched[0].revents)
         return false;
+    if (watched[1].revents)
+        flag_set(listener->host.loaded_flag, false);
 
     now = clock_now();
-    const struct pollfd *entry = watched + 1;
+    const struct pollfd *entry = watched + 2;
     DL_FOREACH_SAFE (listener->visits, visit, next) {
-        bool is_over = entry++->revents && !visit_advance(visit);
+        bool is_ready = entry++->revents || (visit->stage == VISIT_LOADING && visit->is_loaded);
+        bool is_over = is_ready && !visit_advance(visit);
         if (is_over || visit->deadline <= now)
             dismiss(listener, visit);
     }
@@ -143,6 +165,8 @@ static void destroy(struct listener *listener)
     ports_close(&listener->host.ports);
     fd_close(&listener->door);
     fd_close(&listener->stop_flag);
+    fd_close(&listener->spare);
+    fd_close(&listener->host.loaded_flag);
     free(listener);
 }
 
@@ -173,8 +197,10 @@ static tl_status open_sockets(struct listener *listener, const char *address)
         ports_open(address, agent->site.interfaces, &listener->host.ports, &listener->port);
     if (!status && !greeting.has_secret)
         status = open_door(listener, greeting.door);
-    if (!status && (listener->stop_flag = flag_open()) < 0)
+    if (!status &&
+        ((listener->stop_flag = flag_open()) < 0 || (listener->host.loaded_flag = flag_open()) < 0))
         status = FAIL(TL_ERR_SYSTEM, "cannot make an eventfd: %m");
+    listener->spare = flag_open();
     greeting_encode(listener->greeting, &greeting);
     return status;
 }
@@ -201,18 +227,21 @@ tl_status tl_agent_listen(tl_agent *agent, const char *address, uint16_t *port)
     struct listener *listener = malloc(sizeof *listener);
     if (!listener)
         return FAIL_NO_MEMORY("a listener");
-    *listener = (struct listener){{stop}, .host.agent = agent, .door = -1, .stop_flag = -1};
+    *listener = (struct listener){
+        {stop}, .host = {agent, .loaded_flag = -1}, .door = -1, .stop_flag = -1, .spare = -1};
     status = open_sockets(listener, address ? address : "");
     uint16_t bound = listener->port;
-    if (!status && !(status = enter_to_listen(agent))) {
+    if (!status)
         status = system_start_thread(&listener->thread, &agent->progress.cores, run, listener);
-        if (!status)
-            LL_PREPEND(agent->companions, &listener->companion);
+    if (status) {
+        destroy(listener);
+    } else if ((status = enter_to_listen(agent))) {
+        stop(&listener->companion);
+    } else {
+        LL_PREPEND(agent->companions, &listener->companion);
         agent_unlock(agent);
     }
-    if (status)
-        destroy(listener);
-    else if (port)
+    if (!status && port)
         *port = bound;
     return status;
 }

@@ -66,16 +66,41 @@ static tl_status expect_content(struct visit *visit)
     return status;
 }
 
+static void *load(void *argument)
+{
+    struct visit *visit = argument;
+    visit->outcome = peer_add(visit->host->agent, visit->content, visit->content_size, NULL);
+    visit->failure = visit->outcome ? strdup(tl_last_error()) : NULL;
+    visit->is_loaded = true;
+    flag_set(visit->host->loaded_flag, true);
+    return NULL;
+}
+
+static tl_status finish_loading(struct visit *visit)
+{
+    pthread_join(visit->loader, NULL);
+    visit->stage = VISIT_REPLY;
+    error_set("%s", visit->failure ? visit->failure : tl_status_name(visit->outcome));
+    free(visit->failure);
+    return visit->outcome;
+}
+
+/* TL_PENDING once a loader has started. */
 static tl_status serve(struct visit *visit, void **reply, size_t *reply_size)
 {
     tl_agent *agent = visit->host->agent;
+    if (visit->stage == VISIT_LOADING)
+        return finish_loading(visit);
     if (!visit->channel.link && door_check_dialled(&visit->host->ports, &visit->request.dialled))
         return TL_ERR_DENIED;
     switch (visit->request.code) {
     case REQUEST_FETCH:
         return tl_metadata_export(agent, reply, reply_size);
     case REQUEST_ANNOUNCE:
-        return peer_add(agent, visit->content, visit->content_size, NULL);
+        if (system_start_thread(&visit->loader, &agent->progress.cores, load, visit))
+            return peer_add(agent, visit->content, visit->content_size, NULL);
+        visit->stage = VISIT_LOADING;
+        return TL_PENDING;
     case REQUEST_WITHDRAW:
         return peer_withdraw(agent, visit->content, visit->content_size);
     default:
@@ -89,7 +114,7 @@ static tl_status prepare_reply(struct visit *visit)
     size_t size = 0;
     tl_status outcome = serve(visit, &reply, &size);
     /* To the caller, an agent that closes is one that has gone. */
-    if (outcome == TL_ERR_CLOSED)
+    if (outcome == TL_ERR_CLOSED || outcome == TL_PENDING)
         return outcome;
     if (!reply) {
         const char *message = outcome ? tl_last_error() : "";
@@ -107,7 +132,7 @@ static tl_status prepare_reply(struct visit *visit)
 bool visit_advance(struct visit *visit)
 {
     tl_agent *agent = visit->host->agent;
-    tl_status status = TL_OK;
+    tl_status status = visit->stage == VISIT_LOADING ? prepare_reply(visit) : TL_OK;
     if (visit->stage == VISIT_STRANGER &&
         !(status = channel_secure(&visit->channel, &agent->options.secret, false)))
         expect_request(visit);
@@ -123,13 +148,17 @@ bool visit_advance(struct visit *visit)
         log_write(&agent->log, LOG_INFO, "hung up on a caller from %s: %s", visit->caller,
                   tl_last_error());
     /* A stranger gains no time by trickling. */
-    if (visit->stage != VISIT_STRANGER)
+    if (visit->stage == VISIT_LOADING)
+        visit->deadline = NEVER;
+    else if (visit->stage != VISIT_STRANGER)
         visit->deadline = clock_after(clock_now(), agent->options.stall_timeout);
     return status == TL_PENDING;
 }
 
 void visit_end(struct visit *visit)
 {
+    if (visit->stage == VISIT_LOADING)
+        finish_loading(visit);
     drop_content(visit);
     channel_close(&visit->channel);
     free(visit);

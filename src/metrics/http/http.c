@@ -2,6 +2,10 @@
  *
  * A connection carries one request. There are at most MAX_VISITORS, and the oldest makes way. Doors
  * open for one connection at a time, and stay shut for nine times as long as a page took to make.
+ *
+ * A forked child must not keep a connection. So forks are delayed from a knock at a door until the
+ * socket that libevent accepts has been recorded, and the socket is closed here and not by
+ * libevent.
  */
 #include "metrics/server.h"
 #include "platform/error.h"
@@ -14,6 +18,7 @@
 #include <event2/listener.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 
 #define MAX_VISITORS 16
 #define MAX_REQUEST (16 * KIB)
@@ -27,7 +32,9 @@ struct server {
     struct evhttp *http;
     struct event *stop, *reopen;
     struct evconnlistener *doors[TL_MAX_ROUTES];
+    struct event *knocks[TL_MAX_ROUTES]; /* each fires just before its door accepts */
     size_t door_count;
+    bool is_shut, delays_forks;
     /* Oldest first. Each is held, because evhttp does not say when it lets go of one. */
     struct bufferevent *visitors[MAX_VISITORS];
     size_t visitor_count;
@@ -39,12 +46,23 @@ static _Thread_local struct server *running;
 
 static void shut_doors(struct server *server, int64_t duration)
 {
-    for (size_t i = 0; i < server->door_count; i++)
+    for (size_t i = 0; i < server->door_count; i++) {
         evconnlistener_disable(server->doors[i]);
+        event_del(server->knocks[i]);
+    }
+    server->is_shut = true;
     int64_t now = clock_now();
     server->shut_until = MAX(server->shut_until, now) + duration;
     struct timespec left = clock_timespec(server->shut_until - now);
     evtimer_add(server->reopen, (&(struct timeval){left.tv_sec, left.tv_nsec / MICROSECOND}));
+}
+
+static void dismiss(struct server *server, struct bufferevent *visitor)
+{
+    int socket = bufferevent_getfd(visitor);
+    bufferevent_setfd(visitor, -1);
+    server->setup.close(&socket);
+    bufferevent_decref(visitor);
 }
 
 static void forget_those_who_left(struct server *server)
@@ -56,7 +74,7 @@ static void forget_those_who_left(struct server *server)
         if (owner)
             server->visitors[kept++] = server->visitors[i];
         else
-            bufferevent_decref(server->visitors[i]);
+            dismiss(server, server->visitors[i]);
     }
     server->visitor_count = kept;
 }
@@ -74,6 +92,27 @@ static void open_doors(evutil_socket_t fd, short events, void *argument)
     }
     for (size_t i = 0; i < server->door_count; i++)
         evconnlistener_enable(server->doors[i]);
+    server->is_shut = false;
+}
+
+static void hear_knock(evutil_socket_t fd, short events, void *argument)
+{
+    (void)fd, (void)events;
+    struct server *server = argument;
+    if (!server->delays_forks)
+        server->setup.delay_forks();
+    server->delays_forks = true;
+}
+
+static void record_sockets(struct server *server)
+{
+    for (size_t i = 0; i < server->visitor_count; i++) {
+        int socket = bufferevent_getfd(server->visitors[i]);
+        if (socket >= 0)
+            server->setup.adopt(socket);
+    }
+    server->setup.allow_forks();
+    server->delays_forks = false;
 }
 
 static struct bufferevent *admit(struct event_base *base, void *argument)
@@ -130,12 +169,25 @@ static void stop(evutil_socket_t fd, short events, void *base)
 static void run(struct server *server)
 {
     running = server;
-    while (event_base_loop(server->base, EVLOOP_ONCE) == 0 && !event_base_got_break(server->base))
+    for (bool is_stopped = false; !is_stopped;) {
+        for (size_t i = 0; i < server->door_count && !server->is_shut; i++)
+            event_add(server->knocks[i], NULL);
+        bool has_failed = event_base_loop(server->base, EVLOOP_ONCE) != 0;
+        if (server->delays_forks)
+            record_sockets(server);
         forget_those_who_left(server);
+        /* poll() fails while the limit on descriptors is below the number that it watches. */
+        if (has_failed)
+            nanosleep(&(struct timespec){.tv_nsec = PAUSE_AFTER_FAILURE}, NULL);
+        is_stopped = has_failed ? !eventfd_read(server->setup.stop_flag, &(eventfd_t){0})
+                                : event_base_got_break(server->base);
+    }
 }
 
 static void close_server(struct server *server)
 {
+    for (size_t i = 0; i < server->door_count; i++)
+        event_free(server->knocks[i]);
     if (server->http)
         evhttp_free(server->http);
     forget_those_who_left(server);
@@ -171,6 +223,11 @@ static bool add_door(struct server *server, int socket)
         return false;
     }
     evconnlistener_set_error_cb(door, could_not_accept);
+    struct event *knock = event_new(server->base, socket, EV_READ, hear_knock, server);
+    if (!knock)
+        return false;
+    event_priority_set(knock, 0);
+    server->knocks[server->door_count] = knock;
     server->doors[server->door_count++] = door;
     return true;
 }
@@ -178,7 +235,7 @@ static bool add_door(struct server *server, int socket)
 static bool set_up(struct server *server)
 {
     struct event_base *base = server->base = make_base();
-    if (!base || !(server->http = evhttp_new(base)) ||
+    if (!base || event_base_priority_init(base, 2) || !(server->http = evhttp_new(base)) ||
         !(server->reopen = evtimer_new(base, open_doors, server)) ||
         !(server->stop = event_new(base, server->setup.stop_flag, EV_READ, stop, base)) ||
         event_add(server->stop, NULL) || evhttp_set_cb(server->http, "/metrics", answer, server))
