@@ -23,6 +23,9 @@ typedef struct tl_item {
      * small extents come in far larger batches than the traits say, so that they can be sorted. */
     bool writes_in_turn;
     bool takes_gpu_memory; /* set by a store: its extents may be on a GPU */
+    /* Set by a store, for an item that can be written: a text that lasts as long as the item, and
+     * is equal for all items, in any store, whose writes land in the same place. */
+    const char *target;
 } tl_item;
 
 /* A range of one item, and the local memory that goes with it. */
@@ -32,7 +35,8 @@ typedef struct tl_extent {
     uint64_t offset, size;
     struct iovec *parts; /* none is empty; the store may change the entries */
     size_t part_count;
-    int gpu; /* that the parts are on, or -1 */
+    int gpu;             /* that the parts are on, or -1 */
+    bool is_file_backed; /* as in tl_vector: only the kernel may touch the parts */
 } tl_extent;
 
 /* The core's side of one call. */
@@ -48,6 +52,16 @@ struct tl_job {
     /* In a read, for a store whose items can be replaced while they are open. TL_ERR_STALE if the
      * transfer has read another version of the item. Errors: TL_ERR_NO_MEMORY. */
     tl_status (*note_version)(tl_job *job, const void *item, const char *version);
+    /* Brackets a wait for a file descriptor, which must not be between `enter` and `leave`. The
+     * core lets other work pass meanwhile, and cancels the job if the shortage lasts. */
+    void (*set_starved)(tl_job *job, bool is_starved);
+    /* In a call for a draft: a request that would publish it has gone unanswered, and may land
+     * after the call returns. Later writes to its target wait until `settle` has returned. */
+    void (*note_doubt)(tl_job *job);
+    /* Fails the transfer, because a page of its file-backed parts could not be had. */
+    void (*note_fault)(tl_job *job);
+    /* Copies between vectors that may be file-backed, and sets `has_faulted` in place of SIGBUS. */
+    void (*copy_guarded)(tl_vector *to, tl_vector *from, size_t bytes);
 };
 
 typedef struct tl_store_traits {
@@ -61,6 +75,7 @@ typedef struct tl_store_traits {
     uint64_t most_parts;
     uint64_t least_gpu_part; /* GPU memory in smaller parts is staged, even if an item takes it */
     bool answers_at_once; /* `query` does not wait for a network, and takes a NULL worker and job */
+    bool needs_connection; /* in every call, so that no work can pass a call that is starved */
 } tl_store_traits;
 
 /* Errors name the item and the cause: TL_ERR_NOT_FOUND, TL_ERR_RANGE past its end, TL_ERR_DENIED,
@@ -77,8 +92,8 @@ typedef struct tl_store_backend {
     tl_status (*open_item)(void *store, tl_item *spec, void **item);
     void (*close_item)(void *item);
 
-    /* What one thread keeps between calls, such as a connection or a ring. Starting is quick, and
-     * happens on another thread. */
+    /* What one thread keeps between calls, such as a connection or a ring. Starting happens on
+     * another thread. */
     tl_status (*start_worker)(void *store, void **worker);
     void (*stop_worker)(void *worker);
 
@@ -97,6 +112,13 @@ typedef struct tl_store_backend {
                        void **draft);
     tl_status (*commit)(void *worker, tl_job *job, void *draft);
     void (*end)(void *worker, void *draft);
+
+    /* For a store that calls `note_doubt`, before `end`. Returns when the draft can no longer land,
+     * or the job is cancelled. */
+    void (*settle)(void *worker, tl_job *job, void *draft);
+    /* For a store that has items that are written in place. A draft may have replaced the item's
+     * target, and if so the item must follow. Other workers may be using the item. */
+    tl_status (*reopen_item)(void *worker, tl_job *job, void *item);
 } tl_store_backend;
 
 /* One vectored read or write, for the uring plugin. */
@@ -116,6 +138,7 @@ typedef struct tl_uring {
     void (*close)(void *ring);
     /* Any number of operations. Returns when each has its result, and the kernel holds none. */
     void (*run)(void *ring, bool writes, tl_file_operation *operations, size_t count);
+    int (*descriptor)(void *ring);
 } tl_uring;
 
 #ifdef __cplusplus

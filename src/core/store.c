@@ -6,7 +6,6 @@
 #include "platform/text.h"
 #include "storage/file/file.h"
 
-#include <stdio.h>
 #include <strings.h>
 
 static const struct kind {
@@ -21,52 +20,27 @@ static void fail_everything(struct store *store, tl_status status, const char *c
         if (transfer->peer == store->peer)
             transfer_fail(transfer, status, "%s", cause);
     }
-    char message[TL_MAX_MESSAGE + 1];
-    snprintf(message, sizeof message, "the query of '%s' failed: %.600s", store->peer->name, cause);
     struct query *query;
     DL_FOREACH (store->queries, query)
-        query_fail(query, status, message);
-    progress_announce(&store->agent->progress);
-}
-
-static bool is_busy(const struct store *store)
-{
-    for (unsigned i = 0; i < store->worker_count; i++) {
-        if (store->workers[i]->is_busy)
-            return true;
-    }
-    return store_has_work(store);
-}
-
-static void check(struct timer *watchdog)
-{
-    struct store *store = CONTAINER_OF(watchdog, struct store, watchdog.timer);
-    int64_t stall_timeout = store->agent->options.stall_timeout;
-    int64_t elapsed = watchdog_elapsed(store->agent, &store->watchdog);
-    store->silent_time = store->progressed ? 0 : store->silent_time + elapsed;
-    store->progressed = false;
-    if (store->silent_time >= stall_timeout) {
-        error_set("it made no progress for %g s", clock_seconds(stall_timeout));
-        fail_everything(store, TL_ERR_STALLED, tl_last_error());
-        store->silent_time = 0;
-    }
-    if (is_busy(store))
-        watchdog_wind(store->agent, &store->watchdog);
+        query_give_up(store, query, status, cause);
 }
 
 void store_rouse(struct store *store)
 {
-    if (!store->watchdog.timer.running && !store->is_closing) {
+    if (store->is_closing)
+        return;
+    if (!store->watchdog.timer.running) {
         store->progressed = true;
         watchdog_wind(store->agent, &store->watchdog);
     }
+    if (!store_has_vacancy(store))
+        return;
     if (store->wake_ups < store->idle_workers) {
         store->wake_ups++;
         pthread_cond_signal(&store->work);
-    } else if (store->worker_count < store->traits.workers && !store->is_closing) {
-        tl_status status = worker_start(store);
-        if (status && !store->worker_count)
-            fail_everything(store, status, tl_last_error());
+    } else if (!store->wants_worker && store_lacks_workers(store)) {
+        store->wants_worker = true;
+        pthread_cond_signal(&store->vacancy);
     }
 }
 
@@ -77,9 +51,24 @@ void store_submit(struct store *store, tl_transfer *transfer)
     store_rouse(store);
 }
 
+static void raise_fences(struct store *store, const tl_transfer *transfer)
+{
+    for (unsigned i = 0; i < store->worker_count; i++) {
+        struct batch *batch = &store->workers[i]->batch;
+        if (batch->may_land && !batch->is_fence && batch->accesses[0]->transfer == transfer) {
+            batch->is_fence = true;
+            store->fences++;
+        }
+    }
+}
+
 void store_forget(struct store *store, tl_transfer *transfer)
 {
     versions_forget(transfer);
+    if (store->waits)
+        store_forget_wait(store, transfer);
+    if (transfer->verdict != TL_OK)
+        raise_fences(store, transfer);
     bool needs_worker = false;
     struct draft *draft;
     DL_FOREACH (store->drafts, draft) {
@@ -88,9 +77,8 @@ void store_forget(struct store *store, tl_transfer *transfer)
             needs_worker |= !draft->workers;
         }
     }
-    /* A draft exists only once a worker does, and a busy one will look again by itself. */
     if (needs_worker)
-        pthread_cond_broadcast(&store->work);
+        store_rouse(store);
 }
 
 static tl_status open_backend(struct store *store, const char *name, const tl_option *options,
@@ -118,6 +106,74 @@ static tl_status open_backend(struct store *store, const char *name, const tl_op
     return plugin_result(table, status);
 }
 
+/* Called without the lock, once the store is closing. */
+static void dismantle(struct store *store)
+{
+    pthread_join(store->supervisor, NULL);
+    store_free_stages(store);
+    store->backend->close(store->handle);
+}
+
+static void free_store(struct store *store)
+{
+    while (store->worker_count)
+        free(store->workers[--store->worker_count]);
+    pthread_cond_destroy(&store->work);
+    pthread_cond_destroy(&store->vacancy);
+    free(store);
+}
+
+static void stop_threads(struct store *store)
+{
+    store->is_closing = true;
+    pthread_cond_broadcast(&store->work);
+    pthread_cond_signal(&store->vacancy);
+}
+
+/* Drops the lock. The store stays listed meanwhile, so that closing the agent waits for it. */
+static void destroy(struct store *store)
+{
+    tl_agent *agent = store->agent;
+    store->is_lingering = false;
+    agent_unlock(agent);
+    dismantle(store);
+    agent_lock(agent);
+    DL_DELETE(agent->stores, store);
+    free_store(store);
+    progress_announce(&agent->progress);
+}
+
+/* Frees the closed stores whose drafts have settled since. May drop the lock. */
+static void destroy_settled(tl_agent *agent)
+{
+    for (struct store *store = agent->stores; store;) {
+        if (store->is_lingering && !store->fences) { /* NOLINT(clang-analyzer-unix.Malloc) */
+            destroy(store);
+            store = agent->stores;
+        } else {
+            store = store->next;
+        }
+    }
+}
+
+static tl_status enlist(struct store *store, tl_peer **result)
+{
+    tl_agent *agent = store->agent;
+    tl_status status = agent_enter(agent);
+    if (status)
+        return status;
+    store->peer = peer_create_for_store(agent, store, store->traits.name);
+    if (store->peer) {
+        DL_APPEND(agent->stores, store);
+        *result = peer_hold(store->peer);
+        destroy_settled(agent);
+    } else {
+        status = FAIL_NO_MEMORY("a store");
+    }
+    agent_unlock(agent);
+    return status;
+}
+
 tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_option *options,
                         size_t option_count, tl_peer **result)
 {
@@ -125,77 +181,66 @@ tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_option *opti
     REQUIRE(options || !option_count);
     for (size_t i = 0; i < option_count; i++)
         REQUIRE(options[i].name && options[i].value);
+    if (!agent_is_ours(agent))
+        return agent_closed_error(agent);
     struct store *store = calloc(1, sizeof *store);
     if (!store)
         return FAIL_NO_MEMORY("a store");
     store->agent = agent;
-    store->watchdog.timer.fire = check;
+    store->tick = 1; /* so that a new item has not moved */
+    store->watchdog.timer.fire = store_check;
+    condition_init(&store->work);
+    condition_init(&store->vacancy);
     tl_status status = open_backend(store, kind, options, option_count);
-    if (status) {
-        free(store);
-        return status;
-    }
-    status = agent_enter(agent);
-    if (!status) {
-        store->peer = peer_create_for_store(agent, store, store->traits.name);
-        if (store->peer) {
-            condition_init(&store->work);
-            DL_APPEND(agent->stores, store);
-            *result = peer_hold(store->peer);
-        } else {
-            status = FAIL_NO_MEMORY("a store");
-        }
-        agent_unlock(agent);
-    }
-    if (status) {
+    if (!status && (status = system_start_thread(&store->supervisor, &agent->progress.cores,
+                                                 store_supervise, store)))
         store->backend->close(store->handle);
-        free(store);
+    if (!status && (status = enlist(store, result))) {
+        agent_lock(agent);
+        stop_threads(store);
+        agent_unlock(agent);
+        dismantle(store);
     }
+    if (status)
+        free_store(store);
     return status;
 }
 
-static bool has_no_callers(void *store)
+/* Whether nothing is left but drafts in doubt, each with the worker that settles it. */
+static bool is_quiet(void *argument)
 {
-    return !((struct store *)store)->callers;
+    const struct store *store = argument;
+    return !store->callers && !store->drafts && store->busy_workers == store->settling_workers;
 }
 
+/* A server's answer can take minutes, and closing does not wait for it. The store then stays in the
+ * agent's list, where its fences still hold back the writes of other stores. */
 void store_close(struct store *store)
 {
     tl_agent *agent = store->agent;
-    store->is_closing = true;
     store->peer->state = PEER_REMOVED;
+    stop_threads(store);
     timer_stop(&agent->progress.timers, &store->watchdog.timer);
     fail_everything(store, TL_ERR_CLOSED, "the store was closed");
-    pthread_cond_broadcast(&store->work);
-    progress_sleep(&agent->progress, has_no_callers, store, NEVER);
-
-    agent_unlock(agent);
-    for (unsigned i = 0; i < store->worker_count; i++)
-        pthread_join(store->workers[i]->thread, NULL);
+    progress_sleep(&agent->progress, is_quiet, store, NEVER);
     store_close_items(store);
-    store_free_stages(store);
-    store->backend->close(store->handle);
-    agent_lock(agent);
-
-    for (unsigned i = 0; i < store->worker_count; i++)
-        free(store->workers[i]);
     peer_end_store(store->peer);
-    pthread_cond_destroy(&store->work);
-    DL_DELETE(agent->stores, store);
-    free(store);
+    store->peer = NULL;
+    store->is_lingering = true;
     progress_announce(&agent->progress);
+    destroy_settled(agent);
 }
 
-static bool first_store_is_open_or_gone(void *agent)
+static bool first_store_is_unattended(void *agent)
 {
     const struct store *first = ((tl_agent *)agent)->stores;
-    return !first || !first->is_closing;
+    return !first || !first->is_closing || first->is_lingering;
 }
 
 void stores_close_all(tl_agent *agent)
 {
     /* Another thread may be in the middle of closing one. */
-    while (progress_sleep(&agent->progress, first_store_is_open_or_gone, agent, NEVER) &&
+    while (progress_sleep(&agent->progress, first_store_is_unattended, agent, NEVER) &&
            agent->stores)
-        store_close(agent->stores);
+        (agent->stores->is_lingering ? destroy : store_close)(agent->stores);
 }

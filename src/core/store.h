@@ -2,7 +2,8 @@
  *
  * To the rest of the core it is a peer whose regions are items, each with addresses from 0. Its
  * transfers belong to the agent's own session, which delivers their notifications. Workers start
- * as work appears, and sleep when there is none. Calls that may block are made without the lock.
+ * as work appears, and sleep when there is none. Calls that may block are made without the lock,
+ * and so a supervisor thread starts the workers.
  */
 #pragma once
 
@@ -18,12 +19,31 @@
 #define SORTED_BATCH_BYTES (64 * MIB)
 #define SORTED_EXTENT_BYTES (128 * KIB)
 
+/* The place that writable items stand for, shared by those of one store. */
+struct target {
+    unsigned items;
+    uint64_t replacements; /* how often a draft of this agent's may have replaced it */
+    UT_hash_handle hh;
+    char name[];
+};
+
 struct item {
     void *handle;
+    struct target *target; /* NULL if it is read-only */
+    uint64_t replacements; /* of its target, when it was last opened */
+    int64_t progress_tick; /* the watchdog's, when a call for it last moved */
     bool is_atomic, writes_in_turn, takes_gpu_memory;
     unsigned users; /* batches and drafts; it is closed only when there are none */
+    unsigned
+        doubts;     /* those of them that are drafts in doubt, which deregistering does not await */
+    bool is_orphan; /* deregistered, so its last user closes it */
     char label[];
 };
+
+static inline bool item_is_replaced(const struct item *item)
+{
+    return item->target && !item->is_atomic && item->replacements != item->target->replacements;
+}
 
 /* One write of an atomic item, from its first part being cut until the back end has ended it. */
 struct draft {
@@ -33,6 +53,7 @@ struct draft {
     uint64_t size, part_size, bytes_cut;
     unsigned workers;
     enum { DRAFT_NEW, DRAFT_BEGINNING, DRAFT_OPEN, DRAFT_REFUSED } state;
+    bool is_in_doubt; /* a request of it may land with no call in flight */
     void *handle;
 };
 
@@ -52,6 +73,9 @@ struct batch {
     size_t count;
     uint64_t bytes;
     bool is_write;
+    bool has_replaced_item;
+    bool may_land; /* the call in flight changes what its targets hold */
+    bool is_fence; /* and its transfer has failed, so later writes wait for that call */
     struct draft *draft;
     struct stage *stage; /* stands in for its GPU memory */
     int gpu;             /* or the one that the store reaches in place; else -1 */
@@ -69,21 +93,30 @@ struct worker {
     struct store *store;
     pthread_t thread;
     void *handle; /* the back end's */
-    bool is_busy;
+    bool is_in_call, has_progressed;
+    bool is_starved; /* of descriptors */
+    bool is_stuck;   /* in a call that is going nowhere, so another worker takes its place */
+    int64_t silent_time;
     struct batch batch;
     struct query *query;
+    struct draft *settling;
 };
 
 struct store {
     struct store *prev, *next;
     tl_agent *agent;
-    tl_peer *peer;
+    tl_peer *peer; /* NULL once it is closed */
     const char *kind;
     const tl_store_backend *backend;
     void *handle;
     tl_store_traits traits;
 
     tl_transfer *line;
+    tl_transfer *parked; /* out of the line, each with an entry in `waits` */
+    struct wait *waits;
+    struct target *targets;
+    uint64_t commits; /* by any store of the agent */
+    unsigned fences;  /* batches that are, and drafts in doubt */
     struct draft *drafts;
     struct query *queries;
     struct stage *spare_stages;
@@ -91,37 +124,58 @@ struct store {
     size_t access_count; /* of all batches */
     unsigned callers;    /* users' threads that are inside, without the lock */
     bool is_closing;
+    bool is_lingering; /* closed, and for any thread to free once it has no fences */
 
     struct worker *workers[MAX_WORKERS];
     unsigned worker_count, idle_workers, wake_ups;
+    unsigned busy_workers, stuck_workers, starved_workers, settling_workers;
     pthread_cond_t work;
+
+    pthread_t supervisor;
+    pthread_cond_t vacancy;
+    bool wants_worker;
+    char start_failure[256]; /* why the last worker could not start, or "" */
 
     struct watchdog watchdog;
     bool progressed;
-    int64_t silent_time;
+    int64_t tick;
+    int64_t silent_time;  /* since any call moved */
+    int64_t held_up_time; /* the part of it with work in line */
+    int64_t starved_time; /* since a starved worker last got a descriptor */
 };
 
 /* store.c */
 void store_submit(struct store *store, tl_transfer *transfer);
 /* Unhooks a transfer that has its verdict. */
 void store_forget(struct store *store, tl_transfer *transfer);
-/* Gets a worker going, and watches for a stall. Fails everything if there can be no worker. */
+/* Gets a worker going, and watches for a stall. */
 void store_rouse(struct store *store);
 /* These two drop the lock. */
 void store_close(struct store *store);
 void stores_close_all(tl_agent *agent);
 
 /* store_items.c */
+/* Every worker is idle or settling. Drops the lock. */
 void store_close_items(struct store *store);
+/* Ends a draft's use of the item. May drop the lock. */
+void item_release(struct store *store, struct item *item);
+/* Tells the items that are written in place, in all of the agent's stores. */
+void target_note_replaced(tl_agent *agent, const struct target *target);
 void query_fail(struct query *query, tl_status status, const char *message);
+/* The same with the store's name before the cause. */
+void query_give_up(struct store *store, struct query *query, tl_status status, const char *cause);
 
 /* store_batch.c */
-/* Cuts the next batch from the first transfer in line. False if that has failed instead. May
- * drop the lock. */
+/* Cuts the next batch from the first transfer in line. False if that has failed or been
+ * parked instead. May drop the lock. */
 bool batch_cut(struct store *store, struct batch *batch);
+/* The draft that the transfer's next part belongs to, if that is not its first. */
+struct draft *draft_being_cut(const struct store *store, const tl_transfer *transfer);
 /* The transfer, unless it has failed since. */
 tl_transfer *batch_transfer(const struct batch *batch);
 void batch_clear(struct store *store, struct batch *batch);
+/* Frees the lists of an empty batch if they have grown long. May drop the lock. */
+void batch_trim(struct store *store, struct batch *batch);
 void batch_free(struct batch *batch);
 
 /* store_stage.c */
@@ -137,6 +191,31 @@ void store_free_stages(struct store *store);
 tl_status versions_note(tl_transfer *transfer, const void *item, const char *name);
 void versions_forget(tl_transfer *transfer);
 
+/* store_waits.c */
+/* Whether a transfer's next batch can have anything to wait for. */
+bool store_has_obstacles(const struct store *store);
+/* Whether the transfer must wait before it uses the item, which is NULL for a write of nothing. */
+bool store_must_wait(const struct store *store, const tl_transfer *transfer,
+                     const struct item *item);
+/* Takes the transfer out of line until it need not wait. Gives TL_PENDING, or an error. */
+tl_status store_park(struct store *store, tl_transfer *transfer, const struct item *item);
+void store_forget_wait(struct store *store, const tl_transfer *transfer);
+/* Puts back in line the transfers that can go on, in all of the agent's stores. */
+void stores_unpark(tl_agent *agent);
+/* Fails the parked transfers that have waited for the stall timeout. */
+void store_age_waits(struct store *store, int64_t elapsed, bool has_starved);
+void store_fail_waits_for(struct store *store, const struct item *item);
+
+/* store_watchdog.c */
+void store_check(struct timer *watchdog);
+void worker_set_stuck(struct worker *worker, bool is_stuck);
+void worker_note_progress(struct worker *worker);
+
 /* store_worker.c */
 bool store_has_work(const struct store *store);
-tl_status worker_start(struct store *store);
+/* Whether one more worker may work, and whether one more may be started. Stuck ones do not count.
+ */
+bool store_has_vacancy(const struct store *store);
+bool store_lacks_workers(const struct store *store);
+/* The supervisor's thread. It ends once the store is closing and every worker has ended. */
+void *store_supervise(void *store);

@@ -51,12 +51,13 @@ static uint64_t take_neighbours(const tl_layout *layout, struct cursor *cursor, 
 static void add_extent(struct batch *batch, struct item *item, uint64_t offset, uint64_t size)
 {
     item->users++;
+    batch->has_replaced_item |= item_is_replaced(item);
     batch->items[batch->count] = item;
     batch->extents[batch->count++] = (tl_extent){item->handle, .offset = offset, .size = size};
     batch->bytes += size;
 }
 
-static struct draft *draft_being_cut(const struct store *store, const tl_transfer *transfer)
+struct draft *draft_being_cut(const struct store *store, const tl_transfer *transfer)
 {
     struct draft *draft;
     DL_FOREACH (store->drafts, draft) {
@@ -125,6 +126,7 @@ static bool is_full(const struct batch *batch, const tl_store_traits *traits, bo
            batch->bytes >= (gains_by_order ? SORTED_BATCH_BYTES : traits->batch_bytes);
 }
 
+/* TL_PENDING if the transfer has been parked instead. */
 static tl_status cut_extents(struct store *store, struct batch *batch, tl_transfer *transfer)
 {
     const tl_layout *far = transfer->far;
@@ -132,7 +134,7 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
     struct cursor *cursor = &transfer->far_cursor;
     const struct region *region = NULL;
     const tl_store_traits *traits = &store->traits;
-    bool is_sorted = false;
+    bool is_sorted = false, may_wait = store_has_obstacles(store);
     uint64_t most =
         bytes_of_pieces(transfer, BATCH_PIECES, traits->batch_bytes + SORTED_BATCH_BYTES);
     while (cursor->block < far->blocks && batch->bytes < most &&
@@ -142,12 +144,15 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
             cursor->block++;
             continue;
         }
-        if (!region || region->key != piece.key)
+        bool is_new = !region || region->key != piece.key;
+        if (is_new)
             region = region_by_key(store->peer->regions, piece.key);
         if (!region)
             return FAIL(TL_ERR_STALE, "the item of block %" PRIu64 " was deregistered",
                         cursor->block);
         struct item *item = region->item;
+        if (may_wait && is_new && store_must_wait(store, transfer, item))
+            return batch->count ? TL_OK : store_park(store, transfer, item);
         if (batch->is_write && item->is_atomic && (piece.size || !region->size))
             return batch->count ? TL_OK : cut_part(store, batch, transfer, region, piece);
         const struct item *first = batch->count ? batch->items[0] : item;
@@ -163,6 +168,9 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
             MIN(traits->batch_bytes - (is_sorted ? 0 : batch->bytes), most - batch->bytes);
         add_extent(batch, item, piece.address, take_neighbours(far, cursor, piece, room, &run));
     }
+    bool is_empty = !batch->count && !transfer->info.bytes;
+    if (may_wait && is_empty && store_must_wait(store, transfer, NULL))
+        return store_park(store, transfer, NULL);
     return TL_OK;
 }
 
@@ -201,17 +209,23 @@ static tl_status open_accesses(tl_agent *agent, struct batch *batch, tl_transfer
     return TL_OK;
 }
 
-/* Deals the local memory out to the extents. */
-static tl_status deal_parts(struct batch *batch)
+/* The list can be large enough to be a mapping of its own, so this drops the lock to replace it. */
+static tl_status reserve_parts(tl_agent *agent, struct batch *batch)
 {
     size_t most = batch->access_count * MAX_PIECES + batch->count;
-    if (most > batch->part_capacity) {
-        free(batch->parts);
-        batch->parts = malloc(most * sizeof *batch->parts);
-        batch->part_capacity = batch->parts ? most : 0;
-        if (!batch->parts)
-            return FAIL_NO_MEMORY("a batch");
-    }
+    if (most <= batch->part_capacity)
+        return TL_OK;
+    agent_unlock(agent);
+    free(batch->parts);
+    batch->parts = malloc(most * sizeof *batch->parts);
+    batch->part_capacity = batch->parts ? most : 0;
+    agent_lock(agent);
+    return batch->parts ? TL_OK : FAIL_NO_MEMORY("a batch");
+}
+
+/* Deals the local memory out to the extents. */
+static void deal_parts(struct batch *batch)
+{
     struct iovec *next = batch->parts;
     struct access **access = batch->accesses;
     for (tl_extent *extent = batch->extents; extent < batch->extents + batch->count; extent++) {
@@ -220,12 +234,12 @@ static tl_status deal_parts(struct batch *batch)
         for (uint64_t left = extent->size; left; left -= next++->iov_len) {
             access += !(*access)->vector.bytes;
             tl_vector *memory = &(*access)->vector;
+            extent->is_file_backed |= memory->is_file_backed;
             *next = (struct iovec){memory->next->iov_base, MIN(memory->next->iov_len, left)};
             vector_consume(memory, next->iov_len);
         }
         extent->part_count = (size_t)(next - extent->parts);
     }
-    return TL_OK;
 }
 
 bool batch_cut(struct store *store, struct batch *batch)
@@ -241,10 +255,13 @@ bool batch_cut(struct store *store, struct batch *batch)
     }
     if (!status) {
         status = batch_stage(store, batch);
-        transfer = batch_transfer(batch);
+        if (!status)
+            status = reserve_parts(store->agent, batch);
+        if (!(transfer = batch_transfer(batch)))
+            return false;
     }
     if (!status)
-        status = deal_parts(batch);
+        deal_parts(batch);
     if (status < 0 && transfer)
         transfer_fail(transfer, status, "%s", tl_last_error());
     return !status;
@@ -274,12 +291,25 @@ void batch_clear(struct store *store, struct batch *batch)
     if (batch->draft)
         batch->draft->workers--;
     store->access_count -= batch->access_count;
-    if (batch->access_count > BATCH_PIECES / MAX_PIECES + 1)
-        free_lists(batch);
     batch->access_count = batch->count = batch->bytes = 0;
     batch->draft = NULL;
+    batch->has_replaced_item = batch->may_land = false;
+    if (batch->is_fence) {
+        batch->is_fence = false;
+        store->fences--;
+        stores_unpark(store->agent);
+    }
     batch_unstage(store, batch);
     progress_announce(&store->agent->progress);
+}
+
+void batch_trim(struct store *store, struct batch *batch)
+{
+    if (batch->access_capacity <= BATCH_PIECES / MAX_PIECES + 1)
+        return;
+    agent_unlock(store->agent);
+    free_lists(batch);
+    agent_lock(store->agent);
 }
 
 void batch_free(struct batch *batch)

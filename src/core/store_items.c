@@ -38,6 +38,14 @@ void query_fail(struct query *query, tl_status status, const char *message)
     snprintf(query->failure, sizeof query->failure, "%s", message);
 }
 
+void query_give_up(struct store *store, struct query *query, tl_status status, const char *cause)
+{
+    char message[TL_MAX_MESSAGE + 1];
+    snprintf(message, sizeof message, "the query of '%s' failed: %.600s", store->peer->name, cause);
+    query_fail(query, status, message);
+    progress_announce(&store->agent->progress);
+}
+
 static bool is_answered(void *argument)
 {
     const struct query *query = argument;
@@ -80,10 +88,61 @@ tl_status tl_store_query(tl_peer *peer, const char *const *names, size_t count, 
     return status;
 }
 
-static void close_item(const struct store *store, struct item *item)
+static tl_status join_target(struct store *store, struct item *item, const char *name)
 {
+    struct target *target;
+    size_t length = strlen(name);
+    HASH_FIND(hh, store->targets, name, length, target);
+    if (!target && (target = calloc(1, sizeof *target + length + 1))) {
+        memcpy(target->name, name, length);
+        HASH_ADD(hh, store->targets, name[0], length, target);
+    }
+    if (!target || !HASH_ADDED(target, hh)) {
+        free(target);
+        return FAIL_NO_MEMORY("an item");
+    }
+    target->items++;
+    item->target = target;
+    item->replacements = target->replacements;
+    return TL_OK;
+}
+
+void target_note_replaced(tl_agent *agent, const struct target *replaced)
+{
+    for (struct store *store = agent->stores; store; store = store->next) {
+        struct target *target;
+        HASH_FIND_STR(store->targets, replaced->name, target);
+        if (target)
+            target->replacements++;
+        store->commits++;
+    }
+}
+
+/* Drops the lock. */
+static void close_item(struct store *store, struct item *item)
+{
+    if (item->target && !--item->target->items) {
+        HASH_DEL(store->targets, item->target); /* NOLINT(clang-analyzer-core.NullDereference) */
+        free(item->target);
+    }
+    agent_unlock(store->agent);
     store->backend->close_item(item->handle);
     free(item);
+    agent_lock(store->agent);
+}
+
+/* Closes the item, or leaves that to the last of its drafts in doubt. May drop the lock. */
+static void retire_item(struct store *store, struct item *item)
+{
+    item->is_orphan = true;
+    if (!item->users)
+        close_item(store, item);
+}
+
+void item_release(struct store *store, struct item *item)
+{
+    if (!--item->users && item->is_orphan)
+        close_item(store, item);
 }
 
 static tl_status add_region(struct store *store, const tl_item *spec, bool writable,
@@ -119,6 +178,7 @@ static tl_status open_item(struct store *store, tl_item *spec, struct item **res
     if (!item)
         return FAIL_NO_MEMORY("an item");
     memcpy(item->label, label, strlen(label) + 1);
+    uint64_t commits = store->commits;
     agent_unlock(store->agent);
     tl_status status = store->backend->open_item(store->handle, spec, &item->handle);
     agent_lock(store->agent);
@@ -130,7 +190,10 @@ static tl_status open_item(struct store *store, tl_item *spec, struct item **res
     item->writes_in_turn = spec->writes_in_turn;
     item->takes_gpu_memory = spec->takes_gpu_memory;
     *result = item;
-    if (spec->size == TL_ITEM_SIZE)
+    if (spec->target)
+        status = join_target(store, item, spec->target);
+    item->replacements -= commits != store->commits; /* perhaps just after it was opened */
+    if (!status && spec->size == TL_ITEM_SIZE)
         status = ask(store, &spec->name, 1, &spec->size);
     if (!status && spec->size < 0)
         status = FAIL(TL_ERR_NOT_FOUND, "'%s' has no item '%s'; to write one, give its size",
@@ -154,11 +217,11 @@ static tl_status register_item(tl_peer *peer, tl_item spec, tl_region_info *resu
     if (!status)
         status =
             add_region(store, &spec, spec.fd < 0 ? writable : spec.flags & WRITING, item, &info);
-    if (!status)
-        copy_out(result, size, &info, sizeof info);
-    else if (item)
+    if (status && item)
         close_item(store, item);
     leave(store);
+    if (!status)
+        copy_out(result, size, &info, sizeof info);
     return status;
 }
 
@@ -197,9 +260,10 @@ static void fail_users(const struct store *store, const struct item *item)
     }
 }
 
-static bool is_unused(void *item)
+static bool is_unused(void *argument)
 {
-    return !((struct item *)item)->users;
+    const struct item *item = argument;
+    return item->users == item->doubts;
 }
 
 tl_status tl_store_deregister(tl_peer *peer, tl_region_id id)
@@ -216,10 +280,9 @@ tl_status tl_store_deregister(tl_peer *peer, tl_region_id id)
         free(region);
         if (item->users)
             fail_users(store, item);
+        store_fail_waits_for(store, item);
         progress_sleep(&store->agent->progress, is_unused, item, NEVER);
-        agent_unlock(store->agent);
-        close_item(store, item);
-        agent_lock(store->agent);
+        retire_item(store, item);
     } else {
         status = FAIL(TL_ERR_NOT_FOUND, "that item is not registered with '%s'", peer->name);
     }
@@ -230,5 +293,5 @@ tl_status tl_store_deregister(tl_peer *peer, tl_region_id id)
 void store_close_items(struct store *store)
 {
     for (struct region *region = store->peer->regions->by_key; region; region = region->by_key.next)
-        close_item(store, region->item);
+        retire_item(store, region->item);
 }

@@ -1,18 +1,38 @@
 /* A store's threads. Each holds the lock except while it is inside the back end. */
 #include "core/store.h"
+#include "platform/copy_guarded.h"
 #include "platform/loader.h"
 
+#include <stdio.h>
+
 #define MOST_ACCESSES 384 /* 15 MiB */
+#define START_RETRY (100 * MILLISECOND)
 
 /* Makes a call into the back end without the lock, and stores its status. */
 #define CALL(worker, status, call)                                                            \
     do {                                                                                      \
-        agent_unlock((worker)->store->agent);                                                 \
+        begin_call(worker);                                                                   \
         (status) =                                                                            \
             plugin_result(&(worker)->store->backend->plugin, (worker)->store->backend->call); \
-        agent_lock((worker)->store->agent);                                                   \
-        (worker)->store->progressed = true;                                                   \
+        end_call(worker, status);                                                             \
     } while (0)
+
+static void begin_call(struct worker *worker)
+{
+    worker->is_in_call = true;
+    agent_unlock(worker->store->agent);
+}
+
+static void end_call(struct worker *worker, tl_status status)
+{
+    agent_lock(worker->store->agent);
+    worker->is_in_call = false;
+    worker->silent_time = 0;
+    if (status == TL_ERR_CANCELLED)
+        worker_set_stuck(worker, false);
+    else
+        worker_note_progress(worker);
+}
 
 static struct worker *worker_of(tl_job *job)
 {
@@ -21,6 +41,8 @@ static struct worker *worker_of(tl_job *job)
 
 static bool is_abandoned(const struct worker *worker)
 {
+    if (worker->settling)
+        return worker->store->agent->state >= AGENT_STOPPING;
     return worker->query ? worker->query->status != TL_OK : !batch_transfer(&worker->batch);
 }
 
@@ -49,7 +71,7 @@ static void job_leave(tl_job *job)
     struct worker *worker = worker_of(job);
     tl_agent *agent = worker->store->agent;
     agent_lock(agent);
-    worker->store->progressed = true;
+    worker_note_progress(worker);
     for (size_t i = 0; i < worker->batch.access_count; i++)
         access_leave(agent, worker->batch.accesses[i]);
     agent_unlock(agent);
@@ -65,6 +87,44 @@ static tl_status job_note_version(tl_job *job, const void *item, const char *ver
     return status;
 }
 
+static void job_set_starved(tl_job *job, bool is_starved)
+{
+    struct worker *worker = worker_of(job);
+    struct store *store = worker->store;
+    agent_lock(store->agent);
+    worker->is_starved = is_starved;
+    store->starved_workers += is_starved ? 1 : -1U;
+    /* Workers that take turns with a few descriptors are slow, and not stalled. */
+    if (!is_starved && !is_abandoned(worker))
+        store->starved_time = 0;
+    worker_set_stuck(worker, is_starved && !store->traits.needs_connection);
+    progress_announce(&store->agent->progress);
+    agent_unlock(store->agent);
+}
+
+static void job_note_doubt(tl_job *job)
+{
+    struct worker *worker = worker_of(job);
+    agent_lock(worker->store->agent);
+    struct draft *draft = worker->batch.draft;
+    if (!draft->is_in_doubt) {
+        draft->is_in_doubt = true;
+        draft->item->doubts++;
+        worker->store->fences++;
+    }
+    agent_unlock(worker->store->agent);
+}
+
+static void job_note_fault(tl_job *job)
+{
+    struct worker *worker = worker_of(job);
+    agent_lock(worker->store->agent);
+    tl_transfer *transfer = batch_transfer(&worker->batch);
+    if (transfer)
+        transfer_fail(transfer, TL_ERR_IO, "its own memory " FAULT_CAUSE);
+    agent_unlock(worker->store->agent);
+}
+
 static struct query *open_query(const struct store *store)
 {
     struct query *query;
@@ -75,26 +135,40 @@ static struct query *open_query(const struct store *store)
     return query;
 }
 
-/* One that is committed, or whose transfer has failed, and that no worker is writing. */
+/* One that is committed, or whose transfer has failed, and that no worker is writing. Those in
+ * doubt come last, because each keeps its worker for long. */
 static struct draft *finished_draft(const struct store *store)
 {
-    struct draft *draft;
+    struct draft *draft, *in_doubt = NULL;
     DL_FOREACH (store->drafts, draft) {
-        if (!draft->transfer && !draft->workers)
-            break;
+        if (draft->transfer || draft->workers)
+            continue;
+        if (!draft->is_in_doubt)
+            return draft;
+        in_doubt = draft;
     }
-    return draft;
+    return in_doubt;
 }
 
 /* Tiny pieces make long lists, so fewer workers take them. One that ends a batch looks again. */
 static bool can_cut(const struct store *store)
 {
-    return store->line && store->access_count < MOST_ACCESSES;
+    return store->line && store->access_count < (store->stuck_workers ? 2 : 1) * MOST_ACCESSES;
 }
 
 bool store_has_work(const struct store *store)
 {
     return can_cut(store) || open_query(store) || finished_draft(store);
+}
+
+bool store_has_vacancy(const struct store *store)
+{
+    return store->busy_workers - store->stuck_workers < store->traits.workers;
+}
+
+bool store_lacks_workers(const struct store *store)
+{
+    return store->worker_count - store->stuck_workers < store->traits.workers;
 }
 
 /* Work spreads one worker at a time: each that takes some gets another going for the rest. */
@@ -120,23 +194,60 @@ static void answer(struct worker *worker, struct query *query)
     progress_announce(&worker->store->agent->progress);
 }
 
+/* Waits until the draft can no longer land. That may take long, so the worker gives up its place.
+ */
+static void settle(struct worker *worker, struct draft *draft)
+{
+    struct store *store = worker->store;
+    worker->settling = draft;
+    store->settling_workers++;
+    worker_set_stuck(worker, true);
+    progress_announce(&store->agent->progress);
+    agent_unlock(store->agent);
+    store->backend->settle(worker->handle, &worker->job, draft->handle);
+    agent_lock(store->agent);
+    worker->settling = NULL;
+    store->settling_workers--;
+    store->fences--;
+    draft->item->doubts--;
+    worker_set_stuck(worker, false);
+}
+
 static void end_draft(struct worker *worker, struct draft *draft)
 {
     struct store *store = worker->store;
     DL_DELETE(store->drafts, draft);
+    if (draft->is_in_doubt)
+        settle(worker, draft);
     if (draft->state == DRAFT_OPEN) {
-        agent_unlock(store->agent);
+        begin_call(worker);
         store->backend->end(worker->handle, draft->handle);
-        agent_lock(store->agent);
+        end_call(worker, TL_ERR_CANCELLED); /* tidying up shows nothing about the store */
     }
-    draft->item->users--;
+    item_release(store, draft->item);
     free(draft);
     progress_announce(&store->agent->progress);
 }
 
-static bool has_begun(void *draft)
+static bool has_begun(void *worker)
 {
-    return ((struct draft *)draft)->state != DRAFT_BEGINNING;
+    return ((struct worker *)worker)->batch.draft->state != DRAFT_BEGINNING;
+}
+
+static bool has_begun_or_starves(void *worker)
+{
+    return has_begun(worker) || ((struct worker *)worker)->store->starved_workers;
+}
+
+/* The descriptor that the draft waits for may be another draft's, which needs workers to end. */
+static void await_beginning(struct worker *worker)
+{
+    struct store *store = worker->store;
+    progress_sleep(&store->agent->progress, has_begun_or_starves, worker, NEVER);
+    if (!has_begun(worker) && !store->traits.needs_connection)
+        worker_set_stuck(worker, true);
+    progress_sleep(&store->agent->progress, has_begun, worker, NEVER);
+    worker_set_stuck(worker, false);
 }
 
 /* The first worker on a draft begins it, and the last one commits it. */
@@ -153,16 +264,36 @@ static tl_status write_part(struct worker *worker, struct draft *draft)
         draft->state = status ? DRAFT_REFUSED : DRAFT_OPEN;
         progress_announce(progress);
     }
-    progress_sleep(progress, has_begun, draft, NEVER);
+    await_beginning(worker);
     /* Whoever was refused has failed the transfer before anyone else gets the lock. */
     if (status || !draft->transfer)
         return status;
     extent->draft = draft->handle;
+    worker->batch.may_land = draft->size <= draft->part_size; /* the only part may publish it */
     CALL(worker, status, write(worker->handle, &worker->job, extent, 1));
     if (status || !draft->transfer || draft->bytes_cut < draft->size || draft->workers > 1)
         return status;
+    worker->batch.may_land = true;
     CALL(worker, status, commit(worker->handle, &worker->job, draft->handle));
+    target_note_replaced(worker->store->agent, draft->item->target);
     draft->transfer = NULL;
+    return status;
+}
+
+/* A write to a file that has lost its name to a draft would be lost with that file. */
+static tl_status reopen_replaced(struct worker *worker)
+{
+    const struct batch *batch = &worker->batch;
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < batch->count && !status; i++) {
+        struct item *item = batch->items[i];
+        if (!item_is_replaced(item))
+            continue;
+        uint64_t replacements = item->target->replacements;
+        CALL(worker, status, reopen_item(worker->handle, &worker->job, item->handle));
+        if (!status)
+            item->replacements = replacements;
+    }
     return status;
 }
 
@@ -175,6 +306,9 @@ static tl_status move_batch(struct worker *worker)
         return status;
     if (batch->draft)
         return write_part(worker, batch->draft);
+    if (batch->has_replaced_item && (status = reopen_replaced(worker)))
+        return status;
+    batch->may_land = batch->is_write && batch_transfer(batch);
     if (batch->is_write)
         CALL(worker, status, write(worker->handle, &worker->job, batch->extents, batch->count));
     else
@@ -197,6 +331,7 @@ static void serve_line(struct worker *worker)
                       tl_last_error());
     else if (transfer)
         transfer_advance(transfer, bytes);
+    batch_trim(worker->store, batch);
 }
 
 /* False if there was nothing to do. */
@@ -216,16 +351,28 @@ static bool work(struct worker *worker)
     return true;
 }
 
+/* A worker that is no longer stuck may find its place taken. It still ends drafts, which closing
+ * the store and deregistering wait for. */
+static bool may_work(const struct store *store)
+{
+    return store->busy_workers - store->stuck_workers <= store->traits.workers ||
+           finished_draft(store);
+}
+
 static void *run(void *argument)
 {
     struct worker *worker = argument;
     struct store *store = worker->store;
     agent_lock(store->agent);
+    /* Listed only now, so that the supervisor has nothing to undo if the thread cannot start. */
+    store->workers[store->worker_count++] = worker;
+    store->wants_worker = false;
+    pthread_cond_signal(&store->vacancy);
     for (;;) {
-        worker->is_busy = true;
-        while (work(worker))
+        store->busy_workers++;
+        while (may_work(store) && work(worker))
             continue;
-        worker->is_busy = false;
+        store->busy_workers--;
         if (store->is_closing)
             break;
         store->idle_workers++;
@@ -233,22 +380,26 @@ static void *run(void *argument)
         store->idle_workers--;
         store->wake_ups -= store->wake_ups > 0;
     }
+    progress_announce(&store->agent->progress);
     agent_unlock(store->agent);
     store->backend->stop_worker(worker->handle);
     batch_free(&worker->batch);
     return NULL;
 }
 
-tl_status worker_start(struct store *store)
+/* Called without the lock. */
+static tl_status start_worker(struct store *store)
 {
     struct worker *worker = malloc(sizeof *worker);
     if (!worker)
         return FAIL_NO_MEMORY("a worker");
     size_t extents = MAX(store->traits.batch_extents, SORTED_BATCH_EXTENTS);
-    *worker = (struct worker){.job = {job_enter, job_leave, job_is_cancelled, job_note_version},
-                              .store = store,
-                              .batch = {.extents = calloc(extents, sizeof(tl_extent)),
-                                        .items = calloc(extents, sizeof(struct item *))}};
+    *worker =
+        (struct worker){.job = {job_enter, job_leave, job_is_cancelled, job_note_version,
+                                job_set_starved, job_note_doubt, job_note_fault, copy_guarded},
+                        .store = store,
+                        .batch = {.extents = calloc(extents, sizeof(tl_extent)),
+                                  .items = calloc(extents, sizeof(struct item *))}};
     const tl_store_backend *backend = store->backend;
     tl_status status =
         worker->batch.extents && worker->batch.items
@@ -260,8 +411,35 @@ tl_status worker_start(struct store *store)
     if (status) {
         batch_free(&worker->batch);
         free(worker);
-    } else {
-        store->workers[store->worker_count++] = worker;
     }
     return status;
+}
+
+/* A worker that cannot start is done without, and tried again while there is work for it. */
+void *store_supervise(void *argument)
+{
+    struct store *store = argument;
+    tl_agent *agent = store->agent;
+    unsigned started = 0;
+    agent_lock(agent);
+    while (!store->is_closing || store->worker_count < started) {
+        if (store->worker_count < started || !store->wants_worker || started == MAX_WORKERS) {
+            condition_wait(&store->vacancy, &agent->progress.mutex, NEVER);
+            continue;
+        }
+        agent_unlock(agent);
+        tl_status status = start_worker(store);
+        agent_lock(agent);
+        started += !status;
+        snprintf(store->start_failure, sizeof store->start_failure, "%s",
+                 status ? tl_last_error() : "");
+        if (status && !store->is_closing) {
+            condition_wait(&store->vacancy, &agent->progress.mutex, clock_now() + START_RETRY);
+            store->wants_worker = store_has_work(store) && store_lacks_workers(store);
+        }
+    }
+    agent_unlock(agent);
+    for (unsigned i = 0; i < started; i++)
+        pthread_join(store->workers[i]->thread, NULL);
+    return NULL;
 }

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import stat
 import uuid
 from dataclasses import dataclass, replace
 
@@ -12,14 +10,16 @@ import objects_http as http
 import pytest
 from objects_azure import BlobService, azure_options
 from objects_s3 import minio, proxy_to
-from objects_transfers import MIB, read, round_trips, start_read, write
+from objects_transfers import MIB, read, round_trips, start_read, start_write, write
 from processes import PATIENCE, pattern, run_script
+from remote import Process
 
 import towline
 
 pytestmark = pytest.mark.objects
 
 PART = 5 * MIB
+BRIEF = 0.2  # for a transfer that must not end
 
 
 @dataclass
@@ -335,26 +335,134 @@ def test_buffering_does_not_follow_the_size(service):
     assert growth < 64 * MIB
 
 
-def _connections_to(port):
-    with open("/proc/net/tcp") as table:
-        inodes = {int(row[9]) for row in map(str.split, table) if row[2].endswith(f":{port:04X}")}
-    count = 0
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            status = os.fstat(int(name))
-            count += stat.S_ISSOCK(status.st_mode) and status.st_ino in inodes
-    return count
+APART = """
+import os, numpy as np, towline
+from descriptors import child_differs_from, exhaust, listed, relieve
+from objects_transfers import read, start_write, write
+before = listed()
+"""
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_keeps_no_connection(agent, service, store, key):
-    write(agent, store, key, pattern(10))
-    assert _connections_to(service.server.server_port) > 0
-    if not (child := os.fork()):
-        count = 255
-        try:
-            count = _connections_to(service.server.server_port)
-        finally:
-            os._exit(count)
-    assert os.waitpid(child, 0)[1] == 0
-    assert round_trips(agent, store, key, pattern(10))
+@contextlib.contextmanager
+def apart(service, stall_timeout=30, **changes):
+    """A process with an agent and a store, and none of the server's descriptors."""
+    with Process(APART) as process:
+        process.execute(f"agent = towline.Agent('a', stall_timeout={stall_timeout})")
+        process.execute(
+            "store = agent.open_store(kind, **options)",
+            kind=service.kind,
+            options={"part_size": PART, **service.options, **changes},
+        )
+        yield process
+
+
+def test_a_forked_child_keeps_no_descriptor(service, key):
+    with apart(service) as process:
+        process.execute("write(agent, store, key, data)", key=key, data=pattern(3 * PART))
+        assert process.evaluate("child_differs_from(before)") == []
+        assert np.array_equal(process.evaluate("read(agent, store, key, 9)"), pattern(3 * PART)[:9])
+
+
+MANY_WRITES = "writes = [start_write(agent, store, f'{key}-{i}', bytes(9)) for i in range(40)]"
+
+
+@pytest.mark.parametrize(("is_secure", "left"), [(False, 1), (False, 2), (False, 5), (True, 3)])
+def test_requests_take_turns_with_few_descriptors(serve, key, tmp_path, is_secure, left):
+    certificate = http.make_certificate(tmp_path) if is_secure else None
+    with apart(serve(certificate), ca_bundle=certificate or "") as process:
+        process.execute(f"exhaust(but={left}); {MANY_WRITES}", key=key)
+        process.execute("[each.wait(PATIENCE) for each in writes]")
+
+
+def test_without_descriptors_requests_wait_until_the_stall_timeout(service, key):
+    with apart(service, stall_timeout=2) as process:
+        process.execute(f"exhaust(); {MANY_WRITES}", key=key)
+        for index in (0, -1):
+            with pytest.raises(towline.StalledError, match="out of file descriptors"):
+                process.execute(f"writes[{index}].wait(PATIENCE)")
+        process.execute(MANY_WRITES)
+        with pytest.raises(towline.WaitTimeoutError):
+            process.execute("writes[0].wait(BRIEF)", BRIEF=BRIEF)
+        process.execute("relieve(); [each.wait(PATIENCE) for each in writes]")
+
+
+def test_a_truncated_mapping_fails_the_transfer(service, key, tmp_path):
+    with apart(service) as process:
+        process.execute("write(agent, store, key, data)", key=key, data=pattern(MIB))
+        process.execute(
+            "mapped = agent.register(np.memmap(path, mode='w+', shape=1 << 20))",
+            path=tmp_path / "mapped",
+        )
+        process.execute("os.truncate(path, 9); item = store.register(key, write=True)")
+        for transfer in ("agent.read(item, into=mapped)", "agent.write(mapped, into=item)"):
+            with pytest.raises(towline.StorageError, match="maps a file that was truncated"):
+                process.execute(f"{transfer}.wait(PATIENCE)")
+        assert np.array_equal(process.evaluate("read(agent, store, key, 1 << 20)"), pattern(MIB))
+
+
+def assert_waits(transfer):
+    with pytest.raises(towline.WaitTimeoutError):
+        transfer.wait(BRIEF)
+
+
+@pytest.mark.parametrize("how", ["cancel", "deregister", "close"])
+@pytest.mark.parametrize("size", [0, 10])
+def test_a_stopped_write_lands_before_a_later_one(agent, service, store, key, how, size):
+    hold, first = service.server.inject(http.Hold(), "PUT"), service.open(agent)
+    item = first.register(key, size, write=True)
+    transfer = agent.write(agent.register(pattern(size)), into=item)
+    assert hold.reached.wait(PATIENCE)
+    {"cancel": transfer.cancel, "deregister": item.deregister, "close": first.close}[how]()
+    later = start_write(agent, store, key, pattern(20))
+    nothing = store.register(f"{key}-other", 1, write=True)[:0]
+    notice = agent.write(agent.register(b""), into=nothing, notify=b"!")
+    assert round_trips(agent, store, f"{key}-other", pattern(10))
+    assert_waits(later)
+    assert notice.state == "running"
+    hold.released.set()
+    later.wait(PATIENCE)
+    notice.wait(PATIENCE)
+    assert store.query([key]) == [20]
+
+
+def test_a_cancelled_commit_never_lands_after_a_later_write(agent, service, store, key):
+    last_step = ("POST", "uploadId") if service.kind == "s3" else ("PUT", "blocklist")
+    hold = service.server.inject(http.Hold(), *last_step)
+    transfer = start_write(agent, store, key, pattern(PART + 1))
+    assert hold.reached.wait(PATIENCE)
+    transfer.cancel()
+    later = start_write(agent, store, key, pattern(20))
+    # S3 can abort the upload, after which there is nothing to wait for.
+    later.wait(PATIENCE) if service.kind == "s3" else assert_waits(later)
+    hold.released.set()
+    later.wait(PATIENCE)
+    assert store.query([key]) == [20]
+
+
+def test_a_silent_attempt_that_was_repeated_holds_back_later_writes(service, key):
+    with towline.Agent("impatient", stall_timeout=2) as agent:
+        store, hold = service.open(agent), service.server.inject(http.Hold(), "PUT")
+        write(agent, store, key, pattern(10))
+        with pytest.raises(towline.StalledError, match=f"an earlier write to '{key}'"):
+            write(agent, store, key, pattern(20))
+        hold.released.set()
+        write(agent, store, key, pattern(20))
+        assert store.query([key]) == [20]
+
+
+def test_closing_the_agent_waits_for_no_answer(service, key):
+    with towline.Agent("leaving") as agent:
+        hold = service.server.inject(http.Hold(), "PUT")
+        start_write(agent, service.open(agent), key, pattern(10))
+        assert hold.reached.wait(PATIENCE)
+    assert service.server.sockets  # and its request is still held
+
+
+def test_a_silent_object_fails_only_its_own_transfers(service, key):
+    with towline.Agent("impatient", stall_timeout=2) as agent:
+        store = service.open(agent, connections=1)
+        service.server.inject(http.Hold(), "GET", "silent", times=8)
+        stuck = start_read(agent, store, "silent", np.zeros(2 * PART, np.uint8))
+        assert round_trips(agent, store, key, pattern(10))
+        with pytest.raises(towline.StalledError, match="at 'silent'"):
+            stuck.wait(PATIENCE)

@@ -44,6 +44,8 @@ struct client_table {
     tl_status (*put)(struct client *, const struct limits *, const struct record *);
     /* Gives TL_ERR_BUSY if the key exists under another lease. */
     tl_status (*put_if_free)(struct client *, const struct limits *, const struct record *);
+    /* How many keys are under the lease. */
+    tl_status (*count_keys)(struct client *, const struct limits *, int64_t lease, size_t *count);
     /* Leaves a key alone that is under another lease. */
     tl_status (*erase)(struct client *, const struct limits *, const char *key, int64_t lease);
     /* The value is to free(), and NULL if there is no such key. */

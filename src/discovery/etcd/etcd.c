@@ -53,6 +53,17 @@ static tl_status grant(struct client *client, const struct limits *limits, int64
     return status == TL_ERR_BUSY ? renew(client, limits, lease) : status;
 }
 
+static tl_status count_keys(struct client *client, const struct limits *limits, int64_t lease,
+                            size_t *count)
+{
+    struct query query = {"kv/lease/timetolive",
+                          json_pack("{sosb}", "ID", encode_lease(lease), "keys", true)};
+    tl_status status = gateway_call(client, limits, &query);
+    *count = json_array_size(json_object_get(query.reply, "keys"));
+    json_decref(query.reply);
+    return status;
+}
+
 static tl_status revoke_lease(struct client *client, const struct limits *limits, int64_t lease)
 {
     tl_status status =
@@ -183,7 +194,7 @@ static tl_status feed_open(struct client *client, const struct limits *limits, c
     json_decref(probe.reply);
     feed->endpoint = probe.endpoint;
     if (!status)
-        status = feed->exchange ? subscribe(feed, *limits, prefix) : FAIL_NO_MEMORY("a watch");
+        status = feed->exchange ? subscribe(feed, *limits, prefix) : exchange_is_lacking();
     if (status)
         feed_close(feed);
     else
@@ -216,6 +227,7 @@ TL_PLUGIN_EXPORT const struct client_table tl_etcd_plugin = {
     .grant = grant,
     .revoke = revoke_lease,
     .renew = renew,
+    .count_keys = count_keys,
     .put = put,
     .put_if_free = put_if_free,
     .erase = erase,

@@ -15,7 +15,7 @@
 
 struct exchange {
     const struct client_setup *setup;
-    CURLM *multi;
+    struct libcurl_multi multi;
     CURL *easy;
     struct curl_slist *headers;
     char *request;
@@ -24,7 +24,7 @@ struct exchange {
     int64_t silent_at;
     bool is_running;
     CURLcode result;
-    char failure[CURL_ERROR_SIZE];
+    struct libcurl_failure failure;
 };
 
 static size_t take_in(const char *bytes, size_t one, size_t size, void *argument)
@@ -49,7 +49,7 @@ static bool set_lasting_options(struct exchange *exchange)
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, take_in);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, exchange);
     return !curl_easy_setopt(easy, CURLOPT_PROXY, "") &&
-           libcurl_set_up(easy, exchange->failure, *setup->ca ? setup->ca : NULL) &&
+           libcurl_set_up(easy, &exchange->failure, *setup->ca ? setup->ca : NULL) &&
            (!*setup->certificate || !curl_easy_setopt(easy, CURLOPT_SSLCERT, setup->certificate)) &&
            (!*setup->key || !curl_easy_setopt(easy, CURLOPT_SSLKEY, setup->key)) &&
            !curl_easy_setopt(easy, CURLOPT_KEYPASSWD, ""); /* or OpenSSL asks at the terminal */
@@ -60,16 +60,23 @@ struct exchange *exchange_create(const struct client_setup *setup)
     struct exchange *exchange = calloc(1, sizeof *exchange);
     if (!exchange)
         return NULL;
-    *exchange = (struct exchange){setup, curl_multi_init(), curl_easy_init()};
-    if (exchange->multi && exchange->easy && set_lasting_options(exchange))
+    exchange->setup = setup;
+    if (libcurl_multi_open(&exchange->multi) && (exchange->easy = curl_easy_init()) &&
+        set_lasting_options(exchange))
         return exchange;
     exchange_destroy(exchange);
     return NULL;
 }
 
+tl_status exchange_is_lacking(void)
+{
+    return FAIL(TL_ERR_UNREACHABLE, "%s",
+                fd_is_scarce() ? FD_SHORTAGE : "libcurl is out of memory");
+}
+
 static void abandon(struct exchange *exchange)
 {
-    curl_multi_remove_handle(exchange->multi, exchange->easy);
+    curl_multi_remove_handle(exchange->multi.handle, exchange->easy);
     curl_slist_free_all(exchange->headers);
     if (exchange->request)
         explicit_bzero(exchange->request, strlen(exchange->request));
@@ -84,7 +91,7 @@ void exchange_destroy(struct exchange *exchange)
         return;
     abandon(exchange);
     curl_easy_cleanup(exchange->easy);
-    curl_multi_cleanup(exchange->multi);
+    libcurl_multi_close(&exchange->multi);
     free(exchange);
 }
 
@@ -111,7 +118,7 @@ tl_status exchange_begin(struct exchange *exchange, const char *endpoint, const 
                            !curl_easy_setopt(easy, CURLOPT_URL, url) &&
                            !curl_easy_setopt(easy, CURLOPT_HTTPHEADER, exchange->headers) &&
                            !curl_easy_setopt(easy, CURLOPT_POSTFIELDS, exchange->request) &&
-                           !curl_multi_add_handle(exchange->multi, easy);
+                           !curl_multi_add_handle(exchange->multi.handle, easy);
     curl_free(url);
     if (!exchange->is_running)
         return FAIL_NO_MEMORY("a request to etcd");
@@ -127,8 +134,9 @@ static tl_status wait_for_news(struct exchange *exchange, const struct limits *l
     if (left <= 0)
         return TL_PENDING;
     struct curl_waitfd stop = {limits->stop_flag, CURL_WAIT_POLLIN};
-    if (curl_multi_poll(exchange->multi, &stop, stop.fd >= 0, (int)(left / MILLISECOND) + 1, NULL))
-        return FAIL(TL_ERR_SYSTEM, "libcurl cannot wait for etcd");
+    if (curl_multi_poll(exchange->multi.handle, &stop, stop.fd >= 0, (int)(left / MILLISECOND) + 1,
+                        NULL))
+        return FAIL(TL_ERR_UNREACHABLE, "libcurl cannot wait for etcd");
     if (stop.revents || patience_is_interrupted(limits->patience))
         return FAIL(TL_ERR_CANCELLED, "the call to etcd was interrupted");
     return TL_OK;
@@ -137,9 +145,9 @@ static tl_status wait_for_news(struct exchange *exchange, const struct limits *l
 static tl_status advance(struct exchange *exchange)
 {
     int count;
-    if (curl_multi_perform(exchange->multi, &count))
+    if (curl_multi_perform(exchange->multi.handle, &count))
         return FAIL_NO_MEMORY("a request to etcd");
-    const CURLMsg *message = curl_multi_info_read(exchange->multi, &count);
+    const CURLMsg *message = curl_multi_info_read(exchange->multi.handle, &count);
     if (message) {
         exchange->is_running = false;
         exchange->result = message->data.result;
@@ -150,7 +158,10 @@ static tl_status advance(struct exchange *exchange)
 static tl_status explain_end(const struct exchange *exchange)
 {
     CURLcode result = exchange->result;
-    const char *failure = *exchange->failure ? exchange->failure : curl_easy_strerror(result);
+    const char *failure =
+        *exchange->failure.text ? exchange->failure.text : curl_easy_strerror(result);
+    if (libcurl_was_starved(&exchange->failure, result))
+        return FAIL(TL_ERR_UNREACHABLE, FD_SHORTAGE);
     if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE)
         return FAIL(TL_ERR_DENIED, "%s; see the option ca", failure);
     if (result == CURLE_SSL_CERTPROBLEM || (strstr(failure, "alert") && strstr(failure, "cert")))

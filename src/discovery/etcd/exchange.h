@@ -10,8 +10,10 @@
 
 struct exchange;
 
-/* NULL without memory. The setup must outlive it. */
+/* NULL without memory or descriptors. The setup must outlive it. */
 struct exchange *exchange_create(const struct client_setup *setup);
+/* The error for that, which is worth another try. */
+tl_status exchange_is_lacking(void);
 void exchange_destroy(struct exchange *exchange);
 
 /* Abandons any earlier request. `token` may be NULL. */

@@ -140,12 +140,13 @@ static tl_status ask(struct client *client, const struct limits *limits, struct 
     struct exchange *exchange = client->idle_count ? client->idle[--client->idle_count] : NULL;
     pthread_mutex_unlock(&client->lock);
     if (!exchange && !(exchange = exchange_create(&client->setup)))
-        return FAIL(TL_ERR_SYSTEM, "libcurl is out of memory or descriptors");
+        return exchange_is_lacking();
     tl_status status = gateway_begin(client, exchange, query);
     if (!status)
         status = exchange_finish(exchange, limits, &query->reply);
     pthread_mutex_lock(&client->lock);
-    if (client->idle_count < MAX_IDLE) {
+    /* One that has no connection would only hold on to descriptors. */
+    if (client->idle_count < MAX_IDLE && status != TL_ERR_UNREACHABLE) {
         client->idle[client->idle_count++] = exchange;
         exchange = NULL;
     }

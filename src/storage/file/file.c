@@ -11,8 +11,6 @@
 #include <string.h>
 #include <strings.h>
 
-#define RING_DEPTH 64
-
 enum engine { ENGINE_AUTO, ENGINE_URING, ENGINE_THREADS };
 
 struct settings {
@@ -62,9 +60,9 @@ static tl_status find_uring(const tl_uring **result)
         return status;
     const tl_uring *uring = (const tl_uring *)plugin;
     void *trial;
-    status = plugin_result(plugin, uring->open(1, &trial));
+    status = ring_open(uring, 1, &trial);
     if (!status) {
-        uring->close(trial);
+        ring_close(uring, trial);
         *result = uring;
     }
     return status;
@@ -113,9 +111,6 @@ static tl_status start_worker(void *store, void **result)
     if (!worker)
         return FAIL_NO_MEMORY("a worker");
     worker->uring = ((struct file_store *)store)->uring;
-    /* A worker that cannot have a ring, as under a low limit on locked memory, works without. */
-    if (worker->uring && worker->uring->open(RING_DEPTH, &worker->ring))
-        worker->ring = NULL;
     *result = worker;
     return TL_OK;
 }
@@ -123,8 +118,7 @@ static tl_status start_worker(void *store, void **result)
 static void stop_worker(void *argument)
 {
     struct file_worker *worker = argument;
-    if (worker->ring)
-        worker->uring->close(worker->ring);
+    worker_drop_ring(worker);
     free(worker->bounce);
     free(worker);
 }
@@ -143,4 +137,5 @@ const tl_store_backend file_backend = {
     .begin = file_begin,
     .commit = file_commit,
     .end = file_end,
+    .reopen_item = file_reopen,
 };

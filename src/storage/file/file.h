@@ -1,6 +1,7 @@
 /* The store for files and block devices. */
 #pragma once
 
+#include <pthread.h>
 #include <semaphore.h>
 #include <sys/types.h>
 #include <towline/store.h>
@@ -14,7 +15,9 @@ struct file {
     int open_flags;
     size_t alignment; /* for direct I/O; a whole number of pages */
     sem_t cached_writers;
-    void *gpu_file; /* cuFile's handle, or NULL */
+    pthread_mutex_t flags_lock; /* held while O_DIRECT is off, for a ragged end */
+    char *target;               /* its directory's identity and its name there, if it is writable */
+    void *gpu_file;             /* cuFile's handle, or NULL */
     dev_t device;
     ino_t inode; /* of a caller's descriptor, with its generation mixed in */
     char path[];
@@ -26,12 +29,29 @@ struct file_store {
 };
 
 struct file_worker {
-    const tl_uring *uring;
-    void *ring;   /* NULL where io_uring is not used */
+    const tl_uring *uring; /* NULL where io_uring is not used */
+    void *ring;            /* made on first use */
+    int64_t ring_retry_at;
     char *bounce; /* made on first use */
 };
 
+/* ring.c */
+/* Errors: TL_ERR_UNSUPPORTED. */
+tl_status ring_open(const tl_uring *uring, unsigned depth, void **ring);
+void ring_close(const tl_uring *uring, void *ring);
+/* False if the worker has to do without for now. */
+bool worker_has_ring(struct file_worker *worker);
+void worker_drop_ring(struct file_worker *worker);
+
 /* item.c */
+/* openat(), for as long as the process is out of descriptors and the job is wanted. Gives -1 and
+ * errno, or a descriptor for fd_close(). */
+int file_open_patiently(struct file_worker *worker, tl_job *job, int directory, const char *path,
+                        int flags, mode_t mode);
+#define FD_LINK_SIZE 32
+/* The descriptor's name in /proc. */
+const char *file_link(int fd, char link[FD_LINK_SIZE]);
+tl_status file_reopen(void *worker, tl_job *job, void *item);
 tl_status file_open(void *store, tl_item *spec, void **item);
 void file_close(void *item);
 tl_status file_query(void *worker, tl_job *job, const char *path, int64_t *size);
@@ -46,7 +66,7 @@ tl_status file_begin(void *worker, tl_job *job, void *item, uint64_t size, uint6
                      void **draft);
 tl_status file_commit(void *worker, tl_job *job, void *draft);
 void file_end(void *worker, void *draft);
-const struct file *file_of_draft(const void *draft);
+struct file *file_of_draft(const void *draft);
 
 /* io.c */
 tl_status file_read(void *worker, tl_job *job, tl_extent *extents, size_t count);

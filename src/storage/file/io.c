@@ -7,6 +7,7 @@
 #include "memory/device/device.h"
 #include "platform/copy.h"
 #include "platform/error.h"
+#include "platform/fd.h"
 #include "platform/util.h"
 #include "platform/vector.h"
 #include "storage/file/file.h"
@@ -15,7 +16,6 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -27,10 +27,11 @@
 
 /* A range of one file on its way. */
 struct span {
-    const struct file *file;
+    struct file *file;
     bool writes;
     uint64_t offset;
     tl_vector memory;
+    tl_job *job;
 };
 
 /* Spans that are handed to the ring together. */
@@ -49,6 +50,8 @@ static void advance(struct span *span, size_t bytes)
 /* `result` is 0 at the end of the file, or a negated errno. */
 static tl_status span_failed(const struct span *span, int64_t result)
 {
+    if (result == -EFAULT && span->memory.is_file_backed)
+        span->job->note_fault(span->job);
     errno = result ? (int)-result : ENOSPC;
     if (!result && !span->writes)
         return FAIL(TL_ERR_RANGE,
@@ -105,7 +108,8 @@ static tl_status run_group(struct file_worker *worker, struct group *group)
     tl_file_operation operations[GROUP_SIZE];
     size_t count = group->count;
     group->count = 0;
-    if (count > 1) {
+    bool uses_ring = count > 1 && worker_has_ring(worker);
+    if (uses_ring) {
         for (size_t i = 0; i < count; i++) {
             const struct span *span = &group->spans[i];
             operations[i] =
@@ -117,7 +121,7 @@ static tl_status run_group(struct file_worker *worker, struct group *group)
     tl_status status = TL_OK;
     for (size_t i = 0; i < count && !status; i++) {
         struct span *span = &group->spans[i];
-        int64_t result = count > 1 ? operations[i].result : 0;
+        int64_t result = uses_ring ? operations[i].result : 0;
         if (result < 0 && result != -EAGAIN && result != -EINTR && result != -ECANCELED)
             return span_failed(span, result);
         advance(span, (size_t)MAX(result, 0));
@@ -147,13 +151,50 @@ static tl_status read_unaligned(char *bounce, struct span *span)
         struct iovec part;
         tl_vector arrived = vector_of(&part, bounce + lead, (size_t)got - lead);
         span->offset += copy_vector(&span->memory, &arrived, SIZE_MAX);
+        if (span->memory.has_faulted)
+            return span_failed(span, -EFAULT);
     }
     return TL_OK;
 }
 
-static tl_status write_unaligned(char *bounce, struct span *span)
+/* Gives the file a second descriptor, without O_DIRECT. If none is to be had, `cached` stays -1 for
+ * a file of our own, and a caller's waits. After TL_ERR_CANCELLED the job has been left. */
+static tl_status open_cached(struct file_worker *worker, const struct span *span, int *cached)
 {
     const struct file *file = span->file;
+    tl_job *job = span->job;
+    char link[FD_LINK_SIZE];
+    int flags = O_WRONLY | O_CLOEXEC | (file->open_flags & O_SYNC);
+    *cached = FD_OPEN_BLOCKING(open(file_link(file->fd, link), flags));
+    if (*cached >= 0 || (fd_is_shortage(errno) && !file->is_callers))
+        return TL_OK;
+    if (!fd_is_shortage(errno))
+        return span_failed(span, -errno);
+    job->leave(job);
+    *cached = file_open_patiently(worker, job, AT_FDCWD, link, flags, 0);
+    int error = errno;
+    if (!job->enter(job))
+        return FAIL(TL_ERR_CANCELLED, "it was cancelled");
+    /* The caller may have closed its descriptor meanwhile, and ours have taken the number. */
+    return *cached < 0 ? span_failed(span, -error) : file_check(file);
+}
+
+/* Other workers' calls go through the page cache meanwhile, which only makes them slower. */
+static tl_status write_without_direct(struct span *span)
+{
+    struct file *file = span->file;
+    pthread_mutex_lock(&file->flags_lock);
+    tl_status status = fcntl(file->fd, F_SETFL, file->open_flags & ~O_DIRECT)
+                           ? span_failed(span, -errno)
+                           : finish(span, file->fd);
+    fcntl(file->fd, F_SETFL, file->open_flags);
+    pthread_mutex_unlock(&file->flags_lock);
+    return status;
+}
+
+static tl_status write_unaligned(struct file_worker *worker, struct span *span)
+{
+    struct file *file = span->file;
     int cached = -1;
     tl_status status = TL_OK;
     while (span->memory.bytes && !status) {
@@ -161,22 +202,21 @@ static tl_status write_unaligned(char *bounce, struct span *span)
         bool is_ragged = lead || left < file->alignment;
         size_t size = is_ragged ? MIN(left, file->alignment - lead)
                                 : MIN(left - left % file->alignment, BOUNCE_SIZE);
-        if (is_ragged && cached < 0) {
-            char link[32];
-            snprintf(link, sizeof link, "/proc/self/fd/%d", file->fd);
-            cached = open(link, O_WRONLY | O_CLOEXEC | (file->open_flags & O_SYNC));
-            if (cached < 0)
-                return span_failed(span, -errno);
-        }
+        if (is_ragged && cached < 0 && (status = open_cached(worker, span, &cached)))
+            break;
         struct iovec part;
-        tl_vector space = vector_of(&part, bounce, size);
+        tl_vector space = vector_of(&part, worker->bounce, size);
         copy_vector(&space, &span->memory, size);
-        struct span piece = {file, true, span->offset, vector_of(&part, bounce, size)};
-        status = finish(&piece, is_ragged ? cached : file->fd);
+        if (span->memory.has_faulted) {
+            status = span_failed(span, -EFAULT);
+            break;
+        }
+        struct span piece = {file, true, span->offset, vector_of(&part, worker->bounce, size)};
+        status = is_ragged && cached < 0 ? write_without_direct(&piece)
+                                         : finish(&piece, is_ragged ? cached : file->fd);
         span->offset += size;
     }
-    if (cached >= 0)
-        close(cached);
+    fd_close(&cached);
     return status;
 }
 
@@ -199,12 +239,12 @@ static tl_status move_span(struct file_worker *worker, struct group *group, stru
     if (file->is_direct && !is_aligned(&span)) {
         if (!worker->bounce && !(worker->bounce = aligned_alloc(64 * KIB, BOUNCE_SIZE)))
             return FAIL_NO_MEMORY("an aligned buffer");
-        return (span.writes ? write_unaligned : read_unaligned)(worker->bounce, &span);
+        return span.writes ? write_unaligned(worker, &span) : read_unaligned(worker->bounce, &span);
     }
     if (span.writes && file->writes_in_turn && span.memory.bytes >= WARM_FROM)
         return write_warmed(&span);
     /* A ring would pass a cached write on to a kernel thread, which is slower than making it. */
-    if (!worker->ring || (span.writes && !file->is_direct))
+    if (!worker->uring || (span.writes && !file->is_direct))
         return finish(&span, file->fd);
     if (!file->is_direct && !group->has_missed && !(group->has_missed = !read_cached(&span)))
         return TL_OK;
@@ -222,7 +262,7 @@ static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extent
     group.has_missed = false;
     tl_status status = TL_OK;
     for (tl_extent *extent = extents; extent < extents + count && !status; extent++) {
-        const struct file *file = extent->draft ? file_of_draft(extent->draft) : extent->item;
+        struct file *file = extent->draft ? file_of_draft(extent->draft) : extent->item;
         if (file->is_atomic)
             status = FAIL(TL_ERR_DENIED,
                           "'%s' is registered to be published; register it again to "
@@ -230,15 +270,17 @@ static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extent
                           file->path);
         else if (extent == extents || extent[-1].item != extent->item)
             status = file_check(file);
-        tl_vector memory = {extent->parts, extent->part_count, extent->size, !writes};
-        struct span span = {file, writes, extent->offset, memory};
+        tl_vector memory = {extent->parts, extent->part_count, extent->size, !writes,
+                            extent->is_file_backed};
+        struct span span = {file, writes, extent->offset, memory, job};
         if (!status)
             status =
                 extent->gpu >= 0 ? move_on_gpu(span, extent->gpu) : move_span(worker, &group, span);
     }
     if (!status)
         status = run_group(worker, &group);
-    job->leave(job);
+    if (status != TL_ERR_CANCELLED)
+        job->leave(job);
     return status;
 }
 

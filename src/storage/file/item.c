@@ -1,6 +1,7 @@
 /* Opening files, and adopting the caller's descriptors. */
 #include "memory/device/device.h"
 #include "platform/error.h"
+#include "platform/fd.h"
 #include "platform/pages.h"
 #include "platform/util.h"
 #include "storage/file/file.h"
@@ -16,6 +17,54 @@
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#define DESCRIPTOR_RETRY (10 * MILLISECOND)
+#define DELETED " (deleted)" /* how /proc marks a file that has lost its name */
+
+const char *file_link(int fd, char link[FD_LINK_SIZE])
+{
+    snprintf(link, FD_LINK_SIZE, "/proc/self/fd/%d", fd);
+    return link;
+}
+
+/* Where the file is now, without symbolic links. False without /proc. */
+static bool find_path(int fd, char path[PATH_MAX])
+{
+    char link[FD_LINK_SIZE];
+    ssize_t length = readlink(file_link(fd, link), path, PATH_MAX - 1);
+    path[MAX(length, 0)] = '\0';
+    return length > 0;
+}
+
+/* Whether the path from find_path() is one that the file has lost; if so, takes the mark off. */
+static bool unmark_deleted(int fd, char *path)
+{
+    size_t length = strlen(path), mark = strlen(DELETED);
+    struct stat ours, named;
+    if (length <= mark || strcmp(path + length - mark, DELETED) != 0 || fstat(fd, &ours) ||
+        (!stat(path, &named) && named.st_dev == ours.st_dev && named.st_ino == ours.st_ino))
+        return false;
+    path[length - mark] = '\0';
+    return true;
+}
+
+int file_open_patiently(struct file_worker *worker, tl_job *job, int directory, const char *path,
+                        int flags, mode_t mode)
+{
+    int fd = FD_OPEN_BLOCKING(openat(directory, path, flags, mode)), error = errno;
+    if (fd >= 0 || !fd_is_shortage(error))
+        return fd;
+    worker_drop_ring(worker);
+    job->set_starved(job, true);
+    while (fd < 0 && fd_is_shortage(error) && !job->is_cancelled(job)) {
+        nanosleep(&(struct timespec){.tv_nsec = DESCRIPTOR_RETRY}, NULL);
+        fd = FD_OPEN_BLOCKING(openat(directory, path, flags, mode));
+        error = errno;
+    }
+    job->set_starved(job, false);
+    errno = error;
+    return fd;
+}
 
 tl_status file_status(void)
 {
@@ -38,6 +87,7 @@ struct file *file_new(const char *path)
     if (file) {
         file->fd = -1;
         sem_init(&file->cached_writers, 0, 2); /* one in the kernel, and one getting ready */
+        pthread_mutex_init(&file->flags_lock, NULL);
         file->alignment = page_size();
         memcpy(file->path, path, strlen(path) + 1);
     }
@@ -49,8 +99,10 @@ void file_close(void *item)
     struct file *file = item;
     if (file->gpu_file)
         device_file_close(file->gpu_file);
-    if (file->fd >= 0 && !file->is_callers)
-        close(file->fd);
+    if (!file->is_callers)
+        fd_close(&file->fd);
+    pthread_mutex_destroy(&file->flags_lock);
+    free(file->target);
     sem_destroy(&file->cached_writers);
     free(file);
 }
@@ -60,7 +112,10 @@ static tl_status cannot_open(const struct file *file, const char *what)
     tl_status status = file_status();
     bool refuses_direct = errno == EINVAL && file->is_direct;
     return FAIL(status, "cannot open %s'%s': %m%s", what, file->path,
-                refuses_direct ? "; its file system may not support direct I/O" : "");
+                refuses_direct          ? "; its file system may not support direct I/O"
+                : fd_is_shortage(errno) ? "; a file stays open until it is deregistered, so "
+                                          "deregister some, or raise ulimit -n"
+                                        : "");
 }
 
 /* A new file often gets the inode number of one just deleted, but not its generation. */
@@ -127,8 +182,8 @@ static tl_status open_directory(struct file *file, const tl_item *spec)
         return FAIL(TL_ERR_INVALID, "'%s' is not a regular file, so it cannot be replaced whole",
                     file->path);
     file->is_atomic = true;
-    file->fd =
-        open(dirname(memcpy(copy, file->path, length + 1)), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    const char *directory = dirname(memcpy(copy, file->path, length + 1));
+    file->fd = FD_OPEN_BLOCKING(open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     return file->fd < 0 ? cannot_open(file, "the directory of ") : TL_OK;
 }
 
@@ -145,24 +200,48 @@ static tl_status open_path(struct file *file, tl_item *spec)
                : flags & TL_ITEM_WRITE ? O_RDWR
                                        : O_RDONLY;
     /* Without O_NONBLOCK, opening a FIFO by mistake would hang. */
-    file->fd = open(file->path, mode | file->open_flags | O_NONBLOCK | O_NOCTTY, 0666);
+    file->fd =
+        FD_OPEN_BLOCKING(open(file->path, mode | file->open_flags | O_NONBLOCK | O_NOCTTY, 0666));
     if (file->fd < 0 || fcntl(file->fd, F_SETFL, file->open_flags))
         return cannot_open(file, "");
     return inspect(file, &spec->size);
 }
 
+/* A draft lands on a name in a directory, however the path to it is spelt. */
+static tl_status name_target(struct file *file)
+{
+    char path[PATH_MAX];
+    if (file->is_atomic || !find_path(file->fd, path))
+        snprintf(path, sizeof path, "%s", file->path);
+    else
+        unmark_deleted(file->fd, path);
+    char *slash = strrchr(path, '/');
+    if (slash)
+        *slash = '\0';
+    struct stat directory = {0};
+    if (file->is_atomic)
+        fstat(file->fd, &directory);
+    else
+        stat(!slash ? "." : *path ? path : "/", &directory);
+    if (asprintf(&file->target, "%jx:%jx/%s", (uintmax_t)directory.st_dev,
+                 (uintmax_t)directory.st_ino, slash ? slash + 1 : path) >= 0)
+        return TL_OK;
+    file->target = NULL;
+    return FAIL_NO_MEMORY("a file");
+}
+
 tl_status file_open(void *store, tl_item *spec, void **item)
 {
-    char link[32], found[PATH_MAX] = "";
-    if (spec->fd >= 0) {
-        snprintf(link, sizeof link, "/proc/self/fd/%d", spec->fd);
-        if (readlink(link, found, sizeof found - 1) < 0)
-            snprintf(found, sizeof found, "descriptor %d", spec->fd);
-    }
+    char found[PATH_MAX] = "";
+    if (spec->fd >= 0 && !find_path(spec->fd, found))
+        snprintf(found, sizeof found, "descriptor %d", spec->fd);
     struct file *file = file_new(spec->fd < 0 ? spec->name : found);
     if (!file)
         return FAIL_NO_MEMORY("a file");
     tl_status status = spec->fd < 0 ? open_path(file, spec) : adopt(file, spec);
+    if (!status && spec->flags & (TL_ITEM_WRITE | TL_ITEM_CREATE | TL_ITEM_ATOMIC))
+        status = name_target(file);
+    spec->target = file->target;
     /* A file that cuFile will not take is staged, which the transfer's `bytes_mapped` shows. */
     if (!status && store && ((struct file_store *)store)->uses_gpudirect && !file->is_atomic)
         spec->takes_gpu_memory = !device_file_open(file->fd, &file->gpu_file);
@@ -171,6 +250,26 @@ tl_status file_open(void *store, tl_item *spec, void **item)
         file_close(file);
     else
         *item = file;
+    return status;
+}
+
+/* The descriptor keeps its number, so that other workers need not be stopped. A caller's stands for
+ * the file that the caller opened, whatever becomes of its name. */
+tl_status file_reopen(void *worker, tl_job *job, void *item)
+{
+    struct file *file = item;
+    char path[PATH_MAX];
+    if (file->is_callers || !find_path(file->fd, path) || !unmark_deleted(file->fd, path))
+        return TL_OK;
+    if (file->gpu_file)
+        return FAIL(TL_ERR_STALE, "'%s' was replaced by an atomic write; register it again",
+                    file->path);
+    int fd = file_open_patiently(worker, job, AT_FDCWD, path, O_RDWR | file->open_flags, 0);
+    if (fd < 0 && errno == ENOENT) /* it was deleted, and not replaced */
+        return TL_OK;
+    tl_status status =
+        fd < 0 || dup3(fd, file->fd, O_CLOEXEC) < 0 ? cannot_open(file, "the new ") : TL_OK;
+    fd_close(&fd);
     return status;
 }
 

@@ -22,7 +22,7 @@ struct file_draft {
     mode_t old_mode;
 };
 
-const struct file *file_of_draft(const void *draft)
+struct file *file_of_draft(const void *draft)
 {
     return ((const struct file_draft *)draft)->contents;
 }
@@ -39,7 +39,7 @@ static const char *final_name(const struct file *target)
     return slash ? slash + 1 : target->path;
 }
 
-static tl_status create(struct file_draft *draft)
+static tl_status create(struct file_worker *worker, tl_job *job, struct file_draft *draft)
 {
     const struct file *target = draft->target;
     uint64_t random;
@@ -55,11 +55,12 @@ static tl_status create(struct file_draft *draft)
     draft->replaces = fstatat(target->fd, final_name(target), &old, 0) == 0;
     draft->old_mode = draft->replaces ? old.st_mode & ACCESSPERMS : 0;
     mode_t mode = draft->replaces ? S_IRUSR | S_IWUSR : DEFFILEMODE;
-    contents->fd = openat(target->fd, ".", O_TMPFILE | O_RDWR | contents->open_flags, mode);
+    contents->fd = file_open_patiently(worker, job, target->fd, ".",
+                                       O_TMPFILE | O_RDWR | contents->open_flags, mode);
     /* Network file systems have no nameless files, and a crash may leave this one behind. */
     if (contents->fd < 0 && errno == EOPNOTSUPP) {
-        contents->fd =
-            openat(target->fd, draft->name, O_CREAT | O_EXCL | O_RDWR | contents->open_flags, mode);
+        contents->fd = file_open_patiently(worker, job, target->fd, draft->name,
+                                           O_CREAT | O_EXCL | O_RDWR | contents->open_flags, mode);
         draft->has_name = contents->fd >= 0;
     }
     return contents->fd < 0 ? cannot(draft, "create") : TL_OK;
@@ -68,7 +69,6 @@ static tl_status create(struct file_draft *draft)
 tl_status file_begin(void *worker, tl_job *job, void *item, uint64_t size, uint64_t part_size,
                      void **result)
 {
-    (void)job;
     (void)size;
     (void)part_size;
     struct file_draft *draft = calloc(1, sizeof *draft);
@@ -77,7 +77,7 @@ tl_status file_begin(void *worker, tl_job *job, void *item, uint64_t size, uint6
         return FAIL_NO_MEMORY("a file");
     }
     draft->target = item;
-    tl_status status = create(draft);
+    tl_status status = create(worker, job, draft);
     if (status)
         file_end(worker, draft);
     else
@@ -97,8 +97,8 @@ tl_status file_commit(void *worker, tl_job *job, void *argument)
         return cannot(draft, "sync");
     if (job->is_cancelled(job))
         return FAIL(TL_ERR_CANCELLED, "it was cancelled");
-    char link[32];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", draft->contents->fd);
+    char link[FD_LINK_SIZE];
+    file_link(draft->contents->fd, link);
     const char *final = final_name(draft->target);
     /* A new name can be given in one step, which no crash can leave half done. */
     if (draft->has_name || linkat(AT_FDCWD, link, directory, final, AT_SYMLINK_FOLLOW)) {

@@ -83,8 +83,11 @@ static tl_status check_key(const struct store *store, const char *key)
 static tl_status put(struct connection *connection, tl_job *job, const char *key,
                      const tl_extent *extent)
 {
-    struct request request = {
-        .method = "PUT", .key = key, .header = {"x-ms-blob-type", "BlockBlob"}, .upload = extent};
+    struct request request = {.method = "PUT",
+                              .key = key,
+                              .header = {"x-ms-blob-type", "BlockBlob"},
+                              .upload = extent,
+                              .publishes = extent->draft};
     return request_run(connection, job, &request);
 }
 
@@ -122,7 +125,8 @@ static tl_status commit(struct connection *connection, tl_job *job, struct draft
     struct request request = {.method = "PUT",
                               .key = draft->object->key,
                               .query = {{"comp", "blocklist"}},
-                              .xml = list.data};
+                              .xml = list.data,
+                              .publishes = draft};
     tl_status status = list.is_broken ? FAIL_NO_MEMORY("a list of blocks")
                                       : request_run(connection, job, &request);
     string_free(&list);

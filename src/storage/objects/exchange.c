@@ -4,6 +4,8 @@
  */
 #include "exchange.h"
 
+#include "platform/vector.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -14,31 +16,55 @@ static void place_seek(struct place *place, const tl_extent *extent, uint64_t of
     for (; offset && offset >= place->part->iov_len; place->part++)
         offset -= place->part->iov_len;
     place->offset = offset;
+    place->is_file_backed = extent->is_file_backed;
+}
+
+/* False if the file cannot back a page of the memory. */
+static bool copy_file_backed(tl_job *job, char *memory, char *buffer, size_t size, bool is_download)
+{
+    struct iovec parts[2];
+    tl_vector mapped = vector_of(parts, memory, size), plain = vector_of(parts + 1, buffer, size);
+    mapped.is_file_backed = true;
+    job->copy_guarded(is_download ? &mapped : &plain, is_download ? &plain : &mapped, size);
+    return !mapped.has_faulted;
 }
 
 static bool copy(struct exchange *exchange, char *buffer, size_t size, bool is_download)
 {
-    if (!exchange->job->enter(exchange->job)) {
+    tl_job *job = exchange->job;
+    if (!job->enter(job)) {
         exchange->verdict = CANCELLED;
         return false;
     }
-    for (struct place *place = &exchange->place; size;) {
+    bool is_copied = true;
+    for (struct place *place = &exchange->place; size && is_copied;) {
         char *memory = (char *)place->part->iov_base + place->offset;
         size_t step = MIN(size, place->part->iov_len - place->offset);
-        memcpy(is_download ? memory : buffer, is_download ? buffer : memory, step);
+        if (place->is_file_backed)
+            is_copied = copy_file_backed(job, memory, buffer, step, is_download);
+        else
+            memcpy(is_download ? memory : buffer, is_download ? buffer : memory, step);
         buffer += step;
         size -= step;
-        if ((place->offset += step) == place->part->iov_len)
-            *place = (struct place){place->part + 1};
+        if ((place->offset += step) == place->part->iov_len) {
+            place->part++;
+            place->offset = 0;
+        }
     }
-    exchange->job->leave(exchange->job);
-    return true;
+    job->leave(job);
+    if (!is_copied) {
+        job->note_fault(job);
+        exchange->verdict = CANCELLED;
+    }
+    return is_copied;
 }
 
 static size_t give_body(char *buffer, size_t unit, size_t count, void *context)
 {
     struct exchange *exchange = context;
     const struct request *request = exchange->request;
+    if (!request)
+        return 0;
     size_t size = MIN(unit * count, request_body_size(request) - exchange->sent);
     if (request->xml)
         memcpy(buffer, request->xml + exchange->sent, size);
@@ -53,7 +79,7 @@ static size_t give_body(char *buffer, size_t unit, size_t count, void *context)
 static int rewind_body(void *context, curl_off_t offset, int origin)
 {
     struct exchange *exchange = context;
-    if (offset || origin != SEEK_SET)
+    if (!exchange->request || offset || origin != SEEK_SET)
         return CURL_SEEKFUNC_FAIL;
     exchange->sent = 0;
     if (exchange->request->upload)
@@ -61,7 +87,7 @@ static int rewind_body(void *context, curl_off_t offset, int origin)
     return CURL_SEEKFUNC_OK;
 }
 
-static void clear_reply(struct reply *reply)
+void reply_clear(struct reply *reply)
 {
     memset(reply, 0, offsetof(struct reply, text) + 1);
     reply->length = reply->first = reply->last = reply->total = -1;
@@ -110,7 +136,7 @@ static size_t take_header(char *data, size_t unit, size_t count, void *context)
     size_t size = unit * count;
     char line[2 * MAX_TAG];
     /* Trailers must not change what has been checked. */
-    if (exchange->is_range_checked)
+    if (!exchange->request || exchange->is_range_checked)
         return size;
     size_t length = MIN(size, sizeof line - 1);
     memcpy(line, data, length);
@@ -119,7 +145,7 @@ static size_t take_header(char *data, size_t unit, size_t count, void *context)
     line[length] = '\0';
     char *colon = strchr(line, ':');
     if (!strncmp(line, "HTTP/", 5)) {
-        clear_reply(exchange->reply);
+        reply_clear(exchange->reply);
         exchange->reply->status = strtol(line + strcspn(line, " "), NULL, 10);
         exchange->events += exchange->reply->status >= 200;
     } else if (colon) {
@@ -184,6 +210,8 @@ static size_t take_body(char *data, size_t unit, size_t count, void *context)
 {
     struct exchange *exchange = context;
     size_t size = unit * count;
+    if (!exchange->request)
+        return size;
     bool is_object = exchange->request->download && reply_is_success(exchange->reply);
     return (is_object ? store_object_bytes(exchange, data, size) : store_text(exchange, data, size))
                ? size
@@ -193,7 +221,7 @@ static size_t take_body(char *data, size_t unit, size_t count, void *context)
 void exchange_attach(struct exchange *exchange, CURL *easy)
 {
     const struct request *request = exchange->request;
-    clear_reply(exchange->reply);
+    reply_clear(exchange->reply);
     if (request->upload)
         place_seek(&exchange->place, request->upload, 0);
     if (request->download)

@@ -7,8 +7,10 @@
 struct place {
     const struct iovec *part;
     size_t offset;
+    bool is_file_backed;
 };
 
+/* All zeroes once its request is only awaited: the callbacks then give and keep nothing. */
 struct exchange {
     tl_job *job;
     struct request *request;
@@ -16,10 +18,11 @@ struct exchange {
     struct place place;
     uint64_t sent;
     uint64_t events; /* grows whenever bytes move */
-    bool is_range_checked;
+    bool is_range_checked, has_ended;
     enum outcome verdict; /* why a callback stopped the attempt; otherwise ANSWERED */
 };
 
+void reply_clear(struct reply *reply);
 void exchange_attach(struct exchange *exchange, CURL *easy);
 
 /* Judges a download whose body has ended. */

@@ -1,18 +1,16 @@
 /* Drives libcurl. An attempt notices within CANCEL_CHECK_INTERVAL that it is cancelled or that its
  * connection is silent. Paths go out exactly as they were signed, bodies always state their length,
  * and a redirect is never followed, so credentials reach only the configured host.
+ *
+ * A request that has been sent whole cannot be called back, and hanging up would hide when it
+ * lands. So one that would publish a draft keeps its connection until the server answers.
  */
-#include "exchange.h"
-#include "platform/libcurl.h"
+#include "channel.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* For each direction, shared among a store's connections. */
-#define BUFFER_BUDGET (8 * MIB)
-#define LARGEST_BUFFER (256 * KIB)
 
 bool http_add_header(struct curl_slist **headers, const char *format, ...)
 {
@@ -37,43 +35,6 @@ uint64_t request_body_size(const struct request *request)
     return request->xml ? strlen(request->xml) : 0;
 }
 
-static bool set_lasting_options(struct connection *connection)
-{
-    const struct store *store = connection->store;
-    CURL *easy = connection->easy;
-    long buffer_size = (long)MIN(LARGEST_BUFFER, BUFFER_BUDGET / store->connections);
-    curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
-    curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-    curl_easy_setopt(easy, CURLOPT_TCP_KEEPALIVE, 1L);
-    curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, buffer_size);
-    curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
-    curl_easy_setopt(easy, CURLOPT_USERAGENT, "towline/" TL_VERSION);
-    return libcurl_set_up(easy, connection->failure, store->ca_bundle.data);
-}
-
-tl_status connection_open(struct store *store, struct connection **connection)
-{
-    struct connection *made = calloc(1, sizeof *made);
-    if (!made)
-        return FAIL_NO_MEMORY("a connection");
-    made->store = store;
-    made->multi = curl_multi_init();
-    made->easy = curl_easy_init();
-    if (!made->multi || !made->easy || !set_lasting_options(made)) {
-        connection_close(made);
-        return FAIL(TL_ERR_SYSTEM, "%s: libcurl is out of memory or descriptors", store->name);
-    }
-    *connection = made;
-    return TL_OK;
-}
-
-void connection_close(struct connection *connection)
-{
-    curl_easy_cleanup(connection->easy);
-    curl_multi_cleanup(connection->multi);
-    free(connection);
-}
-
 static bool add_plain_headers(const struct store *store, const struct request *request,
                               struct curl_slist **headers)
 {
@@ -86,10 +47,10 @@ static bool add_plain_headers(const struct store *store, const struct request *r
            (!*request->if_match || http_add_header(headers, "If-Match: %s", request->if_match));
 }
 
-static bool set_target(struct connection *connection, const struct request *request,
-                       struct curl_slist **headers)
+static bool set_target(const struct store *store, struct channel *channel,
+                       const struct request *request)
 {
-    const struct store *store = connection->store;
+    struct curl_slist **headers = &channel->headers;
     struct string path = {0}, query = {0}, url = {0};
     string_add(&path, "%s/", string_text(&store->path));
     string_add_escaped(&path, request->key, "/");
@@ -103,7 +64,7 @@ static bool set_target(struct connection *connection, const struct request *requ
                string_text(&store->host), string_text(&path), query.length ? "?" : "",
                string_text(&query));
     is_set = is_set && !path.is_broken && !query.is_broken && !url.is_broken &&
-             !curl_easy_setopt(connection->easy, CURLOPT_URL, url.data);
+             !curl_easy_setopt(channel->easy, CURLOPT_URL, url.data);
     string_free(&path);
     string_free(&query);
     string_free(&url);
@@ -137,10 +98,14 @@ static void word_failure(struct connection *connection, CURLcode result)
                  "; if the server has no TLS, begin its address with http://");
 }
 
-static enum outcome judge(struct connection *connection, struct exchange *exchange, CURLcode result)
+static enum outcome judge(struct connection *connection, struct channel *channel, CURLcode result)
 {
+    struct exchange *exchange = &channel->exchange;
     if (exchange->verdict != ANSWERED)
         return exchange->verdict;
+    if (libcurl_was_starved(&channel->failure, result))
+        return STARVED;
+    memcpy(connection->failure, channel->failure.text, sizeof connection->failure);
     word_failure(connection, result);
     if (result == CURLE_OUT_OF_MEMORY)
         return NO_MEMORY;
@@ -155,18 +120,36 @@ static enum outcome judge(struct connection *connection, struct exchange *exchan
     return exchange->request->download ? exchange_finish_download(exchange) : ANSWERED;
 }
 
-static enum outcome drive(struct connection *connection, struct exchange *exchange,
-                          int64_t patience)
+static bool has_sent_headers(const struct channel *channel)
 {
+    long size = 0;
+    curl_easy_getinfo(channel->easy, CURLINFO_REQUEST_SIZE, &size);
+    return size > 0 || channel->exchange.events;
+}
+
+static void set_starved(struct connection *connection, tl_job *job, bool is_starved)
+{
+    if (job && connection->is_starved != is_starved)
+        job->set_starved(job, is_starved);
+    connection->is_starved = is_starved;
+}
+
+static enum outcome drive(struct connection *connection, struct channel *channel, int64_t patience)
+{
+    struct exchange *exchange = &channel->exchange;
+    CURLM *multi = channel->multi.handle;
     const struct request *request = exchange->request;
     int64_t silent_at = clock_after(clock_now(), patience), cancelled_at = NEVER;
     for (uint64_t events = 0;;) {
         int count;
-        if (curl_multi_perform(connection->multi, &count))
+        if (curl_multi_perform(multi, &count))
             return NO_MEMORY;
-        const CURLMsg *message = curl_multi_info_read(connection->multi, &count);
+        const CURLMsg *message = curl_multi_info_read(multi, &count);
+        exchange->has_ended = message;
         if (message)
-            return judge(connection, exchange, message->data.result);
+            return judge(connection, channel, message->data.result);
+        if (connection->is_starved && has_sent_headers(channel))
+            set_starved(connection, exchange->job, false);
 
         int64_t now = clock_now();
         if (events != exchange->events)
@@ -180,27 +163,82 @@ static enum outcome drive(struct connection *connection, struct exchange *exchan
             snprintf(connection->failure, sizeof connection->failure, "the connection went silent");
             return SILENT;
         }
-        if (curl_multi_poll(connection->multi, NULL, 0, CANCEL_CHECK_INTERVAL / MILLISECOND, NULL))
+        if (curl_multi_poll(multi, NULL, 0, CANCEL_CHECK_INTERVAL / MILLISECOND, NULL))
             return NO_MEMORY;
     }
+}
+
+static bool may_still_land(const struct channel *channel)
+{
+    const struct exchange *exchange = &channel->exchange;
+    return exchange->request->publishes && !exchange->has_ended && has_sent_headers(channel) &&
+           exchange->sent == request_body_size(exchange->request);
+}
+
+/* Takes the channel. */
+static enum outcome exchange_on(struct connection *connection, struct channel *channel, tl_job *job,
+                                struct request *request, int64_t patience)
+{
+    CURL *easy = channel->easy;
+    channel->exchange =
+        (struct exchange){.job = job, .request = request, .reply = &connection->reply};
+    channel->failure = (struct libcurl_failure){0};
+    exchange_attach(&channel->exchange, easy);
+    bool has_begun = set_target(connection->store, channel, request) && set_method(easy, request) &&
+                     !curl_easy_setopt(easy, CURLOPT_HTTPHEADER, channel->headers) &&
+                     !curl_multi_add_handle(channel->multi.handle, easy);
+    enum outcome outcome = has_begun ? drive(connection, channel, patience) : NO_MEMORY;
+    if (has_begun && job && may_still_land(channel)) {
+        channel->exchange = (struct exchange){0};
+        channel->next = request->publishes->doubts;
+        request->publishes->doubts = channel;
+        job->note_doubt(job);
+    } else if (outcome == STARVED) {
+        channel_close(channel); /* its own descriptors may be what another needs */
+    } else {
+        channel_hang_up(channel);
+        channel_give_back(connection->store, channel);
+    }
+    return outcome;
 }
 
 enum outcome http_exchange(struct connection *connection, tl_job *job, struct request *request,
                            int64_t patience)
 {
-    CURL *easy = connection->easy;
-    struct exchange exchange = {.job = job, .request = request, .reply = &connection->reply};
-    struct curl_slist *headers = NULL;
-    enum outcome outcome = NO_MEMORY;
     *connection->failure = '\0';
-    exchange_attach(&exchange, easy);
-    if (set_target(connection, request, &headers) && set_method(easy, request) &&
-        !curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers) &&
-        !curl_multi_add_handle(connection->multi, easy)) {
-        outcome = drive(connection, &exchange, patience);
-        curl_multi_remove_handle(connection->multi, easy);
+    reply_clear(&connection->reply);
+    enum outcome outcome;
+    for (;;) {
+        struct channel *channel = channel_take(connection->store, connection->is_starved);
+        outcome = channel ? exchange_on(connection, channel, job, request, patience) : STARVED;
+        if (outcome != STARVED || (request->deadline && clock_now() >= request->deadline))
+            break;
+        set_starved(connection, job, true);
+        channel_await(connection->store);
+        if (job && job->is_cancelled(job)) {
+            outcome = CANCELLED;
+            break;
+        }
     }
-    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, NULL);
-    curl_slist_free_all(headers);
+    set_starved(connection, job, false);
     return outcome;
+}
+
+static bool is_answered(struct channel *channel)
+{
+    int running = 0;
+    CURLM *multi = channel->multi.handle;
+    curl_multi_poll(multi, NULL, 0, CANCEL_CHECK_INTERVAL / MILLISECOND, NULL);
+    return !curl_multi_perform(multi, &running) && !running;
+}
+
+void http_settle(struct store *store, tl_job *job, struct draft *draft, int64_t deadline)
+{
+    for (struct channel *channel; (channel = draft->doubts);) {
+        while (clock_now() < deadline && !job->is_cancelled(job) && !is_answered(channel))
+            continue;
+        draft->doubts = channel->next;
+        channel_hang_up(channel);
+        channel_give_back(store, channel);
+    }
 }

@@ -1,4 +1,4 @@
-/* One attempt at one request, over a connection that one thread keeps. */
+/* One attempt at one request, by one worker. */
 #pragma once
 
 #include "platform/util.h"
@@ -19,9 +19,10 @@ struct request {
     struct field header;   /* in lower case; each signer has one place for it in its order */
     const char *xml;       /* a body */
     const tl_extent *upload, *download;
-    const char *result_end; /* a 200 counts only if its body holds this */
-    int64_t deadline;       /* or 0 */
-    int64_t grace;          /* how long an attempt goes on once it is cancelled */
+    struct draft *publishes; /* what it would make visible, or NULL */
+    const char *result_end;  /* a 200 counts only if its body holds this */
+    int64_t deadline;        /* or 0 */
+    int64_t grace;           /* how long an attempt goes on once it is cancelled */
 
     /* Kept from one attempt to the next. */
     unsigned attempts;
@@ -39,10 +40,10 @@ struct reply {
     char text[8 * KIB]; /* the start of a body that is not an object's */
 };
 
+/* A worker's state. */
 struct connection {
     struct store *store;
-    CURLM *multi;
-    CURL *easy;
+    bool is_starved; /* from finding no descriptor until a request has gone out */
     struct reply reply;
     char failure[CURL_ERROR_SIZE];
 };
@@ -54,15 +55,17 @@ enum outcome {
     UNTRUSTED,
     WRONG_RANGE, /* a success that is not the bytes asked for; none of them was stored */
     CANCELLED,
+    STARVED, /* of descriptors, so nothing was sent */
     NO_MEMORY
 };
-
-tl_status connection_open(struct store *store, struct connection **connection);
-void connection_close(struct connection *connection);
 
 /* The job may be NULL if the request has no extent. */
 enum outcome http_exchange(struct connection *connection, tl_job *job, struct request *request,
                            int64_t patience);
+
+/* Waits for the answers to the draft's requests in doubt, until the deadline or a cancel. Then it
+ * hangs up on the rest. */
+void http_settle(struct store *store, tl_job *job, struct draft *draft, int64_t deadline);
 
 PRINTF_LIKE(2) bool http_add_header(struct curl_slist **headers, const char *format, ...);
 

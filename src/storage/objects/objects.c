@@ -1,8 +1,9 @@
 /* The objects plugin: S3 and Azure Blob Storage as stores.
  *
- * Each worker keeps one connection, and each extent is one request. A draft of one part is a plain
+ * Each extent is one request. A draft of one part is a plain
  * upload, which the server publishes only if all of it arrives.
  */
+#include "channel.h"
 #include "request.h"
 
 #include <inttypes.h>
@@ -16,6 +17,8 @@
 #define LEAST_PATIENCE (100 * MILLISECOND)
 #define MOST_PATIENCE (60 * SECOND)
 #define CONTAINER_TRUST (10 * SECOND)
+/* A request that has had no answer for this long is taken to be lost. */
+#define LONGEST_DOUBT (300 * SECOND)
 
 static CURLcode curl_start_result;
 
@@ -27,6 +30,7 @@ static void start_curl(void)
 static void store_close(void *handle)
 {
     struct store *store = handle;
+    pool_destroy(&store->pool);
     string_free(&store->host);
     string_free(&store->path);
     string_free(&store->ca_bundle);
@@ -53,6 +57,7 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
     if (!store)
         return FAIL_NO_MEMORY("a store");
     store->service = service;
+    pool_init(&store->pool);
     /* A third leaves time for a second attempt, with twice the patience, before the core gives up.
      */
     store->patience = stall_timeout > 0 ? MAX(LEAST_PATIENCE, MIN(stall_timeout / 3, MOST_PATIENCE))
@@ -67,7 +72,8 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
     *traits = (tl_store_traits){.workers = store->connections,
                                 .batch_extents = 1,
                                 .batch_bytes = store->part_size,
-                                .most_parts = service->most_parts};
+                                .most_parts = service->most_parts,
+                                .needs_connection = true};
     memcpy(traits->name, store->name, sizeof traits->name);
     snprintf(traits->detail, sizeof traits->detail, "%s://%s, on up to %u connections",
              store->is_secure ? "https" : "http", store->host.data, store->connections);
@@ -91,26 +97,31 @@ static tl_status open_item(void *handle, tl_item *spec, void **item)
     tl_status status = check_key(store, spec->name);
     if (status)
         return status;
-    size_t size = strlen(spec->name) + 1;
+    const char *server = store->host.data + store->bucket_in_host;
+    size_t prefix = strlen(server) + strlen(store->name) + 2,
+           size = prefix + strlen(spec->name) + 1;
     struct object *object = malloc(sizeof *object + size);
     if (!object)
         return FAIL_NO_MEMORY("an object");
     object->store = store;
-    memcpy(object->key, spec->name, size);
-    if (spec->flags & (TL_ITEM_WRITE | TL_ITEM_CREATE))
+    snprintf(object->target, size, "%s %s/%s", server, store->name, spec->name);
+    object->key = object->target + prefix;
+    if (spec->flags & (TL_ITEM_WRITE | TL_ITEM_CREATE | TL_ITEM_ATOMIC)) {
         spec->flags |= TL_ITEM_ATOMIC;
+        spec->target = object->target;
+    }
     *item = object;
     return TL_OK;
 }
 
 static tl_status start_worker(void *store, void **worker)
 {
-    return connection_open(store, (struct connection **)worker);
-}
-
-static void stop_worker(void *worker)
-{
-    connection_close(worker);
+    struct connection *connection = calloc(1, sizeof *connection);
+    if (!connection)
+        return FAIL_NO_MEMORY("a connection");
+    connection->store = store;
+    *worker = connection;
+    return TL_OK;
 }
 
 /* S3's answer to a HEAD has no body, so a missing bucket looks like a missing key, and a refusal
@@ -225,12 +236,29 @@ static tl_status commit(void *worker, tl_job *job, void *handle)
     return status;
 }
 
+/* Aborts an upload in parts that was not committed, once. True if that has dropped its parts. */
+static bool abandon(struct connection *connection, struct draft *draft)
+{
+    const struct service *service = connection->store->service;
+    if (draft->part_count == 1 || draft->is_committed || draft->is_aborted || !service->abort)
+        return false;
+    draft->is_aborted = true;
+    return service->abort(connection, draft);
+}
+
+static void settle(void *worker, tl_job *job, void *handle)
+{
+    struct draft *draft = handle;
+    struct store *store = draft->object->store;
+    bool is_spent = draft->part_count > 1 && draft->is_committed && store->service->commits_once;
+    bool is_harmless = is_spent || abandon(worker, draft);
+    http_settle(store, job, draft, is_harmless ? 0 : clock_now() + LONGEST_DOUBT);
+}
+
 static void end(void *worker, void *handle)
 {
     struct draft *draft = handle;
-    const struct service *service = draft->object->store->service;
-    if (draft->part_count > 1 && !draft->is_committed && service->abort)
-        service->abort(worker, draft);
+    abandon(worker, draft);
     for (uint64_t i = 0; i < draft->part_count; i++)
         free(draft->part_tags[i]);
     free(draft);
@@ -243,11 +271,12 @@ TL_PLUGIN_EXPORT const tl_store_backend tl_objects_plugin = {
     .open_item = open_item,
     .close_item = free,
     .start_worker = start_worker,
-    .stop_worker = stop_worker,
+    .stop_worker = free,
     .query = query,
     .read = read_extents,
     .write = write_extents,
     .begin = begin,
     .commit = commit,
     .end = end,
+    .settle = settle,
 };

@@ -5,6 +5,8 @@
  */
 #include "request.h"
 
+#include "platform/fd.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -107,6 +109,8 @@ static tl_status explain(const struct connection *connection, const struct reque
                     host, connection->failure);
     case CANCELLED:
         return FAIL(TL_ERR_CANCELLED, "the request was cancelled");
+    case STARVED:
+        return FAIL(TL_ERR_SYSTEM, FD_SHORTAGE);
     case NO_MEMORY:
         return FAIL_NO_MEMORY("a request");
     default:

@@ -12,7 +12,8 @@
 static tl_status put(struct connection *connection, tl_job *job, const char *key,
                      const tl_extent *extent)
 {
-    struct request request = {.method = "PUT", .key = key, .upload = extent};
+    struct request request = {
+        .method = "PUT", .key = key, .upload = extent, .publishes = extent->draft};
     return request_run(connection, job, &request);
 }
 
@@ -84,6 +85,7 @@ static tl_status commit(struct connection *connection, tl_job *job, struct draft
                               .key = draft->object->key,
                               .query = {{"uploadId", draft->upload_id}},
                               .xml = list.data,
+                              .publishes = draft,
                               .result_end = "</CompleteMultipartUploadResult>"};
     tl_status status = request_run(connection, job, &request);
     string_free(&list);
@@ -93,9 +95,10 @@ static tl_status commit(struct connection *connection, tl_job *job, struct draft
     return status;
 }
 
-static void abort_upload(struct connection *connection, struct draft *draft)
+static bool abort_upload(struct connection *connection, struct draft *draft)
 {
     int64_t deadline = clock_now() + ABORT_TIME;
+    bool is_dropped = false;
     /* S3 may keep a part that was still arriving, and advises aborting again. */
     for (int rounds = draft->has_stray_part ? 2 : 1; rounds--;) {
         struct request request = {.method = "DELETE",
@@ -103,13 +106,16 @@ static void abort_upload(struct connection *connection, struct draft *draft)
                                   .query = {{"uploadId", draft->upload_id}},
                                   .deadline = deadline};
         if (request_run(connection, NULL, &request))
-            return;
+            break;
+        is_dropped = true;
     }
+    return is_dropped;
 }
 
 const struct service s3_service = {
     .kind = "s3",
     .missing_object_code = "NoSuchKey",
+    .commits_once = true,
     .least_part_size = 5 * MIB,
     .most_part_size = 5 * GIB,
     .most_parts = 10000,

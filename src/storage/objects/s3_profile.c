@@ -3,6 +3,7 @@
  */
 #include "s3_profile.h"
 
+#include "platform/fd.h"
 #include "platform/util.h"
 #include "settings.h"
 
@@ -105,9 +106,10 @@ static tl_status read_file(struct reader *reader, const char *path)
 {
     FILE *file = fopen(path, "re");
     if (!file) {
-        return errno == ENOENT || errno == ENOTDIR
-                   ? TL_OK
-                   : FAIL(TL_ERR_DENIED, "cannot read '%s': %m", path);
+        /* A denial may be passed over, and the endpoint with it; a passing failure must not be. */
+        tl_status status = fd_is_shortage(errno) || errno == ENOMEM ? TL_ERR_SYSTEM : TL_ERR_DENIED;
+        return errno == ENOENT || errno == ENOTDIR ? TL_OK
+                                                   : FAIL(status, "cannot read '%s': %m", path);
     }
     reader->path = path;
     size_t capacity = 0;

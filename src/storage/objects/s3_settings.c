@@ -114,7 +114,7 @@ static tl_status set_address(struct store *store, char **values)
     }
     if (is_virtual)
         string_add(&store->host, "%s.", bucket);
-    size_t prefix = store->host.length;
+    store->bucket_in_host = store->host.length;
 
     char usual[128];
     snprintf(usual, sizeof usual, "https://s3.%s.amazonaws.com%s", store->region,
@@ -123,7 +123,7 @@ static tl_status set_address(struct store *store, char **values)
         settings_apply_url(store, "endpoint", values[ENDPOINT] ? values[ENDPOINT] : usual, NULL);
     if (!is_virtual)
         string_add(&store->path, "/%s", bucket);
-    else if (!status && host_is_address(string_text(&store->host) + prefix))
+    else if (!status && host_is_address(string_text(&store->host) + store->bucket_in_host))
         return FAIL(TL_ERR_INVALID, "addressing: virtual needs an endpoint with a host name");
     return status;
 }

@@ -3,23 +3,33 @@
 
 #include "encoding.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <towline/store.h>
 
 #define MAX_KEY 1024
 #define DRAFT_ID_BYTES 16
 
+struct channel;
 struct connection;
 struct curl_slist;
 struct request;
 
-/* Constant once it is open, but for `container_trusted_until`. */
+struct pool {
+    pthread_mutex_t lock;
+    pthread_cond_t given_back;
+    struct channel *idle; /* the latest first, as its connection is the likeliest to be alive */
+    unsigned idle_count, waiters;
+};
+
+/* Constant once it is open, but for the last two fields. */
 struct store {
     const struct service *service;
     char name[TL_MAX_NAME + 1];
     bool is_secure;
-    struct string host; /* with the port, unless that is the scheme's own */
-    struct string path; /* of the bucket or container, escaped, without a last slash */
+    struct string host;    /* with the port, unless that is the scheme's own */
+    struct string path;    /* of the bucket or container, escaped, without a last slash */
+    size_t bucket_in_host; /* the length of the label that virtual addressing puts first */
     struct string ca_bundle;
     unsigned connections;
     uint64_t part_size;
@@ -31,18 +41,21 @@ struct store {
     char *region;
 
     _Atomic int64_t container_trusted_until;
+    struct pool pool;
 };
 
 struct object {
     struct store *store;
-    char key[];
+    const char *key; /* the end of `target` */
+    char target[];
 };
 
 struct draft {
     const struct object *object;
     uint64_t part_size, part_count;
     char id[HEX_SIZE(DRAFT_ID_BYTES)]; /* random */
-    bool is_committed;
+    bool is_committed, is_aborted;
+    struct channel *doubts;     /* each with a request that would publish it, sent and unanswered */
     atomic_bool has_stray_part; /* one that failed, and so may yet land */
     char upload_id[1024];
     char *part_tags[]; /* each written by one worker, and read after all have finished */
@@ -51,6 +64,7 @@ struct draft {
 struct service {
     const char *kind;
     const char *missing_object_code;
+    bool commits_once; /* a commit that is repeated changes nothing, even after a later write */
     uint64_t least_part_size, most_part_size, most_parts;
 
     tl_status (*configure)(struct store *store, const tl_option *options, size_t count);
@@ -68,7 +82,8 @@ struct service {
     tl_status (*put_part)(struct connection *connection, tl_job *job, struct draft *draft,
                           uint64_t index, const tl_extent *extent);
     tl_status (*commit)(struct connection *connection, tl_job *job, struct draft *draft);
-    void (*abort)(struct connection *connection, struct draft *draft);
+    /* True if the server has dropped the parts, so that no commit can succeed any more. */
+    bool (*abort)(struct connection *connection, struct draft *draft);
 };
 
 extern const struct service s3_service, azure_service;

@@ -41,6 +41,11 @@ static void ring_close(void *ring)
     free(ring);
 }
 
+static int ring_descriptor(void *ring)
+{
+    return ((struct ring *)ring)->queue.ring_fd;
+}
+
 static void prepare(struct ring *ring, bool writes, tl_file_operation *operation)
 {
     struct io_uring_sqe *entry = io_uring_get_sqe(&ring->queue);
@@ -96,4 +101,5 @@ TL_PLUGIN_EXPORT const tl_uring tl_uring_plugin = {
     .open = ring_open,
     .close = ring_close,
     .run = ring_run,
+    .descriptor = ring_descriptor,
 };
