@@ -27,8 +27,8 @@ typedef struct tl_directory_change {
     int is_present; /* new metadata was loaded; otherwise the entry has expired or was withdrawn */
 } tl_directory_change;
 
-/* An option that is left out takes its value from TOWLINE_ETCD_<NAME>. It waits for no network.
- * Errors: TL_ERR_UNSUPPORTED without the etcd plugin. */
+/* An option that is empty or left out takes its value from TOWLINE_ETCD_<NAME>. It waits for no
+ * network. Errors: TL_ERR_UNSUPPORTED without the etcd plugin. */
 TL_API tl_status tl_directory_open(tl_agent *agent, const tl_option *options, size_t option_count,
                                    tl_directory **directory);
 
@@ -53,7 +53,8 @@ TL_API tl_status tl_directory_withdraw(tl_directory *directory, const char *labe
                                        const tl_patience *patience);
 
 /* Waits for the entry, loads it, and gives a handle to release.
- * Errors: TL_ERR_NOT_FOUND if it never came, and those of tl_peer_add(). */
+ * Errors: TL_ERR_NOT_FOUND if it never came, TL_ERR_STALE if only a replaced incarnation's did, and
+ * those of tl_peer_add(). */
 TL_API tl_status tl_directory_fetch(tl_directory *directory, const char *name, const char *label,
                                     const tl_patience *patience, tl_peer **peer);
 

@@ -16,6 +16,7 @@ from ep_ranks import Ranks
 from nixl_support import descs_of, start_target, until
 from objects_http import make_certificate
 from processes import PATIENCE, POOL_SIZE, Remote, pattern
+from remote import Process
 from servers import Etcd
 
 import nixl
@@ -151,6 +152,69 @@ def test_a_predecessor_cannot_disturb_its_successor(etcd, agent):
         until(lambda: "found 2" in etcd.control("lease", "list"))
         old.execute("directory.withdraw('metadata'); agent.close()")
         assert "new" in agent.open_directory().fetch("far")
+
+
+def test_a_late_write_of_a_predecessor_removes_nobody(etcd, agent):
+    with towline.Agent("far") as old:
+        stale = old.metadata()
+        agent.connect(stale)
+    with publisher() as far:
+        directory = watching(agent)
+        peer, key = agent.peer("far"), "/towline/agents/far/metadata"
+        far.freeze()
+        etcd.control("put", key, given=stale)
+        with pytest.raises(towline.StaleError):
+            directory.fetch("far", timeout=0.2, watch=True)
+        etcd.control("del", key)
+        far.thaw()
+        assert directory.fetch("far", timeout=PATIENCE) == peer
+        assert_readable(agent, peer)
+
+
+def test_the_label_of_a_predecessor_keeps_no_successor_loaded(etcd, agent):
+    with towline.Agent("far") as old, towline.Agent("far") as new:
+        old.open_directory().publish([], "part")
+        directory, theirs = agent.open_directory(), new.open_directory()
+        directory.fetch("far", "part", watch=True)
+        theirs.publish()
+        peer = directory.fetch("far", watch=True)
+        theirs.withdraw()
+        until(lambda: peer.state == "removed")
+
+
+def test_an_empty_option_means_the_environment(tmp_path, monkeypatch, agent):
+    certificate = make_certificate(tmp_path)
+    with Etcd(tmp_path, tls=certificate).start() as etcd:
+        given = {"endpoints": etcd.address, "namespace": "/job", "ca": certificate}
+        given |= {"certificate": certificate, "key": certificate.with_suffix(".key")}
+        for name, value in given.items():
+            monkeypatch.setenv(f"TOWLINE_ETCD_{name.upper()}", str(value))
+        agent.open_directory("", namespace=" ", ca="", certificate="", key="").publish()
+        assert etcd.entries() == ["/job/near/metadata"]
+
+
+APART = """
+import threading, towline
+from descriptors import child_differs_from, exhaust, listed, relieve
+before, agent = listed(), towline.Agent("far")
+directory = agent.open_directory()
+"""
+
+
+def test_calls_wait_for_a_descriptor(etcd):
+    with Process(APART) as process:
+        with pytest.raises(towline.UnreachableError, match="out of file descriptors"):
+            process.execute("exhaust(); directory.publish(timeout=0.1)")
+        process.execute(
+            "threading.Timer(0.1, relieve).start(); directory.publish(timeout=PATIENCE)"
+        )
+
+
+def test_a_forked_child_keeps_no_descriptor(etcd):
+    with Process(APART) as process:
+        process.execute("directory.publish(); directory.watch('far'); directory.next_change()")
+        process.execute("agent.register(b'more'); directory.publish(); directory.next_change()")
+        assert process.evaluate("child_differs_from(before)") == []
 
 
 @pytest.mark.parametrize("outage", ["restart", "restart without data", "freeze"])

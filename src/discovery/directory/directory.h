@@ -1,7 +1,8 @@
 /* A directory: the agent's entries in etcd, and its watches on those of others.
  *
  * Each half has a thread, started on first use, so that waiting for etcd never delays a transfer.
- * The directory's lock is never held across a call to etcd, and is taken before the agent's.
+ * The directory's lock is never held across a call to etcd or the loading of metadata, and is taken
+ * before the agent's.
  */
 #pragma once
 

@@ -1,7 +1,8 @@
 /* The agent's own entries, which all hang on one lease.
  *
  * A caller's publish replaces whatever holds the key, because a restarted agent must displace its
- * predecessor. Putting an entry back never does, so that a predecessor that thaws cannot.
+ * predecessor. A predecessor's last request can do the same, late. So the keeper checks that every
+ * entry is still there, and puts it back once its key is free.
  */
 #include "discovery/directory/directory.h"
 
@@ -69,12 +70,30 @@ static void end_writing(tl_directory *directory)
     pthread_mutex_unlock(&directory->lock);
 }
 
-static tl_status take_new_lease(tl_directory *directory, const struct limits *limits)
+static void doubt_all(tl_directory *directory)
 {
     for (struct entry *entry = directory->entries; entry; entry = entry->hh.next)
         entry->is_missing = true;
+}
+
+static tl_status take_new_lease(tl_directory *directory, const struct limits *limits)
+{
+    doubt_all(directory);
     return ETCD(directory, grant, directory->client, limits, directory->lease,
                 directory->settings.lease / SECOND);
+}
+
+/* A key that another has written is no longer under our lease. */
+static tl_status check_entries(tl_directory *directory, const struct limits *limits)
+{
+    size_t expected = 0, found;
+    for (struct entry *entry = directory->entries; entry; entry = entry->hh.next)
+        expected += !entry->is_missing;
+    tl_status status =
+        ETCD(directory, count_keys, directory->client, limits, directory->lease, &found);
+    if (!status && found < expected)
+        doubt_all(directory);
+    return status;
 }
 
 static tl_status put_back(tl_directory *directory, const struct limits *limits, bool has_lease)
@@ -82,8 +101,8 @@ static tl_status put_back(tl_directory *directory, const struct limits *limits, 
     tl_status status = begin_writing(directory, limits);
     if (status)
         return status;
-    if (!has_lease && directory->entries)
-        status = take_new_lease(directory, limits);
+    if (directory->entries)
+        status = (has_lease ? check_entries : take_new_lease)(directory, limits);
     for (struct entry *entry = directory->entries; entry && !status; entry = entry->hh.next) {
         if (!entry->is_missing)
             continue;

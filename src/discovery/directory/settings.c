@@ -122,7 +122,13 @@ tl_status settings_load(struct settings *settings, const tl_option *given, size_
         if (index == SETTINGS)
             return FAIL(TL_ERR_INVALID, "a directory has no option '%s'; there are %s", name,
                         names);
-        values[index] = given[i].value;
+        char *trimmed = text_trimmed(given[i].value);
+        if (!trimmed)
+            return FAIL_NO_MEMORY("an option");
+        if (*trimmed) /* an empty one must not drop what the environment gives, such as TLS */
+            values[index] = given[i].value;
+        explicit_bzero(trimmed, strlen(trimmed));
+        free(trimmed);
     }
     tl_status status = TL_OK;
     for (enum setting which = 0; which < SETTINGS && !status; which++)

@@ -4,7 +4,8 @@
  * are read. So no history is needed, and it does not matter whether etcd kept any.
  *
  * An etcd that was away may have lost or expired the entries of living agents. So for one lease
- * after a break, in which they put them back, a missing entry proves nothing.
+ * after a break, in which they put them back, a missing entry proves nothing. Nor does it
+ * after an older incarnation has written over the entry, and taken it along when it went.
  */
 #include "core/metadata.h"
 #include "core/peer.h"
@@ -18,9 +19,21 @@ struct interest {
     int64_t read_at; /* NEVER while it is up to date */
     void *metadata;  /* what was loaded last, or NULL */
     size_t size;
+    uint8_t incarnation[TL_INCARNATION_SIZE]; /* of that */
+    bool is_usurped;                          /* the entry holds metadata that lost to another's */
+    int64_t doubt_until;                      /* for the winner to put its entry back */
+    bool is_loading; /* one thread at a time loads it, without the lock; meanwhile it stays */
     UT_hash_handle hh;
     struct interest *prev, *next; /* in `changes` if `prev` is set */
     char key[];
+};
+
+struct lookup {
+    char key[KEY_SIZE];
+    void *value;
+    size_t size;
+    bool was_missing;                         /* at the last attempt that had its full time */
+    uint8_t incarnation[TL_INCARNATION_SIZE]; /* of the value, once that has been loaded */
 };
 
 struct vigil {
@@ -30,25 +43,20 @@ struct vigil {
 };
 
 /* Whoever wrote the key must not be able to displace some other peer with it. */
-static tl_status load(tl_agent *agent, const char *name, const char *key, const void *bytes,
-                      size_t size, tl_peer **peer)
+static tl_status load(tl_agent *agent, const char *name, struct lookup *lookup, tl_peer **peer)
 {
     struct metadata metadata;
-    tl_status status = metadata_parse(&metadata, bytes, size);
+    tl_status status = metadata_parse(&metadata, lookup->value, lookup->size);
     if (!status && strcmp(metadata.contact.name, name) != 0)
         status = FAIL(TL_ERR_METADATA, "the metadata is that of '%s'", metadata.contact.name);
+    if (!status)
+        memcpy(lookup->incarnation, metadata.contact.identity.incarnation, TL_INCARNATION_SIZE);
     metadata_free(&metadata);
     if (!status)
-        status = peer_add(agent, bytes, size, peer);
-    return status ? FAIL(status, "cannot load %s from etcd: %s", key, tl_last_error()) : TL_OK;
+        status = peer_add(agent, lookup->value, lookup->size, peer);
+    return status ? FAIL(status, "cannot load %s from etcd: %s", lookup->key, tl_last_error())
+                  : TL_OK;
 }
-
-struct lookup {
-    char key[KEY_SIZE];
-    void *value;
-    size_t size;
-    bool was_missing; /* at the last attempt that had its full time */
-};
 
 static tl_status try_to_read(tl_directory *directory, const struct limits *limits, void *argument)
 {
@@ -64,31 +72,6 @@ static tl_status try_to_find(tl_directory *directory, const struct limits *limit
     if (status != TL_ERR_UNREACHABLE || clock_now() < limits->deadline)
         lookup->was_missing = !status && !lookup->value;
     return lookup->was_missing ? TL_PENDING : status;
-}
-
-static tl_status wait_for_entry(tl_directory *directory, const char *name,
-                                const tl_patience *patience, struct lookup *lookup)
-{
-    tl_status status = directory_persist(directory, patience, try_to_find, lookup);
-    if (status != TL_PENDING)
-        return status;
-    return FAIL(TL_ERR_NOT_FOUND, "'%s' has not published %s in etcd at %s, after %g s", name,
-                lookup->key, directory->settings.client.endpoints,
-                clock_seconds(patience->timeout));
-}
-
-tl_status tl_directory_fetch(tl_directory *directory, const char *name, const char *label,
-                             const tl_patience *patience, tl_peer **peer)
-{
-    REQUIRE(directory && name && patience && peer);
-    struct lookup lookup = {0};
-    tl_status status = settings_key(&directory->settings, name, label, lookup.key);
-    if (!status)
-        status = wait_for_entry(directory, name, patience, &lookup);
-    if (!status)
-        status = load(directory->agent, name, lookup.key, lookup.value, lookup.size, peer);
-    free(lookup.value);
-    return status;
 }
 
 static struct interest *find(const tl_directory *directory, const char *key)
@@ -118,16 +101,36 @@ static void note_change(tl_directory *directory, struct interest *watch, void *m
     pthread_cond_broadcast(&directory->changed);
 }
 
+static bool keeps_peer(const struct interest *other, const struct interest *gone)
+{
+    return other != gone && other->metadata &&
+           !memcmp(other->incarnation, gone->incarnation, TL_INCARNATION_SIZE);
+}
+
 static void entry_is_gone(tl_directory *directory, struct interest *watch)
 {
     const struct interest *other = directory->watches;
-    while (other && (other == watch || !other->metadata ||
-                     strcmp(other->change.name, watch->change.name) != 0))
+    while (other && !keeps_peer(other, watch))
         other = other->hh.next;
     if (!other)
         peer_withdraw(directory->agent, watch->metadata, watch->size);
     log_write(&directory->agent->log, LOG_INFO, "%s has gone from etcd", watch->key);
     note_change(directory, watch, NULL, 0);
+}
+
+/* The same as find(), once no thread is loading the watch. May drop the lock. */
+static struct interest *find_at_rest(tl_directory *directory, const char *key)
+{
+    struct interest *watch;
+    while ((watch = find(directory, key)) && watch->is_loading)
+        condition_wait(&directory->changed, &directory->lock, NEVER);
+    return watch;
+}
+
+static void end_doubt(struct interest *watch)
+{
+    watch->is_usurped = false;
+    watch->doubt_until = 0;
 }
 
 static bool is_known(const struct interest *watch, const struct lookup *lookup)
@@ -136,19 +139,42 @@ static bool is_known(const struct interest *watch, const struct lookup *lookup)
            !memcmp(watch->metadata, lookup->value, lookup->size);
 }
 
-/* Takes the value on success. A failure is logged unless the caller asks for the peer. */
+/* Takes the value on success. A failure is logged unless the caller asks for the peer. Drops the
+ * lock, because loading can take seconds, in which our own lease must be renewed. */
 static tl_status entry_is_there(tl_directory *directory, struct interest *watch,
                                 struct lookup *lookup, tl_peer **peer)
 {
-    tl_status status =
-        load(directory->agent, watch->change.name, watch->key, lookup->value, lookup->size, peer);
+    watch->is_loading = true;
+    pthread_mutex_unlock(&directory->lock);
+    tl_status status = load(directory->agent, watch->change.name, lookup, peer);
+    pthread_mutex_lock(&directory->lock);
+    watch->is_loading = false;
+    pthread_cond_broadcast(&directory->changed);
     if (!status) {
+        memcpy(watch->incarnation, lookup->incarnation, TL_INCARNATION_SIZE);
         note_change(directory, watch, lookup->value, lookup->size);
         lookup->value = NULL;
-    } else if (!peer && status != TL_ERR_CLOSED) {
+        end_doubt(watch);
+    } else if (!peer && status != TL_ERR_CLOSED && !(status == TL_ERR_STALE && watch->is_usurped)) {
         log_write(&directory->agent->log, LOG_WARN, "%s", tl_last_error());
     }
+    watch->is_usurped = status == TL_ERR_STALE;
+    if (watch->is_usurped) /* the winner may die, and the loser live */
+        watch->read_at = MIN(watch->read_at, clock_now() + directory->settings.lease);
     return peer ? status : TL_OK;
+}
+
+static void entry_is_missing(struct vigil *vigil, struct interest *watch)
+{
+    tl_directory *directory = vigil->directory;
+    if (watch->is_usurped)
+        watch->doubt_until = clock_now() + directory->settings.lease;
+    watch->is_usurped = false;
+    int64_t doubt_until = MAX(vigil->doubt_until, watch->doubt_until);
+    if (watch->metadata && clock_now() < doubt_until)
+        watch->read_at = doubt_until;
+    else if (watch->metadata)
+        entry_is_gone(directory, watch);
 }
 
 static tl_status refresh(struct vigil *vigil, const struct limits *limits, struct lookup *lookup)
@@ -158,13 +184,12 @@ static tl_status refresh(struct vigil *vigil, const struct limits *limits, struc
     if (!status && !lookup->value) /* the cause may be a break that the feed has yet to show */
         status = ETCD(directory, feed_check, vigil->feed, limits);
     if (!status && !(status = directory_enter(directory))) {
-        struct interest *watch = find(directory, lookup->key);
-        bool is_missing = watch && watch->metadata && !lookup->value;
-        if (is_missing && clock_now() < vigil->doubt_until)
-            watch->read_at = vigil->doubt_until;
-        else if (is_missing)
-            entry_is_gone(directory, watch);
-        else if (watch && lookup->value && !is_known(watch, lookup))
+        struct interest *watch = find_at_rest(directory, lookup->key);
+        if (watch && !lookup->value)
+            entry_is_missing(vigil, watch);
+        else if (watch && is_known(watch, lookup))
+            end_doubt(watch);
+        else if (watch)
             entry_is_there(directory, watch, lookup, NULL);
         pthread_mutex_unlock(&directory->lock);
     }
@@ -265,7 +290,7 @@ static struct interest *add_watch(tl_directory *directory, const char *name, con
 static tl_status begin_watch(tl_directory *directory, const char *name, const char *label,
                              struct lookup *lookup, tl_peer **peer)
 {
-    struct interest *known = find(directory, lookup->key);
+    struct interest *known = find_at_rest(directory, lookup->key);
     struct interest *watch = known ? known : add_watch(directory, name, label, lookup->key);
     if (!watch)
         return FAIL_NO_MEMORY("a watch");
@@ -277,23 +302,73 @@ static tl_status begin_watch(tl_directory *directory, const char *name, const ch
     return status;
 }
 
+struct request {
+    const char *name, *label;
+    bool watches;
+    tl_peer **peer; /* NULL if the entry is not waited for */
+    struct lookup lookup;
+    char refusal[TL_MAX_MESSAGE + 1]; /* of the last entry, if it was a stale one */
+};
+
+static tl_status load_and_watch(tl_directory *directory, struct request *request)
+{
+    tl_status status = directory_enter(directory);
+    if (status)
+        return status;
+    status = directory_start(directory, &directory->watcher, keep_watch);
+    if (!status)
+        status = begin_watch(directory, request->name, label_or_full(request->label),
+                             &request->lookup, request->peer);
+    pthread_mutex_unlock(&directory->lock);
+    return status;
+}
+
+/* A stale entry counts as a missing one: the live incarnation has yet to publish over it. */
+static tl_status try_request(tl_directory *directory, const struct limits *limits, void *argument)
+{
+    struct request *request = argument;
+    struct lookup *lookup = &request->lookup;
+    tl_status status = (request->peer ? try_to_find : try_to_read)(directory, limits, lookup);
+    if (!status)
+        status = request->watches ? load_and_watch(directory, request)
+                                  : load(directory->agent, request->name, lookup, request->peer);
+    free(lookup->value);
+    lookup->value = NULL;
+    if (status != TL_ERR_STALE)
+        return status;
+    snprintf(request->refusal, sizeof request->refusal, "%s", tl_last_error());
+    lookup->was_missing = true;
+    return TL_PENDING;
+}
+
+static tl_status serve_request(tl_directory *directory, struct request request,
+                               const tl_patience *patience)
+{
+    char *key = request.lookup.key;
+    tl_status status = settings_key(&directory->settings, request.name, request.label, key);
+    if (!status)
+        status = directory_persist(directory, patience, try_request, &request);
+    if (status != TL_PENDING)
+        return status;
+    if (*request.refusal)
+        return FAIL(TL_ERR_STALE, "%s", request.refusal);
+    return FAIL(TL_ERR_NOT_FOUND, "'%s' has not published %s in etcd at %s, after %g s",
+                request.name, key, directory->settings.client.endpoints,
+                clock_seconds(patience->timeout));
+}
+
+tl_status tl_directory_fetch(tl_directory *directory, const char *name, const char *label,
+                             const tl_patience *patience, tl_peer **peer)
+{
+    REQUIRE(directory && name && patience && peer);
+    return serve_request(directory, (struct request){name, label, false, peer}, patience);
+}
+
 tl_status tl_directory_watch(tl_directory *directory, const char *name, const char *label,
                              const tl_patience *patience, tl_peer **peer)
 {
     REQUIRE(directory && name && patience);
-    struct lookup lookup = {0};
-    tl_status status = settings_key(&directory->settings, name, label, lookup.key);
-    if (!status)
-        status = peer ? wait_for_entry(directory, name, patience, &lookup)
-                      : directory_persist(directory, patience, try_to_read, &lookup);
-    if (!status && !(status = directory_enter(directory))) {
-        status = directory_start(directory, &directory->watcher, keep_watch);
-        if (!status)
-            status = begin_watch(directory, name, label_or_full(label), &lookup, peer);
-        pthread_mutex_unlock(&directory->lock);
-    }
-    free(lookup.value);
-    return status;
+    return serve_request(directory, (struct request){name, label, true, peer}, patience);
 }
 
 tl_status tl_directory_unwatch(tl_directory *directory, const char *name, const char *label)
@@ -303,7 +378,7 @@ tl_status tl_directory_unwatch(tl_directory *directory, const char *name, const 
     tl_status status = settings_key(&directory->settings, name, label, key);
     if (status || (status = directory_enter(directory)))
         return status;
-    struct interest *watch = find(directory, key);
+    struct interest *watch = find_at_rest(directory, key);
     if (watch)
         remove_watch(directory, watch);
     pthread_mutex_unlock(&directory->lock);
