@@ -9,31 +9,34 @@ static tl_agent *agent_of(PyObject *self)
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     PyObject *self = PyType_GenericNew(type, args, keywords);
-    if (self && !(AGENT(self)->kept = PyDict_New()))
+    if (self && !((AGENT(self)->kept = PyDict_New()) && (AGENT(self)->references = PyDict_New())))
         Py_CLEAR(self);
     return self;
 }
 
-static PyObject *close_dying(PyObject *address, PyObject *reference)
+static PyObject *close_if_dying(PyObject *address, PyObject *reference)
 {
     (void)reference;
-    tl_agent *agent = agent_of(PyLong_AsVoidPtr(address));
-    RUN_WITHOUT_GIL(tl_agent_close(agent));
-    Py_RETURN_NONE;
+    PyObject *self = PyLong_AsVoidPtr(address);
+    PyObject *alive = PyObject_CallNoArgs(AGENT(self)->own_reference);
+    if (alive == Py_None)
+        RUN_WITHOUT_GIL(tl_agent_close(agent_of(self)));
+    return alive;
 }
 
-/* The collector finalises a cycle in no set order, and the __del__ of a registered object may free
- * its memory. Callbacks of weak references run before any of that, but only if the reference itself
- * seems alive, which is why traverse() hides it. */
+/* The collector finalises a cycle in no set order, and a registered object may free its memory in
+ * __del__ or through weakref.finalize(). Callbacks of weak references run before any __del__, and
+ * an object's newest runs first. They run only if the reference itself seems alive, which is why
+ * traverse() hides ours. */
 static bool close_before_finalisers(PyObject *self)
 {
-    static PyMethodDef definition = {"close", close_dying, METH_O};
+    static PyMethodDef definition = {"close", close_if_dying, METH_O};
+    struct agent *agent = AGENT(self);
     PyObject *address = PyLong_FromVoidPtr(self);
-    PyObject *callback = address ? PyCFunction_New(&definition, address) : NULL;
-    AGENT(self)->closer = callback ? PyWeakref_NewRef(self, callback) : NULL;
-    Py_XDECREF(callback);
+    agent->on_death = address ? PyCFunction_New(&definition, address) : NULL;
+    agent->own_reference = agent->on_death ? PyWeakref_NewRef(self, agent->on_death) : NULL;
     Py_XDECREF(address);
-    return AGENT(self)->closer;
+    return agent->own_reference;
 }
 
 static PyObject *open_agent(PyObject *self, PyObject *args)
@@ -44,7 +47,7 @@ static PyObject *open_agent(PyObject *self, PyObject *args)
         return NULL;
     if (agent_of(self))
         return raise_as(TL_ERR_INVALID, "the agent is open already");
-    if (!AGENT(self)->closer && !close_before_finalisers(self))
+    if (!AGENT(self)->on_death && !close_before_finalisers(self))
         return NULL;
     /* With the GIL, which keeps os.environ still while the options are read. No other caller can
      * hold the lock of an agent that is only now being made. */
@@ -55,6 +58,7 @@ static PyObject *close_agent(PyObject *self, PyObject *unused)
 {
     (void)unused;
     RUN_WITHOUT_GIL(tl_agent_close(agent_of(self)));
+    PyDict_Clear(AGENT(self)->references);
     PyDict_Clear(AGENT(self)->kept);
     Py_RETURN_NONE;
 }
@@ -68,9 +72,11 @@ static int traverse(PyObject *self, visitproc visit, void *arg)
 static void dealloc(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
+    Py_XDECREF(AGENT(self)->references);
     inbox_free(self);
     RUN_WITHOUT_GIL(tl_agent_release(agent_of(self)));
-    Py_XDECREF(AGENT(self)->closer);
+    Py_XDECREF(AGENT(self)->own_reference);
+    Py_XDECREF(AGENT(self)->on_death);
     Py_XDECREF(AGENT(self)->kept);
     handle_free(self);
 }

@@ -17,6 +17,20 @@ bool has_length(PyObject *object)
            PyType_GetSlot(Py_TYPE(object), Py_mp_length);
 }
 
+/* Such iterators as itertools.repeat() know their length. */
+static bool check_hint(PyObject *iterable, const struct limit *limit)
+{
+    if (!PyObject_HasAttrString(iterable, "__length_hint__"))
+        return true;
+    PyObject *hint = PyObject_CallMethod(iterable, "__length_hint__", NULL);
+    if (!hint && !PyErr_ExceptionMatches(PyExc_TypeError))
+        return false;
+    Py_ssize_t count = hint ? PyNumber_AsSsize_t(hint, NULL) : 0;
+    Py_XDECREF(hint);
+    PyErr_Clear();
+    return count < 0 || limit_check(limit, (uint64_t)count);
+}
+
 static PyObject *list_unsized(PyObject *iterable, const struct limit *limit)
 {
     PyObject *iterator = PyObject_GetIter(iterable), *list = iterator ? PyList_New(0) : NULL;
@@ -34,7 +48,7 @@ static PyObject *list_unsized(PyObject *iterable, const struct limit *limit)
 PyObject *list_within(PyObject *iterable, const struct limit *limit)
 {
     if (!has_length(iterable))
-        return list_unsized(iterable, limit);
+        return check_hint(iterable, limit) ? list_unsized(iterable, limit) : NULL;
     Py_ssize_t length = PyObject_Length(iterable);
     if (length < 0 && !PyErr_ExceptionMatches(PyExc_OverflowError))
         return NULL;

@@ -46,8 +46,9 @@ struct handle {
 
 struct agent {
     struct handle handle;
-    PyObject *kept;   /* a dict: by region id, what keeps its memory alive */
-    PyObject *closer; /* a weak reference to the agent, whose callback closes it */
+    PyObject *kept; /* a dict: by region id, what keeps its memory alive */
+    /* Weak references, to the agent and by region id to registered objects, and their callback. */
+    PyObject *own_reference, *references, *on_death;
     /* Notifications that an exception kept from their caller: a list or NULL, and then these. */
     PyObject *returned;
     struct taken *unconverted;

@@ -6,14 +6,37 @@
  */
 #include "native.h"
 
+static void forget(PyObject *dict, PyObject *id)
+{
+    if (PyDict_Contains(dict, id) && PyDict_DelItem(dict, id))
+        PyErr_Clear();
+}
+
+/* See close_before_finalisers(). An object that the collector does not track outlives the agent. */
+static bool watch(PyObject *agent, PyObject *id, PyObject *owner)
+{
+    if (!PyObject_GC_IsTracked(owner))
+        return true;
+    PyObject *reference = PyWeakref_NewRef(owner, AGENT(agent)->on_death);
+    if (!reference && PyErr_ExceptionMatches(PyExc_TypeError)) { /* then nobody has one */
+        PyErr_Clear();
+        return true;
+    }
+    bool ok = reference && !PyDict_SetItem(AGENT(agent)->references, id, reference);
+    Py_XDECREF(reference);
+    return ok;
+}
+
 /* While a frozen peer has the GPU memory mapped, the region is busy and its memory stays kept. */
 static tl_status deregister(PyObject *agent, PyObject *id)
 {
     tl_region_id region = PyLong_AsUnsignedLongLongMask(id);
     tl_status status;
     WITHOUT_GIL(status, tl_deregister(HANDLE(agent)->as_agent, region));
-    if (status != TL_ERR_BUSY && PyDict_DelItem(AGENT(agent)->kept, id))
-        PyErr_Clear();
+    if (status != TL_ERR_BUSY) {
+        forget(AGENT(agent)->references, id);
+        forget(AGENT(agent)->kept, id);
+    }
     return status;
 }
 
@@ -22,9 +45,9 @@ PyObject *registration_add(PyObject *agent, PyObject *args)
     unsigned long long address, size;
     unsigned flags;
     const char *name;
-    PyObject *keep, *made;
-    if (!PyArg_ParseTuple(args, "KKIzOO!", &address, &size, &flags, &name, &keep, &PyList_Type,
-                          &made))
+    PyObject *keep, *owner, *made;
+    if (!PyArg_ParseTuple(args, "KKIzOOO!", &address, &size, &flags, &name, &keep, &owner,
+                          &PyList_Type, &made))
         return NULL;
     tl_agent *own = HANDLE(agent)->as_agent;
     tl_region_id region;
@@ -33,7 +56,7 @@ PyObject *registration_add(PyObject *agent, PyObject *args)
     if (status)
         return raise_status(status);
     PyObject *id = PyLong_FromUnsignedLongLong(region);
-    bool ok = id && !PyList_Append(made, id) &&
+    bool ok = id && !PyList_Append(made, id) && watch(agent, id, owner) &&
               (keep == Py_None || !PyDict_SetItem(AGENT(agent)->kept, id, keep));
     Py_XDECREF(id);
     if (ok)

@@ -67,8 +67,9 @@ class Agent(_native.Agent, Regions):
         alone, and it is in no metadata.
         """
         keep, address, size, is_immutable, gpu = locate(memory)
-        kept = keep, describe_array(memory)
-        return self._publish(address, size, name, read_only or is_immutable, lease_only, gpu, kept)
+        kept, read_only = (keep, describe_array(memory)), read_only or is_immutable
+        owner = memory.obj if type(memory) is memoryview else memory
+        return self._publish(address, size, name, read_only, lease_only, gpu, kept, owner)
 
     def register_address(
         self,
@@ -89,7 +90,7 @@ class Agent(_native.Agent, Regions):
         if not 0 <= address <= address + size < 1 << 64:
             raise RangeError(f"cannot register {size} bytes at {address:#x}")
         kept = None if keep is None else (keep, None)
-        return self._publish(address, size, name, read_only, lease_only, gpu, kept)
+        return self._publish(address, size, name, read_only, lease_only, gpu, kept, keep)
 
     def _publish(
         self,
@@ -100,12 +101,13 @@ class Agent(_native.Agent, Regions):
         lease_only: bool,
         gpu: Gpu,
         kept: Kept | None,
+        owner: object,
     ) -> Region:
         """A caller who gets an exception takes it that nothing was registered."""
         made: list[int] = []
         try:
             self._register(
-                address, size, region_flags(read_only, gpu, lease_only), name, kept, made
+                address, size, region_flags(read_only, gpu, lease_only), name, kept, owner, made
             )
             if gpu == "any":
                 return next(found for found in self.regions if found._id == made[0])

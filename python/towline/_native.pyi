@@ -197,6 +197,7 @@ class Agent:
         flags: int,
         name: str | None,
         kept: Kept | None,
+        owner: object,
         made: list[int],
         /,
     ) -> None: ...

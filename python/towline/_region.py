@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from array import array
+from itertools import islice
 
 from towline._dtypes import check_same_or_bytes, element_of
 from towline._errors import (
     ClosedError,
     InvalidError,
+    LimitError,
     MetadataError,
     NotFoundError,
     RangeError,
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from towline._tensor import Shape
 
 _TICKET_SIZE = 64
+_MOST_REGIONS = 1 << 20
 
 
 class Region:
@@ -147,7 +150,12 @@ class Region:
 
 
 def ids_of(regions: Iterable[Region] | None) -> array[int] | None:
-    return None if regions is None else array("Q", (region._id for region in regions))
+    if regions is None:
+        return None
+    ids = array("Q", (region._id for region in islice(regions, _MOST_REGIONS + 1)))
+    if len(ids) > _MOST_REGIONS:
+        raise LimitError(f"metadata holds at most {_MOST_REGIONS} regions; name each one once")
+    return ids
 
 
 class _LeasedRegion(Region):

@@ -34,6 +34,8 @@ def capped():
         "blocks[range(1 << 32)]",
         "blocks[range(1 << 70)]",
         "blocks[repeated(0, 1 << 32, np.int8)]",
+        "blocks[itertools.repeat(0, 1 << 32)]",
+        "agent.metadata(itertools.repeat(region))",
         "region.tensor()[range(1 << 32)]",
         "region.tensor()[repeated(0, 1 << 32)]",
         "region.tensor(range(1 << 32))",

@@ -115,6 +115,22 @@ def test_the_agent_is_closed_before_what_it_keeps_is_finalised():
     assert seen == ["<Agent 'cyclic' closed>"]
 
 
+def test_the_agent_is_closed_before_a_weak_finaliser_frees_its_memory(agent):
+    def try_to_reach():
+        with pytest.raises(towline.LinkError):
+            peer.ping().wait(PATIENCE)
+        seen.append("closed")
+
+    seen, buffer = [], (ctypes.c_char * 8)()
+    weakref.finalize(buffer, try_to_reach)
+    buffer.agent = towline.Agent("cyclic")
+    buffer.agent.register(buffer)
+    peer = agent.connect(buffer.agent.metadata())
+    del buffer
+    gc.collect()
+    assert seen == ["closed"]
+
+
 def test_handles_are_freed_as_the_interpreter_ends():
     script = """
 import sys, towline
