@@ -94,6 +94,8 @@ typedef struct tl_loan {
     uint64_t size;
 } tl_loan;
 
+#define TL_EVERY_LOAN 0
+
 typedef struct tl_stream tl_stream;
 typedef struct tl_tls tl_tls;
 typedef struct tl_tls_link tl_tls_link;
@@ -119,7 +121,8 @@ typedef struct tl_transport {
     tl_status (*find_routes)(const tl_site *site, const tl_remote *remote, tl_route *routes,
                              size_t *count);
 
-    /* The socket stays the core's, and is closed after the stream. */
+    /* The socket stays the core's, and is closed after the stream. After TL_ERR_SYSTEM, here and in
+     * `find_routes`, errno tells a shortage of descriptors from other failures. */
     tl_status (*open)(int socket, bool dialled, tl_stream **stream);
     void (*close)(tl_stream *stream);
 
@@ -131,8 +134,9 @@ typedef struct tl_transport {
 
     /* One thread at a time makes the next six calls. */
 
-    /* Ends a rest, and passes on the socket's edge-triggered epoll events, if any. */
-    void (*wake)(tl_stream *stream, uint32_t events);
+    /* Ends a rest, and passes on the socket's edge-triggered epoll events, if any. False if it
+     * needs a free descriptor, and is to be called again soon with EPOLLIN. */
+    bool (*wake)(tl_stream *stream, uint32_t events);
     /* Consumes what fits, and keeps no pointer to it. A broken stream consumes everything: only
      * `receive` reports the loss, after the last byte that did arrive. */
     void (*send)(tl_stream *stream, tl_vector *from);
@@ -146,11 +150,11 @@ typedef struct tl_transport {
     /* It has rested for a long time: gives back what memory it can. */
     void (*trim)(tl_stream *stream);
 
-    /* Optional: the one-copy path. `recall` may run beside `send`, `flush` or `receive`. */
+    /* Optional: the one-copy path. `recall` may run beside any call but `lend` and `close`. */
 
     /* Lets the other end map the region; lending it again is cheap. False if it cannot. */
     bool (*lend)(tl_stream *stream, const tl_loan *loan);
-    /* When this returns, `is_lent` is false at the other end. Closing recalls everything. */
+    /* When this returns, `is_lent` is false at the other end. It takes TL_EVERY_LOAN too. */
     void (*recall)(tl_stream *stream, uint64_t id);
     /* Translates the lender's range. The pointer lasts until the next `wake`; NULL if the loan is
      * unknown, which a `wake` with EPOLLIN may mend, or does not cover the range. */

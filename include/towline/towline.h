@@ -30,8 +30,9 @@ extern "C" {
 
 #define TL_MAX_NAME 255                 /* bytes in the name of an agent or a region */
 #define TL_MAX_REGIONS (1 << 20)        /* per agent */
+#define TL_MAX_PEERS_REGIONS (1 << 22)  /* that an agent remembers, of all its peers */
 #define TL_MAX_PEERS 65536              /* per agent */
-#define TL_MAX_METADATA (288 << 20)     /* bytes; more than any agent makes */
+#define TL_MAX_METADATA (296 << 20)     /* bytes; more than any agent makes */
 #define TL_MAX_BLOCKS UINT32_MAX        /* per layout */
 #define TL_MAX_AXES 16                  /* per layout */
 #define TL_MAX_PARTS 4096               /* per group */
@@ -123,8 +124,9 @@ typedef struct tl_agent_info {
     uint64_t regions;
     uint64_t peers;
     uint64_t live_transfers;
-    uint64_t notifications_waiting;     /* received and not yet taken */
-    uint64_t notifications_dropped;     /* past the backlog, before the first one was asked for */
+    uint64_t notifications_waiting; /* received and not yet taken */
+    uint64_t
+        notifications_dropped; /* refused, to their senders' knowledge, before any was asked for */
     uint64_t notifications_unconfirmed; /* sent without a handle, and the link was lost first */
     const char *copy_kernel;            /* "avx512", "avx2", "neon" or "portable" */
 } tl_agent_info;
@@ -139,8 +141,8 @@ typedef struct tl_transport_info {
 TL_API tl_status tl_agent_create(const char *name, const tl_option *options, size_t option_count,
                                  tl_agent **agent);
 
-/* Gives unconfirmed notifications up to a second, fails live transfers and deregisters all
- * memory. Closing again does nothing. */
+/* Waits for detached transfers and unconfirmed notifications, until a second passes in which none
+ * ends. Then it fails live transfers and deregisters all memory. Closing again does nothing. */
 TL_API void tl_agent_close(tl_agent *agent);
 
 /* Closes the agent and gives up the handle. */
@@ -184,11 +186,12 @@ TL_API tl_status tl_memory_alloc(size_t size, void **address);
 /* The memory goes when its last region has been deregistered too. Errors: TL_ERR_NOT_FOUND. */
 TL_API tl_status tl_memory_free(void *address);
 
-/* Regions may be unaligned, empty, overlapping or equal. The memory must stay mapped until it is
- * deregistered. `name` may be NULL, and is unique among the agent's regions.
- * Errors: TL_ERR_RANGE if the memory is not mapped, TL_ERR_DENIED if its first or last page
- * lacks the rights that `flags` ask for, TL_ERR_INVALID if it is not on the GPU or the host as they
- * say, TL_ERR_UNSUPPORTED without a GPU runtime, TL_ERR_LIMIT. */
+/* Regions may be unaligned, empty, overlapping or equal. The memory must stay mapped, with its
+ * rights, until it is deregistered. If it maps a file that cannot back a page, transfers of that
+ * page fail with TL_ERR_IO. `name` may be NULL, and is unique among the agent's regions. Errors:
+ * TL_ERR_RANGE if the memory is not mapped, TL_ERR_DENIED if any page lacks the rights that `flags`
+ * ask for, TL_ERR_INVALID if it is not on the GPU or the host as they say, TL_ERR_UNSUPPORTED
+ * without a GPU runtime, TL_ERR_LIMIT. */
 TL_API tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags,
                              const char *name, tl_region_id *region);
 
@@ -248,11 +251,11 @@ TL_API tl_status tl_metadata_export(tl_agent *agent, void **metadata, size_t *si
 TL_API tl_status tl_metadata_export_partial(tl_agent *agent, const tl_region_id *regions,
                                             size_t count, void **metadata, size_t *size);
 
-/* Loads metadata, without dialling, and gives a handle to release. For a known peer, full metadata
- * replaces its regions and partial metadata adds to them, in place. A new incarnation of a known
- * name replaces the old one, whose handles become stale.
- * Errors: TL_ERR_METADATA, TL_ERR_DENIED, TL_ERR_LIMIT, TL_ERR_STALE for an incarnation that was
- * replaced. */
+/* Loads metadata, and gives a handle to release. For a known peer, full metadata replaces its
+ * regions and partial metadata adds to them, in place. Of two incarnations of one name, the one
+ * that started later keeps it, unless that one is dead and the other answers; the loser's handles
+ * become stale. Only to find that out does it dial, for up to a second each. Errors:
+ * TL_ERR_METADATA, TL_ERR_DENIED, TL_ERR_LIMIT, TL_ERR_STALE for an incarnation that loses. */
 TL_API tl_status tl_peer_add(tl_agent *agent, const void *metadata, size_t size, tl_peer **peer);
 
 /* A handle to release, for the current peer of that name. Errors: TL_ERR_NOT_FOUND. */
@@ -618,7 +621,7 @@ TL_API tl_status tl_notify(tl_peer *peer, const void *message, size_t size, tl_t
 
 /* Takes up to `capacity` notifications, oldest first, or gives TL_PENDING when the timeout passes
  * with none. With a capacity of 0 it only waits for one. From the first call on, a full backlog
- * holds senders back instead of dropping. */
+ * holds senders back. Before it, far more are kept, and then senders get TL_ERR_LIMIT. */
 TL_API tl_status tl_notification_take(tl_agent *agent, int64_t timeout, tl_notification **taken,
                                       size_t capacity, size_t *count);
 

@@ -1,10 +1,11 @@
 #include "core/acceptor.h"
 
-#include "core/doorstep.h"
 #include "core/inlet.h"
 #include "platform/fd.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 
@@ -17,7 +18,6 @@
 #define GREETING_TIME (10 * SECOND)
 #define FENCE_RETRY MILLISECOND
 #define ACCEPTS_PER_TURN 64
-#define ACCEPT_RETRY (50 * MILLISECOND)
 
 struct door {
     struct watch watch;
@@ -28,10 +28,13 @@ struct door {
 
 struct stranger {
     struct stranger *prev, *next;
-    const struct door *door;
-    struct doorstep doorstep;
+    tl_agent *agent;
+    struct task task;
+    struct watch watch;
     struct timer timer;
+    struct connection *connection; /* NULL once a lane has it */
     int64_t met_at;
+    bool is_due;
 };
 
 /* How many notifications a link had queued when it closed, for its dialler's next attempt. */
@@ -55,12 +58,12 @@ struct acceptor {
 
 static void dismiss(struct stranger *stranger)
 {
-    tl_agent *agent = stranger->door->agent;
+    tl_agent *agent = stranger->agent;
     timer_stop(&agent->progress.timers, &stranger->timer);
-    doorstep_close(&stranger->doorstep, agent);
+    watch_stop(&stranger->watch);
     DL_DELETE(agent->acceptor->strangers, stranger);
     agent->acceptor->stranger_count--;
-    free(stranger);
+    task_end(&stranger->task);
 }
 
 void acceptor_keep_receipt(tl_agent *agent, const struct hello *hello, uint64_t notes_queued)
@@ -84,95 +87,131 @@ static uint64_t lost_notes_queued(const struct acceptor *acceptor, const struct 
     return NOTES_UNKNOWN;
 }
 
-/* False if it has to wait for the fence. */
-static bool admit(struct stranger *stranger, const struct hello *hello, struct welcome *welcome)
+/* TL_PENDING if it has to wait for the fence, or has been dismissed meanwhile. Drops the lock. */
+static tl_status admit(struct stranger *stranger, const struct hello *hello)
 {
-    tl_agent *agent = stranger->door->agent;
+    tl_agent *agent = stranger->agent;
+    struct connection *connection = stranger->connection;
+    /* A dialler can do without a further stream. */
+    if (hello->lane && connections_count() > connections_budget())
+        return TL_ERR_LIMIT;
+    tl_status status = connection->stream ? TL_OK : inlet_prepare(connection, hello->lane);
+    if (stranger->task.ended || status)
+        return stranger->task.ended ? TL_PENDING : status;
     enum fence fence = inlets_fence(agent, hello);
-    if (fence != FENCE_CLEAR ||
-        inlet_open(agent, doorstep_link(&stranger->doorstep, hello->lane), hello)) {
-        welcome->answer = ANSWER_FULL;
-        return fence != FENCE_WAIT;
+    if (fence == FENCE_WAIT) {
+        timer_start(&agent->progress.timers, &stranger->timer, clock_now() + FENCE_RETRY);
+        return TL_PENDING;
     }
-    welcome->answer = ANSWER_WELCOME;
-    memcpy(welcome->countersign, agent->contact.identity.countersign, sizeof welcome->countersign);
-    welcome->lost_notes_queued = lost_notes_queued(agent->acceptor, hello);
+    return fence == FENCE_LATE
+               ? TL_ERR_STALE
+               : inlet_open(connection, hello, lost_notes_queued(agent->acceptor, hello));
+}
+
+/* Drops the lock. */
+static void turn_away(struct stranger *stranger, enum answer answer)
+{
+    uint8_t bytes[WELCOME_SIZE];
+    welcome_encode(bytes, &(struct welcome){(uint8_t)answer});
+    agent_unlock(stranger->agent);
+    connection_send(stranger->connection, bytes, sizeof bytes);
+    agent_lock(stranger->agent);
+}
+
+/* False if the stranger has to wait. Drops the lock. */
+static bool judge(struct stranger *stranger)
+{
+    tl_agent *agent = stranger->agent;
+    const struct identity *identity = &agent->contact.identity;
+    struct hello hello;
+    watch_stop(&stranger->watch);
+    if (!hello_decode(stranger->connection->greeting, &hello)) {
+        log_write(&agent->log, LOG_DEBUG, "closed a connection that does not speak Towline");
+    } else if (memcmp(hello.target, identity->incarnation, sizeof hello.target) != 0) {
+        turn_away(stranger, ANSWER_OTHER_AGENT);
+    } else if (!token_equal(hello.password, identity->password)) {
+        log_write(&agent->log, LOG_INFO, "refused '%s': wrong token", hello.name);
+        turn_away(stranger, ANSWER_WRONG_TOKEN);
+    } else {
+        tl_status status = admit(stranger, &hello);
+        if (status < 0)
+            turn_away(stranger, ANSWER_FULL);
+        else if (!status)
+            stranger->connection = NULL;
+        return status != TL_PENDING;
+    }
     return true;
 }
 
-static void judge(struct stranger *stranger)
+static bool run_handshake(struct task *task, bool brief)
 {
-    tl_agent *agent = stranger->door->agent;
-    const struct identity *identity = &agent->contact.identity;
-    struct hello hello;
-    struct welcome welcome = {0};
-    watch_stop(&stranger->doorstep.watch);
-    if (!hello_decode(stranger->doorstep.bytes, &hello)) {
-        log_write(&agent->log, LOG_DEBUG, "closed a connection that does not speak Towline");
+    (void)brief;
+    struct stranger *stranger = CONTAINER_OF(task, struct stranger, task);
+    if (!stranger->is_due)
+        return false;
+    stranger->is_due = false;
+    agent_unlock(stranger->agent);
+    tl_status status = connection_receive(stranger->connection, HELLO_SIZE);
+    agent_lock(stranger->agent);
+    if (task->ended)
+        return true;
+    if (status == TL_ERR_DENIED)
+        log_write(&stranger->agent->log, LOG_INFO, "refused a connection: %s", tl_last_error());
+    bool is_over =
+        status ? status < 0 || clock_now() >= stranger->met_at + GREETING_TIME : judge(stranger);
+    if (is_over && !task->ended)
         dismiss(stranger);
-        return;
-    }
-    if (memcmp(hello.target, identity->incarnation, sizeof hello.target) != 0) {
-        welcome.answer = ANSWER_OTHER_AGENT;
-    } else if (!token_equal(hello.password, identity->password)) {
-        log_write(&agent->log, LOG_INFO, "refused '%s': wrong token", hello.name);
-        welcome.answer = ANSWER_WRONG_TOKEN;
-    } else if (!admit(stranger, &hello, &welcome)) {
-        timer_start(&agent->progress.timers, &stranger->timer, clock_now() + FENCE_RETRY);
-        return;
-    }
-    /* The new lane runs only once the lock is dropped. */
-    uint8_t bytes[WELCOME_SIZE];
-    welcome_encode(bytes, &welcome);
-    doorstep_send(&stranger->doorstep, agent, bytes, sizeof bytes);
-    if (welcome.answer == ANSWER_WELCOME)
-        doorstep_disown(&stranger->doorstep);
-    dismiss(stranger);
+    return true;
+}
+
+static bool rest_handshake(struct task *task)
+{
+    return !CONTAINER_OF(task, struct stranger, task)->is_due;
+}
+
+static void destroy_stranger(struct task *task)
+{
+    struct stranger *stranger = CONTAINER_OF(task, struct stranger, task);
+    connection_close(stranger->connection);
+    free(stranger);
 }
 
 static void stranger_ready(struct watch *watch, uint32_t events)
 {
     (void)events;
-    struct stranger *stranger = CONTAINER_OF(watch, struct stranger, doorstep.watch);
-    tl_agent *agent = stranger->door->agent;
-    tl_status status = doorstep_receive(&stranger->doorstep, agent, HELLO_SIZE);
-    if (status == TL_ERR_DENIED)
-        log_write(&agent->log, LOG_INFO, "refused a connection: %s", tl_last_error());
-    if (status < 0)
-        dismiss(stranger);
-    else if (!status)
-        judge(stranger);
+    struct stranger *stranger = CONTAINER_OF(watch, struct stranger, watch);
+    stranger->is_due = true;
+    task_wake(&stranger->task);
 }
 
 static void stranger_timer_fired(struct timer *timer)
 {
-    struct stranger *stranger = CONTAINER_OF(timer, struct stranger, timer);
-    if (stranger->doorstep.received == HELLO_SIZE)
-        judge(stranger);
-    else
-        dismiss(stranger);
+    stranger_ready(&CONTAINER_OF(timer, struct stranger, timer)->watch, 0);
 }
 
 static void meet(const struct door *door, int socket)
 {
+    static const struct task_ops ops = {run_handshake, rest_handshake, destroy_stranger};
     tl_agent *agent = door->agent;
     struct acceptor *acceptor = agent->acceptor;
-    struct stranger *stranger = malloc(sizeof *stranger);
+    struct connection *connection = connection_new(agent, door->transport, socket, false);
+    struct stranger *stranger = connection ? malloc(sizeof *stranger) : NULL;
     if (!stranger) {
-        fd_close(&socket);
+        connection_close(connection);
         return;
     }
     if (acceptor->stranger_count == MAX_STRANGERS)
         dismiss(acceptor->strangers);
-    *stranger =
-        (struct stranger){.door = door,
-                          .doorstep = {{.fd = socket, .ready = stranger_ready}, door->transport},
-                          .timer.fire = stranger_timer_fired,
-                          .met_at = clock_now()};
+    *stranger = (struct stranger){.agent = agent,
+                                  .task = {.ops = &ops, .engine = agent->progress.engines},
+                                  .watch = {.fd = socket, .ready = stranger_ready},
+                                  .timer.fire = stranger_timer_fired,
+                                  .connection = connection,
+                                  .met_at = clock_now()};
     DL_APPEND(acceptor->strangers, stranger);
     acceptor->stranger_count++;
     timer_start(&agent->progress.timers, &stranger->timer, stranger->met_at + GREETING_TIME);
-    if (doorstep_open(&stranger->doorstep, agent, false))
+    if (watch_start(agent->progress.engines, &stranger->watch, EPOLLIN | EPOLLOUT))
         dismiss(stranger);
 }
 
@@ -180,6 +219,23 @@ static bool is_crowded(const struct acceptor *acceptor)
 {
     return acceptor->stranger_count == MAX_STRANGERS &&
            clock_now() - acceptor->strangers->met_at < LEAST_GREETING_TIME;
+}
+
+/* An in-memory stream arrives as one more descriptor. If sockets took them all, none could ever
+ * start. */
+static int accept_one(const struct door *door)
+{
+    bool needs_spare = door->transport->flags & TL_TRANSPORT_IN_MEMORY;
+    int spare = needs_spare ? FD_OPEN(fcntl(door->watch.fd, F_DUPFD_CLOEXEC, 0)) : -1;
+    int socket = FD_OPEN(accept4(door->watch.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    fd_close(&spare);
+    return socket;
+}
+
+/* Without a free descriptor, accept() fails before it looks. */
+static bool has_callers(const struct door *door)
+{
+    return poll(&(struct pollfd){.fd = door->watch.fd, .events = POLLIN}, 1, 0) != 0;
 }
 
 /* No new event comes for connections that are left waiting, so a timer comes back for them. */
@@ -191,13 +247,19 @@ static void accept_some(struct door *door)
             pause = CROWDED_RETRY;
             break;
         }
-        int socket = FD_OPEN(accept4(door->watch.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
-        if (socket >= 0)
+        int socket = accept_one(door);
+        if (socket >= 0) {
             meet(door, socket);
-        else if (errno == EAGAIN)
+            /* Far past the budget, a crowd comes in no faster than idle links can be shed. */
+            pause = 2 * connections_count() > 3 * connections_budget() ? DESCRIPTOR_RETRY : 0;
+        } else if (errno == EAGAIN) {
             return;
-        else if (errno != ECONNABORTED)
-            pause = ACCEPT_RETRY;
+        } else if (errno != ECONNABORTED) {
+            pause = DESCRIPTOR_RETRY;
+            if (!has_callers(door))
+                return;
+            lanes_shed(door->agent, true);
+        }
     }
     timer_start(&door->agent->progress.timers, &door->retry, clock_now() + pause);
 }
@@ -205,7 +267,9 @@ static void accept_some(struct door *door)
 static void door_ready(struct watch *watch, uint32_t events)
 {
     (void)events;
-    accept_some(CONTAINER_OF(watch, struct door, watch));
+    struct door *door = CONTAINER_OF(watch, struct door, watch);
+    if (!door->retry.running)
+        accept_some(door);
 }
 
 static void door_retry(struct timer *timer)
@@ -264,18 +328,20 @@ void acceptor_stop(tl_agent *agent)
     struct stranger *stranger, *next;
     DL_FOREACH_SAFE (acceptor->strangers, stranger, next)
         dismiss(stranger);
+    for (size_t i = 0; i < acceptor->door_count; i++) {
+        timer_stop(&agent->progress.timers, &acceptor->doors[i].retry);
+        watch_stop(&acceptor->doors[i].watch);
+    }
+    agent->acceptor = NULL;
+    agent_unlock(agent);
     for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
         if (acceptor->transports[i].listening && known_transports[i]->unlisten)
             known_transports[i]->unlisten(&agent->site);
     }
-    for (struct door *door = acceptor->doors; door < acceptor->doors + acceptor->door_count;
-         door++) {
-        timer_stop(&agent->progress.timers, &door->retry);
-        watch_stop(&door->watch);
-        fd_close(&door->watch.fd);
-    }
+    for (size_t i = 0; i < acceptor->door_count; i++)
+        fd_close(&acceptor->doors[i].watch.fd);
     free(acceptor);
-    agent->acceptor = NULL;
+    agent_lock(agent);
 }
 
 static void describe(const tl_agent *agent, size_t index, tl_transport_info *info)

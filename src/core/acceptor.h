@@ -7,6 +7,7 @@
 
 /* Fills in the addresses of the agent's contact. Stop it afterwards, even if this fails. */
 tl_status acceptor_start(tl_agent *agent);
+/* Drops the lock. */
 void acceptor_stop(tl_agent *agent);
 
 /* The lane 0 that began with `hello` has closed, and will queue no more. */

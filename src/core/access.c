@@ -57,12 +57,30 @@ static enum refusal resolve_lease(tl_agent *agent, struct access *access, unsign
     return refusal;
 }
 
+/* Of the transfer's layouts, the one that a read or a write of the agent's own memory goes by. */
+static const tl_layout *own_layout(const tl_transfer *transfer, bool writes)
+{
+    return transfer->kind == TRANSFER_COPY && writes ? transfer->far : transfer->near;
+}
+
+static enum refusal resolve_again(const tl_agent *agent, struct access *access, unsigned mode,
+                                  const tl_transfer *transfer)
+{
+    const tl_layout *layout = own_layout(transfer, mode & ACCESS_WRITE);
+    int gpu = mode & ACCESS_GPU ? layout->table.gpu : -1;
+    return pieces_rebind(&access->pieces, layout, gpu)
+               ? resolve(agent, access, mode | ACCESS_TRUSTED)
+               : REFUSAL_GONE;
+}
+
 bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer)
 {
     access->vector = (tl_vector){.next = access->parts, .bulk = mode & ACCESS_BULK};
     access->refusal = resolve(agent, access, mode | (transfer ? ACCESS_TRUSTED : 0));
-    if (access->refusal == REFUSAL_GONE && !transfer &&
-        access->refused.key == access->pieces.at->key)
+    access->writes = mode & ACCESS_WRITE;
+    if (access->refusal == REFUSAL_GONE && transfer)
+        access->refusal = resolve_again(agent, access, mode, transfer);
+    else if (access->refusal == REFUSAL_GONE && access->refused.key == access->pieces.at->key)
         access->refusal = resolve_lease(agent, access, mode);
     access->vector.count = access->pieces.count;
     access->vector.bytes = access->pieces.bytes;
@@ -159,11 +177,24 @@ static bool is_unused(void *argument)
     return true;
 }
 
+/* Whether other regions cover the open access. A GPU's job reads the pieces while it is in use. */
+static bool outlives_region(const tl_agent *agent, struct access *access)
+{
+    if (!access->transfer || (access->gpu >= 0 && access->in_use) ||
+        !pieces_rebind(&access->pieces, own_layout(access->transfer, access->writes), access->gpu))
+        return false;
+    for (size_t i = 0; access->writes && i < access->pieces.count; i++) {
+        if (region_by_key(&agent->regions, access->pieces.at[i].key)->flags & TL_REGION_READ_ONLY)
+            return false;
+    }
+    return true;
+}
+
 void access_revoke_region(tl_agent *agent, const struct region *region)
 {
     struct access *access;
     DL_FOREACH (agent->accesses, access) {
-        if (access->refusal || !touches(access, region->key))
+        if (access->refusal || !touches(access, region->key) || outlives_region(agent, access))
             continue;
         access->refusal = REFUSAL_GONE;
         access->refused.key = access->lease ? 0 : region->key;

@@ -13,7 +13,7 @@
 
 struct access {
     struct access *prev, *next;
-    bool is_open, in_use;
+    bool is_open, in_use, writes;
     tl_transfer *transfer; /* whose local memory it is; NULL for a peer's request */
     tl_lease *lease;       /* that a peer's request is under, until that refuses it */
     enum refusal refusal;  /* once set, only `vector.bytes` may be used */

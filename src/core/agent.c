@@ -14,7 +14,7 @@
 #include "platform/text.h"
 #include "platform/util.h"
 
-#define LINGER_TIME SECOND
+#define LINGER_TIME SECOND /* without any unattended work ending */
 
 const char *tl_version(void)
 {
@@ -85,6 +85,7 @@ static tl_status start(tl_agent *agent, const tl_option *options, size_t option_
                             .socket_dir = loaded->socket_dir ? loaded->socket_dir : "",
                             .tcp_port = loaded->tcp_port};
     agent->contact.place = system_place();
+    agent->contact.started_at = clock_read(CLOCK_REALTIME);
     if ((status = rdma_start(agent)))
         return status;
     agent_lock(agent);
@@ -114,7 +115,7 @@ tl_status tl_agent_create(const char *name, const tl_option *options, size_t opt
     if (status)
         tl_agent_release(agent);
     else
-        *result = agent;
+        (*result = agent)->has_started = true;
     return status;
 }
 
@@ -155,7 +156,10 @@ static void shut_down(tl_agent *agent)
     agent->state = AGENT_LINGERING;
     stop_companions(agent);
     sessions_hurry(agent);
-    progress_wait(&agent->progress, nothing_is_unattended, agent, LINGER_TIME);
+    for (uint64_t before = UINT64_MAX; agent->unattended < before;) {
+        before = agent->unattended;
+        progress_wait(&agent->progress, nothing_is_unattended, agent, LINGER_TIME);
+    }
 
     agent->state = AGENT_STOPPING;
     acceptor_stop(agent);
@@ -190,8 +194,10 @@ void tl_agent_close(tl_agent *agent)
     else
         progress_sleep(&agent->progress, is_closed, agent, NEVER);
     agent_unlock(agent);
+    /* A start that failed must return at once, because its caller may hold a lock that the log's
+     * callback needs. */
     if (was_open)
-        log_linger();
+        tl_log_flush(agent->has_started ? LOG_LINGER : 0);
 }
 
 void tl_agent_release(tl_agent *agent)
@@ -217,8 +223,8 @@ tl_status tl_agent_describe(tl_agent *agent, tl_agent_info *result, size_t resul
     tl_agent_info info = {.regions = region_table_count(&agent->regions),
                           .peers = HASH_COUNT(agent->peers),
                           .live_transfers = agent->live_transfers,
-                          .notifications_waiting = agent->inbox.count,
-                          .notifications_dropped = agent->inbox.dropped,
+                          .notifications_waiting = agent->inbox.waiting,
+                          .notifications_dropped = agent->inbox.refused,
                           .notifications_unconfirmed = agent->unconfirmed,
                           .copy_kernel = copy_kernel_in_use()->name};
     agent_unlock(agent);

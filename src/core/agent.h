@@ -6,6 +6,8 @@
 #pragma once
 
 #include "core/contact.h"
+#include "core/ended_leases.h"
+#include "core/gaps.h"
 #include "core/gpu/gpus.h"
 #include "core/inbox.h"
 #include "core/progress.h"
@@ -23,6 +25,7 @@ struct tl_agent {
     atomic_uint references;
     unsigned fork_generation;
     enum { AGENT_OPEN, AGENT_LINGERING, AGENT_STOPPING, AGENT_CLOSED } state;
+    bool has_started;
     struct options options;
     struct log log;
     tl_site site;
@@ -31,16 +34,19 @@ struct tl_agent {
     struct progress progress;
 
     struct region_table regions;
-    uint64_t snapshot;       /* counts changes to `regions` */
+    uint64_t snapshot; /* counts changes to `regions` */
+    struct gaps gaps;
     uint64_t last_loan;      /* the id of the latest shareable region */
     struct access *accesses; /* the open ones */
     tl_lease *leases;        /* by key */
-    uint64_t last_use;       /* numbers the agent's uses of leases, from a random start */
+    struct ended_leases ended_leases;
+    uint64_t last_use; /* numbers the agent's uses of leases, from a random start */
 
     tl_peer *self;
-    tl_peer *peers;           /* by name */
-    struct session *sessions; /* by identity */
-    uint64_t last_attempt;    /* numbers the dials, so that a target knows which is newer */
+    tl_peer *peers;            /* by name */
+    size_t remembered_regions; /* of all peers */
+    struct session *sessions;  /* by identity */
+    uint64_t last_attempt;     /* numbers the dials, so that a target knows which is newer */
     struct store *stores;
     struct copier *copier; /* made on first use */
     struct gpus gpus;
@@ -51,6 +57,8 @@ struct tl_agent {
     struct metrics *metrics;
     struct lane *lanes;
     size_t inlet_count;
+    struct timer shedding;
+    bool lacks_descriptors; /* since that timer last fired */
     struct inbox inbox;
 
     uintptr_t last_polled; /* a storage transfer; only ever compared */

@@ -17,6 +17,8 @@ struct identity {
 struct contact {
     char name[TL_MAX_NAME + 1];
     struct identity identity;
+    int64_t
+        started_at; /* on its host's wall clock, so only a first guess at which of two is newer */
     struct place place;
     bool encrypts;
     struct {

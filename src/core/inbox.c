@@ -1,6 +1,6 @@
 #include "core/inbox.h"
 
-#include "core/agent.h"
+#include "core/session.h"
 #include "platform/fd.h"
 #include "platform/util.h"
 
@@ -9,7 +9,15 @@
 struct letter {
     tl_notification notification;
     struct letter *prev, *next;
-    char bytes[]; /* the message, then the sender's name */
+    uint64_t copies;             /* that are yet to be taken */
+    _Atomic uint64_t unreleased; /* each copy is the same letter, and is released once */
+    char bytes[];                /* the message, then the sender's name */
+};
+
+struct latest_letter {
+    struct letter *letter;
+    UT_hash_handle hh;
+    char sender[];
 };
 
 struct letter *letter_new(const char *sender, size_t size, void **message)
@@ -22,8 +30,17 @@ struct letter *letter_new(const char *sender, size_t size, void **message)
         (tl_notification){.sender = memcpy(letter->bytes + size, sender, sender_size),
                           .message = letter->bytes,
                           .size = size};
+    letter->copies = 1;
+    atomic_init(&letter->unreleased, 1);
     *message = letter->bytes;
     return letter;
+}
+
+/* Lets go of that many of its copies. */
+static void release(struct letter *letter, uint64_t copies)
+{
+    if (atomic_fetch_sub_explicit(&letter->unreleased, copies, memory_order_acq_rel) == copies)
+        free(letter);
 }
 
 void letter_free(struct letter *letter)
@@ -34,20 +51,28 @@ void letter_free(struct letter *letter)
 void tl_notification_release(tl_notification *notification)
 {
     if (notification)
-        letter_free(CONTAINER_OF(notification, struct letter, notification));
+        release(CONTAINER_OF(notification, struct letter, notification), 1);
 }
 
 static void free_all(struct letter *letters)
 {
     struct letter *letter, *next;
     DL_FOREACH_SAFE (letters, letter, next)
-        letter_free(letter);
+        release(letter, letter->copies);
 }
 
 static bool is_full(const tl_agent *agent)
 {
-    return agent->inbox.count >= agent->options.notification_backlog ||
-           agent->inbox.bytes >= BACKLOG_BYTES;
+    const struct inbox *inbox = &agent->inbox;
+    uint64_t backlog = agent->options.notification_backlog;
+    return inbox->is_collected ? inbox->count >= backlog || inbox->bytes >= BACKLOG_BYTES
+                               : inbox->count >= MAX(backlog, UNCOLLECTED_COUNT) ||
+                                     inbox->bytes >= UNCOLLECTED_MIB * MIB;
+}
+
+bool inbox_pushes_back(const tl_agent *agent)
+{
+    return agent->inbox.is_collected && is_full(agent);
 }
 
 static void push(struct inbox *inbox, struct inbox_source *source, struct letter *letter)
@@ -56,6 +81,7 @@ static void push(struct inbox *inbox, struct inbox_source *source, struct letter
         flag_set(inbox->fd, true);
     DL_APPEND(inbox->letters, letter);
     inbox->count++;
+    inbox->waiting++;
     inbox->bytes += letter->notification.size;
     source->queued++;
 }
@@ -63,6 +89,9 @@ static void push(struct inbox *inbox, struct inbox_source *source, struct letter
 static struct letter *pop(struct inbox *inbox)
 {
     struct letter *letter = inbox->letters;
+    inbox->waiting--;
+    if (--letter->copies)
+        return letter;
     DL_DELETE(inbox->letters, letter);
     inbox->count--;
     inbox->bytes -= letter->notification.size;
@@ -71,25 +100,76 @@ static struct letter *pop(struct inbox *inbox)
     return letter;
 }
 
-void inbox_offer(tl_agent *agent, struct inbox_source *source, struct letter *letter)
+/* Without memory, the sender's next letter is just not compared with this one. */
+static void remember_latest(struct inbox *inbox, struct latest_letter *latest,
+                            struct letter *letter)
+{
+    size_t size = strlen(letter->notification.sender) + 1;
+    if (!latest && (latest = malloc(sizeof *latest + size))) {
+        memcpy(latest->sender, letter->notification.sender, size);
+        HASH_ADD_KEYPTR(hh, inbox->latest, latest->sender, size - 1, latest);
+        if (!HASH_ADDED(latest, hh)) {
+            free(latest);
+            return;
+        }
+    }
+    if (latest)
+        latest->letter = letter;
+}
+
+static void start_collecting(struct inbox *inbox)
+{
+    inbox->is_collected = true;
+    struct latest_letter *latest = inbox->latest;
+    HASH_CLEAR(hh, inbox->latest);
+    for (struct latest_letter *next; latest; latest = next) {
+        next = latest->hh.next;
+        free(latest);
+    }
+}
+
+static bool offer_uncollected(tl_agent *agent, struct inbox_source *source, struct letter *letter)
 {
     struct inbox *inbox = &agent->inbox;
-    while (!inbox->is_collected && is_full(agent)) {
-        letter_free(pop(inbox));
-        if (!inbox->dropped++)
-            log_write(&agent->log, LOG_INFO, "nothing collects notifications; dropping the oldest");
+    const tl_notification *new = &letter->notification;
+    struct latest_letter *latest;
+    HASH_FIND_STR(inbox->latest, new->sender, latest);
+    bool repeats = latest && latest->letter->notification.size == new->size &&
+                   !memcmp(latest->letter->bytes, new->message, new->size);
+    if (!repeats && !is_full(agent)) {
+        remember_latest(inbox, latest, letter);
+        push(inbox, source, letter);
+        return true;
     }
+    letter_free(letter);
+    if (repeats) {
+        latest->letter->unreleased = ++latest->letter->copies;
+        inbox->waiting++;
+        source->queued++;
+    } else if (!inbox->refused++) {
+        log_write(&agent->log, LOG_WARN,
+                  "nothing collects notifications, and %zu wait; refusing more", inbox->count);
+    }
+    return repeats;
+}
+
+bool inbox_offer(tl_agent *agent, struct inbox_source *source, struct letter *letter)
+{
+    struct inbox *inbox = &agent->inbox;
+    if (!inbox->is_collected)
+        return offer_uncollected(agent, source, letter);
     /* Sources hold letters only while the inbox is full, so this overtakes none. */
     if (!is_full(agent)) {
         push(inbox, source, letter);
         progress_announce(&agent->progress);
-        return;
+        return true;
     }
     if (!source->held)
         DL_APPEND(inbox->holding, source);
     DL_APPEND(source->held, letter);
     source->held_count++;
     source->held_bytes += letter->notification.size;
+    return true;
 }
 
 /* Sources take turns. */
@@ -129,6 +209,7 @@ void inbox_close(tl_agent *agent)
 
 void inbox_destroy(struct inbox *inbox)
 {
+    start_collecting(inbox);
     free_all(inbox->letters);
     fd_close(&inbox->fd);
 }
@@ -149,11 +230,13 @@ tl_status tl_notification_take(tl_agent *agent, int64_t timeout, tl_notification
         return agent_closed_error(agent);
     struct inbox *inbox = &agent->inbox;
     agent_lock(agent);
-    inbox->is_collected = true;
+    start_collecting(inbox);
     progress_wait(&agent->progress, has_news, inbox, timeout);
     bool has_any = inbox->letters;
     while (*count < capacity && inbox->letters)
         taken[(*count)++] = &pop(inbox)->notification;
+    if (*count)
+        own_notes_resume(agent);
     release_held(agent);
     bool is_closed = inbox->is_closed;
     agent_unlock(agent);
@@ -171,7 +254,8 @@ tl_status tl_notification_fd(tl_agent *agent, int *fd)
         flag_set(inbox->fd, true);
     if (inbox->fd < 0)
         status = FAIL(TL_ERR_SYSTEM, "cannot create a descriptor for notifications: %m");
-    inbox->is_collected |= !status;
+    else
+        start_collecting(inbox);
     *fd = inbox->fd;
     agent_unlock(agent);
     return status;

@@ -1,12 +1,17 @@
-/* Notifications that have arrived and wait to be taken.
+/* Notifications that have arrived and wait to be taken. One that was confirmed is never dropped.
  *
- * When the inbox is full, an agent that has never asked for one drops the oldest. Any other holds
- * new ones at their source, unconfirmed, which stops the sender once its window is used up.
+ * An agent that has asked for one is expected to ask again: when its backlog is full, new ones are
+ * held at their source, unconfirmed, which stops the sender once its window is used up. An agent
+ * that has never asked may never do so, and must not stop its peers. It keeps a sender's repeats as
+ * a count, takes far more than the backlog, and refuses the rest.
  */
 #pragma once
 
 #include <stdbool.h>
 #include <towline/towline.h>
+
+#define UNCOLLECTED_COUNT (1 << 20)
+#define UNCOLLECTED_MIB 256
 
 struct letter;
 
@@ -20,10 +25,12 @@ struct inbox_source {
 
 struct inbox {
     struct letter *letters;
-    size_t count, bytes;
+    size_t count, bytes;          /* of those */
+    uint64_t waiting;             /* with their repeats */
+    struct latest_letter *latest; /* by sender, until the agent first asks */
     struct inbox_source *holding;
     bool is_collected, is_closed;
-    uint64_t dropped;
+    uint64_t refused;
     int fd; /* made on first use */
 };
 
@@ -31,7 +38,11 @@ struct inbox {
 struct letter *letter_new(const char *sender, size_t size, void **message);
 void letter_free(struct letter *letter);
 
-void inbox_offer(tl_agent *agent, struct inbox_source *source, struct letter *letter);
+/* Takes the letter. False if it is refused. */
+bool inbox_offer(tl_agent *agent, struct inbox_source *source, struct letter *letter);
+
+/* Whether inbox_offer() would hold a letter at its source. */
+bool inbox_pushes_back(const tl_agent *agent);
 
 /* Drops what the source holds; its sender was never told that those arrived. */
 void inbox_withdraw(struct inbox *inbox, struct inbox_source *source);

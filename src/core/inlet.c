@@ -13,6 +13,7 @@
 struct inlet {
     struct lane lane;
     struct hello hello;
+    uint64_t lost_notes_queued; /* for its welcome */
 
     enum {
         OWES_NOTHING,
@@ -20,7 +21,8 @@ struct inlet {
         OWES_DONE_FOR_READ,
         OWES_DONE_FOR_WRITE,
         OWES_MAP,
-        OWES_DONE_FOR_LEASE
+        OWES_DONE_FOR_LEASE,
+        OWES_NOTE_REFUSAL
     } owes;
     struct frame lease_answer;
     uint8_t *map;
@@ -32,7 +34,10 @@ struct inlet {
     struct inbox_source source;
     uint64_t notes_confirmed;
     size_t unconfirmed_bytes;
-    bool owes_confirmation;
+    bool owes_confirmation, has_refused_notes;
+    size_t padding; /* of the next confirmation */
+
+    enum { GOAWAY_NONE, GOAWAY_DUE, GOAWAY_SENT } goaway;
 
     struct rdma_desk *desk;
 };
@@ -54,8 +59,29 @@ static bool send_confirmation(struct lane *lane)
     inlet->owes_confirmation = false;
     inlet->notes_confirmed = inlet->source.queued;
     inlet->unconfirmed_bytes = 0;
-    lane_send(lane, (struct frame){FRAME_NOTED, .value = inlet->source.queued}, NULL);
+    lane_send(lane, (struct frame){FRAME_NOTED, .value = inlet->source.queued},
+              lane_padding(lane, inlet->padding));
+    inlet->padding = 0;
     return true;
+}
+
+/* The refused notification takes its number now, so that no confirmation can cover it first. */
+static void send_note_refusal(struct inlet *inlet)
+{
+    inlet->notes_confirmed = ++inlet->source.queued;
+    inlet->unconfirmed_bytes = 0;
+    inlet->has_refused_notes = true;
+    inlet->owes = OWES_NOTHING;
+    lane_send(
+        &inlet->lane,
+        (struct frame){FRAME_NOTED, .refusal = REFUSAL_INBOX_FULL, .value = inlet->source.queued},
+        NULL);
+}
+
+static void send_goaway(struct inlet *inlet)
+{
+    inlet->goaway = GOAWAY_SENT;
+    lane_send(&inlet->lane, (struct frame){.type = FRAME_GOAWAY}, NULL);
 }
 
 static void send_data(struct inlet *inlet)
@@ -108,7 +134,7 @@ static bool desk_has_frame(const struct inlet *inlet)
 static bool has_frame(const struct lane *lane)
 {
     return inlet_of(lane)->owes || inlet_of(lane)->owes_confirmation || serve_has_answer(lane) ||
-           desk_has_frame(inlet_of(lane));
+           desk_has_frame(inlet_of(lane)) || inlet_of(lane)->goaway == GOAWAY_DUE;
 }
 
 static bool next_frame(struct lane *lane)
@@ -120,12 +146,16 @@ static bool next_frame(struct lane *lane)
         send_map(inlet);
     else if (inlet->owes == OWES_DONE_FOR_LEASE)
         send_lease_answer(inlet);
+    else if (inlet->owes == OWES_NOTE_REFUSAL)
+        send_note_refusal(inlet);
     else if (inlet->owes)
         send_done(inlet);
     else if (serve_has_answer(lane))
         serve_answer(lane, inlet->hello.name);
     else if (desk_has_frame(inlet))
         rdma_desk_send(inlet->desk);
+    else if (inlet->goaway == GOAWAY_DUE)
+        send_goaway(inlet);
     else
         return inlet->owes_confirmation && send_confirmation(lane);
     return true;
@@ -143,7 +173,7 @@ static bool last_frame(struct lane *lane)
 static bool may_receive(const struct lane *lane)
 {
     const struct frame *frame = &lane->in->frame;
-    if (!lane->gpu.jobs)
+    if (!lane->gpu.jobs || inlet_of(lane)->owes == OWES_NOTE_REFUSAL)
         return !lane->out->busy && !inlet_of(lane)->owes;
     if (lane->in->stage == AT_HEADER || frame->type == FRAME_NOTE || frame->type == FRAME_PING ||
         frame->type == FRAME_ASK)
@@ -226,6 +256,7 @@ static const char *note_arrived(struct inlet *inlet, uint64_t size)
 static const char *frame_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
 {
     struct inlet *inlet = inlet_of(lane);
+    inlet->goaway = GOAWAY_NONE;
     if (frame_needs_job(frame))
         return serve_arrived(lane, frame, body);
     if (frame->type == FRAME_READ && (frame->flags & FRAME_MAPPED))
@@ -241,6 +272,7 @@ static const char *frame_arrived(struct lane *lane, const struct frame *frame, s
         return note_arrived(inlet, frame->value);
     case FRAME_PING:
         inlet->owes_confirmation = true;
+        inlet->padding = MAX(inlet->padding, frame->body_size);
         return NULL;
     case FRAME_ASK:
         return rdma_desk_hear(&inlet->desk, lane, frame);
@@ -271,7 +303,8 @@ static void frame_received(struct lane *lane, const struct frame *frame)
         inlet->owes = OWES_DONE_FOR_WRITE;
     if (frame->type != FRAME_NOTE)
         return;
-    inbox_offer(lane->agent, &inlet->source, inlet->arriving);
+    if (!inbox_offer(lane->agent, &inlet->source, inlet->arriving))
+        inlet->owes = OWES_NOTE_REFUSAL;
     inlet->arriving = NULL;
     /* Unless someone waits, confirmations are batched: each costs the sender a wake-up. */
     inlet->unconfirmed_bytes += frame->value;
@@ -300,10 +333,32 @@ static bool is_idle(const struct lane *lane)
     return !inlet_of(lane)->owes;
 }
 
+static void welcome(struct lane *lane)
+{
+    struct welcome answer = {ANSWER_WELCOME,
+                             .lost_notes_queued = inlet_of(lane)->lost_notes_queued};
+    memcpy(answer.countersign, lane->agent->contact.identity.countersign,
+           sizeof answer.countersign);
+    uint8_t bytes[WELCOME_SIZE];
+    welcome_encode(bytes, &answer);
+    connection_send(lane->connection, bytes, sizeof bytes);
+}
+
+static bool shed(struct lane *lane)
+{
+    struct inlet *inlet = inlet_of(lane);
+    if (inlet->goaway)
+        return false;
+    inlet->goaway = GOAWAY_DUE;
+    task_wake(&lane->task);
+    return true;
+}
+
 static void close_inlet(struct lane *lane)
 {
     struct inlet *inlet = inlet_of(lane);
-    if (!inlet->hello.lane && !lane->task.ended)
+    /* A count could not say which were refused, so the dialler then learns nothing. */
+    if (!inlet->hello.lane && !lane->task.ended && !inlet->has_refused_notes)
         acceptor_keep_receipt(lane->agent, &inlet->hello, inlet->source.queued);
     inbox_withdraw(&lane->agent->inbox, &inlet->source);
     rdma_desk_close(inlet->desk);
@@ -328,6 +383,8 @@ static void destroy(struct lane *lane)
 }
 
 static const struct lane_role role = {.is_idle = is_idle,
+                                      .begin = welcome,
+                                      .shed = shed,
                                       .next_frame = next_frame,
                                       .has_frame = has_frame,
                                       .last_frame = last_frame,
@@ -340,17 +397,25 @@ static const struct lane_role role = {.is_idle = is_idle,
                                       .lost = lost,
                                       .destroy = destroy};
 
-tl_status inlet_open(tl_agent *agent, struct lane_link link, const struct hello *hello)
+tl_status inlet_prepare(struct connection *connection, unsigned lane)
 {
+    return connection_prepare(connection, lane, lane_pages_size(&role));
+}
+
+tl_status inlet_open(struct connection *connection, const struct hello *hello,
+                     uint64_t lost_notes_queued)
+{
+    tl_agent *agent = connection->agent;
     if (agent->inlet_count >= MAX_INLETS)
         return FAIL(TL_ERR_LIMIT, "an agent accepts at most %d streams", MAX_INLETS);
     struct inlet *inlet = calloc(1, sizeof *inlet);
     if (!inlet)
         return FAIL_NO_MEMORY("a connection");
     inlet->hello = *hello;
+    inlet->lost_notes_queued = lost_notes_queued;
     inlet->lane.is_own = token_equal(hello->dialler, agent->alias);
     inlet->source.released = held_note_queued;
-    tl_status status = lane_open(&inlet->lane, agent, &role, link, false);
+    tl_status status = lane_open(&inlet->lane, &role, connection);
     if (status)
         free(inlet);
     else

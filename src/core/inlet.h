@@ -14,7 +14,10 @@ enum fence {
  * given up can land after, or overtake, what it sends next. */
 enum fence inlets_fence(tl_agent *agent, const struct hello *hello);
 
-/* Takes the link on success. */
-tl_status inlet_open(tl_agent *agent, struct lane_link link, const struct hello *hello);
+/* connection_prepare(), for an inlet. */
+tl_status inlet_prepare(struct connection *connection, unsigned lane);
+/* Takes the connection on success, and welcomes the dialler. */
+tl_status inlet_open(struct connection *connection, const struct hello *hello,
+                     uint64_t lost_notes_queued);
 
 void inlets_close_all(tl_agent *agent);

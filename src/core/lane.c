@@ -1,7 +1,6 @@
 #include "core/lane.h"
 
 #include "core/gpu/lender.h"
-#include "platform/fd.h"
 #include "platform/pages.h"
 #include "platform/vector.h"
 
@@ -21,7 +20,7 @@ struct lane_space {
     max_align_t role[];
 };
 
-static size_t space_size(const struct lane_role *role)
+size_t lane_pages_size(const struct lane_role *role)
 {
     return sizeof(struct lane_space) + role->space;
 }
@@ -37,7 +36,9 @@ static bool move(struct lane *lane, tl_vector *vector, bool sending, struct acce
     size_t before = vector->bytes;
     /* An in-memory stream takes all that its other end gives it, so it needs a limit. */
     size_t withheld = in_memory(lane) ? before - MIN(before, (size_t)MAX(lane->budget, 1)) : 0;
-    bool unlocks = !in_memory(lane) || before - withheld >= WORTH_UNLOCKING;
+    /* One byte of a user's memory can fault, and wait for a disk. */
+    bool unlocks =
+        !in_memory(lane) || (access && access->is_open) || before - withheld >= WORTH_UNLOCKING;
     tl_status status = TL_OK;
     if (access)
         access_enter(access);
@@ -171,17 +172,68 @@ static bool receive_step(struct lane *lane)
     return moved;
 }
 
-static bool run(struct task *task, bool brief)
+/* Passes the socket's events on. A stream may then map what it was sent. */
+static void wake_stream(struct lane *lane)
 {
-    struct lane *lane = CONTAINER_OF(task, struct lane, task);
-    if (lane->needs_wake) {
-        lane->transport->wake(lane->stream, lane->events);
-        lane->events = 0;
-        lane->needs_wake = false;
+    uint32_t events = lane->events;
+    lane->events = 0;
+    lane->needs_wake = false;
+    bool unlocks = in_memory(lane) && events;
+    if (unlocks)
+        agent_unlock(lane->agent);
+    bool is_awake = lane->transport->wake(lane->stream, events);
+    if (unlocks)
+        agent_lock(lane->agent);
+    if (!is_awake) {
+        timer_start(&lane->agent->progress.timers, &lane->retry_timer,
+                    clock_now() + DESCRIPTOR_RETRY);
+        lanes_shed(lane->agent, true);
     }
     for (int socket; lane->transport->take_passed &&
                      (socket = lane->transport->take_passed(lane->stream)) >= 0;)
         lender_open(lane->agent, socket);
+}
+
+static bool has_news(const struct lane *lane)
+{
+    return lane->events || (!lane->out->busy && lane->role->has_frame(lane));
+}
+
+static bool is_idle(const struct lane *lane)
+{
+    return !lane->out->busy && lane->in->stage <= AT_HEADER && !lane->gpu.jobs &&
+           (lane->in->stage == AT_NOTHING || lane->in->head.bytes == HEADER_SIZE) &&
+           lane->role->is_idle(lane);
+}
+
+/* True while the pages are to be left alone. */
+static bool stays_trimmed(struct lane *lane)
+{
+    if (has_news(lane) || !is_idle(lane)) {
+        lane->pages_state = PAGES_IN_USE;
+    } else if (lane->pages_state == PAGES_TO_TRIM) {
+        lane->pages_state = PAGES_TRIMMED;
+        agent_unlock(lane->agent);
+        pages_forget(lane->connection->pages, lane->connection->pages_size);
+        lane->transport->trim(lane->stream);
+        agent_lock(lane->agent);
+    }
+    return lane->pages_state == PAGES_TRIMMED;
+}
+
+static bool run(struct task *task, bool brief)
+{
+    struct lane *lane = CONTAINER_OF(task, struct lane, task);
+    if (!lane->has_begun && lane->role->begin) {
+        agent_unlock(lane->agent);
+        lane->role->begin(lane);
+        agent_lock(lane->agent);
+    }
+    lane->has_begun = true;
+    if (lane->pages_state && stays_trimmed(lane))
+        return false;
+    if (lane->needs_wake && !task->ended)
+        wake_stream(lane);
     lane->budget = brief ? BRIEF_TURN_BYTES : TURN_BYTES;
     if (lane->in->stage == AT_NOTHING)
         expect_header(lane);
@@ -192,7 +244,7 @@ static bool run(struct task *task, bool brief)
     }
     task->woken |= lane->budget <= 0;
     task->is_patient = in_memory(lane) && lane->role->is_streaming(lane);
-    bool unlocks = worked && !in_memory(lane);
+    bool unlocks = worked || !in_memory(lane);
     if (unlocks)
         agent_unlock(lane->agent);
     lane->transport->flush(lane->stream);
@@ -216,39 +268,39 @@ static void trim(struct timer *timer)
         timer_start(&lane->agent->progress.timers, timer, trim_time(lane));
         return;
     }
-    if (lane->out->busy || lane->in->stage > AT_HEADER || lane->in->head.bytes < HEADER_SIZE ||
-        lane->gpu.jobs || !lane->role->is_idle(lane))
-        return;
-    pages_forget(lane->out, space_size(lane->role));
-    lane->transport->trim(lane->stream);
+    if (is_idle(lane)) {
+        lane->pages_state = PAGES_TO_TRIM;
+        task_wake(&lane->task);
+    }
 }
 
 static bool rest(struct task *task)
 {
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
-    if (lane->events || (!lane->out->busy && lane->role->has_frame(lane)))
+    if (has_news(lane))
         return false;
     lane->needs_wake = true;
-    if (!lane->trim_timer.running)
+    if (!lane->trim_timer.running && !lane->pages_state)
         timer_start(&lane->agent->progress.timers, &lane->trim_timer, trim_time(lane));
-    return lane->transport->rest(lane->stream, wants_input(lane), lane->out->busy);
+    bool rests = lane->transport->rest(lane->stream, wants_input(lane), lane->out->busy);
+    if (!rests)
+        lane->pages_state = PAGES_IN_USE;
+    return rests;
 }
 
 static void destroy(struct task *task)
 {
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
     timer_stop(&lane->agent->progress.timers, &lane->trim_timer);
+    timer_stop(&lane->agent->progress.timers, &lane->retry_timer);
     if (!lane_abandon_jobs(lane))
         return;
     if (!lane->out->busy && lane->role->last_frame && lane->role->last_frame(lane))
-        lane->transport->send(lane->stream, &lane->out->head);
-    lane->transport->flush(lane->stream);
+        lane->connection->last_frame = &lane->out->head;
     access_close(lane->agent, &lane->in->access);
     access_close(lane->agent, &lane->out->access);
     DL_DELETE(lane->agent->lanes, lane);
-    lane->transport->close(lane->stream);
-    fd_close(&lane->watch.fd);
-    pages_free(lane->out, space_size(lane->role));
+    connection_close(lane->connection);
     lane->role->destroy(lane);
 }
 
@@ -260,40 +312,38 @@ static void socket_ready(struct watch *watch, uint32_t events)
     task_wake(&lane->task);
 }
 
-tl_status lane_open(struct lane *lane, tl_agent *agent, const struct lane_role *role,
-                    struct lane_link link, bool dialled)
+static void retry(struct timer *timer)
+{
+    socket_ready(&CONTAINER_OF(timer, struct lane, retry_timer)->watch, EPOLLIN);
+}
+
+tl_status lane_open(struct lane *lane, const struct lane_role *role, struct connection *connection)
 {
     static const struct task_ops ops = {run, rest, destroy};
-    struct lane_space *space = pages_allocate(space_size(role));
-    if (!space)
-        return FAIL_NO_MEMORY("a connection");
+    struct lane_space *space = connection->pages;
+    tl_agent *agent = connection->agent;
     lane->out = &space->out;
     lane->in = &space->in;
     lane->role_space = space->role;
     lane->trim_timer.fire = trim;
-    const tl_transport *transport = link.transport;
-    /* Lane 0 shares the first engine with the first stream, and each further stream has its own. */
-    bool is_apart = link.number && !(transport->flags & TL_TRANSPORT_IN_MEMORY);
+    lane->retry_timer.fire = retry;
     lane->agent = agent;
     lane->role = role;
-    lane->transport = transport;
-    lane->task = (struct task){.ops = &ops,
-                               .engine = progress_engine(&agent->progress, link.number - is_apart),
-                               .fed_by_events = !in_memory(lane)};
-    lane->watch = (struct watch){.fd = link.socket, .ready = socket_ready};
+    lane->connection = connection;
+    lane->transport = connection->transport;
+    lane->stream = connection->stream;
+    lane->task =
+        (struct task){.ops = &ops, .engine = connection->engine, .fed_by_events = !in_memory(lane)};
+    lane->watch = (struct watch){.fd = connection->socket, .ready = socket_ready};
     uint32_t events = EPOLLIN | EPOLLRDHUP | (in_memory(lane) ? 0 : EPOLLOUT);
     tl_status status = watch_start(lane->task.engine, &lane->watch, events);
-    if (!status)
-        status = transport->open(link.socket, dialled, &lane->stream);
-    if (status) {
-        watch_stop(&lane->watch);
-        pages_free(space, space_size(role));
+    if (status)
         return status;
-    }
-    if (link.tls)
-        transport->encrypt(lane->stream, agent->options.secret.tls, link.tls);
+    if ((connection->stream_has_tls = connection->tls))
+        lane->transport->encrypt(lane->stream, agent->options.secret.tls, connection->tls);
     DL_APPEND(agent->lanes, lane);
     socket_ready(&lane->watch, EPOLLIN);
+    lanes_shed(agent, false);
     return TL_OK;
 }
 

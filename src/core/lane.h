@@ -9,6 +9,7 @@
 #pragma once
 
 #include "core/access.h"
+#include "core/connection.h"
 #include "core/gpu/job.h"
 
 #define LANE_JOBS 8
@@ -18,6 +19,11 @@ struct lane;
 struct lane_role {
     size_t space; /* for `role_space`, which holds nothing while the role is idle */
     bool (*is_idle)(const struct lane *lane);
+    /* Optional. Runs once, before any frame moves, and without the lock. */
+    void (*begin)(struct lane *lane);
+    /* The process has too many connections: closes this idle one, and no other, if that loses
+     * nothing; or asks the other end to. False if it will stay. */
+    bool (*shed)(struct lane *lane);
 
     /* Starts a frame with lane_send(), if there is one to send. */
     bool (*next_frame)(struct lane *lane);
@@ -67,25 +73,18 @@ struct lane_in {
     struct access access;
 };
 
-/* A socket whose other end has been checked. */
-struct lane_link {
-    const tl_transport *transport;
-    int socket;
-    tl_tls_link *tls; /* NULL unless it is encrypted */
-    unsigned number;
-};
-
 struct lane {
     struct task task;
     struct watch watch;
     struct lane *prev, *next;
     tl_agent *agent;
     const struct lane_role *role;
-    const tl_transport *transport;
+    struct connection *connection;
+    const tl_transport *transport; /* these two are the connection's */
     tl_stream *stream;
     uint32_t events;
     bool is_own; /* an inlet that the agent has dialled itself */
-    bool needs_wake;
+    bool has_begun, needs_wake;
     bool heard;     /* set whenever a byte arrives */
     int64_t budget; /* what is left of this turn, in bytes */
 
@@ -96,6 +95,9 @@ struct lane {
     struct lane_in *in;
     void *role_space;
     struct timer trim_timer;
+    enum { PAGES_IN_USE, PAGES_TO_TRIM, PAGES_TRIMMED } pages_state;
+
+    struct timer retry_timer; /* while the stream waits for a free descriptor */
 
     struct {
         struct gpu_job *jobs; /* oldest first; at most LANE_JOBS */
@@ -104,9 +106,11 @@ struct lane {
     } gpu;
 };
 
-/* `lane` is zeroed. On success it owns the link. */
-tl_status lane_open(struct lane *lane, tl_agent *agent, const struct lane_role *role,
-                    struct lane_link link, bool dialled);
+/* For connection_prepare(). */
+size_t lane_pages_size(const struct lane_role *role);
+
+/* `lane` is zeroed, and the connection is prepared. On success the lane owns it. */
+tl_status lane_open(struct lane *lane, const struct lane_role *role, struct connection *connection);
 void lane_close(struct lane *lane);
 
 /* What an inlet adds to the mode of a request's access. */
@@ -121,8 +125,20 @@ static inline uint8_t *lane_body(struct lane *lane)
     return lane->out->bytes + HEADER_SIZE;
 }
 
+/* Makes the body that many zeros, and gives its end. */
+static inline uint8_t *lane_padding(struct lane *lane, size_t size)
+{
+    return (uint8_t *)memset(lane_body(lane), 0, size) + size;
+}
+
 /* The payload is whatever `lane->out->access` holds. `body_end` may be NULL. */
 void lane_send(struct lane *lane, struct frame frame, uint8_t *body_end);
+
+/* shedding.c */
+
+/* Starts closing idle links if the process has too many connections, or if `is_short` says that a
+ * link is waiting for a descriptor. */
+void lanes_shed(tl_agent *agent, bool is_short);
 
 /* lending.c: the one-copy path. */
 

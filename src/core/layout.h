@@ -1,7 +1,7 @@
 /* A layout is a view of a table of strided runs: all of it, a slice, or a list of block numbers.
  * A shape may narrow each block to a grid of pieces. Neither is ever expanded. Layouts are
- * immutable, so reading one needs no lock, and they name regions by key, so they hold no claim on
- * the memory.
+ * immutable but for the keys of blocks named by address (rebind.c), so reading one needs no lock,
+ * and they name regions by key, so they hold no claim on the memory.
  */
 #pragma once
 
@@ -14,7 +14,8 @@
 #define MIXED_SIZES UINT64_MAX
 
 struct run {
-    uint64_t key, address, size, stride;
+    _Atomic uint64_t key;
+    uint64_t address, size, stride;
     uint32_t first, count; /* block numbers */
     uint32_t flags;        /* the region's */
 };
@@ -37,6 +38,8 @@ struct run_table {
     int gpu; /* of the first bytes that are on one, if `has_gpu` */
     bool has_host, has_gpu, has_other_gpus;
     uint64_t start, end; /* no block lies outside */
+    uint64_t
+        last_region; /* if all runs were named by address, the owner's latest at the time; or 0 */
     struct leasehold lease;
 };
 

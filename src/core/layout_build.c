@@ -13,6 +13,7 @@ struct builder {
     tl_region_id region;
     struct run_table table;
     uint64_t bytes;
+    bool names_regions; /* some run was not named by address */
 };
 
 /* Extends `run` by `next`, if that continues it. */
@@ -53,11 +54,16 @@ static void note_addresses(struct run_table *table, const tl_run *run)
                                                 common_divisor(stride, run->size));
 }
 
+static tl_status too_many_blocks(void)
+{
+    return FAIL(TL_ERR_LIMIT, "a layout holds at most %" PRIu32 " blocks", TL_MAX_BLOCKS);
+}
+
 static tl_status append(struct builder *builder, uint64_t key, uint32_t flags, const tl_run *run)
 {
     struct run_table *table = &builder->table;
     if (run->count > TL_MAX_BLOCKS - table->blocks)
-        return FAIL(TL_ERR_LIMIT, "a layout holds at most %" PRIu32 " blocks", TL_MAX_BLOCKS);
+        return too_many_blocks();
     if ((unsigned __int128)run->count * run->size > INT64_MAX - builder->bytes)
         return FAIL(TL_ERR_LIMIT, "a layout holds less than 2^63 bytes");
     if (table->count == table->capacity) {
@@ -154,6 +160,8 @@ static tl_status place(struct builder *builder, const tl_run *run)
             place_in_region(builder, region_by_key(builder->owner->regions, builder->region), *run);
     else if (run->count)
         status = place_by_address(builder, *run);
+    builder->names_regions |= run->count && builder->region;
+    builder->table.last_region = builder->names_regions ? 0 : builder->owner->regions->last_number;
     agent_unlock(builder->owner->agent);
     return status;
 }
@@ -301,8 +309,18 @@ tl_status tl_layout_join(tl_layout *const *layouts, size_t count, tl_layout **jo
 {
     REQUIRE(layouts && count && layouts[0] && joined);
     struct builder builder = {.owner = layouts[0]->owner, .table.lease = layouts[0]->table.lease};
+    uint64_t blocks = 0;
+    for (size_t i = 0; i < count; i++) {
+        if ((blocks += tl_layout_blocks(layouts[i])) > TL_MAX_BLOCKS)
+            return too_many_blocks();
+    }
+    builder.table.last_region = UINT64_MAX;
     tl_status status = TL_OK;
-    for (size_t i = 0; i < count && !status; i++)
-        status = check_joinable(&builder, layouts[i], i) ?: append_layout(&builder, layouts[i]);
+    for (size_t i = 0; i < count && !status; i++) {
+        if (!(status =
+                  check_joinable(&builder, layouts[i], i) ?: append_layout(&builder, layouts[i])))
+            builder.table.last_region =
+                MIN(builder.table.last_region, layouts[i]->table.last_region);
+    }
     return finish(&builder, status, joined);
 }

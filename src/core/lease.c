@@ -9,7 +9,8 @@ static const char *const endings[] = {[TL_LEASE_USED] = "has been used up",
                                       [TL_LEASE_EXPIRED] = "has expired",
                                       [TL_LEASE_REVOKED] = "was revoked"};
 
-static const enum refusal refusals[] = {[TL_LEASE_USED] = REFUSAL_USED_UP,
+static const enum refusal refusals[] = {[TL_LEASE_LIVE] = REFUSAL_GONE, /* nothing is known of it */
+                                        [TL_LEASE_USED] = REFUSAL_USED_UP,
                                         [TL_LEASE_EXPIRED] = REFUSAL_EXPIRED,
                                         [TL_LEASE_REVOKED] = REFUSAL_REVOKED};
 
@@ -67,6 +68,7 @@ void leases_close_all(tl_agent *agent)
 {
     for (tl_lease *lease = agent->leases; lease; lease = lease->hh.next)
         end(lease, TL_LEASE_REVOKED);
+    ended_leases_clear(agent);
 }
 
 /* ---- Requests ---- */
@@ -78,11 +80,21 @@ static tl_lease *by_key(const tl_agent *agent, uint64_t key)
     return lease;
 }
 
+tl_layout *lease_hold_blocks(tl_agent *agent, uint64_t key)
+{
+    if (agent_enter(agent))
+        return NULL;
+    const tl_lease *lease = by_key(agent, key);
+    tl_layout *blocks = lease ? layout_hold(lease->blocks) : NULL;
+    agent_unlock(agent);
+    return blocks;
+}
+
 enum refusal lease_find(tl_agent *agent, uint64_t key, uint32_t rights, tl_lease **result)
 {
     tl_lease *lease = by_key(agent, key);
     if (!lease)
-        return REFUSAL_GONE;
+        return refusals[ended_leases_find(agent, key)];
     if (!is_live(lease))
         return refusals[lease->verdict];
     if (rights & ~lease->rights)
@@ -126,7 +138,7 @@ enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use, bool b
 {
     tl_lease *lease = by_key(agent, key);
     if (!lease)
-        return REFUSAL_GONE;
+        return refusals[ended_leases_find(agent, key)];
     for (size_t i = 0; i < MIN(lease->uses, RECENT_USES); i++) {
         if (lease->recent_uses[i] == use)
             return REFUSAL_NONE;
@@ -291,6 +303,7 @@ void tl_lease_release(tl_lease *lease)
         return;
     revoke_now(lease);
     HASH_DEL(agent_of(lease)->leases, lease);
+    ended_leases_add(agent_of(lease), lease->key, lease->verdict);
     agent_unlock(agent_of(lease));
     destroy(lease);
 }

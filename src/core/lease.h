@@ -36,6 +36,9 @@ static inline bool lease_has_ended(const tl_lease *lease)
     return lease->verdict != TL_LEASE_LIVE && !lease->accesses_in_use;
 }
 
+/* A reference to the blocks of one of the agent's leases, or NULL. Called without the lock. */
+tl_layout *lease_hold_blocks(tl_agent *agent, uint64_t key);
+
 /* Finds the lease, if it lives and has those rights. */
 enum refusal lease_find(tl_agent *agent, uint64_t key, uint32_t rights, tl_lease **lease);
 

@@ -8,16 +8,17 @@
 
 #define MAGIC "TOWL"
 #define MAGIC_SIZE 4
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
 #define FLAG_FULL 1
 #define FLAG_ENCRYPTS 2
 
 #define SIZE_OFFSET (MAGIC_SIZE + 2 + 2)
 #define HEADER_SIZE (SIZE_OFFSET + 4)
 #define CHECKSUM_SIZE 8
-#define REGION_SIZE 27 /* without its name */
+#define REGION_SIZE 35 /* without its name */
 /* More than everything but the regions takes. */
-#define FIXED_SIZE (sizeof(struct contact) + (size_t)MAX_TRANSPORTS * TL_MAX_NAME)
+#define FIXED_SIZE \
+    (sizeof(struct contact) + sizeof(struct gaps) + (size_t)MAX_TRANSPORTS * TL_MAX_NAME)
 
 static void write_name(uint8_t **next, const char *name)
 {
@@ -29,6 +30,7 @@ static void write_contact(uint8_t **next, const struct contact *contact)
 {
     write_name(next, contact->name);
     write_bytes(next, &contact->identity, sizeof contact->identity);
+    write_u64(next, (uint64_t)contact->started_at);
     write_u64(next, contact->place.host);
     write_u64(next, contact->place.network);
     write_u8(next, MAX_TRANSPORTS);
@@ -54,11 +56,18 @@ static tl_status encode(const tl_agent *agent, bool is_full, const struct region
     write_u32(&next, 0);
     write_contact(&next, &agent->contact);
     write_u64(&next, agent->snapshot);
+    size_t gap_count = is_full ? 0 : agent->gaps.count;
+    write_u8(&next, gap_count);
+    for (size_t i = 0; i < gap_count; i++) {
+        write_u64(&next, agent->gaps.at[i].first);
+        write_u64(&next, agent->gaps.at[i].last);
+    }
     write_u32(&next, count);
     for (size_t i = 0; i < count; i++) {
         write_u64(&next, regions[i]->key);
         write_u64(&next, regions[i]->address);
         write_u64(&next, regions[i]->size);
+        write_u64(&next, regions[i]->number);
         write_u16(&next, regions[i]->flags);
         write_name(&next, regions[i]->name);
     }
@@ -137,6 +146,7 @@ static bool read_contact(struct reader *reader, struct contact *contact)
     if (!read_name(reader, contact->name) || !*contact->name)
         return false;
     read_bytes(reader, &contact->identity, sizeof contact->identity);
+    contact->started_at = (int64_t)read_u64(reader);
     contact->place.host = read_u64(reader);
     contact->place.network = read_u64(reader);
     for (size_t left = read_u8(reader); left; left--) {
@@ -173,6 +183,7 @@ static tl_status read_regions(struct reader *reader, struct metadata *metadata)
     metadata->region_count = count;
     for (size_t i = 0; i < count; i++) {
         uint64_t key = read_u64(reader), address = read_u64(reader), size = read_u64(reader);
+        uint64_t serial = read_u64(reader);
         uint32_t flags = read_u16(reader);
         char name[TL_MAX_NAME + 1];
         if (!read_name(reader, name) || !key || size > UINT64_MAX - address)
@@ -180,6 +191,7 @@ static tl_status read_regions(struct reader *reader, struct metadata *metadata)
         metadata->regions[i] = region_new(key, address, size, flags, name, strlen(name));
         if (!metadata->regions[i])
             return FAIL_NO_MEMORY("a peer's regions");
+        metadata->regions[i]->serial = serial;
         metadata->regions[i]->seen = metadata->snapshot;
     }
     return reader->left || reader->overrun ? malformed("its length") : TL_OK;
@@ -216,6 +228,12 @@ tl_status metadata_parse(struct metadata *metadata, const uint8_t *bytes, size_t
     if (!read_contact(&reader, &metadata->contact))
         return malformed("the agent's name or addresses");
     metadata->snapshot = read_u64(&reader);
+    if ((metadata->gaps.count = read_u8(&reader)) > MAX_GAPS)
+        return malformed("its number of gaps");
+    for (size_t i = 0; i < metadata->gaps.count; i++) {
+        metadata->gaps.at[i].first = read_u64(&reader);
+        metadata->gaps.at[i].last = read_u64(&reader);
+    }
     return read_regions(&reader, metadata);
 }
 

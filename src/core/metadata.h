@@ -2,12 +2,14 @@
 #pragma once
 
 #include "core/contact.h"
+#include "core/gaps.h"
 #include "core/region_table.h"
 
 struct metadata {
     struct contact contact;
     bool is_full;
     uint64_t snapshot;
+    struct gaps gaps;
     struct region **regions; /* whoever takes one sets its entry to NULL */
     size_t region_count;
 };

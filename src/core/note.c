@@ -3,6 +3,10 @@
 
 /* What may wait here for one peer that is pushing back. */
 #define BACKLOG_BYTES (64 * MIB)
+#define OWN_NOTES_PER_TURN 64
+/* A notification without a handle has no other way to report a refusal than to fail the next. */
+#define REFUSAL_MEMORY SECOND
+#define REFUSAL_CAUSE "that agent has never collected any, and holds as many as it may"
 
 tl_status note_check_size(size_t size)
 {
@@ -43,6 +47,95 @@ void note_free(tl_agent *agent, struct note *note)
     free(note);
 }
 
+void note_confirm(struct session *session, struct note *note, const char *transport)
+{
+    tl_transfer *transfer = note->transfer;
+    session->refused_at = 0;
+    note_free(session->agent, note);
+    if (transfer) {
+        transfer->note = NULL;
+        transfer->info.transport = transfer->info.transport ?: transport;
+        transfer_succeed(transfer);
+    }
+}
+
+void note_refuse(struct session *session, struct note *note)
+{
+    tl_agent *agent = session->agent;
+    tl_transfer *transfer = note->transfer;
+    if (note->unattended) {
+        agent->unconfirmed++;
+        if (!session->refused_at)
+            log_write(&agent->log, LOG_WARN, "'%s' refuses notifications: " REFUSAL_CAUSE,
+                      session->contact.name);
+        session->refused_at = clock_now();
+    }
+    note_free(agent, note);
+    if (transfer) {
+        transfer->note = NULL;
+        transfer_fail(transfer, TL_ERR_LIMIT, "the notification was refused: " REFUSAL_CAUSE);
+    }
+}
+
+/* ---- To the agent itself: no link is needed, so none can fail or delay them ---- */
+
+static bool may_deliver_own(const struct session *session)
+{
+    return session->notes && !session->orphaned_writes && !inbox_pushes_back(session->agent);
+}
+
+static void deliver_own(struct session *session, struct note *note)
+{
+    tl_agent *agent = session->agent;
+    void *message;
+    struct letter *letter = letter_new(session->contact.name, note->size, &message);
+    session_unqueue_note(session, note);
+    note->state = NOTE_HELD;
+    if (!letter && note->transfer) {
+        transfer_fail(note->transfer, TL_ERR_NO_MEMORY, "out of memory for its notification");
+    } else if (!letter) {
+        agent->unconfirmed++;
+        note_free(agent, note);
+    } else {
+        memcpy(message, note->message, note->size);
+        if (inbox_offer(agent, &(struct inbox_source){0}, letter))
+            note_confirm(session, note, "self");
+        else
+            note_refuse(session, note);
+    }
+}
+
+static bool run_own(struct task *task, bool brief)
+{
+    (void)brief;
+    struct session *session = CONTAINER_OF(task, struct session, own_delivery);
+    unsigned count = 0;
+    for (; count < OWN_NOTES_PER_TURN && may_deliver_own(session); count++)
+        deliver_own(session, session->notes);
+    return count;
+}
+
+static bool rest_own(struct task *task)
+{
+    return !may_deliver_own(CONTAINER_OF(task, struct session, own_delivery));
+}
+
+static void forget_own(struct task *task)
+{
+    (void)task; /* it is part of its session */
+}
+
+const struct task_ops own_delivery_ops = {run_own, rest_own, forget_own};
+
+void own_notes_resume(tl_agent *agent)
+{
+    struct session *session = agent->self ? agent->self->session : NULL;
+    if (session && may_deliver_own(session))
+        task_wake(&session->own_delivery);
+}
+
+/* ---- Calls ---- */
+
 static tl_status notify_with_handle(tl_peer *peer, const void *message, size_t size,
                                     tl_transfer **result)
 {
@@ -74,7 +167,10 @@ tl_status tl_notify(tl_peer *peer, const void *message, size_t size, tl_transfer
     tl_agent *agent = peer->agent;
     struct session *session = peer->session;
     struct note *note;
-    status = session_make_note(session, message, size, NULL, &note);
+    if (session->refused_at && clock_now() - session->refused_at < REFUSAL_MEMORY)
+        status = FAIL(TL_ERR_LIMIT, "'%s' refuses notifications: " REFUSAL_CAUSE, peer->name);
+    else
+        status = session_make_note(session, message, size, NULL, &note);
     if (!status) {
         progress_enter(&agent->progress, clock_now());
         session_queue_note(session, note);

@@ -1,6 +1,8 @@
 /* An outlet's life, and what its session asks of it. */
 #include "core/outlet_state.h"
 
+#define MOST_SILENT_ALONE SECOND
+
 static bool may_receive(const struct lane *lane)
 {
     (void)lane;
@@ -33,30 +35,52 @@ static void destroy(struct lane *lane)
     free(outlet);
 }
 
-tl_status outlet_open(struct session *session, struct lane_link link, struct outlet **result)
+bool outlet_close_if_idle(struct lane *lane)
 {
-    static const struct lane_role role = {.space = WINDOW * sizeof(struct request),
-                                          .is_idle = is_idle,
-                                          .next_frame = outlet_next_frame,
-                                          .has_frame = outlet_has_frame,
-                                          .frame_sent = outlet_frame_sent,
-                                          .may_receive = may_receive,
-                                          .frame_arrived = outlet_frame_arrived,
-                                          .job_done = outlet_job_done,
-                                          .is_streaming = is_streaming,
-                                          .lost = lost,
-                                          .destroy = destroy};
+    struct outlet *outlet = outlet_of(lane);
+    return !outlet_awaits_answer(outlet) && !lane->gpu.importer &&
+           session_close_idle_lane(outlet->session, outlet->number);
+}
+
+static const struct lane_role role = {.space = WINDOW * sizeof(struct request),
+                                      .is_idle = is_idle,
+                                      .shed = outlet_close_if_idle,
+                                      .next_frame = outlet_next_frame,
+                                      .has_frame = outlet_has_frame,
+                                      .frame_sent = outlet_frame_sent,
+                                      .may_receive = may_receive,
+                                      .frame_arrived = outlet_frame_arrived,
+                                      .job_done = outlet_job_done,
+                                      .is_streaming = is_streaming,
+                                      .lost = lost,
+                                      .destroy = destroy};
+
+tl_status outlet_prepare(struct connection *connection, unsigned lane)
+{
+    return connection_prepare(connection, lane, lane_pages_size(&role));
+}
+
+tl_status outlet_open(struct session *session, struct connection *connection, bool probes,
+                      struct outlet **result)
+{
     struct outlet *outlet = calloc(1, sizeof *outlet);
     if (!outlet)
         return FAIL_NO_MEMORY("a connection");
     outlet->session = session;
-    outlet->number = link.number;
-    tl_status status = lane_open(&outlet->lane, session->agent, &role, link, true);
+    outlet->number = connection->lane;
+    outlet->is_probing = probes;
+    outlet->ping = probes ? PING_DUE : PING_NONE;
+    tl_status status = lane_open(&outlet->lane, &role, connection);
     if (status)
         free(outlet);
     else
         *result = outlet;
     return status;
+}
+
+bool outlet_is_probing(const struct outlet *outlet)
+{
+    return outlet->is_probing;
 }
 
 void outlet_close(struct outlet *outlet)
@@ -101,12 +125,18 @@ size_t outlet_unattended_notes(const struct outlet *outlet)
     return count;
 }
 
-void outlet_ask_confirmation(struct outlet *outlet)
+void outlet_ping(struct outlet *outlet)
 {
-    if (!outlet->notes)
+    if (outlet->is_probing)
         return;
     outlet->ping = PING_DUE;
     task_wake(&outlet->lane.task);
+}
+
+void outlet_ask_confirmation(struct outlet *outlet)
+{
+    if (outlet->notes)
+        outlet_ping(outlet);
 }
 
 int64_t outlet_check(struct outlet *outlet, int64_t elapsed)
@@ -114,24 +144,31 @@ int64_t outlet_check(struct outlet *outlet, int64_t elapsed)
     /* A peer that holds notifications back still answers pings, so back-pressure is no stall. */
     if (outlet->ping == PING_NONE)
         outlet_ask_confirmation(outlet);
-    bool is_silent = !outlet->lane.heard && outlet_awaits_answer(outlet);
-    outlet->silent_time = is_silent ? outlet->silent_time + elapsed : 0;
-    /* Only bytes that go unacknowledged can show that a path is cut. */
-    if (is_silent && outlet->session->paths.count > 1) {
-        outlet->ping = PING_DUE;
-        task_wake(&outlet->lane.task);
-    }
+    bool awaits = outlet_awaits_answer(outlet) || outlet->is_probing;
+    outlet->silent_time = awaits && !outlet->lane.heard ? outlet->silent_time + elapsed : 0;
     /* An idle lane's silence counts from the first check after it gets work. */
-    outlet->lane.heard = !outlet_awaits_answer(outlet);
+    outlet->lane.heard = !awaits;
     return outlet->silent_time;
 }
 
-bool outlet_is_cut(struct outlet *outlet)
+bool outlet_was_answered(struct outlet *outlet)
+{
+    bool was_answered = outlet->was_answered;
+    outlet->was_answered = false;
+    return was_answered;
+}
+
+/* A path that drops only large packets goes on acknowledging pings, so the kernel sees nothing
+ * wrong at this end. What tells it from a frozen peer is that the peer answers elsewhere. */
+bool outlet_is_cut(struct outlet *outlet, int64_t elsewhere)
 {
     struct lane *lane = &outlet->lane;
     bool looks_cut = outlet->silent_time && lane->transport->is_cut(lane->stream);
     outlet->cut_checks = looks_cut ? outlet->cut_checks + 1 : 0;
-    return outlet->cut_checks > 1; /* once may be a probe that is about to be answered */
+    outlet->silent_alone = outlet->silent_time ? outlet->silent_alone + elsewhere : 0;
+    /* Once may be a probe of the kernel's that is about to be answered. */
+    return outlet->cut_checks > 1 ||
+           outlet->silent_alone >= MIN(MOST_SILENT_ALONE, lane->agent->options.stall_timeout / 3);
 }
 
 static void give_back(struct session *session, tl_transfer *transfer, struct stretch stretch)

@@ -6,8 +6,13 @@
 
 struct outlet;
 
-/* Takes the link on success. */
-tl_status outlet_open(struct session *session, struct lane_link link, struct outlet **result);
+/* connection_prepare(), for an outlet. */
+tl_status outlet_prepare(struct connection *connection, unsigned lane);
+/* Takes the connection on success. An outlet that `probes` takes no work until a PING has shown
+ * that the target serves it, and that its path carries large packets. */
+tl_status outlet_open(struct session *session, struct connection *connection, bool probes,
+                      struct outlet **result);
+bool outlet_is_probing(const struct outlet *outlet);
 
 /* No transfer has a request on it by now. */
 void outlet_close(struct outlet *outlet);
@@ -22,10 +27,18 @@ bool outlet_awaits_answer(const struct outlet *outlet);
 size_t outlet_unattended_notes(const struct outlet *outlet);
 void outlet_ask_confirmation(struct outlet *outlet);
 
+void outlet_ping(struct outlet *outlet);
+
 /* For the watchdog. Returns how long the peer has been silent while it owed an answer. */
 int64_t outlet_check(struct outlet *outlet, int64_t elapsed);
+
 /* After that, where there are several paths. */
-bool outlet_is_cut(struct outlet *outlet);
+
+/* Whether a frame has come since this was last asked. */
+bool outlet_was_answered(struct outlet *outlet);
+/* Whether its path has died. `elsewhere` is how much of the latest tick the peer answered on
+ * another. */
+bool outlet_is_cut(struct outlet *outlet, int64_t elsewhere);
 
 /* Before it is closed for a new attempt. Its transfers go back in line, for what is unanswered. */
 void outlet_give_back_requests(struct outlet *outlet);

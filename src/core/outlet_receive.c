@@ -12,6 +12,12 @@ static void conclude(struct session *session, const struct request *request, enu
     if (request->is_mapped && refusal == REFUSAL_UNMAPPED) {
         snprintf(session->staging_reason, sizeof session->staging_reason, "%s", reason);
         transfer_start_over_staged(transfer);
+    } else if (request->was_lent && (refusal == REFUSAL_UNMAPPED || refusal == REFUSAL_RECALLED)) {
+        /* If the source has really gone, the copy through the stream says so. */
+        transfer->avoids_lending = true;
+        transfer_start_over(transfer);
+    } else if (refusal == REFUSAL_GONE && transfer_rebind(transfer, key)) {
+        transfer_start_over(transfer);
     } else if (refusal) {
         transfer_refuse(transfer, refusal, key, reason);
     } else {
@@ -77,8 +83,7 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
         return NULL;
     if (!lane_copy_lent(lane, body))
         return "it sent a malformed list of blocks";
-    if (access->refusal && request->transfer)
-        transfer_refuse(request->transfer, access->refusal, 0, "");
+    request->lending_refusal = (uint8_t)access->refusal;
     return NULL;
 }
 
@@ -119,38 +124,49 @@ static const char *done_arrived(struct outlet *outlet, const struct frame *frame
     if (frame->refusal && text_is_name((const char *)body->next, body->left))
         snprintf(reason, sizeof reason, "%.*s", (int)body->left, (const char *)body->next);
     if (request.transfer)
-        conclude(outlet->session, &request, frame->refusal, frame->value, reason);
+        conclude(outlet->session, &request, frame->refusal ?: request.lending_refusal, frame->value,
+                 reason);
     else if (request.is_write && !--outlet->session->orphaned_writes)
         session_wake_lanes(outlet->session);
     return NULL;
 }
 
-static const char *confirmation_arrived(struct outlet *outlet, uint64_t count)
+static const char *confirmation_arrived(struct outlet *outlet, const struct frame *frame)
 {
+    uint64_t count = frame->value;
     if (count < outlet->notes_confirmed || count > outlet->notes_sent)
         return "it confirmed a notification that was not sent";
     if (outlet->ping == PING_SENT)
         outlet->ping = PING_NONE;
-    for (; outlet->notes_confirmed < count; outlet->notes_confirmed++) {
+    if (outlet->is_probing) {
+        outlet->is_probing = false;
+        session_lane_ready(outlet->session, outlet->number);
+    }
+    while (outlet->notes_confirmed < count) {
         struct note *note = outlet->notes;
         DL_DELETE(outlet->notes, note);
         outlet->note_bytes -= note->size;
-        if (note->transfer)
-            transfer_succeed(note->transfer);
-        note_free(outlet->lane.agent, note);
+        if (++outlet->notes_confirmed == count && frame->refusal)
+            note_refuse(outlet->session, note);
+        else
+            note_confirm(outlet->session, note, outlet->lane.transport->name);
     }
     return NULL;
 }
 
 const char *outlet_frame_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
 {
+    outlet_of(lane)->was_answered = true;
     switch (frame->type) {
     case FRAME_DATA:
         return data_arrived(outlet_of(lane), frame, body);
     case FRAME_DONE:
         return done_arrived(outlet_of(lane), frame, body);
     case FRAME_NOTED:
-        return confirmation_arrived(outlet_of(lane), frame->value);
+        return confirmation_arrived(outlet_of(lane), frame);
+    case FRAME_GOAWAY:
+        outlet_close_if_idle(lane);
+        return NULL;
     case FRAME_GRANT:
     case FRAME_REVOKED:
         return rdma_link_hear(outlet_rdma(outlet_of(lane)), frame, body);

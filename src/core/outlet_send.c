@@ -9,9 +9,12 @@
 /* After this many small frames in a row, a large transfer gets one in. */
 #define SMALL_STREAK 64
 
+/* A notification may tell the owner to reuse its blocks, so none overtakes a failed WRITE. */
 static bool may_send_note(const struct outlet *outlet)
 {
-    return !outlet->number && outlet->session->notes && outlet->note_bytes < NOTE_WINDOW_BYTES &&
+    const struct session *session = outlet->session;
+    return !outlet->number && session->notes && !session->is_own && !session->orphaned_writes &&
+           outlet->note_bytes < NOTE_WINDOW_BYTES &&
            outlet->notes_issued - outlet->notes_confirmed < NOTE_WINDOW;
 }
 
@@ -22,7 +25,7 @@ static bool has_ask(const struct outlet *outlet)
 
 static bool may_issue(const struct outlet *outlet, const tl_transfer *transfer)
 {
-    return outlet->issued - outlet->answered < WINDOW &&
+    return outlet->issued - outlet->answered < WINDOW && !outlet->is_probing &&
            !(transfer->kind == TRANSFER_WRITE && outlet->session->orphaned_writes);
 }
 
@@ -194,7 +197,9 @@ bool outlet_next_frame(struct lane *lane)
     outlet->sent_job_last = false;
     if (outlet->ping == PING_DUE) {
         outlet->ping = PING_SENT;
-        lane_send(lane, (struct frame){.type = FRAME_PING}, NULL);
+        bool tests_path = outlet->is_probing && session->paths.count > 1;
+        lane_send(lane, (struct frame){.type = FRAME_PING},
+                  lane_padding(lane, tests_path ? PROBE_SIZE : 0));
     } else if (has_ask(outlet)) {
         rdma_link_send_ask(session->rdma, lane);
     } else if (job_is_due) { /* NOLINT(bugprone-branch-clone): the order is the priority */

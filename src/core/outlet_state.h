@@ -13,9 +13,10 @@ struct request {
     struct gpu_job *job; /* a WRITE's is released once its frame has been sent */
     uint32_t weight;     /* in the window */
     bool is_write, has_data, was_lent, is_mapped;
-    uint8_t question; /* about a lease, in place of any data */
-    bool locates;     /* a mapped READ under a lease: its data says where the sources are */
-    bool streams;     /* bulk data, in the stream itself */
+    uint8_t question;        /* about a lease, in place of any data */
+    bool locates;            /* a mapped READ under a lease: its data says where the sources are */
+    uint8_t lending_refusal; /* why its lent data could not be copied */
+    bool streams;            /* bulk data, in the stream itself */
 };
 
 struct outlet {
@@ -37,8 +38,10 @@ struct outlet {
     size_t note_bytes;
     enum { PING_NONE, PING_DUE, PING_SENT } ping;
 
+    bool is_probing, was_answered;
     int64_t silent_time;
-    unsigned cut_checks; /* in a row */
+    int64_t silent_alone; /* how much of that the peer was answering on another path */
+    unsigned cut_checks;  /* in a row */
     struct pace pace;
 };
 
@@ -64,6 +67,9 @@ bool outlet_next_frame(struct lane *lane);
 void outlet_frame_sent(struct lane *lane);
 const char *outlet_frame_arrived(struct lane *lane, const struct frame *frame, struct reader *body);
 void outlet_job_done(struct lane *lane, struct gpu_job *job);
+
+/* outlet.c: its role's `shed`, and the answer to a GOAWAY. */
+bool outlet_close_if_idle(struct lane *lane);
 
 /* outlet_send.c: the request's frame is about to start. */
 void outlet_issue(struct outlet *outlet, struct request request);

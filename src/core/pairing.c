@@ -1,5 +1,6 @@
 #include "core/pairing.h"
 
+#include "core/lease.h"
 #include "core/peer.h"
 
 #include <inttypes.h>
@@ -7,6 +8,7 @@
 /* Steps through both sides at once, in the largest pieces that are contiguous on each. */
 struct zip {
     const tl_layout *layouts[2];
+    const tl_layout *leased; /* if set, the blocks that a leased side's offsets stand for */
     const struct run *runs[2];
     struct cursor next[2];
     struct piece rest[2];
@@ -17,9 +19,11 @@ struct span {
     uint64_t start, end;
 };
 
-static struct zip zip_start(const tl_layout *source, const tl_layout *destination)
+static struct zip zip_start(const tl_layout *source, const tl_layout *destination,
+                            const tl_layout *leased)
 {
     return (struct zip){.layouts = {source, destination},
+                        .leased = leased,
                         .runs = {source->table.runs, destination->table.runs},
                         .bytes_left = source->bytes};
 }
@@ -35,8 +39,16 @@ static bool zip_next(struct zip *zip, struct span spans[2])
         }
     }
     uint64_t size = MIN(zip->rest[0].size, zip->rest[1].size);
+    uint64_t starts[2] = {zip->rest[0].address, zip->rest[1].address};
+    if (zip->leased) {
+        uint64_t *start = &starts[layout_is_leased(zip->layouts[1])];
+        const struct run *run = zip->leased->table.runs;
+        struct piece piece = layout_peek(zip->leased, layout_seek(zip->leased, *start), &run);
+        *start = piece.address;
+        size = MIN(size, piece.size);
+    }
     for (int side = 0; side < 2; side++) {
-        spans[side] = (struct span){zip->rest[side].address, zip->rest[side].address + size};
+        spans[side] = (struct span){starts[side], starts[side] + size};
         zip->rest[side].address += size;
         zip->rest[side].size -= size;
     }
@@ -46,7 +58,7 @@ static bool zip_next(struct zip *zip, struct span spans[2])
 
 uint64_t pairing_segments(const tl_layout *source, const tl_layout *destination)
 {
-    struct zip zip = zip_start(source, destination);
+    struct zip zip = zip_start(source, destination, NULL);
     struct span spans[2], last[2] = {0};
     uint64_t segments = 0;
     while (zip_next(&zip, spans)) {
@@ -123,14 +135,17 @@ static tl_status check_sorted_apart(const struct span *from, const struct span *
 
 /* Blocks are copied in no set order, so an overlap would give wrong bytes. A block that is copied
  * onto itself is harmless. Sorting is needed only if the two sides' extents meet. */
-static tl_status check_apart(const tl_layout *source, const tl_layout *destination)
+static tl_status check_apart(const tl_layout *source, const tl_layout *destination,
+                             const tl_layout *leased)
 {
-    if (source->table.end <= destination->table.start ||
-        destination->table.end <= source->table.start)
+    const struct run_table *read = &(layout_is_leased(source) ? leased : source)->table;
+    const struct run_table *written =
+        &(layout_is_leased(destination) ? leased : destination)->table;
+    if (read->end <= written->start || written->end <= read->start)
         return TL_OK;
     struct span spans[2], extents[2] = {{UINT64_MAX, 0}, {UINT64_MAX, 0}};
     size_t count = 0, moved = 0;
-    struct zip zip = zip_start(source, destination);
+    struct zip zip = zip_start(source, destination, leased);
     for (; zip_next(&zip, spans); count++) {
         for (int side = 0; side < 2; side++)
             extents[side] = (struct span){MIN(extents[side].start, spans[side].start),
@@ -142,7 +157,7 @@ static tl_status check_apart(const tl_layout *source, const tl_layout *destinati
     if (!from)
         return FAIL_NO_MEMORY("checking a copy for overlap");
     struct span *to = from + count;
-    for (zip = zip_start(source, destination); zip_next(&zip, spans);) {
+    for (zip = zip_start(source, destination, leased); zip_next(&zip, spans);) {
         from[moved] = spans[0];
         to[moved] = spans[1];
         moved += spans[0].start != spans[1].start;
@@ -151,6 +166,20 @@ static tl_status check_apart(const tl_layout *source, const tl_layout *destinati
     qsort(to, moved, sizeof *to, by_start);
     tl_status status = check_sorted_apart(from, to, moved);
     free(from);
+    return status;
+}
+
+static tl_status check_own_sides_apart(const tl_layout *source, const tl_layout *destination)
+{
+    const tl_layout *redeemed = layout_is_leased(source) ? source : destination;
+    if (!layout_is_leased(redeemed))
+        return check_apart(source, destination, NULL);
+    /* Without its lease, or outside it, the transfer fails before it moves anything. */
+    tl_layout *leased = lease_hold_blocks(redeemed->owner->agent, redeemed->table.lease.key);
+    tl_status status = leased && redeemed->table.end <= leased->bytes
+                           ? check_apart(source, destination, leased)
+                           : TL_OK;
+    tl_layout_release(leased);
     return status;
 }
 
@@ -179,7 +208,5 @@ tl_status pairing_check(const tl_layout *source, const tl_layout *destination)
                     "one side must be the agent's own memory, but they belong to '%s' and '%s'",
                     from->name, to->name);
     tl_status status = check_leases(source, destination) ?: check_sizes(source, destination) ?: pairing_check_writable(destination);
-    if (!status && from == to && !layout_is_leased(source) && !layout_is_leased(destination))
-        status = check_apart(source, destination);
-    return status;
+    return status || from != to ? status : check_own_sides_apart(source, destination);
 }

@@ -6,6 +6,8 @@
 #include "platform/address.h"
 #include "platform/text.h"
 
+#include <stdio.h>
+
 #define FIRST_PAUSE SECOND
 #define LONGEST_PAUSE (64 * SECOND)
 
@@ -76,19 +78,15 @@ static size_t list_candidates(const struct paths *paths, unsigned lost, bool is_
     return count;
 }
 
-bool session_resume(struct session *session, unsigned lost, bool is_silent, const char *reason)
+/* Closes every lane, and dials lane 0 again. */
+static bool start_again(struct session *session, const unsigned *candidates, size_t count,
+                        const char *explanation)
 {
     tl_agent *agent = session->agent;
-    struct path *path = &session->paths.at[lost];
-    unsigned candidates[MAX_PATHS];
-    size_t count = list_candidates(&session->paths, lost, is_silent, candidates);
     if (!count || agent->state > AGENT_LINGERING ||
         !outlet_give_back_notes(session->outlets[0], &session->doubts))
         return false;
-    path_failed(path);
-    session->explanation[0] = '\0';
-    text_append(session->explanation, sizeof session->explanation, "the path over %s was lost: %s",
-                *path->route.interface ? path->route.interface : "its first address", reason);
+    snprintf(session->explanation, sizeof session->explanation, "%s", explanation);
     for (unsigned lane = 0; lane < session->lane_count; lane++) {
         if (session->outlets[lane])
             outlet_give_back_requests(session->outlets[lane]);
@@ -98,6 +96,60 @@ bool session_resume(struct session *session, unsigned lost, bool is_silent, cons
     session->attempt = ++agent->last_attempt;
     dial_resume(session, candidates, count);
     return true;
+}
+
+bool session_resume(struct session *session, unsigned lost, bool is_silent, const char *reason)
+{
+    struct path *path = &session->paths.at[lost];
+    unsigned candidates[MAX_PATHS];
+    size_t count = list_candidates(&session->paths, lost, is_silent, candidates);
+    char explanation[sizeof session->explanation];
+    snprintf(explanation, sizeof explanation, "the path over %s was lost: %s",
+             *path->route.interface ? path->route.interface : "its first address", reason);
+    if (!start_again(session, candidates, count, explanation))
+        return false;
+    path_failed(path);
+    return true;
+}
+
+bool session_restart(struct session *session, const char *reason)
+{
+    return start_again(session, &session->paths.home, 1, reason);
+}
+
+void session_check_paths(struct session *session, int64_t elapsed, int64_t longest_silence)
+{
+    struct paths *paths = &session->paths;
+    unsigned answering = 0; /* a bit for each path */
+    for (unsigned lane = 0; lane < session->lane_count; lane++) {
+        if (session->outlets[lane] && outlet_was_answered(session->outlets[lane]))
+            answering |= 1u << path_of_lane(paths, lane);
+    }
+    int lost = -1;
+    for (unsigned lane = 0; lane < session->lane_count; lane++) {
+        struct outlet *outlet = session->outlets[lane];
+        unsigned path = path_of_lane(paths, lane);
+        if (!outlet)
+            continue;
+        /* Only bytes that go unacknowledged, or an answer elsewhere, can show that a path is cut.
+         */
+        if (longest_silence)
+            outlet_ping(outlet);
+        if (!outlet_is_cut(outlet, answering & ~(1u << path) ? elapsed : 0))
+            continue;
+        if (outlet_is_probing(outlet)) {
+            session_close_lane(session, lane);
+            session_dial_failed(session, lane, TL_ERR_UNREACHABLE);
+        } else if (lost < 0) {
+            lost = (int)path;
+        } else if (path != (unsigned)lost) {
+            path_failed(&paths->at[path]);
+        }
+    }
+    if (lost >= 0)
+        session_resume(session, (unsigned)lost, true, "nothing gets through there");
+    else if (longest_silence > elapsed)
+        session_dial_every_path(session);
 }
 
 bool session_settle_doubts(struct session *session, uint64_t queued)
@@ -118,14 +170,12 @@ bool session_settle_doubts(struct session *session, uint64_t queued)
             DL_APPEND(again, note);
             continue;
         }
-        if (note->transfer)
-            transfer_succeed(note->transfer);
-        note_free(agent, note);
+        note_confirm(session, note, session->transport->name);
     }
     DL_CONCAT(again, session->notes);
     session->notes = again;
     metrics_note_fallback(agent, session->contact.name, FALLBACK_PATH);
-    log_write(&agent->log, LOG_WARN, "going on with '%s' over the other paths; %s",
-              session->contact.name, session->explanation);
+    log_write(&agent->log, LOG_WARN, "going on with '%s' over %s; %s", session->contact.name,
+              session->paths.count > 1 ? "the other paths" : "a new link", session->explanation);
     return true;
 }

@@ -50,5 +50,12 @@ void paths_format(const struct paths *paths, char *text, size_t capacity);
 bool session_resume(struct session *session, unsigned lost_path, bool is_silent,
                     const char *reason);
 
+/* The same on the path that lane 0 has now. */
+bool session_restart(struct session *session, const char *reason);
+
+/* For the watchdog, which says how long a lane has waited for an answer: gives up a path that has
+ * died. */
+void session_check_paths(struct session *session, int64_t elapsed, int64_t longest_silence);
+
 /* The new attempt's lane 0 is up. False if the peer cannot tell what it had queued. */
 bool session_settle_doubts(struct session *session, uint64_t queued);

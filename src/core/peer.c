@@ -72,6 +72,8 @@ static void detach(tl_peer *peer)
     session_drop(peer->session);
     peer->session = NULL;
     peer->state = PEER_REMOVED;
+    if (!peer->is_store)
+        peer->agent->remembered_regions -= region_table_count(&peer->loaded);
     region_table_free(&peer->loaded);
 }
 
@@ -93,7 +95,7 @@ void peer_end_store(tl_peer *peer)
     tl_peer_release(peer);
 }
 
-static void forget(tl_peer *peer, bool replaced)
+void peer_forget(tl_peer *peer, bool replaced)
 {
     HASH_DEL(peer->agent->peers, peer);
     if (replaced)
@@ -107,102 +109,12 @@ void peers_remove_all(tl_agent *agent)
 {
     tl_peer *peer, *next;
     HASH_ITER (hh, agent->peers, peer, next)
-        forget(peer, false);
+        peer_forget(peer, false);
     if (agent->self)
         detach(agent->self);
 }
 
-static void discard_region(tl_peer *peer, struct region *region)
-{
-    region_table_remove(&peer->loaded, region);
-    free(region);
-}
-
-/* Takes the region unless the table knows better. False without memory. */
-static bool merge_region(tl_peer *peer, struct region **offered)
-{
-    struct region_table *table = &peer->loaded;
-    struct region *region = *offered, *known = region_by_key(table, region->key);
-    if (known) {
-        known->seen = MAX(known->seen, region->seen);
-        return true;
-    }
-    /* Names are unique among live regions, so of two namesakes the older is gone. */
-    struct region *namesake = *region->name ? region_by_name(table, region->name) : NULL;
-    if (namesake && namesake->seen > region->seen)
-        return true;
-    if (namesake)
-        discard_region(peer, namesake);
-    /* Partial metadata never says what is gone, so the oldest entries have to make way. */
-    if (region_table_count(table) >= TL_MAX_REGIONS)
-        discard_region(peer, table->by_key);
-    if (!region_table_add(table, region))
-        return false;
-    *offered = NULL;
-    return true;
-}
-
-/* Metadata may arrive in any order; snapshots say which is newer. */
-static tl_status merge(tl_peer *peer, struct metadata *metadata)
-{
-    if (metadata->snapshot < peer->full_snapshot)
-        return TL_OK;
-    for (size_t i = 0; i < metadata->region_count; i++) {
-        if (!merge_region(peer, &metadata->regions[i]))
-            return FAIL_NO_MEMORY("a peer's regions");
-    }
-    if (!metadata->is_full)
-        return TL_OK;
-    peer->full_snapshot = metadata->snapshot;
-    struct region *region, *next;
-    HASH_ITER (by_key, peer->loaded.by_key, region, next) {
-        if (region->seen < metadata->snapshot)
-            discard_region(peer, region);
-    }
-    return TL_OK;
-}
-
-static bool same_incarnation(const struct contact *a, const struct contact *b)
-{
-    return !memcmp(a->identity.incarnation, b->identity.incarnation, TL_INCARNATION_SIZE);
-}
-
-static tl_status check_token(const tl_peer *peer, const struct contact *contact)
-{
-    const struct identity *known = &peer->session->contact.identity;
-    if (memcmp(known, &contact->identity, sizeof *known) != 0)
-        return FAIL(TL_ERR_DENIED, "this metadata for '%s' has a wrong token", peer->name);
-    return TL_OK;
-}
-
-static tl_status refresh(tl_peer *peer, struct metadata *metadata)
-{
-    tl_status status = check_token(peer, &metadata->contact);
-    if (!status)
-        session_renew(peer->session);
-    return status || peer_is_self(peer) ? status : merge(peer, metadata);
-}
-
-static bool succeeds(const tl_peer *peer, const struct contact *contact)
-{
-    for (size_t i = 0; i < COUNT_OF(peer->predecessors); i++) {
-        if (!memcmp(peer->predecessors[i], contact->identity.incarnation, TL_INCARNATION_SIZE))
-            return true;
-    }
-    return false;
-}
-
-static void replace(tl_peer *old, tl_peer *successor)
-{
-    memcpy(successor->predecessors[0], old->session->contact.identity.incarnation,
-           TL_INCARNATION_SIZE);
-    memcpy(successor->predecessors + 1, old->predecessors,
-           sizeof old->predecessors - TL_INCARNATION_SIZE);
-    forget(old, true);
-}
-
-static tl_status insert(tl_agent *agent, struct metadata *metadata, bool is_listed,
-                        tl_peer **result)
+tl_status peer_insert(tl_agent *agent, struct metadata *metadata, bool is_listed, tl_peer **result)
 {
     tl_peer *peer = peer_new(agent, &metadata->contact);
     if (!peer)
@@ -210,90 +122,16 @@ static tl_status insert(tl_agent *agent, struct metadata *metadata, bool is_list
     peer->unlisted_key[1] = (uintptr_t)peer;
     const void *key = is_listed ? (void *)peer->name : peer->unlisted_key;
     size_t key_size = is_listed ? strlen(peer->name) : sizeof peer->unlisted_key;
-    if (merge(peer, metadata) == TL_OK)
+    tl_status status = peer_merge_regions(peer, metadata);
+    if (!status)
         HASH_ADD_KEYPTR(hh, agent->peers, key, key_size, peer);
     if (!HASH_ADDED(peer, hh)) {
         detach(peer);
         tl_peer_release(peer);
-        return FAIL_NO_MEMORY("a peer");
+        return status ?: FAIL_NO_MEMORY("a peer");
     }
     *result = peer;
     return TL_OK;
-}
-
-static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **result)
-{
-    tl_peer *known = agent->self;
-    if (!same_incarnation(&agent->contact, &metadata->contact))
-        HASH_FIND_STR(agent->peers, metadata->contact.name, known);
-    if (known && same_incarnation(&known->session->contact, &metadata->contact)) {
-        *result = known;
-        return refresh(known, metadata);
-    }
-    if (known && succeeds(known, &metadata->contact))
-        return FAIL(TL_ERR_STALE, "this metadata is from before '%s' restarted", known->name);
-    if (!known && HASH_COUNT(agent->peers) >= TL_MAX_PEERS)
-        return FAIL(TL_ERR_LIMIT, "agent '%s' has %d peers, the most that it may; remove some",
-                    agent->contact.name, TL_MAX_PEERS);
-    tl_status status = insert(agent, metadata, true, result);
-    if (!status && known)
-        replace(known, *result);
-    return status;
-}
-
-tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
-{
-    struct metadata metadata;
-    tl_status status = metadata_parse(&metadata, bytes, size);
-    if (!status)
-        status = agent_enter(agent);
-    if (!status) {
-        tl_peer *peer;
-        status = load(agent, &metadata, &peer);
-        if (!status && result)
-            *result = peer_hold(peer);
-        agent_unlock(agent);
-    }
-    metadata_free(&metadata);
-    return status;
-}
-
-tl_status peer_add_unlisted(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
-{
-    struct metadata metadata;
-    tl_status status = metadata_parse(&metadata, bytes, size) ?: agent_enter(agent);
-    if (!status) {
-        if (!(status = insert(agent, &metadata, false, result)))
-            peer_hold(*result);
-        agent_unlock(agent);
-    }
-    metadata_free(&metadata);
-    return status;
-}
-
-tl_status tl_peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
-{
-    REQUIRE(agent && result);
-    REQUIRE(bytes || !size);
-    return peer_add(agent, bytes, size, result);
-}
-
-tl_status peer_withdraw(tl_agent *agent, const void *bytes, size_t size)
-{
-    struct metadata metadata;
-    tl_status status = metadata_parse(&metadata, bytes, size);
-    if (!status)
-        status = agent_enter(agent);
-    if (!status) {
-        tl_peer *peer;
-        HASH_FIND_STR(agent->peers, metadata.contact.name, peer);
-        if (peer && same_incarnation(&peer->session->contact, &metadata.contact) &&
-            !(status = check_token(peer, &metadata.contact)))
-            forget(peer, false);
-        agent_unlock(agent);
-    }
-    metadata_free(&metadata);
-    return status;
 }
 
 tl_status tl_peer_find(tl_agent *agent, const char *name, tl_peer **result)
@@ -322,7 +160,7 @@ tl_status tl_peer_remove(tl_peer *peer)
     if (peer->state == PEER_CURRENT && peer->is_store)
         store_close(peer->store);
     else if (peer->state == PEER_CURRENT)
-        forget(peer, false);
+        peer_forget(peer, false);
     agent_unlock(agent);
     return TL_OK;
 }

@@ -7,6 +7,8 @@
 
 #include "core/agent.h"
 
+struct metadata;
+
 struct tl_peer {
     atomic_uint references;
     tl_agent *agent;
@@ -15,9 +17,7 @@ struct tl_peer {
     struct region_table *regions; /* `loaded`, or the agent's own */
     struct region_table loaded;
     uint64_t full_snapshot; /* of the newest full metadata; older metadata has nothing to add */
-    /* The incarnations that had this name before, newest first; their metadata may still turn up.
-     */
-    uint8_t predecessors[16][TL_INCARNATION_SIZE];
+    size_t unswept;         /* regions added since the table was last checked for gaps */
     bool is_store;
     struct store *store;         /* NULL once that is closed */
     struct metrics_row *metrics; /* a cache, good while the peer is current */
@@ -32,11 +32,21 @@ tl_peer *peer_create_for_store(tl_agent *agent, struct store *store, const char 
 void peer_end_store(tl_peer *peer);
 void peers_remove_all(tl_agent *agent);
 
-/* These three take metadata, and are called without the lock. */
+/* Makes a peer that the agent's table owns. Unless it is listed, no name finds it. */
+tl_status peer_insert(tl_agent *agent, struct metadata *metadata, bool is_listed, tl_peer **result);
+/* Takes a current peer out of the agent's table. If it was `replaced`, its live transfers fail. */
+void peer_forget(tl_peer *peer, bool replaced);
+
+/* peer_regions.c */
+/* Takes the regions that it keeps out of the metadata. */
+tl_status peer_merge_regions(tl_peer *peer, struct metadata *metadata);
+
+/* peer_loading.c. These three take metadata, and are called without the lock. */
 
 /* tl_peer_add(), but `result` may be NULL. */
 tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result);
-/* Gives a new peer that no name finds, and so no other incarnation replaces. Remove it after use.
+/* Gives a new peer that no name finds, and so no other incarnation replaces. Its link is never
+ * shed. Remove it after use.
  */
 tl_status peer_add_unlisted(tl_agent *agent, const void *bytes, size_t size, tl_peer **result);
 /* Removes the incarnation that made the metadata, if it is a current peer. */

@@ -89,26 +89,61 @@ static void *run_thread(void *argument)
     return NULL;
 }
 
+/* Drops the lock meanwhile. */
 static tl_status start_engine(struct progress *progress, struct engine *engine)
 {
-    tl_status status = engine_open(engine);
-    if (status)
-        return status;
     engine->thread_state = THREAD_RUNNING;
-    status = system_start_thread(&engine->thread, &progress->cores, run_thread, engine);
-    if (status) {
-        engine->thread_state = THREAD_ABSENT;
+    engine->is_starting = true;
+    progress_unlock(progress);
+    tl_status status = engine_open(engine);
+    if (!status &&
+        (status = system_start_thread(&engine->thread, &progress->cores, run_thread, engine)))
         engine_close(engine);
-    }
+    progress_lock(progress);
+    engine->is_starting = false;
+    if (status)
+        engine->thread_state = THREAD_ABSENT;
+    progress_announce(progress);
     return status;
+}
+
+static bool has_started(void *engine)
+{
+    return !((struct engine *)engine)->is_starting;
 }
 
 struct engine *progress_engine(struct progress *progress, unsigned number)
 {
     struct engine *engine = &progress->engines[number % MIN(MAX_ENGINES, progress->core_count)];
+    progress_sleep(progress, has_started, engine, NEVER);
     if (engine->thread_state == THREAD_ABSENT && start_engine(progress, engine))
         return progress->engines;
     return engine;
+}
+
+static bool clean_one(struct task *task, bool brief)
+{
+    (void)brief;
+    struct progress *progress = task->engine->progress;
+    struct cleanup *cleanup = progress->cleanups;
+    if (!cleanup)
+        return false;
+    DL_DELETE(progress->cleanups, cleanup);
+    progress_unlock(progress);
+    cleanup->run(cleanup);
+    progress_lock(progress);
+    return true;
+}
+
+static bool is_all_clean(struct task *task)
+{
+    return !task->engine->progress->cleanups;
+}
+
+void progress_defer(struct progress *progress, struct cleanup *cleanup)
+{
+    DL_APPEND(progress->cleanups, cleanup);
+    task_wake(&progress->cleaner);
 }
 
 static void timer_rang(struct watch *watch, uint32_t events)
@@ -119,7 +154,9 @@ static void timer_rang(struct watch *watch, uint32_t events)
 
 tl_status progress_start(struct progress *progress)
 {
+    static const struct task_ops cleaning = {clean_one, is_all_clean};
     pthread_mutex_init(&progress->mutex, NULL);
+    progress->cleaner = (struct task){.ops = &cleaning, .engine = progress->engines};
     progress->core_count = system_cores(&progress->cores);
     for (size_t i = 0; i < MAX_ENGINES; i++) {
         progress->engines[i] = (struct engine){.progress = progress, .epoll = -1, .kick = -1};
@@ -143,24 +180,32 @@ static bool has_no_guests(void *engine)
     return !((struct engine *)engine)->guests;
 }
 
+/* Drops the lock meanwhile. */
+static void join_engine(struct progress *progress, struct engine *engine)
+{
+    if (engine->thread_state == THREAD_ABSENT)
+        return;
+    engine_kick(engine);
+    pthread_cond_signal(&engine->standby);
+    progress_unlock(progress);
+    pthread_join(engine->thread, NULL);
+    progress_lock(progress);
+}
+
 void progress_stop(struct progress *progress)
 {
-    bool started[MAX_ENGINES];
     progress_lock(progress);
     progress->stopping = true;
-    for (size_t i = 0; i < MAX_ENGINES; i++) {
-        started[i] = progress->engines[i].thread_state != THREAD_ABSENT;
-        engine_kick(&progress->engines[i]);
-        pthread_cond_signal(&progress->engines[i].standby);
-    }
     progress_sleep(progress, has_no_guests, progress->engines, NEVER);
+    /* In order, because the first engine may be starting another. */
+    for (size_t i = 0; i < MAX_ENGINES; i++)
+        join_engine(progress, &progress->engines[i]);
     watch_stop(&progress->timer_watch);
+    while (clean_one(&progress->cleaner, false))
+        continue;
     progress_unlock(progress);
-    for (size_t i = 0; i < MAX_ENGINES; i++) {
-        if (started[i])
-            pthread_join(progress->engines[i].thread, NULL);
+    for (size_t i = 0; i < MAX_ENGINES; i++)
         engine_close(&progress->engines[i]);
-    }
     fd_close(&progress->timers.fd);
 }
 

@@ -1,7 +1,8 @@
 /* Who does an agent's work, and when.
  *
- * One lock guards all of an agent's state. It is dropped only around moving bytes, so any number of
- * threads can copy at once. Every function here is called with it held, unless it says otherwise.
+ * One lock guards all of an agent's state, and nothing that can block runs under it: it is dropped
+ * to touch users' memory, map or unmap, flush a socket, run TLS or start a thread. Every function
+ * here is called with it held, unless it says otherwise.
  *
  * Work is cut into tasks, and each belongs to one engine: an epoll set with a thread. A task is
  * polled while it is lively, and rests once it has been idle for a while; only an event or
@@ -52,12 +53,19 @@ struct task {
     int64_t last_active;
 };
 
+/* Work that may block, left behind by code that cannot drop the lock. */
+struct cleanup {
+    struct cleanup *prev, *next;
+    void (*run)(struct cleanup *cleanup); /* called without the lock */
+};
+
 struct engine {
     struct progress *progress;
     int epoll, kick;
     pthread_t thread;
     pthread_cond_t standby;
     enum { THREAD_ABSENT, THREAD_RUNNING, THREAD_STANDBY, THREAD_ASLEEP } thread_state;
+    bool is_starting;
 
     struct task *queue;
     unsigned queued, queued_for_events, running;
@@ -84,6 +92,9 @@ struct progress {
     struct timers timers;
     struct watch timer_watch;
     bool timers_due;
+
+    struct task cleaner;
+    struct cleanup *cleanups;
 };
 
 typedef bool condition_fn(void *argument);
@@ -100,8 +111,12 @@ static inline void progress_unlock(struct progress *progress)
     pthread_mutex_unlock(&progress->mutex);
 }
 
-/* Engine `number`, started on first use; the first engine if it cannot be. */
+/* Engine `number`, started on first use; the first engine if it cannot be. For the first engine's
+ * tasks only. May drop the lock. */
 struct engine *progress_engine(struct progress *progress, unsigned number);
+
+/* Has the first engine run the cleanup soon. progress_stop() runs any that are left. */
+void progress_defer(struct progress *progress, struct cleanup *cleanup);
 
 /* Brackets a call that creates work, which can then start on the caller's thread. */
 void progress_enter(struct progress *progress, int64_t now);

@@ -113,6 +113,7 @@ bool region_table_add(struct region_table *table, struct region *region)
             return false;
         }
     }
+    region->number = ++table->last_number;
     region->priority = XXH3_64bits_withSeed(&region->key, sizeof region->key, table->seed);
     table->by_address = with(table->by_address, region);
     return true;
@@ -161,6 +162,8 @@ static bool is_better(const struct region *region, const struct region *best)
 {
     if (!best)
         return true;
+    if (region->is_gone != best->is_gone)
+        return best->is_gone;
     if (region->seen != best->seen)
         return region->seen > best->seen;
     if ((region->flags ^ best->flags) & TL_REGION_READ_ONLY)
@@ -168,22 +171,41 @@ static bool is_better(const struct region *region, const struct region *best)
     return region->size < best->size;
 }
 
-static struct region *best_cover(struct region *tree, uint64_t start, uint64_t end,
-                                 struct region *best)
+struct search {
+    uint64_t start, end;
+    uint64_t last_number; /* 0 admits every region */
+    int gpu;
+    struct region *best;
+};
+
+static bool is_admitted(const struct search *search, const struct region *region)
 {
-    for (; tree && tree->subtree_end >= end; tree = tree->left) {
-        if (tree->address > start)
+    return !search->last_number || (region->number <= search->last_number && !region->is_gone &&
+                                    TL_REGION_GPU(region->flags) == search->gpu);
+}
+
+static void find_best_cover(struct region *tree, struct search *search)
+{
+    for (; tree && tree->subtree_end >= search->end; tree = tree->left) {
+        if (tree->address > search->start)
             continue;
-        if (tree->address + tree->size >= end && is_better(tree, best))
-            best = tree;
-        best = best_cover(tree->right, start, end, best);
+        if (tree->address + tree->size >= search->end && is_admitted(search, tree) &&
+            is_better(tree, search->best))
+            search->best = tree;
+        find_best_cover(tree->right, search);
     }
-    return best;
+}
+
+struct region *region_standing_in(const struct region_table *table, uint64_t address, uint64_t size,
+                                  int gpu, uint64_t last_number)
+{
+    struct search search = {address, address + size, last_number, gpu};
+    if (size <= UINT64_MAX - address)
+        find_best_cover(table->by_address, &search);
+    return search.best;
 }
 
 struct region *region_by_range(const struct region_table *table, uint64_t address, uint64_t size)
 {
-    if (size > UINT64_MAX - address)
-        return NULL;
-    return best_cover(table->by_address, address, address + size, NULL);
+    return region_standing_in(table, address, size, -1, 0);
 }

@@ -9,7 +9,12 @@
 struct region {
     uint64_t key, address, size;
     uint32_t flags;
-    uint64_t seen; /* a peer's region: the newest snapshot that listed it */
+    uint64_t number; /* in the order in which its table got it, from 1 */
+
+    /* A peer's region. */
+    uint64_t serial; /* its number in its owner's table */
+    uint64_t seen;   /* the newest snapshot that listed it */
+    bool is_gone;    /* the owner has said so */
 
     bool is_file_backed;          /* the agent's own region: a page of it may raise SIGBUS */
     struct shareable *allocation; /* the agent's own region: set if it can be lent */
@@ -30,6 +35,7 @@ struct region {
 struct region_table {
     struct region *by_key; /* iterates in order of insertion */
     struct region *by_name, *by_address;
+    uint64_t last_number;
     uint64_t seed; /* secret, so that no peer can unbalance the tree */
 };
 
@@ -60,5 +66,11 @@ struct region *region_by_key(const struct region_table *table, uint64_t key);
 struct region *region_by_name(const struct region_table *table, const char *name);
 
 /* Of the regions that cover the range, the one most likely to stay registered for as long as the
- * range is wanted: the most recently seen, then a writable one, then the tightest. */
+ * range is wanted: one not known to be gone, then the most recently seen, then a writable one, then
+ * the tightest. */
 struct region *region_by_range(const struct region_table *table, uint64_t address, uint64_t size);
+
+/* The same among the live regions that are on that GPU, or on the host for -1, and whose number is
+ * at most `last_number`. */
+struct region *region_standing_in(const struct region_table *table, uint64_t address, uint64_t size,
+                                  int gpu, uint64_t last_number);

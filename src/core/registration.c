@@ -44,6 +44,9 @@ static void await_region(tl_agent *agent, uint64_t key)
 /* Drops the lock meanwhile. The caller frees the region. */
 static void remove_region(tl_agent *agent, struct region *region)
 {
+    const struct region *before = region->by_key.prev, *after = region->by_key.next;
+    gaps_add(&agent->gaps, (struct gap){before ? before->number + 1 : 1,
+                                        after ? after->number - 1 : agent->regions.last_number});
     region_table_remove(&agent->regions, region);
     agent->snapshot++;
     if (region->allocation)

@@ -15,6 +15,8 @@ static void destroy(struct session *session)
 {
     session_fail(session, TL_ERR_CLOSED, "the agent was closed");
     timer_stop(&session->agent->progress.timers, &session->watchdog.timer);
+    if (session->is_own)
+        task_end(&session->own_delivery);
     HASH_DEL(session->agent->sessions, session);
     free(session);
 }
@@ -25,40 +27,26 @@ static bool is_busy(const struct session *session)
         if (session->outlets[lane] && outlet_awaits_answer(session->outlets[lane]))
             return true;
     }
-    return session->live || session->notes || session->doubts.notes;
-}
-
-static void look_for_cuts(struct session *session)
-{
-    int lost = -1;
-    for (unsigned lane = 0; lane < session->lane_count; lane++) {
-        if (!session->outlets[lane] || !outlet_is_cut(session->outlets[lane]))
-            continue;
-        unsigned path = path_of_lane(&session->paths, lane);
-        if (lost < 0)
-            lost = (int)path;
-        else if (path != (unsigned)lost)
-            path_failed(&session->paths.at[path]);
-    }
-    if (lost >= 0)
-        session_resume(session, (unsigned)lost, true, "nothing is acknowledged there");
+    return session->live || session->notes || session->doubts.notes || session->stream_lost_at;
 }
 
 static void check(struct timer *watchdog)
 {
     struct session *session = CONTAINER_OF(watchdog, struct session, watchdog.timer);
-    int64_t stall_timeout = session->agent->options.stall_timeout;
+    int64_t stall_timeout = session->agent->options.stall_timeout, longest_silence = 0;
     int64_t elapsed = watchdog_elapsed(session->agent, &session->watchdog);
     for (unsigned lane = 0; lane < session->lane_count; lane++) {
-        if (session->outlets[lane] &&
-            outlet_check(session->outlets[lane], elapsed) >= stall_timeout)
+        struct outlet *outlet = session->outlets[lane];
+        int64_t silence = outlet ? outlet_check(outlet, elapsed) : 0;
+        longest_silence = MAX(longest_silence, silence);
+        if (silence >= stall_timeout && !outlet_is_probing(outlet))
             session_fail(session, TL_ERR_STALLED, "it made no progress over %s for %g s",
                          session->transport->name, clock_seconds(stall_timeout));
     }
-    if (session->paths.count > 1)
-        look_for_cuts(session);
-    if (session->paths.count > 1 || session->rdma)
-        session_dial_streams(session);
+    if (session->paths.count > 1 && session->state == TL_PEER_CONNECTED)
+        session_check_paths(session, elapsed, longest_silence);
+    if (session->state == TL_PEER_CONNECTED)
+        session_check_streams(session, elapsed);
     bool busy = is_busy(session);
     session->unused_time = busy || session->peers ? 0 : session->unused_time + elapsed;
     if (!busy && !session->peers &&
@@ -86,6 +74,10 @@ struct session *session_hold(tl_agent *agent, const struct contact *contact)
             return NULL;
         session->agent = agent;
         session->contact = *contact;
+        session->is_own =
+            !memcmp(&contact->identity, &agent->contact.identity, sizeof contact->identity);
+        session->own_delivery =
+            (struct task){.ops = &own_delivery_ops, .engine = agent->progress.engines};
         session->watchdog.timer.fire = check;
         HASH_ADD(hh, agent->sessions, contact.identity, sizeof contact->identity, session);
         if (!HASH_ADDED(session, hh)) {
@@ -144,8 +136,8 @@ bool session_can_lend(const struct session *session, const tl_transfer *transfer
 {
     const tl_layout *source = transfer->kind == TRANSFER_READ ? transfer->far : transfer->near;
     return session->transport->lend && !source->table.has_unshareable &&
-           transfer->info.bytes > SMALL_BYTES && !transfer->near->table.has_gpu &&
-           !transfer->far->table.has_gpu;
+           transfer->info.bytes > SMALL_BYTES && !transfer->avoids_lending &&
+           !transfer->near->table.has_gpu && !transfer->far->table.has_gpu;
 }
 
 bool session_can_map(const struct session *session, const tl_transfer *transfer)
@@ -169,55 +161,14 @@ void session_report_staging(struct session *session)
               session->contact.name, reason);
 }
 
-/* For each path. A stream keeps a core busy at each end, and engines need most of theirs. On the
- * one-copy path only one end works, so two cores are enough for two. Rings are what limits shared
- * memory. */
-static unsigned stream_count(const struct session *session, const tl_transfer *transfer)
-{
-    const tl_agent *agent = session->agent;
-    if (!transfer_is_bulk(transfer) || session_can_map(session, transfer))
-        return 1;
-    if (agent->options.streams)
-        return agent->options.streams;
-    unsigned cores = agent->progress.core_count;
-    unsigned most = session->transport->flags & TL_TRANSPORT_IN_MEMORY ? 2 : 4;
-    return MIN(session_can_lend(session, transfer) ? cores : MAX(cores / 4, 1), most);
-}
-
-static unsigned first_stream(const struct session *session)
-{
-    return session->transport->flags & TL_TRANSPORT_IN_MEMORY ? 0 : 1;
-}
-
-bool session_lane_carries(const struct session *session, unsigned lane, const tl_transfer *transfer)
-{
-    return lane - first_stream(session) < stream_count(session, transfer) * session->paths.count;
-}
-
 void session_wake_lanes(struct session *session)
 {
     for (unsigned lane = 0; lane < session->lane_count; lane++) {
         if (session->outlets[lane])
             outlet_wake_if_useful(session->outlets[lane]);
     }
-}
-
-static void dial_streams_for(struct session *session, const tl_transfer *transfer)
-{
-    const struct paths *paths = &session->paths;
-    unsigned end = first_stream(session) + stream_count(session, transfer) * paths->count;
-    for (unsigned lane = 1; lane < MIN(end, MAX_LANES) && session->state == TL_PEER_CONNECTED;
-         lane++) {
-        if (!session->outlets[lane] && !session->dials[lane] &&
-            path_is_usable(&paths->at[path_of_lane(paths, lane)]))
-            dial_start(session, lane);
-    }
-}
-
-void session_dial_streams(struct session *session)
-{
-    if (session->large)
-        dial_streams_for(session, session->large);
+    if (session->is_own)
+        own_notes_resume(session->agent);
 }
 
 static void connect_if_needed(struct session *session)
@@ -228,12 +179,15 @@ static void connect_if_needed(struct session *session)
     session->has_reported_staging = false;
     session->attempt = ++session->agent->last_attempt;
     session->explanation[0] = '\0';
+    session->streams_retry_at = 0;
     dial_start(session, 0);
 }
 
 void session_nudge(struct session *session)
 {
-    if (session->outlets[0])
+    if (session->is_own)
+        task_nudge(&session->own_delivery);
+    else if (session->outlets[0])
         task_nudge(&outlet_lane(session->outlets[0])->task);
 }
 
@@ -261,10 +215,8 @@ void session_submit(struct session *session, tl_transfer *transfer)
         return;
     }
     if (!is_small)
-        dial_streams_for(session, transfer);
-    if (session->state != TL_PEER_CONNECTED)
-        return;
-    struct outlet *outlet = session->outlets[is_small ? 0 : first_stream(session)];
+        session_dial_streams_for(session, transfer);
+    struct outlet *outlet = session->outlets[is_small ? 0 : session_first_stream(session)];
     if (is_small)
         outlet_wake_if_useful(outlet);
     else
@@ -279,17 +231,22 @@ void session_queue_note(struct session *session, struct note *note)
     DL_APPEND(session->notes, note);
     session->notes_weight += note_weight(note);
     watchdog_wind(session->agent, &session->watchdog);
-    if (session->outlets[0])
+    if (session->is_own)
+        own_notes_resume(session->agent);
+    else if (session->outlets[0])
         outlet_wake_if_useful(session->outlets[0]);
     else
         connect_if_needed(session);
 }
 
-tl_status session_add_lane(struct session *session, struct lane_link link)
+tl_status session_add_lane(struct session *session, struct connection *connection)
 {
-    tl_status status = outlet_open(session, link, &session->outlets[link.number]);
-    if (!status)
-        session->paths.at[path_of_lane(&session->paths, link.number)].state = PATH_UP;
+    /* A target has yet to receive an in-memory stream, for which it needs a free descriptor. */
+    unsigned lane = connection->lane;
+    bool probes = lane && (session->paths.count > 1 || !session_first_stream(session));
+    tl_status status = outlet_open(session, connection, probes, &session->outlets[lane]);
+    if (!status && !probes)
+        session_lane_ready(session, lane);
     return status;
 }
 
@@ -300,49 +257,73 @@ void session_connected(struct session *session)
     log_write(&session->agent->log, LOG_INFO, "connected to '%s' over %s%s%s",
               session->contact.name, session->transport->name, *session->explanation ? "; " : "",
               session->explanation);
-    const tl_transfer *transfer, *widest = session->large;
-    DL_FOREACH (session->large, transfer) {
-        if (stream_count(session, transfer) > stream_count(session, widest))
-            widest = transfer;
-    }
-    if (widest)
-        dial_streams_for(session, widest);
-}
-
-void session_dial_failed(struct session *session, unsigned lane, tl_status status)
-{
-    unsigned path = path_of_lane(&session->paths, lane);
-    /* Lane 0 may still hold the last confirmations of a peer that has finished and gone. */
-    if (path != session->paths.home)
-        path_failed(&session->paths.at[path]);
-    else if (session->large && !session_resume(session, path, false, "it takes no connection"))
-        session_fail(session, status, "cannot connect (%s)", session->explanation);
+    const tl_transfer *transfer;
+    DL_FOREACH (session->large, transfer)
+        session_dial_streams_for(session, transfer);
 }
 
 void session_lane_lost(struct session *session, unsigned lane, tl_status status, const char *reason)
 {
-    /* Lane 0 may still hold the last confirmations of a peer that has finished and gone. */
-    if (lane && !outlet_awaits_answer(session->outlets[lane]) && !session->large) {
-        outlet_close(session->outlets[lane]);
-        session->outlets[lane] = NULL;
-    } else if (status == TL_ERR_PROTOCOL) {
+    bool is_idle_stream = lane && !outlet_awaits_answer(session->outlets[lane]);
+    if (status == TL_ERR_PROTOCOL && (!is_idle_stream || session->large))
         session_fail(session, status, "it broke the protocol: %s", reason);
-    } else if (!is_busy(session) ||
-               !session_resume(session, path_of_lane(&session->paths, lane), false, reason)) {
+    else if (lane ? !session_stream_lost(session, lane, reason)
+                  : !is_busy(session) ||
+                        !session_resume(session, session->paths.home, false, reason))
         session_fail(session, status, "the %s link was lost: %s", session->transport->name, reason);
-    }
+}
+
+void session_close_lane(struct session *session, unsigned lane)
+{
+    if (session->dials[lane])
+        dial_cancel(session->dials[lane]);
+    if (session->outlets[lane])
+        outlet_close(session->outlets[lane]);
+    session->outlets[lane] = NULL;
 }
 
 void session_close_lanes(struct session *session)
 {
-    for (unsigned lane = 0; lane < session->lane_count; lane++) {
-        if (session->dials[lane])
-            dial_cancel(session->dials[lane]);
-        if (session->outlets[lane])
-            outlet_close(session->outlets[lane]);
-        session->outlets[lane] = NULL;
-    }
+    for (unsigned lane = 0; lane < session->lane_count; lane++)
+        session_close_lane(session, lane);
     session->lane_count = session->orphaned_writes = 0;
+    session->stream_lost_at = 0;
+    if (session->is_own)
+        own_notes_resume(session->agent);
+}
+
+bool session_close_idle_lane(struct session *session, unsigned lane)
+{
+    if (lane) {
+        session_close_lane(session, lane);
+        session_dial_failed(session, lane, TL_ERR_LIMIT);
+        return true;
+    }
+    for (unsigned stream = 1; stream < session->lane_count; stream++) {
+        if (session->outlets[stream])
+            return false;
+    }
+    if (is_busy(session) || session->is_watched || session->rdma)
+        return false;
+    session_close_lanes(session);
+    session->state = TL_PEER_IDLE;
+    return true;
+}
+
+/* A closing agent fails the rest too. */
+static void fail_transfers(struct session *session, tl_status status, const char *cause)
+{
+    if (!session->is_own || status == TL_ERR_CLOSED) {
+        while (session->live)
+            transfer_fail(session->live, status, "%s", cause);
+        return;
+    }
+    tl_transfer *transfer, *next;
+    DL_FOREACH_SAFE2 (session->live, transfer, next, next_live) {
+        bool has_landed = transfer->note && transfer->note->state != NOTE_HELD;
+        if (transfer->kind != TRANSFER_COPY && !transfer->peer->is_store && !has_landed)
+            transfer_fail(transfer, status, "%s", cause);
+    }
 }
 
 void session_fail(struct session *session, tl_status status, const char *format, ...)
@@ -357,10 +338,10 @@ void session_fail(struct session *session, tl_status status, const char *format,
     bool was_up = session->state == TL_PEER_CONNECTED;
     session->state = TL_PEER_LOST;
 
-    while (session->live)
-        transfer_fail(session->live, status, "%s", cause);
+    fail_transfers(session, status, cause);
     size_t in_doubt = session->outlets[0] ? outlet_unattended_notes(session->outlets[0]) : 0;
-    for (struct note *note; (note = session->notes); in_doubt++) {
+    bool keeps_notes = session->is_own && status != TL_ERR_CLOSED;
+    for (struct note *note; !keeps_notes && (note = session->notes); in_doubt++) {
         session_unqueue_note(session, note);
         note_free(agent, note);
     }

@@ -1,10 +1,10 @@
 /* The agent's connection to one incarnation of a peer, with the transfers that wait for it.
  *
- * Lane 0 is dialled on the first post, and carries notifications and small transfers. More lanes
- * are dialled for large transfers, on each path. When one is lost with work on it and no other path
- * is left, or when one stalls, every live transfer fails, and the next post starts a new attempt.
- * A session outlives its peer a little, because some clients remove and add a peer
- * around every transfer.
+ * Lane 0 is dialled on the first post, and carries notifications and small transfers. More lanes,
+ * the streams, are dialled for large transfers, on each path; while none can be had, lane 0 carries
+ * those too. When lane 0 is lost and no other path is left, or when a lane stalls, every transfer
+ * that needs the link fails, and the next post starts a new attempt. A session outlives its peer a
+ * little, because some clients remove and add a peer around every transfer.
  */
 #pragma once
 
@@ -18,6 +18,12 @@ struct session {
     UT_hash_handle hh;
     unsigned peers;
     struct contact contact;
+    /* The agent's session with itself also holds copies, groups and stores' transfers. Those, and
+     * its notifications, never use its link. */
+    bool is_own;
+    struct task own_delivery;
+    bool
+        is_watched; /* someone takes the loss of its link for the peer's death, so it is not shed */
 
     tl_peer_state state;
     uint64_t attempt;
@@ -26,7 +32,11 @@ struct session {
     unsigned lane_count; /* the next two hold nothing from here on */
     struct dial *dials[MAX_LANES];
     struct outlet *outlets[MAX_LANES];
-    struct rdma_link *rdma; /* while it is connected, if data is to go that way */
+    int64_t streamless_time;  /* for which a large transfer has had no stream */
+    bool lacks_streams;       /* so lane 0 carries those too */
+    int64_t streams_retry_at; /* after one could not be had on a path that works */
+    int64_t stream_lost_at;   /* 0 unless one was lost with work on it, and lane 0 was not */
+    struct rdma_link *rdma;   /* while it is connected, if data is to go that way */
     char explanation[TL_MAX_MESSAGE + 1];
     char staging_reason[MAX_REASON + 1];
     bool has_reported_staging;
@@ -36,8 +46,9 @@ struct session {
     struct note *notes;
     size_t notes_weight;
     struct doubts doubts;
+    int64_t refused_at; /* 0 unless the peer refused our latest unattended notification */
     /* Requests of failed WRITEs that may still land. On several lanes they could overtake a newer
-     * WRITE, so those wait. */
+     * WRITE or a notification, so those wait. */
     unsigned orphaned_writes;
 
     struct watchdog watchdog; /* ticks while there is work, or the session waits to be dropped */
@@ -64,29 +75,25 @@ void session_nudge(struct session *session);
 /* Queues a note, and dials if need be. */
 void session_queue_note(struct session *session, struct note *note);
 
-/* Whether a lane helps with large transfers of this sort. */
-bool session_lane_carries(const struct session *session, unsigned lane,
-                          const tl_transfer *transfer);
 bool session_can_lend(const struct session *session, const tl_transfer *transfer);
 /* Whether the destination's GPU will try to map the source. Only lane 0 carries such transfers. */
 bool session_can_map(const struct session *session, const tl_transfer *transfer);
 /* Counts a transfer that went without, and says why, once for each link. */
 void session_report_staging(struct session *session);
 void session_wake_lanes(struct session *session);
-/* For large transfers that RDMA has handed back. It may fail the session. */
-void session_dial_streams(struct session *session);
 
-/* A dial has succeeded. Takes the link on success. */
-tl_status session_add_lane(struct session *session, struct lane_link link);
+/* A dial has succeeded. Takes the connection on success. */
+tl_status session_add_lane(struct session *session, struct connection *connection);
 /* After that, for lane 0. */
 void session_connected(struct session *session);
-/* A further lane could not be dialled. */
-void session_dial_failed(struct session *session, unsigned lane, tl_status status);
+/* Closes a lane that awaits nothing, unless the session needs it. Lane 0 goes last. */
+bool session_close_idle_lane(struct session *session, unsigned lane);
+void session_close_lane(struct session *session, unsigned lane);
 void session_close_lanes(struct session *session);
 void session_lane_lost(struct session *session, unsigned lane, tl_status status,
                        const char *reason);
 
-/* Closes the lanes and fails every live transfer. The format gives the cause. */
+/* Closes the lanes and fails every live transfer that needs them. The format gives the cause. */
 PRINTF_LIKE(3)
 void session_fail(struct session *session, tl_status status, const char *format, ...);
 
@@ -94,7 +101,29 @@ void session_fail(struct session *session, tl_status status, const char *format,
 void sessions_hurry(tl_agent *agent);
 void sessions_close_all(tl_agent *agent);
 
-/* note.c */
+/* ---- streams.c ---- */
+
+/* Whether a lane helps with large transfers of this sort. */
+bool session_lane_carries(const struct session *session, unsigned lane,
+                          const tl_transfer *transfer);
+unsigned session_first_stream(const struct session *session);
+/* Dials what the transfer could use, and does without what cannot be had. */
+void session_dial_streams_for(struct session *session, const tl_transfer *transfer);
+/* The same for the large transfers in line. */
+void session_dial_streams(struct session *session);
+/* Dials a stream on each path that has none, so that the peer can be heard there. */
+void session_dial_every_path(struct session *session);
+/* The lane has passed its probe, or needs none. */
+void session_lane_ready(struct session *session, unsigned lane);
+/* A further lane could not be dialled. */
+void session_dial_failed(struct session *session, unsigned lane, tl_status status);
+/* A further lane has hung up. False if the session cannot go on without it. */
+bool session_stream_lost(struct session *session, unsigned lane, const char *reason);
+/* For the watchdog. */
+void session_check_streams(struct session *session, int64_t elapsed);
+
+/* ---- note.c ---- */
+
 tl_status note_check_size(size_t size);
 tl_status session_make_note(struct session *session, const void *message, size_t size,
                             tl_transfer *transfer, struct note **note);
@@ -102,3 +131,10 @@ tl_status session_make_note(struct session *session, const void *message, size_t
 void session_unqueue_note(struct session *session, struct note *note);
 /* Frees a note that is in no list, and has no transfer. */
 void note_free(tl_agent *agent, struct note *note);
+/* These two end a note that is in no list, and its transfer. They may free a detached one. */
+void note_confirm(struct session *session, struct note *note, const char *transport);
+void note_refuse(struct session *session, struct note *note);
+
+extern const struct task_ops own_delivery_ops;
+/* Call when the agent's notifications to itself may be able to go on. */
+void own_notes_resume(tl_agent *agent);

@@ -138,7 +138,8 @@ static bool refuse_lease(tl_transfer *transfer, enum refusal refusal, uint64_t k
     if (refusal == REFUSAL_GONE && key != transfer->far->table.lease.key)
         transfer_fail(transfer, TL_ERR_STALE, "the leased memory was deregistered");
     else if (refusal == REFUSAL_GONE)
-        transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease has ended, and was released");
+        transfer_fail(transfer, TL_ERR_LEASE_ENDED,
+                      "its lease has ended, and was released too long ago to say how");
     else if (refusal == REFUSAL_USED_UP)
         transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease was used up");
     else if (refusal == REFUSAL_EXPIRED)
@@ -184,8 +185,7 @@ void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, 
         transfer_fail(transfer, TL_ERR_SYSTEM, "a GPU failed: %s", reason);
         break;
     default:
-        transfer_fail(transfer, TL_ERR_SYSTEM,
-                      "its shareable source could not be mapped; post it again to go without");
+        transfer_fail(transfer, TL_ERR_PROTOCOL, "it was refused for a reason that does not apply");
     }
 }
 
@@ -310,7 +310,8 @@ void transfer_start(tl_transfer *transfer, int64_t now)
     atomic_store_explicit(&transfer->status, TL_PENDING, memory_order_relaxed);
     transfer->info = (tl_transfer_info){.bytes = transfer->info.bytes, .posted_at = now};
     transfer->avoids_mapping = transfer->is_staged = transfer->avoids_rdma = false;
-    transfer->rdma_mishaps = 0;
+    transfer->avoids_lending = false;
+    transfer->rdma_mishaps = transfer->retries_after_rebinding = 0;
     rewind_transfer(transfer);
     bool only_uses = layout_is_leased(transfer->far) && !transfer->info.bytes;
     transfer->question = only_uses ? QUESTION_USE : QUESTION_NONE;

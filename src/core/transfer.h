@@ -59,7 +59,8 @@ struct tl_transfer {
     uint64_t uncut_at_locate; /* when it last asked for that */
     bool has_read_by_map;
     bool avoids_mapping, is_staged; /* its GPU memory could not be mapped; it has started over */
-    uint8_t rdma_mishaps;
+    bool avoids_lending;            /* its shareable source could not be mapped */
+    uint8_t rdma_mishaps, retries_after_rebinding;
     bool avoids_rdma; /* it has been given to the lanes */
     struct note *note;
     struct version *versions; /* of the store's items that it has read from */
@@ -120,6 +121,15 @@ void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last);
 void transfer_start_over(tl_transfer *transfer);
 /* The same, because it could not be mapped; so it goes without. */
 void transfer_start_over_staged(tl_transfer *transfer);
+
+/* rebind.c: an address is served for as long as any region covers it that did when its layout was
+ * made. */
+
+/* The peer no longer has the region with that key. True if the transfer is worth starting over. */
+bool transfer_rebind(tl_transfer *transfer, uint64_t key);
+/* Gives the pieces of a layout of the agent's own new keys where theirs have gone. False if one has
+ * none. */
+bool pieces_rebind(struct pieces *pieces, const tl_layout *layout, int gpu);
 
 /* The next five may free a detached transfer. */
 

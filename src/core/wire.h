@@ -15,6 +15,9 @@
 #define NOTE_WINDOW 1024
 #define NOTE_WINDOW_BYTES MIB
 
+/* A PING with this much padding needs a packet of the largest size each way, even a jumbo frame. */
+#define PROBE_SIZE (16 * KIB)
+
 #define ASK_WINDOW 64 /* unanswered ASKs */
 
 #define HELLO_SIZE 328
@@ -49,11 +52,12 @@ enum frame_type {
     FRAME_READ = 1, /* body: source pieces */
     FRAME_WRITE,    /* body: destination pieces; then the data */
     FRAME_NOTE,     /* payload: the message */
-    FRAME_PING,     /* asks for a NOTED */
+    FRAME_PING,     /* asks for a NOTED with as much padding as its own body */
     /* From the target. */
     FRAME_DATA,  /* the data of the oldest unanswered READ; DONE says whether it counts */
     FRAME_DONE,  /* value: the key of the region that was refused; body: why a GPU did not serve */
-    FRAME_NOTED, /* value: how many notifications of this lane have been queued so far */
+    FRAME_NOTED, /* value: how many notifications of this lane have been dealt with; a refusal is
+                    of the last one */
     /* For RDMA, on lane 0. The value is a region's key, or 0. */
     FRAME_ASK,     /* for its NIC key; with 0, for the target's address */
     FRAME_GRANT,   /* answers the oldest ASK; body: that, or why not */
@@ -61,6 +65,7 @@ enum frame_type {
     /* From a lease's holder. The value is its key, and each is answered like a READ. */
     FRAME_USE,    /* all data has moved; body: a number that is the same if it is sent again */
     FRAME_LOCATE, /* its DATA is the lease's map; a USE after reading by that is flagged MAPPED */
+    FRAME_GOAWAY, /* from a target that has too many connections: close this one if it is idle */
 };
 
 enum frame_flag {
@@ -85,8 +90,9 @@ enum refusal {
     REFUSAL_USED_UP,
     REFUSAL_EXPIRED,
     REFUSAL_REVOKED,
-    REFUSAL_FAULT,     /* a page of the region could not be had */
-    REFUSAL_ABANDONED, /* local only: the transfer has failed */
+    REFUSAL_FAULT,      /* a page of the region could not be had */
+    REFUSAL_INBOX_FULL, /* of a notification, by an agent that has never collected any */
+    REFUSAL_ABANDONED,  /* local only: the transfer has failed */
 };
 
 #define FAULT_CAUSE                                                                                \

@@ -66,11 +66,16 @@ static void reset_in_child(void)
     unlock_log();
 }
 
+static void linger(void)
+{
+    tl_log_flush(LOG_LINGER);
+}
+
 static void initialise(void)
 {
     condition_init(&changed);
     pthread_atfork(lock_log, unlock_log, reset_in_child);
-    atexit(log_linger);
+    atexit(linger);
 }
 
 static void enter(void)
@@ -223,9 +228,4 @@ tl_status tl_log_flush(int64_t timeout)
     bool is_flushed = !state.lines && state.writer_state == WRITER_ABSENT;
     unlock_log();
     return is_flushed ? TL_OK : TL_PENDING;
-}
-
-void log_linger(void)
-{
-    tl_log_flush(SECOND);
 }

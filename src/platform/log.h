@@ -25,5 +25,4 @@ void log_start_writer(void);
 /* Stops using the doorbell, which is about to be closed. */
 void log_forget_doorbell(struct log *log);
 
-/* Gives the queued lines a second to get out. */
-void log_linger(void);
+#define LOG_LINGER SECOND /* for queued lines, when an agent closes or the process exits */

@@ -32,11 +32,16 @@ static inline uint64_t common_divisor(uint64_t a, uint64_t b)
     return b ? common_divisor(b, a % b) : a;
 }
 
-static inline int64_t clock_now(void)
+static inline int64_t clock_read(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+static inline int64_t clock_now(void)
+{
+    return clock_read(CLOCK_MONOTONIC);
 }
 
 /* A negative timeout never passes. */

@@ -42,7 +42,7 @@ add_suites(unit)
 add_suites(conformance shm shm_mapped tcp tcp_streams) # the table in support/fixture.c
 add_suites(faults)
 if(TARGET towline-tls)
-  set(suites access completion data notifications peers regions)
+  set(suites access blocking completion data descriptors mappings notifications peers regions)
   if(NOT TOWLINE_SANITIZE) # each of their many agents stretches the secret, which is slow there
     list(APPEND suites leases resharding)
     add_test(NAME faults.links.tls COMMAND faults_links tls)

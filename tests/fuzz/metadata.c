@@ -65,7 +65,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     static struct node node, other;
     static struct blob good, ticket = {TL_TICKET_SIZE};
     if (!node.agent) {
-        node_open(&node, &(struct config){"reader", "log=off", KIB});
+        /* Two incarnations of one name are dialled, and the input may name any address. */
+        node_open(&node, &(struct config){"reader", "log=off transports=shm", KIB});
         node_open(&other, &(struct config){"other", "", KIB});
         good = agent_metadata(other.agent);
         tl_layout *blocks;

@@ -72,6 +72,8 @@ static enum readiness find_key(struct rdma_link *link, tl_transfer *transfer,
     }
     if (refusal && transfer->map)
         link_go_around(link, transfer, "the metadata for a lease's memory is out of date");
+    else if (refusal == REFUSAL_GONE && transfer_rebind(transfer, piece->key))
+        link->is_due = true;
     else if (refusal)
         transfer_refuse(transfer, refusal, piece->key, "");
     return refusal ? SETTLED : READY;
@@ -142,6 +144,7 @@ bool link_cut(struct rdma_link *link, tl_transfer *transfer)
     bytes = layout_reach(transfer->far, far, bytes);
     layout_walk(transfer->near, &near, bytes, &rdma->near);
     layout_walk(transfer->far, &far, bytes, &rdma->far);
+    pieces_rebind(&rdma->near, transfer->near, layout_gpu(transfer->near, transfer->near_cursor));
     if (transfer->map &&
         !lease_translate(transfer->far->table.lease.key, transfer->map, &rdma->far)) {
         transfer_refuse(transfer, REFUSAL_BOUNDS, 0, "");

@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -59,8 +60,6 @@ static void handle_message(tl_stream *stream, const struct shm_message *message,
             munmap(area, sizeof *stream->area);
     } else if (message->kind == SHM_LOAN) {
         shm_loan_arrived(stream, message, fd);
-    } else if (message->kind == SHM_RECALL) {
-        shm_loan_recalled(stream, message->id);
     } else if (message->kind == SHM_PASSED) {
         keep_passed(stream, fd);
     } else if (message->kind != SHM_DOORBELL) {
@@ -68,15 +67,56 @@ static void handle_message(tl_stream *stream, const struct shm_message *message,
     }
 }
 
-void shm_wake(tl_stream *stream, uint32_t events)
+static ssize_t fd_peek_message(int socket, void *message, size_t room, int *fd)
+{
+    union {
+        struct cmsghdr header;
+        char bytes[CMSG_SPACE(sizeof(int))];
+    } space;
+    struct iovec body = {message, room};
+    struct msghdr envelope = {.msg_iov = &body,
+                              .msg_iovlen = 1,
+                              .msg_control = &space,
+                              .msg_controllen = CMSG_LEN(sizeof *fd)};
+    ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC | MSG_PEEK);
+    *fd = -1;
+    if (size >= 0 && CMSG_FIRSTHDR(&envelope) && space.header.cmsg_type == SCM_RIGHTS &&
+        space.header.cmsg_len == CMSG_LEN(sizeof *fd))
+        memcpy(fd, CMSG_DATA(&space.header), sizeof *fd);
+    if (size < 0 || *fd >= 0 || !(envelope.msg_flags & MSG_CTRUNC))
+        return size;
+    errno = EMFILE;
+    return -1;
+}
+
+/* The stream cannot do without the area, so that message stays queued until its descriptor has
+ * room. */
+static ssize_t receive_message(const tl_stream *stream, struct shm_message *message, int *fd)
+{
+    if (stream->area)
+        return fd_receive_message(stream->socket, message, sizeof *message, fd);
+    ssize_t size = fd_peek_message(stream->socket, message, sizeof *message, fd);
+    if (size > 0)
+        recv(stream->socket, message, sizeof *message, MSG_DONTWAIT);
+    return size;
+}
+
+bool shm_wake(tl_stream *stream, uint32_t events)
 {
     if (stream->area)
         atomic_store_explicit(&stream->mine->resting, 0, memory_order_relaxed);
     stream->unread_messages |= events != 0;
+    if (!stream->unread_messages)
+        return true;
     for (int turn = 0; turn < MESSAGES_PER_WAKE && stream->unread_messages; turn++) {
         struct shm_message message;
         int fd;
-        ssize_t size = fd_receive_message(stream->socket, &message, sizeof message, &fd);
+        ssize_t size = receive_message(stream, &message, &fd);
+        if (size < 0 && errno == EMFILE) {
+            stream->hung_up |= (events & (EPOLLRDHUP | EPOLLHUP)) != 0;
+            stream->unread_messages = false;
+            return false;
+        }
         if (size == sizeof message && !stream->violation)
             handle_message(stream, &message, fd);
         else if (size > 0 && !stream->violation)
@@ -89,6 +129,9 @@ void shm_wake(tl_stream *stream, uint32_t events)
         if (fd >= 0)
             close(fd);
     }
+    if (stream->area)
+        shm_tend_loans(stream);
+    return true;
 }
 
 static tl_status offer_area(tl_stream *stream)
@@ -114,10 +157,12 @@ tl_status shm_open_stream(int socket, bool dialled, tl_stream **result)
         return FAIL_NO_MEMORY("a stream");
     stream->socket = socket;
     tl_status status = dialled ? offer_area(stream) : TL_OK;
+    int cause = errno;
     if (status)
         shm_close_stream(stream);
     else
         *result = stream;
+    errno = cause;
     return status;
 }
 

@@ -22,9 +22,11 @@ struct shm_end {
     alignas(2 * CACHE_LINE) _Atomic uint64_t produced;
     alignas(2 * CACHE_LINE) _Atomic uint64_t consumed;
     alignas(2 * CACHE_LINE) _Atomic uint32_t resting; /* cleared by whoever ends the rest */
-    _Atomic uint32_t cannot_borrow;
+    _Atomic uint32_t cannot_borrow;                   /* for now: new loans would be dropped */
+    _Atomic uint32_t recalls; /* counts them, so that none depends on room in the socket */
     alignas(2 *
             CACHE_LINE) _Atomic uint64_t lent[LOAN_SLOTS]; /* ids, each in slot id % LOAN_SLOTS */
+    _Atomic uint64_t dropped[LOAN_SLOTS]; /* the other end's loans that could not be mapped */
 };
 
 struct shm_area {
@@ -35,7 +37,7 @@ struct shm_area {
     char rings[2][RING_SIZE];
 };
 
-enum shm_message_kind { SHM_DOORBELL = 1, SHM_AREA, SHM_LOAN, SHM_RECALL, SHM_PASSED };
+enum shm_message_kind { SHM_DOORBELL = 1, SHM_AREA, SHM_LOAN, SHM_PASSED };
 
 /* Both ends share a kernel, and so a byte order. */
 struct shm_message {
@@ -66,6 +68,8 @@ struct tl_stream {
 
     uint64_t *lent;            /* the private truth behind mine->lent; made on first use */
     struct borrowed *borrowed; /* by slot; made on first use */
+    uint32_t recalls_heeded;
+    bool may_never_borrow; /* a loan was unsafe, or could not be mapped at all */
     int passed[16];
     size_t passed_count;
 };
@@ -74,7 +78,7 @@ struct tl_stream {
 bool shm_post(tl_stream *stream, struct shm_message message, int fd);
 bool shm_pass(tl_stream *stream, int fd);
 int shm_take_passed(tl_stream *stream);
-void shm_wake(tl_stream *stream, uint32_t events);
+bool shm_wake(tl_stream *stream, uint32_t events);
 tl_status shm_open_stream(int socket, bool dialled, tl_stream **result);
 void shm_close_stream(tl_stream *stream);
 
@@ -91,5 +95,6 @@ void shm_recall(tl_stream *stream, uint64_t id);
 const void *shm_borrow(tl_stream *stream, uint64_t id, uint64_t address, uint64_t size);
 bool shm_is_lent(tl_stream *stream, uint64_t id);
 void shm_loan_arrived(tl_stream *stream, const struct shm_message *message, int fd);
-void shm_loan_recalled(tl_stream *stream, uint64_t id);
+/* Unmaps what has been recalled, and says whether there is room for more. */
+void shm_tend_loans(tl_stream *stream);
 void shm_end_loans(tl_stream *stream);

@@ -235,8 +235,9 @@ tl_status tcp_find_routes(const tl_site *site, const tl_remote *remote, tl_route
         *route = (tl_route){.address_size = address_size(&address), .socket_type = SOCK_STREAM};
         memcpy(&route->address, &address, route->address_size);
     }
-    if (*count > 1 && remote->distance != TL_SAME_NETWORK)
-        routes_name_interfaces(site->interfaces, routes, *count);
+    if (*count > 1 && remote->distance != TL_SAME_NETWORK &&
+        !routes_name_interfaces(site->interfaces, routes, *count))
+        return FAIL(TL_ERR_SYSTEM, "cannot list this host's interfaces: %m");
     if (*count)
         return TL_OK;
     return FAIL(TL_ERR_UNREACHABLE, "%s",

@@ -4,6 +4,7 @@
 #include "platform/fd.h"
 #include "platform/text.h"
 
+#include <errno.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <stdio.h>
@@ -88,11 +89,11 @@ static const struct ifaddrs *spare_in_subnet(const struct ifaddrs *all, const ch
     return all;
 }
 
-void routes_name_interfaces(const char *allowed, tl_route *routes, size_t count)
+bool routes_name_interfaces(const char *allowed, tl_route *routes, size_t count)
 {
     struct ifaddrs *all;
     if (getifaddrs(&all))
-        return;
+        return errno != EMFILE && errno != ENFILE;
     for (tl_route *route = routes; route < routes + count; route++) {
         const union ip_address *to = (const union ip_address *)&route->address;
         /* An address that both hosts have, such as that of a container bridge, leads nowhere. */
@@ -111,4 +112,5 @@ void routes_name_interfaces(const char *allowed, tl_route *routes, size_t count)
     for (size_t i = 0; i < count; i++)
         *(*routes[i].interface ? &routes[named_count++] : &unnamed[unnamed_count++]) = routes[i];
     memcpy(routes + named_count, unnamed, unnamed_count * sizeof *unnamed);
+    return true;
 }

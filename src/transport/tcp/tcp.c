@@ -125,11 +125,12 @@ static bool tcp_is_cut(tl_stream *stream)
            info.tcpi_last_ack_recv >= CUT_AFTER_MS + 4 * info.tcpi_rtt / 1000;
 }
 
-static void tcp_wake(tl_stream *stream, uint32_t events)
+static bool tcp_wake(tl_stream *stream, uint32_t events)
 {
     stream->closing |= (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
     stream->readable |= (events & EPOLLIN) || stream->closing;
     stream->writable |= (events & (EPOLLOUT | EPOLLHUP | EPOLLERR)) != 0;
+    return true;
 }
 
 static size_t held(const struct buffer *buffer)

@@ -271,6 +271,29 @@ TEST(closing_fails_live_transfers_and_leaves_handles_valid)
     assert_pool_untouched(&us.main);
 }
 
+static void refill_on_notification(struct node *node, void *argument)
+{
+    assert_notified(node->agent, "us", "the blocks are free");
+    refill_main(node, argument);
+}
+
+TEST(a_cancelled_write_never_lands_after_an_empty_one_or_a_notification)
+{
+    static const char message[] = "the blocks are free";
+    connect_pair();
+    tl_transfer *cancelled = endless_transfer(WRITE), *empty = main_transfer(WRITE, 0, 0);
+    assert_ok(tl_transfer_set_notification(empty, message, strlen(message)));
+    for (int round = 0; round < ROUNDS(6, 2); round++) {
+        child_begin(&them, refill_on_notification, NULL, 0);
+        post_until_moving(cancelled);
+        tl_transfer_cancel(cancelled);
+        assert_ok(round % 2 ? run(empty) : tl_notify(peer, message, strlen(message), NULL));
+        child_finish(&them, NULL, 0);
+        assert_works(&us, peer);
+        DO(&them, check_main_untouched);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -282,6 +305,7 @@ int main(int argc, char **argv)
         CASE(nothing_touches_the_buffer_of_a_cancelled_read),
         CASE(the_buffer_of_a_released_transfer_can_be_unmapped),
         CASE(a_cancelled_write_never_overtakes_a_later_one),
+        CASE(a_cancelled_write_never_lands_after_an_empty_one_or_a_notification),
         CASE(a_cancelled_copy_stops),
         CASE(a_detached_transfer_runs_on),
         CASE(a_detached_transfer_that_fails_is_freed),

@@ -103,7 +103,7 @@ TEST(a_late_transfer_changes_nothing_and_says_why)
     assert_all_are_refused(ticket, TL_ERR_LEASE_ENDED, "was revoked");
     assert_lease_is(child_lease_info(&them), TL_LEASE_REVOKED, 1);
     DO(&them, release_there);
-    assert_all_are_refused(ticket, TL_ERR_LEASE_ENDED, "was released");
+    assert_all_are_refused(ticket, TL_ERR_LEASE_ENDED, "was revoked");
 
     ticket = child_grant(&them, whole_pool());
     DO(&them, expire_and_refill);

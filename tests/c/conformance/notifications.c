@@ -1,5 +1,7 @@
 /* Notifications follow their data, come once and in order, and take bounded memory. */
+#include "core/inbox.h"
 #include "support/fixture.h"
+#include "support/usage.h"
 
 struct series {
     uint32_t first, count;
@@ -186,16 +188,75 @@ TEST(a_sender_that_is_held_back_queues_a_bounded_amount)
     assert_child_not_notified();
 }
 
-TEST(an_agent_that_never_collects_drops_the_oldest)
+TEST(what_was_confirmed_before_the_first_poll_is_all_there)
 {
     open_pair("", "notification_backlog=10", 4 * KIB);
     send_series(peer, (struct series){0, 2999, 4});
     assert_ends(notify_with_handle(&(uint32_t){2999}, 4), TL_OK);
-    tl_agent_info info = child_info(&them);
-    assert_int_equal(info.notifications_waiting, 10);
-    assert_int_equal(info.notifications_dropped, 2990);
-    struct series newest = {2990, 10, 4};
-    CALL(&them, take_series, &newest);
+    assert_int_equal(child_info(&them).notifications_waiting, 3000);
+    struct series all = {0, 3000, 4};
+    CALL(&them, take_series, &all);
+    assert_child_not_notified();
+}
+
+#define REPEATS 5000
+
+static void take_repeats(struct node *node, void *argument)
+{
+    (void)argument;
+    for (int i = 0; i < 2 * REPEATS + 1; i++)
+        assert_notified(node->agent, "us", i == REPEATS ? "other" : "same");
+}
+
+TEST(repeats_before_the_first_poll_take_no_memory_and_keep_their_order)
+{
+    open_pair("", "", 4 * KIB);
+    assert_works(&us, peer);
+    struct usage baseline = usage_of(&them);
+    for (int i = 0; i < 2 * REPEATS; i++)
+        assert_ok(tl_notify(peer, i == REPEATS ? "other" : "same", i == REPEATS ? 5 : 4, NULL));
+    assert_ends(notify_with_handle("same", 4), TL_OK);
+    assert_back_at(&them, baseline);
+    assert_int_equal(child_info(&them).notifications_waiting, 2 * REPEATS + 1);
+    DO(&them, take_repeats);
+    assert_child_not_notified();
+}
+
+TEST(an_agent_that_never_collects_refuses_past_its_limit_and_says_so)
+{
+    if (IS_SANITIZED || setup->rdma || IS_ON_GPU(setup->ours) || IS_ON_GPU(setup->theirs))
+        skip_because("it sends 256 MiB, and other set-ups carry notifications in the same way");
+    open_pair("", "", 4 * KIB);
+    struct series kept = {0, UNCOLLECTED_MIB * MIB / TL_MAX_NOTIFICATION, TL_MAX_NOTIFICATION};
+    uint32_t *message = allocate(kept.size);
+    for (; *message < kept.count; ++*message) {
+        assert_ends(notify_with_handle(message, kept.size), TL_OK);
+        release_handles();
+        peer = add_peer(child_metadata(&them));
+    }
+    free(message);
+    assert_fails(tl_transfer_wait(notify_with_handle("more", 4), PATIENCE), TL_ERR_LIMIT,
+                 "never collected");
+    assert_eventually(tl_notify(peer, "more", 4, NULL) == TL_ERR_LIMIT);
+    assert_contains(tl_last_error(), "'them' refuses notifications");
+    assert_ends(notify_with_handle("more", 4), TL_ERR_LIMIT);
+    assert_works(&us, peer);
+    assert_int_equal(child_info(&them).notifications_dropped,
+                     agent_info(us.agent).notifications_unconfirmed + 2);
+    CALL(&them, take_series, &kept);
+    assert_ends(notify_with_handle("welcome", 7), TL_OK);
+    assert_child_notified(&them, "us", "welcome");
+    assert_child_not_notified();
+}
+
+TEST(an_agent_that_notifies_itself_is_held_back_like_any_sender)
+{
+    open_us("notification_backlog=10", 4 * KIB);
+    start_collecting(&us, NULL);
+    struct series series = {0, 100, 4};
+    send_series(self, series);
+    assert_int_equal(agent_info(us.agent).notifications_waiting, 10);
+    take_series(&us, &series);
 }
 
 TEST(a_link_lost_before_the_confirmation_leaves_the_outcome_unknown)
@@ -293,7 +354,10 @@ int main(int argc, char **argv)
         CASE(the_largest_notification_arrives_and_a_larger_one_is_refused),
         CASE(a_full_backlog_holds_the_sender_back_without_stalling_it),
         CASE(a_sender_that_is_held_back_queues_a_bounded_amount),
-        CASE(an_agent_that_never_collects_drops_the_oldest),
+        CASE(what_was_confirmed_before_the_first_poll_is_all_there),
+        CASE(repeats_before_the_first_poll_take_no_memory_and_keep_their_order),
+        CASE(an_agent_that_never_collects_refuses_past_its_limit_and_says_so),
+        CASE(an_agent_that_notifies_itself_is_held_back_like_any_sender),
         CASE(a_link_lost_before_the_confirmation_leaves_the_outcome_unknown),
         CASE(notifications_arrive_when_the_sender_closes_right_after),
         CASE(a_transfer_succeeds_when_the_receiver_closes_right_after),

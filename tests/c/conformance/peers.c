@@ -1,5 +1,6 @@
 /* Peers that come and go, freeze, die and restart. */
 #include "support/fixture.h"
+#include "support/forge.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -210,6 +211,51 @@ TEST(a_new_incarnation_fails_transfers_to_the_frozen_old_one)
     assert_pool_untouched(&us.main);
 }
 
+/* As if its host's clock were far out. */
+static struct blob with_start_time(struct blob metadata, int64_t time)
+{
+    uint64_t started_at = htole64((uint64_t)contact_in(metadata).started_at);
+    uint8_t *field = memmem(metadata.bytes, metadata.size, &started_at, sizeof started_at);
+    require(field);
+    memcpy(field, &(uint64_t){htole64((uint64_t)time)}, sizeof started_at);
+    forge_checksum(&metadata);
+    return metadata;
+}
+
+TEST(a_dead_incarnation_neither_displaces_nor_locks_out_a_live_one_whatever_the_clocks_say)
+{
+    open_child(&them, "them", "", SMALL_POOL);
+    struct blob dead = child_metadata(&them);
+    child_kill(&them);
+    open_child(&them, "them", "", SMALL_POOL);
+    open_us("", SMALL_POOL);
+    for (int round = 0; round < 4; round++) {
+        struct blob late = with_start_time(dead, round % 2 ? INT64_MAX : 1);
+        tl_peer *refused, *usurper = round / 2 ? add_peer(late) : NULL;
+        peer = add_peer(child_metadata(&them));
+        if (usurper)
+            assert_int_equal(peer_info(usurper).state, TL_PEER_REMOVED);
+        assert_fails(tl_peer_add(us.agent, late.bytes, late.size, &refused), TL_ERR_STALE,
+                     "'them'");
+        assert_works(&us, peer);
+        assert_int_equal(agent_info(us.agent).peers, 1);
+        assert_ok(tl_peer_remove(peer));
+    }
+}
+
+TEST(an_older_incarnation_gets_its_name_back_once_the_newer_has_died)
+{
+    connect_pair();
+    struct blob older = child_metadata(&them);
+    open_child(&bystander, "them", "", SMALL_POOL);
+    tl_peer *newer = add_peer(child_metadata(&bystander)), *refused;
+    assert_fails(tl_peer_add(us.agent, older.bytes, older.size, &refused), TL_ERR_STALE,
+                 "before 'them' restarted");
+    assert_works(&us, newer);
+    child_kill(&bystander);
+    assert_works(&us, add_peer(older));
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -221,6 +267,8 @@ int main(int argc, char **argv)
         CASE(a_peer_killed_at_any_moment_gives_only_errors),
         CASE(a_peer_that_restarts_on_its_port_works_and_old_handles_are_stale),
         CASE(a_new_incarnation_fails_transfers_to_the_frozen_old_one),
+        CASE(a_dead_incarnation_neither_displaces_nor_locks_out_a_live_one_whatever_the_clocks_say),
+        CASE(an_older_incarnation_gets_its_name_back_once_the_newer_has_died),
     };
     return RUN_SUITE(tests, NULL);
 }

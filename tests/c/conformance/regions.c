@@ -201,6 +201,67 @@ TEST(a_larger_region_at_a_reused_address_is_a_new_region)
                               layout_of(self, us.main.id, (tl_run){0, 4 * KIB, 0, 1}))));
 }
 
+TEST(an_address_is_served_while_any_region_that_covered_it_lives)
+{
+    enum { OFFSET = 4096, SIZE = 40000 };
+    for (int round = 0; round < 4; round++) {
+        bool parts_go = round % 2, refreshes = round / 2;
+        open_pair("", "", MIB);
+        struct registration theirs = {OFFSET, SIZE}, ours = theirs;
+        CALL(&them, register_part, &theirs);
+        register_part(&us, &ours);
+        add_peer(child_metadata(&them));
+        tl_layout *near =
+            layout_of(self, TL_BY_ADDRESS, (tl_run){us.main.address + OFFSET, SIZE, 0, 1});
+        tl_run there = {them.node.main.address + OFFSET, SIZE, 0, 1};
+        tl_layout *far = layout_of(peer, TL_BY_ADDRESS, there);
+        CALL(&them, deregister_by_id, parts_go ? &theirs.id : &them.node.main.id);
+        deregister_by_id(&us, parts_go ? &ours.id : &us.main.id);
+        if (refreshes)
+            add_peer(child_metadata(&them));
+        assert_ok(run(transfer_of(far, near)));
+        uint8_t *expected = pool_pattern(&them.node.main);
+        assert_same_bytes(us.main.bytes + OFFSET, expected + GUARD + OFFSET, SIZE);
+        free(expected);
+        assert_ok(run(transfer_of(near, layout_of(peer, TL_BY_ADDRESS, there))));
+
+        /* Memory that is registered afterwards may hold anything. */
+        CALL(&them, deregister_by_id, parts_go ? &them.node.main.id : &theirs.id);
+        CALL(&them, register_part, &theirs);
+        add_peer(child_metadata(&them));
+        if (setup->rdma != UCX_ON_TCP) /* which does not check keys */
+            assert_status(run(transfer_of(far, near)), TL_ERR_STALE);
+        start_over();
+    }
+}
+
+static void renew_part(struct node *node, void *argument)
+{
+    struct registration *part = argument;
+    deregister_by_id(node, &part->id);
+    part->offset = random_below(2) * random_below(1000);
+    register_part(node, part);
+}
+
+TEST(regions_that_came_in_partial_metadata_are_forgotten_once_they_have_gone)
+{
+    open_pair("", "", 4 * KIB);
+    struct registration parts[3] = {{0, 100}, {0, 100}, {0, 100}};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        CALL(&them, register_part, &parts[i]);
+    for (int round = 0; round < 500; round++) {
+        struct registration *part = &parts[random_below(COUNT_OF(parts))];
+        CALL(&them, renew_part, part);
+        add_peer(part->partial);
+        size_t count;
+        assert_ok(tl_region_list(peer, NULL, 0, 0, &count));
+        require(count < 30);
+    }
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        layout_of(peer, parts[i].id, (tl_run){0, 100, 0, 1});
+    assert_works(&us, peer);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -211,6 +272,8 @@ int main(int argc, char **argv)
         CASE(partial_metadata_shows_only_its_regions_and_adds_up),
         CASE(metadata_in_any_order_gives_the_newest_view),
         CASE(a_larger_region_at_a_reused_address_is_a_new_region),
+        CASE(an_address_is_served_while_any_region_that_covered_it_lives),
+        CASE(regions_that_came_in_partial_metadata_are_forgotten_once_they_have_gone),
     };
     return RUN_SUITE(tests, NULL);
 }

@@ -119,7 +119,7 @@ TEST(no_data_token_key_or_notification_crosses_in_the_clear)
     }
 }
 
-TEST(a_changed_byte_fails_the_transfer_and_never_lands)
+TEST(a_changed_byte_costs_its_stream_and_never_lands)
 {
     need_tls();
     open_tapped_pair(ENCRYPTED);
@@ -127,8 +127,10 @@ TEST(a_changed_byte_fails_the_transfer_and_never_lands)
     memcpy(us.main.bytes, same + GUARD, POOL_SIZE);
     tap.damage_from = MIB;
     tl_status status = run(main_transfer(WRITE, 0, POOL_SIZE));
-    /* The target's alert may be lost with the connection. */
-    if (status != TL_ERR_DISCONNECTED)
+    /* If the target's alert is lost with the connection, the bytes are sent again. */
+    if (!status)
+        assert_contains(peer_info(peer).explanation, "a stream was lost");
+    else
         assert_fails(status, TL_ERR_PROTOCOL, "the encrypted stream is damaged");
     assert_works(&us, peer);
     DO(&them, check_main_untouched);
@@ -179,7 +181,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         CASE(no_data_token_key_or_notification_crosses_in_the_clear),
-        CASE(a_changed_byte_fails_the_transfer_and_never_lands),
+        CASE(a_changed_byte_costs_its_stream_and_never_lands),
         CASE(ends_that_disagree_are_refused_with_the_cause),
         CASE(the_right_token_in_the_clear_is_turned_away),
     };

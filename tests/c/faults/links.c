@@ -252,6 +252,29 @@ TEST(an_occupied_port_is_reported)
     assert_int_equal(agent_port(us.agent), port);
 }
 
+TEST(losing_one_stream_fails_nothing)
+{
+    for (enum direction direction = READ; direction <= WRITE; direction++) {
+        connect_through_proxy("", 20 * MIB);
+        proxy_hold(1, direction == READ ? TO_INITIATOR : TO_TARGET, 0);
+        tl_transfer *transfer = post_notifying(direction);
+        /* The other streams may take all of it. */
+        for (; !proxy_is_holding(); pause_for(MILLISECOND)) {
+            if (tl_transfer_wait(transfer, 0) == TL_OK) {
+                assert_child_notified(&them, "us", "landed");
+                assert_ok(tl_transfer_post(transfer));
+            }
+        }
+        proxy_cut_lane(1);
+        assert_ends(transfer, TL_OK);
+        assert_child_notified(&them, "us", "landed");
+        assert_child_not_notified();
+        assert_main_pools_are_equal();
+        assert_contains(peer_info(peer).explanation, "a stream was lost");
+        start_over();
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -261,6 +284,7 @@ int main(int argc, char **argv)
         CASE(a_delayed_write_does_not_land_in_revoked_memory),
         CASE(bytes_from_an_abandoned_link_do_not_land_after_newer_ones),
         CASE(a_cut_link_fails_the_transfer_and_the_next_one_reconnects),
+        CASE(losing_one_stream_fails_nothing),
         CASE(a_link_cut_while_idle_is_dialled_again),
         CASE(a_notification_whose_confirmation_is_lost_came_once),
         CASE(a_slow_link_that_keeps_moving_is_not_a_stall),

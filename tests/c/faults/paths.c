@@ -315,6 +315,38 @@ TEST(losing_both_links_fails_the_transfer)
     assert_works(&us, peer);
 }
 
+/* A bucket that is smaller than a packet never passes it. */
+static void drop_large_packets(struct child *sender, int link)
+{
+    run_in(sender, "tc qdisc replace dev %s root tbf rate 400mbit burst 1000 latency 20ms",
+           links[link]);
+}
+
+TEST(a_link_that_drops_only_large_packets_is_a_lost_link)
+{
+    for (int round = 0; round < 4; round += ROUNDS(1, 3)) {
+        enum direction direction = round % 2;
+        int lost = round / 2;
+        join(false, "", "");
+        warm_up();
+        drop_large_packets(direction == READ ? &them : NULL, lost);
+        for (int again = 0; again < 3; again++)
+            assert_arrives_whole_and_once(post_fresh_bytes(direction), direction);
+        require(uses(!lost) && !uses(lost));
+        start_over();
+    }
+}
+
+TEST(a_small_transfer_leaves_a_first_link_that_drops_large_packets)
+{
+    join(false, "", "");
+    assert_ok(run(main_transfer(READ, 0, 8)));
+    int first = uses(1);
+    drop_large_packets(&them, first);
+    assert_ok(run(main_transfer(READ, 0, 8 * KIB)));
+    require(uses(!first));
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -323,6 +355,8 @@ int main(int argc, char **argv)
         CASE(a_transfer_survives_the_loss_of_either_link),
         CASE(a_lease_holds_across_the_loss_of_a_link),
         CASE(a_link_that_comes_back_is_used_again),
+        CASE(a_link_that_drops_only_large_packets_is_a_lost_link),
+        CASE(a_small_transfer_leaves_a_first_link_that_drops_large_packets),
         CASE(notifications_cross_a_loss_once_and_in_order),
         CASE(a_dead_peer_is_not_taken_for_a_lost_link),
         CASE(a_frozen_peer_is_not_taken_for_a_lost_link),

@@ -2,6 +2,7 @@
 #include "platform/memfd.h"
 #include "support/forge.h"
 #include "support/raw_link.h"
+#include "support/usage.h"
 #include "transport/shm/stream.h"
 
 #include <sys/mman.h>
@@ -178,6 +179,31 @@ TEST(an_unsafe_loan_is_never_read)
     assert_target_is_unharmed();
 }
 
+#define LOANS 450 /* more recalls than a socket holds */
+#define LOAN_SIZE (32 * KIB)
+
+TEST(a_borrower_that_was_frozen_unmaps_all_that_was_recalled_meanwhile)
+{
+    open_target();
+    assert_works(&us, peer);
+    struct usage baseline = usage_of(&them);
+    char *memory;
+    tl_region_id ids[LOANS];
+    assert_ok(tl_memory_alloc(LOANS * LOAN_SIZE, (void **)&memory));
+    for (size_t i = 0; i < LOANS; i++) {
+        assert_ok(tl_register(us.agent, memory + i * LOAN_SIZE, LOAN_SIZE, 0, NULL, &ids[i]));
+        assert_ok(run(keep_transfer(
+            transfer_between(self, ids[i], 0, peer, them.node.main.id, 0, LOAN_SIZE))));
+    }
+    assert_int_equal(usage_of(&them).shared_mappings, baseline.shared_mappings + LOANS);
+    child_freeze(&them);
+    for (size_t i = 0; i < LOANS; i++)
+        assert_ok(tl_deregister(us.agent, ids[i]));
+    assert_ok(tl_memory_free(memory));
+    child_thaw(&them);
+    assert_back_at(&them, baseline);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -187,6 +213,7 @@ int main(int argc, char **argv)
         CASE(a_read_position_outside_the_ring_ends_the_link),
         CASE(scribbling_on_the_area_harms_nothing_else),
         CASE(an_unsafe_loan_is_never_read),
+        CASE(a_borrower_that_was_frozen_unmaps_all_that_was_recalled_meanwhile),
     };
     return RUN_SUITE(tests, "shm");
 }

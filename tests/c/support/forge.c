@@ -32,6 +32,7 @@ struct blob forge_region(struct blob metadata, tl_region_info region)
     uint8_t *next = find(&metadata, &key, sizeof key) + sizeof key;
     write_u64(&next, region.address);
     write_u64(&next, region.size);
+    next += sizeof(uint64_t); /* its number */
     write_u16(&next, region.flags);
     forge_checksum(&metadata);
     return metadata;

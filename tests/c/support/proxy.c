@@ -157,6 +157,14 @@ void proxy_cut(void)
     open_gates(true);
 }
 
+void proxy_cut_lane(int lane)
+{
+    pthread_mutex_lock(&lock);
+    shutdown(proxy.links[lane].pumps[TO_TARGET].from, SHUT_RDWR);
+    shutdown(proxy.links[lane].pumps[TO_TARGET].to, SHUT_RDWR);
+    pthread_mutex_unlock(&lock);
+}
+
 void proxy_close(void)
 {
     if (!proxy.is_open)

@@ -22,5 +22,8 @@ void proxy_release(void);
 /* Closes every link, and loses what was held. */
 void proxy_cut(void);
 
+/* Closes one link. */
+void proxy_cut_lane(int lane);
+
 /* Links that both ends have not yet finished with. */
 size_t proxy_links(void);

@@ -176,6 +176,20 @@ TEST(a_map_comes_back_whole_and_a_damaged_one_stays_in_bounds)
     }
 }
 
+TEST(an_agent_that_redeems_its_own_ticket_is_refused_an_overlap)
+{
+    open_us("", POOL_SIZE);
+    struct stub ticket = grant(&us, (struct terms){{8000, 1000, 2000, 4}, BOTH, TL_FOREVER});
+    tl_layout *leased = redeem(self, ticket, (tl_run){0, 4000, 0, 1});
+    tl_layout *across = layout_of(self, us.main.id, (tl_run){14500, 4000, 0, 1});
+    tl_transfer *refused;
+    assert_fails(tl_transfer_create(leased, across, &refused), TL_ERR_INVALID, "overlap");
+    assert_fails(tl_transfer_create(across, leased, &refused), TL_ERR_INVALID, "overlap");
+    tl_layout *between = layout_of(self, us.main.id, (tl_run){9000, 1000, 2000, 4});
+    assert_ok(run(transfer_of(leased, between)));
+    assert_same_bytes(us.main.bytes + 15000, us.main.bytes + 14000, 1000);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -185,6 +199,7 @@ int main(int argc, char **argv)
         CASE(a_map_comes_back_whole_and_a_damaged_one_stays_in_bounds),
         CASE(bad_terms_are_refused),
         CASE(a_bad_ticket_or_use_of_one_is_refused),
+        CASE(an_agent_that_redeems_its_own_ticket_is_refused_an_overlap),
     };
     return RUN_SUITE(tests, "shm");
 }

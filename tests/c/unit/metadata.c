@@ -1,5 +1,5 @@
-/* Damaged metadata is refused, and a refused blob changes nothing. Nothing here dials, because a
- * damaged blob may name any address. */
+/* Damaged metadata is refused, and a refused blob changes nothing. A damaged blob may name any
+ * address, so an agent that could dial one has no transport but shared memory. */
 #include "support/fixture.h"
 #include "support/forge.h"
 
@@ -78,7 +78,7 @@ TEST(a_region_that_wraps_the_address_space_is_refused)
 
 TEST(mutants_with_a_right_checksum_are_loaded_or_change_nothing)
 {
-    open_pair("", "", 4 * KIB);
+    open_pair("transports=shm", "", 4 * KIB);
     struct blob sound = child_metadata(&them);
     assert_ok(tl_peer_add(us.agent, sound.bytes, sound.size, &peer));
     size_t loaded = 0, refused = 0;
@@ -90,7 +90,7 @@ TEST(mutants_with_a_right_checksum_are_loaded_or_change_nothing)
         tl_peer *added;
         tl_status status = tl_peer_add(us.agent, mutant.bytes, mutant.size, &added);
         if (status) {
-            require(status == TL_ERR_METADATA || status == TL_ERR_DENIED);
+            require(status == TL_ERR_METADATA || status == TL_ERR_DENIED || status == TL_ERR_STALE);
             assert_peer_is_as_it_was();
             refused++;
             continue;

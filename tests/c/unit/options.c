@@ -26,6 +26,9 @@ TEST(a_given_option_beats_the_environment)
     assert_int_equal(options.transport_count, 2);
     assert_string_equal(known_transports[options.transports[0]]->name, "tcp");
     options_free(&options);
+    assert_ok(options_load(&options, (tl_option[]){{"stall_timeout", "1"}, {"streams", " "}}, 2));
+    assert_int_equal(options.streams, 3); /* an empty option is no option */
+    options_free(&options);
     assert_fails(options_load(&options, NULL, 0), TL_ERR_INVALID,
                  "TOWLINE_STALL_TIMEOUT: 'nonsense'");
     options_free(&options);

@@ -1,0 +1,167 @@
+/* Loading metadata, and deciding which of two incarnations keeps a name.
+ *
+ * Their metadata may arrive in any order, and their hosts' clocks may disagree. So the one that
+ * seems to have started later wins unless it is found dead and the other answers. Nothing is
+ * remembered of a loser, which can therefore always come back.
+ */
+#include "core/metadata.h"
+#include "core/session.h"
+
+/* A dead process on a live host is refused within a round trip. Silence proves nothing. */
+#define PROBE_TIME SECOND
+
+static bool same_incarnation(const struct contact *a, const struct contact *b)
+{
+    return !memcmp(a->identity.incarnation, b->identity.incarnation, TL_INCARNATION_SIZE);
+}
+
+static tl_status check_token(const tl_peer *peer, const struct contact *contact)
+{
+    const struct identity *known = &peer->session->contact.identity;
+    if (memcmp(known, &contact->identity, sizeof *known) != 0)
+        return FAIL(TL_ERR_DENIED, "this metadata for '%s' has a wrong token", peer->name);
+    return TL_OK;
+}
+
+static tl_status refresh(tl_peer *peer, struct metadata *metadata)
+{
+    tl_status status = check_token(peer, &metadata->contact);
+    if (!status)
+        session_renew(peer->session);
+    return status || peer_is_self(peer) ? status : peer_merge_regions(peer, metadata);
+}
+
+/* Makes a round trip: TL_OK, TL_PENDING after silence, or why it failed. Drops the lock. */
+static tl_status probe(tl_agent *agent, const struct contact *contact)
+{
+    tl_peer *peer;
+    tl_status status = peer_insert(agent, &(struct metadata){*contact}, false, &peer);
+    if (status)
+        return TL_PENDING;
+    peer_hold(peer);
+    agent_unlock(agent);
+    tl_transfer *ping = NULL;
+    status = transfer_create_empty(peer, &ping) || tl_transfer_post(ping)
+                 ? TL_PENDING
+                 : tl_transfer_wait(ping, MIN(PROBE_TIME, agent->options.stall_timeout / 2));
+    tl_transfer_release(ping);
+    agent_lock(agent);
+    if (peer->state == PEER_CURRENT)
+        peer_forget(peer, false);
+    tl_peer_release(peer);
+    return status;
+}
+
+/* Whether the newcomer is to replace the known incarnation. Drops the lock. */
+static bool takes_name(tl_agent *agent, const struct contact *newcomer,
+                       const struct session *session)
+{
+    const struct contact known = session->contact;
+    bool was_lost = session->state == TL_PEER_LOST;
+    if (newcomer->started_at >= known.started_at)
+        return was_lost || probe(agent, newcomer) >= 0 || probe(agent, &known) != TL_OK;
+    /* Late metadata is usually a dead agent's, which is found out without troubling the live one.
+     */
+    if (probe(agent, newcomer) != TL_OK)
+        return false;
+    tl_status status = probe(agent, &known);
+    return status < 0 || (status && was_lost);
+}
+
+static tl_peer *holder_of_name(tl_agent *agent, const struct contact *contact)
+{
+    tl_peer *known = agent->self;
+    if (!same_incarnation(&agent->contact, contact))
+        HASH_FIND_STR(agent->peers, contact->name, known);
+    return known;
+}
+
+/* TL_PENDING if the name has changed hands meanwhile. Drops the lock. */
+static tl_status replace(tl_peer *known, struct metadata *metadata, tl_peer **result)
+{
+    tl_agent *agent = known->agent;
+    peer_hold(known);
+    bool wins = takes_name(agent, &metadata->contact, known->session);
+    tl_status status;
+    if (agent->state != AGENT_OPEN)
+        status = agent_closed_error(agent);
+    else if (known->state != PEER_CURRENT)
+        status = TL_PENDING;
+    else if (!wins)
+        status =
+            FAIL(TL_ERR_STALE,
+                 metadata->contact.started_at < known->session->contact.started_at
+                     ? "this metadata is from before '%s' restarted"
+                     : "this metadata is of a '%s' that cannot be reached, and the one that is "
+                       "loaded still answers",
+                 known->name);
+    else if (!(status = peer_insert(agent, metadata, true, result)))
+        peer_forget(known, true);
+    tl_peer_release(known);
+    return status;
+}
+
+static tl_status load(tl_agent *agent, struct metadata *metadata, tl_peer **result)
+{
+    tl_peer *known = *result = holder_of_name(agent, &metadata->contact);
+    if (known && same_incarnation(&known->session->contact, &metadata->contact))
+        return refresh(known, metadata);
+    if (known)
+        return replace(known, metadata, result);
+    if (HASH_COUNT(agent->peers) >= TL_MAX_PEERS)
+        return FAIL(TL_ERR_LIMIT, "agent '%s' has %d peers, the most that it may; remove some",
+                    agent->contact.name, TL_MAX_PEERS);
+    return peer_insert(agent, metadata, true, result);
+}
+
+tl_status peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
+{
+    struct metadata metadata;
+    tl_status status = metadata_parse(&metadata, bytes, size) ?: agent_enter(agent);
+    if (!status) {
+        tl_peer *peer;
+        while ((status = load(agent, &metadata, &peer)) == TL_PENDING)
+            continue;
+        if (!status && result)
+            *result = peer_hold(peer);
+        agent_unlock(agent);
+    }
+    metadata_free(&metadata);
+    return status;
+}
+
+tl_status peer_add_unlisted(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
+{
+    struct metadata metadata;
+    tl_status status = metadata_parse(&metadata, bytes, size) ?: agent_enter(agent);
+    if (!status) {
+        if (!(status = peer_insert(agent, &metadata, false, result)))
+            peer_hold(*result)->session->is_watched = true;
+        agent_unlock(agent);
+    }
+    metadata_free(&metadata);
+    return status;
+}
+
+tl_status tl_peer_add(tl_agent *agent, const void *bytes, size_t size, tl_peer **result)
+{
+    REQUIRE(agent && result);
+    REQUIRE(bytes || !size);
+    return peer_add(agent, bytes, size, result);
+}
+
+tl_status peer_withdraw(tl_agent *agent, const void *bytes, size_t size)
+{
+    struct metadata metadata;
+    tl_status status = metadata_parse(&metadata, bytes, size) ?: agent_enter(agent);
+    if (!status) {
+        tl_peer *peer;
+        HASH_FIND_STR(agent->peers, metadata.contact.name, peer);
+        if (peer && same_incarnation(&peer->session->contact, &metadata.contact) &&
+            !(status = check_token(peer, &metadata.contact)))
+            peer_forget(peer, false);
+        agent_unlock(agent);
+    }
+    metadata_free(&metadata);
+    return status;
+}

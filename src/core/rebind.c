@@ -1,0 +1,78 @@
+/* Blocks that were named by address belong to no region in particular. When the one that was picked
+ * for them goes, another that covers them takes its place. It must have been known when the layout
+ * was made, because memory that is registered later at the same address holds something else. */
+#include "core/transfer.h"
+
+/* Another transfer may have rebound the layout first. The bound is for a peer that makes keys up.
+ */
+#define MOST_RETRIES 4
+
+static const struct region *stand_in(const tl_layout *layout, uint64_t address, uint64_t size,
+                                     int gpu)
+{
+    return region_standing_in(layout->owner->regions, address, size, gpu,
+                              layout->table.last_region);
+}
+
+static bool is_live(const tl_layout *layout, uint64_t key)
+{
+    const struct region *region = region_by_key(layout->owner->regions, key);
+    return region && !region->is_gone;
+}
+
+/* Changes the runs in place, for every layout that views them. Gives how many it changed. */
+static size_t rebind_runs(const tl_layout *layout)
+{
+    size_t changed = 0;
+    for (struct run *run = layout->table.runs; run < layout->table.runs + layout->table.count;
+         run++) {
+        if (!run->size || is_live(layout, run->key))
+            continue;
+        uint64_t extent = (run->count - 1) * run->stride + run->size;
+        const struct region *region =
+            stand_in(layout, run->address, extent, TL_REGION_GPU(run->flags));
+        if (region)
+            run->key = region->key;
+        changed += region != NULL;
+    }
+    return changed;
+}
+
+static bool names_key(const tl_layout *layout, uint64_t key)
+{
+    for (size_t i = 0; i < layout->table.count; i++) {
+        if (layout->table.runs[i].key == key)
+            return true;
+    }
+    return false;
+}
+
+bool transfer_rebind(tl_transfer *transfer, uint64_t key)
+{
+    const tl_layout *far = transfer->far;
+    struct region *region = region_by_key(&transfer->peer->loaded, key);
+    if (region)
+        region->is_gone = true;
+    if (!far->table.last_region)
+        return false;
+    return transfer->starts_over || rebind_runs(far) ||
+           (!names_key(far, key) && transfer->retries_after_rebinding++ < MOST_RETRIES);
+}
+
+bool pieces_rebind(struct pieces *pieces, const tl_layout *layout, int gpu)
+{
+    if (!layout->table.last_region)
+        return false;
+    uint64_t live_key = 0;
+    for (struct piece *piece = pieces->at; piece < pieces->at + pieces->count; piece++) {
+        if (piece->key == live_key || is_live(layout, piece->key)) {
+            live_key = piece->key;
+            continue;
+        }
+        const struct region *region = stand_in(layout, piece->address, piece->size, gpu);
+        if (!region)
+            return false;
+        piece->key = region->key;
+    }
+    return true;
+}
