@@ -332,7 +332,7 @@ TEST(small_reads_leave_nothing_behind)
     tl_region_id id = item("read often", 0, SIZE);
     /* Workers and connections are made as they are needed, up to a limit. */
     struct usage most = usage_of(NULL);
-    most.heap += 64 * MIB;
+    most.heap += 72 * MIB; /* 32 workers, each with lists and a buffer of about 1 MiB */
     most.descriptors += 128;
     int batches = strcmp(kind, "file") == 0 ? LONG_ROUNDS(1000000 / BATCH, 100) : 12;
     for (int round = 0; round < batches; round++) {
