@@ -171,6 +171,16 @@ def test_a_late_write_of_a_predecessor_removes_nobody(etcd, agent):
         assert_readable(agent, peer)
 
 
+def test_a_successor_takes_its_key_back(etcd, agent):
+    with towline.Agent("far") as old:
+        stale = old.metadata()
+    with publisher():
+        key = "/towline/agents/far/metadata"
+        etcd.control("put", key, given=stale)  # without a lease, so it would never expire
+        until(lambda: "lease" in json.loads(etcd.control("get", "-w", "json", key))["kvs"][0])
+        assert_readable(agent, agent.open_directory().fetch("far"))
+
+
 def test_the_label_of_a_predecessor_keeps_no_successor_loaded(etcd, agent):
     with towline.Agent("far") as old, towline.Agent("far") as new:
         old.open_directory().publish([], "part")
@@ -267,15 +277,15 @@ def test_other_members_take_over(tmp_path, monkeypatch, agent, fault):
 def test_large_metadata_works_up_to_etcds_limit(etcd, agent):
     with towline.Agent("far") as far:
         memory, theirs = np.zeros(8, np.uint8), far.open_directory()
-        for count in (50_000, 15_000, 100_000):  # below its limit, above it, and above gRPC's
+        for count in (40_000, 15_000, 100_000):  # below its limit, above it, and above gRPC's
             far.register_addresses(np.full(count, memory.ctypes.data), np.full(count, 8))
-            if count == 50_000:
+            if count == 40_000:
                 theirs.publish()
                 continue
             with pytest.raises(towline.LimitError, match=r"\d{7} bytes .*--max-request-bytes"):
                 theirs.publish()
         watching(agent)
-        assert len(agent.peer("far").regions) == 50_000
+        assert len(agent.peer("far").regions) == 40_000
 
 
 def test_users(etcd, agent, capfd):

@@ -2,8 +2,9 @@
  *
  * A caller's publish replaces whatever holds the key, because a restarted agent must displace its
  * predecessor. A predecessor's last request can do the same, late. So the keeper checks that every
- * entry is still there, and puts it back once its key is free.
+ * entry is still there, and puts it back unless an incarnation that started later holds its key.
  */
+#include "core/metadata.h"
 #include "discovery/directory/directory.h"
 
 #define TURN_PAUSE (2 * MILLISECOND)
@@ -96,6 +97,23 @@ static tl_status check_entries(tl_directory *directory, const struct limits *lim
     return status;
 }
 
+/* Gives TL_ERR_BUSY unless the key holds the metadata of a predecessor. */
+static tl_status displace(tl_directory *directory, const struct limits *limits,
+                          const struct record *record)
+{
+    void *value;
+    size_t size;
+    tl_status status = ETCD(directory, get, directory->client, limits, record->key, &value, &size);
+    if (status || !value)
+        return status ? status : TL_ERR_BUSY;
+    struct metadata holder;
+    bool is_predecessor = !metadata_parse(&holder, value, size) &&
+                          holder.contact.started_at < directory->agent->contact.started_at;
+    metadata_free(&holder);
+    free(value);
+    return is_predecessor ? ETCD(directory, put, directory->client, limits, record) : TL_ERR_BUSY;
+}
+
 static tl_status put_back(tl_directory *directory, const struct limits *limits, bool has_lease)
 {
     tl_status status = begin_writing(directory, limits);
@@ -107,6 +125,8 @@ static tl_status put_back(tl_directory *directory, const struct limits *limits, 
         if (!entry->is_missing)
             continue;
         status = ETCD(directory, put_if_free, directory->client, limits, &entry->record);
+        if (status == TL_ERR_BUSY)
+            status = displace(directory, limits, &entry->record);
         entry->is_missing = status != TL_OK;
         status = status == TL_ERR_BUSY ? TL_OK : status;
     }
