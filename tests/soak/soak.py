@@ -32,7 +32,7 @@ SPINNERS = int(os.environ.get("SOAK_SPINNERS") or len(os.sched_getaffinity(0)))
 SETTLING = 12  # seconds; idle streams close after a few, and a removed peer's link after ten
 MOST_GROWTH = {"kib": 8 << 10, "descriptors": 8, "mappings": 32}
 CACHE_REGIONS = 400  # more than a stream holds messages for, while its reader is frozen
-MOST_REMEMBERED_REGIONS = 1024 * len(AGENTS)
+MOST_REMEMBERED_PAGES = 64  # of one peer; later partial metadata tells that a page has gone
 # It ends with its parent, so that it cannot outlive a run that is killed.
 SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
 TRAFFIC = (
@@ -218,10 +218,10 @@ class Cluster(ExitStack):
         footprints = [footprint_of(self.workers[number].process.pid) for number in AGENTS]
         if count := count_mappings_of_freed_memory(footprints):
             self.findings.append(f"{count} mappings of freed memory remain")
-        remembered = max(self.everywhere("worker.count_remembered_regions()"))
-        self.counts["most regions remembered"] = remembered
-        if remembered > MOST_REMEMBERED_REGIONS:
-            self.findings.append(f"an agent remembers {remembered} regions, nearly all freed")
+        remembered = max(self.everywhere("worker.count_remembered_pages()"))
+        self.counts["most freed pages remembered"] = remembered
+        if remembered > MOST_REMEMBERED_PAGES:
+            self.findings.append(f"an agent remembers {remembered} freed regions of one peer")
         return footprints[0]
 
     def check_causes(self):

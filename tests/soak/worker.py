@@ -342,5 +342,9 @@ class Worker:
         self.source.check_guards()
         insist(np.array_equal(self.source.area(), pattern(self.seed)), "THE SOURCE HAS CHANGED")
 
-    def count_remembered_regions(self):
-        return sum(len(partner.peer.regions) for partner in self.partners.values())
+    def count_remembered_pages(self):
+        """The most for one partner."""
+        return max(
+            sum(region.name.startswith("page-") for region in partner.peer.regions)
+            for partner in self.partners.values()
+        )
