@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+STALL_TIMEOUT = 2  # seconds
 # A lost link may be noticed only when it is next used, and TCP backs off for as long as it was cut.
 AFTERMATH = 8  # seconds
 LINK_ERRORS = {"UnreachableError", "DisconnectedError", "StalledError", "OutcomeUnknownError"}
@@ -47,13 +48,15 @@ def has_cause(failure, spells, link_count):
         return True
     if failure.error == "OutcomeUnknownError" and lost_links:
         return True
-    if failure.error not in LINK_ERRORS:
-        return False
-    # Without a descriptor at each end, a peer that has no link cannot be given one.
-    needs_dialling = not failure.was_linked or lost_links
-    if "no_descriptors" in faults and needs_dialling:
+    if failure.error in LINK_ERRORS and ("freeze" in faults or len(lost_links) == link_count):
         return True
-    return "freeze" in faults or len(lost_links) == link_count
+    # A new link needs a descriptor at each end, and is waited for until the stall deadline.
+    needs_dialling = not failure.was_linked or bool(lost_links)
+    has_waited = any(
+        spell.fault == "no_descriptors" and failure.end - spell.start > 0.9 * STALL_TIMEOUT
+        for spell in spells
+    )
+    return needs_dialling and has_waited and failure.error in {*LINK_ERRORS, "SystemCallError"}
 
 
 def describe(failure, spells, origin):

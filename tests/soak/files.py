@@ -11,7 +11,8 @@ class Files:
     def __init__(self, worker, stem):
         self.worker, self.agent, self.source = worker, worker.agent, worker.source
         engine = "threads" if worker.seed % 4 < 2 else "auto"
-        self.store = self.agent.open_store("file", engine=engine)
+        # Workers start as they are needed, so many would look like growth.
+        self.store = self.agent.open_store("file", engine=engine, threads=4)
         self.plain = self.store.register(f"{stem}.plain", SLOT, create=True)
         self.atomic_path = Path(f"{stem}.atomic")
         self.landing = Guarded(self.agent, None, SLOT, lease_only=True)

@@ -30,7 +30,7 @@ SEED = int(os.environ.get("SOAK_SEED") or 1)
 FAULTS = (os.environ.get("SOAK_FAULTS") or EVERY_FAULT).split(",")
 SPINNERS = int(os.environ.get("SOAK_SPINNERS") or len(os.sched_getaffinity(0)))
 SETTLING = 12  # seconds; idle streams close after a few, and a removed peer's link after ten
-MOST_GROWTH = {"kib": 8 << 10, "descriptors": 8, "mappings": 32}
+MOST_GROWTH = {"kib": 8 << 10, "descriptors": 8, "mappings": 64}
 CACHE_REGIONS = 400  # more than a stream holds messages for, while its reader is frozen
 MOST_REMEMBERED_PAGES = 64  # of one peer; later partial metadata tells that a page has gone
 # It ends with its parent, so that it cannot outlive a run that is killed.

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
-from causes import Failure
+from causes import STALL_TIMEOUT, Failure
 from data import (
     HANG,
     POOL,
@@ -60,7 +60,7 @@ class Worker:
         self.descriptors, self.log = Descriptors(), LogPipe()
         with towline.Agent(name, log="off", **options) as predecessor:
             self.dead_metadata = predecessor.metadata()  # of an incarnation that no peer has met
-        self.agent = towline.Agent(name, stall_timeout=2, log="debug", **options)
+        self.agent = towline.Agent(name, stall_timeout=STALL_TIMEOUT, log="debug", **options)
         self.failures, self.pages, self.cache = deque(), deque(), []
         self.seed, self.slot, self.counts, self.partners = seed, slot, Counter(), {}
         self.source = Guarded(self.agent, "source", POOL, is_shareable=seed % 2)
