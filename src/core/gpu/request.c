@@ -1,6 +1,9 @@
 #include "core/gpu/request.h"
 
 #include "core/gpu/segments.h"
+#include "core/gpu/worker.h"
+
+#define FIRST_MAPPED_BYTES (32 * MIB)
 
 static void prepare_staged(struct lane *lane, tl_transfer *transfer, uint64_t most_bytes)
 {
@@ -19,15 +22,28 @@ static void prepare_staged(struct lane *lane, tl_transfer *transfer, uint64_t mo
         lane_submit_job(lane, job);
 }
 
+/* The GPU idles until the first list has been made, sent and checked. So that one is short, and
+ * each later one is about as long as the work that it has to hide behind. */
+static uint64_t bytes_to_list(const struct lane *lane, const tl_transfer *transfer)
+{
+    uint64_t ahead = 0, cut = transfer->info.bytes - transfer->bytes_uncut;
+    const struct gpu_job *job;
+    DL_FOREACH2 (lane->gpu.jobs, job, lane_next)
+        ahead += job->bytes;
+    return MIN(transfer->bytes_uncut, MAX(MAX(ahead, cut), FIRST_MAPPED_BYTES));
+}
+
 /* Listing takes as long as the copy, so it is done without the lock. Only this lane cuts the
  * transfer, which can meanwhile neither end nor start over. */
 static void prepare_mapped(struct lane *lane, tl_transfer *transfer)
 {
+    uint64_t uncut = transfer->bytes_uncut, bytes = bytes_to_list(lane, transfer);
     struct gpu_job *job = lane_take_job(lane, JOB_MAPPED);
     bool is_write = transfer->kind == TRANSFER_WRITE;
     struct segment_side near = {transfer->near, &transfer->near_cursor, &job->access->pieces};
     struct segment_side far = {transfer->far, &transfer->far_cursor, &job->far};
-    uint64_t bytes = transfer->bytes_uncut;
+    if (!is_write)
+        gpu_worker_expect(lane->gpu.importer);
     transfer->accesses_in_use++;
     transfer->unanswered++;
     agent_unlock(lane->agent);
@@ -37,7 +53,7 @@ static void prepare_mapped(struct lane *lane, tl_transfer *transfer)
     transfer->unanswered--;
     bool is_open = transfer->verdict == TL_PENDING;
     if (is_open) {
-        transfer_took(transfer, job->bytes, job->bytes == bytes);
+        transfer_took(transfer, job->bytes, job->bytes == uncut);
         is_open = job_open_regions(lane->agent, job, is_write ? 0 : ACCESS_WRITE, transfer);
     } else {
         transfer_settle(transfer);
@@ -123,8 +139,9 @@ uint32_t request_send(struct lane *lane, struct gpu_job *job)
     access_private(&lane->out->access, is_mapped ? (void *)job->segments : job->data, payload);
     job->is_sent = true;
     lane_send(lane, frame, body);
-    /* The end of a turn sends it on, so that the copy starts before the next list is made. */
+    /* The end of a turn sends it on, so that the copy starts before the next list is made. The turn
+     * has to last for the whole frame, or its tail would wait for that list. */
     if (is_mapped)
-        lane->budget = MIN(lane->budget, (int64_t)payload);
+        lane->budget = MIN(lane->budget, (int64_t)(lane->out->head.bytes + payload));
     return (uint32_t)frame.value;
 }

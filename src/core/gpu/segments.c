@@ -2,6 +2,17 @@
 
 #define SLOTS (2 * MAX_PIECES)
 
+/* A list was last written by another core, and a processor's own prefetching stops at each page. */
+static inline void claim_next_page(const struct segment *segment)
+{
+    const char *ahead = (const char *)((uintptr_t)segment + 4096);
+#ifdef __x86_64__ /* where the builtin only reads, unless the target is named */
+    __asm__ volatile("prefetchw (%0)" : : "r"(ahead));
+#else
+    __builtin_prefetch(ahead, 1);
+#endif
+}
+
 void segments_stage(struct gpu_job *job)
 {
     const struct pieces *pieces = &job->access->pieces;
@@ -81,11 +92,11 @@ static struct cursor cursor_of(struct walk walk)
                      : (struct cursor){walk.next_block, 0};
 }
 
-/* The usual case, at a quarter of the cost: whole blocks like `model`, for as long as both sides
- * stay in their runs. Returns how many. */
-static size_t list_alike(struct segment *restrict next, size_t most, struct segment model,
-                         const tl_layout *to, const struct walk *into, const tl_layout *from,
-                         const struct walk *out_of)
+/* The usual case, at a quarter of the cost: up to `most` whole blocks of one size, for as long as
+ * both sides stay in their runs. `model` has their regions. Returns how many. */
+static inline __attribute__((always_inline)) size_t list_alike(
+    struct segment *restrict next, size_t most, size_t segments_each, struct segment model,
+    const tl_layout *to, const struct walk *into, const tl_layout *from, const struct walk *out_of)
 {
     const struct run destination = *into->run, source = *out_of->run;
     uint64_t to_block = into->next_block, from_block = out_of->next_block;
@@ -95,9 +106,13 @@ static size_t list_alike(struct segment *restrict next, size_t most, struct segm
         uint32_t from_number = layout_number(from, from_block + count) - source.first;
         if (to_number >= destination.count || from_number >= source.count)
             break;
-        model.to = destination.address + to_number * destination.stride;
-        model.from = source.address + from_number * source.stride;
-        next[count] = model;
+        for (uint64_t i = 0, done = 0; i < segments_each; i++, done += SEGMENT_BYTES) {
+            model.to = destination.address + to_number * destination.stride + done;
+            model.from = source.address + from_number * source.stride + done;
+            model.size = (unsigned)MIN(source.size - done, SEGMENT_BYTES);
+            claim_next_page(next);
+            *next++ = model;
+        }
     }
     return count;
 }
@@ -110,7 +125,7 @@ static void list_blocks(struct gpu_job *job, struct segment_side to, struct segm
     struct segment *next = job->segments, *end = next + JOB_SEGMENTS;
     uint64_t left = bytes;
     while ((into.region | out_of.region) >= 0) {
-        uint64_t size = MIN(MIN(into.left, out_of.left), SEGMENT_BYTES);
+        uint64_t size = MIN(MIN(into.left, out_of.left), MIN(left, SEGMENT_BYTES));
         *next++ = (struct segment){into.address, out_of.address, (unsigned)size,
                                    (unsigned short)into.region, (unsigned short)out_of.region};
         into.address += size;
@@ -118,13 +133,19 @@ static void list_blocks(struct gpu_job *job, struct segment_side to, struct segm
         out_of.address += size;
         out_of.left -= size;
         left -= size;
-        if (size == into.run->size && size == out_of.run->size) {
-            size_t most = MIN((size_t)(end - next), left / size);
-            size_t count = list_alike(next, most, next[-1], to.layout, &into, from.layout, &out_of);
-            next += count;
+        uint64_t block = into.run->size;
+        if (!into.left && !out_of.left && out_of.run->size == block) {
+            size_t each = (block + SEGMENT_BYTES - 1) / SEGMENT_BYTES;
+            size_t most = MIN((size_t)(end - next) / each, left / block);
+            /* With a constant, the inner loop falls away. */
+            size_t count = each == 1 ? list_alike(next, most, 1, next[-1], to.layout, &into,
+                                                  from.layout, &out_of)
+                                     : list_alike(next, most, each, next[-1], to.layout, &into,
+                                                  from.layout, &out_of);
+            next += count * each;
             into.next_block += count;
             out_of.next_block += count;
-            left -= count * size;
+            left -= count * block;
         }
         if (!left || next == end)
             break;
@@ -274,6 +295,7 @@ bool segments_admit(struct gpu_job *job, const struct window *sources)
                 return refuse(job, &job->access->pieces.at[first.to_region]);
             if (!window_covers(&from, segment->from, first.size))
                 return refuse(job, &job->far.at[first.from_region]);
+            claim_next_page(segment);
             segment->from += from.shift;
         }
     }

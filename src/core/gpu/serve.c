@@ -1,6 +1,7 @@
 #include "core/gpu/serve.h"
 
 #include "core/gpu/segments.h"
+#include "core/gpu/worker.h"
 #include "core/lease.h"
 #include "core/metrics.h"
 
@@ -16,6 +17,8 @@ static const char *list_arrived(struct lane *lane, const struct frame *frame, st
         job->segment_count > JOB_SEGMENTS || !regions_decode(body, &job->access->pieces) ||
         (is_write && !regions_decode(body, &job->far)))
         return malformed;
+    if (is_write)
+        gpu_worker_expect(lane->gpu.importer);
     access_private(&lane->in->access, job->segments, frame->value);
     return NULL;
 }

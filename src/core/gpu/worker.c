@@ -11,6 +11,7 @@
 
 #define IDLE_SPIN_TIME (50 * MICROSECOND)
 #define BUSY_SPIN_TIME (300 * MICROSECOND)
+#define EXPECTING_TIME (100 * MICROSECOND)
 #define LONGEST_NAP MILLISECOND
 #define MOST_MAPPED_LAUNCHES 3 /* enough to keep a GPU busy; a cancel waits for them all */
 
@@ -21,6 +22,7 @@ struct gpu_worker {
     int kick;
     bool is_asleep, is_retired, has_ended;
     struct gpu_job *queued;
+    int64_t last_active; /* ahead of the clock while a job is expected */
 
     /* The thread's own. */
     struct gpu_job *running;
@@ -165,7 +167,7 @@ static void idle(struct gpu_worker *worker, int64_t idle_time)
         borrower_settle(borrower);
     struct pollfd events[] = {{worker->kick, POLLIN},
                               {borrower ? borrower_socket(borrower) : -1, POLLIN}};
-    struct timespec nap = clock_timespec(MIN(idle_time / 8, LONGEST_NAP));
+    struct timespec nap = clock_timespec(MIN(MAX(idle_time, 0) / 8, LONGEST_NAP));
     if (sleeps)
         ppoll(events, COUNT_OF(events), is_polling ? &nap : NULL, NULL);
     else
@@ -180,18 +182,18 @@ static void *run(void *argument)
 {
     struct gpu_worker *worker = argument;
     tl_agent *agent = worker->agent;
-    int64_t last_active = clock_now();
     agent_lock(agent);
+    worker->last_active = clock_now();
     for (;;) {
         bool worked = start_next(worker);
         worked |= finish_next(worker);
         worked |= !worker->borrower && gates_poll(agent);
         if (worked)
-            last_active = clock_now();
+            worker->last_active = clock_now();
         else if (worker->is_retired && !worker->queued && !has_events_to_poll(worker))
             break;
         else if (!worker->queued || !may_start(worker, worker->queued))
-            idle(worker, clock_now() - last_active);
+            idle(worker, clock_now() - worker->last_active);
     }
     agent_unlock(agent);
     borrower_close(worker->borrower);
@@ -258,6 +260,14 @@ void gpu_worker_wake(struct gpu_worker *worker)
     if (worker->is_asleep)
         flag_set(worker->kick, true);
     worker->is_asleep = false;
+}
+
+void gpu_worker_expect(struct gpu_worker *worker)
+{
+    if (!worker)
+        return;
+    worker->last_active = clock_now() + EXPECTING_TIME;
+    gpu_worker_wake(worker);
 }
 
 void gpu_worker_submit(struct gpu_worker *worker, struct gpu_job *job)

@@ -20,6 +20,9 @@ void gpu_worker_withdraw(struct gpu_job *job);
 
 void gpu_worker_wake(struct gpu_worker *worker);
 
+/* Wakes the worker, if there is one, while its next job is still being listed or received. */
+void gpu_worker_expect(struct gpu_worker *worker);
+
 /* It ends once its jobs have; it no longer waits for a peer. */
 void gpu_worker_retire(struct gpu_worker *worker);
 

@@ -4,7 +4,7 @@ import random
 import time
 
 import pytest
-from arrays import late_fill, new_stream
+from arrays import download, late_fill, new_stream, upload
 from pair import GUARD, POOL_SIZE, Pair, pattern, start_process
 from remote import PATIENCE
 
@@ -41,6 +41,19 @@ def test_scattered_blocks_of_any_size_and_alignment_arrive(pair, direction):
             destination[to : to + size] = source[start : start + size]
         assert same(pair.near.contents(), near), size
         assert same(pair.far_contents(), far), size
+
+
+@pytest.mark.parametrize("size", [4097, 40_001])
+def test_a_launch_may_end_inside_a_block(mapped_pair, size):
+    """The first launch of a long transfer is cut short, by bytes."""
+    count, far = (40 << 20) // size, pattern(2)
+    there = random.Random(0).choices(range(POOL_SIZE // size), k=count)
+    memory = upload(bytes(count * size))
+    ours = mapped_pair.agent.register(memory).blocks(size)
+    mapped_pair.move("read", ours, mapped_pair.theirs.blocks(size)[there]).wait(PATIENCE)
+    assert same(
+        download(memory), b"".join(far[GUARD + i * size : GUARD + (i + 1) * size] for i in there)
+    )
 
 
 def test_a_notification_follows_its_data(pair):
