@@ -116,7 +116,7 @@ static tl_status run_rounds(tl_ep *ep, struct ep_call *call, const tl_ep_bulk_ha
         return status;
     uint64_t most = MAX(call->tokens, (uint64_t)MAX(handle->most_tokens, 1));
     uint64_t room = ep->site.slot_size - ep_rows_offset(call->terms[EP_EXPERTS]);
-    call->window = (tl_u32)MIN(room / ep_row_stride(call->terms, call->picks), EP_WINDOW);
+    call->window = (tl_u32)MIN(room / ep_row_room(call->terms, call->picks), EP_WINDOW);
     if (!call->window)
         return FAIL(TL_ERR_LIMIT, "one row of %u bytes needs a buffer of %" PRIu64 " bytes",
                     call->terms[EP_ROW_SIZE],

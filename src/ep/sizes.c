@@ -20,7 +20,7 @@ tl_status ep_check_limit(const char *what, int64_t value, int64_t least, int64_t
 
 uint64_t ep_message_size(const tl_u32 *terms, uint32_t picks, uint64_t rows)
 {
-    return ep_rows_offset(terms[EP_EXPERTS]) + rows * ep_row_stride(terms, picks);
+    return ep_rows_offset(terms[EP_EXPERTS]) + rows * ep_row_room(terms, picks);
 }
 
 /* FP8 rows are never larger than bf16 ones. */

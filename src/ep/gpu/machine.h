@@ -8,13 +8,13 @@
 #include <towline/device/signals.h>
 
 #define EP_COPY_TILE 4096u
-#define EP_HELD_TILE 2048u
-#define EP_COMPUTE_TILE 1024u
-#define EP_SUM_TILE 512u
+#define EP_HELD_TILE 1024u
+#define EP_COMPUTE_TILE 512u
 /* Reading back what went to another GPU would cost more than quantising again. */
 #define EP_QUANTISES_ONCE false
 #define EP_ROWS_IN_FLIGHT 8u
-#define EP_THREADS_PER_TOKEN 8u
+#define EP_RECORDS_IN_FLIGHT 4u
+#define EP_THREADS_PER_TOKEN 4u
 #define EP_NEAR_CELLS 2048u
 
 #if defined(TL_DEVICE_PORT)

@@ -38,7 +38,8 @@ EP_SHARED tl_u32 ep_slot_of(tl_u64 stamp)
     return stamp >> 1 & 1;
 }
 
-/* ---- Messages: a header, a count for each local expert, then rows ---- */
+/* ---- Messages: a header, a count for each local expert, the rows' records, then their data ----
+ */
 
 enum ep_operation {
     EP_NO_OPERATION,
@@ -73,7 +74,8 @@ struct ep_header {
     tl_u32 reserved[3];
 };
 
-/* A row is a record, its picks, its data and its scales. */
+/* A row's picks follow its record, and its scales its data. Records lie together, because one block
+ * goes through them all. */
 struct ep_record {
     tl_u32 token, reserved;
 };
@@ -97,9 +99,9 @@ EP_SHARED tl_u32 ep_rows_offset(tl_u32 experts)
     return ep_padded((tl_u32)sizeof(struct ep_header) + 4 * experts);
 }
 
-EP_SHARED tl_u32 ep_data_offset(tl_u32 picks)
+EP_SHARED tl_u32 ep_record_stride(tl_u32 picks)
 {
-    return ep_padded((tl_u32)(sizeof(struct ep_record) + picks * sizeof(struct ep_pick)));
+    return (tl_u32)(sizeof(struct ep_record) + picks * sizeof(struct ep_pick));
 }
 
 EP_SHARED tl_u32 ep_data_size(const tl_u32 *terms)
@@ -107,9 +109,15 @@ EP_SHARED tl_u32 ep_data_size(const tl_u32 *terms)
     return terms[EP_FORMAT] == EP_PLAIN ? terms[EP_ROW_SIZE] : terms[EP_ROW_SIZE] / 2;
 }
 
-EP_SHARED tl_u32 ep_row_stride(const tl_u32 *terms, tl_u32 picks)
+EP_SHARED tl_u32 ep_data_stride(const tl_u32 *terms)
 {
-    return ep_data_offset(picks) + ep_padded(ep_data_size(terms) + 4 * terms[EP_SCALES]);
+    return ep_padded(ep_data_size(terms) + 4 * terms[EP_SCALES]);
+}
+
+/* The most that a row adds to a message. */
+EP_SHARED tl_u32 ep_row_room(const tl_u32 *terms, tl_u32 picks)
+{
+    return ep_padded(ep_record_stride(picks)) + ep_data_stride(terms);
 }
 
 /* ---- A rank's own state ---- */

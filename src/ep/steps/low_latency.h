@@ -201,8 +201,7 @@ TL_DEVICE tl_u32 ep_number_results(const struct ep_call *call, tl_group warp, tl
     fits = tl_group_all(warp, fits); /* and then the sum is below 2^31 */
     tl_u32 rows = ep_scan(warp, starts, call->terms[EP_EXPERTS]);
     tl_u64 room = call->site.slot_size - ep_rows_offset(call->terms[EP_EXPERTS]);
-    if (fits &&
-        rows <= tl_min(room / ep_row_stride(call->terms, call->picks), call->site.most_rows))
+    if (fits && rows <= tl_min(room / ep_row_room(call->terms, call->picks), call->site.most_rows))
         return rows;
     ep_report(call, EP_BAD_HANDLE, peer, 0, 0);
     return 0;
@@ -239,24 +238,49 @@ TL_DEVICE void ep_step_open_combine(const struct ep_call *call)
     ep_conclude(call, block, true);
 }
 
+/* Makes the rows from `first` the addends of those picks in the lane's columns that they answer. */
+TL_DEVICE void ep_match_rows(const struct ep_call *call, tl_u32 peer, tl_u32 first, tl_u32 lane)
+{
+    tl_u32 rows = call->site.pairs[peer].rows_in, top_k = call->top_k;
+    /* Each kind of load is made for several rows before any is waited for. */
+    tl_u32 tokens[EP_RECORDS_IN_FLIGHT];
+    int experts[EP_RECORDS_IN_FLIGHT];
+    const char *data[EP_RECORDS_IN_FLIGHT];
+    TL_UNROLL
+    for (tl_u32 i = 0; i < EP_RECORDS_IN_FLIGHT; i++) {
+        struct ep_arrival arrival =
+            ep_arrival_from(call, peer, first + i < rows ? first + i : first);
+        tokens[i] = arrival.record->token;
+        experts[i] = ep_picks_of(arrival.record)->expert;
+        data[i] = arrival.data;
+    }
+    tl_compiler_barrier();
+    TL_UNROLL
+    for (tl_u32 i = 0; i < EP_RECORDS_IN_FLIGHT; i++) {
+        experts[i] = tokens[i] < call->tokens ? experts[i] : -1;
+        tokens[i] = tokens[i] < call->tokens ? tokens[i] : 0;
+    }
+    TL_NO_UNROLL
+    for (tl_u32 column = lane; column < top_k; column += EP_THREADS_PER_TOKEN) {
+        int picked[EP_RECORDS_IN_FLIGHT];
+        TL_UNROLL
+        for (tl_u32 i = 0; i < EP_RECORDS_IN_FLIGHT; i++)
+            picked[i] = ep_expert_at(call, tokens[i] * top_k + column, peer);
+        TL_UNROLL
+        for (tl_u32 i = 0; i < EP_RECORDS_IN_FLIGHT; i++) {
+            if (picked[i] >= 0 && picked[i] == experts[i])
+                call->site.addends[tokens[i] * top_k + column] = data[i];
+        }
+    }
+}
+
 TL_DEVICE void ep_match_results(const struct ep_call *call, tl_group block, tl_u32 peer)
 {
-    tl_u32 top_k = call->top_k;
-    EP_FOR_EACH (row, block, call->site.pairs[peer].rows_in) {
-        struct ep_arrival arrival = ep_arrival_from(call, peer, row);
-        tl_u32 token = arrival.record->token;
-        int expert = ep_picks_of(arrival.record)->expert;
-        tl_compiler_barrier();
-        if (token >= call->tokens || expert < 0)
-            continue;
-        tl_u32 columns = 0; /* all are read before any store, which would make the next load wait */
-        for (tl_u32 column = 0; column < top_k; column++)
-            columns |= (tl_u32)(ep_expert_at(call, token * top_k + column, peer) == expert)
-                       << column;
-        for (; columns; columns &= columns - 1)
-            call->site.addends[token * top_k + ep_bits_set(~columns & (columns - 1))] =
-                arrival.data;
-    }
+    tl_u32 top_k = call->top_k, rows = call->tokens ? call->site.pairs[peer].rows_in : 0;
+    tl_u32 stride = block.size / EP_THREADS_PER_TOKEN * EP_RECORDS_IN_FLIGHT;
+    for (tl_u32 first = block.rank / EP_THREADS_PER_TOKEN * EP_RECORDS_IN_FLIGHT; first < rows;
+         first += stride)
+        ep_match_rows(call, peer, first, block.rank % EP_THREADS_PER_TOKEN);
     tl_group_sync(block);
     EP_FOR_EACH (pick, block, call->tokens * top_k) {
         if (ep_expert_at(call, pick, peer) >= 0 && !call->site.addends[pick])
@@ -268,8 +292,11 @@ TL_DEVICE void ep_step_hear_combine(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
     tl_u64 start = ep_start_time(block);
+    /* As one loop, these need more scalar registers than an AMD GPU has. */
+    EP_FOR_EACH_RANK (peer, block, call)
+        ep_hear(call, block, peer, start);
     EP_FOR_EACH_RANK (peer, block, call) {
-        if (ep_hear(call, block, peer, start))
+        if (call->site.pairs[peer].incoming)
             ep_match_results(call, block, peer);
     }
     ep_conclude(call, block, false);

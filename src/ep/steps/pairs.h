@@ -205,7 +205,7 @@ TL_DEVICE void ep_hear_pair(const struct ep_call *call, tl_u32 peer, tl_u64 star
         return;
     }
     tl_u64 size = ep_rows_offset(call->terms[EP_EXPERTS]) +
-                  (tl_u64)header.rows * ep_row_stride(call->terms, header.picks & 63);
+                  (tl_u64)header.rows * ep_row_room(call->terms, header.picks & 63);
     bool has_own_picks = call->terms[EP_OPERATION] == EP_DISPATCH;
     if (header.rows > call->site.most_rows || size > call->site.slot_size ||
         (has_own_picks ? header.picks > 63 : header.picks != call->picks)) {

@@ -38,7 +38,14 @@ TL_DEVICE struct ep_record *ep_record_in(const struct ep_call *call, const char 
                                          tl_u32 picks, tl_u32 row)
 {
     return (struct ep_record *)(message + ep_rows_offset(call->terms[EP_EXPERTS]) +
-                                (tl_u64)row * ep_row_stride(call->terms, picks));
+                                (tl_u64)row * ep_record_stride(picks));
+}
+
+/* Where a row's data lies in a message of `rows`. */
+TL_DEVICE tl_u64 ep_data_offset(const struct ep_call *call, tl_u32 picks, tl_u32 rows, tl_u32 row)
+{
+    return ep_rows_offset(call->terms[EP_EXPERTS]) + ep_padded(rows * ep_record_stride(picks)) +
+           (tl_u64)row * ep_data_stride(call->terms);
 }
 
 TL_DEVICE struct ep_pick *ep_picks_of(const struct ep_record *record)
@@ -73,7 +80,7 @@ TL_DEVICE struct ep_arrival ep_arrival_from(const struct ep_call *call, tl_u32 p
     const struct ep_pair *pair = &call->site.pairs[peer];
     struct ep_arrival arrival;
     arrival.record = ep_record_in(call, pair->incoming, pair->picks_in, row);
-    arrival.data = (const char *)arrival.record + ep_data_offset(pair->picks_in);
+    arrival.data = pair->incoming + ep_data_offset(call, pair->picks_in, pair->rows_in, row);
     arrival.scales = (const tl_u32 *)(arrival.data + ep_data_size(call->terms));
     if (peer == call->site.rank && call->keeps_own_rows)
         arrival.data = call->input + *ep_origin(call, peer, row) * call->input_stride;
@@ -130,9 +137,8 @@ TL_DEVICE void ep_send_tile(const struct ep_call *call, tl_group warp, struct ep
 {
     tl_u32 origin = *ep_origin(call, tile.peer, tile.row), format = call->terms[EP_FORMAT];
     const char *from = call->input + origin * call->input_stride + tile.offset;
-    char *data =
-        (char *)ep_record_in(call, call->site.pairs[tile.peer].outgoing, call->picks, tile.row) +
-        ep_data_offset(call->picks);
+    const struct ep_pair *pair = &call->site.pairs[tile.peer];
+    char *data = pair->outgoing + ep_data_offset(call, call->picks, pair->rows_out, tile.row);
     tl_u32 *scales = (tl_u32 *)(data + ep_data_size(call->terms));
     if (format == EP_PLAIN) {
         ep_copy(warp, data + tile.offset, from, tile.size);
@@ -174,8 +180,7 @@ TL_DEVICE void ep_step_send(const struct ep_call *call)
         struct ep_signals *signals = &site->signals[peer];
         if (pair->route.out_word == &signals->out_word)
             signals->sizes[ep_slot_of(pair->stamp)] =
-                (tl_u64)((char *)ep_record_in(call, pair->outgoing, call->picks, pair->rows_out) -
-                         pair->outgoing);
+                ep_data_offset(call, call->picks, pair->rows_out, pair->rows_out);
         ep_publish(site, peer, pair->stamp);
     }
 }
@@ -195,8 +200,13 @@ TL_DEVICE void ep_sum_weights(const struct ep_call *call, tl_group warp, tl_u32 
         for (tl_u32 column = EP_BIASES; column < ep_columns(call); column++) {
             if (!addends[column])
                 continue;
-            const char *record = addends[column] - ep_data_offset(call->picks);
-            sum += ep_float(ep_picks_of((const struct ep_record *)record)[pick].detail);
+            const struct ep_pair *pair = &call->site.pairs[column - EP_BIASES];
+            const char *first =
+                pair->incoming + ep_data_offset(call, call->picks, pair->rows_in, 0);
+            tl_u32 row = (tl_u32)((tl_u64)(addends[column] - first) / 64) /
+                         (ep_data_stride(call->terms) / 64);
+            sum += ep_float(
+                ep_picks_of(ep_record_in(call, pair->incoming, call->picks, row))[pick].detail);
         }
         call->output_weights[(tl_u64)(call->first + token) * call->picks + pick] = sum;
     }
@@ -206,8 +216,8 @@ TL_DEVICE void ep_step_sum(const struct ep_call *call)
 {
     tl_group warp = tl_warp_group();
     tl_u32 size = call->terms[EP_ROW_SIZE], columns = ep_columns(call);
-    TL_FOR_EACH_STRIDED (number, warp, (tl_u64)call->tokens * ep_tiles_in(size, EP_SUM_TILE)) {
-        struct ep_tile tile = ep_cut_tile(number, size, EP_SUM_TILE);
+    TL_FOR_EACH_STRIDED (number, warp, (tl_u64)call->tokens * ep_tiles_in(size, EP_COMPUTE_TILE)) {
+        struct ep_tile tile = ep_cut_tile(number, size, EP_COMPUTE_TILE);
         tl_u64 first = (tl_u64)tile.row * columns;
         ep_add_rows(warp, call->output + (tl_u64)(call->first + tile.row) * size,
                     call->site.addends + first, call->window ? 0 : call->weights + first, columns,
