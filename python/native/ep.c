@@ -113,11 +113,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
 
 static void dealloc(PyObject *self)
 {
-    PyObject_GC_UnTrack(self); /* other threads may collect while this one waits */
-    PyThreadState *thread_state = PyEval_SaveThread();
-    tl_ep_release(group_of(self));
-    PyEval_RestoreThread(thread_state);
-    handle_free(self);
+    HANDLE_DEALLOCATE(self, tl_ep_release(group_of(self)));
 }
 
 static PyObject *close_group(PyObject *self, PyObject *unused)

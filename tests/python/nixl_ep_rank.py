@@ -11,7 +11,8 @@ import torch.distributed as dist
 from ep_reference import Case, check_dispatched, to_bf16, to_float
 
 import nixl_ep
-from towline.ep import Handle
+from towline import DisconnectedError
+from towline.ep import Group, Handle
 
 DEVICE = os.environ.get("EP_DEVICE", "cpu")
 CAPACITY, EXPERTS, TOKENS, HIDDEN = 4, 3, 24, 2560
@@ -74,6 +75,15 @@ def finish(waiting, event, hook):
             hook()
 
 
+def as_arrays(rows, scales, counts, handle):
+    return SimpleNamespace(
+        rows=array(rows),
+        scales=None if scales is None else array(scales),
+        counts=array(counts),
+        handle=Handle(*map(array, handle[:2]), *handle[2:]),
+    )
+
+
 def layer(buffer, members, seed=0, fp8=None, waiting=None, zero_copy=False):
     case = Case(seed, CAPACITY, EXPERTS, TOKENS, HIDDEN, 8, ["int32", "int64"][seed % 2])
     x, experts, weights = inputs(case, buffer.rank)
@@ -89,19 +99,41 @@ def layer(buffer, members, seed=0, fp8=None, waiting=None, zero_copy=False):
     assert not fp8 or scales.stride() == (room * scales.shape[2], 1, room)
     assert type(handle) is tuple
     assert totals.equal(counts)
-    as_arrays = SimpleNamespace(
-        rows=array(rows),
-        scales=fp8 and array(scales),
-        counts=array(counts),
-        handle=Handle(*map(array, handle[:2]), *handle[2:]),
-    )
-    outputs = tensor(check_dispatched(case, buffer.rank, members, as_arrays, fp8))
+    arrays = as_arrays(rows, scales, counts, handle)
+    outputs = tensor(check_dispatched(case, buffer.rank, members, arrays, fp8))
     if zero_copy:
         buffer.get_next_combine_buffer(handle).copy_(outputs)
         outputs.zero_()
     sums, *later = buffer.combine(outputs, experts, weights, handle, zero_copy=zero_copy, **how)
     finish(waiting, *later)
     assert array(sums).tobytes() == case.sums(buffer.rank, members).tobytes()
+
+
+def check_loss_is_raised(rank, store):
+    """Unlike a Buffer, a Group of towline.ep raises: by the next call, if it is on a GPU."""
+    gpu, case = None if DEVICE == "cpu" else 0, Case(1, 3)
+    with Group(rank, 3, 3, max_tokens=9, hidden=512, gpu=gpu) as group:
+        group.connect(range(3), store)
+        if rank == 1:
+            return
+        x, experts, weights = inputs(case, rank)
+        errors = []
+
+        def carrying_on(call, *arguments):
+            try:
+                return call(*arguments)
+            except DisconnectedError as error:
+                errors.append(str(error))
+                return error.result
+
+        for _ in range(3):
+            got = carrying_on(group.dispatch, x, experts)
+            arrays = as_arrays(*got)
+            outputs = tensor(check_dispatched(case, rank, [0, 2], arrays))
+            sums = carrying_on(group.combine, outputs, experts, weights, got.handle)
+            assert array(sums).tobytes() == case.sums(rank, [0, 2]).tobytes()
+            assert len(errors) == 1
+        assert "rank 1 (it has left)" in errors[0]
 
 
 def sweep(buffer, members):

@@ -101,6 +101,10 @@ layer(buffer, range(3))
 """)
 
 
+def test_a_group_of_tensors_raises_once_for_a_lost_rank(world):
+    world.run("check_loss_is_raised(rank, store)")
+
+
 @pytest.mark.skipif(not ON_GPU, reason="graphs need a GPU; `make gpu-check` runs this")
 def test_a_graph_outlives_changes_of_membership(world):
     world.run("buffer = connected(rank, store, [rank]); replay = capture_layer(buffer)")

@@ -173,13 +173,13 @@ class LowLatency(Member):
 
     def receive(self, stream: Stream = None) -> None:
         """Finish the call that was made with `send_only`."""
-        count = len(self._unreceived)
+        kept = self._unreceived[:]  # a signal's handler may close the group during the call
         try:
-            self._call(self._handle.receive, (), stream, self._unreceived[-1][0] if count else None)
+            self._call(self._handle.receive, (), stream, kept[-1][0] if kept else None)
         except DisconnectedError:
-            del self._unreceived[:count]
+            del self._unreceived[: len(kept)]
             raise
-        del self._unreceived[:count]
+        del self._unreceived[: len(kept)]
 
     def barrier(self, stream: Stream = None) -> None:
         """Meet every active rank, and mask those that do not come."""
