@@ -104,9 +104,9 @@ typedef enum tl_log_level { TL_LOG_ERROR = 1, TL_LOG_WARN, TL_LOG_INFO, TL_LOG_D
 typedef void tl_log_callback(void *argument, tl_log_level level, const char *agent,
                              const char *message);
 
-/* Sends every agent's lines to `callback`, or with NULL, to standard error. When this returns, the
- * previous callback is no longer running, unless it is the caller. */
-TL_API void tl_log_set_callback(tl_log_callback *callback, void *argument);
+/* Sends every agent's lines to `callback`, or with NULL, to standard error. Waits for a running
+ * callback to return, unless it is the caller; TL_PENDING if `timeout` passes first. */
+TL_API tl_status tl_log_set_callback(tl_log_callback *callback, void *argument, int64_t timeout);
 
 /* TL_OK once the queued lines have been written, or TL_PENDING when the timeout passes first.
  * Closing an agent and exit() each do this for up to a second. */

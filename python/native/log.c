@@ -23,8 +23,8 @@ static void forward(void *unused, tl_log_level level, const char *agent, const c
 
 static void choose_sink(bool is_python)
 {
-    tl_log_flush(FLUSH_TIME);
-    tl_log_set_callback(is_python ? forward : NULL, NULL);
+    bool is_stuck = tl_log_flush(FLUSH_TIME);
+    tl_log_set_callback(is_python ? forward : NULL, NULL, is_stuck ? 0 : FLUSH_TIME);
 }
 
 PyObject *log_forward(PyObject *module, PyObject *is_on)

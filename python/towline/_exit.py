@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from types import FrameType
 
     from towline._agent import Agent
+    from towline.ep import Group
 
 _FORKING_MODULES = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
 _LAST = -1000  # as a priority among multiprocessing's finalisers
 
 _open_agents: WeakSet[Agent] = WeakSet()
+# These close first, so that peers get the last messages and see a rank leave, not die.
+open_groups: WeakSet[Group] = WeakSet()
 _watched_process = 0
 is_pool_worker = False
 
@@ -30,6 +33,8 @@ def _close_all() -> None:
     begin_exit()
     agents = list(_open_agents)
     try:
+        for group in list(open_groups):
+            group.close()
         for agent in agents:
             agent.close()
     except BaseException:

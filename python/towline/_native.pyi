@@ -257,6 +257,7 @@ class Group:
         memory: int,
         size: int,
         timeout: float,
+        allow_missing_ranks: bool,
         /,
     ) -> Self: ...
     def close(self) -> None: ...

@@ -35,7 +35,7 @@ struct tl_agent {
 
     struct region_table regions;
     uint64_t snapshot; /* counts changes to `regions` */
-    struct gaps gaps;
+    struct region *gap_ends;
     uint64_t last_loan;      /* the id of the latest shareable region */
     struct access *accesses; /* the open ones */
     tl_lease *leases;        /* by key */

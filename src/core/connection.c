@@ -6,7 +6,6 @@
 #include "platform/vector.h"
 
 #include <errno.h>
-#include <sys/resource.h>
 
 #define PURPOSE "towline transfers 1"
 /* Each has two mappings, and the kernel allows a process 65,530 by default. */
@@ -22,9 +21,7 @@ long connections_count(void)
 
 long connections_budget(void)
 {
-    struct rlimit descriptors = {RLIM_INFINITY};
-    getrlimit(RLIMIT_NOFILE, &descriptors);
-    return (long)MIN(descriptors.rlim_cur / 2, MOST_BUDGETED);
+    return (long)MIN(fd_limit() / 2, MOST_BUDGETED);
 }
 
 static void destroy(struct cleanup *cleanup)

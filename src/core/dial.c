@@ -110,8 +110,7 @@ static void wake_at(struct dial *dial, int64_t when)
 /* Lane 0 has no way around a shortage of descriptors, so it waits one out. */
 static bool waits_for_descriptor(struct dial *dial, tl_status status)
 {
-    bool is_shortage =
-        status == TL_ERR_SYSTEM && (errno == EMFILE || errno == ENFILE || errno == ETOOMANYREFS);
+    bool is_shortage = status == TL_ERR_SYSTEM && (fd_is_shortage(errno) || errno == ETOOMANYREFS);
     if (!is_shortage || dial->lane || clock_now() >= dial->give_up_at)
         return false;
     lanes_shed(dial->agent, true);

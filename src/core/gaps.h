@@ -1,11 +1,10 @@
 /* Which of an agent's regions have gone, as ranges of their numbers. Partial metadata carries a
- * few, so that a peer can forget what it remembers of those. Regions that come and go among a few
- * that stay leave only a few gaps, however many they were. */
+ * few, so that a peer can forget what it remembers of those. A gap ends at a live region, so there
+ * are no more gaps than those, however many have come and gone.
+ */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "core/region_table.h"
 
 #define MAX_GAPS 16
 
@@ -18,28 +17,24 @@ struct gaps {
     struct gap at[MAX_GAPS];
 };
 
-/* Replaces those that the new one spans; or, if there is no room, the narrowest. */
-static inline void gaps_add(struct gaps *gaps, struct gap added)
-{
-    size_t kept = 0, narrowest = 0;
-    for (size_t i = 0; i < gaps->count; i++) {
-        struct gap gap = gaps->at[i];
-        if (gap.first >= added.first && gap.last <= added.last)
-            continue;
-        gaps->at[kept] = gap;
-        if (gap.last - gap.first < gaps->at[narrowest].last - gaps->at[narrowest].first)
-            narrowest = kept;
-        kept++;
-    }
-    gaps->at[kept < MAX_GAPS ? kept++ : narrowest] = added;
-    gaps->count = kept;
-}
+/* The owner's side. `ends` lists the regions that follow a gap. */
 
-static inline bool gaps_hold(const struct gaps *gaps, uint64_t number)
-{
-    for (size_t i = 0; i < gaps->count; i++) {
-        if (number >= gaps->at[i].first && number <= gaps->at[i].last)
-            return true;
-    }
-    return false;
-}
+/* The region has just been added to its table, or is about to be removed. */
+void gaps_note_added(struct region **ends, struct region *region);
+void gaps_note_removed(struct region **ends, struct region *region);
+
+/* Those that have changed come first; the others take turns, for peers that missed them. */
+struct gaps gaps_take_turn(struct region **ends);
+
+/* A peer's side: the gaps heard of since it last looked through its table. */
+struct heard_gaps {
+    struct gap *at;
+    size_t count, capacity;
+};
+
+/* Without memory they are left out, and come round again. */
+void heard_gaps_add(struct heard_gaps *heard, const struct gaps *gaps);
+void heard_gaps_sort(struct heard_gaps *heard);
+/* They are sorted. */
+bool heard_gaps_hold(const struct heard_gaps *heard, uint64_t number);
+void heard_gaps_clear(struct heard_gaps *heard);

@@ -17,7 +17,7 @@ bool lane_lend_payload(struct lane *lane, uint8_t **body_end)
         const struct piece piece = access->pieces.at[i];
         if (piece.key != key) {
             const struct region *region = region_by_key(&lane->agent->regions, piece.key);
-            if (!region->allocation || !lane->transport->lend(lane->stream, &region->loan))
+            if (!region->loan.id || !lane->transport->lend(lane->stream, &region->loan))
                 return false;
             key = piece.key;
             loan = region->loan.id;

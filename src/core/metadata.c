@@ -15,7 +15,8 @@
 #define SIZE_OFFSET (MAGIC_SIZE + 2 + 2)
 #define HEADER_SIZE (SIZE_OFFSET + 4)
 #define CHECKSUM_SIZE 8
-#define REGION_SIZE 35 /* without its name */
+#define REGION_SIZE 35 /* at most, without its name */
+#define LEAST_REGION_SIZE 11
 /* More than everything but the regions takes. */
 #define FIXED_SIZE \
     (sizeof(struct contact) + sizeof(struct gaps) + (size_t)MAX_TRANSPORTS * TL_MAX_NAME)
@@ -41,12 +42,28 @@ static void write_contact(uint8_t **next, const struct contact *contact)
     }
 }
 
-static tl_status encode(const tl_agent *agent, bool is_full, const struct region **regions,
-                        size_t count, void **result, size_t *result_size)
+/* How many bytes each region gives to these fields, which is what the largest needs. */
+struct widths {
+    uint8_t address, size, number;
+};
+
+static uint8_t width_of(uint64_t value)
+{
+    return (uint8_t)(value ? 8 - __builtin_clzll(value) / 8 : 0);
+}
+
+static tl_status encode(tl_agent *agent, bool is_full, const struct region **regions, size_t count,
+                        void **result, size_t *result_size)
 {
     size_t capacity = FIXED_SIZE;
-    for (size_t i = 0; i < count; i++)
+    uint64_t address_bits = 0, size_bits = 0;
+    for (size_t i = 0; i < count; i++) {
         capacity += REGION_SIZE + strlen(regions[i]->name);
+        address_bits |= regions[i]->address;
+        size_bits |= regions[i]->size;
+    }
+    struct widths widths = {width_of(address_bits), width_of(size_bits),
+                            width_of(agent->regions.last_number)};
     uint8_t *bytes = malloc(capacity), *next = bytes;
     if (!bytes)
         return FAIL_NO_MEMORY("metadata");
@@ -56,18 +73,19 @@ static tl_status encode(const tl_agent *agent, bool is_full, const struct region
     write_u32(&next, 0);
     write_contact(&next, &agent->contact);
     write_u64(&next, agent->snapshot);
-    size_t gap_count = is_full ? 0 : agent->gaps.count;
-    write_u8(&next, gap_count);
-    for (size_t i = 0; i < gap_count; i++) {
-        write_u64(&next, agent->gaps.at[i].first);
-        write_u64(&next, agent->gaps.at[i].last);
+    struct gaps gaps = is_full ? (struct gaps){0} : gaps_take_turn(&agent->gap_ends);
+    write_u8(&next, gaps.count);
+    for (size_t i = 0; i < gaps.count; i++) {
+        write_u64(&next, gaps.at[i].first);
+        write_u64(&next, gaps.at[i].last);
     }
+    write_bytes(&next, &widths, sizeof widths);
     write_u32(&next, count);
     for (size_t i = 0; i < count; i++) {
         write_u64(&next, regions[i]->key);
-        write_u64(&next, regions[i]->address);
-        write_u64(&next, regions[i]->size);
-        write_u64(&next, regions[i]->number);
+        write_integer(&next, regions[i]->address, widths.address);
+        write_integer(&next, regions[i]->size, widths.size);
+        write_integer(&next, regions[i]->number, widths.number);
         write_u16(&next, regions[i]->flags);
         write_name(&next, regions[i]->name);
     }
@@ -174,16 +192,21 @@ static tl_status malformed(const char *part)
 
 static tl_status read_regions(struct reader *reader, struct metadata *metadata)
 {
+    struct widths widths;
+    read_bytes(reader, &widths, sizeof widths);
+    if (widths.address > 8 || widths.size > 8 || widths.number > 8)
+        return malformed("the widths of its regions' fields");
     size_t count = read_u32(reader);
-    if (count > TL_MAX_REGIONS || count > reader->left / REGION_SIZE)
+    if (count > TL_MAX_REGIONS || count > reader->left / LEAST_REGION_SIZE)
         return malformed("its number of regions");
     metadata->regions = calloc(count + 1, sizeof(struct region *));
     if (!metadata->regions)
         return FAIL_NO_MEMORY("a peer's regions");
     metadata->region_count = count;
     for (size_t i = 0; i < count; i++) {
-        uint64_t key = read_u64(reader), address = read_u64(reader), size = read_u64(reader);
-        uint64_t serial = read_u64(reader);
+        uint64_t key = read_u64(reader), address = read_integer(reader, widths.address);
+        uint64_t size = read_integer(reader, widths.size);
+        uint64_t serial = read_integer(reader, widths.number);
         uint32_t flags = read_u16(reader);
         char name[TL_MAX_NAME + 1];
         if (!read_name(reader, name) || !key || size > UINT64_MAX - address)

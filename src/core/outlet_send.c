@@ -162,7 +162,7 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     transfer->info.transport = lane->transport->name;
 
     uint8_t *body = lane_body(lane);
-    layout_encode(transfer->far, &transfer->far_cursor, bytes, &access->pieces, &body);
+    transfer_encode_far(transfer, &transfer->far_cursor, bytes, &access->pieces, &body);
     if (transfer->is_add) {
         write_u64(&(uint8_t *){outlet->addend}, transfer->addend);
         access_private(access, outlet->addend, sizeof outlet->addend);

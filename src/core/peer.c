@@ -75,6 +75,7 @@ static void detach(tl_peer *peer)
     if (!peer->is_store)
         peer->agent->remembered_regions -= region_table_count(&peer->loaded);
     region_table_free(&peer->loaded);
+    heard_gaps_clear(&peer->gaps);
 }
 
 tl_peer *peer_create_for_store(tl_agent *agent, struct store *store, const char *name)

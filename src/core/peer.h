@@ -17,7 +17,8 @@ struct tl_peer {
     struct region_table *regions; /* `loaded`, or the agent's own */
     struct region_table loaded;
     uint64_t full_snapshot; /* of the newest full metadata; older metadata has nothing to add */
-    size_t unswept;         /* regions added since the table was last checked for gaps */
+    size_t unswept;         /* regions and gaps that have come since the table was last swept */
+    struct heard_gaps gaps;
     bool is_store;
     struct store *store;         /* NULL once that is closed */
     struct metrics_row *metrics; /* a cache, good while the peer is current */

@@ -1,7 +1,7 @@
 /* Loading metadata, and deciding which of two incarnations keeps a name.
  *
  * Their metadata may arrive in any order, and their hosts' clocks may disagree. So the one that
- * seems to have started later wins unless it is found dead and the other answers. Nothing is
+ * seems to have started later wins unless it does not answer and the other does. Nothing is
  * remembered of a loser, which can therefore always come back.
  */
 #include "core/metadata.h"
@@ -32,20 +32,27 @@ static tl_status refresh(tl_peer *peer, struct metadata *metadata)
 }
 
 /* Makes a round trip: TL_OK, TL_PENDING after silence, or why it failed. Drops the lock. */
+static tl_status ping(tl_peer *peer)
+{
+    tl_agent *agent = peer->agent;
+    agent_unlock(agent);
+    tl_transfer *empty = NULL;
+    tl_status status =
+        transfer_create_empty(peer, &empty) || tl_transfer_post(empty)
+            ? TL_PENDING
+            : tl_transfer_wait(empty, MIN(PROBE_TIME, agent->options.stall_timeout / 2));
+    tl_transfer_release(empty);
+    agent_lock(agent);
+    return status;
+}
+
+/* The same over a link of its own, whose failure touches nothing else. */
 static tl_status probe(tl_agent *agent, const struct contact *contact)
 {
     tl_peer *peer;
-    tl_status status = peer_insert(agent, &(struct metadata){*contact}, false, &peer);
-    if (status)
+    if (peer_insert(agent, &(struct metadata){*contact}, false, &peer))
         return TL_PENDING;
-    peer_hold(peer);
-    agent_unlock(agent);
-    tl_transfer *ping = NULL;
-    status = transfer_create_empty(peer, &ping) || tl_transfer_post(ping)
-                 ? TL_PENDING
-                 : tl_transfer_wait(ping, MIN(PROBE_TIME, agent->options.stall_timeout / 2));
-    tl_transfer_release(ping);
-    agent_lock(agent);
+    tl_status status = ping(peer_hold(peer));
     if (peer->state == PEER_CURRENT)
         peer_forget(peer, false);
     tl_peer_release(peer);
@@ -53,19 +60,19 @@ static tl_status probe(tl_agent *agent, const struct contact *contact)
 }
 
 /* Whether the newcomer is to replace the known incarnation. Drops the lock. */
-static bool takes_name(tl_agent *agent, const struct contact *newcomer,
-                       const struct session *session)
+static bool takes_name(const struct contact *newcomer, tl_peer *known)
 {
-    const struct contact known = session->contact;
-    bool was_lost = session->state == TL_PEER_LOST;
-    if (newcomer->started_at >= known.started_at)
-        return was_lost || probe(agent, newcomer) >= 0 || probe(agent, &known) != TL_OK;
-    /* Late metadata is usually a dead agent's, which is found out without troubling the live one.
-     */
-    if (probe(agent, newcomer) != TL_OK)
-        return false;
-    tl_status status = probe(agent, &known);
-    return status < 0 || (status && was_lost);
+    const struct contact contact = known->session->contact;
+    bool was_lost = known->session->state == TL_PEER_LOST;
+    bool seems_later = newcomer->started_at >= contact.started_at;
+    /* Usually the one that seems later answers, or the one that seems earlier does not. */
+    if ((probe(known->agent, newcomer) == TL_OK) == seems_later)
+        return seems_later;
+    /* A link that is up needs no descriptor. */
+    tl_status status = known->state == PEER_CURRENT && known->session->state == TL_PEER_CONNECTED
+                           ? ping(known)
+                           : probe(known->agent, &contact);
+    return seems_later ? status != TL_OK : status < 0 || (status && was_lost);
 }
 
 static tl_peer *holder_of_name(tl_agent *agent, const struct contact *contact)
@@ -81,7 +88,7 @@ static tl_status replace(tl_peer *known, struct metadata *metadata, tl_peer **re
 {
     tl_agent *agent = known->agent;
     peer_hold(known);
-    bool wins = takes_name(agent, &metadata->contact, known->session);
+    bool wins = takes_name(&metadata->contact, known);
     tl_status status;
     if (agent->state != AGENT_OPEN)
         status = agent_closed_error(agent);

@@ -45,12 +45,14 @@ static bool merge(tl_peer *peer, struct region **offered)
 static void sweep(tl_peer *peer, const struct metadata *metadata)
 {
     peer->unswept = 0;
+    heard_gaps_sort(&peer->gaps);
     struct region *region, *next;
     HASH_ITER (by_key, peer->loaded.by_key, region, next) {
         if (metadata->is_full ? region->seen < metadata->snapshot
-                              : region->is_gone || gaps_hold(&metadata->gaps, region->serial))
+                              : region->is_gone || heard_gaps_hold(&peer->gaps, region->serial))
             discard(peer, region);
     }
+    heard_gaps_clear(&peer->gaps);
 }
 
 static tl_status check_room(const tl_peer *peer, const struct metadata *metadata)
@@ -69,8 +71,9 @@ tl_status peer_merge_regions(tl_peer *peer, struct metadata *metadata)
 {
     if (metadata->snapshot < peer->full_snapshot)
         return TL_OK;
+    heard_gaps_add(&peer->gaps, &metadata->gaps);
     if (!metadata->is_full && metadata->gaps.count &&
-        peer->unswept >= MAX(SWEEP_AFTER, region_table_count(&peer->loaded) / SWEEP_SHARE))
+        ++peer->unswept >= MAX(SWEEP_AFTER, region_table_count(&peer->loaded) / SWEEP_SHARE))
         sweep(peer, metadata);
     tl_status status = check_room(peer, metadata);
     for (size_t i = 0; i < metadata->region_count && !status; i++) {

@@ -51,12 +51,36 @@ bool transfer_rebind(tl_transfer *transfer, uint64_t key)
 {
     const tl_layout *far = transfer->far;
     struct region *region = region_by_key(&transfer->peer->loaded, key);
+    bool is_news = region && !region->is_gone;
     if (region)
         region->is_gone = true;
     if (!far->table.last_region)
         return false;
-    return transfer->starts_over || rebind_runs(far) ||
-           (!names_key(far, key) && transfer->retries_after_rebinding++ < MOST_RETRIES);
+    bool has_changed = rebind_runs(far);
+    /* What is left are runs that only several regions cover between them, if any do. */
+    transfer->rebinds_pieces |= names_key(far, key);
+    return transfer->starts_over || has_changed || is_news ||
+           transfer->retries_after_rebinding++ < MOST_RETRIES;
+}
+
+/* Neighbours were merged, so the piece may have to part again. It makes no more pieces than it has
+ * blocks, since each part takes the region that reaches farthest. */
+static bool rebind_piece(struct pieces *pieces, struct piece *piece, const tl_layout *layout,
+                         int gpu)
+{
+    const struct region *region = stand_in(layout, piece->address, piece->size, gpu);
+    if (!region) {
+        region = region_reaching_from(layout->owner->regions, piece->address, gpu,
+                                      layout->table.last_region);
+        if (!region || pieces->count == MAX_PIECES)
+            return false;
+        memmove(piece + 1, piece, (size_t)(pieces->at + pieces->count++ - piece) * sizeof *piece);
+        piece->size = region->address + region->size - piece->address;
+        piece[1].address += piece->size;
+        piece[1].size -= piece->size;
+    }
+    piece->key = region->key;
+    return true;
 }
 
 bool pieces_rebind(struct pieces *pieces, const tl_layout *layout, int gpu)
@@ -65,14 +89,23 @@ bool pieces_rebind(struct pieces *pieces, const tl_layout *layout, int gpu)
         return false;
     uint64_t live_key = 0;
     for (struct piece *piece = pieces->at; piece < pieces->at + pieces->count; piece++) {
-        if (piece->key == live_key || is_live(layout, piece->key)) {
+        if (piece->key == live_key || is_live(layout, piece->key))
             live_key = piece->key;
-            continue;
-        }
-        const struct region *region = stand_in(layout, piece->address, piece->size, gpu);
-        if (!region)
+        else if (!rebind_piece(pieces, piece, layout, gpu))
             return false;
-        piece->key = region->key;
     }
     return true;
+}
+
+void transfer_encode_far(const tl_transfer *transfer, struct cursor *cursor, uint64_t bytes,
+                         struct pieces *scratch, uint8_t **next)
+{
+    if (!transfer->rebinds_pieces || !bytes) {
+        layout_encode(transfer->far, cursor, bytes, scratch, next);
+        return;
+    }
+    int gpu = layout_gpu(transfer->far, *cursor);
+    layout_walk(transfer->far, cursor, bytes, scratch);
+    pieces_rebind(scratch, transfer->far, gpu);
+    pieces_encode(next, scratch);
 }

@@ -158,10 +158,12 @@ struct region *region_by_name(const struct region_table *table, const char *name
     return region;
 }
 
-static bool is_better(const struct region *region, const struct region *best)
+static bool is_better(const struct region *region, const struct region *best, bool wants_reach)
 {
     if (!best)
         return true;
+    if (wants_reach && region->address + region->size != best->address + best->size)
+        return region->address + region->size > best->address + best->size;
     if (region->is_gone != best->is_gone)
         return best->is_gone;
     if (region->seen != best->seen)
@@ -175,6 +177,7 @@ struct search {
     uint64_t start, end;
     uint64_t last_number; /* 0 admits every region */
     int gpu;
+    bool wants_reach; /* the best is the one that ends last */
     struct region *best;
 };
 
@@ -190,7 +193,7 @@ static void find_best_cover(struct region *tree, struct search *search)
         if (tree->address > search->start)
             continue;
         if (tree->address + tree->size >= search->end && is_admitted(search, tree) &&
-            is_better(tree, search->best))
+            is_better(tree, search->best, search->wants_reach))
             search->best = tree;
         find_best_cover(tree->right, search);
     }
@@ -202,6 +205,14 @@ struct region *region_standing_in(const struct region_table *table, uint64_t add
     struct search search = {address, address + size, last_number, gpu};
     if (size <= UINT64_MAX - address)
         find_best_cover(table->by_address, &search);
+    return search.best;
+}
+
+struct region *region_reaching_from(const struct region_table *table, uint64_t address, int gpu,
+                                    uint64_t last_number)
+{
+    struct search search = {address, address + 1, last_number, gpu, true};
+    find_best_cover(table->by_address, &search);
     return search.best;
 }
 

@@ -16,9 +16,10 @@ struct region {
     uint64_t seen;   /* the newest snapshot that listed it */
     bool is_gone;    /* the owner has said so */
 
-    bool is_file_backed;          /* the agent's own region: a page of it may raise SIGBUS */
-    struct shareable *allocation; /* the agent's own region: set if it can be lent */
-    tl_loan loan;
+    bool is_file_backed;                /* the agent's own region: a page of it may raise SIGBUS */
+    struct shareable *allocation;       /* the agent's own region: set if it is the allocator's */
+    tl_loan loan;                       /* its id is 0 unless it can be lent */
+    struct region *prev_gap, *next_gap; /* the agent's own region: see gaps.h */
     const char *unshareable; /* the agent's own GPU memory: why it cannot be lent, if it cannot */
 
     struct item *item; /* a store's region */
@@ -74,3 +75,7 @@ struct region *region_by_range(const struct region_table *table, uint64_t addres
  * at most `last_number`. */
 struct region *region_standing_in(const struct region_table *table, uint64_t address, uint64_t size,
                                   int gpu, uint64_t last_number);
+
+/* Of those that hold the byte at `address`, the one that ends last. */
+struct region *region_reaching_from(const struct region_table *table, uint64_t address, int gpu,
+                                    uint64_t last_number);

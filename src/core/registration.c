@@ -22,7 +22,8 @@ static tl_status add_region(tl_agent *agent, struct region *region)
         return status;
     if (!region_table_add(&agent->regions, region))
         return FAIL_NO_MEMORY("the region table");
-    region->loan.id = region->allocation ? ++agent->last_loan : 0;
+    gaps_note_added(&agent->gap_ends, region);
+    region->loan.id = region->flags & TL_REGION_SHAREABLE ? ++agent->last_loan : 0;
     agent->snapshot++;
     return TL_OK;
 }
@@ -44,12 +45,10 @@ static void await_region(tl_agent *agent, uint64_t key)
 /* Drops the lock meanwhile. The caller frees the region. */
 static void remove_region(tl_agent *agent, struct region *region)
 {
-    const struct region *before = region->by_key.prev, *after = region->by_key.next;
-    gaps_add(&agent->gaps, (struct gap){before ? before->number + 1 : 1,
-                                        after ? after->number - 1 : agent->regions.last_number});
+    gaps_note_removed(&agent->gap_ends, region);
     region_table_remove(&agent->regions, region);
     agent->snapshot++;
-    if (region->allocation)
+    if (region->loan.id)
         lanes_recall(agent, region->loan.id);
     lenders_recall(agent, region->key);
     access_revoke_region(agent, region);
@@ -104,7 +103,7 @@ static tl_status place_on_gpu(const tl_agent *agent, struct region *region)
 static void place_on_host(struct region *region, bool is_file_backed)
 {
     region->allocation = shareable_hold(region->address, region->size, &region->loan);
-    region->flags |= region->allocation ? TL_REGION_SHAREABLE : 0;
+    region->flags |= region->allocation && region->loan.fd >= 0 ? TL_REGION_SHAREABLE : 0;
     region->is_file_backed = is_file_backed;
 }
 

@@ -21,25 +21,25 @@ struct session {
     /* The agent's session with itself also holds copies, groups and stores' transfers. Those, and
      * its notifications, never use its link. */
     bool is_own;
+    /* Someone takes the loss of its link for the peer's death, so it is not shed. */
+    bool is_watched;
     struct task own_delivery;
-    bool
-        is_watched; /* someone takes the loss of its link for the peer's death, so it is not shed */
 
-    tl_peer_state state;
     uint64_t attempt;
     const tl_transport *transport;
     struct paths paths;
+    tl_peer_state state;
     unsigned lane_count; /* the next two hold nothing from here on */
     struct dial *dials[MAX_LANES];
     struct outlet *outlets[MAX_LANES];
     int64_t streamless_time;  /* for which a large transfer has had no stream */
-    bool lacks_streams;       /* so lane 0 carries those too */
     int64_t streams_retry_at; /* after one could not be had on a path that works */
     int64_t stream_lost_at;   /* 0 unless one was lost with work on it, and lane 0 was not */
     struct rdma_link *rdma;   /* while it is connected, if data is to go that way */
     char explanation[TL_MAX_MESSAGE + 1];
     char staging_reason[MAX_REASON + 1];
     bool has_reported_staging;
+    bool lacks_streams; /* so lane 0 carries large transfers too */
 
     tl_transfer *live;
     tl_transfer *small, *large; /* lines of transfers with bytes left to cut */

@@ -61,7 +61,8 @@ struct tl_transfer {
     bool avoids_mapping, is_staged; /* its GPU memory could not be mapped; it has started over */
     bool avoids_lending;            /* its shareable source could not be mapped */
     uint8_t rdma_mishaps, retries_after_rebinding;
-    bool avoids_rdma; /* it has been given to the lanes */
+    bool rebinds_pieces; /* a run of `far` has lost its region, and no one other covers it */
+    bool avoids_rdma;    /* it has been given to the lanes */
     struct note *note;
     struct version *versions; /* of the store's items that it has read from */
 
@@ -127,9 +128,12 @@ void transfer_start_over_staged(tl_transfer *transfer);
 
 /* The peer no longer has the region with that key. True if the transfer is worth starting over. */
 bool transfer_rebind(tl_transfer *transfer, uint64_t key);
-/* Gives the pieces of a layout of the agent's own new keys where theirs have gone. False if one has
+/* Gives a layout's pieces new keys where theirs have gone. False if one has
  * none. */
 bool pieces_rebind(struct pieces *pieces, const tl_layout *layout, int gpu);
+/* layout_encode() for `far`, with the keys that stand in. */
+void transfer_encode_far(const tl_transfer *transfer, struct cursor *cursor, uint64_t bytes,
+                         struct pieces *scratch, uint8_t **next);
 
 /* The next five may free a detached transfer. */
 

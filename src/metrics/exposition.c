@@ -165,7 +165,7 @@ static void put_state(const struct page *page)
     put_family(page, "towline_notifications_waiting", labels, info->notifications_waiting,
                "Notifications received and not yet taken");
     put_family(page, "towline_notifications_dropped_total", labels, info->notifications_dropped,
-               "Notifications dropped because nobody takes any");
+               "Notifications refused because nobody takes any");
     put_family(page, "towline_notifications_unconfirmed_total", labels,
                info->notifications_unconfirmed, "Notifications whose link was lost first");
 }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -154,14 +155,20 @@ int fd_finish_blocking_open(int fd)
     return fd;
 }
 
+/* Unlike fd_delay_forks(), for a caller that may hold an agent's lock and so must not wait for a
+ * fork. Leaves the mutex held. */
+static void begin_bracket_at_once(void)
+{
+    fd_begin_open();
+    open_brackets++;
+}
+
 void fd_close(int *fd)
 {
     if (*fd < 0)
         return;
     int saved = errno;
-    /* Not fd_delay_forks(): the caller may hold an agent's lock, and must not wait for a fork. */
-    fd_begin_open();
-    open_brackets++;
+    begin_bracket_at_once();
     if ((size_t)*fd < capacity)
         is_ours[*fd] = false;
     let_go();
@@ -195,6 +202,13 @@ bool fd_is_scarce(void)
     return is_scarce;
 }
 
+size_t fd_limit(void)
+{
+    struct rlimit descriptors = {0};
+    getrlimit(RLIMIT_NOFILE, &descriptors);
+    return descriptors.rlim_cur;
+}
+
 unsigned fd_fork_generation(void)
 {
     return fork_generation;
@@ -222,7 +236,7 @@ bool fd_send_message(int socket, const void *message, size_t size, int fd)
     return sendmsg(socket, &envelope, MSG_DONTWAIT | MSG_NOSIGNAL) == (ssize_t)size;
 }
 
-ssize_t fd_receive_message(int socket, void *message, size_t room, int *fd)
+static ssize_t receive(int socket, void *message, size_t room, int *fd, int flags)
 {
     union descriptor_space space;
     struct iovec body = {message, room};
@@ -230,12 +244,28 @@ ssize_t fd_receive_message(int socket, void *message, size_t room, int *fd)
                               .msg_iovlen = 1,
                               .msg_control = &space,
                               .msg_controllen = CMSG_LEN(sizeof *fd)};
-    ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    begin_bracket_at_once();
+    let_go();
+    ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC | flags);
     *fd = -1;
     if (size >= 0 && CMSG_FIRSTHDR(&envelope) && space.header.cmsg_type == SCM_RIGHTS &&
         space.header.cmsg_len == CMSG_LEN(sizeof *fd))
         memcpy(fd, CMSG_DATA(&space.header), sizeof *fd);
-    return size;
+    *fd = fd_finish_blocking_open(*fd);
+    if (size < 0 || *fd >= 0 || !(flags & MSG_PEEK) || !(envelope.msg_flags & MSG_CTRUNC))
+        return size;
+    errno = EMFILE;
+    return -1;
+}
+
+ssize_t fd_receive_message(int socket, void *message, size_t room, int *fd)
+{
+    return receive(socket, message, room, fd, 0);
+}
+
+ssize_t fd_peek_message(int socket, void *message, size_t room, int *fd)
+{
+    return receive(socket, message, room, fd, MSG_PEEK);
 }
 
 int flag_open(void)

@@ -38,6 +38,9 @@ void fd_disown(int fd);
  * and returns how many of them the process may open. The rest are -1. */
 size_t fd_forecast(int *numbers, size_t count);
 
+/* `ulimit -n`. */
+size_t fd_limit(void);
+
 /* Whether the process is within a few descriptors of its limit. Keeps errno. */
 bool fd_is_scarce(void);
 
@@ -53,9 +56,11 @@ static inline bool fd_is_shortage(int error)
 unsigned fd_fork_generation(void);
 
 /* One message on a Unix socket, with a descriptor or -1. Neither call waits. The descriptor that
- * arrives is close-on-exec, and not from FD_OPEN. */
+ * arrives is recorded. */
 bool fd_send_message(int socket, const void *message, size_t size, int fd);
 ssize_t fd_receive_message(int socket, void *message, size_t room, int *fd);
+/* Leaves the message queued. Fails with EMFILE if its descriptor has no room. */
+ssize_t fd_peek_message(int socket, void *message, size_t room, int *fd);
 
 /* An eventfd, used as a flag that is readable while raised. */
 int flag_open(void);

@@ -207,15 +207,19 @@ void log_forget_doorbell(struct log *log)
     unlock_log();
 }
 
-void tl_log_set_callback(tl_log_callback *function, void *argument)
+tl_status tl_log_set_callback(tl_log_callback *function, void *argument, int64_t timeout)
 {
+    int64_t until = clock_after(clock_now(), timeout);
     enter();
     callback = function;
     callback_argument = argument;
-    for (uint64_t ended = state.callbacks_ended;
-         state.is_in_callback && ended == state.callbacks_ended && !is_writer;)
-        condition_wait(&changed, &lock, NEVER);
+    uint64_t ended = state.callbacks_ended;
+    bool is_running;
+    while ((is_running = state.is_in_callback && ended == state.callbacks_ended && !is_writer) &&
+           clock_now() < until)
+        condition_wait(&changed, &lock, until);
     unlock_log();
+    return is_running ? TL_PENDING : TL_OK;
 }
 
 tl_status tl_log_flush(int64_t timeout)

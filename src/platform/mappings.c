@@ -79,6 +79,8 @@ static char *next_line(struct maps *maps)
     while (!(end = memchr(maps->text + maps->parsed, '\n', maps->filled - maps->parsed))) {
         memmove(maps->text, maps->text + maps->parsed, maps->filled -= maps->parsed);
         maps->parsed = 0;
+        if (maps->filled >= sizeof maps->text)
+            return NULL;
         ssize_t got = read(maps->fd, maps->text + maps->filled, sizeof maps->text - maps->filled);
         if (got <= 0)
             return NULL;

@@ -1,6 +1,7 @@
 #include "platform/memfd.h"
 
 #include "platform/error.h"
+#include "platform/fd.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -36,6 +37,19 @@ tl_status memfd_create_mapped(const char *name, size_t size, bool others_write, 
     return status;
 }
 
+tl_status memfd_create_ring(const char *name, size_t size, int *fd, void **mapping)
+{
+    fd_delay_forks();
+    tl_status status = memfd_create_mapped(name, size, true, fd, mapping);
+    if (!status)
+        madvise(*mapping, size, MADV_DONTFORK);
+    *fd = fd_finish_blocking_open(status ? -1 : *fd);
+    if (status || *fd >= 0)
+        return status;
+    munmap(*mapping, size);
+    return FAIL_NO_MEMORY("a descriptor's record");
+}
+
 void *memfd_map_untrusted(int fd, uint64_t offset, uint64_t size, bool writable)
 {
     /* The seal is read before the size, which can then only grow. Huge-page files are refused
@@ -47,10 +61,11 @@ void *memfd_map_untrusted(int fd, uint64_t offset, uint64_t size, bool writable)
         system.f_type != TMPFS_MAGIC || fstat(fd, &file) || offset > (uint64_t)file.st_size ||
         size > (uint64_t)file.st_size - offset)
         return NULL;
+    fd_delay_forks();
     void *mapping =
         mmap(NULL, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, (off_t)offset);
-    if (mapping == MAP_FAILED)
-        return NULL;
-    madvise(mapping, size, MADV_DONTFORK);
-    return mapping;
+    if (mapping != MAP_FAILED)
+        madvise(mapping, size, MADV_DONTFORK);
+    fd_allow_forks();
+    return mapping == MAP_FAILED ? NULL : mapping;
 }

@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -61,13 +62,18 @@ tl_status system_start_thread(pthread_t *thread, const cpu_set_t *cores, void *(
     sigdelset(&all, SIGSEGV);
     sigdelset(&all, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &all, &before);
+    /* The thread inherits its name. Naming another thread takes a descriptor, which may be lacking,
+     * and which a forked child could inherit. */
+    char own_name[16];
+    prctl(PR_GET_NAME, own_name);
+    prctl(PR_SET_NAME, "towline");
     int error = pthread_create(thread, NULL, run, argument);
+    prctl(PR_SET_NAME, own_name);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {
         errno = error;
         return FAIL(TL_ERR_SYSTEM, "cannot start a thread: %m");
     }
-    pthread_setname_np(*thread, "towline");
     pthread_setaffinity_np(*thread, sizeof *cores, cores);
     return TL_OK;
 }

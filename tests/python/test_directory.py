@@ -277,15 +277,15 @@ def test_other_members_take_over(tmp_path, monkeypatch, agent, fault):
 def test_large_metadata_works_up_to_etcds_limit(etcd, agent):
     with towline.Agent("far") as far:
         memory, theirs = np.zeros(8, np.uint8), far.open_directory()
-        for count in (40_000, 15_000, 100_000):  # below its limit, above it, and above gRPC's
+        for count in (64_000, 15_000, 100_000):  # below its limit, above it, and above gRPC's
             far.register_addresses(np.full(count, memory.ctypes.data), np.full(count, 8))
-            if count == 40_000:
+            if count == 64_000:
                 theirs.publish()
                 continue
             with pytest.raises(towline.LimitError, match=r"\d{7} bytes .*--max-request-bytes"):
                 theirs.publish()
         watching(agent)
-        assert len(agent.peer("far").regions) == 40_000
+        assert len(agent.peer("far").regions) == 64_000
 
 
 def test_users(etcd, agent, capfd):

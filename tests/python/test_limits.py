@@ -22,7 +22,7 @@ resource.setrlimit(resource.RLIMIT_AS, (pages * mmap.PAGESIZE + (160 << 20), -1)
         ("region.blocks(1, stride=0, count=1 << 32)", "4294967295"),
         ("towline.concat([region.blocks(1, stride=0, count=1 << 31)] * 2)", "4294967295"),
         ("agent.register_addresses(addresses, 1)", "at most 1048576 regions"),
-        ("agent.connect(untouched)", "at most 288 MiB"),
+        ("agent.connect(untouched)", "at most 296 MiB"),
         ("peer.notify(untouched)", "notification"),
     ],
 )

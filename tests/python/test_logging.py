@@ -74,3 +74,15 @@ assert called.wait(%d)
 def test_importing_the_package_imports_neither_logging_nor_asyncio():
     script = "import sys, towline; print({'logging', 'asyncio'} & set(sys.modules))"
     assert run_script(script) == "set()\n"
+
+
+def test_a_handler_that_is_stuck_does_not_hold_the_exit():
+    script = """
+import threading
+is_stuck = threading.Event()
+logging.getLogger("towline").addFilter(lambda record: is_stuck.set() or threading.Event().wait())
+agent = lose("near")
+is_stuck.wait()
+print("leaving")
+"""
+    assert run_script(LOSE_A_NOTIFICATION + script).split() == ["leaving"]

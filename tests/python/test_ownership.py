@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import os
 import weakref
 from multiprocessing.shared_memory import SharedMemory
 
@@ -140,3 +141,13 @@ agent.register(memoryview(cyclic := type("Buffer", (bytearray,), {})(8)))
 cyclic.handles = agent, agent.lease(agent.register(towline.allocate(8)), 9), agent.as_peer.ping()
 """
     assert run_script(script) == ""
+
+
+def test_many_allocations_hold_few_descriptors_and_all_work(agent):
+    before = len(os.listdir("/proc/self/fd"))
+    blocks = [towline.allocate(64) for _ in range(3000)]
+    assert len(os.listdir("/proc/self/fd")) <= before + 128
+    blocks[0][:] = bytes(range(64))
+    first, last = agent.register(blocks[0]), agent.register(blocks[-1])
+    agent.copy(first, into=last).wait()
+    assert bytes(blocks[-1]) == bytes(range(64))

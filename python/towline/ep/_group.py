@@ -1,15 +1,14 @@
 """A rank's side of a group: its lifetime, and who else is in it."""
 
-import atexit
 import threading
 from collections.abc import Iterable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
-from weakref import WeakSet
 
 from towline import _native
 from towline._agent import Agent
-from towline._errors import InvalidError, begin_exit
+from towline._errors import InvalidError
+from towline._exit import open_groups
 from towline._memory import region_flags
 from towline.ep import _member, _rendezvous
 from towline.ep._arrays import Array
@@ -21,15 +20,6 @@ if TYPE_CHECKING:
     from towline._agent import Option
 
 _GONE = (State.LEFT, State.DEAD)
-_open_groups: "WeakSet[Group]" = WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """Before their agents, so that peers get the last messages and see a rank leave, not die."""
-    begin_exit()
-    for group in list(_open_groups):
-        group.close()
 
 
 class Group(LowLatency, Bulk):
@@ -78,7 +68,7 @@ class Group(LowLatency, Bulk):
             self.agent.close()
             raise
         self._handle, self._is_open = handle, True
-        _open_groups.add(self)
+        open_groups.add(self)
 
     @property
     def contact(self) -> bytes:

@@ -170,8 +170,7 @@ static bool listen_for(struct borrower *borrower, struct loan_message *message, 
         ssize_t size = fd_receive_message(borrower->socket, message, sizeof *message, fd);
         if (size == sizeof *message && message->kind != LOAN_RECALL)
             return true;
-        if (*fd >= 0)
-            close(*fd);
+        fd_close(fd);
         if (size != sizeof *message) {
             borrower->has_ended = size >= 0 || errno != EAGAIN;
             break;
@@ -188,8 +187,7 @@ static void note_recalls(struct borrower *borrower)
     if (!listen_for(borrower, &unasked, &fd))
         return;
     borrower->has_ended = true;
-    if (fd >= 0)
-        close(fd);
+    fd_close(&fd);
 }
 
 static enum refusal no_answer(void)
@@ -227,8 +225,7 @@ tl_status borrower_map_file(struct borrower *borrower, uint64_t key, size_t size
     int fd;
     enum refusal refusal = ask(borrower, LOAN_ASK_FILE, key, &answer, &fd);
     *mapping = refusal ? NULL : memfd_map_untrusted(fd, 0, size, false);
-    if (fd >= 0)
-        close(fd);
+    fd_close(&fd);
     if (refusal)
         return refusal == REFUSAL_RECALLED ? FAIL(TL_ERR_STALE, "its owner no longer shares it")
                                            : TL_ERR_UNSUPPORTED;
@@ -245,8 +242,7 @@ static enum refusal import_chunks(struct borrower *borrower, struct borrowed *bo
         if (!refusal && device_import_chunk(borrowed->mapping,
                                             (struct device_chunk){chunk.address, chunk.size}, fd))
             refusal = REFUSAL_UNMAPPED;
-        if (fd >= 0)
-            close(fd);
+        fd_close(&fd);
     }
     return refusal;
 }
@@ -256,8 +252,7 @@ static enum refusal import(struct borrower *borrower, struct borrowed *borrowed)
     struct loan_message loan;
     int fd;
     enum refusal refusal = ask(borrower, LOAN_ASK, borrowed->name.key, &loan, &fd);
-    if (fd >= 0)
-        close(fd);
+    fd_close(&fd);
     if (refusal)
         return refusal;
     if (!window_covers(&(struct window){loan.offer.base, loan.offer.size}, loan.address, loan.size))

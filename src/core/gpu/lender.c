@@ -129,7 +129,7 @@ static void answer(struct lender *lender, const struct loan_message *question)
 static void answer_with_file(struct lender *lender, uint64_t key)
 {
     const struct region *region = region_by_key(&lender->agent->regions, key);
-    if (region && region->allocation && !region->loan.file_offset)
+    if (region && region->loan.id && !region->loan.file_offset)
         lender->answer_fd = FD_OPEN(fcntl(region->loan.fd, F_DUPFD_CLOEXEC, 0));
     lender->answer = (struct loan_message){lender->answer_fd < 0 ? LOAN_GONE : LOAN_FILE, key};
 }

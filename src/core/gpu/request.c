@@ -130,7 +130,7 @@ uint32_t request_send(struct lane *lane, struct gpu_job *job)
         frame.value = sends_list ? job->segment_count * sizeof *job->segments : job->far.bytes;
     } else {
         struct cursor start = job->far_start;
-        layout_encode(transfer->far, &start, job->bytes, &job->far, &body);
+        transfer_encode_far(transfer, &start, job->bytes, &job->far, &body);
         frame.flags =
             (job->is_far_on_gpu ? FRAME_GPU : 0) | (transfer_is_bulk(transfer) ? FRAME_BULK : 0);
         frame.value = job->bytes;

@@ -145,6 +145,8 @@ bool link_cut(struct rdma_link *link, tl_transfer *transfer)
     layout_walk(transfer->near, &near, bytes, &rdma->near);
     layout_walk(transfer->far, &far, bytes, &rdma->far);
     pieces_rebind(&rdma->near, transfer->near, layout_gpu(transfer->near, transfer->near_cursor));
+    if (transfer->rebinds_pieces)
+        pieces_rebind(&rdma->far, transfer->far, layout_gpu(transfer->far, transfer->far_cursor));
     if (transfer->map &&
         !lease_translate(transfer->far->table.lease.key, transfer->map, &rdma->far)) {
         transfer_refuse(transfer, REFUSAL_BOUNDS, 0, "");

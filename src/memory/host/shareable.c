@@ -2,27 +2,37 @@
 
 #include "platform/containers.h"
 #include "platform/error.h"
+#include "platform/fd.h"
 #include "platform/memfd.h"
 #include "platform/pages.h"
 #include "platform/util.h"
 
 #include <pthread.h>
+#include <search.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* Each shareable allocation holds a descriptor. Past these numbers an allocation is ordinary
+ * memory, and small ones, which gain least, stop first. */
+#define MOST_SMALL_FILES 128
+#define SMALL_ALLOCATION (2 * MIB)
+#define SHARE_OF_DESCRIPTORS 4
+
 struct shareable {
-    struct shareable *prev, *next;
+    struct shareable *prev, *next; /* among those that have a file */
     void *start;
     size_t size;
-    int fd;           /* -1 in a forked child, where the memory is private */
+    int fd;           /* -1 if the memory is private, as it is in a forked child */
     unsigned regions; /* registrations that keep it alive */
     bool freed;
 };
 
 static pthread_once_t handlers_installed = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct shareable *allocations;
+static void *by_address; /* a tsearch() tree */
+static struct shareable *with_files;
+static size_t file_count, small_file_count;
 
 static void lock_list(void)
 {
@@ -38,15 +48,15 @@ static void unlock_list(void)
 static void make_private_in_child(void)
 {
     struct shareable *allocation;
-    DL_FOREACH (allocations, allocation) {
-        if (allocation->fd < 0)
-            continue;
+    DL_FOREACH (with_files, allocation) {
         if (mmap(allocation->start, allocation->size, PROT_READ | PROT_WRITE,
                  MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, allocation->fd, 0) == MAP_FAILED)
             mprotect(allocation->start, allocation->size, PROT_READ);
         close(allocation->fd);
         allocation->fd = -1;
     }
+    with_files = NULL;
+    file_count = small_file_count = 0;
     unlock_list();
 }
 
@@ -61,15 +71,61 @@ static void enter(void)
     lock_list();
 }
 
+/* Allocations are disjoint, so a range equals the one that it overlaps. */
+static int compare_ranges(const void *left, const void *right)
+{
+    const struct shareable *a = left, *b = right;
+    uintptr_t a_start = (uintptr_t)a->start, b_start = (uintptr_t)b->start;
+    return a_start < b_start ? -(b_start - a_start >= a->size) : a_start - b_start >= b->size;
+}
+
+static struct shareable *find(void *address)
+{
+    struct shareable **found =
+        tfind(&(struct shareable){.start = address, .size = 1}, &by_address, compare_ranges);
+    return found ? *found : NULL;
+}
+
+static void destroy(struct shareable *allocation)
+{
+    tdelete(allocation, &by_address, compare_ranges);
+    munmap(allocation->start, allocation->size);
+    if (allocation->fd >= 0) {
+        DL_DELETE(with_files, allocation);
+        file_count--;
+        small_file_count -= allocation->size < SMALL_ALLOCATION;
+        close(allocation->fd);
+    }
+    free(allocation);
+}
+
 static void destroy_if_unused(struct shareable *allocation)
 {
-    if (!allocation->freed || allocation->regions)
-        return;
-    DL_DELETE(allocations, allocation);
-    munmap(allocation->start, allocation->size);
-    if (allocation->fd >= 0)
-        close(allocation->fd);
-    free(allocation);
+    if (allocation->freed && !allocation->regions)
+        destroy(allocation);
+}
+
+static tl_status map(struct shareable *allocation)
+{
+    bool is_small = allocation->size < SMALL_ALLOCATION;
+    if (file_count < fd_limit() / SHARE_OF_DESCRIPTORS &&
+        (!is_small || small_file_count < MOST_SMALL_FILES)) {
+        tl_status status = memfd_create_mapped("towline-memory", allocation->size, false,
+                                               &allocation->fd, &allocation->start);
+        if (!status) {
+            DL_APPEND(with_files, allocation);
+            file_count++;
+            small_file_count += is_small;
+        }
+        if (!status || !fd_is_shortage(errno))
+            return status;
+    }
+    allocation->fd = -1;
+    allocation->start =
+        mmap(NULL, allocation->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return allocation->start == MAP_FAILED
+               ? FAIL(TL_ERR_NO_MEMORY, "cannot map %zu bytes: %m", allocation->size)
+               : TL_OK;
 }
 
 tl_status tl_memory_alloc(size_t size, void **address)
@@ -86,13 +142,14 @@ tl_status tl_memory_alloc(size_t size, void **address)
         return FAIL_NO_MEMORY("an allocation's record");
     allocation->size = MAX(size, 1);
     enter();
-    tl_status status = memfd_create_mapped("towline-memory", allocation->size, false,
-                                           &allocation->fd, &allocation->start);
+    tl_status status = map(allocation);
     if (status) {
         free(allocation);
+    } else if (!tsearch(allocation, &by_address, compare_ranges)) {
+        destroy(allocation);
+        status = FAIL_NO_MEMORY("an allocation's record");
     } else {
         madvise(allocation->start, allocation->size, MADV_HUGEPAGE);
-        DL_APPEND(allocations, allocation);
         *address = allocation->start;
     }
     unlock_list();
@@ -103,10 +160,9 @@ tl_status tl_memory_free(void *address)
 {
     if (!address)
         return TL_OK;
-    struct shareable *allocation;
     enter();
-    DL_SEARCH_SCALAR(allocations, allocation, start, address);
-    bool found = allocation && !allocation->freed;
+    struct shareable *allocation = find(address);
+    bool found = allocation && allocation->start == address && !allocation->freed;
     if (found) {
         allocation->freed = true;
         destroy_if_unused(allocation);
@@ -118,16 +174,15 @@ tl_status tl_memory_free(void *address)
 
 struct shareable *shareable_hold(uint64_t address, uint64_t size, tl_loan *loan)
 {
-    struct shareable *allocation;
     enter();
-    DL_FOREACH (allocations, allocation) {
-        uint64_t offset = address - (uintptr_t)allocation->start;
-        if (allocation->fd >= 0 && offset < allocation->size && size <= allocation->size - offset) {
-            allocation->regions++;
-            *loan = (tl_loan){
-                .fd = allocation->fd, .file_offset = offset, .address = address, .size = size};
-            break;
-        }
+    struct shareable *allocation = find((void *)(uintptr_t)address);
+    uint64_t offset = allocation ? address - (uintptr_t)allocation->start : 0;
+    if (allocation && size > allocation->size - offset)
+        allocation = NULL;
+    if (allocation) {
+        allocation->regions++;
+        *loan = (tl_loan){
+            .fd = allocation->fd, .file_offset = offset, .address = address, .size = size};
     }
     unlock_list();
     return allocation;

@@ -111,11 +111,11 @@ static tl_status shm_listen(const tl_site *site, tl_listener *listener)
 {
     int fd;
     void *trial;
-    tl_status status = memfd_create_mapped("towline-trial", 1, true, &fd, &trial);
+    tl_status status = memfd_create_ring("towline-trial", 1, &fd, &trial);
     if (status)
         return status;
     munmap(trial, 1);
-    close(fd);
+    fd_close(&fd);
 
     char name[NAME_SIZE];
     socket_name(name, site->incarnation);

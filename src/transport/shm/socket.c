@@ -67,28 +67,6 @@ static void handle_message(tl_stream *stream, const struct shm_message *message,
     }
 }
 
-static ssize_t fd_peek_message(int socket, void *message, size_t room, int *fd)
-{
-    union {
-        struct cmsghdr header;
-        char bytes[CMSG_SPACE(sizeof(int))];
-    } space;
-    struct iovec body = {message, room};
-    struct msghdr envelope = {.msg_iov = &body,
-                              .msg_iovlen = 1,
-                              .msg_control = &space,
-                              .msg_controllen = CMSG_LEN(sizeof *fd)};
-    ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC | MSG_PEEK);
-    *fd = -1;
-    if (size >= 0 && CMSG_FIRSTHDR(&envelope) && space.header.cmsg_type == SCM_RIGHTS &&
-        space.header.cmsg_len == CMSG_LEN(sizeof *fd))
-        memcpy(fd, CMSG_DATA(&space.header), sizeof *fd);
-    if (size < 0 || *fd >= 0 || !(envelope.msg_flags & MSG_CTRUNC))
-        return size;
-    errno = EMFILE;
-    return -1;
-}
-
 /* The stream cannot do without the area, so that message stays queued until its descriptor has
  * room. */
 static ssize_t receive_message(const tl_stream *stream, struct shm_message *message, int *fd)
@@ -126,8 +104,7 @@ bool shm_wake(tl_stream *stream, uint32_t events)
             stream->hung_up |= size == 0 || errno != EAGAIN;
             stream->unread_messages = false;
         }
-        if (fd >= 0)
-            close(fd);
+        fd_close(&fd);
     }
     if (stream->area)
         shm_tend_loans(stream);
@@ -138,15 +115,14 @@ static tl_status offer_area(tl_stream *stream)
 {
     int fd;
     void *area;
-    tl_status status = memfd_create_mapped("towline-ring", sizeof *stream->area, true, &fd, &area);
+    tl_status status = memfd_create_ring("towline-ring", sizeof *stream->area, &fd, &area);
     if (status)
         return status;
-    madvise(area, sizeof *stream->area, MADV_DONTFORK);
     attach(stream, area, true);
     if (!shm_post(stream, (struct shm_message){.kind = SHM_AREA}, fd))
         status = FAIL(errno == EPIPE || errno == ECONNRESET ? TL_ERR_UNREACHABLE : TL_ERR_SYSTEM,
                       "cannot pass shared memory to the peer: %m");
-    close(fd);
+    fd_close(&fd);
     return status;
 }
 

@@ -93,7 +93,7 @@ bool routes_name_interfaces(const char *allowed, tl_route *routes, size_t count)
 {
     struct ifaddrs *all;
     if (getifaddrs(&all))
-        return errno != EMFILE && errno != ENFILE;
+        return !fd_is_shortage(errno);
     for (tl_route *route = routes; route < routes + count; route++) {
         const union ip_address *to = (const union ip_address *)&route->address;
         /* An address that both hosts have, such as that of a container bridge, leads nowhere. */

@@ -50,7 +50,7 @@ TEST(a_log_that_nobody_reads_holds_up_nothing_and_loses_no_line)
     open_pair("log=warn", "", 4 * KIB);
     assert_works(&us, peer);
     start_blocking();
-    tl_log_set_callback(hear_line, &lines_heard);
+    tl_log_set_callback(hear_line, &lines_heard, -1);
     child_freeze(&them);
     for (int i = 0; i < LOST_WRITES; i++) {
         tl_transfer *write = transfer_between(self, us.main.id, 0, peer, them.node.main.id, 0, 8);
@@ -63,7 +63,7 @@ TEST(a_log_that_nobody_reads_holds_up_nothing_and_loses_no_line)
     assert_status(tl_log_flush(0), TL_PENDING);
     sem_post(&released);
     assert_ok(tl_log_flush(PATIENCE));
-    tl_log_set_callback(NULL, NULL);
+    tl_log_set_callback(NULL, NULL, -1);
     assert_int_equal(lines_heard, LOST_WRITES);
 }
 

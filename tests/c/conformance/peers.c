@@ -256,6 +256,21 @@ TEST(an_older_incarnation_gets_its_name_back_once_the_newer_has_died)
     assert_works(&us, add_peer(older));
 }
 
+TEST(a_later_incarnation_that_is_silent_does_not_displace_one_that_answers)
+{
+    struct child silent;
+    open_child(&silent, "them", "", SMALL_POOL);
+    struct blob late = with_start_time(child_metadata(&silent), INT64_MAX);
+    child_freeze(&silent);
+    open_pair("stall_timeout=1", "", SMALL_POOL);
+    assert_works(&us, peer);
+    tl_peer *refused;
+    assert_fails(tl_peer_add(us.agent, late.bytes, late.size, &refused), TL_ERR_STALE,
+                 "still answers");
+    assert_works(&us, peer);
+    child_kill(&silent);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -269,6 +284,7 @@ int main(int argc, char **argv)
         CASE(a_new_incarnation_fails_transfers_to_the_frozen_old_one),
         CASE(a_dead_incarnation_neither_displaces_nor_locks_out_a_live_one_whatever_the_clocks_say),
         CASE(an_older_incarnation_gets_its_name_back_once_the_newer_has_died),
+        CASE(a_later_incarnation_that_is_silent_does_not_displace_one_that_answers),
     };
     return RUN_SUITE(tests, NULL);
 }

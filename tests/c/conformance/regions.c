@@ -249,8 +249,12 @@ TEST(regions_that_came_in_partial_metadata_are_forgotten_once_they_have_gone)
     struct registration parts[3] = {{0, 100}, {0, 100}, {0, 100}};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         CALL(&them, register_part, &parts[i]);
-    for (int round = 0; round < 500; round++) {
+    /* Each region that stays leaves a gap behind it, and these are more than metadata holds. */
+    for (int round = 0; round < 2000; round++) {
         struct registration *part = &parts[random_below(COUNT_OF(parts))];
+        struct registration staying = {0, 100};
+        if (round % 25 == 0 && round < 1000)
+            CALL(&them, register_part, &staying);
         CALL(&them, renew_part, part);
         add_peer(part->partial);
         size_t count;
@@ -260,6 +264,32 @@ TEST(regions_that_came_in_partial_metadata_are_forgotten_once_they_have_gone)
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         layout_of(peer, parts[i].id, (tl_run){0, 100, 0, 1});
     assert_works(&us, peer);
+}
+
+TEST(blocks_are_served_by_several_regions_when_the_one_that_held_them_all_has_gone)
+{
+    enum { HALF = 64 * KIB, BLOCK = 8 * KIB, START = HALF - 2 * BLOCK, SIZE = 4 * BLOCK };
+    open_pair("", "", 2 * HALF);
+    struct registration parts[] = {{0, HALF}, {HALF, HALF}, {START, SIZE}}, theirs;
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        theirs = parts[i];
+        CALL(&them, register_part, &theirs);
+        register_part(&us, &parts[i]);
+    }
+    add_peer(child_metadata(&them));
+    tl_layout *near =
+        layout_of(self, TL_BY_ADDRESS, (tl_run){us.main.address + START, BLOCK, BLOCK, 4});
+    tl_layout *far =
+        layout_of(peer, TL_BY_ADDRESS, (tl_run){them.node.main.address + START, BLOCK, BLOCK, 4});
+    CALL(&them, deregister_by_id, &theirs.id);
+    CALL(&them, deregister_by_id, &them.node.main.id);
+    deregister_by_id(&us, &parts[2].id);
+    deregister_by_id(&us, &us.main.id);
+    assert_ok(run(transfer_of(far, near)));
+    uint8_t *expected = pool_pattern(&them.node.main);
+    assert_same_bytes(us.main.bytes + START, expected + GUARD + START, SIZE);
+    free(expected);
+    assert_ok(run(transfer_of(near, far)));
 }
 
 int main(int argc, char **argv)
@@ -273,6 +303,7 @@ int main(int argc, char **argv)
         CASE(metadata_in_any_order_gives_the_newest_view),
         CASE(a_larger_region_at_a_reused_address_is_a_new_region),
         CASE(an_address_is_served_while_any_region_that_covered_it_lives),
+        CASE(blocks_are_served_by_several_regions_when_the_one_that_held_them_all_has_gone),
         CASE(regions_that_came_in_partial_metadata_are_forgotten_once_they_have_gone),
     };
     return RUN_SUITE(tests, NULL);
