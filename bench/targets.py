@@ -84,7 +84,7 @@ def start_target(size: int) -> Connection:
 
 def throughput() -> Iterator[Figure]:
     program = Path(sys.executable).with_name("towline")
-    output = subprocess.check_output([program, "bench", "--json", "--time", "3s"])
+    output = subprocess.check_output([program, "bench", "--json", "--time=3s", "--scaling=off"])
     for row in json.loads(output)["results"]:
         if ceiling := row["ceiling"]:
             size = row["block_bytes"]

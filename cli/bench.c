@@ -4,6 +4,7 @@
 #include "commands.h"
 #include "platform/util.h"
 #include "report.h"
+#include "spinners.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -117,31 +118,46 @@ static tl_status measure_path(struct bench *bench, const struct path *path)
     return status;
 }
 
+static tl_status measure_cases(struct bench *bench)
+{
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < PATH_COUNT && !status; i++) {
+        if (bench->options.uses_path[i])
+            status = measure_path(bench, &paths[i]);
+    }
+    partner_stop(&bench->partner);
+    pool_destroy(&bench->spare);
+    return status;
+}
+
+static int bench_paths(struct bench *bench)
+{
+    const struct bench_options *options = &bench->options;
+    if (options->measures_cases && partner_start(&bench->partner, options->peer_command))
+        return complain("bench", EXIT_FAILURE);
+    report_begin(&bench->report, options->format, options->pool_size,
+                 options->measures_cases ? "between two processes" : NULL);
+    if (options->measures_cases && measure_cases(bench))
+        return EXIT_FAILURE;
+    tl_status status = options->measures_scaling ? bench_scaling(options, &bench->report) : TL_OK;
+    report_end(&bench->report, !status);
+    return status ? complain("bench", EXIT_FAILURE) : EXIT_SUCCESS;
+}
+
 int bench_command(int argc, char **argv)
 {
     struct bench bench = {0};
+    const struct bench_options *options = &bench.options;
     if (bench_options_parse(&bench.options, argc, argv))
         return complain("bench", EXIT_USAGE);
-    if (bench.options.wants_help) {
+    if (options->wants_help) {
         bench_print_help();
         return EXIT_SUCCESS;
     }
-    if (bench.options.is_sweep)
-        return bench_sweep(&bench.options);
-    if (bench.options.target_count)
-        return bench_storage(&bench.options);
-    tl_status status = partner_start(&bench.partner, bench.options.peer_command);
-    if (status)
-        return complain("bench", EXIT_FAILURE);
-    report_begin(&bench.report, bench.options.format, bench.options.pool_size,
-                 "between two processes");
-    for (size_t i = 0; i < PATH_COUNT && !status; i++) {
-        if (bench.options.uses_path[i])
-            status = measure_path(&bench, &paths[i]);
-    }
-    if (!status)
-        report_end(&bench.report, true);
-    partner_stop(&bench.partner);
-    pool_destroy(&bench.spare);
-    return status ? EXIT_FAILURE : EXIT_SUCCESS;
+    int exit_status = spinners_start(options->spinners_per_core) ? complain("bench", EXIT_FAILURE)
+                      : options->is_sweep                        ? bench_sweep(options)
+                      : options->target_count                    ? bench_storage(options)
+                                                                 : bench_paths(&bench);
+    spinners_stop();
+    return exit_status;
 }

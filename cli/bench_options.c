@@ -1,8 +1,10 @@
 #include "bench_options.h"
 
 #include "platform/pages.h"
+#include "platform/system.h"
 #include "platform/text.h"
 #include "platform/util.h"
+#include "spinners.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,6 +30,10 @@ void bench_print_help(void)
         "  --pool SIZE      Each pool (default 1GiB, or less where memory is short)\n"
         "  --time DURATION  For each block size on each path (default 1.5s)\n"
         "  --peer COMMAND   Run the second process elsewhere: --peer 'ssh node2 towline'\n"
+        "  --scaling WHEN   Speed by peers and by streams: on, off or only. By default it is on\n"
+        "                   with more than two cores, except with --peer or --csv\n"
+        "  --busy COUNT     Keep that many processes spinning on each of this host's cores;\n"
+        "                   goes with any other option\n"
         "  --dir FOLDER     Files in that folder instead, buffered and direct, beside pread and "
         "pwrite\n"
         "  --store SPEC     An object store instead: s3,bucket=NAME,OPTION=VALUE,... or azure,...\n"
@@ -146,21 +152,41 @@ static void add_files(struct bench_options *options, const char *folder)
 }
 
 /* Those before PEER do not go with nixlbench's. */
-enum { SIZES, PRESET, PATHS, POOL, TIME, FOLDER, STORE, PEER, WAIT, JSON, CSV, HELP, H, OWN_FLAGS };
+enum {
+    SIZES,
+    PRESET,
+    PATHS,
+    POOL,
+    TIME,
+    FOLDER,
+    STORE,
+    SCALING,
+    PEER,
+    BUSY,
+    WAIT,
+    JSON,
+    CSV,
+    HELP,
+    H,
+    OWN_FLAGS
+};
 
-static const struct flag own_flags[OWN_FLAGS] = {{"sizes"},
-                                                 {"preset"},
-                                                 {"paths"},
-                                                 {"pool"},
-                                                 {"time"},
-                                                 {"dir"},
-                                                 {"store"},
-                                                 {"peer"},
-                                                 {"wait"},
-                                                 {"json", FLAG_SWITCH},
-                                                 {"csv", FLAG_SWITCH},
-                                                 {"help", FLAG_SWITCH},
-                                                 {"h", FLAG_SWITCH}};
+static const struct flag own_flags[OWN_FLAGS] = {
+    {"sizes"},
+    {"preset"},
+    {"paths"},
+    {"pool"},
+    {"time"},
+    {"dir"},
+    {"store"},
+    {"scaling", FLAG_CHOICE, .choices = "off, on, only"},
+    {"peer"},
+    {"busy", FLAG_COUNT, "0", .most = MOST_SPINNERS_PER_CORE},
+    {"wait"},
+    {"json", FLAG_SWITCH},
+    {"csv", FLAG_SWITCH},
+    {"help", FLAG_SWITCH},
+    {"h", FLAG_SWITCH}};
 
 static tl_status choose_sweep(struct bench_options *options, char *const *values,
                               const struct sweep_flags *flags)
@@ -181,6 +207,26 @@ static tl_status choose_sweep(struct bench_options *options, char *const *values
     if (values[WAIT] && text_to_duration(values[WAIT], &options->meeting_timeout))
         return FAIL(TL_ERR_INVALID, "--wait: %s", tl_last_error());
     return plan_check_memory(&sweep->plan);
+}
+
+static tl_status choose_scaling(struct bench_options *options, const char *choice)
+{
+    enum { OFF, ON, ONLY };
+    cpu_set_t cores;
+    uint64_t when = system_cores(&cores) > 2 && !options->peer_command && !options->target_count &&
+                            options->format != FORMAT_CSV
+                        ? ON
+                        : OFF;
+    tl_status status = choice ? flag_to_number(&own_flags[SCALING], choice, &when) : TL_OK;
+    if (status)
+        return status;
+    if (when != OFF && options->target_count)
+        return FAIL(TL_ERR_INVALID, "--scaling does not go with --dir or --store");
+    if (when == ON && options->format == FORMAT_CSV)
+        return FAIL(TL_ERR_INVALID, "CSV holds one table; use --scaling only, or --json");
+    options->measures_cases = when != ONLY;
+    options->measures_scaling = when != OFF;
+    return TL_OK;
 }
 
 static tl_status choose_cases(struct bench_options *options, char *const *values)
@@ -205,6 +251,8 @@ static tl_status choose_cases(struct bench_options *options, char *const *values
         status = add_sizes(options, values[SIZES] ? values[SIZES] : usual, !values[SIZES]);
     if (!status && values[PRESET])
         status = add_presets(options, values[PRESET]);
+    if (!status)
+        status = choose_scaling(options, values[SCALING]);
     if (status)
         return status;
     if (values[PATHS] || values[PEER])
@@ -234,6 +282,10 @@ tl_status bench_options_parse(struct bench_options *options, int argc, char **ar
         return status;
     if (values[JSON] && values[CSV])
         return FAIL(TL_ERR_INVALID, "choose one of --json and --csv");
+    uint64_t spinners;
+    if ((status = flag_to_number(&own_flags[BUSY], values[BUSY], &spinners)))
+        return status;
+    options->spinners_per_core = (unsigned)spinners;
     return options->is_sweep ? choose_sweep(options, values, &theirs)
                              : choose_cases(options, values);
 }

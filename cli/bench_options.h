@@ -17,7 +17,9 @@ struct bench_options {
     uint64_t pool_size;
     int64_t time_per_case;
     const char *peer_command;
-    struct storage_target targets[3]; /* in place of the paths, if there are any */
+    unsigned spinners_per_core;
+    bool measures_cases, measures_scaling; /* on the paths */
+    struct storage_target targets[3];      /* in place of the paths, if there are any */
     size_t target_count;
     bool is_sweep; /* in place of both, if any of nixlbench's flags is given */
     struct sweep_options sweep;
@@ -26,6 +28,8 @@ struct bench_options {
 
 tl_status bench_options_parse(struct bench_options *options, int argc, char **argv);
 void bench_print_help(void);
+
+tl_status bench_scaling(const struct bench_options *options, struct report *report);
 
 /* These return the exit status. */
 int bench_storage(const struct bench_options *options);

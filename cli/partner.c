@@ -78,3 +78,32 @@ tl_status partner_ask(struct partner *partner, const struct order *order, struct
     answer->bytes[answer->size] = '\0';
     return answer->status ? FAIL((tl_status)answer->status, "the peer: %s", answer->bytes) : TL_OK;
 }
+
+tl_status partner_set_up(struct partner *partner, const struct side_plan *plan, tl_agent *agent,
+                         tl_peer **peer, tl_region_id *region)
+{
+    struct order order = {ORDER_SET_UP,    (uint64_t)(plan->path - paths),
+                          plan->pool_size, partner->is_local,
+                          plan->number,    plan->streams};
+    struct answer answer = {0};
+    tl_region_info pool = {0};
+    tl_status status = partner_ask(partner, &order, &answer);
+    if (!status)
+        status = tl_peer_add(agent, answer.bytes, answer.size, peer);
+    if (!status)
+        status = tl_region_find(*peer, POOL_NAME, &pool, sizeof pool);
+    *region = pool.id;
+    return status;
+}
+
+tl_status partner_settle(struct partner *partner, const struct shape *shape, uint64_t seed,
+                         uint64_t first_block)
+{
+    struct order order = {ORDER_SETTLE,
+                          .seed = seed,
+                          shape->block_size,
+                          shape->layers,
+                          shape->blocks_per_layer,
+                          .first_block = first_block};
+    return partner_ask(partner, &order, NULL);
+}

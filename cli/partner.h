@@ -18,10 +18,11 @@ enum order_type {
 
 struct order {
     uint64_t type;
-    uint64_t path, pool_size, is_local;                  /* SET_UP */
+    uint64_t path, pool_size, is_local, number, streams; /* SET_UP */
     uint64_t seed, block_size, layers, blocks_per_layer; /* SETTLE */
     uint64_t offset, size;                               /* STREAM */
-    char host[TL_MAX_NAME + 1];                          /* LISTEN */
+    uint64_t first_block;       /* SETTLE: where the source's blocks begin in its pool */
+    char host[TL_MAX_NAME + 1]; /* LISTEN */
 };
 
 struct answer {
@@ -42,6 +43,14 @@ void partner_stop(struct partner *partner);
 
 /* `answer` may be NULL. */
 tl_status partner_ask(struct partner *partner, const struct order *order, struct answer *answer);
+
+/* Has the partner make its side, and adds that to `agent` as a peer with the pool's `region`. The
+ * partner's own place stands for the plan's `is_local`. */
+tl_status partner_set_up(struct partner *partner, const struct side_plan *plan, tl_agent *agent,
+                         tl_peer **peer, tl_region_id *region);
+/* Has the partner check and restore the blocks that a WRITE of that seed's draw has changed. */
+tl_status partner_settle(struct partner *partner, const struct shape *shape, uint64_t seed,
+                         uint64_t first_block);
 
 /* Blocking, and all or nothing. */
 bool read_exactly(int fd, void *into, size_t size);

@@ -18,8 +18,9 @@ struct state {
 static tl_status set_up(struct state *state, const struct order *order, struct answer *answer)
 {
     side_destroy(&state->side);
-    tl_status status = side_create(&state->side, &paths[order->path % PATH_COUNT], order->pool_size,
-                                   PARTNER_SEED, order->is_local);
+    struct side_plan plan = {&paths[order->path % PATH_COUNT], order->pool_size, order->is_local,
+                             (unsigned)order->number, (unsigned)order->streams};
+    tl_status status = side_create(&state->side, &plan);
     void *metadata;
     size_t size;
     if (!status)
@@ -39,9 +40,10 @@ static tl_status settle(struct pool *pool, const struct order *order)
     tl_status status = draw_create(&draw, &shape, pool->size, order->seed);
     if (status)
         return status;
+    draw_shift(draw.source, draw.count, order->first_block);
     bool right = draw_settle(&draw, &shape, pool, OUR_SEED);
     draw_destroy(&draw);
-    return right ? TL_OK : FAIL(TL_ERR_PROTOCOL, "a WRITE left WRONG BYTES");
+    return check_bytes(right, "a WRITE");
 }
 
 static tl_status listen_plainly(struct state *state, const char *host, struct answer *answer)

@@ -90,3 +90,8 @@ bool pool_is_pristine(const struct pool *pool)
 {
     return matches(pool->bytes, pool->size, pool->seed, 0);
 }
+
+tl_status check_bytes(bool right, const char *what)
+{
+    return right ? TL_OK : FAIL(TL_ERR_PROTOCOL, "%s left WRONG BYTES", what);
+}

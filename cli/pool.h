@@ -25,4 +25,7 @@ bool pool_settle(struct pool *pool, uint64_t offset, uint64_t size, uint64_t sou
 
 bool pool_is_pristine(const struct pool *pool);
 
+/* Unless `right`, the error says that `what` left wrong bytes. */
+tl_status check_bytes(bool right, const char *what);
+
 uint64_t random_at(uint64_t seed, uint64_t position);

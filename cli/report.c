@@ -2,6 +2,7 @@
 
 #include "commands.h"
 #include "platform/util.h"
+#include "spinners.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -44,7 +45,7 @@ static const char *format_time(int64_t time, char text[SIZE_TEXT])
     return text;
 }
 
-static void clear_progress(const struct report *report)
+void report_clear_progress(const struct report *report)
 {
     if (report->shows_progress)
         fputs("\r\033[K", stderr);
@@ -56,7 +57,10 @@ void report_open(struct report *report, enum format format, bool is_verified, co
     *report = (struct report){format, .is_verified = is_verified};
     if (format == FORMAT_JSON)
         report->document =
-            json_pack("{s:s, s:O, s:[]}", "version", tl_version(), name, setting, "results");
+            json_pack("{s:s, s:O, s:i, s:[]}", "version", tl_version(), name, setting,
+                      "spinners_per_core", (int)spinners_per_core(), "results");
+    if (format == FORMAT_TABLE && spinners_per_core())
+        printf("Busy cores: %u spinning on each.\n", spinners_per_core());
     json_decref(setting);
 }
 
@@ -93,11 +97,20 @@ static void print_csv_line(json_t *row, bool is_heading)
 
 void report_row(struct report *report, json_t *row)
 {
+    report_row_in(report, "results", row);
+}
+
+void report_row_in(struct report *report, const char *list, json_t *row)
+{
     if (report->format == FORMAT_JSON) {
-        json_array_append_new(json_object_get(report->document, "results"), row);
+        if (!json_object_get(report->document, list))
+            json_object_set_new(report->document, list, json_array());
+        json_array_append_new(json_object_get(report->document, list), row);
         return;
     }
-    clear_progress(report);
+    if (spinners_per_core())
+        json_object_set_new(row, "spinners_per_core", json_integer(spinners_per_core()));
+    report_clear_progress(report);
     if (!report->has_rows)
         print_csv_line(row, true);
     print_csv_line(row, false);
@@ -109,7 +122,7 @@ void report_begin(struct report *report, enum format format, uint64_t pool_size,
 {
     report_open(report, format, true, "pool_bytes", json_integer((json_int_t)pool_size));
     report->shows_progress = isatty(STDERR_FILENO);
-    if (format != FORMAT_TABLE)
+    if (format != FORMAT_TABLE || !where)
         return;
     char size[SIZE_TEXT];
     printf("Random blocks in pools of %s, %s. Times are per request.\n\n",
@@ -120,7 +133,7 @@ void report_begin(struct report *report, enum format format, uint64_t pool_size,
 
 void report_progress(const struct report *report, const char *path, const char *activity)
 {
-    clear_progress(report);
+    report_clear_progress(report);
     if (report->shows_progress)
         fprintf(stderr, "%-10s %s...", path, activity);
 }
@@ -174,7 +187,7 @@ void report_result(struct report *report, const struct result *result)
         snprintf(ratio, sizeof ratio, "%.2f",
                  (double)result->ceiling.p50 / (double)result->timing.p50);
     }
-    clear_progress(report);
+    report_clear_progress(report);
     printf(ROW, result->path, shape->preset ? shape->preset : format_size(shape->block_size, block),
            operation, ours, format_time(result->timing.p50, p50),
            format_time(result->timing.p99, p99), ceiling,
@@ -184,7 +197,7 @@ void report_result(struct report *report, const struct result *result)
 
 void report_end(struct report *report, bool complete)
 {
-    clear_progress(report);
+    report_clear_progress(report);
     if (!report->document) {
         if (complete && report->is_verified && report->format == FORMAT_TABLE)
             puts("\nEvery byte was verified.");

@@ -35,9 +35,13 @@ void report_open(struct report *report, enum format format, bool is_verified, co
                  json_t *setting);
 /* For CSV or JSON. Takes the row; for CSV, all have the same keys and are flat. */
 void report_row(struct report *report, json_t *row);
+/* Likewise; a JSON document has the row in `list`, and not in "results". */
+void report_row_in(struct report *report, const char *list, json_t *row);
 
-/* These three are for results beside their ceilings. */
+/* The rest are for the benchmarks on random blocks. With a `where`, a table gets the heading for
+ * results beside their ceilings. */
 void report_begin(struct report *report, enum format format, uint64_t pool_size, const char *where);
+void report_clear_progress(const struct report *report);
 void report_progress(const struct report *report, const char *path, const char *activity);
 void report_result(struct report *report, const struct result *result);
 

@@ -12,18 +12,11 @@ tl_status rig_open(struct rig *rig, struct partner *partner, const struct path *
                    uint64_t pool_size)
 {
     *rig = (struct rig){.partner = partner, .path = path, .plain = -1};
-    struct order order = {ORDER_SET_UP, (uint64_t)(path - paths), pool_size, partner->is_local};
-    struct answer answer;
-    tl_region_info theirs = {0};
-    tl_status status = side_create(&rig->side, path, pool_size, OUR_SEED, partner->is_local);
-    if (!status)
-        status = partner_ask(partner, &order, &answer);
-    if (!status)
-        status = tl_peer_add(rig->side.agent, answer.bytes, answer.size, &rig->peer);
-    if (!status)
-        status = tl_region_find(rig->peer, POOL_NAME, &theirs, sizeof theirs);
-    rig->their_region = theirs.id;
-    return status;
+    struct side_plan plan = {path, pool_size, partner->is_local};
+    tl_status status = side_create(&rig->side, &plan);
+    plan.number = 1;
+    return status ? status
+                  : partner_set_up(partner, &plan, rig->side.agent, &rig->peer, &rig->their_region);
 }
 
 void rig_close(struct rig *rig)
@@ -38,21 +31,13 @@ static tl_status move_once(tl_layout *source, tl_layout *destination, const stru
                            int64_t *time)
 {
     int64_t start = clock_now();
-    tl_layout *from = NULL, *to = NULL;
-    tl_status status = tl_layout_select(source, draw->source, draw->count, TL_UINT32, &from);
+    tl_transfer *transfer;
+    tl_status status = draw_post(draw, source, destination, &transfer);
     if (!status)
-        status = tl_layout_select(destination, draw->destination, draw->count, TL_UINT32, &to);
-    if (!status)
-        status = move_layouts(from, to);
-    tl_layout_release(from);
-    tl_layout_release(to);
+        status = tl_transfer_wait(transfer, TL_FOREVER);
+    tl_transfer_release(transfer);
     *time = clock_now() - start;
     return status;
-}
-
-static tl_status check(bool right, const char *what)
-{
-    return right ? TL_OK : FAIL(TL_ERR_PROTOCOL, "%s left WRONG BYTES", what);
 }
 
 /* Moves one draw `count` times. */
@@ -71,12 +56,11 @@ static tl_status move_and_check(struct rig *rig, const struct shape *shape,
     for (size_t i = 0; i < count && !status; i++)
         status = operation == OP_READ ? move_once(theirs, ours, &draw, &times[i])
                                       : move_once(ours, theirs, &draw, &times[i]);
-    struct order settle = {ORDER_SETTLE, .seed = seed, shape->block_size, shape->layers,
-                           shape->blocks_per_layer};
     if (!status)
-        status = operation == OP_READ
-                     ? check(draw_settle(&draw, shape, &rig->side.pool, PARTNER_SEED), "a READ")
-                     : partner_ask(rig->partner, &settle, NULL);
+        status =
+            operation == OP_READ
+                ? check_bytes(draw_settle(&draw, shape, &rig->side.pool, PARTNER_SEED), "a READ")
+                : partner_settle(rig->partner, shape, seed, 0);
     tl_layout_release(ours);
     tl_layout_release(theirs);
     draw_destroy(&draw);
@@ -107,7 +91,7 @@ tl_status rig_memcpy(struct rig *rig, const struct pool *from, const struct shap
     for (size_t i = 0; i < draw.count; i++)
         memcpy(to->bytes + draw.destination[i] * size, from->bytes + draw.source[i] * size, size);
     *time = clock_now() - start;
-    status = check(draw_settle(&draw, shape, to, from->seed), "memcpy");
+    status = check_bytes(draw_settle(&draw, shape, to, from->seed), "memcpy");
     draw_destroy(&draw);
     return status;
 }
@@ -149,11 +133,12 @@ tl_status rig_stream(struct rig *rig, const struct shape *shape, uint64_t seed, 
     if (!write_exactly(rig->plain, "", 1) || !read_exactly(rig->plain, pool->bytes + offset, size))
         return FAIL(TL_ERR_DISCONNECTED, "the plain socket broke");
     *time = clock_now() - start;
-    return check(pool_settle(pool, offset, size, PARTNER_SEED, order.offset), "the plain socket");
+    return check_bytes(pool_settle(pool, offset, size, PARTNER_SEED, order.offset),
+                       "the plain socket");
 }
 
 tl_status rig_audit(struct rig *rig)
 {
-    tl_status status = check(pool_is_pristine(&rig->side.pool), "outside its blocks, a READ");
+    tl_status status = check_bytes(pool_is_pristine(&rig->side.pool), "outside its blocks, a READ");
     return status ? status : partner_ask(rig->partner, &(struct order){ORDER_AUDIT}, NULL);
 }

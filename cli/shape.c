@@ -102,6 +102,27 @@ void draw_destroy(struct draw *draw)
     free(draw->source);
 }
 
+void draw_shift(uint32_t *numbers, size_t count, uint64_t blocks)
+{
+    for (size_t i = 0; i < count; i++)
+        numbers[i] += (uint32_t)blocks;
+}
+
+tl_status draw_post(const struct draw *draw, tl_layout *source, tl_layout *destination,
+                    tl_transfer **transfer)
+{
+    tl_layout *from = NULL, *to = NULL;
+    *transfer = NULL;
+    tl_status status = tl_layout_select(source, draw->source, draw->count, TL_UINT32, &from);
+    if (!status)
+        status = tl_layout_select(destination, draw->destination, draw->count, TL_UINT32, &to);
+    if (!status)
+        status = tl_transfer_create(from, to, transfer);
+    tl_layout_release(from);
+    tl_layout_release(to);
+    return status ? status : tl_transfer_post(*transfer);
+}
+
 bool draw_settle(const struct draw *draw, const struct shape *shape, struct pool *destination,
                  uint64_t source_seed)
 {

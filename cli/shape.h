@@ -43,6 +43,13 @@ tl_status draw_create(struct draw *draw, const struct shape *shape, uint64_t poo
                       uint64_t seed);
 void draw_destroy(struct draw *draw);
 
+/* Moves one side of a draw along its pool. */
+void draw_shift(uint32_t *numbers, size_t count, uint64_t blocks);
+
+/* Chooses the drawn blocks, and posts their transfer. Release that even if this fails. */
+tl_status draw_post(const struct draw *draw, tl_layout *source, tl_layout *destination,
+                    tl_transfer **transfer);
+
 /* Checks and restores the drawn blocks of the destination pool. */
 bool draw_settle(const struct draw *draw, const struct shape *shape, struct pool *destination,
                  uint64_t source_seed);

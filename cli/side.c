@@ -1,5 +1,6 @@
 #include "side.h"
 
+#include <stdio.h>
 #include <string.h>
 
 const struct path paths[PATH_COUNT] = {
@@ -19,17 +20,22 @@ tl_status side_create_agent(const char *name, const tl_option *options, size_t c
     return tl_agent_create(name, all, first + count, agent);
 }
 
-tl_status side_create(struct side *side, const struct path *path, uint64_t pool_size, uint64_t seed,
-                      bool is_local)
+tl_status side_create(struct side *side, const struct side_plan *plan)
 {
     *side = (struct side){0};
+    char name[32] = "bench", streams[16];
+    if (plan->number)
+        snprintf(name, sizeof name, "partner-%u", plan->number);
+    snprintf(streams, sizeof streams, "%u", plan->streams);
+    tl_option options[] = {{"transports", plan->path->transport}, {"streams", streams}};
     tl_status status =
-        side_create_agent(seed == OUR_SEED ? "bench" : "partner",
-                          &(tl_option){"transports", path->transport}, 1, is_local, &side->agent);
+        side_create_agent(name, options, plan->streams ? 2 : 1, plan->is_local, &side->agent);
     if (!status)
-        status = pool_create(&side->pool, pool_size, seed, path->shareable);
+        status = pool_create(&side->pool, plan->pool_size, plan->number ? PARTNER_SEED : OUR_SEED,
+                             plan->path->shareable);
     if (!status)
-        status = tl_register(side->agent, side->pool.bytes, pool_size, 0, POOL_NAME, &side->region);
+        status = tl_register(side->agent, side->pool.bytes, plan->pool_size, 0, POOL_NAME,
+                             &side->region);
     return status;
 }
 

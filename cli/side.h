@@ -27,8 +27,15 @@ struct side {
     tl_region_id region;
 };
 
-tl_status side_create(struct side *side, const struct path *path, uint64_t pool_size, uint64_t seed,
-                      bool is_local);
+struct side_plan {
+    const struct path *path;
+    uint64_t pool_size;
+    bool is_local;
+    unsigned number;  /* 0 for the process that measures, and from 1 for its partners */
+    unsigned streams; /* 0 for the agent's default */
+};
+
+tl_status side_create(struct side *side, const struct side_plan *plan);
 void side_destroy(struct side *side);
 
 /* Makes a transfer, waits for it and releases it. */

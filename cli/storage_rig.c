@@ -46,7 +46,8 @@ tl_status storage_rig_open(struct storage_rig *rig, const struct storage_target 
     *rig = (struct storage_rig){.target = target, .fd = -1};
     if (!target->directory && !strcasecmp(target->kind, "file"))
         return FAIL(TL_ERR_INVALID, "--store is for objects; for files, give --dir");
-    tl_status status = side_create(&rig->side, paths, pool_size, OUR_SEED, true);
+    tl_status status =
+        side_create(&rig->side, &(struct side_plan){paths, pool_size, .is_local = true});
     if (!status)
         status = tl_store_open(rig->side.agent, target->kind, target->options, target->option_count,
                                &rig->store);

@@ -65,6 +65,80 @@ def test_bench_csv():
     assert (rows[-1]["block_bytes"], float(rows[-1]["ceiling_gb_per_s"]) > 0) == ("4096", True)
 
 
+def test_bench_scales_by_peers_and_by_streams():
+    document = json.loads(run(*QUICK, "--scaling", "only", "--json").stdout)
+    assert (document["verified"], document["results"]) == (True, [])
+    for path in ("shm", "shm-alloc", "tcp"):
+        rows = [row for row in document["scaling"] if row["path"] == path]
+        by_peers = [row for row in rows if row["streams"] is None]
+        by_streams = rows[len(by_peers) :]
+        assert [row["peers"] for row in by_peers[:3]] == [1, 2, 4]
+        assert [(row["peers"], row["streams"]) for row in by_streams[:3]] == [
+            (1, 1),
+            (1, 2),
+            (1, 4),
+        ]
+        for first, second, *_ in (by_peers, by_streams):
+            gain = second["write_gb_per_s"] / first["write_gb_per_s"]
+            assert (first["read_gain"], second["write_gain"]) == (1, pytest.approx(gain, 1e-3))
+
+
+def test_bench_prints_scaling_after_its_cases_or_alone():
+    options = ["--pool", "1100000", "--sizes", "4k", "--peer", f"env {PROGRAM}"]
+    cases, scaling = run(*QUICK, *options, "--scaling", "on").stdout.split("\n\nScaling")
+    assert "plain TCP" in cases
+    assert ["tcp", "4", "default"] in [line.split()[:3] for line in scaling.splitlines()]
+    assert scaling.endswith("Every byte was verified.\n")
+    lines = run(*QUICK, *options, "--scaling", "only", "--csv").stdout.splitlines()
+    assert [row["peers"] for row in csv.DictReader(lines)][:3] == ["1", "2", "4"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_bench_scales_unasked_on_more_than_two_cores(count):
+    if len(cores := sorted(os.sched_getaffinity(0))[:count]) < count:
+        pytest.skip(f"there are not {count} cores")
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), PROGRAM]
+    output = subprocess.check_output([*pinned, *QUICK, "--paths", "shm", "--sizes", "4k"])
+    assert (b"Scaling" in output) == (count > 2)
+
+
+@pytest.mark.parametrize("case", ["paths", "scaling", "files", "sweep"])
+def test_bench_runs_each_case_on_busy_cores(case, tmp_path):
+    arguments = {
+        "paths": [*QUICK, "--paths", "shm", "--sizes", "4k", "--scaling", "off"],
+        "scaling": [*QUICK, "--pool", "1m", "--paths", "tcp", "--scaling", "only"],
+        "files": [*QUICK, "--pool", "1m", "--dir", tmp_path, "--sizes", "64k"],
+        "sweep": ["bench", "--max_block_size=4k", "--num_iter=8", "--warmup_iter=0"],
+    }[case]
+    result = run(*arguments, "--busy", "1", "--csv")
+    assert {row["spinners_per_core"] for row in csv.DictReader(result.stdout.splitlines())} == {"1"}
+
+
+def test_spinners_cover_each_core_and_end_with_a_killed_bench():
+    cores = os.sched_getaffinity(0)
+    command = [PROGRAM, *QUICK, "--time", "60s", "--paths", "shm", "--busy", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bench:
+        try:
+            assert bench.stdout.readline() == "Busy cores: 2 spinning on each.\n"
+            children = [
+                int(status.parent.name)
+                for status in Path("/proc").glob("[0-9]*/status")
+                if f"\nPPid:\t{bench.pid}\n" in read_if_there(status)
+            ]
+            masks = sorted(sorted(os.sched_getaffinity(child)) for child in children)
+        finally:
+            bench.kill()
+        bench.stdout.read()  # the spinners hold the pipe open for as long as they live
+    assert masks == sorted([[core] for core in cores] * 2 + [sorted(cores)])  # and the partner
+
+
+def read_if_there(path):
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
 def test_bench_on_files_leaves_nothing_behind(tmp_path):
     result = run(*QUICK, "--dir", tmp_path, "--sizes", "5000,64k", "--json")
     if "for file-direct" in result.stderr:
@@ -94,6 +168,11 @@ def test_bench_shows_progress_on_a_terminal():
         (["--preset", "llama9"], 2, "no preset 'llama9'"),
         (["--paths", "rdma"], 2, "'rdma' is not"),
         (["--time", "soon"], 2, "not a duration"),
+        (["--busy", "17"], 2, "--busy: "),
+        (["--scaling", "lots"], 2, "choose from off, on, only"),
+        (["--scaling", "on", "--csv"], 2, "CSV holds one table"),
+        (["--scaling", "on", "--dir", "."], 2, "does not go with --dir"),
+        (["--scaling", "only", "--peer", "false"], 1, "the second process has ended"),
         (["--nonsense"], 2, "'--nonsense' is not an option"),
         (["--pool"], 2, "--pool needs a value"),
         (["--peer", "false"], 1, "the second process has ended"),

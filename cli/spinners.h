@@ -1,0 +1,13 @@
+/* Processes that keep this host's cores busy, as an inference engine's threads do. */
+#pragma once
+
+#include <towline/towline.h>
+
+#define MOST_SPINNERS_PER_CORE 16
+
+/* Pins that many to each core that this process may use. Call spinners_stop() even on failure. */
+tl_status spinners_start(unsigned per_core);
+void spinners_stop(void);
+
+/* 0 unless they run. */
+unsigned spinners_per_core(void);
