@@ -12,8 +12,9 @@ CHECKED := -DCMAKE_BUILD_TYPE=Debug -DTOWLINE_CUDA_ARCHITECTURES=90
 ASAN := $(CHECKED) -DCMAKE_C_FLAGS=-O1 '-DTOWLINE_SANITIZE=address;undefined'
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
-.PHONY: help all package bench bench-targets bench-cluster bench-ep compare compare-ucx \
-	compare-storage test test-c test-asan test-tsan test-python test-gpu-python gpu-check \
+.PHONY: help all package bench bench-targets bench-cluster bench-ep bench-interfaces \
+	compare compare-ucx compare-storage \
+	test test-c test-asan test-tsan test-python test-gpu-python gpu-check \
 	test-objects test-cluster test-rdma test-injection test-long coverage soak fuzz \
 	test-device-headers test-kernels test-torch interop lint format clean
 .NOTPARALLEL:
@@ -65,6 +66,9 @@ bench-targets: package ## Measure every speed and size target
 bench-cluster: package ## Measure several links, encryption and many peers, in namespaces
 	PYTHONPATH=tests/python:bench tools/on-loopback $(VENV)/bin/python bench/cluster.py $(ARGS)
 
+bench-interfaces: package ## Time each feature through towline, asyncio and nixl, idle and busy
+	OPENBLAS_NUM_THREADS=1 tools/on-loopback $(VENV)/bin/python bench/compare/interfaces.py $(ARGS)
+
 build/ep-rivals/bin/mpiexec:
 	micromamba create --yes --quiet --override-channels --channel conda-forge \
 		--prefix $(CURDIR)/build/ep-rivals python=3.12 pytorch-cpu mpich mpi4py numpy
@@ -83,7 +87,7 @@ build/rivals/.ready: bench/compare/requirements-rivals.txt
 	-tools/unpack-debian-packages build/rivals/system libibverbs1 libnl-3-200 libnl-route-3-200
 	@touch $@
 
-compare: package build/rivals/.ready ## Measure beside NIXL and Mooncake, and draw the chart
+compare: package build/rivals/.ready ## Measure beside NIXL and Mooncake, bulk and serving; ARGS=--help lists the settings
 	$(VENV)/bin/pip install --quiet matplotlib
 	$(VENV)/bin/python bench/compare/compare.py --rivals build/rivals/bin/python \
 		--chart docs/compare.svg $(ARGS)

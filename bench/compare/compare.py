@@ -1,5 +1,8 @@
 """Towline beside NIXL, Mooncake and a plain socket, taking turns in one run.
 
+The bulk cases are single large requests on an idle machine. The serving cases are small and
+concurrent requests, and busy cores.
+
 Towline runs on its defaults; NIXL gets the better of its default and tuned set-ups. Everything
 runs in a network namespace that has only loopback. Exits with 1 if a target is missed.
 """
@@ -8,17 +11,18 @@ import argparse
 import sys
 from pathlib import Path
 
+import serving
 from chart import draw
 from turns import (
     LINKS,
     NIXL_TUNING,
     Entry,
     Seconds,
+    best_by_column,
     block_size,
     cell,
     gb_per_second,
     label,
-    take_turns,
 )
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -50,17 +54,6 @@ ENTRIES = [
 ]
 
 
-def measure_link(link: str, options: argparse.Namespace) -> dict[str, Seconds]:
-    """For each column and case: the median over the runs, of the better set-up."""
-    entries = [entry for entry in ENTRIES if link in entry.links]
-    columns: dict[str, Seconds] = {}
-    for entry, medians in zip(entries, take_turns(entries, link, options), strict=True):
-        best = columns.setdefault(entry.column, {})
-        for case, median in medians.items():
-            best[case] = min(median, best.get(case, median))
-    return columns
-
-
 def report(link: str, columns: dict[str, Seconds]) -> int:
     """Prints a Markdown table, and returns how many targets were missed."""
     print(f"\n| {link} | {' | '.join(columns)} | Over NIXL | Target |")
@@ -90,16 +83,26 @@ def main() -> int:
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the READ speeds")
+    parser.add_argument("--only", choices=("bulk", "serving"), help="run just those cases")
+    serving.add_flags(parser)
     options = parser.parse_args()
+    if serving.is_customised(options):
+        if options.only == "bulk":
+            parser.error("the serving cases' flags do not go with --only bulk")
+        options.only = "serving"
     missed, speeds = 0, {}
     for link in options.links:
-        columns = measure_link(link, options)
+        if options.only != "bulk":
+            missed += serving.compare(link, options)
+        if options.only == "serving":
+            continue
+        columns = best_by_column(ENTRIES, link, options)
         missed += report(link, columns)
         speeds[link] = {
             name: {size: gb_per_second(size, column[f"{size} READ"]) for size in options.sizes}
             for name, column in columns.items()
         }
-    if options.chart:
+    if options.chart and speeds:
         draw(speeds, options.chart)
     print(f"\n{missed} missed" if missed else "\nEvery target met.")
     return bool(missed)

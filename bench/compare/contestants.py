@@ -18,18 +18,18 @@ Move = Callable[[str, Indices, Indices], None]
 class Contestant:
     """A pool of random bytes in ordinary private pages, and a way to reach another's."""
 
-    def __init__(self, name: str, polled: bool) -> None:
+    def __init__(self, name: str, polled: bool, pool_size: int = POOL_SIZE) -> None:
         self.random = np.random.default_rng(zlib.crc32(name.encode()))
-        self.pool = np.frombuffer(mmap.mmap(-1, POOL_SIZE, mmap.MAP_PRIVATE), np.uint8)
+        self.pool = np.frombuffer(mmap.mmap(-1, pool_size, mmap.MAP_PRIVATE), np.uint8)
         for words in self.pool.view(np.uint64).reshape(-1, MIB):
             words[:] = self.random.bit_generator.random_raw(MIB)
         self.base: int = self.pool.ctypes.data
 
     def blocks(self, size: int) -> NDArray[np.uint8]:
-        return self.pool[: POOL_SIZE // size * size].reshape(-1, size)
+        return self.pool[: len(self.pool) // size * size].reshape(-1, size)
 
     def choose(self, size: int, count: int) -> Indices:
-        return self.random.choice(POOL_SIZE // size, count, replace=False).astype(np.int32)
+        return self.random.choice(len(self.pool) // size, count, replace=False).astype(np.int32)
 
     def spoil(self, size: int, indices: Indices) -> None:
         """Makes the blocks differ from whatever an earlier round left on the other side."""
@@ -57,12 +57,16 @@ class Contestant:
 class NixlApi(Contestant):
     """Whichever package provides `nixl` in this interpreter."""
 
-    def __init__(self, name: str, polled: bool) -> None:
-        from nixl._api import nixl_agent, nixl_agent_config
+    def __init__(
+        self, name: str, polled: bool, pool_size: int = POOL_SIZE, threaded: bool = False
+    ) -> None:
+        from nixl._api import nixl_agent, nixl_agent_config, nixl_thread_sync_t
 
-        super().__init__(name, polled)
-        self.agent: Any = nixl_agent(name, nixl_agent_config(enable_prog_thread=not polled))
-        self.agent.register_memory([(self.base, POOL_SIZE, 0, "")], "DRAM")
+        super().__init__(name, polled, pool_size)
+        locking = nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT if threaded else None
+        config = nixl_agent_config(enable_prog_thread=not polled, sync_mode=locking)
+        self.agent: Any = nixl_agent(name, config)
+        self.agent.register_memory([(self.base, pool_size, 0, "")], "DRAM")
         self.other = ""
         self.early: list[bytes] = []
 
@@ -85,7 +89,7 @@ class NixlApi(Contestant):
             state = self.agent.check_xfer_state(handle)
 
     def prepared(self, owner: str, base: int, size: int) -> Any:
-        row = np.array([[base, size, 0, size, POOL_SIZE // size]], np.uint64)
+        row = np.array([[base, size, 0, size, len(self.pool) // size]], np.uint64)
         return self.agent.prep_xfer_dlist(owner, row, "DRAM")
 
     def prepare(self, size: int) -> Move:

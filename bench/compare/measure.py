@@ -9,24 +9,25 @@ import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from contestants import CONTESTANTS, MIB, Contestant, NixlApi, PlainSocket
+from contestants import CONTESTANTS, MIB, Contestant, Indices, NixlApi, PlainSocket
 
 ROUNDS = 7
 Figures = Iterator[tuple[str, float]]
+Kind = TypeVar("Kind", bound=Contestant)
 
 
 def blocks_per_request(size: int) -> int:
     return min(max(64 * MIB // size, 1), 16384)
 
 
-def serve(pipe: Connection, kind: str, polled: bool) -> None:
+def serve(pipe: Connection, make: Callable[[str, bool], Contestant], polled: bool) -> None:
     """Unless polled, the target makes no library call while it is read and written."""
     if polled:
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    target = CONTESTANTS[kind]("target", polled)
+    target = make("target", polled)
     while True:
         while polled and not pipe.poll():
             target.poll()
@@ -38,10 +39,10 @@ def serve(pipe: Connection, kind: str, polled: bool) -> None:
 
 
 class Target:
-    def __init__(self, kind: str, polled: bool) -> None:
+    def __init__(self, make: Callable[[str, bool], Contestant], polled: bool) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, kind, polled), daemon=True)
+        self.process = context.Process(target=serve, args=(theirs, make, polled), daemon=True)
         self.process.start()
         theirs.close()
 
@@ -51,6 +52,21 @@ class Target:
     def call(self, method: str, *arguments: object) -> Any:
         self.begin(method, *arguments)
         return self.pipe.recv()
+
+    def meet(self, make: Callable[[str, bool], Kind], polled: bool) -> Kind:
+        """Makes the initiator, in this process, and introduces the two to each other."""
+        if polled:
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        ours = make("initiator", polled)
+        theirs = self.call("introduce")
+        self.call("meet", ours.introduce())
+        ours.meet(theirs)
+        return ours
+
+    def check(self, ours: Contestant, size: int, here: Indices, there: Indices) -> None:
+        self.begin("digest", size, there)
+        if ours.digest(size, here) != self.pipe.recv():
+            raise RuntimeError(f"WRONG BYTES in blocks of {size} B")
 
 
 def timed(action: Callable[..., object], *arguments: object) -> float:
@@ -73,9 +89,7 @@ def throughput(ours: Contestant, target: Target, size: int) -> Figures:
             times.append(timed(move, operation, here, there))
             if isinstance(ours, PlainSocket):
                 target.pipe.recv()
-            target.begin("digest", size, there)
-            if ours.digest(size, here) != target.pipe.recv():
-                raise RuntimeError(f"WRONG BYTES after a {operation} of {size} B blocks")
+            target.check(ours, size, here, there)
         yield f"{size} {operation}", statistics.median(times[1:])
 
 
@@ -127,13 +141,8 @@ def main() -> None:
     parser.add_argument("--polled", action="store_true", help="no progress threads; pinned cores")
     parser.add_argument("--moves-only", action="store_true", help="leave out the cost of set-up")
     options = parser.parse_args()
-    target = Target(options.kind, options.polled)
-    if options.polled:
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    ours = CONTESTANTS[options.kind]("initiator", options.polled)
-    theirs = target.call("introduce")
-    target.call("meet", ours.introduce())
-    ours.meet(theirs)
+    target = Target(CONTESTANTS[options.kind], options.polled)
+    ours = target.meet(CONTESTANTS[options.kind], options.polled)
 
     figures = dict(figure for size in options.sizes for figure in throughput(ours, target, size))
     if isinstance(ours, NixlApi):

@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
     links: tuple[str, ...] = ("host", "tcp")
+    program: str = "measure.py"
 
 
 def measure(entry: Entry, link: str, options: argparse.Namespace) -> Seconds:
@@ -37,7 +38,7 @@ def measure(entry: Entry, link: str, options: argparse.Namespace) -> Seconds:
         libraries = Path(python).absolute().parents[1].glob("system/**/*-linux-gnu")
         environment["LD_LIBRARY_PATH"] = ":".join(map(str, libraries))
     with tempfile.NamedTemporaryFile() as output:
-        command = [python, Path(__file__).with_name("measure.py"), *entry.arguments, output.name]
+        command = [python, Path(__file__).with_name(entry.program), *entry.arguments, output.name]
         done = subprocess.run(
             [ON_LOOPBACK, *command, *map(str, options.sizes)],
             env=environment,
@@ -58,6 +59,19 @@ def take_turns(entries: list[Entry], link: str, options: argparse.Namespace) -> 
         {case: statistics.median(sample[case] for sample in samples) for case in samples[0]}
         for samples in zip(*runs, strict=True)
     ]
+
+
+def best_by_column(
+    entries: list[Entry], link: str, options: argparse.Namespace
+) -> dict[str, Seconds]:
+    """For each column and case: the median over the runs, of the better set-up."""
+    entries = [entry for entry in entries if link in entry.links]
+    columns: dict[str, Seconds] = {}
+    for entry, medians in zip(entries, take_turns(entries, link, options), strict=True):
+        best = columns.setdefault(entry.column, {})
+        for case, median in medians.items():
+            best[case] = min(median, best.get(case, median))
+    return columns
 
 
 def block_size(case: str) -> int | None:
