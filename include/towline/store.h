@@ -17,7 +17,7 @@ extern "C" {
 typedef struct tl_item {
     const char *name; /* "" with a descriptor */
     int fd;           /* or -1 */
-    uint32_t flags;   /* TL_ITEM_*; a store adds ATOMIC if it needs it, and a descriptor's WRITE */
+    uint32_t flags;   /* TL_ITEM_*; a store adds ATOMIC, and a descriptor's WRITE and SYNC */
     int64_t size;     /* a store replaces TL_ITEM_SIZE if it can tell without waiting */
     /* Set by a store: it takes writes one at a time. Each batch is then of this item alone, and
      * small extents come in far larger batches than the traits say, so that they can be sorted. */
@@ -26,6 +26,10 @@ typedef struct tl_item {
     /* Set by a store, for an item that can be written: a text that lasts as long as the item, and
      * is equal for all items, in any store, whose writes land in the same place. */
     const char *target;
+    /* Set by a store whose items can be slow or hang apart from each other: equal for those that
+     * share a disk. Each disk has workers of its own. */
+    uint64_t disk;
+    bool is_cached; /* set by a store: `read_cached` is worth trying */
 } tl_item;
 
 /* A range of one item, and the local memory that goes with it. */
@@ -67,7 +71,7 @@ struct tl_job {
 typedef struct tl_store_traits {
     char name[TL_MAX_NAME + 1];      /* for messages, such as "s3://bucket"; never a secret */
     char detail[TL_MAX_MESSAGE + 1]; /* how it works here, and why not better; may be empty */
-    unsigned workers;                /* the most threads that are worth running */
+    unsigned workers;                /* the most calls that are worth making at once, on a disk */
     size_t batch_extents;            /* the most extents, and bytes, in one call */
     uint64_t batch_bytes;
     /* A draft is written in equal parts of at least `batch_bytes`, the last perhaps shorter, and in
@@ -119,6 +123,9 @@ typedef struct tl_store_backend {
     /* For a store that has items that are written in place. A draft may have replaced the item's
      * target, and if so the item must follow. Other workers may be using the item. */
     tl_status (*reopen_item)(void *worker, tl_job *job, void *item);
+    /* For a store that sets `is_cached`. A read on the poster's thread, into host memory, that
+     * waits for nothing. After false, for whatever reason, a worker makes the whole read again. */
+    bool (*read_cached)(tl_extent *extents, size_t count);
 } tl_store_backend;
 
 /* One vectored read or write, for the uring plugin. */

@@ -33,12 +33,15 @@ void store_rouse(struct store *store)
         store->progressed = true;
         watchdog_wind(store->agent, &store->watchdog);
     }
-    if (!store_has_vacancy(store))
+    /* A worker that is on its way to the queues gets the next one going. */
+    unsigned on_their_way =
+        store->worker_count - store->busy_workers - store->idle_workers + store->wake_ups;
+    if (on_their_way >= store->traits.workers || !store_next_queue(store))
         return;
     if (store->wake_ups < store->idle_workers) {
         store->wake_ups++;
         pthread_cond_signal(&store->work);
-    } else if (!store->wants_worker && store_lacks_workers(store)) {
+    } else if (!store->wants_worker && !on_their_way) {
         store->wants_worker = true;
         pthread_cond_signal(&store->vacancy);
     }
@@ -47,7 +50,9 @@ void store_rouse(struct store *store)
 void store_submit(struct store *store, tl_transfer *transfer)
 {
     transfer->info.transport = store->kind;
-    transfer_join_line(transfer, &store->line);
+    if (store_read_cached(store, transfer))
+        return;
+    store_enqueue(store, transfer, false);
     store_rouse(store);
 }
 
@@ -102,7 +107,7 @@ static tl_status open_backend(struct store *store, const char *name, const tl_op
     store->backend = (const tl_store_backend *)table;
     status = store->backend->open(kind->name, options, count, store->agent->options.stall_timeout,
                                   &store->traits, &store->handle);
-    store->traits.workers = MIN(MAX(store->traits.workers, 1), MAX_WORKERS);
+    store->traits.workers = MIN(MAX(store->traits.workers, 1), MAX_WORKERS / 2);
     return plugin_result(table, status);
 }
 
@@ -111,11 +116,13 @@ static void dismantle(struct store *store)
 {
     pthread_join(store->supervisor, NULL);
     store_free_stages(store);
-    store->backend->close(store->handle);
 }
 
-static void free_store(struct store *store)
+void store_free(struct store *store)
 {
+    if (store->handle)
+        store->backend->close(store->handle);
+    store_free_disks(store);
     while (store->worker_count)
         free(store->workers[--store->worker_count]);
     pthread_cond_destroy(&store->work);
@@ -139,8 +146,13 @@ static void destroy(struct store *store)
     dismantle(store);
     agent_lock(agent);
     DL_DELETE(agent->stores, store);
-    free_store(store);
+    store->is_dismantled = true;
     progress_announce(&agent->progress);
+    if (store->detached_callers)
+        return;
+    agent_unlock(agent);
+    store_free(store);
+    agent_lock(agent);
 }
 
 /* Frees the closed stores whose drafts have settled since. May drop the lock. */
@@ -189,12 +201,13 @@ tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_option *opti
     store->agent = agent;
     store->tick = 1; /* so that a new item has not moved */
     store->watchdog.timer.fire = store_check;
+    disk_add(store, &store->any_disk, 0);
     condition_init(&store->work);
     condition_init(&store->vacancy);
     tl_status status = open_backend(store, kind, options, option_count);
-    if (!status && (status = system_start_thread(&store->supervisor, &agent->progress.cores,
-                                                 store_supervise, store)))
-        store->backend->close(store->handle);
+    if (!status)
+        status =
+            system_start_thread(&store->supervisor, &agent->progress.cores, store_supervise, store);
     if (!status && (status = enlist(store, result))) {
         agent_lock(agent);
         stop_threads(store);
@@ -202,7 +215,7 @@ tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_option *opti
         dismantle(store);
     }
     if (status)
-        free_store(store);
+        store_free(store);
     return status;
 }
 

@@ -13,11 +13,42 @@
 
 #include <towline/store.h>
 
-#define MAX_WORKERS 256
+#define MAX_WORKERS 512
 /* For an item that is written in turn, while the mean extent is below the last. */
 #define SORTED_BATCH_EXTENTS 16384
 #define SORTED_BATCH_BYTES (64 * MIB)
 #define SORTED_EXTENT_BYTES (128 * KIB)
+
+/* A queue of bulk transfers follows that of the small ones. */
+enum queue_kind {
+    QUEUE_READS,
+    QUEUE_BULK_READS,
+    QUEUE_WRITES,
+    QUEUE_BULK_WRITES,
+    QUEUE_DURABLE_WRITES,
+    QUEUE_BULK_DURABLE_WRITES,
+    QUEUE_QUERIES,
+    QUEUE_FINISHED_DRAFTS,
+    QUEUE_KINDS
+};
+
+struct store_queue {
+    struct disk *disk;
+    enum queue_kind kind;
+    tl_transfer *line;
+    unsigned workers, calls; /* that serve it, and those of them that are not stuck */
+    uint64_t last_turn;
+};
+
+/* What can be slow or hang by itself: a file system, a block device or a server. */
+struct disk {
+    struct disk *next;
+    uint64_t id;
+    unsigned workers, calls; /* of all its queues */
+    bool has_progressed;     /* since the watchdog's last tick */
+    int64_t held_up_time;    /* with work in line and no call moving */
+    struct store_queue queues[QUEUE_KINDS];
+};
 
 /* The place that writable items stand for, shared by those of one store. */
 struct target {
@@ -29,10 +60,11 @@ struct target {
 
 struct item {
     void *handle;
+    struct disk *disk;
     struct target *target; /* NULL if it is read-only */
     uint64_t replacements; /* of its target, when it was last opened */
     int64_t progress_tick; /* the watchdog's, when a call for it last moved */
-    bool is_atomic, writes_in_turn, takes_gpu_memory;
+    bool is_atomic, is_durable, is_cached, writes_in_turn, takes_gpu_memory;
     unsigned users; /* batches and drafts; it is closed only when there are none */
     unsigned
         doubts;     /* those of them that are drafts in doubt, which deregistering does not await */
@@ -92,7 +124,8 @@ struct worker {
     tl_job job;
     struct store *store;
     pthread_t thread;
-    void *handle; /* the back end's */
+    void *handle;              /* the back end's */
+    struct store_queue *queue; /* that it serves, or NULL */
     bool is_in_call, has_progressed;
     bool is_starved; /* of descriptors */
     bool is_stuck;   /* in a call that is going nowhere, so another worker takes its place */
@@ -111,7 +144,10 @@ struct store {
     void *handle;
     tl_store_traits traits;
 
-    tl_transfer *line;
+    struct disk *disks;
+    /* The first of them: for queries, for transfers that span disks, and for a store without. */
+    struct disk any_disk;
+    uint64_t turns;
     tl_transfer *parked; /* out of the line, each with an entry in `waits` */
     struct wait *waits;
     struct target *targets;
@@ -123,7 +159,10 @@ struct store {
     size_t staged_bytes;
     size_t access_count; /* of all batches */
     unsigned callers;    /* users' threads that are inside, without the lock */
-    bool is_closing;
+    /* Callers in a back-end call that may hang on a disk, and that uses no memory of the agent's.
+     * Closing does not wait for them; the last one frees the store. */
+    unsigned detached_callers;
+    bool is_closing, is_dismantled;
     bool is_lingering; /* closed, and for any thread to free once it has no fences */
 
     struct worker *workers[MAX_WORKERS];
@@ -140,19 +179,40 @@ struct store {
     bool progressed;
     int64_t tick;
     int64_t silent_time;  /* since any call moved */
-    int64_t held_up_time; /* the part of it with work in line */
     int64_t starved_time; /* since a starved worker last got a descriptor */
 };
 
 /* store.c */
+/* May drop the lock. */
 void store_submit(struct store *store, tl_transfer *transfer);
 /* Unhooks a transfer that has its verdict. */
 void store_forget(struct store *store, tl_transfer *transfer);
-/* Gets a worker going, and watches for a stall. */
+/* Gets a worker going if some work has a place, and watches for a stall. */
 void store_rouse(struct store *store);
 /* These two drop the lock. */
 void store_close(struct store *store);
 void stores_close_all(tl_agent *agent);
+/* Called without the lock, once the store is dismantled and has no callers. */
+void store_free(struct store *store);
+
+/* store_queues.c */
+void disk_add(struct store *store, struct disk *disk, uint64_t id);
+/* Adds the disk if it is new. NULL without memory. */
+struct disk *disk_find(struct store *store, uint64_t id);
+void store_free_disks(struct store *store);
+tl_transfer *disk_first_in_line(const struct disk *disk);
+/* Puts the transfer in the queue for its kind and its next item's disk. The caller rouses. */
+void store_enqueue(struct store *store, tl_transfer *transfer, bool spans_disks);
+/* The queue that a free worker should serve, or NULL. */
+struct store_queue *store_next_queue(const struct store *store);
+/* A query with a name that has not been asked about. */
+struct query *store_open_query(const struct store *store);
+/* A draft that is committed, or whose transfer has failed, and that no worker is writing. */
+struct draft *store_finished_draft(const struct store *store);
+void worker_take_place(struct worker *worker, struct store_queue *queue);
+void worker_leave_place(struct worker *worker);
+/* Counts a worker that has become stuck (-1) or is so no longer (1). */
+void worker_count_call(const struct worker *worker, int change);
 
 /* store_items.c */
 /* Every worker is idle or settling. Drops the lock. */
@@ -166,9 +226,12 @@ void query_fail(struct query *query, tl_status status, const char *message);
 void query_give_up(struct store *store, struct query *query, tl_status status, const char *cause);
 
 /* store_batch.c */
-/* Cuts the next batch from the first transfer in line. False if that has failed or been
- * parked instead. May drop the lock. */
-bool batch_cut(struct store *store, struct batch *batch);
+/* Cuts the next batch from the first transfer in the queue. False if that has failed, been parked
+ * or changed its queue instead. May drop the lock. */
+bool batch_cut(struct store *store, const struct store_queue *queue, struct batch *batch);
+void batch_add_extent(struct batch *batch, struct item *item, uint64_t offset, uint64_t size);
+/* Deals the memory of the open accesses out to the extents. */
+void batch_deal_parts(struct batch *batch);
 /* The draft that the transfer's next part belongs to, if that is not its first. */
 struct draft *draft_being_cut(const struct store *store, const tl_transfer *transfer);
 /* The transfer, unless it has failed since. */
@@ -177,6 +240,10 @@ void batch_clear(struct store *store, struct batch *batch);
 /* Frees the lists of an empty batch if they have grown long. May drop the lock. */
 void batch_trim(struct store *store, struct batch *batch);
 void batch_free(struct batch *batch);
+
+/* store_cached.c */
+/* False if the transfer is left as it was posted, for the workers. May drop the lock. */
+bool store_read_cached(struct store *store, tl_transfer *transfer);
 
 /* store_stage.c */
 /* Points the accesses to GPU memory at a buffer, unless the store takes them as they are. May drop
@@ -212,10 +279,7 @@ void worker_set_stuck(struct worker *worker, bool is_stuck);
 void worker_note_progress(struct worker *worker);
 
 /* store_worker.c */
-bool store_has_work(const struct store *store);
-/* Whether one more worker may work, and whether one more may be started. Stuck ones do not count.
- */
-bool store_has_vacancy(const struct store *store);
-bool store_lacks_workers(const struct store *store);
+/* Work spreads one worker at a time: each that takes some gets another going for the rest. */
+void store_pass_on(struct store *store);
 /* The supervisor's thread. It ends once the store is closing and every worker has ended. */
 void *store_supervise(void *store);

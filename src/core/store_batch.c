@@ -48,7 +48,7 @@ static uint64_t take_neighbours(const tl_layout *layout, struct cursor *cursor, 
     return taken;
 }
 
-static void add_extent(struct batch *batch, struct item *item, uint64_t offset, uint64_t size)
+void batch_add_extent(struct batch *batch, struct item *item, uint64_t offset, uint64_t size)
 {
     item->users++;
     batch->has_replaced_item |= item_is_replaced(item);
@@ -110,7 +110,7 @@ static tl_status cut_part(struct store *store, struct batch *batch, tl_transfer 
     const struct run *run = transfer->far->table.runs;
     uint64_t size =
         take_neighbours(transfer->far, &transfer->far_cursor, first, draft->part_size, &run);
-    add_extent(batch, draft->item, first.address, size);
+    batch_add_extent(batch, draft->item, first.address, size);
     draft->bytes_cut += size;
     draft->workers++;
     batch->draft = draft;
@@ -126,8 +126,9 @@ static bool is_full(const struct batch *batch, const tl_store_traits *traits, bo
            batch->bytes >= (gains_by_order ? SORTED_BATCH_BYTES : traits->batch_bytes);
 }
 
-/* TL_PENDING if the transfer has been parked instead. */
-static tl_status cut_extents(struct store *store, struct batch *batch, tl_transfer *transfer)
+/* TL_PENDING if the transfer has been parked or has changed its queue instead. */
+static tl_status cut_extents(struct store *store, const struct disk *disk, struct batch *batch,
+                             tl_transfer *transfer)
 {
     const tl_layout *far = transfer->far;
     const struct run *run = far->table.runs;
@@ -151,6 +152,11 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
             return FAIL(TL_ERR_STALE, "the item of block %" PRIu64 " was deregistered",
                         cursor->block);
         struct item *item = region->item;
+        /* A call that hangs on one disk must not take a place of another. */
+        if (item->disk != disk && disk != &store->any_disk) {
+            store_enqueue(store, transfer, true);
+            return batch->count ? TL_OK : TL_PENDING;
+        }
         if (may_wait && is_new && store_must_wait(store, transfer, item))
             return batch->count ? TL_OK : store_park(store, transfer, item);
         if (batch->is_write && item->is_atomic && (piece.size || !region->size))
@@ -166,7 +172,8 @@ static tl_status cut_extents(struct store *store, struct batch *batch, tl_transf
         is_sorted = goes_alone && !transfer->near->table.has_gpu;
         uint64_t room =
             MIN(traits->batch_bytes - (is_sorted ? 0 : batch->bytes), most - batch->bytes);
-        add_extent(batch, item, piece.address, take_neighbours(far, cursor, piece, room, &run));
+        batch_add_extent(batch, item, piece.address,
+                         take_neighbours(far, cursor, piece, room, &run));
     }
     bool is_empty = !batch->count && !transfer->info.bytes;
     if (may_wait && is_empty && store_must_wait(store, transfer, NULL))
@@ -223,8 +230,7 @@ static tl_status reserve_parts(tl_agent *agent, struct batch *batch)
     return batch->parts ? TL_OK : FAIL_NO_MEMORY("a batch");
 }
 
-/* Deals the local memory out to the extents. */
-static void deal_parts(struct batch *batch)
+void batch_deal_parts(struct batch *batch)
 {
     struct iovec *next = batch->parts;
     struct access **access = batch->accesses;
@@ -242,18 +248,19 @@ static void deal_parts(struct batch *batch)
     }
 }
 
-bool batch_cut(struct store *store, struct batch *batch)
+bool batch_cut(struct store *store, const struct store_queue *queue, struct batch *batch)
 {
-    tl_transfer *transfer = store->line;
+    tl_transfer *transfer = queue->line;
     batch->is_write = transfer->kind == TRANSFER_WRITE;
     batch->gpu = -1;
-    tl_status status = cut_extents(store, batch, transfer);
+    tl_status status = cut_extents(store, queue->disk, batch, transfer);
     if (!status) {
         transfer_took(transfer, batch->bytes, transfer->far_cursor.block == transfer->far->blocks);
         status = open_accesses(store->agent, batch, transfer);
         store->access_count += batch->access_count;
     }
     if (!status) {
+        store_pass_on(store);
         status = batch_stage(store, batch);
         if (!status)
             status = reserve_parts(store->agent, batch);
@@ -261,7 +268,7 @@ bool batch_cut(struct store *store, struct batch *batch)
             return false;
     }
     if (!status)
-        deal_parts(batch);
+        batch_deal_parts(batch);
     if (status < 0 && transfer)
         transfer_fail(transfer, status, "%s", tl_last_error());
     return !status;

@@ -25,8 +25,32 @@ static void leave(struct store *store)
 {
     tl_agent *agent = store->agent;
     store->callers--;
+    bool is_last = store->is_dismantled && !store->detached_callers;
     progress_announce(&agent->progress);
     agent_unlock(agent);
+    if (is_last)
+        store_free(store);
+}
+
+/* Drops the lock for a call that may hang on a disk. The store may be closed meanwhile. */
+static void detach_caller(struct store *store)
+{
+    store->callers--;
+    store->detached_callers++;
+    progress_announce(&store->agent->progress);
+    agent_unlock(store->agent);
+}
+
+static void attach_caller(struct store *store)
+{
+    agent_lock(store->agent);
+    store->detached_callers--;
+    store->callers++;
+}
+
+static tl_status was_closed(const struct store *store)
+{
+    return FAIL(TL_ERR_CLOSED, "store '%s' was closed", store->traits.name);
 }
 
 void query_fail(struct query *query, tl_status status, const char *message)
@@ -57,14 +81,14 @@ static tl_status ask(struct store *store, const char *const *names, size_t count
 {
     tl_status status = TL_OK;
     if (store->traits.answers_at_once) {
-        agent_unlock(store->agent);
+        detach_caller(store);
         for (size_t i = 0; i < count && !status; i++)
             status = store->backend->query(NULL, NULL, names[i], &sizes[i]);
-        agent_lock(store->agent);
+        attach_caller(store);
         return plugin_result(&store->backend->plugin, status);
     }
     if (store->is_closing)
-        return FAIL(TL_ERR_CLOSED, "store '%s' was closed", store->peer->name);
+        return was_closed(store);
     struct query query = {.names = names, .sizes = sizes, .count = count};
     DL_APPEND(store->queries, &query);
     store_rouse(store);
@@ -118,39 +142,45 @@ void target_note_replaced(tl_agent *agent, const struct target *replaced)
     }
 }
 
-/* Drops the lock. */
-static void close_item(struct store *store, struct item *item)
+/* Drops the lock. `is_caller` says that this thread came through enter(). */
+static void close_item(struct store *store, struct item *item, bool is_caller)
 {
     if (item->target && !--item->target->items) {
         HASH_DEL(store->targets, item->target); /* NOLINT(clang-analyzer-core.NullDereference) */
         free(item->target);
     }
-    agent_unlock(store->agent);
+    if (is_caller)
+        detach_caller(store);
+    else
+        agent_unlock(store->agent);
     store->backend->close_item(item->handle);
     free(item);
-    agent_lock(store->agent);
+    if (is_caller)
+        attach_caller(store);
+    else
+        agent_lock(store->agent);
 }
 
 /* Closes the item, or leaves that to the last of its drafts in doubt. May drop the lock. */
-static void retire_item(struct store *store, struct item *item)
+static void retire_item(struct store *store, struct item *item, bool is_caller)
 {
     item->is_orphan = true;
     if (!item->users)
-        close_item(store, item);
+        close_item(store, item, is_caller);
 }
 
 void item_release(struct store *store, struct item *item)
 {
     if (!--item->users && item->is_orphan)
-        close_item(store, item);
+        close_item(store, item, false);
 }
 
 static tl_status add_region(struct store *store, const tl_item *spec, bool writable,
                             struct item *item, tl_region_info *info)
 {
-    struct region_table *table = store->peer->regions;
     if (store->is_closing)
-        return FAIL(TL_ERR_CLOSED, "store '%s' was closed", store->peer->name);
+        return was_closed(store);
+    struct region_table *table = store->peer->regions;
     if (region_table_count(table) >= TL_MAX_REGIONS)
         return FAIL(TL_ERR_LIMIT, "a store holds at most %d items at once", TL_MAX_REGIONS);
     *info =
@@ -179,17 +209,21 @@ static tl_status open_item(struct store *store, tl_item *spec, struct item **res
         return FAIL_NO_MEMORY("an item");
     memcpy(item->label, label, strlen(label) + 1);
     uint64_t commits = store->commits;
-    agent_unlock(store->agent);
+    detach_caller(store);
     tl_status status = store->backend->open_item(store->handle, spec, &item->handle);
-    agent_lock(store->agent);
+    attach_caller(store);
     if (status) {
         free(item);
         return plugin_result(&store->backend->plugin, status);
     }
     item->is_atomic = spec->flags & TL_ITEM_ATOMIC;
+    item->is_durable = spec->flags & (TL_ITEM_ATOMIC | TL_ITEM_SYNC);
+    item->is_cached = spec->is_cached;
     item->writes_in_turn = spec->writes_in_turn;
     item->takes_gpu_memory = spec->takes_gpu_memory;
     *result = item;
+    if (!(item->disk = disk_find(store, spec->disk)))
+        return FAIL_NO_MEMORY("an item");
     if (spec->target)
         status = join_target(store, item, spec->target);
     item->replacements -= commits != store->commits; /* perhaps just after it was opened */
@@ -197,7 +231,7 @@ static tl_status open_item(struct store *store, tl_item *spec, struct item **res
         status = ask(store, &spec->name, 1, &spec->size);
     if (!status && spec->size < 0)
         status = FAIL(TL_ERR_NOT_FOUND, "'%s' has no item '%s'; to write one, give its size",
-                      store->peer->name, spec->name);
+                      store->traits.name, spec->name);
     return status;
 }
 
@@ -218,7 +252,7 @@ static tl_status register_item(tl_peer *peer, tl_item spec, tl_region_info *resu
         status =
             add_region(store, &spec, spec.fd < 0 ? writable : spec.flags & WRITING, item, &info);
     if (status && item)
-        close_item(store, item);
+        close_item(store, item, true);
     leave(store);
     if (!status)
         copy_out(result, size, &info, sizeof info);
@@ -282,7 +316,7 @@ tl_status tl_store_deregister(tl_peer *peer, tl_region_id id)
             fail_users(store, item);
         store_fail_waits_for(store, item);
         progress_sleep(&store->agent->progress, is_unused, item, NEVER);
-        retire_item(store, item);
+        retire_item(store, item, true);
     } else {
         status = FAIL(TL_ERR_NOT_FOUND, "that item is not registered with '%s'", peer->name);
     }
@@ -293,5 +327,5 @@ tl_status tl_store_deregister(tl_peer *peer, tl_region_id id)
 void store_close_items(struct store *store)
 {
     for (struct region *region = store->peer->regions->by_key; region; region = region->by_key.next)
-        retire_item(store, region->item);
+        retire_item(store, region->item, false);
 }

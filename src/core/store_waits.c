@@ -138,7 +138,7 @@ void stores_unpark(tl_agent *agent)
             if (wait && store_must_wait(store, transfer, wait->item))
                 continue;
             store_forget_wait(store, transfer);
-            transfer_join_line(transfer, &store->line);
+            store_enqueue(store, transfer, false);
             has_freed = true;
         }
         if (has_freed)

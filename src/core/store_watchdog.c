@@ -2,7 +2,7 @@
  *
  * A call is silent while neither it nor any other call for its item moves. After a quarter of the
  * stall timeout another worker takes its place, and after the whole its transfer fails. What is
- * still in line fails only if the store as a whole, with those new workers, is silent that long.
+ * still in line fails only if its disk as a whole, with those new workers, is silent that long.
  */
 #include "core/store.h"
 #include "platform/fd.h"
@@ -15,20 +15,21 @@ void worker_set_stuck(struct worker *worker, bool is_stuck)
     if (worker->is_stuck == is_stuck)
         return;
     worker->is_stuck = is_stuck;
+    worker_count_call(worker, is_stuck ? -1 : 1);
     if (!is_stuck) {
         store->stuck_workers--;
         stores_unpark(store->agent);
         return;
     }
     store->stuck_workers++;
-    if (store_has_work(store))
-        store_rouse(store);
+    store_pass_on(store);
 }
 
 void worker_note_progress(struct worker *worker)
 {
     struct store *store = worker->store;
     store->progressed = worker->has_progressed = true;
+    worker->queue->disk->has_progressed = true;
     if (worker->batch.count)
         worker->batch.items[0]->progress_tick = store->tick;
     worker_set_stuck(worker, false);
@@ -74,20 +75,23 @@ static struct query *unasked_query(const struct store *store)
     return query;
 }
 
-static void check_line(struct store *store, int64_t elapsed, const char *cause)
+/* Returns whether work is waiting for the disk. */
+static bool check_disk(struct store *store, struct disk *disk, int64_t elapsed, const char *cause)
 {
-    bool is_held_up = !store->progressed && (store->line || unasked_query(store));
-    store->held_up_time = is_held_up ? store->held_up_time + elapsed : 0;
-    if (store->held_up_time < store->agent->options.stall_timeout)
-        return;
-    store->held_up_time = 0;
-    while (store->line)
-        transfer_fail(store->line, TL_ERR_STALLED, "%s", cause);
-    struct query *query;
-    DL_FOREACH (store->queries, query) {
+    bool has_queries = disk == &store->any_disk;
+    bool has_line = disk_first_in_line(disk) || (has_queries && unasked_query(store));
+    disk->held_up_time = has_line && !disk->has_progressed ? disk->held_up_time + elapsed : 0;
+    disk->has_progressed = !has_line; /* work that comes later has not waited for a whole tick */
+    if (disk->held_up_time < store->agent->options.stall_timeout)
+        return has_line;
+    disk->held_up_time = 0;
+    for (tl_transfer *transfer; (transfer = disk_first_in_line(disk));)
+        transfer_fail(transfer, TL_ERR_STALLED, "%s", cause);
+    for (struct query *query = store->queries; query && has_queries; query = query->next) {
         if (!query->asked)
             query_give_up(store, query, TL_ERR_STALLED, cause);
     }
+    return true;
 }
 
 void store_check(struct timer *watchdog)
@@ -112,10 +116,13 @@ void store_check(struct timer *watchdog)
     if (has_starved)
         store->starved_time = 0;
     /* Where every call needs a descriptor, those in line would starve in their turn. */
-    check_line(store, has_starved && store->traits.needs_connection ? timeout : elapsed, cause);
+    int64_t waited = has_starved && store->traits.needs_connection ? timeout : elapsed;
+    bool has_work = store->parked || store_next_queue(store);
+    for (struct disk *disk = store->disks; disk; disk = disk->next)
+        has_work |= check_disk(store, disk, waited, cause);
     store->progressed = false;
     store->tick++;
 
-    if (store->busy_workers > store->settling_workers || store->parked || store_has_work(store))
+    if (store->busy_workers > store->settling_workers || has_work)
         watchdog_wind(store->agent, &store->watchdog);
 }

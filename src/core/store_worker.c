@@ -5,7 +5,6 @@
 
 #include <stdio.h>
 
-#define MOST_ACCESSES 384 /* 15 MiB */
 #define START_RETRY (100 * MILLISECOND)
 
 /* Makes a call into the back end without the lock, and stores its status. */
@@ -125,65 +124,21 @@ static void job_note_fault(tl_job *job)
     agent_unlock(worker->store->agent);
 }
 
-static struct query *open_query(const struct store *store)
+void store_pass_on(struct store *store)
 {
-    struct query *query;
-    DL_FOREACH (store->queries, query) {
-        if (query->asked < query->count)
-            break;
-    }
-    return query;
-}
-
-/* One that is committed, or whose transfer has failed, and that no worker is writing. Those in
- * doubt come last, because each keeps its worker for long. */
-static struct draft *finished_draft(const struct store *store)
-{
-    struct draft *draft, *in_doubt = NULL;
-    DL_FOREACH (store->drafts, draft) {
-        if (draft->transfer || draft->workers)
-            continue;
-        if (!draft->is_in_doubt)
-            return draft;
-        in_doubt = draft;
-    }
-    return in_doubt;
-}
-
-/* Tiny pieces make long lists, so fewer workers take them. One that ends a batch looks again. */
-static bool can_cut(const struct store *store)
-{
-    return store->line && store->access_count < (store->stuck_workers ? 2 : 1) * MOST_ACCESSES;
-}
-
-bool store_has_work(const struct store *store)
-{
-    return can_cut(store) || open_query(store) || finished_draft(store);
-}
-
-bool store_has_vacancy(const struct store *store)
-{
-    return store->busy_workers - store->stuck_workers < store->traits.workers;
-}
-
-bool store_lacks_workers(const struct store *store)
-{
-    return store->worker_count - store->stuck_workers < store->traits.workers;
-}
-
-/* Work spreads one worker at a time: each that takes some gets another going for the rest. */
-static void pass_on(struct store *store)
-{
-    if (store_has_work(store))
+    if (store_next_queue(store))
         store_rouse(store);
 }
 
+/* Queries take turns, a name at a time. */
 static void answer(struct worker *worker, struct query *query)
 {
     size_t index = query->asked++;
     query->unanswered++;
     worker->query = query;
-    pass_on(worker->store);
+    DL_DELETE(worker->store->queries, query);
+    DL_APPEND(worker->store->queries, query);
+    store_pass_on(worker->store);
     tl_status status;
     CALL(worker, status,
          query(worker->handle, &worker->job, query->names[index], &query->sizes[index]));
@@ -191,6 +146,7 @@ static void answer(struct worker *worker, struct query *query)
         query_fail(query, status, tl_last_error());
     worker->query = NULL;
     query->unanswered--;
+    worker_leave_place(worker);
     progress_announce(&worker->store->agent->progress);
 }
 
@@ -217,6 +173,7 @@ static void end_draft(struct worker *worker, struct draft *draft)
 {
     struct store *store = worker->store;
     DL_DELETE(store->drafts, draft);
+    store_pass_on(store);
     if (draft->is_in_doubt)
         settle(worker, draft);
     if (draft->state == DRAFT_OPEN) {
@@ -226,6 +183,7 @@ static void end_draft(struct worker *worker, struct draft *draft)
     }
     item_release(store, draft->item);
     free(draft);
+    worker_leave_place(worker);
     progress_announce(&store->agent->progress);
 }
 
@@ -300,7 +258,6 @@ static tl_status reopen_replaced(struct worker *worker)
 static tl_status move_batch(struct worker *worker)
 {
     struct batch *batch = &worker->batch;
-    pass_on(worker->store);
     tl_status status = TL_OK;
     if (!batch->count || (batch->is_write && (status = batch_move_staged(worker->store, batch))))
         return status;
@@ -319,7 +276,8 @@ static tl_status move_batch(struct worker *worker)
 static void serve_line(struct worker *worker)
 {
     struct batch *batch = &worker->batch;
-    tl_status status = batch_cut(worker->store, batch) ? move_batch(worker) : TL_OK;
+    tl_status status = batch_cut(worker->store, worker->queue, batch) ? move_batch(worker) : TL_OK;
+    worker_leave_place(worker);
     tl_transfer *transfer = batch_transfer(batch);
     uint64_t bytes = batch->bytes;
     if (transfer && !status && batch->gpu >= 0)
@@ -334,29 +292,23 @@ static void serve_line(struct worker *worker)
     batch_trim(worker->store, batch);
 }
 
-/* False if there was nothing to do. */
+/* False if there was nothing to do. Once the store is closing, no worker is woken for a draft. */
 static bool work(struct worker *worker)
 {
     struct store *store = worker->store;
-    struct draft *draft = finished_draft(store);
-    struct query *query = open_query(store);
-    if (draft)
-        end_draft(worker, draft);
-    else if (query)
-        answer(worker, query);
-    else if (can_cut(store))
-        serve_line(worker);
-    else
+    struct store_queue *queue = store_next_queue(store);
+    if (!queue && store->is_closing && store_finished_draft(store))
+        queue = &store->any_disk.queues[QUEUE_FINISHED_DRAFTS];
+    if (!queue)
         return false;
+    worker_take_place(worker, queue);
+    if (queue->kind == QUEUE_FINISHED_DRAFTS)
+        end_draft(worker, store_finished_draft(store));
+    else if (queue->kind == QUEUE_QUERIES)
+        answer(worker, store_open_query(store));
+    else
+        serve_line(worker);
     return true;
-}
-
-/* A worker that is no longer stuck may find its place taken. It still ends drafts, which closing
- * the store and deregistering wait for. */
-static bool may_work(const struct store *store)
-{
-    return store->busy_workers - store->stuck_workers <= store->traits.workers ||
-           finished_draft(store);
 }
 
 static void *run(void *argument)
@@ -369,10 +321,8 @@ static void *run(void *argument)
     store->wants_worker = false;
     pthread_cond_signal(&store->vacancy);
     for (;;) {
-        store->busy_workers++;
-        while (may_work(store) && work(worker))
+        while (work(worker))
             continue;
-        store->busy_workers--;
         if (store->is_closing)
             break;
         store->idle_workers++;
@@ -435,7 +385,8 @@ void *store_supervise(void *argument)
                  status ? tl_last_error() : "");
         if (status && !store->is_closing) {
             condition_wait(&store->vacancy, &agent->progress.mutex, clock_now() + START_RETRY);
-            store->wants_worker = store_has_work(store) && store_lacks_workers(store);
+            store->wants_worker =
+                store->busy_workers == store->worker_count && store_next_queue(store);
         }
     }
     agent_unlock(agent);

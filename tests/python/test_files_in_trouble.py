@@ -1,6 +1,9 @@
 """The file store when calls hang, descriptors and threads run out, and the process forks."""
 
+import os
+import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,16 +16,23 @@ import towline
 MIB = 1 << 20
 BRIEF = 0.2  # for a transfer that must not end
 SET_UP = """
-import os, threading, numpy as np, towline
+import os, signal, threading, numpy as np, towline
 from descriptors import child_differs_from, exhaust, listed, relieve
 
 def start(folder, engine, **options):
     global before, agent, store, old, new, large
     os.chdir(folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     before = listed()
     agent = towline.Agent("a", **options)
     store = agent.open_store("file", engine=engine, threads=2)
     old, new, large = map(agent.register, [b"old!", b"new!", bytearray(b"x") * (9 << 20 | 5)])
+
+def is_interrupted(statement):
+    try:
+        exec(statement, globals())
+    except KeyboardInterrupt:
+        return True
 
 def publish(name, source):
     return agent.write(source, into=store.register(name, source.nbytes, atomic=True))
@@ -127,6 +137,165 @@ publish("healthy", large).wait(PATIENCE)
     process.execute("publish('healthy', new).wait(PATIENCE)")
     (tmp_path / "hang").unlink()
     process.execute("agent.write(large, into=hung).wait(PATIENCE)")
+
+
+NO_STALLS = {"stall_timeout": 1e6}  # so that no worker is ever replaced
+
+
+def hang(process, folder, name, statements, calls):
+    (folder / name).touch()
+    process.execute(statements)
+    until(lambda: (folder / name).stat().st_size >= calls)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "agent.read(plain[:4096], into=sink[:4096])",
+        "agent.read(plain[: 1 << 19], into=sink[: 1 << 19])",
+        "agent.read(plain, into=sink)",
+        "agent.write(new, into=plain[:4])",
+        "agent.write(large, into=plain)",
+    ],
+)
+def test_syncs_hold_up_no_read_and_no_cached_write(start, tmp_path, other):
+    process = start(**NO_STALLS)
+    process.execute("""
+plain = store.register("plain", large.nbytes, create=True)
+sink = agent.register(bytearray(large.nbytes))
+agent.write(large, into=plain).wait(PATIENCE)
+""")
+    hang(process, tmp_path, "hang-sync", "pages = [publish(str(i), new) for i in range(100)]", 2)
+    process.execute(f"{other}.wait(PATIENCE)")
+    assert process.evaluate("{page.state for page in pages}") == {"running"}
+    (tmp_path / "hang-sync").unlink()
+    process.execute("[page.wait(PATIENCE) for page in pages]")
+
+
+def test_a_small_write_passes_large_ones_to_its_own_file(start, tmp_path):
+    process = start(**NO_STALLS)
+    process.execute("hung = store.register('hung', large.nbytes, create=True)")
+    hang(process, tmp_path, "hang", "stuck = [agent.write(large, into=hung) for _ in range(8)]", 2)
+    hang(process, tmp_path, "hang", "small = agent.write(new, into=hung[:4])", 3)
+
+
+@pytest.fixture
+def other_disk(tmp_path):
+    if (
+        not os.access("/dev/shm", os.W_OK)
+        or Path("/dev/shm").stat().st_dev == tmp_path.stat().st_dev
+    ):
+        pytest.skip("needs /dev/shm as a second file system")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield folder
+
+
+def test_a_hung_disk_takes_no_place_of_another(start, tmp_path, other_disk):
+    process = start(**NO_STALLS)
+    process.execute(
+        """
+hung = [store.register(f"hung{i}", 4, create=True) for i in range(20)]
+healthy, also_hung = (store.register(f"{disk}/{name}", 4, create=True) for name in ("ok", "hung"))
+""",
+        disk=other_disk,
+    )
+    hang(process, tmp_path, "hang", "stuck = [agent.write(new, into=item) for item in hung]", 2)
+    process.execute("twice = new.blocks(4, stride=0, count=2)")
+    across = "both = [agent.write(twice, store.ranges([healthy, item], 0, 4)) for item in hung]"
+    hang(process, tmp_path, "hang", across, 4)
+    process.execute("agent.write(new, into=healthy).wait(PATIENCE)")
+    hang(process, tmp_path, "hang", "two = [agent.write(new, also_hung) for _ in range(2)]", 6)
+    assert (tmp_path / "hang").stat().st_size == 6
+    (tmp_path / "hang").unlink()
+    process.execute("[transfer.wait(PATIENCE) for transfer in stuck + both + two]")
+
+
+def test_the_queue_of_a_hung_disk_fails_while_another_disk_works(start, tmp_path, other_disk):
+    (tmp_path / "hang").touch()
+    process = start(stall_timeout=1)
+    process.execute(
+        """
+stuck = [agent.write(new, store.register(f"hung{i}", 4, create=True)) for i in range(600)]
+healthy = store.register(f"{disk}/ok", 4, create=True)
+""",
+        disk=other_disk,
+    )
+    until(
+        lambda: process.evaluate(
+            "agent.write(new, healthy).wait().state != stuck[-1].state != 'running'"
+        )
+    )
+    with pytest.raises(towline.StalledError, match="no progress"):
+        process.execute("stuck[-1].wait(0)")
+
+
+def test_a_small_cached_read_needs_no_worker(start, tmp_path):
+    (tmp_path / "page").write_bytes(b"abcdefgh")
+    with (tmp_path / "page").open("rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+        except OSError:
+            pytest.skip("the temporary folder does not support RWF_NOWAIT")
+    process = start()
+    (tmp_path / "no-threads").touch()
+    process.execute("""
+back = bytearray(4)
+read = agent.read(store.register("page").blocks(2)[[3, 1]], into=agent.register(back))
+""")
+    assert process.evaluate("read.state, back") == ("done", b"ghcd")
+
+
+def interrupt(process, statement, has_begun):
+    process.begin("is_interrupted(statement)", statement=statement)
+    until(has_begun)
+    process.process.send_signal(signal.SIGINT)
+    assert process.finish()
+
+
+@pytest.mark.parametrize("closes", [False, True])
+@pytest.mark.parametrize(
+    ("call", "statement"),
+    [
+        ("open", "store.register('slow', 4, create=True)"),
+        ("stat", "store.register('slow', 4, atomic=True)"),
+        ("stat", "store.query(['absent', 'slow'])"),
+        ("close", "store.register('slow', 4, create=True).deregister()"),
+    ],
+)
+def test_ctrl_c_leaves_a_hung_call_behind(start, tmp_path, call, statement, closes):
+    process = start()
+    (tmp_path / f"hold-{call}").touch()
+    interrupt(process, statement, (tmp_path / f"held-{call}").exists)
+    process.execute("with store.register('page', 4, create=True) as p: agent.write(new, p).wait()")
+    if closes:
+        process.execute("agent.close()")
+    (tmp_path / f"held-{call}").unlink()
+    if call == "open":
+        until((tmp_path / "slow").exists)
+    until(lambda: not process.evaluate("any(os.getcwd() in name for _, name in listed())"))
+
+
+@pytest.mark.parametrize("statement", ["hung.deregister()", "store.close()"])
+def test_ctrl_c_ends_the_wait_for_a_hung_write(start, tmp_path, statement):
+    process = start(**NO_STALLS)
+    process.execute("hung = store.register('hung', 4, create=True)")
+    hang(process, tmp_path, "hang", "stuck = agent.write(new, into=hung)", 1)
+    interrupt(process, f"open('begun', 'w').close(); {statement}", (tmp_path / "begun").exists)
+    (tmp_path / "hang").unlink()
+    process.execute(statement)
+    with pytest.raises((towline.StaleError, towline.ClosedError)):
+        process.execute("stuck.wait(PATIENCE)")
+    until(lambda: not process.evaluate("any(name.endswith('/hung') for _, name in listed())"))
+
+
+@pytest.mark.objects
+def test_ctrl_c_ends_the_wait_for_a_profile(start, tmp_path):
+    process = start()
+    process.execute("os.environ.update(AWS_SHARED_CREDENTIALS_FILE='slow', AWS_CONFIG_FILE='slow')")
+    (tmp_path / "hold-open").touch()
+    opening = "agent.open_store('s3', bucket='b', endpoint='http://127.0.0.1:9', profile='p')"
+    interrupt(process, opening, (tmp_path / "held-open").exists)
+    process.execute("agent.close()")
 
 
 def test_a_hung_open_holds_up_no_other_descriptor_and_no_fork(start, tmp_path):

@@ -2,7 +2,11 @@
 
 import contextlib
 import json
+import os
+import signal
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -456,6 +460,69 @@ def test_closing_the_agent_waits_for_no_answer(service, key):
         start_write(agent, service.open(agent), key, pattern(10))
         assert hold.reached.wait(PATIENCE)
     assert service.server.sockets  # and its request is still held
+
+
+@pytest.fixture
+def patient():
+    """An agent that never replaces a silent worker."""
+    with towline.Agent("patient", stall_timeout=1e6) as agent:
+        yield agent
+
+
+def test_a_query_holds_up_no_transfer(patient, service, key):
+    store = service.open(patient, connections=1)
+    hold = service.server.inject(http.Hold(), "HEAD", "slow")
+    with ThreadPoolExecutor() as threads:
+        query = threads.submit(store.query, ["slow"] * 50)
+        assert hold.reached.wait(PATIENCE)
+        assert round_trips(patient, store, key, pattern(10))
+        assert len(service.server.seen("HEAD", "slow")) == 1
+        hold.released.set()
+        assert query.result() == [None] * 50
+
+
+def test_queries_take_turns(patient, service, key):
+    store = service.open(patient, connections=1)
+    hold = service.server.inject(http.Hold(), "HEAD", "long")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(store.query, ["long"] * 1000)
+        assert hold.reached.wait(PATIENCE)
+        hold.released.set()
+        assert store.query([key]) == [None]
+        assert len(service.server.seen("HEAD", "long")) < 1000
+        store.close()
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_a_large_transfer_holds_up_no_small_one_and_no_query(patient, service, key, method):
+    store, data = service.open(patient, connections=1), pattern(3 * PART)
+    write(patient, store, f"large{key}", data)
+    hold = service.server.inject(http.Hold(), method, "large")
+    before = len(service.server.seen(method, "large"))
+    large = (start_read if method == "GET" else start_write)(patient, store, f"large{key}", data)
+    assert hold.reached.wait(PATIENCE)
+    assert round_trips(patient, store, key, pattern(10))
+    assert store.query([key]) == [10]
+    assert large.state == "running"
+    assert len(service.server.seen(method, "large")) == before + 1
+    hold.released.set()
+    large.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("call", [lambda s: s.query(["slow"]), lambda s: s.register("slow")])
+def test_ctrl_c_ends_the_wait_for_a_server(patient, service, key, call):
+    store, hold = service.open(patient), service.server.inject(http.Hold(), "HEAD", "slow")
+
+    def interrupt():
+        hold.reached.wait(PATIENCE)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        call(store)
+    assert store.query([key]) == [None]
+    store.close()
+    assert len(service.server.seen("HEAD", "slow")) == 1
 
 
 def test_a_silent_object_fails_only_its_own_transfers(service, key):

@@ -138,4 +138,5 @@ const tl_store_backend file_backend = {
     .commit = file_commit,
     .end = file_end,
     .reopen_item = file_reopen,
+    .read_cached = file_read_cached,
 };

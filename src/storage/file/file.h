@@ -13,8 +13,8 @@ struct file {
     bool is_callers, is_atomic, is_direct;
     bool writes_in_turn; /* the kernel takes cached writes to one file one at a time */
     int open_flags;
-    size_t alignment; /* for direct I/O; a whole number of pages */
-    sem_t cached_writers;
+    size_t alignment;           /* for direct I/O; a whole number of pages */
+    sem_t cached_writers[2];    /* of short batches and of long ones */
     pthread_mutex_t flags_lock; /* held while O_DIRECT is off, for a ragged end */
     char *target;               /* its directory's identity and its name there, if it is writable */
     void *gpu_file;             /* cuFile's handle, or NULL */
@@ -70,4 +70,5 @@ struct file *file_of_draft(const void *draft);
 
 /* io.c */
 tl_status file_read(void *worker, tl_job *job, tl_extent *extents, size_t count);
+bool file_read_cached(tl_extent *extents, size_t count);
 tl_status file_write(void *worker, tl_job *job, tl_extent *extents, size_t count);

@@ -22,6 +22,7 @@
 #define BOUNCE_SIZE MIB
 #define GROUP_SIZE 256
 #define TURN_BYTES (4 * MIB) /* between two chances to cancel */
+#define LONG_BATCH MIB       /* a shorter one does not wait for the turns of these */
 #define WARM_FROM (128 * KIB)
 #define WARM_SLICE (512 * KIB) /* fits in a core's own cache */
 
@@ -289,6 +290,18 @@ tl_status file_read(void *worker, tl_job *job, tl_extent *extents, size_t count)
     return move(worker, job, extents, count, false);
 }
 
+bool file_read_cached(tl_extent *extents, size_t count)
+{
+    for (tl_extent *extent = extents; extent < extents + count; extent++) {
+        bool is_new = extent == extents || extent[-1].item != extent->item;
+        tl_vector memory = {extent->parts, extent->part_count, extent->size};
+        struct span span = {extent->item, false, extent->offset, memory};
+        if ((is_new && file_check(span.file)) || !read_cached(&span))
+            return false;
+    }
+    return true;
+}
+
 static int by_offset(const void *a, const void *b)
 {
     uint64_t left = ((const tl_extent *)a)->offset, right = ((const tl_extent *)b)->offset;
@@ -303,14 +316,18 @@ static tl_status write_in_turn(struct file_worker *worker, tl_job *job, tl_exten
     struct file *file = extents->item;
     qsort(extents, count, sizeof *extents, by_offset);
     tl_status status = TL_OK;
-    TEMP_FAILURE_RETRY(sem_wait(&file->cached_writers));
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += extents[i].size;
+    sem_t *writers = &file->cached_writers[total >= LONG_BATCH];
+    TEMP_FAILURE_RETRY(sem_wait(writers));
     for (size_t done = 0, taken; done < count && !status; done += taken) {
         uint64_t bytes = 0;
         for (taken = 0; done + taken < count && taken < GROUP_SIZE && bytes < TURN_BYTES; taken++)
             bytes += extents[done + taken].size;
         status = move(worker, job, extents + done, taken, true);
     }
-    sem_post(&file->cached_writers);
+    sem_post(writers);
     return status;
 }
 

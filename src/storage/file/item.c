@@ -16,6 +16,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #define DESCRIPTOR_RETRY (10 * MILLISECOND)
@@ -86,7 +87,8 @@ struct file *file_new(const char *path)
     struct file *file = calloc(1, sizeof *file + strlen(path) + 1);
     if (file) {
         file->fd = -1;
-        sem_init(&file->cached_writers, 0, 2); /* one in the kernel, and one getting ready */
+        for (size_t i = 0; i < COUNT_OF(file->cached_writers); i++)
+            sem_init(&file->cached_writers[i], 0, 2); /* one in the kernel, one getting ready */
         pthread_mutex_init(&file->flags_lock, NULL);
         file->alignment = page_size();
         memcpy(file->path, path, strlen(path) + 1);
@@ -103,7 +105,8 @@ void file_close(void *item)
         fd_close(&file->fd);
     pthread_mutex_destroy(&file->flags_lock);
     free(file->target);
-    sem_destroy(&file->cached_writers);
+    for (size_t i = 0; i < COUNT_OF(file->cached_writers); i++)
+        sem_destroy(&file->cached_writers[i]);
     free(file);
 }
 
@@ -127,7 +130,7 @@ static ino_t lasting_inode(int fd, const struct stat *status)
     return status->st_ino ^ (ino_t)generation << 32;
 }
 
-static tl_status inspect(struct file *file, int64_t *size)
+static tl_status inspect(struct file *file, tl_item *spec)
 {
     struct stat status;
     if (fstat(file->fd, &status))
@@ -143,8 +146,11 @@ static tl_status inspect(struct file *file, int64_t *size)
         (ioctl(file->fd, BLKGETSIZE64, &bytes) || ioctl(file->fd, BLKSSZGET, &sector)))
         return cannot_open(file, "");
     file->alignment = MAX(file->alignment, (size_t)sector);
-    if (*size == TL_ITEM_SIZE)
-        *size = (int64_t)bytes;
+    /* Checking a caller's descriptor may ask a server, unless a block device holds the file. */
+    spec->is_cached = !file->is_direct && (!file->is_callers || major(status.st_dev));
+    spec->disk = S_ISBLK(status.st_mode) ? status.st_rdev : status.st_dev;
+    if (spec->size == TL_ITEM_SIZE)
+        spec->size = (int64_t)bytes;
     return TL_OK;
 }
 
@@ -160,7 +166,8 @@ static tl_status adopt(struct file *file, tl_item *spec)
                     file->path);
     file->is_direct = file->open_flags & O_DIRECT;
     spec->flags = (file->open_flags & O_ACCMODE) == O_RDONLY ? 0 : TL_ITEM_WRITE;
-    return inspect(file, &spec->size);
+    spec->flags |= file->open_flags & O_DSYNC ? TL_ITEM_SYNC : 0;
+    return inspect(file, spec);
 }
 
 /* The directory is opened now, so that a missing one is found early and the working directory does
@@ -204,11 +211,11 @@ static tl_status open_path(struct file *file, tl_item *spec)
         FD_OPEN_BLOCKING(open(file->path, mode | file->open_flags | O_NONBLOCK | O_NOCTTY, 0666));
     if (file->fd < 0 || fcntl(file->fd, F_SETFL, file->open_flags))
         return cannot_open(file, "");
-    return inspect(file, &spec->size);
+    return inspect(file, spec);
 }
 
 /* A draft lands on a name in a directory, however the path to it is spelt. */
-static tl_status name_target(struct file *file)
+static tl_status name_target(struct file *file, tl_item *spec)
 {
     char path[PATH_MAX];
     if (file->is_atomic || !find_path(file->fd, path))
@@ -223,6 +230,8 @@ static tl_status name_target(struct file *file)
         fstat(file->fd, &directory);
     else
         stat(!slash ? "." : *path ? path : "/", &directory);
+    if (file->is_atomic)
+        spec->disk = directory.st_dev;
     if (asprintf(&file->target, "%jx:%jx/%s", (uintmax_t)directory.st_dev,
                  (uintmax_t)directory.st_ino, slash ? slash + 1 : path) >= 0)
         return TL_OK;
@@ -240,7 +249,7 @@ tl_status file_open(void *store, tl_item *spec, void **item)
         return FAIL_NO_MEMORY("a file");
     tl_status status = spec->fd < 0 ? open_path(file, spec) : adopt(file, spec);
     if (!status && spec->flags & (TL_ITEM_WRITE | TL_ITEM_CREATE | TL_ITEM_ATOMIC))
-        status = name_target(file);
+        status = name_target(file, spec);
     spec->target = file->target;
     /* A file that cuFile will not take is staged, which the transfer's `bytes_mapped` shows. */
     if (!status && store && ((struct file_store *)store)->uses_gpudirect && !file->is_atomic)
