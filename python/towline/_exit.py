@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from towline.ep import Group
 
 _FORKING_MODULES = ("multiprocessing.popen_fork", "multiprocessing.forkserver")
+_CLOSER = "towline-exit"
 _LAST = -1000  # as a priority among multiprocessing's finalisers
 
 _open_agents: WeakSet[Agent] = WeakSet()
@@ -54,8 +55,9 @@ def _close_after_threads() -> None:
     import threading
 
     def find_running() -> list[threading.Thread]:
-        ours = (threading.main_thread(), threading.current_thread())
-        return [t for t in threading.enumerate() if t.is_alive() and not (t.daemon or t in ours)]
+        """The finaliser may be registered twice, and two closers must not wait for each other."""
+        others = (t for t in threading.enumerate() if t is not threading.main_thread())
+        return [t for t in others if t.is_alive() and not t.daemon and t.name != _CLOSER]
 
     def close() -> None:
         while running := find_running():
@@ -65,7 +67,7 @@ def _close_after_threads() -> None:
     if not _was_forked_as_worker():
         return
     if find_running():
-        threading.Thread(target=close, name="towline-exit", daemon=False).start()
+        threading.Thread(target=close, name=_CLOSER, daemon=False).start()
     else:
         _close_all()
 
