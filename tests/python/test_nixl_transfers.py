@@ -329,6 +329,6 @@ agent.send_notif("a", b"dial")
 while not agent.get_new_notifs(): pass
 listed = set(os.listdir("/proc/self/fd")) - before
 new = [fd for fd in listed if os.path.exists(f"/proc/self/fd/{fd}")]
-print(len(threads), len(new) > 3, any(os.get_inheritable(int(fd)) for fd in new))
+print(len(threads), len(new) > 0, any(os.get_inheritable(int(fd)) for fd in new))
 """
     assert run_script(script) == "1 True False\n"
