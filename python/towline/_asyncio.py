@@ -7,6 +7,7 @@ to import, and is there already by the time that anything is awaited.
 from __future__ import annotations
 
 import os
+from time import monotonic
 from weakref import WeakValueDictionary
 
 from towline import _native
@@ -17,13 +18,16 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
 _POLL_INTERVAL = 0.005  # seconds
+# Sleeping on a descriptor and waking again costs a loop about this long, so a small transfer is
+# polled for as long first.
+_POLLING_TIME, _MOST_POLLED_BYTES = 60e-6, 256 << 10
 _NO_DESCRIPTOR = (OSError, LimitError)
 
 
-def _new_future() -> Future[None]:
-    from asyncio import get_running_loop
+def _running_loop() -> AbstractEventLoop:
+    import asyncio
 
-    return get_running_loop().create_future()
+    return asyncio.get_running_loop()
 
 
 def _resolve(future: Future[None] | None) -> None:
@@ -66,8 +70,8 @@ _watchers: WeakValueDictionary[tuple[int, int], _Watcher] = WeakValueDictionary(
 
 def _when_ended(agent: _native.Agent, handle: _native.Transfer | _native.Lease) -> Future[None]:
     """A future that is resolved once the handle has ended, or sooner."""
-    future = _new_future()
-    loop = future.get_loop()
+    loop = _running_loop()
+    future = loop.create_future()
     try:
         if (watcher := _watchers.get((id(agent), id(loop)))) is None:
             watcher = _watchers[id(agent), id(loop)] = _Watcher(agent, loop)
@@ -80,8 +84,15 @@ def _when_ended(agent: _native.Agent, handle: _native.Transfer | _native.Lease) 
     return future
 
 
-def step(agent: _native.Agent, transfer: _native.Transfer) -> Future[None]:
-    """For the extension: what a running transfer yields to its task."""
+def step(agent: _native.Agent, transfer: _native.Transfer) -> Future[None] | None:
+    """For the extension: what a running transfer yields to its task.
+
+    After None, the task runs again once the loop has done its other work, as with sleep(0).
+    """
+    _running_loop()  # raises if there is none
+    age = monotonic() - (transfer.posted_at or 0)
+    if age < _POLLING_TIME and transfer.nbytes <= _MOST_POLLED_BYTES:
+        return None
     return next(iter(_when_ended(agent, transfer)))  # type: ignore[no-any-return]
 
 
@@ -99,8 +110,8 @@ async def wait_for_lease(agent: _native.Agent, lease: _native.Lease) -> str:
 
 async def until_notified(agent: _native.Agent) -> None:
     """Returns once notifications wait, or sooner."""
-    future = _new_future()
-    loop, own = future.get_loop(), -1
+    loop, own = _running_loop(), -1
+    future = loop.create_future()
     try:
         try:
             own = os.dup(agent.fileno())  # a loop allows one reader for each descriptor

@@ -25,6 +25,15 @@ def test_many_transfers_are_awaited_at_once(transport, agent, remote, peer):
     assert np.array_equal(ours, pattern(POOL_SIZE))
 
 
+def test_a_small_transfer_to_a_frozen_peer_is_soon_slept_for(remote, peer):
+    async def main():
+        with peer.ping() as transfer:
+            assert any(transfer.send(None) is not None for _ in range(10_000))
+
+    remote.freeze()
+    asyncio.run(main())
+
+
 def test_a_failure_is_raised_by_await(agent, remote, peer):
     async def main():
         remote.freeze()
