@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # A view may have more axes than a transfer, which takes 16, on its way to fewer.
 _MOST_AXES = 1024
+_WHOLE: Any = slice(None)
 
 
 def _length(axis: Axis) -> int:
@@ -30,9 +31,9 @@ def _length(axis: Axis) -> int:
 
 def _is_number(key: Any) -> bool:
     """Torch's __index__ takes a boolean of no dimensions, which would be a mask in an array."""
-    if isinstance(key, int) or not hasattr(key, "__index__"):
-        return isinstance(key, int) and not isinstance(key, bool)
-    if getattr(key, "ndim", 0):
+    if isinstance(key, int):
+        return not isinstance(key, bool)
+    if getattr(key, "ndim", 0) or not hasattr(key, "__index__"):
         return False
     return not (hasattr(key, "item") and isinstance(key.item(), bool))
 
@@ -57,19 +58,17 @@ def _resolve(shape: list[int], elements: int) -> tuple[int, ...] | None:
 
 def _choose(axis: Axis, key: Any) -> tuple[int, Axis | None]:
     """How far the first element moves, and what is left of the axis."""
-    (count, stride, ids), length = axis, _length(axis)
+    count, stride, ids = axis
+    if isinstance(key, slice) and ids is None:
+        kept = range(count)[key]
+        shift = kept.start * stride if kept else 0
+        return shift, (len(kept), stride * kept.step * (len(kept) > 1), None)
     steps = range(count) if ids is None else memoryview(ids).cast("q")
+    length = _length(axis)
     if _is_number(key):
         if not 0 <= key.__index__() < length:
             raise RangeError(f"index {key} is out of range: the axis has {length}")
         return steps[key.__index__()] * stride, None
-    if isinstance(key, slice) and ids is None:
-        kept = range(count)[key]
-        return kept.start * stride if kept else 0, (
-            len(kept),
-            stride * kept.step * (len(kept) > 1),
-            None,
-        )
     if isinstance(key, slice):
         return 0, (count, stride, bytes(steps[key]))
     chosen = _native.read_ids(key, length)
@@ -110,7 +109,16 @@ class Tensor:
     in row-major order, and two Tensors must have the same shape and dtype.
     """
 
-    __slots__ = ("_axes", "_blocks", "_dtype", "_is_stack", "_offset", "itemsize", "shape")
+    __slots__ = (
+        "_axes",
+        "_blocks",
+        "_dtype",
+        "_is_stack",
+        "_offset",
+        "_strided_shape",
+        "itemsize",
+        "shape",
+    )
 
     def __init__(
         self, blocks: Blocks, is_stack: bool, offset: int, axes: Iterable[Axis], element: Element
@@ -119,7 +127,9 @@ class Tensor:
         self._blocks, self._is_stack = blocks, is_stack
         self._offset, self._axes = offset, tuple(axes)
         self.itemsize, self._dtype = element
-        self.shape = self._strided_shape()
+        lengths = [count if ids is None else len(ids) // 8 for count, _, ids in self._axes]
+        # Only a reshape() that strides cannot express makes the two shapes differ.
+        self.shape = self._strided_shape = (len(blocks), *lengths) if is_stack else tuple(lengths)
 
     @classmethod
     def _over(cls, block: Blocks, shape: Shape | SupportsIndex, element: Element) -> Tensor:
@@ -134,13 +144,10 @@ class Tensor:
             )
         return cls(block, False, 0, [(elements, itemsize, None)], element).reshape(counts)
 
-    def _strided_shape(self) -> tuple[int, ...]:
-        return (len(self._blocks),) * self._is_stack + tuple(map(_length, self._axes))
-
     def _check_strided(self) -> None:
-        if self.shape != self._strided_shape():
+        if self.shape != self._strided_shape:
             raise InvalidError(
-                f"strides cannot turn {self._strided_shape()} into {self.shape} here, so that "
+                f"strides cannot turn {self._strided_shape} into {self.shape} here, so that "
                 "reshape() must come last; index and permute before it"
             )
 
@@ -163,16 +170,21 @@ class Tensor:
         return self.shape[0]
 
     def _spell_out(self, key: object) -> list[Any]:
-        """One entry for each axis, with the Nones between them."""
+        """One entry for each of the first axes, with the Nones between them."""
         keys = list(key) if isinstance(key, tuple) else [key]
-        gaps = [at for at, entry in enumerate(keys) if entry is ...]
-        given = [entry for entry in keys if entry is not None and entry is not ...]
-        if len(gaps) > 1 or len(given) > self.ndim:
+        gaps, given, arrays = [], 0, 0
+        for at, entry in enumerate(keys):
+            if entry is ...:
+                gaps.append(at)
+            elif entry is not None:
+                given += 1
+                arrays += not (isinstance(entry, slice) or _is_number(entry))
+        if len(gaps) > 1 or given > len(self.shape):
             raise RangeError(f"too many indices, or more than one `...`, for shape {self.shape}")
-        if sum(not (isinstance(entry, slice) or _is_number(entry)) for entry in given) > 1:
+        if arrays > 1:
             raise TypeError("an index holds one array of ids at most; index again for another axis")
-        at = gaps[0] if gaps else len(keys)
-        keys[at : at + 1] = [slice(None)] * (self.ndim - len(given))
+        if gaps:
+            keys[gaps[0] : gaps[0] + 1] = [_WHOLE] * (len(self.shape) - given)
         return keys
 
     def __getitem__(self, key: object) -> Tensor:
@@ -181,15 +193,18 @@ class Tensor:
         keys = self._spell_out(key)
         blocks, is_stack, offset = self._blocks, self._is_stack, self._offset
         if is_stack:
-            if (first := keys.pop(0)) is None:
+            if (first := keys.pop(0) if keys else _WHOLE) is None:
                 raise InvalidError("the axis of a stack stays first")
             is_stack = not _is_number(first)
             blocks = blocks[first if is_stack else first.__index__()]
-        remaining, axes = iter(self._axes), list["Axis"]()
+        remaining = iter(self._axes)
+        axes: list[Axis] = []
         for entry in keys:
             shift, axis = (0, (1, 0, None)) if entry is None else _choose(next(remaining), entry)
             offset += shift
-            axes += [axis] if axis else []
+            if axis:
+                axes.append(axis)
+        axes += remaining
         return Tensor(blocks, is_stack, offset, axes, (self.itemsize, self._dtype))
 
     def permute(self, *axes: SupportsIndex | Shape) -> Tensor:
@@ -198,17 +213,22 @@ class Tensor:
         order = [axis + self.ndim * (axis < 0) for axis in _numbers(axes)]
         if sorted(order) != list(range(self.ndim)):
             raise InvalidError(f"{_numbers(axes)} is not an order of {self.ndim} axes")
+        return self._in_order(order)
+
+    def _in_order(self, order: list[int]) -> Tensor:
         if self._is_stack and order.pop(0):
             raise InvalidError("the axis of a stack stays first")
-        return self._with(self._axes[axis - self._is_stack] for axis in order)
+        return self._with([self._axes[axis - self._is_stack] for axis in order])
 
     def swapaxes(self, first: int, second: int) -> Tensor:
         """As between HND and NHD order."""
-        if not -self.ndim <= min(first, second) <= max(first, second) < self.ndim:
+        ndim = len(self.shape)
+        if not (-ndim <= first < ndim and -ndim <= second < ndim):
             raise InvalidError(f"shape {self.shape} has no axes {first} and {second}")
-        order = list(range(self.ndim))
+        self._check_strided()
+        order = list(range(ndim))
         order[first], order[second] = order[second], order[first]
-        return self.permute(order)
+        return self._in_order(order)
 
     def reshape(self, *shape: SupportsIndex | Shape) -> Tensor:
         """The same elements in the same order. It never copies.
