@@ -26,7 +26,7 @@ from nixl._errors import (
     translated,
 )
 from nixl._etcd import Etcd
-from nixl._handles import Backend, PreparedList, Request
+from nixl._handles import Backend, PreparedList, Request, new_backend, new_list, new_request
 from nixl._registrations import Registrations
 from nixl._storage import STORES, Storage
 from nixl._views import make_view
@@ -36,6 +36,7 @@ Text = str | bytes
 Backends = Sequence[Backend]
 
 SUCCESS, IN_PROGRESS = nixl_status_t.NIXL_SUCCESS, nixl_status_t.NIXL_IN_PROG
+READ = nixl_xfer_op_t.NIXL_READ  # an enumeration's attributes are slow to look up
 LOCAL_SIDE = ("", "NIXL_INIT_AGENT")
 OWN_ENTRIES = "etcd"  # the line of errands that keeps publishing and withdrawing in order
 MOST_REMEMBERED = 65536  # peers; those that others remove would otherwise pile up
@@ -75,8 +76,9 @@ def _released(what: str) -> Exception:
 def _blocks(owner: towline.Agent | towline.Peer, words: Any, width: int) -> towline.Blocks:
     """From rows of (address, length, device), and in a width of 5, (stride, count) too."""
     with memoryview(words) as view:
-        columns = (view[column::width] for column in (0, 1, 3, 4) if column < width)
-        return owner.blocks_at(*columns)
+        if width == 3:
+            return owner.blocks_at(view[::3], view[1::3])
+        return owner.blocks_at(view[::5], view[1::5], view[3::5], view[4::5])
 
 
 def _forget_if_lost(peer: towline.Peer) -> bool:
@@ -172,7 +174,7 @@ class nixlAgent:
                 storage = Storage(engine, name, parameters) if name in STORES else None
             except TowlineError as error:
                 raise nixlBackendError.because(error) from None
-            self._backends[name] = Backend(name, dict(parameters), storage)
+            self._backends[name] = new_backend(name, dict(parameters), storage)
             return self._backends[name]
 
     # Memory
@@ -231,11 +233,11 @@ class nixlAgent:
         try:
             owner = None if name in LOCAL_SIDE else self._peer(name)
             if mem_type in (DRAM, VRAM):
-                return PreparedList(owner, _blocks(owner or self.engine, words, width), None)
+                return new_list(owner, _blocks(owner or self.engine, words, width), None)
             backend, storage = storage_for(mem_type, backends or self._backends.values())
             if owner and not owner.is_self:
                 raise nixlNotSupportedError.because("storage is reached under the agent's own name")
-            return PreparedList(owner, storage.blocks(words, width), backend)
+            return new_list(owner, storage.blocks(words, width), backend)
         except TowlineError as error:
             raise translated(error) from None
 
@@ -280,12 +282,12 @@ class nixlAgent:
             raise nixlInvalidParamError.because(
                 f"there are {len(ours)} local descriptors and {len(theirs)} remote ones"
             )
-        sides = (theirs, ours) if operation == nixl_xfer_op_t.NIXL_READ else (ours, theirs)
+        source, into = (theirs, ours) if operation == READ else (ours, theirs)
         try:
-            transfer = self.engine.prepare(*sides, message or None)
+            transfer = (self._started or self.engine).prepare(source, into, message or None)
         except TowlineError as error:
             raise translated(error) from None
-        return Request(peer, transfer, remote.store or local.store)
+        return new_request(peer, transfer, remote.store or local.store)
 
     def makeXferReq(
         self,
@@ -385,11 +387,15 @@ class nixlAgent:
         self, notif_map: Mapping[str, Sequence[bytes]], backends: Backends = ()
     ) -> dict[str, list[bytes]]:
         merged = {name: list(old) for name, old in notif_map.items()} if notif_map else {}
-        engine, arrived = self._started or self.engine, []
+        engine = self._started or self.engine
+        arrived: list[towline.Notification] = []
         try:
-            arrived = engine.notifications()
-            for sender, message in arrived:
-                merged.setdefault(sender, []).append(message)
+            engine._take_notifications(arrived, 0)
+            latest = None
+            for each in arrived:
+                if each.sender is not latest:  # a run from one sender shares the string
+                    messages = merged.setdefault(latest := each.sender, [])
+                messages.append(each.message)
             return merged
         except BaseException:
             engine._put_back(arrived)
@@ -403,7 +409,7 @@ class nixlAgent:
                 self._notifiers.pop(remote_agent, None)
                 if len(self._notifiers) >= MOST_REMEMBERED:
                     self._notifiers.clear()
-                notify = self._notifiers[remote_agent] = self._peer(remote_agent).notify
+                notify = self._notifiers[remote_agent] = self._peer(remote_agent)._notifier()
                 notify(msg)
         except TowlineError as error:
             raise translated(error) from None

@@ -240,7 +240,7 @@ class nixl_agent:
             remote_xfer_side._handle,
             remote_indices,
             notif_msg,
-            self._handles(backends),
+            self._handles(backends) if backends else (),
             skip_desc_merge,
         )
         return nixl_xfer_handle(self.agent, request)

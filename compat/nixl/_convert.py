@@ -45,7 +45,7 @@ def convert(kind: type[DescList], descs: Any, mem_type: str | None) -> DescList:
         return descs
     if _is_tensor(descs):
         return _from_tensors(kind, [descs])
-    if not isinstance(descs, list | tuple) and not (is_table(descs) and descs.ndim):
+    if not isinstance(descs, (list, tuple)) and not (is_table(descs) and descs.ndim):
         raise ValueError(f"a {type(descs).__name__} does not make a {kind.__name__}")
     if len(descs) and _is_tensor(descs[0]):
         return _from_tensors(kind, descs)

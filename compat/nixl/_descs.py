@@ -49,13 +49,13 @@ class _DescList:
     __slots__ = ("_texts", "_type", "_words")
 
     def __init__(self, type: nixl_mem_t, descs: Any = None, init_size: int = 0) -> None:
-        self._type = nixl_mem_t(type)
+        self._type = type if isinstance(type, nixl_mem_t) else nixl_mem_t(type)
         self._words = array("Q")
         self._texts: list[bytes] = []
         if is_table(descs) and descs.ndim:
             self._check_count(len(descs))
             self._words.frombytes(table_words(descs, 3).cast("B"))
-        elif isinstance(descs, Sequence):
+        elif isinstance(descs, (list, Sequence)):
             self._check_count(len(descs))
             self._words, self._texts = self._parse(descs)
         else:

@@ -34,9 +34,25 @@ static bool is_wake_up(PyObject *agent, const tl_notification *notification)
            !strcmp(notification->sender, tl_peer_name(tl_agent_self(*own)));
 }
 
-static bool append(PyObject *list, const tl_notification *notification)
+/* The latest sender's name, which a run of notifications shares as one Python string. */
+struct sender {
+    PyObject *text;
+    char name[TL_MAX_NAME + 1];
+};
+
+static PyObject *sender_text(struct sender *latest, const char *name)
 {
-    PyObject *sender = text_from(notification->sender);
+    if (!latest->text || strcmp(latest->name, name) != 0) {
+        Py_XDECREF(latest->text);
+        latest->text = text_from(name);
+        *stpncpy(latest->name, name, TL_MAX_NAME) = '\0';
+    }
+    return Py_XNewRef(latest->text);
+}
+
+static bool append(PyObject *list, const tl_notification *notification, struct sender *latest)
+{
+    PyObject *sender = sender_text(latest, notification->sender);
     PyObject *message =
         sender ? PyBytes_FromStringAndSize(notification->message, (Py_ssize_t)notification->size)
                : NULL;
@@ -55,13 +71,16 @@ static bool append(PyObject *list, const tl_notification *notification)
 
 static bool convert(struct taken *taken, PyObject *list)
 {
+    struct sender latest;
+    latest.text = NULL;
     for (; taken->first < taken->count; taken->first++) {
         tl_notification *notification = taken->at[taken->first];
-        if (!is_wake_up(taken->agent, notification) && !append(list, notification))
-            return false;
+        if (!is_wake_up(taken->agent, notification) && !append(list, notification, &latest))
+            break;
         tl_notification_release(notification);
     }
-    return true;
+    Py_XDECREF(latest.text);
+    return taken->first == taken->count;
 }
 
 static void discard(struct taken *taken)
