@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from time import monotonic
 
 from towline import _native
-from towline._asyncio import until_notified
+from towline._asyncio import NotificationWaiter
 from towline._directory import Directory
 from towline._dtypes import describe_array
 from towline._errors import ClosedError, InvalidError, RangeError
@@ -49,6 +50,7 @@ class Agent(_native.Agent, Regions):
 
     def __init__(self, name: str, **options: Option) -> None:
         self.name = name
+        self._waiter = NotificationWaiter()
         self._open(name, _option_pairs(options))
         close_at_exit(self)
 
@@ -211,8 +213,9 @@ class Agent(_native.Agent, Regions):
 
     async def next_notifications(self) -> list[Notification]:
         """Wait in asyncio for at least one notification, and take all that have arrived."""
+        start = monotonic()
         while not (arrived := self.notifications()):
-            await until_notified(self)
+            await self._waiter.pause(self, start)
         return arrived
 
     def stats(self) -> dict[str, int]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _POLL_INTERVAL = 0.005  # seconds
 # Sleeping on a descriptor and waking again costs a loop about this long, so a small transfer is
 # polled for as long first.
-_POLLING_TIME, _MOST_POLLED_BYTES = 60e-6, 256 << 10
+_POLLING_TIME, _MOST_POLLED_BYTES = 80e-6, 256 << 10
 _NO_DESCRIPTOR = (OSError, LimitError)
 
 
@@ -108,7 +108,25 @@ async def wait_for_lease(agent: _native.Agent, lease: _native.Lease) -> str:
     return lease.state
 
 
-async def until_notified(agent: _native.Agent) -> None:
+class NotificationWaiter:
+    """Polls before it sleeps, but only while an agent's notifications follow each other closely."""
+
+    def __init__(self) -> None:
+        self.expects_one_soon = False
+
+    async def pause(self, agent: _native.Agent, start: float) -> None:
+        """One step of a wait that began at `start`."""
+        if self.expects_one_soon and monotonic() - start < _POLLING_TIME:
+            import asyncio
+
+            await asyncio.sleep(0)
+        else:
+            await _until_notified(agent)
+            # The time includes the polling, and the sleep's own cost.
+            self.expects_one_soon = monotonic() - start < 3 * _POLLING_TIME
+
+
+async def _until_notified(agent: _native.Agent) -> None:
     """Returns once notifications wait, or sooner."""
     loop, own = _running_loop(), -1
     future = loop.create_future()

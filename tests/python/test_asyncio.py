@@ -67,6 +67,18 @@ def test_several_tasks_await_notifications_until_the_agent_closes(agent):
     asyncio.run(main())
 
 
+def test_a_wait_after_a_run_of_notifications_still_sleeps(agent):
+    async def main():
+        for number in range(100):
+            asyncio.get_running_loop().call_soon(agent.as_peer.notify, b"%d" % number)
+            assert await agent.next_notifications() == [("near", b"%d" % number)]
+        waiting = agent.next_notifications()
+        assert any(waiting.send(None) is not None for _ in range(10_000))
+        waiting.close()
+
+    asyncio.run(main())
+
+
 def test_a_task_that_is_cancelled_before_its_first_step_cancels_the_transfer(remote, peer):
     async def main():
         task = asyncio.ensure_future(transfer)
