@@ -1,17 +1,18 @@
 """Dispatch plus combine between two ranks on the CPU, beside the same layer built on collectives.
 
 `make bench-ep` starts it under mpiexec, in a namespace of its own. Each contestant gets the same
-random tokens and routing and one thread, the experts are the identity, and results are checked.
-Contestants take turns, and a figure is the median over calls of the slower rank's time. Exits with
-1 if a target is missed.
+random tokens and routing and one thread, the timed experts are the identity, and results are
+checked. Contestants take turns, and a figure is the median over calls of the slower rank's time.
+Exits with 1 if a target is missed.
 """
 
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
@@ -21,75 +22,117 @@ import nixl_ep
 HIDDEN, TOP_K, EXPERTS = 7168, 8, 32
 TURNS, WARM_UP, CALLS = 5, 5, 20
 WORLD = MPI.COMM_WORLD
+Array = Any
 Tensor = Any
 Exchange = Callable[[Tensor, Tensor, list[int], list[int]], None]
-Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
+Layer = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
 
 
 def over_mpi(into: Tensor, rows: Tensor, coming: list[int], going: list[int]) -> None:
     def message(tensor: Tensor, counts: list[int]) -> list[Any]:
-        size = tensor.shape[1] * tensor.itemsize
-        return [tensor.view(torch.uint8).numpy(), [count * size for count in counts], MPI.BYTE]
+        return [tensor.numpy(), [count * tensor.shape[1] for count in counts], MPI.BYTE]
 
     WORLD.Alltoallv(message(rows, going), message(into, coming))
 
 
 def over_gloo(into: Tensor, rows: Tensor, coming: list[int], going: list[int]) -> None:
-    dist.all_to_all_single(into.view(torch.uint8), rows.view(torch.uint8), coming, going)
+    dist.all_to_all_single(into, rows, coming, going)
+
+
+def weighted_sums(rows: Tensor, places: Array, counts: Array, weights: Array = None) -> Tensor:
+    """Sums runs of `counts` rows in one pass, in float32. torch takes the weights as bf16."""
+    return torch.nn.functional.embedding_bag(
+        torch.from_numpy(places),
+        rows,
+        torch.from_numpy(counts.cumsum() - counts),
+        mode="sum",
+        per_sample_weights=None if weights is None else torch.from_numpy(weights).bfloat16(),
+    )
 
 
 class Collectives:
-    """Sort by expert, exchange counts and rows, regroup; and all that backwards. It allocates its
-    large tensors once, and counts the time that it spends in the exchanges alone."""
+    """A token crosses once to each of its ranks, and comes back once from each, as a partial sum.
+
+    That is fewer bytes than Towline's combine sends, at the price of a second rounding. There are
+    three exchanges: the routing, whose fixed size saves exchanging counts, the tokens and the sums.
+    Indices are worked out in numpy, which is quicker than torch at these sizes, and buffers are
+    allocated once. It counts the time that it spends in the exchanges alone.
+    """
 
     def __init__(self, exchange: Exchange, tokens: int) -> None:
-        def rows(count: int, dtype: Any = torch.bfloat16) -> Tensor:
-            return torch.zeros(count, HIDDEN, dtype=dtype)
-
         self.exchange, self.exchanging = exchange, 0.0
-        self.ours, self.column, self.out = rows(tokens * TOP_K), rows(tokens), rows(tokens)
-        self.by_rank, self.by_expert = (rows(WORLD.size * tokens * TOP_K) for _ in range(2))
-        self.widened, self.sums = (rows(tokens, torch.float32) for _ in range(2))
-        self.local_experts = torch.arange(EXPERTS).repeat(WORLD.size)
+        self.ours, self.theirs, self.by_expert = (
+            torch.zeros(WORLD.size * tokens * copies, HIDDEN, dtype=torch.bfloat16)
+            for copies in (1, 1, TOP_K)
+        )
+        self.our_routing, self.their_routing = np.zeros((2, WORLD.size, 2, tokens, TOP_K), np.int32)
+        self.routings = [
+            torch.from_numpy(routing.reshape(WORLD.size, -1).view(np.uint8))
+            for routing in (self.their_routing, self.our_routing)
+        ]
+        self.ranks = np.arange(WORLD.size)[:, None, None]
 
     def timed(self, into: Tensor, rows: Tensor, coming: list[int], going: list[int]) -> None:
+        into, rows = into.view(torch.uint8), rows.view(torch.uint8)
         start = time.perf_counter()
         self.exchange(into, rows, coming, going)
         self.exchanging += time.perf_counter() - start
 
-    def __call__(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        picks = experts.flatten()
-        order = picks.argsort(stable=True)
-        sent = picks.bincount(minlength=WORLD.size * EXPERTS).view(WORLD.size, EXPERTS)
-        torch.index_select(x, 0, order // TOP_K, out=self.ours)
-        got, one_each = torch.empty_like(sent), [1] * WORLD.size
-        self.timed(got, sent, one_each, one_each)
-        going, coming = sent.sum(1).tolist(), got.sum(1).tolist()
-        by_rank, by_expert = self.by_rank[: sum(coming)], self.by_expert[: sum(coming)]
-        self.timed(by_rank, self.ours, coming, going)
-        regrouping = self.local_experts.repeat_interleave(got.flatten()).argsort(stable=True)
-        torch.index_select(by_rank, 0, regrouping, out=by_expert)
+    def __call__(self, x: Tensor, experts: Tensor, weights: Tensor, marks: bool) -> Tensor:
+        picks, one_each = experts.numpy(), [1] * WORLD.size
+        self.our_routing[:, 0], self.our_routing[:, 1] = picks, weights.numpy().view(np.int32)
+        self.timed(self.routings[0], self.routings[1], one_each, one_each)
 
-        torch.index_select(by_expert, 0, regrouping.argsort(), out=by_rank)
-        self.timed(self.ours, by_rank, going, coming)
-        self.sums.zero_()
-        for column, places in enumerate(order.argsort().view_as(experts).unbind(1)):
-            torch.index_select(self.ours, 0, places, out=self.column)
-            self.sums.addcmul_(self.widened.copy_(self.column), weights[:, column, None])
-        return self.out.copy_(self.sums)
+        goes = (picks // EXPERTS == self.ranks).any(2)  # [ranks, tokens]
+        is_here = self.their_routing[:, 0] // EXPERTS == WORLD.rank  # [ranks, tokens, top-k]
+        copies = is_here.sum(2)
+        sent, going, coming = goes.nonzero()[1], goes.sum(1).tolist(), (copies > 0).sum(1).tolist()
+        ours, theirs = self.ours[: len(sent)], self.theirs[: sum(coming)]
+        torch.index_select(x, 0, torch.from_numpy(sent), out=ours)
+        self.timed(theirs, ours, coming, going)
+
+        copies, picked = copies[copies > 0], self.their_routing[:, 0][is_here]
+        order = picked.argsort(kind="stable")
+        rows = np.arange(len(copies)).repeat(copies)[order]
+        by_expert = self.by_expert[: len(order)]
+        torch.index_select(theirs, 0, torch.from_numpy(rows), out=by_expert)
+        counts = np.bincount(picked % EXPERTS, minlength=EXPERTS)
+        if marks:
+            mark(by_expert.split(counts.tolist()))
+
+        their_weights = self.their_routing[:, 1][is_here].view(np.float32)
+        partial = weighted_sums(by_expert, order.argsort(), copies, their_weights)
+        self.timed(ours, partial, going, coming)
+        return weighted_sums(ours, sent.argsort(kind="stable"), goes.sum(0))
+
+
+def mark(rows_of_experts: Iterable[Tensor]) -> None:
+    """Experts that can be told apart, for checking."""
+    for expert, rows in enumerate(rows_of_experts, WORLD.rank * EXPERTS):
+        rows *= 2 ** (expert % 5)
 
 
 def towline_layer(store: Any, tokens: int, over_tcp: bool) -> Layer:
-    buffer = nixl_ep.Buffer(over_tcp, rank=WORLD.rank, tcp_store_group=store, device="cpu")
+    buffer = nixl_ep.Buffer(
+        over_tcp, rank=WORLD.rank, tcp_store_group=store, device="cpu", threads=1
+    )
     size = buffer.get_rdma_size_hint(tokens, HIDDEN, WORLD.size, WORLD.size * EXPERTS)
     buffer.update_memory_buffers(WORLD.size, EXPERTS, size)
     buffer.connect_ranks(range(WORLD.size))
 
-    def layer(x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        rows, _, handle, _, _ = buffer.dispatch(x, experts, tokens, use_fp8=False)
+    def layer(x: Tensor, experts: Tensor, weights: Tensor, marks: bool) -> Tensor:
+        rows, counts, handle, _, _ = buffer.dispatch(x, experts, tokens, use_fp8=False)
+        if marks:
+            mark(own[:count] for own, count in zip(rows, counts, strict=True))
         return buffer.combine(rows, experts, weights, handle)[0]
 
     return layer
+
+
+def check(result: Tensor, x: Tensor, weights: Tensor) -> None:
+    """Within three roundings to bf16."""
+    if not torch.allclose(result.float(), x.float() * weights.sum(1, keepdim=True), 2**-6, 0):
+        raise RuntimeError("WRONG RESULT")
 
 
 def take_turn(layer: Layer, tokens: int, turn: int) -> list[tuple[float, float]]:
@@ -98,15 +141,15 @@ def take_turn(layer: Layer, tokens: int, turn: int) -> list[tuple[float, float]]
     x = torch.randn(tokens, HIDDEN).bfloat16()
     experts = torch.rand(tokens, WORLD.size * EXPERTS).topk(TOP_K).indices
     weights = torch.rand(tokens, TOP_K)
+    check(layer(x, experts, weights, True), x, weights * 2 ** (experts % 5))
     times = []
     for _ in range(WARM_UP + CALLS):
         before = getattr(layer, "exchanging", 0)
         WORLD.Barrier()
         start = time.perf_counter()
-        result = layer(x, experts, weights)
+        result = layer(x, experts, weights, False)
         times.append((time.perf_counter() - start, getattr(layer, "exchanging", 0) - before))
-    if not torch.allclose(result.float(), x.float() * weights.sum(1, keepdim=True), 2**-7, 0):
-        raise RuntimeError("WRONG RESULT")
+    check(result, x, weights)
     return times[WARM_UP:]
 
 

@@ -44,7 +44,8 @@ class Runtime:
 
 
 class Buffer(LowLatency, HighThroughput):
-    """`device` is Towline's own: by default the current GPU, or the CPU where there is none."""
+    """`device` and `threads` are Towline's own. The device is by default the current GPU, or the
+    CPU where there is none; `threads` is as for `towline.ep.Group`."""
 
     def __init__(
         self,
@@ -58,6 +59,7 @@ class Buffer(LowLatency, HighThroughput):
         timeout_ms: int = DEFAULT_TIMEOUT_MS,
         *,
         device: torch.device | str | None = None,
+        threads: int | None = None,
     ) -> None:
         if group is not None and comm is not None:
             raise AssertionError("give group or comm, not both")
@@ -68,6 +70,7 @@ class Buffer(LowLatency, HighThroughput):
         self.runtime: Runtime | None = Runtime(rank)
         self._maps_peers = not (disable_ll_nvlink and low_latency_mode)
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._threads = threads
         self._directory: towline.Directory | None = None
         self._scratch: Any = None
 
@@ -104,6 +107,7 @@ class Buffer(LowLatency, HighThroughput):
             gpu=gpu,
             timeout=self.timeout_ms / 1000,
             allow_missing_ranks=True,  # NIXL EP's clients read the mask
+            threads=self._threads,
             **self._options(gpu),
         )
         self.group_size = self.runtime._ranks = num_ranks

@@ -30,6 +30,7 @@ extern "C" {
 #define TL_EP_MAX_TOP_K 32
 #define TL_EP_MAX_TOKENS 16384 /* per rank, in a low-latency call */
 #define TL_EP_MAX_HIDDEN (1 << 20)
+#define TL_EP_MAX_THREADS 64
 
 typedef struct tl_ep tl_ep;
 
@@ -46,6 +47,9 @@ typedef struct tl_ep_config {
     int (*is_interrupted)(void *argument);
     void *argument;
     int allow_missing_ranks; /* going without a rank is then no error */
+    /* The most threads that share a large call on the host, the caller's included. 0 divides the
+     * agent's cores among the connected ranks that run on them, and takes up to 8. */
+    int threads;
 } tl_ep_config;
 
 /* The buffer that low-latency calls up to these sizes need. Errors: TL_ERR_LIMIT. */

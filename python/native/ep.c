@@ -90,9 +90,9 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     PyObject *agent, *seconds;
     long long size;
     tl_ep_config config = {.is_interrupted = handler_raised};
-    if (!PyArg_ParseTuple(args, "O!iiiILOp", agent_type, &agent, &config.rank, &config.ranks,
+    if (!PyArg_ParseTuple(args, "O!iiiILOpi", agent_type, &agent, &config.rank, &config.ranks,
                           &config.experts, &config.memory, &size, &seconds,
-                          &config.allow_missing_ranks) ||
+                          &config.allow_missing_ranks, &config.threads) ||
         !parse_timeout(seconds, &config.timeout))
         return NULL;
     config.buffer_size = size < 0 ? 0 : (uint64_t)size;

@@ -258,6 +258,7 @@ class Group:
         size: int,
         timeout: float,
         allow_missing_ranks: bool,
+        threads: int,
         /,
     ) -> Self: ...
     def close(self) -> None: ...

@@ -97,6 +97,8 @@ static tl_status read_config(tl_ep *ep)
     tl_status status = ep_divide_buffer(config, &slot_size);
     if (status || (status = ep_check_limit("the rank", config->rank, 0, config->ranks - 1)))
         return status;
+    if ((status = ep_check_limit("the number of threads", config->threads, 0, TL_EP_MAX_THREADS)))
+        return status;
     if (config->timeout < 0 || config->timeout > LONGEST_TIMEOUT)
         return FAIL(TL_ERR_INVALID, "a group needs a timeout: every wait has a deadline");
     ep->gpu = TL_REGION_GPU(config->memory);
@@ -146,6 +148,9 @@ tl_status tl_ep_create(tl_agent *agent, const tl_ep_config *config, size_t confi
         return status;
     }
     agent_hold(ep->agent = agent);
+    ep->host = system_place().host;
+    ep->cores = agent->progress.cores;
+    ep->core_count = agent->progress.core_count;
     init_locks(ep);
     if ((status = allocate_all(ep)) || (status = ep->machine->open(ep))) {
         char cause[TL_MAX_MESSAGE + 1];

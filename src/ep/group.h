@@ -8,7 +8,9 @@
 #pragma once
 
 #include "core/agent.h"
+#include "ep/cpu/pool.h"
 #include "ep/cpu/sentinel.h"
+#include "ep/cpu/tuner.h"
 #include "ep/steps/layout.h"
 
 #include <towline/ep.h>
@@ -37,6 +39,10 @@ struct tl_ep {
     tl_agent *agent;
     tl_ep_config config;
     int gpu; /* or -1 */
+    /* Where the agent runs. */
+    uint64_t host;
+    cpu_set_t cores;
+    unsigned core_count;
     const struct machine *machine;
     struct ep_site site;
     void *workspace, *own_slot;
@@ -54,8 +60,15 @@ struct tl_ep {
     struct link **links;      /* by rank */
     tl_notification **hellos; /* by rank: the latest that has not been answered */
     struct link *retired;     /* those that still send, or whose box a peer may still write */
+    atomic_uint neighbours;   /* the links whose `shares_cores` is set */
+    atomic_uint unmapped;     /* the links that are met, and whose messages go as transfers */
 
-    struct sentinel sentinel; /* on the host; its signs change under `linking` */
+    /* On the host. */
+    struct sentinel sentinel; /* its signs change under `linking` */
+    struct pool pool;
+    struct tuner tuner;
+    int64_t no_yield_until; /* see waiting.c */
+
     struct gpu_side *gpu_side;
 };
 
@@ -69,6 +82,11 @@ tl_status ep_check_rank(const tl_ep *ep, int rank);
 tl_status ep_check_nothing_pending(const tl_ep *ep);
 /* Makes a rank active, masked or absent. With `calling` held. */
 tl_status ep_set_state(tl_ep *ep, int rank, enum ep_state state, void *stream);
+
+/* ---- cpu/machine.c ---- */
+
+/* The most threads that a step on the host gets now. */
+unsigned ep_threads(const tl_ep *ep);
 
 /* ---- sizes.c ---- */
 

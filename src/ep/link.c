@@ -145,8 +145,11 @@ void link_retire(tl_ep *ep, int rank)
 {
     pthread_mutex_lock(&ep->linking);
     struct link *link = ep->links[rank];
-    if (link)
+    if (link) {
         link_forward(ep, link);
+        ep->neighbours -= link->is_met && link->shares_cores;
+        ep->unmapped -= link->is_met && !link->their_box;
+    }
     tl_u64 gone = link ? ep->site.signals[rank].gone : 0;
     ep->links[rank] = NULL;
     pthread_mutex_unlock(&ep->linking);

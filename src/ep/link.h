@@ -22,6 +22,7 @@ struct box_head {
     tl_u64 stamp;
     tl_u64 reserved[15];
     atomic_uint is_asleep; /* host memory: its owner waits on the other box's stamp */
+    atomic_int core;       /* host memory: where its owner last published a stamp, plus 1 */
     struct life_sign life; /* host memory */
     uint8_t fence[8];      /* see send_fence() */
 };
@@ -46,6 +47,13 @@ struct ep_hello {
     uint64_t buffer_size;
 };
 
+/* Where the sender of NOTE_READY runs. */
+struct ep_ready {
+    struct ep_note note;
+    uint64_t host;
+    cpu_set_t cores;
+};
+
 struct link {
     struct link *next;
     int rank;
@@ -62,6 +70,7 @@ struct link {
     tl_region_id replaced_box;
     tl_region_id ready_from, goodbye_from; /* the boxes whose owners have said that to ours */
     bool they_have_mapped, is_met;
+    bool shares_cores; /* the peer may run on some of ours */
 
     char *their_box; /* if it is mapped */
     struct borrower *borrower;
@@ -121,6 +130,8 @@ void link_heed_goodbye(const tl_ep *ep, const struct link *link);
 /* Without the lock. `transfer` gets a handle. */
 tl_status link_notify(const tl_ep *ep, const struct link *link, enum note_kind kind, uint64_t value,
                       tl_transfer **transfer);
+/* Without the lock. The link's `greeting` gets a handle. */
+tl_status link_say_ready(const tl_ep *ep, struct link *link);
 
 /* These three take the lock. */
 

@@ -105,7 +105,7 @@ static tl_status get_ready(tl_ep *ep, struct link *link, int64_t until)
     link->has_said_ready = true;
     tl_transfer_release(link->greeting);
     link->greeting = NULL;
-    return link_notify(ep, link, NOTE_READY, link->their_box != NULL, &link->greeting);
+    return link_say_ready(ep, link);
 }
 
 /* Ends the meeting if both are ready, with boxes that will do. TL_PENDING if it goes on. */
@@ -126,6 +126,8 @@ static tl_status conclude(tl_ep *ep, struct link *link)
     }
     pthread_mutex_lock(&ep->linking);
     link->is_met = true;
+    ep->neighbours += link->shares_cores;
+    ep->unmapped += !link->their_box;
     link_heed_goodbye(ep, link);
     pthread_mutex_unlock(&ep->linking);
     return TL_OK;

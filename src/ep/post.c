@@ -20,6 +20,13 @@ tl_status link_notify(const tl_ep *ep, const struct link *link, enum note_kind k
     return tl_notify(link->peer, &note, sizeof note, transfer);
 }
 
+tl_status link_say_ready(const tl_ep *ep, struct link *link)
+{
+    struct ep_ready ready = {note_for(ep, link, NOTE_READY, link->their_box != NULL), ep->host,
+                             ep->cores};
+    return tl_notify(link->peer, &ready, sizeof ready, &link->greeting);
+}
+
 static void set_gone(const tl_ep *ep, const struct link *link, enum ep_state how)
 {
     tl_u64 *gone = &ep->site.signals[link->rank].gone;
@@ -134,6 +141,16 @@ static struct ep_note note_in(const tl_notification *notification)
     return note;
 }
 
+/* Hosts that cannot be told apart count as one, which errs towards fewer threads. */
+static bool shares_cores(const tl_ep *ep, const tl_notification *notification)
+{
+    struct ep_ready ready;
+    copy_out(&ready, sizeof ready, notification->message, notification->size);
+    CPU_AND(&ready.cores, &ready.cores, &ep->cores);
+    bool is_elsewhere = ready.host && ep->host && ready.host != ep->host;
+    return !is_elsewhere && CPU_COUNT(&ready.cores);
+}
+
 /* Gives back what is to be released. */
 static tl_notification *take_note(tl_ep *ep, tl_notification *notification)
 {
@@ -155,6 +172,7 @@ static tl_notification *take_note(tl_ep *ep, tl_notification *notification)
     if (note.kind == NOTE_READY && !link->is_met) {
         link->ready_from = note.from_box;
         link->they_have_mapped = note.value;
+        link->shares_cores = shares_cores(ep, notification);
     } else if (note.kind == NOTE_GOODBYE && (!link->is_met || is_from_peer)) {
         link->goodbye_from = note.from_box;
         link->last_stamp = note.value;

@@ -279,3 +279,25 @@ def test_a_closed_group_says_so(alone):
     alone.close()
     with pytest.raises(towline.ClosedError, match="group is closed"):
         alone.dispatch(TOKENS, EXPERTS)
+
+
+def thread_count():
+    return len(os.listdir("/proc/self/task"))
+
+
+@pytest.mark.parametrize("fp8", [None, "ue8m0"])
+def test_threads_start_for_large_calls_only_and_end_with_the_group(fp8):
+    with Group(0, 1, 3, max_tokens=512, hidden=8192, threads=3) as group:
+        before = thread_count()
+        layer(group, Case(0, 1), [0], fp8)
+        assert thread_count() == before
+        cases = (Case(seed, 1, 3, 512, 8192) for seed in range(100))
+        layer(group, next(case for case in cases if len(case.batch(0).tokens) == 512), [0], fp8)
+        assert thread_count() in (before + 1, before + 2)
+    assert thread_count() < before
+
+
+@pytest.mark.parametrize("threads", [-1, 65])
+def test_a_bad_number_of_threads_is_refused(threads):
+    with pytest.raises(towline.TowlineError, match=f"the number of threads is {threads}"):
+        Group(0, 1, 1, hidden=128, threads=threads)

@@ -28,7 +28,8 @@ class Group(LowLatency, Bulk):
     Give `max_tokens` and `hidden`, or a `buffer_size`. Its arrays are on the host, or on `gpu`. A
     rank that does not answer within `timeout` seconds is masked. The first call that goes without
     a rank's experts raises DisconnectedError, with its outputs in `result`, unless
-    `allow_missing_ranks` is set. Other keywords are its agent's options.
+    `allow_missing_ranks` is set. Up to `threads` threads share a large call on the host; by
+    default, this rank's share of its cores. Other keywords are its agent's options.
     """
 
     _is_open = False
@@ -46,6 +47,7 @@ class Group(LowLatency, Bulk):
         gpu: int | None = None,
         timeout: float = 30,
         allow_missing_ranks: bool = False,
+        threads: int | None = None,
         **options: "Option",
     ) -> None:
         if buffer_size is None:
@@ -62,6 +64,7 @@ class Group(LowLatency, Bulk):
                 buffer_size,
                 timeout,
                 allow_missing_ranks,
+                threads or 0,
             ]
             handle = _native.Group(self.agent, rank, ranks, experts, *settings)
         except BaseException:

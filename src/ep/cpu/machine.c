@@ -1,4 +1,4 @@
-/* A group in host memory, whose steps run on the caller's thread. */
+/* A group in host memory, whose steps run on the caller's thread, helped by a pool if large. */
 #include "ep/cpu/arithmetic.h"
 #include "ep/cpu/waiting.h"
 #include "ep/link.h"
@@ -8,7 +8,15 @@
 #define TL_DEVICE_PORT "ep/cpu/port.h"
 #include "ep/steps/numerics.h"
 
+#include <towline/device/group.h>
+
+/* A block takes a run of rows here, because neighbours' scales and sources share cache lines. */
+#undef TL_FOR_EACH_STRIDED
+#define TL_FOR_EACH_STRIDED TL_FOR_EACH_CONTIGUOUS
+
 #define LARGEST_CACHED_OUTPUT (8 * MIB)
+#define LEAST_TUNED_OUTPUT (512 * KIB)
+#define MOST_DEFAULT_THREADS 8u /* beyond which memory is the limit */
 
 /* Whole rows. */
 #define EP_COPY_TILE (1u << 30)
@@ -22,7 +30,7 @@
 
 #define ep_set_bits(word, bits) ((void)(*(word) |= (bits)))
 #define ep_count_one(count) ((void)++*(count))
-#define ep_copy(group, to, from, size) ((void)(group), (void)memcpy(to, from, size))
+#define ep_copy(group, to, from, size) ((void)(group), copy_in_row(call, to, from, size))
 #define ep_copy_out(call, group, ...) copy_out_row(call, __VA_ARGS__)
 #define ep_near_cells() ((tl_u64 *)0)
 #define ep_hold(group, from, size) ((struct ep_held){from})
@@ -35,12 +43,25 @@ struct ep_held {
     const char *row;
 };
 
-/* An output that would not stay in the caches anyway is written around them. Tokens are taken to
- * come in as they go out. */
-TL_DEVICE void copy_out_row(const struct ep_call *call, char *to, const char *from, size_t size)
+/* Tokens are taken to come in as they go out. */
+TL_DEVICE uint64_t rows_expected(const struct ep_call *call)
 {
-    uint64_t rows = call->window ? call->rows : (uint64_t)call->tokens * call->top_k;
-    if (rows * size < LARGEST_CACHED_OUTPUT) {
+    return call->window ? call->rows : (uint64_t)call->tokens * call->top_k;
+}
+
+TL_DEVICE bool is_tuned(const struct ep_call *call)
+{
+    return !call->window && rows_expected(call) * call->terms[EP_ROW_SIZE] >= LEAST_TUNED_OUTPUT;
+}
+
+TL_DEVICE unsigned way_of(const struct ep_call *call)
+{
+    return is_tuned(call) ? ((const tl_ep *)call->site.group)->tuner.way : 0;
+}
+
+TL_DEVICE void copy_row(char *to, const char *from, size_t size, bool streams)
+{
+    if (!streams) {
         memcpy(to, from, size);
         return;
     }
@@ -49,6 +70,20 @@ TL_DEVICE void copy_out_row(const struct ep_call *call, char *to, const char *fr
               source = vector_of(&parts[1], from, size);
     destination.bulk = true;
     copy_vector(&destination, &source, size);
+}
+
+/* A transfer reads its message back at once, which the tuner does not time. */
+TL_DEVICE void copy_in_row(const struct ep_call *call, char *to, const char *from, size_t size)
+{
+    const tl_ep *ep = call->site.group;
+    copy_row(to, from, size, (way_of(call) & WAY_STREAMS_MESSAGES) && !ep->unmapped);
+}
+
+/* An output that would not stay in the caches anyway is written around them. */
+TL_DEVICE void copy_out_row(const struct ep_call *call, char *to, const char *from, size_t size)
+{
+    bool is_large = rows_expected(call) * size >= LARGEST_CACHED_OUTPUT;
+    copy_row(to, from, size, is_large && !(way_of(call) & WAY_CACHES_OUTPUT));
 }
 
 #include "ep/steps/bulk.h"
@@ -63,12 +98,60 @@ TL_DEVICE void copy_out_row(const struct ep_call *call, char *to, const char *fr
 /* Each has its own copy of the argument, which the compiler knows that no store changes. */
 EP_STEPS(RUNNER)
 
+#define NAME(name, ...) run_##name,
+static void (*const runners[])(const struct ep_call *) = {EP_STEPS(NAME)};
+
+struct launch {
+    enum ep_step step;
+    const struct ep_call *call;
+};
+
+static void run_block(const void *argument, unsigned block, unsigned blocks)
+{
+    const struct launch *launch = argument;
+    current_block = (struct grid_place){block, blocks};
+    runners[launch->step](launch->call);
+    current_block = (struct grid_place){0, 1};
+}
+
+/* About how many bytes the step moves; 0 for a step that only one thread may run. */
+static uint64_t work_of(enum ep_step step, const struct ep_call *call)
+{
+    uint64_t rows = call->site.starts[call->ranks], size = call->terms[EP_ROW_SIZE];
+    switch (step) {
+    case EP_STEP_send:
+    case EP_STEP_bulk_unpack:
+        return rows * size;
+    case EP_STEP_sum:
+        return MAX(rows, call->tokens) * size;
+    case EP_STEP_unpack:
+        rows = 0;
+        for (tl_u32 expert = 0; expert < call->terms[EP_EXPERTS]; expert++)
+            rows += (tl_u32)call->counts[expert];
+        return rows * ep_data_size(call->terms);
+    default:
+        return 0;
+    }
+}
+
+unsigned ep_threads(const tl_ep *ep)
+{
+    unsigned share = ep->core_count / (1 + ep->neighbours);
+    return (unsigned)ep->config.threads ?: MAX(MIN(share, MOST_DEFAULT_THREADS), 1);
+}
+
 static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, void *stream)
 {
-#define NAME(name, ...) run_##name,
-    static void (*const runners[])(const struct ep_call *) = {EP_STEPS(NAME)};
-    (void)ep, (void)stream;
-    runners[step](call);
+    (void)stream;
+    if (step == EP_STEP_open_dispatch || step == EP_STEP_open_combine)
+        tuner_begin_call(&ep->tuner, step == EP_STEP_open_combine);
+    unsigned threads = way_of(call) & WAY_ONE_THREAD ? 1 : ep_threads(ep);
+    bool is_timed = ep->tuner.is_timed && is_tuned(call);
+    uint64_t work = threads > 1 || is_timed ? work_of(step, call) : 0;
+    int64_t start = is_timed && work ? clock_now() : 0;
+    pool_run(&ep->pool, &(struct pool_job){run_block, &(struct launch){step, call}, work}, threads);
+    if (start)
+        tuner_add(&ep->tuner, work, clock_now() - start);
     return TL_OK;
 }
 
@@ -80,12 +163,14 @@ static tl_status await_stream(tl_ep *ep, void *stream)
 
 static tl_status open_group(tl_ep *ep)
 {
-    return sentinel_start(&ep->sentinel, &ep->agent->progress.cores)
+    pool_init(&ep->pool, &ep->cores);
+    return sentinel_start(&ep->sentinel, &ep->cores)
                ?: ep_set_state(ep, ep->config.rank, EP_ACTIVE, NULL);
 }
 
 static void close_group(tl_ep *ep)
 {
+    pool_destroy(&ep->pool);
     sentinel_stop(&ep->sentinel);
 }
 

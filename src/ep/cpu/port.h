@@ -1,4 +1,4 @@
-/* The device primitives for a grid of one thread, in which their synchronisation falls away. */
+/* The device primitives for blocks of one thread, in which most synchronisation falls away. */
 #pragma once
 
 #include "platform/util.h"
@@ -14,9 +14,9 @@ typedef struct tl_word {
 } tl_word;
 
 #define tl_thread_index() 0u
-#define tl_block_index() 0u
+#define tl_block_index() current_block.index
 #define tl_block_size() 1u
-#define tl_block_count() 1u
+#define tl_block_count() current_block.count
 #define tl_warp_size() 1u
 #define tl_block_scratch() ((tl_scratch *)block_scratch)
 #define tl_block_sync() ((void)0)
@@ -30,11 +30,16 @@ typedef struct tl_word {
 #define tl_load_acquire(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
 #define tl_store_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 #define tl_add_release(word, value) ((void)__atomic_fetch_add(word, value, __ATOMIC_RELEASE))
-#define tl_fetch_add_on_gpu(word, value) ((*(word) += (value)) - (value))
-#define tl_fetch_add_in_block tl_fetch_add_on_gpu
+#define tl_fetch_add_on_gpu(word, value) __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL)
+#define tl_fetch_add_in_block(word, value) ((*(word) += (value)) - (value))
 #define tl_load_in_block tl_load_acquire
 #define tl_await_words(words, count) ((void)0)
 #define tl_drain_stores() ((void)0)
 #define tl_pause() cpu_relax()
 
 static _Thread_local __attribute__((unused)) tl_scratch block_scratch[1];
+
+/* The block that this thread is running. Outside a pool's job it is the grid's only one. */
+static _Thread_local __attribute__((unused)) struct grid_place {
+    tl_u32 index, count;
+} current_block = {0, 1};

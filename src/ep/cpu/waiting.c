@@ -8,14 +8,23 @@
 
 /* Waking a core that has gone idle takes a good part of this. */
 #define SPIN_TIME (300 * MICROSECOND)
-/* From here on a spinner offers its core, in case the peer is queued behind it. */
-#define YIELD_AFTER (5 * MICROSECOND)
+/* A yield that lasts this long gave the core to work that does not give it back. */
+#define LONG_YIELD MILLISECOND
+#define YIELD_BAN 64 /* times what that yield cost */
 #define CHECK_INTERVAL (10 * MILLISECOND)
 
 /* A link that steps use stays in place, because disconnecting is a call too. */
 static struct link *link_to(const struct ep_site *site, tl_u32 peer)
 {
     return peer == site->rank ? NULL : ((tl_ep *)site->group)->links[peer];
+}
+
+/* Only a change is written, because the peer reads this cache line for each message. */
+static void tell_core(struct box_head *ours)
+{
+    int core = sched_getcpu() + 1;
+    if (ours->core != core)
+        ours->core = core;
 }
 
 /* A futex is the stamp's low half. The stamp and the sleeper's flag are sequentially consistent, so
@@ -30,8 +39,10 @@ void ep_publish(const struct ep_site *site, tl_u32 peer, tl_u64 stamp)
         pthread_mutex_lock(&ep->linking);
         link_forward(ep, link);
         pthread_mutex_unlock(&ep->linking);
-    } else if (link && ((const struct box_head *)link->their_box)->is_asleep) {
-        syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
+    } else if (link) {
+        tell_core((struct box_head *)link->box);
+        if (((const struct box_head *)link->their_box)->is_asleep)
+            syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
     }
 }
 
@@ -42,16 +53,38 @@ static bool has_reached(const tl_u64 *word, tl_u64 wanted)
 
 static bool spin(const tl_u64 *word, tl_u64 wanted, int64_t until)
 {
-    int64_t start = clock_now();
-    for (int64_t now = start; now < MIN(start + SPIN_TIME, until); now = clock_now()) {
-        if (has_reached(word, wanted))
-            return true;
-        if (now - start < YIELD_AFTER)
-            cpu_relax();
-        else
-            sched_yield();
+    for (; !has_reached(word, wanted); cpu_relax()) {
+        if (clock_now() >= until)
+            return false;
     }
-    return false;
+    return true;
+}
+
+/* Ranks pass a core among themselves more cheaply by yielding than by sleeping. Anything else would
+ * keep it for a whole time slice, so one long yield stops the next ones for a while. */
+static bool yield(tl_ep *ep, const tl_u64 *word, tl_u64 wanted, int64_t now, int64_t until)
+{
+    while (now >= ep->no_yield_until && now < until && !has_reached(word, wanted)) {
+        int64_t before = now;
+        sched_yield();
+        now = clock_now();
+        if (now - before >= LONG_YIELD)
+            ep->no_yield_until = now + MIN(YIELD_BAN * (now - before), SECOND);
+    }
+    return has_reached(word, wanted);
+}
+
+/* Waits without sleeping, for as long as that pays. False if the stamp has not come. */
+static bool stay_awake(tl_ep *ep, const struct link *link, const tl_u64 *word, tl_u64 wanted,
+                       int64_t until)
+{
+    int64_t now = clock_now();
+    until = MIN(until, now + SPIN_TIME);
+    if (ep->neighbours >= ep->core_count)
+        return yield(ep, word, wanted, now, until);
+    /* A peer that is queued on this core cannot answer until we leave it. */
+    const struct box_head *theirs = (const struct box_head *)link->their_box;
+    return theirs->core != sched_getcpu() + 1 && spin(word, wanted, until);
 }
 
 static void sleep_on(const struct link *link, const tl_u64 *word, tl_u64 wanted, int64_t timeout)
@@ -89,7 +122,7 @@ tl_u32 ep_await(const struct ep_site *site, tl_u32 peer, tl_u64 wanted, tl_u64 d
         return 0;
     const struct link *link = link_to(site, peer);
     int64_t until = (int64_t)deadline;
-    if (link->their_box && spin(word, wanted, until))
+    if (link->their_box && stay_awake(ep, link, word, wanted, until))
         return 0;
     int64_t now = clock_now(), next_look = ep->was_interrupted ? now : now + CHECK_INTERVAL;
     for (; !has_reached(word, wanted); now = clock_now()) {

@@ -2,6 +2,8 @@
 
 #include "ep/link.h"
 
+#include <sys/prctl.h>
+
 #define SPIN_TIME (200 * MICROSECOND)
 #define LONGEST_NAP MILLISECOND
 #define CHECK_INTERVAL (10 * MILLISECOND)
@@ -22,11 +24,13 @@ static bool forward_all(tl_ep *ep, bool *is_needed)
     return worked;
 }
 
-/* A kernel cannot wake it, so it polls, less often the longer nothing has happened. */
+/* A kernel cannot wake it, so it polls, less often the longer nothing has happened. It never
+ * yields, which on a busy core would leave messages waiting for a whole time slice. */
 static void *run(void *argument)
 {
     struct courier *courier = argument;
     tl_ep *ep = courier->ep;
+    prctl(PR_SET_TIMERSLACK, (unsigned long)MICROSECOND); /* by default, naps end 50 us late */
     for (int64_t last_active = 0, last_check = 0; !courier->is_stopping;) {
         bool is_needed, worked = forward_all(ep, &is_needed);
         int64_t now = clock_now(), idle_time = worked ? 0 : now - last_active;
@@ -34,7 +38,7 @@ static void *run(void *argument)
         if (ep_take_notes(ep, is_needed ? nap : CHECK_INTERVAL) || worked)
             last_active = clock_now();
         else if (!nap)
-            sched_yield();
+            cpu_relax();
         if (now - last_check >= CHECK_INTERVAL) {
             ep_check_links(ep);
             ep_log_losses(ep);
@@ -47,8 +51,7 @@ static void *run(void *argument)
 tl_status courier_start(struct courier *courier, tl_ep *ep)
 {
     courier->ep = ep;
-    tl_status status =
-        system_start_thread(&courier->thread, &ep->agent->progress.cores, run, courier);
+    tl_status status = system_start_thread(&courier->thread, &ep->cores, run, courier);
     if (status)
         courier->ep = NULL;
     return status;

@@ -1,7 +1,7 @@
 /* The protocol between two ranks: who takes part, waiting, giving up, and starting again.
  *
- * The steps in this folder are written once, for a grid of any size. On the host it is one thread.
- * A machine's header comes first, and supplies what is not portable: ep_await, ep_publish,
+ * The steps in this folder are written once, for a grid of any size. On the host a block is one
+ * thread. A machine's header comes first, and supplies what is not portable: ep_await, ep_publish,
  * ep_set_bits, ep_count_one, ep_copy, ep_copy_out, ep_hold, ep_put, ep_near_cells, ep_quantise,
  * ep_add_rows and the EP_ constants for them.
  *

@@ -140,18 +140,21 @@ TL_DEVICE void ep_send_tile(const struct ep_call *call, tl_group warp, struct ep
     const struct ep_pair *pair = &call->site.pairs[tile.peer];
     char *data = pair->outgoing + ep_data_offset(call, call->picks, pair->rows_out, tile.row);
     tl_u32 *scales = (tl_u32 *)(data + ep_data_size(call->terms));
+    /* The address of a finished copy, or 0. Threads that both find none write the same bits. */
+    tl_u64 *quantised = (tl_u64 *)call->site.addends + origin;
     if (format == EP_PLAIN) {
         ep_copy(warp, data + tile.offset, from, tile.size);
         EP_FOR_EACH (scale, warp, tile.offset ? 0 : call->terms[EP_SCALES])
             scales[scale] =
                 call->input_scales[origin * call->token_stride + scale * call->scale_stride];
-    } else if (EP_QUANTISES_ONCE && call->site.addends[origin]) {
-        ep_copy(warp, data, call->site.addends[origin], tile.size / 2 + 4 * call->terms[EP_SCALES]);
+    } else if (EP_QUANTISES_ONCE && tl_load_acquire(quantised)) {
+        ep_copy(warp, data, (const char *)tl_load_acquire(quantised),
+                tile.size / 2 + 4 * call->terms[EP_SCALES]);
     } else {
         ep_quantise(warp, data + tile.offset / 2, scales + tile.offset / 2 / EP_GROUP, from,
                     tile.size / 2, format != EP_FP8);
         if (EP_QUANTISES_ONCE)
-            call->site.addends[origin] = data;
+            tl_store_release(quantised, (tl_u64)data);
     }
 }
 

@@ -62,10 +62,8 @@ TEST(a_sum_is_rounded_once_for_each_term)
     }
 }
 
-TEST(mapped_ranks_and_ranks_over_tcp_agree)
+static void assert_twins_agree(void)
 {
-    open_all(ranks, "shm");
-    open_all(twins, "tcp");
     void (*const jobs[])(struct rank *) = {bf16_layer, fp8_layers, bulk_layer};
     for (uint64_t seed = 0; seed < ROUNDS(12, 6); seed++) {
         for (int number = 0; number < RANKS; number++) {
@@ -77,8 +75,137 @@ TEST(mapped_ranks_and_ranks_over_tcp_agree)
         for (int number = 0; number < RANKS; number++)
             assert_same_outputs(&ranks[number], &twins[number]);
     }
+}
+
+static void close_twins(void)
+{
     on_ranks(ranks, ALL, rank_close);
     on_ranks(twins, ALL, rank_close);
+}
+
+TEST(mapped_ranks_and_ranks_over_tcp_agree)
+{
+    open_all(ranks, "shm");
+    open_all(twins, "tcp");
+    assert_twins_agree();
+    close_twins();
+}
+
+/* The second size makes more blocks than there are rows. */
+TEST(any_number_of_threads_gives_the_same_bits)
+{
+    for (int round = 0; round < 2; round++) {
+        threads_of_ranks = 1;
+        open_all(ranks, "shm");
+        threads_of_ranks = 3 + round;
+        open_all(twins, round ? "shm" : "tcp");
+        threads_of_ranks = 0;
+        for (int number = 0; number < RANKS; number++)
+            twins[number].ep->pool.thread_work = round ? 64 : 32 * KIB;
+        assert_twins_agree();
+        for (int number = 0; number < RANKS; number++) {
+            assert_int_equal(ranks[number].ep->pool.started, 0);
+            assert_int_equal(twins[number].ep->pool.started, 2 + round);
+        }
+        close_twins();
+    }
+}
+
+TEST(every_way_gives_the_same_bits)
+{
+    open_all(ranks, "shm");
+    open_all(twins, "shm");
+    for (int number = 0; number < RANKS; number++)
+        twins[number].ep->tuner.best = WAY_STREAMS_MESSAGES | WAY_CACHES_OUTPUT | WAY_ONE_THREAD;
+    assert_twins_agree();
+    close_twins();
+}
+
+/* Each choice that differs from the quickest way's costs a fifth more, and some calls lose the
+ * core.
+ */
+TEST(the_tuner_follows_the_quickest_way)
+{
+    struct tuner tuner = {0};
+    for (unsigned period = 0; period < 24; period++) {
+        unsigned quickest = period * 5 % 8, others = 0;
+        for (unsigned call = 0; call < TUNER_PERIOD; call++) {
+            tuner_begin_call(&tuner, call >> (period % 2) & 1);
+            int64_t time = (5 + __builtin_popcount(tuner.way ^ quickest)) * MILLISECOND;
+            if (tuner.is_timed)
+                tuner_add(&tuner, MIB, time * (1 + tuner.is_combine) * (call % 5 ? 1 : 10));
+            others += tuner.way != quickest;
+        }
+        assert_int_equal(tuner.way, quickest);
+        require(others <= TUNER_PERIOD / 16);
+    }
+}
+
+struct tally {
+    atomic_uint inside;
+    unsigned runs[64];
+};
+
+static void meet_another_thread(const void *argument, unsigned block, unsigned blocks)
+{
+    struct tally *tally = (struct tally *)argument;
+    require(blocks <= COUNT_OF(tally->runs));
+    tally->inside++;
+    tally->runs[block]++;
+    assert_eventually(tally->inside >= 2);
+}
+
+TEST(a_pool_runs_each_block_once_on_several_threads)
+{
+    static struct pool pool;
+    cpu_set_t cores;
+    system_cores(&cores);
+    pool_init(&pool, &cores);
+    for (unsigned round = 0; round < 300; round++) {
+        struct tally tally = {0};
+        pool_run(
+            &pool,
+            &(struct pool_job){meet_another_thread, &tally, (2 + round % 7) * pool.thread_work},
+            2 + round % 4);
+        for (unsigned block = 0; block < COUNT_OF(tally.runs); block++)
+            assert_int_equal(tally.runs[block], block < pool.blocks);
+    }
+    pool_destroy(&pool);
+}
+
+static void pose_on(struct rank *rank, uint64_t host, int first_core, int cores)
+{
+    rank->ep->host = host;
+    rank->ep->core_count = (unsigned)cores;
+    CPU_ZERO(&rank->ep->cores);
+    for (int core = first_core; core < first_core + cores; core++)
+        CPU_SET(core, &rank->ep->cores);
+}
+
+TEST(ranks_divide_only_the_cores_that_they_share)
+{
+    static const struct {
+        int host, first_core, cores;
+        unsigned threads;
+    } cases[][RANKS] = {
+        {{1, 0, 12, 4}, {1, 0, 12, 4}, {1, 0, 12, 4}}, {{1, 0, 2, 1}, {1, 0, 2, 1}, {1, 0, 2, 1}},
+        {{1, 0, 6, 3}, {1, 0, 6, 3}, {1, 6, 6, 6}},    {{1, 0, 6, 6}, {2, 0, 6, 6}, {3, 0, 200, 8}},
+        {{0, 0, 6, 2}, {2, 0, 6, 3}, {3, 0, 6, 3}},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        for (int number = 0; number < RANKS; number++) {
+            rank_open(ranks, number, false, i % 2 ? "tcp" : "shm", PATIENCE);
+            pose_on(&ranks[number], (uint64_t)cases[i][number].host, cases[i][number].first_core,
+                    cases[i][number].cores);
+        }
+        connect_ranks(ranks, ALL);
+        for (int number = 0; number < RANKS; number++)
+            assert_int_equal(ep_threads(ranks[number].ep), cases[i][number].threads);
+        for (int peer = 1; peer < RANKS; peer++)
+            assert_ok(tl_ep_disconnect(ranks[0].ep, peer, NULL));
+        assert_int_equal(ep_threads(ranks[0].ep), MIN(cases[i][0].cores, 8));
+        on_ranks(ranks, ALL, rank_close);
+    }
 }
 
 /* Changes words of its header, and of what follows: counts, and the first row's record. */
@@ -248,6 +375,11 @@ int main(void)
         cmocka_unit_test(every_set_of_instructions_gives_the_same_bits),
         cmocka_unit_test(a_sum_is_rounded_once_for_each_term),
         cmocka_unit_test(mapped_ranks_and_ranks_over_tcp_agree),
+        cmocka_unit_test(any_number_of_threads_gives_the_same_bits),
+        cmocka_unit_test(every_way_gives_the_same_bits),
+        cmocka_unit_test(the_tuner_follows_the_quickest_way),
+        cmocka_unit_test(a_pool_runs_each_block_once_on_several_threads),
+        cmocka_unit_test(ranks_divide_only_the_cores_that_they_share),
         cmocka_unit_test(a_damaged_message_reaches_nothing_outside_the_outputs),
         cmocka_unit_test(stray_notifications_change_nothing),
         cmocka_unit_test(what_a_peer_writes_over_a_boxs_head_is_never_followed),

@@ -3,6 +3,7 @@
 #include "memory/device/device.h"
 
 unsigned ranks_without_ipc, ranks_that_report_losses;
+int threads_of_ranks;
 
 void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport, int64_t timeout)
 {
@@ -27,7 +28,8 @@ void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transpo
                            EXPERTS,
                            is_on_gpu ? TL_REGION_ON_GPU(0) : 0,
                            .timeout = timeout,
-                           .allow_missing_ranks = !(ranks_that_report_losses >> number & 1)};
+                           .allow_missing_ranks = !(ranks_that_report_losses >> number & 1),
+                           .threads = threads_of_ranks};
     assert_ok(tl_ep_buffer_size(RANKS, EXPERTS, MOST_TOKENS, HIDDEN, TOP_K, &config.buffer_size));
     assert_ok(tl_ep_create(rank->agent, &config, sizeof config, &rank->ep));
 }

@@ -43,8 +43,9 @@ struct rank {
     void (*job)(struct rank *rank);
 };
 
-/* For the ranks that are opened next. A bit stands for each. */
+/* For the ranks that are opened next. In the first two, a bit stands for each. */
 extern unsigned ranks_without_ipc, ranks_that_report_losses;
+extern int threads_of_ranks;
 
 void rank_open(struct rank *all, int number, bool is_on_gpu, const char *transport,
                int64_t timeout);

@@ -1,0 +1,91 @@
+#include "ep/cpu/pool.h"
+
+#include "platform/system.h"
+#include "platform/util.h"
+
+#define IS_OPEN (1u << 31)
+/* A worker that has a core ends its last block within this. */
+#define SPIN_TIME (50 * MICROSECOND)
+
+static void take_blocks(struct pool *pool)
+{
+    for (unsigned block; (block = pool->next_block++) < pool->blocks;)
+        pool->job->run(pool->job->argument, block, pool->blocks);
+}
+
+static bool try_to_join(struct pool *pool)
+{
+    unsigned seen = pool->attendance;
+    while (seen & IS_OPEN) {
+        if (atomic_compare_exchange_weak(&pool->attendance, &seen, seen + 1))
+            return true;
+    }
+    return false;
+}
+
+static void *work(void *argument)
+{
+    struct pool *pool = argument;
+    while (!pool->is_stopping) {
+        if (sem_wait(&pool->invitations) || !try_to_join(pool))
+            continue;
+        take_blocks(pool);
+        if (--pool->attendance == 0)
+            sem_post(&pool->all_left);
+    }
+    return NULL;
+}
+
+void pool_init(struct pool *pool, const cpu_set_t *cores)
+{
+    pool->cores = cores;
+    pool->thread_work = 2 * MIB;
+    sem_init(&pool->invitations, 0, 0);
+    sem_init(&pool->all_left, 0, 0);
+}
+
+void pool_destroy(struct pool *pool)
+{
+    if (!pool->cores)
+        return;
+    pool->is_stopping = true;
+    for (unsigned i = 0; i < pool->started; i++)
+        sem_post(&pool->invitations);
+    for (unsigned i = 0; i < pool->started; i++)
+        pthread_join(pool->workers[i], NULL);
+    sem_destroy(&pool->invitations);
+    sem_destroy(&pool->all_left);
+}
+
+static void await_workers(struct pool *pool)
+{
+    for (int64_t until = clock_now() + SPIN_TIME; pool->attendance && clock_now() < until;)
+        cpu_relax();
+    while (sem_wait(&pool->all_left))
+        ;
+}
+
+void pool_run(struct pool *pool, const struct pool_job *job, unsigned threads)
+{
+    if (threads < 2 || job->work < 2 * pool->thread_work) {
+        job->run(job->argument, 0, 1);
+        return;
+    }
+    uint64_t shares = job->work / pool->thread_work;
+    threads = (unsigned)MIN(threads, shares);
+    /* More blocks than threads, so that one that starts late or runs slowly takes fewer. */
+    pool->blocks = (unsigned)MIN(4 * shares, 32 * threads);
+    while (pool->started + 1 < threads &&
+           system_start_thread(&pool->workers[pool->started], pool->cores, work, pool) == TL_OK)
+        pool->started++;
+    pool->job = job;
+    pool->next_block = 0;
+    pool->attendance = IS_OPEN;
+    for (unsigned i = 0; i < MIN(pool->started, threads - 1); i++)
+        sem_post(&pool->invitations);
+    take_blocks(pool);
+    while (sem_trywait(&pool->invitations) == 0)
+        ;
+    if (atomic_fetch_and(&pool->attendance, ~IS_OPEN) != IS_OPEN)
+        await_workers(pool);
+}

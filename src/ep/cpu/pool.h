@@ -1,0 +1,41 @@
+/* Threads that help the caller through the blocks of one step.
+ *
+ * Whichever thread is free takes the next block, and the caller waits only for workers that have
+ * joined in. So a worker that gets no core delays nothing. Idle workers sleep.
+ */
+#pragma once
+
+#include <pthread.h>
+#include <sched.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <towline/ep.h>
+
+struct pool_job {
+    void (*run)(const void *argument, unsigned block, unsigned blocks);
+    const void *argument;
+    uint64_t work; /* in bytes moved; with 0, it is one block */
+};
+
+struct pool {
+    const cpu_set_t *cores; /* NULL until pool_init() */
+    pthread_t workers[TL_EP_MAX_THREADS - 1];
+    unsigned started;
+    uint64_t thread_work; /* the fewest bytes that repay waking a worker */
+    atomic_bool is_stopping;
+
+    /* Semaphores, because signalling a condition variable can wait for an earlier waiter to run. */
+    sem_t invitations, all_left;
+    atomic_uint attendance; /* the workers that have joined the job, and whether more may */
+    atomic_uint next_block;
+    const struct pool_job *job;
+    unsigned blocks;
+};
+
+void pool_init(struct pool *pool, const cpu_set_t *cores);
+void pool_destroy(struct pool *pool);
+
+/* Cuts the job into blocks, and runs them on up to `threads` threads, the caller's included.
+ * Workers start when first needed; the job goes without any that cannot. One thread at a time calls
+ * this. */
+void pool_run(struct pool *pool, const struct pool_job *job, unsigned threads);
