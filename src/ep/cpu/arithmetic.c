@@ -6,6 +6,7 @@
 #include "ep/steps/numerics.h"
 
 #define PAIRS (EP_GROUP / 2)
+#define STRETCH ((size_t)32) /* pairs whose sums AVX2 can hold in registers */
 #define NAN_BIAS 0x7f
 
 /* Two channels. Rows may have any alignment. */
@@ -54,15 +55,22 @@ TL_DEVICE float fuse(float weight, tl_u32 bits, float addend, bool has_instructi
                            : fuse_in_doubles(weight, ep_float(bits), addend);
 }
 
-TL_DEVICE void add_stretch(char *to, const char *const *rows, const float *weights, uint32_t count,
-                           size_t offset, size_t pairs, bool has_fma)
+/* The sums start from the first row that is there, because zeroing them takes as long as the rest
+ * does: GCC uses a string instruction. */
+TL_DEVICE void add_stretch(char *to, const char *const *rows, const float *weights, uint32_t first,
+                           uint32_t count, size_t offset, size_t pairs, bool has_fma)
 {
-    float low[PAIRS] = {0}, high[PAIRS] = {0};
-    for (uint32_t row = 0; row < count; row++) {
+    float low[STRETCH], high[STRETCH], weight = weights ? weights[first] : 1;
+    const bf16_pair *words = (const bf16_pair *)(rows[first] + offset);
+    for (size_t i = 0; i < pairs; i++) {
+        low[i] = fuse(weight, ep_low(words[i]), 0, has_fma);
+        high[i] = fuse(weight, ep_high(words[i]), 0, has_fma);
+    }
+    for (uint32_t row = first + 1; row < count; row++) {
         if (!rows[row])
             continue;
-        const bf16_pair *words = (const bf16_pair *)(rows[row] + offset);
-        float weight = weights ? weights[row] : 1;
+        words = (const bf16_pair *)(rows[row] + offset);
+        weight = weights ? weights[row] : 1;
         for (size_t i = 0; i < pairs; i++) {
             low[i] = fuse(weight, ep_low(words[i]), low[i], has_fma);
             high[i] = fuse(weight, ep_high(words[i]), high[i], has_fma);
@@ -75,11 +83,18 @@ TL_DEVICE void add_stretch(char *to, const char *const *rows, const float *weigh
 TL_DEVICE void add_rows(char *to, const char *const *rows, const float *weights, uint32_t count,
                         uint32_t size, bool has_fma)
 {
+    uint32_t first = 0;
+    while (first < count && !rows[first])
+        first++;
+    if (first == count) {
+        memset(to, 0, size);
+        return;
+    }
     size_t offset = 0;
-    for (; offset + 4 * PAIRS <= size; offset += 4 * PAIRS)
-        add_stretch(to, rows, weights, count, offset, PAIRS, has_fma);
+    for (; offset + 4 * STRETCH <= size; offset += 4 * STRETCH)
+        add_stretch(to, rows, weights, first, count, offset, STRETCH, has_fma);
     if (offset < size)
-        add_stretch(to, rows, weights, count, offset, (size - offset) / 4, has_fma);
+        add_stretch(to, rows, weights, first, count, offset, (size - offset) / 4, has_fma);
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
