@@ -15,7 +15,6 @@
 #define TL_FOR_EACH_STRIDED TL_FOR_EACH_CONTIGUOUS
 
 #define LARGEST_CACHED_OUTPUT (8 * MIB)
-#define LEAST_TUNED_OUTPUT (512 * KIB)
 #define MOST_DEFAULT_THREADS 8u /* beyond which memory is the limit */
 
 /* Whole rows. */
@@ -49,14 +48,9 @@ TL_DEVICE uint64_t rows_expected(const struct ep_call *call)
     return call->window ? call->rows : (uint64_t)call->tokens * call->top_k;
 }
 
-TL_DEVICE bool is_tuned(const struct ep_call *call)
-{
-    return !call->window && rows_expected(call) * call->terms[EP_ROW_SIZE] >= LEAST_TUNED_OUTPUT;
-}
-
 TL_DEVICE unsigned way_of(const struct ep_call *call)
 {
-    return is_tuned(call) ? ((const tl_ep *)call->site.group)->tuner.way : 0;
+    return call->window ? 0 : ((const tl_ep *)call->site.group)->tuner.way;
 }
 
 TL_DEVICE void copy_row(char *to, const char *from, size_t size, bool streams)
@@ -144,9 +138,10 @@ static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, v
 {
     (void)stream;
     if (step == EP_STEP_open_dispatch || step == EP_STEP_open_combine)
-        tuner_begin_call(&ep->tuner, step == EP_STEP_open_combine);
+        tuner_begin_call(&ep->tuner, step == EP_STEP_open_combine,
+                         rows_expected(call) * call->terms[EP_ROW_SIZE]);
     unsigned threads = way_of(call) & WAY_ONE_THREAD ? 1 : ep_threads(ep);
-    bool is_timed = ep->tuner.is_timed && is_tuned(call);
+    bool is_timed = ep->tuner.is_timed && !call->window;
     uint64_t work = threads > 1 || is_timed ? work_of(step, call) : 0;
     int64_t start = is_timed && work ? clock_now() : 0;
     pool_run(&ep->pool, &(struct pool_job){run_block, &(struct launch){step, call}, work}, threads);

@@ -5,7 +5,11 @@
 #define TRIALS 4u         /* the best way so far, then that with each choice reversed */
 #define TRIAL_CALLS 6u    /* the calls before the first trial are as many, and touch fresh pages */
 #define SETTLING_CALLS 2u /* of a trial, which find the caches as the last way left them */
+#define ROUND_CALLS 32u   /* rounds begin at multiples of this, on all ranks alike */
+#define LEAST_TUNED_SIZE (512 * KIB)
 #define MARGIN 0.97
+
+_Static_assert((1 + TRIALS) * TRIAL_CALLS < ROUND_CALLS, "a round ends before the next begins");
 
 /* The least cost counts, because losing the core only ever adds to one. */
 static void end_call(struct tuner *tuner)
@@ -31,22 +35,46 @@ static bool has_won(const struct tuner *tuner)
 
 static void end_trial(struct tuner *tuner)
 {
-    if (tuner->way == tuner->best || has_won(tuner)) {
-        tuner->best = tuner->way;
+    if (tuner->trial_way == tuner->on_trial->best || has_won(tuner)) {
+        tuner->on_trial->best = tuner->trial_way;
         memcpy(tuner->best_costs, tuner->costs, sizeof tuner->costs);
     }
     memset(tuner->costs, 0, sizeof tuner->costs);
 }
 
-void tuner_begin_call(struct tuner *tuner, bool is_combine)
+/* Each class starts at four times the size of the one before. NULL below the first. */
+static struct size_class *class_of(struct tuner *tuner, uint64_t size)
+{
+    struct size_class *found = NULL;
+    for (unsigned i = 0; i < SIZE_CLASSES && size >= LEAST_TUNED_SIZE << 2 * i; i++)
+        found = &tuner->classes[i];
+    return found;
+}
+
+/* Trials are numbered from 1. */
+static void begin_trial(struct tuner *tuner, unsigned trial)
+{
+    if (trial > 1)
+        end_trial(tuner);
+    tuner->trial_way = tuner->on_trial->best ^ (trial > 1 ? 1u << (trial - 2) : 0);
+    if (trial > TRIALS)
+        tuner->on_trial = NULL;
+}
+
+void tuner_begin_call(struct tuner *tuner, bool is_combine, uint64_t size)
 {
     if (tuner->is_timed)
         end_call(tuner);
-    unsigned call = tuner->calls++ % TUNER_PERIOD, trial = call / TRIAL_CALLS;
-    if (tuner->is_timed && call % TRIAL_CALLS == 0)
-        end_trial(tuner);
-    bool is_trial = trial >= 1 && trial <= TRIALS;
-    tuner->way = tuner->best ^ (is_trial && trial > 1 ? 1u << (trial - 2) : 0);
+    struct size_class *sizes = class_of(tuner, size);
+    unsigned period = 1 + tuner->calls / TUNER_PERIOD, call = tuner->calls++ % ROUND_CALLS;
+    if (!call && sizes && sizes->tried_in != period) {
+        sizes->tried_in = period;
+        tuner->on_trial = sizes;
+    }
+    if (tuner->on_trial && call && call % TRIAL_CALLS == 0)
+        begin_trial(tuner, call / TRIAL_CALLS);
+    bool is_trial = sizes && sizes == tuner->on_trial && call >= TRIAL_CALLS;
+    tuner->way = is_trial ? tuner->trial_way : sizes ? sizes->best : 0;
     tuner->is_timed = is_trial && call % TRIAL_CALLS >= SETTLING_CALLS;
     tuner->is_combine = is_combine;
 }

@@ -116,28 +116,35 @@ TEST(every_way_gives_the_same_bits)
     open_all(ranks, "shm");
     open_all(twins, "shm");
     for (int number = 0; number < RANKS; number++)
-        twins[number].ep->tuner.best = WAY_STREAMS_MESSAGES | WAY_CACHES_OUTPUT | WAY_ONE_THREAD;
+        twins[number].ep->tuner.classes[0].best =
+            WAY_STREAMS_MESSAGES | WAY_CACHES_OUTPUT | WAY_ONE_THREAD;
     assert_twins_agree();
     close_twins();
 }
 
-/* Each choice that differs from the quickest way's costs a fifth more, and some calls lose the
- * core.
- */
-TEST(the_tuner_follows_the_quickest_way)
+/* Each choice that is not the quickest way's costs a fifth more, and some calls lose the core. */
+static void tune(struct tuner *tuner, uint64_t size, unsigned quickest, unsigned calls)
+{
+    unsigned others = 0;
+    for (unsigned call = 0; call < calls; call++) {
+        tuner_begin_call(tuner, call >> (quickest % 2) & 1, size);
+        int64_t time = (5 + __builtin_popcount(tuner->way ^ quickest)) * MILLISECOND;
+        if (tuner->is_timed)
+            tuner_add(tuner, size, time * (1 + tuner->is_combine) * (call % 5 ? 1 : 10));
+        others += tuner->way != quickest;
+    }
+    assert_int_equal(tuner->way, quickest);
+    require(others < 32);
+}
+
+TEST(the_tuner_follows_the_quickest_way_for_each_size)
 {
     struct tuner tuner = {0};
     for (unsigned period = 0; period < 24; period++) {
-        unsigned quickest = period * 5 % 8, others = 0;
-        for (unsigned call = 0; call < TUNER_PERIOD; call++) {
-            tuner_begin_call(&tuner, call >> (period % 2) & 1);
-            int64_t time = (5 + __builtin_popcount(tuner.way ^ quickest)) * MILLISECOND;
-            if (tuner.is_timed)
-                tuner_add(&tuner, MIB, time * (1 + tuner.is_combine) * (call % 5 ? 1 : 10));
-            others += tuner.way != quickest;
-        }
-        assert_int_equal(tuner.way, quickest);
-        require(others <= TUNER_PERIOD / 16);
+        tune(&tuner, MIB, period * 5 % 8, TUNER_PERIOD / 4);
+        tune(&tuner, 16 * MIB, period * 3 % 8, TUNER_PERIOD / 4);
+        tune(&tuner, 64 * KIB, 0, TUNER_PERIOD / 4);
+        tune(&tuner, MIB, period * 5 % 8, TUNER_PERIOD / 4);
     }
 }
 
@@ -377,7 +384,7 @@ int main(void)
         cmocka_unit_test(mapped_ranks_and_ranks_over_tcp_agree),
         cmocka_unit_test(any_number_of_threads_gives_the_same_bits),
         cmocka_unit_test(every_way_gives_the_same_bits),
-        cmocka_unit_test(the_tuner_follows_the_quickest_way),
+        cmocka_unit_test(the_tuner_follows_the_quickest_way_for_each_size),
         cmocka_unit_test(a_pool_runs_each_block_once_on_several_threads),
         cmocka_unit_test(ranks_divide_only_the_cores_that_they_share),
         cmocka_unit_test(a_damaged_message_reaches_nothing_outside_the_outputs),
