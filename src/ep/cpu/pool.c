@@ -7,10 +7,14 @@
 /* A worker that has a core ends its last block within this. */
 #define SPIN_TIME (50 * MICROSECOND)
 
-static void take_blocks(struct pool *pool)
+static void take_blocks(struct pool *pool, unsigned own_share)
 {
-    for (unsigned block; (block = pool->next_block++) < pool->blocks;)
-        pool->job->run(pool->job->argument, block, pool->blocks);
+    unsigned shares = pool->shares, each = pool->share_blocks;
+    for (unsigned i = 0; i < shares; i++) {
+        unsigned share = (own_share + i) % shares;
+        for (unsigned block; (block = pool->taken[share]++) < each;)
+            pool->job->run(pool->job->argument, share * each + block, shares * each);
+    }
 }
 
 static bool try_to_join(struct pool *pool)
@@ -26,10 +30,11 @@ static bool try_to_join(struct pool *pool)
 static void *work(void *argument)
 {
     struct pool *pool = argument;
+    unsigned number = ++pool->numbered;
     while (!pool->is_stopping) {
         if (sem_wait(&pool->invitations) || !try_to_join(pool))
             continue;
-        take_blocks(pool);
+        take_blocks(pool, number);
         if (--pool->attendance == 0)
             sem_post(&pool->all_left);
     }
@@ -71,19 +76,19 @@ void pool_run(struct pool *pool, const struct pool_job *job, unsigned threads)
         job->run(job->argument, 0, 1);
         return;
     }
-    uint64_t shares = job->work / pool->thread_work;
-    threads = (unsigned)MIN(threads, shares);
-    /* More blocks than threads, so that one that starts late or runs slowly takes fewer. */
-    pool->blocks = (unsigned)MIN(4 * shares, 32 * threads);
+    uint64_t units = job->work / pool->thread_work;
+    pool->shares = threads = (unsigned)MIN(threads, units);
+    pool->share_blocks = (unsigned)MIN(8 * units / threads, 32);
     while (pool->started + 1 < threads &&
            system_start_thread(&pool->workers[pool->started], pool->cores, work, pool) == TL_OK)
         pool->started++;
     pool->job = job;
-    pool->next_block = 0;
+    for (unsigned share = 0; share < threads; share++)
+        atomic_store_explicit(&pool->taken[share], 0, memory_order_relaxed);
     pool->attendance = IS_OPEN;
     for (unsigned i = 0; i < MIN(pool->started, threads - 1); i++)
         sem_post(&pool->invitations);
-    take_blocks(pool);
+    take_blocks(pool, 0);
     while (sem_trywait(&pool->invitations) == 0)
         ;
     if (atomic_fetch_and(&pool->attendance, ~IS_OPEN) != IS_OPEN)

@@ -1,7 +1,8 @@
 /* Threads that help the caller through the blocks of one step.
  *
- * Whichever thread is free takes the next block, and the caller waits only for workers that have
- * joined in. So a worker that gets no core delays nothing. Idle workers sleep.
+ * Each thread starts on the same share of the blocks in every step, which its caches may still
+ * hold, and then helps with the other shares. The caller waits only for workers that have joined
+ * in, so one that gets no core delays nothing. Idle workers sleep.
  */
 #pragma once
 
@@ -21,15 +22,16 @@ struct pool {
     const cpu_set_t *cores; /* NULL until pool_init() */
     pthread_t workers[TL_EP_MAX_THREADS - 1];
     unsigned started;
+    atomic_uint numbered;
     uint64_t thread_work; /* the fewest bytes that repay waking a worker */
     atomic_bool is_stopping;
 
     /* Semaphores, because signalling a condition variable can wait for an earlier waiter to run. */
     sem_t invitations, all_left;
     atomic_uint attendance; /* the workers that have joined the job, and whether more may */
-    atomic_uint next_block;
+    atomic_uint taken[TL_EP_MAX_THREADS]; /* blocks of each share */
     const struct pool_job *job;
-    unsigned blocks;
+    unsigned shares, share_blocks;
 };
 
 void pool_init(struct pool *pool, const cpu_set_t *cores);

@@ -175,7 +175,7 @@ TEST(a_pool_runs_each_block_once_on_several_threads)
             &(struct pool_job){meet_another_thread, &tally, (2 + round % 7) * pool.thread_work},
             2 + round % 4);
         for (unsigned block = 0; block < COUNT_OF(tally.runs); block++)
-            assert_int_equal(tally.runs[block], block < pool.blocks);
+            assert_int_equal(tally.runs[block], block < pool.shares * pool.share_blocks);
     }
     pool_destroy(&pool);
 }
