@@ -2,7 +2,8 @@
 
 Files: random blocks of a 1 GiB file, 64 MiB a request, through the `nixl` API. NIXL gets the
 better of its io_uring and AIO queues, and fio the best of three engines on the same pattern. S3 is
-a MinIO on loopback. Exits with 1 if a target is missed.
+a MinIO on loopback. Shards along dimension 1 stand beside safetensors' `safe_open`, with numpy and,
+if the rivals' Python has it, torch. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -26,11 +27,15 @@ ISOLATED = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR", "AWS_EC2_METADAT
 Speeds = dict[str, float]  # GB/s, by case
 
 
-def through_nixl_api(python: str, job: dict[str, object]) -> Speeds:
-    command = [python, str(Path(__file__).with_name("measure_storage.py")), json.dumps(job)]
+def measure(script: str, python: str, job: dict[str, object]) -> Speeds:
+    command = [python, str(Path(__file__).with_name(script)), json.dumps(job)]
     output = subprocess.check_output(command, env=os.environ | ISOLATED, timeout=900)
     speeds: Speeds = json.loads(output.splitlines()[-1])
     return speeds
+
+
+def through_nixl_api(python: str, job: dict[str, object]) -> Speeds:
+    return measure("measure_storage.py", python, job)
 
 
 def through_fio(path: Path, sizes: list[int], engine: str, depth: int) -> Speeds:
@@ -90,14 +95,25 @@ def report(columns: dict[str, Speeds]) -> int:
     return missed
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rivals", required=True, help="a Python that has NIXL")
-    parser.add_argument("--dir", type=Path, default=Path("build"), help="where to put the files")
-    parser.add_argument("--sizes", nargs="*", type=int, default=SIZES, help="in bytes")
-    parser.add_argument("--no-s3", action="store_true")
-    parser.add_argument("--runs", type=int, default=3)
-    options = parser.parse_args()
+def compare_shards(folder: str, rivals: str, runs: int) -> int:
+    if subprocess.call([rivals, "-c", "import safetensors"], stderr=subprocess.DEVNULL):
+        print(f"\nNo shards were read: {rivals} has no safetensors.")
+        return 1
+    results: dict[str, list[Speeds]] = {"towline": [], "safe_open": []}
+    for _ in range(runs):
+        for loader, python in (("towline", sys.executable), ("safe_open", rivals)):
+            job: dict[str, object] = {"loader": loader, "folder": folder}
+            results[loader].append(measure("measure_shards.py", python, job))
+    ours, theirs = (best_of([speeds]) for speeds in results.values())
+    print("\n| Shard, GB/s | Towline | `safe_open` | Over it |\n|---|--:|--:|--:|")
+    for case, speed in theirs.items():
+        ratio = f"{ours[case] / speed:.2f}{' MISSED' * (ours[case] < speed)}"
+        print(f"| {case} | {ours[case]:.2f} | {speed:.2f} | {ratio} |")
+    return sum(ours[case] < speed for case, speed in theirs.items())
+
+
+
+def compare_blocks(options: argparse.Namespace) -> int:
     results: dict[str, dict[object, list[Speeds]]] = {"Towline": {}, "NIXL": {}, "fio": {}}
     server = nullcontext() if options.no_s3 else minio(options.dir)
     with tempfile.TemporaryDirectory(dir=options.dir) as folder, server as bucket:
@@ -123,6 +139,21 @@ def main() -> int:
                 )
     missed = report({name: best_of(list(set_ups.values())) for name, set_ups in results.items()})
     print(f"\nNew files: {NEW_FILES} of 4 MiB, each time registered, written and deregistered.")
+    return missed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rivals", required=True, help="a Python that has NIXL")
+    parser.add_argument("--dir", type=Path, default=Path("build"), help="where to put the files")
+    parser.add_argument("--sizes", nargs="*", type=int, default=SIZES, help="in bytes")
+    parser.add_argument("--no-s3", action="store_true")
+    parser.add_argument("--only-shards", action="store_true")
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    missed = 0 if options.only_shards else compare_blocks(options)
+    with tempfile.TemporaryDirectory(dir=options.dir) as folder:
+        missed += compare_shards(folder, options.rivals, options.runs)
     print(f"{missed} missed" if missed else "Every target met.")
     return bool(missed)
 

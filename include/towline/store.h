@@ -29,8 +29,10 @@ typedef struct tl_item {
     /* Set by a store whose items can be slow or hang apart from each other: equal for those that
      * share a disk. Each disk has workers of its own. */
     uint64_t disk;
-    bool is_cached; /* set by a store: `read_cached` is worth trying */
+    bool is_cached; /* set by a store: `read_cached` is worth trying, and it takes rows */
 } tl_item;
+
+#define TL_MAX_ROW_SPAN ((uint64_t)32 << 20)
 
 /* A range of one item, and the local memory that goes with it. */
 typedef struct tl_extent {
@@ -41,6 +43,9 @@ typedef struct tl_extent {
     size_t part_count;
     int gpu;             /* that the parts are on, or -1 */
     bool is_file_backed; /* as in tl_vector: only the kernel may touch the parts */
+    /* 0, but perhaps in a read from an item that `is_cached` into host memory. The call then has
+     * just this extent, whose `size` bytes are rows, `stride` apart, within TL_MAX_ROW_SPAN. */
+    uint64_t row_size, stride;
 } tl_extent;
 
 /* The core's side of one call. */

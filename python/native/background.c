@@ -14,6 +14,8 @@
 
 struct runner {
     sem_t has_call, has_result;
+    pthread_t thread;
+    int core; /* that it is pinned to, or -1 */
     struct background_call *call; /* NULL tells it to end */
 };
 
@@ -130,15 +132,31 @@ static struct runner *take_runner(void)
         return runner;
     sem_init(&runner->has_call, 0, 0);
     sem_init(&runner->has_result, 0, 0);
-    pthread_t thread;
+    runner->core = -1;
     cpu_set_t cores;
     system_cores(&cores);
-    if (system_start_thread(&thread, &cores, serve, runner)) {
+    if (system_start_thread(&runner->thread, &cores, serve, runner)) {
         free_runner(runner);
         return NULL;
     }
-    pthread_detach(thread);
+    pthread_detach(runner->thread);
     return runner;
+}
+
+/* The caller is about to sleep, and taking over its core costs less than waking another. */
+static void place(struct runner *runner, bool starts_threads)
+{
+    int core = starts_threads ? -1 : sched_getcpu();
+    if (core == runner->core || core >= CPU_SETSIZE)
+        return;
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    if (core < 0)
+        system_cores(&cores);
+    else
+        CPU_SET(core, &cores);
+    pthread_setaffinity_np(runner->thread, sizeof cores, &cores);
+    runner->core = core;
 }
 
 static void give_back(struct runner *runner)
@@ -187,6 +205,7 @@ bool background_call_make(struct background_call *call, PyObject *self, PyObject
     drop_returned_calls();
     struct runner *runner = is_main_thread() ? take_runner() : NULL;
     if (runner) {
+        place(runner, call->starts_threads);
         runner->call = call;
         sem_post(&runner->has_call);
         if (!await_result(runner)) {

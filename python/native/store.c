@@ -45,7 +45,7 @@ PyObject *store_open(PyObject *agent, PyObject *args)
     if (!PyArg_ParseTuple(args, "sO&", &kind, parse_options, &options) ||
         !(opening = call_new(sizeof *opening, run_open, undo_open)))
         return NULL;
-    opening->call.keeps_gil = true;
+    opening->call.keeps_gil = opening->call.starts_threads = true;
     opening->agent = HANDLE(agent)->as_agent;
     opening->kind = kind;
     opening->options = options;

@@ -245,6 +245,12 @@ void batch_free(struct batch *batch);
 /* False if the transfer is left as it was posted, for the workers. May drop the lock. */
 bool store_read_cached(struct store *store, tl_transfer *transfer);
 
+/* store_rows.c */
+/* Fills an empty batch with the rows that begin at `first`, the piece at the transfer's cursor, which
+ * is not empty. False if there are too few. */
+bool batch_cut_rows(struct batch *batch, tl_transfer *transfer, struct item *item,
+                    struct piece first, uint64_t most_bytes);
+
 /* store_stage.c */
 /* Points the accesses to GPU memory at a buffer, unless the store takes them as they are. May drop
  * the lock, and gives TL_PENDING if the transfer has failed meanwhile. */

@@ -169,6 +169,10 @@ static tl_status cut_extents(struct store *store, const struct disk *disk, struc
             cursor->block++;
             continue;
         }
+        if (!batch->count && !batch->is_write && item->is_cached &&
+            !transfer->near->table.has_gpu &&
+            batch_cut_rows(batch, transfer, item, piece, MIN(traits->batch_bytes, most)))
+            break;
         is_sorted = goes_alone && !transfer->near->table.has_gpu;
         uint64_t room =
             MIN(traits->batch_bytes - (is_sorted ? 0 : batch->bytes), most - batch->bytes);

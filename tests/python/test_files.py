@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import platform
@@ -64,6 +65,59 @@ def test_writes_change_their_bytes_and_no_others(agent, store, tmp_path, direct,
             expected[start : start + size] = source[start : start + size]
         agent.read(theirs, into=ours).wait(PATIENCE)
         assert np.array_equal(memory, expected)
+
+
+@pytest.mark.parametrize("state", ["cached", "being written", "partly cached", "descriptor"])
+@pytest.mark.parametrize(
+    ("rows", "width", "start", "stop"),
+    [(64, 4099, 5, 3001), (70_001, 9, 2, 5), (1500, 30_011, 20_000, 30_011), (300, 1000, 0, 999)],
+)
+def test_a_shard_along_the_second_axis(agent, store, tmp_path, state, rows, width, start, stop):
+    weight = pattern(rows * width).reshape(rows, width)
+    (path := tmp_path / "weight").write_bytes(weight)
+    with path.open("r+b" if state == "being written" else "rb") as file:
+        item = store.register(file.fileno() if state == "descriptor" else path)
+        theirs = item.tensor(weight.shape, np.uint8)[:, start:stop]
+        whole = np.zeros((rows, stop - start), np.uint8)
+        halves = np.zeros((2, rows // 2, stop - start + 3), np.uint8)
+        scattered = agent.register(halves).tensor()[:, :, 3:]
+        for source, target in [
+            (theirs, agent.register(whole).tensor()),
+            (theirs[: rows // 2 * 2].reshape(2, rows // 2, -1), scattered),
+        ]:
+            if state == "partly cached":
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), weight.size // 3, 0, os.POSIX_FADV_DONTNEED)
+            agent.read(source, into=target).wait(PATIENCE)
+    assert np.array_equal(whole, weight[:, start:stop])
+    assert np.array_equal(halves[:, :, 3:].reshape(-1, stop - start), whole[: rows // 2 * 2])
+    assert not halves[:, :, :3].any()
+
+
+def test_rows_that_end_just_past_the_file(agent, store, tmp_path):
+    (tmp_path / "weight").write_bytes(pattern(2000 * 1000 - 1))
+    rows = store.register(tmp_path / "weight", 2000 * 1000).blocks(300, stride=1000, offset=700)
+    with pytest.raises(towline.RangeError, match="past its end"):
+        agent.read(rows, into=agent.register(bytearray(rows.nbytes))).wait(PATIENCE)
+
+
+def test_rows_of_a_file_that_is_truncated_meanwhile(agent, store, tmp_path):
+    path, weight = tmp_path / "weight", pattern(16 * MIB).reshape(-1, 4096)
+    path.write_bytes(weight)
+    rows, shard = store.register(path).blocks(2048, stride=4096), np.zeros_like(weight[:, :2048])
+    ours = agent.register(shard)
+    for _ in range(50):
+        read = agent.read(rows, into=ours)
+        store.register(path, write=True).deregister()
+        read.wait(PATIENCE)
+        assert np.array_equal(shard, weight[:, :2048])
+        reads = [agent.read(rows, into=ours) for _ in range(4)]
+        reads[0].wait(PATIENCE)
+        os.truncate(path, 4096)
+        for read in reads:
+            with contextlib.suppress(towline.RangeError):
+                read.wait(PATIENCE)
+        path.write_bytes(weight)
 
 
 def test_more_requests_than_any_queue_holds(agent, store, tmp_path):

@@ -15,7 +15,9 @@ struct file {
     int open_flags;
     size_t alignment;           /* for direct I/O; a whole number of pages */
     sem_t cached_writers[2];    /* of short batches and of long ones */
-    pthread_mutex_t flags_lock; /* held while O_DIRECT is off, for a ragged end */
+    /* Held while O_DIRECT is off, for a ragged end, and to change the lease. */
+    pthread_mutex_t flags_lock;
+    unsigned lease_holders;
     char *target;               /* its directory's identity and its name there, if it is writable */
     void *gpu_file;             /* cuFile's handle, or NULL */
     dev_t device;
@@ -67,6 +69,10 @@ tl_status file_begin(void *worker, tl_job *job, void *item, uint64_t size, uint6
 tl_status file_commit(void *worker, tl_job *job, void *draft);
 void file_end(void *worker, void *draft);
 struct file *file_of_draft(const void *draft);
+
+/* rows.c */
+/* TL_PENDING, with the extent unchanged, if the rows must be read one by one. */
+tl_status rows_read_mapped(const tl_extent *rows);
 
 /* io.c */
 tl_status file_read(void *worker, tl_job *job, tl_extent *extents, size_t count);

@@ -253,6 +253,43 @@ static tl_status move_span(struct file_worker *worker, struct group *group, stru
     return group->count == GROUP_SIZE ? run_group(worker, group) : TL_OK;
 }
 
+/* Without a ring, only advice keeps the disk's queue full. */
+static tl_status read_each_row(struct file_worker *worker, struct group *group, struct span span,
+                               const tl_extent *rows)
+{
+    struct iovec parts[GROUP_SIZE];
+    size_t used = 0;
+    for (uint64_t row = 0; !worker->uring && row < rows->size / rows->row_size; row++)
+        posix_fadvise(span.file->fd, (off_t)(rows->offset + row * rows->stride),
+                      (off_t)rows->row_size, POSIX_FADV_WILLNEED);
+    tl_status status = TL_OK;
+    for (uint64_t done = 0; span.memory.bytes && !status;) {
+        struct span piece = span;
+        piece.offset += done / rows->row_size * rows->stride + done % rows->row_size;
+        piece.memory = vector_take(&span.memory, parts + used, COUNT_OF(parts) - used,
+                                   rows->row_size - done % rows->row_size);
+        done += piece.memory.bytes;
+        used += piece.memory.count;
+        status = move_span(worker, group, piece);
+        if (!status && (used == COUNT_OF(parts) || !span.memory.bytes)) {
+            status = run_group(worker, group);
+            used = 0;
+        }
+    }
+    return status;
+}
+
+static tl_status move_extent(struct file_worker *worker, struct group *group, struct span span,
+                             const tl_extent *extent)
+{
+    if (extent->gpu >= 0)
+        return move_on_gpu(span, extent->gpu);
+    if (!extent->stride)
+        return move_span(worker, group, span);
+    tl_status status = rows_read_mapped(extent);
+    return status == TL_PENDING ? read_each_row(worker, group, span, extent) : status;
+}
+
 static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extents, size_t count,
                       bool writes)
 {
@@ -275,8 +312,7 @@ static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extent
                             extent->is_file_backed};
         struct span span = {file, writes, extent->offset, memory, job};
         if (!status)
-            status =
-                extent->gpu >= 0 ? move_on_gpu(span, extent->gpu) : move_span(worker, &group, span);
+            status = move_extent(worker, &group, span, extent);
     }
     if (!status)
         status = run_group(worker, &group);

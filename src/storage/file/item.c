@@ -207,8 +207,10 @@ static tl_status open_path(struct file *file, tl_item *spec)
                : flags & TL_ITEM_WRITE ? O_RDWR
                                        : O_RDONLY;
     /* Without O_NONBLOCK, opening a FIFO by mistake would hang. */
-    file->fd =
-        FD_OPEN_BLOCKING(open(file->path, mode | file->open_flags | O_NONBLOCK | O_NOCTTY, 0666));
+    mode |= file->open_flags | O_NOCTTY;
+    file->fd = FD_OPEN_BLOCKING(open(file->path, mode | O_NONBLOCK, 0666));
+    if (file->fd < 0 && errno == EWOULDBLOCK) /* a reader has a lease on it */
+        file->fd = FD_OPEN_BLOCKING(open(file->path, mode, 0666));
     if (file->fd < 0 || fcntl(file->fd, F_SETFL, file->open_flags))
         return cannot_open(file, "");
     return inspect(file, spec);

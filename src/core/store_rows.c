@@ -1,0 +1,55 @@
+/* Finding rows in a read: pieces of one size at one stride, which become a single extent. */
+#include "core/store.h"
+
+#define LEAST_ROWS 64 /* fewer cost less one by one than mapping them does */
+/* A store may pay for the gaps between rows too, so wider ones must be a good part of them. */
+#define ANY_ROW_STRIDE (16 * KIB)
+#define MOST_STRIDE (256 * KIB)
+#define MOST_STRIDE_IN_ROWS 8
+
+static bool is_dense(uint64_t row_size, uint64_t stride)
+{
+    return stride > row_size && stride <= MOST_STRIDE &&
+           (stride <= ANY_ROW_STRIDE || stride <= MOST_STRIDE_IN_ROWS * row_size);
+}
+
+/* Lists pieces in bulk, which costs a tenth of peeking at each. */
+static uint64_t count_rows(const tl_layout *layout, struct cursor cursor, struct piece next,
+                           uint64_t stride, uint64_t most)
+{
+    struct pieces pieces;
+    uint64_t rows = 0;
+    while (rows < most) {
+        uint64_t bytes = MIN(most - rows, rows ? MAX_PIECES : LEAST_ROWS) * next.size;
+        layout_walk(layout, &cursor, layout_reach(layout, cursor, bytes), &pieces);
+        for (size_t i = 0; i < pieces.count; i++, rows++, next.address += stride) {
+            if (memcmp(&pieces.at[i], &next, sizeof next) != 0)
+                return rows;
+        }
+    }
+    return rows;
+}
+
+bool batch_cut_rows(struct batch *batch, tl_transfer *transfer, struct item *item,
+                    struct piece first, uint64_t most_bytes)
+{
+    const tl_layout *far = transfer->far;
+    uint64_t most = MIN(most_bytes, transfer->bytes_uncut) / first.size;
+    if (most < LEAST_ROWS)
+        return false;
+    struct cursor second = transfer->far_cursor;
+    const struct run *run = far->table.runs;
+    layout_pass(far, &second, first);
+    uint64_t stride = layout_peek(far, second, &run).address - first.address;
+    if (!is_dense(first.size, stride))
+        return false;
+    most = MIN(most, TL_MAX_ROW_SPAN / stride);
+    uint64_t rows = count_rows(far, transfer->far_cursor, first, stride, most);
+    if (rows < LEAST_ROWS)
+        return false;
+    batch_add_extent(batch, item, first.address, rows * first.size);
+    batch->extents->row_size = first.size;
+    batch->extents->stride = stride;
+    layout_skip(far, &transfer->far_cursor, batch->bytes);
+    return true;
+}
