@@ -1,7 +1,7 @@
 """One rank's shards along dimension 1 of a cached safetensors file, as JSON: {case: GB/s}.
 
-Each round opens the file, reads the shard of every tensor and closes it. Numpy's `safe_open` returns
-new arrays, and torch's a view to be copied into memory that exists; Towline does each of the two.
+Each round opens the file, reads the shard of every tensor and closes it. `safe_open` gives numpy
+new arrays, and torch a view to be copied into resident memory; Towline does each of the two.
 """
 
 import json
@@ -29,7 +29,9 @@ Loader = Callable[[Path, slice, list[Array] | None], list[Array]]
 def save(path: Path, weights: Array) -> None:
     size = weights[0].nbytes
     entry = {"dtype": "F16", "shape": weights.shape[1:]}
-    entries = {f"w{n}": entry | {"data_offsets": [n * size, (n + 1) * size]} for n in range(TENSORS)}
+    entries = {
+        f"w{n}": entry | {"data_offsets": [n * size, (n + 1) * size]} for n in range(TENSORS)
+    }
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
@@ -51,7 +53,9 @@ def with_towline() -> Loader:
         starts = (8 + length + entry["data_offsets"][0] + 2 * columns.start for entry in entries)
         ours = [agent.register(shard) for shard in shards]
         with store.register(path) as item:
-            theirs = [item.blocks(2 * taken, stride=2 * width, offset=at, count=rows) for at in starts]
+            theirs = [
+                item.blocks(2 * taken, stride=2 * width, offset=at, count=rows) for at in starts
+            ]
             agent.read(theirs, into=ours).wait()
         for region in ours:
             region.deregister()
@@ -97,4 +101,6 @@ if __name__ == "__main__":
     job = json.loads(sys.argv[1])
     is_ours = job["loader"] == "towline"
     loader = with_towline() if is_ours else with_safe_open
-    print(json.dumps(dict(figures(Path(job["folder"]), loader, is_ours or bool(find_spec("torch"))))))
+    print(
+        json.dumps(dict(figures(Path(job["folder"]), loader, is_ours or bool(find_spec("torch")))))
+    )

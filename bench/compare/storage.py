@@ -112,7 +112,6 @@ def compare_shards(folder: str, rivals: str, runs: int) -> int:
     return sum(ours[case] < speed for case, speed in theirs.items())
 
 
-
 def compare_blocks(options: argparse.Namespace) -> int:
     results: dict[str, dict[object, list[Speeds]]] = {"Towline": {}, "NIXL": {}, "fio": {}}
     server = nullcontext() if options.no_s3 else minio(options.dir)

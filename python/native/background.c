@@ -15,7 +15,7 @@
 struct runner {
     sem_t has_call, has_result;
     pthread_t thread;
-    int core; /* that it is pinned to, or -1 */
+    int core;                     /* that it is pinned to, or -1 */
     struct background_call *call; /* NULL tells it to end */
 };
 

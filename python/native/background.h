@@ -13,7 +13,7 @@ struct background_call {
     tl_status (*run)(struct background_call *call);
     void (*undo)(struct background_call *call); /* after a success that nobody waits for; or NULL */
     bool keeps_gil;           /* the caller waits with the GIL, which holds os.environ still */
-    bool starts_threads; /* which would inherit a pinned thread's one core */
+    bool starts_threads;      /* which would inherit a pinned thread's one core */
     atomic_bool is_abandoned; /* for a long `run` to look at */
 
     struct background_call *next;

@@ -246,8 +246,8 @@ void batch_free(struct batch *batch);
 bool store_read_cached(struct store *store, tl_transfer *transfer);
 
 /* store_rows.c */
-/* Fills an empty batch with the rows that begin at `first`, the piece at the transfer's cursor, which
- * is not empty. False if there are too few. */
+/* Fills an empty batch with the rows that begin at `first`, the piece at the transfer's cursor,
+ * which is not empty. False if there are too few. */
 bool batch_cut_rows(struct batch *batch, tl_transfer *transfer, struct item *item,
                     struct piece first, uint64_t most_bytes);
 

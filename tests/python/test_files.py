@@ -94,6 +94,24 @@ def test_a_shard_along_the_second_axis(agent, store, tmp_path, state, rows, widt
     assert not halves[:, :, :3].any()
 
 
+def test_unaligned_direct_reads_of_many_sizes(agent, store, tmp_path):
+    if not supports_direct(tmp_path):
+        pytest.skip("the temporary folder does not support O_DIRECT")
+    (tmp_path / "file").write_bytes(data := pattern(8 * MIB + 77))
+    random = np.random.default_rng(0)
+    sizes = random.choice([1, 4096, 5400, 300_001, MIB + 1], 500, p=[0.3, 0.3, 0.36, 0.03, 0.01])
+    starts = random.integers(0, len(data) - sizes)
+    starts[-1] = len(data) - sizes[-1]
+    item = store.register(tmp_path / "file", len(data) + 1, direct=True)
+    ours = agent.register(back := np.zeros(sizes.sum(), np.uint8))
+    agent.read(item.ranges(starts, sizes), into=ours).wait(PATIENCE)
+    expected = [data[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+    assert np.array_equal(back, np.concatenate(expected))
+    starts[-1] += 1
+    with pytest.raises(towline.RangeError, match="past its end"):
+        agent.read(item.ranges(starts, sizes), into=ours).wait(PATIENCE)
+
+
 def test_rows_that_end_just_past_the_file(agent, store, tmp_path):
     (tmp_path / "weight").write_bytes(pattern(2000 * 1000 - 1))
     rows = store.register(tmp_path / "weight", 2000 * 1000).blocks(300, stride=1000, offset=700)

@@ -13,13 +13,13 @@ struct file {
     bool is_callers, is_atomic, is_direct;
     bool writes_in_turn; /* the kernel takes cached writes to one file one at a time */
     int open_flags;
-    size_t alignment;           /* for direct I/O; a whole number of pages */
-    sem_t cached_writers[2];    /* of short batches and of long ones */
+    size_t alignment;        /* for direct I/O; a whole number of pages */
+    sem_t cached_writers[2]; /* of short batches and of long ones */
     /* Held while O_DIRECT is off, for a ragged end, and to change the lease. */
     pthread_mutex_t flags_lock;
     unsigned lease_holders;
-    char *target;               /* its directory's identity and its name there, if it is writable */
-    void *gpu_file;             /* cuFile's handle, or NULL */
+    char *target;   /* its directory's identity and its name there, if it is writable */
+    void *gpu_file; /* cuFile's handle, or NULL */
     dev_t device;
     ino_t inode; /* of a caller's descriptor, with its generation mixed in */
     char path[];

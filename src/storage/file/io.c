@@ -33,12 +33,14 @@ struct span {
     uint64_t offset;
     tl_vector memory;
     tl_job *job;
+    struct iovec bounce; /* the whole pages that an unaligned read in a group arrives in */
 };
 
 /* Spans that are handed to the ring together. */
 struct group {
     struct span spans[GROUP_SIZE];
     size_t count;
+    size_t bounced;  /* bytes of the worker's buffer that they take */
     bool has_missed; /* a read was not in the page cache, so the rest are unlikely to be */
 };
 
@@ -104,19 +106,71 @@ static bool read_cached(struct span *span)
     return !span->memory.bytes;
 }
 
+static size_t lead_of(const struct span *span)
+{
+    return span->offset % span->file->alignment;
+}
+
+static size_t pages_of(const struct span *span)
+{
+    return roundup(lead_of(span) + span->memory.bytes, span->file->alignment);
+}
+
+/* `got` bytes have been read into `bounce`, from the start of the span's first page. */
+static tl_status unbounce(const char *bounce, size_t got, struct span *span)
+{
+    size_t lead = lead_of(span);
+    struct iovec part;
+    tl_vector arrived = vector_of(&part, bounce + lead, MAX(got, lead) - lead);
+    span->offset += copy_vector(&span->memory, &arrived, SIZE_MAX);
+    return span->memory.has_faulted ? span_failed(span, -EFAULT) : TL_OK;
+}
+
+/* `bounce` holds the span's pages, or BOUNCE_SIZE. */
+static tl_status read_unaligned(char *bounce, struct span *span)
+{
+    tl_status status = TL_OK;
+    while (span->memory.bytes && !status) {
+        size_t lead = lead_of(span), size = MIN(pages_of(span), BOUNCE_SIZE);
+        ssize_t got =
+            TEMP_FAILURE_RETRY(pread(span->file->fd, bounce, size, (off_t)(span->offset - lead)));
+        if (got <= (ssize_t)lead)
+            return span_failed(span, got < 0 ? -errno : 0);
+        status = unbounce(bounce, (size_t)got, span);
+    }
+    return status;
+}
+
+static tl_file_operation operation_for(const struct span *span)
+{
+    int fd = span->file->fd;
+    if (span->bounce.iov_len)
+        return (tl_file_operation){fd, 1, &span->bounce, span->offset - lead_of(span)};
+    return (tl_file_operation){fd, (unsigned)MIN(span->memory.count, IOV_MAX), span->memory.next,
+                               span->offset};
+}
+
+/* Does what the ring has left of the span. */
+static tl_status complete(struct span *span, size_t moved)
+{
+    char *bounce = span->bounce.iov_base;
+    if (bounce) {
+        tl_status status = moved ? unbounce(bounce, moved, span) : TL_OK;
+        return status ? status : read_unaligned(bounce, span);
+    }
+    advance(span, moved);
+    return finish(span, span->file->fd);
+}
+
 static tl_status run_group(struct file_worker *worker, struct group *group)
 {
     tl_file_operation operations[GROUP_SIZE];
     size_t count = group->count;
-    group->count = 0;
+    group->count = group->bounced = 0;
     bool uses_ring = count > 1 && worker_has_ring(worker);
     if (uses_ring) {
-        for (size_t i = 0; i < count; i++) {
-            const struct span *span = &group->spans[i];
-            operations[i] =
-                (tl_file_operation){span->file->fd, (unsigned)MIN(span->memory.count, IOV_MAX),
-                                    span->memory.next, span->offset};
-        }
+        for (size_t i = 0; i < count; i++)
+            operations[i] = operation_for(&group->spans[i]);
         worker->uring->run(worker->ring, group->spans->writes, operations, count);
     }
     tl_status status = TL_OK;
@@ -125,8 +179,7 @@ static tl_status run_group(struct file_worker *worker, struct group *group)
         int64_t result = uses_ring ? operations[i].result : 0;
         if (result < 0 && result != -EAGAIN && result != -EINTR && result != -ECANCELED)
             return span_failed(span, result);
-        advance(span, (size_t)MAX(result, 0));
-        status = finish(span, span->file->fd);
+        status = complete(span, (size_t)MAX(result, 0));
     }
     return status;
 }
@@ -137,25 +190,6 @@ static bool is_aligned(const struct span *span)
     for (size_t i = 0; i < span->memory.count; i++)
         bits |= (uintptr_t)span->memory.next[i].iov_base | span->memory.next[i].iov_len;
     return bits % span->file->alignment == 0;
-}
-
-static tl_status read_unaligned(char *bounce, struct span *span)
-{
-    size_t alignment = span->file->alignment;
-    while (span->memory.bytes) {
-        size_t lead = span->offset % alignment;
-        size_t size = MIN(roundup(lead + span->memory.bytes, alignment), BOUNCE_SIZE);
-        ssize_t got =
-            TEMP_FAILURE_RETRY(pread(span->file->fd, bounce, size, (off_t)(span->offset - lead)));
-        if (got <= (ssize_t)lead)
-            return span_failed(span, got < 0 ? -errno : 0);
-        struct iovec part;
-        tl_vector arrived = vector_of(&part, bounce + lead, (size_t)got - lead);
-        span->offset += copy_vector(&span->memory, &arrived, SIZE_MAX);
-        if (span->memory.has_faulted)
-            return span_failed(span, -EFAULT);
-    }
-    return TL_OK;
 }
 
 /* Gives the file a second descriptor, without O_DIRECT. If none is to be had, `cached` stays -1 for
@@ -234,13 +268,31 @@ static tl_status move_on_gpu(struct span span, int gpu)
     return TL_OK;
 }
 
+static tl_status join_group(struct file_worker *worker, struct group *group, struct span span)
+{
+    group->spans[group->count++] = span;
+    return group->count == GROUP_SIZE ? run_group(worker, group) : TL_OK;
+}
+
+/* Short reads share the buffer, so that the ring has many in flight. */
+static tl_status read_bounced(struct file_worker *worker, struct group *group, struct span span)
+{
+    size_t size = pages_of(&span);
+    tl_status status = group->bounced + size > BOUNCE_SIZE ? run_group(worker, group) : TL_OK;
+    if (status || !worker->uring || size > BOUNCE_SIZE)
+        return status ? status : read_unaligned(worker->bounce, &span);
+    span.bounce = (struct iovec){worker->bounce + group->bounced, size};
+    group->bounced += size;
+    return join_group(worker, group, span);
+}
+
 static tl_status move_span(struct file_worker *worker, struct group *group, struct span span)
 {
     const struct file *file = span.file;
     if (file->is_direct && !is_aligned(&span)) {
         if (!worker->bounce && !(worker->bounce = aligned_alloc(64 * KIB, BOUNCE_SIZE)))
             return FAIL_NO_MEMORY("an aligned buffer");
-        return span.writes ? write_unaligned(worker, &span) : read_unaligned(worker->bounce, &span);
+        return span.writes ? write_unaligned(worker, &span) : read_bounced(worker, group, span);
     }
     if (span.writes && file->writes_in_turn && span.memory.bytes >= WARM_FROM)
         return write_warmed(&span);
@@ -249,8 +301,7 @@ static tl_status move_span(struct file_worker *worker, struct group *group, stru
         return finish(&span, file->fd);
     if (!file->is_direct && !group->has_missed && !(group->has_missed = !read_cached(&span)))
         return TL_OK;
-    group->spans[group->count++] = span;
-    return group->count == GROUP_SIZE ? run_group(worker, group) : TL_OK;
+    return join_group(worker, group, span);
 }
 
 /* Without a ring, only advice keeps the disk's queue full. */
@@ -296,7 +347,7 @@ static tl_status move(struct file_worker *worker, tl_job *job, tl_extent *extent
     if (!job->enter(job))
         return FAIL(TL_ERR_CANCELLED, "it was cancelled");
     struct group group;
-    group.count = 0;
+    group.count = group.bounced = 0;
     group.has_missed = false;
     tl_status status = TL_OK;
     for (tl_extent *extent = extents; extent < extents + count && !status; extent++) {
