@@ -18,6 +18,7 @@ struct file {
     /* Held while O_DIRECT is off, for a ragged end, and to change the lease. */
     pthread_mutex_t flags_lock;
     unsigned lease_holders;
+    _Atomic int batches_unmapped; /* of rows at a wide stride, before mapping is tried again */
     char *target;   /* its directory's identity and its name there, if it is writable */
     void *gpu_file; /* cuFile's handle, or NULL */
     dev_t device;

@@ -23,6 +23,11 @@
 
 #define ROWS_AT_ONCE 256
 #define SHORT_ROW KIB
+/* Mapping small pages costs more than a read call for each row, from this stride on. */
+#define WIDE_STRIDE (12 * KIB)
+/* Nanoseconds of mincore() for each page: about 2 in large folios, and 35 in small ones. */
+#define SMALL_PAGE_LOOKUP 12
+#define BATCHES_BETWEEN_TRIES 8
 #define LEAST_PAGE (4 * KIB)
 #define LARGE_FOLIO (2 * MIB) /* one fault maps it, if all of it is within the mapping */
 
@@ -94,6 +99,25 @@ static bool are_cached(const tl_extent *rows, char *first, size_t span)
     return all;
 }
 
+static int64_t thread_time(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec * SECOND + time.tv_nsec;
+}
+
+static bool are_worth_mapping(const tl_extent *rows, char *first, size_t span)
+{
+    int64_t start = thread_time();
+    if (!are_cached(rows, first, span))
+        return false;
+    bool has_small_pages = thread_time() - start > (int64_t)(span / page_size()) * SMALL_PAGE_LOOKUP;
+    if (!has_small_pages || rows->stride < WIDE_STRIDE)
+        return true;
+    ((struct file *)rows->item)->batches_unmapped = BATCHES_BETWEEN_TRIES;
+    return false;
+}
+
 /* Streaming stores lose to plain ones where every few cache lines have a ragged end. */
 static void copy_short_rows(tl_vector *to, const char *row, size_t row_size, size_t stride)
 {
@@ -140,7 +164,7 @@ static tl_status copy_mapped(const tl_extent *rows, bool is_leased)
     if (mapping == MAP_FAILED)
         return TL_PENDING;
     tl_status status = TL_PENDING;
-    if (are_cached(rows, mapping + lead, span))
+    if (are_worth_mapping(rows, mapping + lead, span))
         status = copy_rows(rows, mapping + lead, is_leased) ? TL_OK : TL_ERR_IO;
     munmap(mapping, size);
     if (status != TL_PENDING && !is_leased && !reaches(file, end))
@@ -155,11 +179,13 @@ static tl_status copy_mapped(const tl_extent *rows, bool is_leased)
 
 tl_status rows_read_mapped(const tl_extent *rows)
 {
-    if (rows->is_file_backed)
+    struct file *file = rows->item;
+    if (rows->is_file_backed ||
+        (rows->stride >= WIDE_STRIDE && file->batches_unmapped > 0 && file->batches_unmapped-- > 0))
         return TL_PENDING;
-    bool is_leased = take_lease(rows->item);
+    bool is_leased = take_lease(file);
     tl_status status = copy_mapped(rows, is_leased);
     if (is_leased)
-        drop_lease(rows->item);
+        drop_lease(file);
     return status;
 }
