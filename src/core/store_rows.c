@@ -6,6 +6,9 @@
 #define ANY_ROW_STRIDE (16 * KIB)
 #define MOST_STRIDE (256 * KIB)
 #define MOST_STRIDE_IN_ROWS 8
+/* So that a transfer of a few batches still keeps several workers equally busy. */
+#define SHARES 4
+#define LEAST_SHARE (8 * MIB) /* of the file */
 
 static bool is_dense(uint64_t row_size, uint64_t stride)
 {
@@ -43,7 +46,8 @@ bool batch_cut_rows(struct batch *batch, tl_transfer *transfer, struct item *ite
     uint64_t stride = layout_peek(far, second, &run).address - first.address;
     if (!is_dense(first.size, stride))
         return false;
-    most = MIN(most, TL_MAX_ROW_SPAN / stride);
+    uint64_t share = MAX(transfer->info.bytes / first.size / SHARES, LEAST_SHARE / stride);
+    most = MIN(most, MIN(MAX(share, LEAST_ROWS), TL_MAX_ROW_SPAN / stride));
     uint64_t rows = count_rows(far, transfer->far_cursor, first, stride, most);
     if (rows < LEAST_ROWS)
         return false;

@@ -111,7 +111,8 @@ static bool are_worth_mapping(const tl_extent *rows, char *first, size_t span)
     int64_t start = thread_time();
     if (!are_cached(rows, first, span))
         return false;
-    bool has_small_pages = thread_time() - start > (int64_t)(span / page_size()) * SMALL_PAGE_LOOKUP;
+    bool has_small_pages =
+        thread_time() - start > (int64_t)(span / page_size()) * SMALL_PAGE_LOOKUP;
     if (!has_small_pages || rows->stride < WIDE_STRIDE)
         return true;
     ((struct file *)rows->item)->batches_unmapped = BATCHES_BETWEEN_TRIES;
@@ -180,9 +181,12 @@ static tl_status copy_mapped(const tl_extent *rows, bool is_leased)
 tl_status rows_read_mapped(const tl_extent *rows)
 {
     struct file *file = rows->item;
-    if (rows->is_file_backed ||
-        (rows->stride >= WIDE_STRIDE && file->batches_unmapped > 0 && file->batches_unmapped-- > 0))
+    if (rows->is_file_backed)
         return TL_PENDING;
+    if (rows->stride >= WIDE_STRIDE && file->batches_unmapped > 0) {
+        file->batches_unmapped--;
+        return TL_PENDING;
+    }
     bool is_leased = take_lease(file);
     tl_status status = copy_mapped(rows, is_leased);
     if (is_leased)
