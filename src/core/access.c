@@ -6,6 +6,9 @@
 
 #include <inttypes.h>
 
+/* A destination of this size is seldom in the cache, and is written faster around it. */
+#define UNCACHED_BYTES (256 * KIB)
+
 static enum refusal admit(struct access *access, const struct region *region, unsigned mode)
 {
     if (!region)
@@ -38,6 +41,27 @@ static enum refusal resolve(const tl_agent *agent, struct access *access, unsign
                 return REFUSAL_BOUNDS;
             *part++ = (struct iovec){(void *)(uintptr_t)piece->address, piece->size};
         }
+    }
+    return REFUSAL_NONE;
+}
+
+static enum refusal resolve_tiles(const tl_agent *agent, struct access *access, unsigned mode)
+{
+    const struct pieces *tiles = &access->pieces;
+    uint64_t before, after;
+    access->gpu = -1;
+    access->is_file_backed = false;
+    if (tiles->bytes > STAGING_BYTES || !tiling_measure(&access->tiling, tiles, &before, &after))
+        return REFUSAL_BOUNDS;
+    for (const struct piece *tile = tiles->at; tile < tiles->at + tiles->count; tile++) {
+        access->refused = *tile;
+        const struct region *region = region_by_key(&agent->regions, tile->key);
+        enum refusal refusal = admit(access, region, mode);
+        if (refusal)
+            return refusal;
+        if (!region_covers(region, tile->address - before, before + after))
+            return REFUSAL_BOUNDS;
+        access->is_file_backed |= region->is_file_backed;
     }
     return REFUSAL_NONE;
 }
@@ -76,13 +100,18 @@ static enum refusal resolve_again(const tl_agent *agent, struct access *access, 
 bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer)
 {
     access->vector = (tl_vector){.next = access->parts, .bulk = mode & ACCESS_BULK};
-    access->refusal = resolve(agent, access, mode | (transfer ? ACCESS_TRUSTED : 0));
+    bool is_tiled = access->awaits_staging = mode & ACCESS_TILED;
+    access->refusal =
+        (is_tiled ? resolve_tiles : resolve)(agent, access, mode | (transfer ? ACCESS_TRUSTED : 0));
     access->writes = mode & ACCESS_WRITE;
-    if (access->refusal == REFUSAL_GONE && transfer)
+    if (is_tiled)
+        access->vector = vector_of(access->parts, access->staging, access->pieces.bytes);
+    else if (access->refusal == REFUSAL_GONE && transfer)
         access->refusal = resolve_again(agent, access, mode, transfer);
     else if (access->refusal == REFUSAL_GONE && access->refused.key == access->pieces.at->key)
         access->refusal = resolve_lease(agent, access, mode);
-    access->vector.count = access->pieces.count;
+    if (!is_tiled)
+        access->vector.count = access->pieces.count;
     access->vector.bytes = access->pieces.bytes;
     if (access->refusal) {
         if (transfer)
@@ -94,6 +123,32 @@ bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_trans
     access->is_open = true;
     DL_APPEND(agent->accesses, access);
     return true;
+}
+
+bool access_open_side(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer,
+                      const tl_layout *side, struct cursor *cursor, uint64_t bytes)
+{
+    if (transfer_tiles(transfer, side)) {
+        layout_walk_tiles(side, cursor, bytes, &access->tiling, &access->pieces);
+        mode |= ACCESS_TILED;
+    } else {
+        layout_walk(side, cursor, bytes, &access->pieces);
+    }
+    bool is_bulk = transfer->info.bytes >= (mode & ACCESS_WRITE ? UNCACHED_BYTES : BULK_BYTES);
+    return access_open(agent, access, mode | (is_bulk ? ACCESS_BULK : 0), transfer);
+}
+
+void access_stage(tl_agent *agent, struct access *access)
+{
+    if (!access->awaits_staging || !access->is_open || access->refusal)
+        return;
+    access->awaits_staging = false;
+    access_enter(access);
+    agent_unlock(agent);
+    access->vector.has_faulted = !tiling_copy(&access->tiling, &access->pieces, access->staging,
+                                              !access->writes, access->is_file_backed);
+    agent_lock(agent);
+    access_leave(agent, access);
 }
 
 void access_private(struct access *access, void *bytes, size_t size)

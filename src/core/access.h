@@ -9,6 +9,7 @@
 #pragma once
 
 #include "core/agent.h"
+#include "core/layout.h"
 #include "core/wire.h"
 
 struct access {
@@ -19,6 +20,10 @@ struct access {
     enum refusal refusal;  /* once set, only `vector.bytes` may be used */
     struct piece refused;  /* a piece of the region that was refused */
     int gpu;               /* that all of it is on, or -1; the host must not touch a GPU's */
+    /* Under ACCESS_TILED the pieces are tiles, and the vector is the staging buffer. */
+    bool awaits_staging, is_file_backed;
+    struct tiling tiling;
+    char *staging; /* its holder's, of STAGING_BYTES */
     tl_vector vector;
     struct pieces pieces;
     struct iovec parts[MAX_PIECES];
@@ -29,10 +34,20 @@ enum access_mode {
     ACCESS_BULK = 2,
     ACCESS_GPU = 4,
     ACCESS_TRUSTED = 8 /* lease-only regions admit it, as they do the agent's own transfers */
+    ,
+    ACCESS_TILED = 16
 };
 
 /* Resolves `access->pieces`. A refusal fails the transfer, if there is one, and gives false. */
 bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer);
+
+/* Opens the next `bytes` of one of the transfer's layouts, and moves the cursor past them. */
+bool access_open_side(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer,
+                      const tl_layout *side, struct cursor *cursor, uint64_t bytes);
+
+/* Packs tiles before the vector is read, or unpacks them after it has been written. Drops the lock
+ * if the access is tiled, has not been refused, and has not done so yet. */
+void access_stage(tl_agent *agent, struct access *access);
 
 /* Memory of the library's own, which cannot be revoked and needs no closing. */
 void access_private(struct access *access, void *bytes, size_t size);

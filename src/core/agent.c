@@ -65,9 +65,9 @@ void agent_drop(tl_agent *agent)
 
 static tl_status start(tl_agent *agent, const tl_option *options, size_t option_count)
 {
-    tl_status status = progress_start(&agent->progress);
-    if (!status)
-        status = options_load(&agent->options, options, option_count);
+    /* Progress starts either way, because closing needs it. */
+    tl_status options_status = options_load(&agent->options, options, option_count);
+    tl_status status = progress_start(&agent->progress, &agent->options) ?: options_status;
     if (!status)
         status = metrics_create(&agent->metrics);
     if (!status)

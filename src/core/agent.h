@@ -36,6 +36,11 @@ struct tl_agent {
     struct region_table regions;
     uint64_t snapshot; /* counts changes to `regions` */
     struct region *gap_ends;
+    _Atomic uint64_t ended_transfers; /* written under the lock */
+    uint64_t ended_candidates;
+    uintptr_t last_notified; /* a session, which may be gone */
+    int64_t notified_at;
+    uint64_t note_streak;
     uint64_t last_loan;      /* the id of the latest shareable region */
     struct access *accesses; /* the open ones */
     tl_lease *leases;        /* by key */

@@ -1,3 +1,5 @@
+/* Copies within the agent. Each is cut into slices, which a task on the first engine copies; a
+ * large one gets help from tasks on other engines. */
 #include "core/copier.h"
 
 #include "core/access.h"
@@ -6,24 +8,36 @@
 
 #define TURN_BYTES MIB
 #define BRIEF_TURN_BYTES (64 * KIB)
+#define MOST_WORKERS 4 /* more gain little against the memory's bandwidth */
+#define BYTES_PER_WORKER (2 * MIB)
 
-struct copier {
+struct copy_worker {
     struct task task;
-    tl_agent *agent;
-    tl_transfer *line;
+    struct copier *copier;
     struct access from, to;
+    char staging[2][STAGING_BYTES]; /* untouched but for tiles */
 };
 
-static void copy_slice(struct copier *copier, tl_transfer *transfer, uint64_t limit)
+struct copier {
+    tl_agent *agent;
+    tl_transfer *line;
+    struct copy_worker *workers[MOST_WORKERS];
+    unsigned references; /* the agent's, and each worker's */
+};
+
+static void copy_slice(struct copy_worker *worker, tl_transfer *transfer, uint64_t limit)
 {
-    tl_agent *agent = copier->agent;
-    struct access *from = &copier->from, *to = &copier->to;
-    uint64_t bytes = transfer_cut(transfer, limit);
-    layout_walk(transfer->near, &transfer->near_cursor, bytes, &from->pieces);
-    layout_walk(transfer->far, &transfer->far_cursor, bytes, &to->pieces);
+    tl_agent *agent = worker->copier->agent;
+    struct access *from = &worker->from, *to = &worker->to;
+    uint64_t bytes = transfer_cut_tiled(transfer, limit);
     transfer->info.transport = "self";
-    unsigned mode = ACCESS_WRITE | (transfer_is_bulk(transfer) ? ACCESS_BULK : 0);
-    if (!access_open(agent, from, 0, transfer) || !access_open(agent, to, mode, transfer))
+    if (!access_open_side(agent, from, 0, transfer, transfer->near, &transfer->near_cursor,
+                          bytes) ||
+        !access_open_side(agent, to, ACCESS_WRITE, transfer, transfer->far, &transfer->far_cursor,
+                          bytes))
+        return;
+    access_stage(agent, from);
+    if (to->refusal)
         return;
     access_enter(from);
     access_enter(to);
@@ -32,54 +46,109 @@ static void copy_slice(struct copier *copier, tl_transfer *transfer, uint64_t li
     agent_lock(agent);
     access_leave(agent, from);
     access_leave(agent, to);
+    access_stage(agent, to);
     if (!to->refusal)
         transfer_advance(transfer, bytes);
 }
 
+static const struct task_ops ops;
+
+static bool add_worker(struct copier *copier, unsigned number, struct engine *engine)
+{
+    struct copy_worker *worker = malloc(sizeof *worker);
+    if (!worker)
+        return false;
+    memset(worker, 0, offsetof(struct copy_worker, staging));
+    worker->task = (struct task){.ops = &ops, .engine = engine};
+    worker->copier = copier;
+    worker->from.staging = worker->staging[0];
+    worker->to.staging = worker->staging[1];
+    copier->workers[number] = worker;
+    copier->references++;
+    return true;
+}
+
+/* For the first worker. May drop the lock. */
+static void call_helpers(struct copier *copier)
+{
+    struct progress *progress = &copier->agent->progress;
+    uint64_t wanted = MIN(copier->line->bytes_uncut / BYTES_PER_WORKER, MOST_WORKERS);
+    for (unsigned number = 1; number < MIN(wanted, progress->engine_limit); number++) {
+        struct engine *engine = copier->workers[number] ? NULL : progress_engine(progress, number);
+        if (!copier->workers[0] || (engine && !add_worker(copier, number, engine)))
+            return;
+        task_wake(&copier->workers[number]->task);
+    }
+}
+
 static bool run(struct task *task, bool brief)
 {
-    struct copier *copier = CONTAINER_OF(task, struct copier, task);
+    struct copy_worker *worker = CONTAINER_OF(task, struct copy_worker, task);
+    struct copier *copier = worker->copier;
+    if (copier->line && !brief && worker == copier->workers[0])
+        call_helpers(copier);
     if (!copier->line)
         return false;
-    copy_slice(copier, copier->line, brief ? BRIEF_TURN_BYTES : TURN_BYTES);
-    access_close(copier->agent, &copier->from);
-    access_close(copier->agent, &copier->to);
+    copy_slice(worker, copier->line, brief ? BRIEF_TURN_BYTES : TURN_BYTES);
+    access_close(copier->agent, &worker->from);
+    access_close(copier->agent, &worker->to);
     return true;
 }
 
 static bool rest(struct task *task)
 {
-    return !CONTAINER_OF(task, struct copier, task)->line;
+    return !CONTAINER_OF(task, struct copy_worker, task)->copier->line;
+}
+
+static void drop(struct copier *copier)
+{
+    if (!--copier->references)
+        free(copier);
 }
 
 static void destroy(struct task *task)
 {
-    free(CONTAINER_OF(task, struct copier, task));
+    struct copy_worker *worker = CONTAINER_OF(task, struct copy_worker, task);
+    drop(worker->copier);
+    free(worker);
 }
+
+static const struct task_ops ops = {run, rest, destroy};
 
 tl_status copier_prepare(tl_agent *agent)
 {
-    static const struct task_ops ops = {run, rest, destroy};
     if (agent->copier)
         return TL_OK;
-    agent->copier = calloc(1, sizeof *agent->copier);
-    if (!agent->copier)
+    struct copier *copier = malloc(sizeof *copier);
+    if (copier)
+        *copier = (struct copier){agent, .references = 1};
+    if (!copier || !add_worker(copier, 0, agent->progress.engines)) {
+        free(copier);
         return FAIL_NO_MEMORY("a copy");
-    agent->copier->agent = agent;
-    agent->copier->task = (struct task){.ops = &ops, .engine = agent->progress.engines};
+    }
+    agent->copier = copier;
     return TL_OK;
 }
 
 void copier_submit(tl_agent *agent, tl_transfer *transfer)
 {
+    struct task *first = &agent->copier->workers[0]->task;
     transfer_join_line(transfer, &agent->copier->line);
-    task_wake(&agent->copier->task);
-    task_nudge(&agent->copier->task);
+    task_wake(first);
+    task_nudge(first);
 }
 
 void copier_close(tl_agent *agent)
 {
-    if (agent->copier)
-        task_end(&agent->copier->task);
+    struct copier *copier = agent->copier;
+    if (!copier)
+        return;
     agent->copier = NULL;
+    for (size_t i = 0; i < MOST_WORKERS; i++) {
+        struct copy_worker *worker = copier->workers[i];
+        copier->workers[i] = NULL;
+        if (worker)
+            task_end(&worker->task);
+    }
+    drop(copier);
 }

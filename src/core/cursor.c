@@ -197,6 +197,26 @@ void layout_walk(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
     layout_append(layout, cursor, bytes, pieces);
 }
 
+void layout_walk_tiles(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
+                       struct tiling *tiling, struct pieces *tiles)
+{
+    const struct shape *shape = layout->shape;
+    tiling->size = shape->tile.size;
+    tiling->rank = shape->tile.rank;
+    memcpy(tiling->axes, shape->tile.axes, tiling->rank * sizeof *tiling->axes);
+    tiling->start = cursor->offset % shape->tiles.size;
+    tiles->count = 0;
+    tiles->bytes = bytes;
+    append_grids(layout, &shape->tiles, cursor, bytes, tiles);
+    tiles->at[0].address -= tiling->start;
+}
+
+uint64_t layout_reach_in_tiles(const tl_layout *layout, struct cursor cursor, uint64_t bytes)
+{
+    return MIN(MIN(bytes, STAGING_BYTES),
+               span(MAX_PIECES, layout->shape->tiles.size, cursor.offset));
+}
+
 void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
                    struct pieces *scratch, uint8_t **next)
 {
@@ -206,9 +226,7 @@ void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t byte
         pieces_encode(next, scratch);
         return;
     }
-    uint64_t start = cursor->offset % shape->tiles.size;
-    scratch->count = 0;
-    append_grids(layout, &shape->tiles, cursor, bytes, scratch);
-    scratch->at[0].address -= start;
-    tiles_encode(next, &shape->tile, start, scratch);
+    struct tiling tiling;
+    layout_walk_tiles(layout, cursor, bytes, &tiling, scratch);
+    tiles_encode(next, &tiling, scratch);
 }

@@ -1,5 +1,6 @@
 #include "core/engine.h"
 
+#include "core/balance.h"
 #include "platform/containers.h"
 #include "platform/error.h"
 #include "platform/fd.h"
@@ -9,7 +10,8 @@
 
 #define EVENTS_PER_POLL 64
 /* Waking an idle core can take longer than filling a ring. If both ends of a large transfer slept
- * after SPIN_TIME, each would keep finding the other asleep. */
+ * after SPIN_TIME, each would keep finding the other asleep. On busy cores no such wake-up is
+ * needed, and spinning would use up the thread's share. */
 #define PATIENT_SPIN_TIME (2 * MILLISECOND)
 #define TURN_TIME (100 * MICROSECOND)
 /* While only in-memory tasks are lively, this is how long other events may wait. */
@@ -60,6 +62,7 @@ tl_status watch_start(struct engine *engine, struct watch *watch, uint32_t event
         return FAIL(TL_ERR_SYSTEM, "cannot watch a descriptor: %m");
     progress->watches[index] = watch;
     watch->engine = engine;
+    watch->events = events;
     return TL_OK;
 }
 
@@ -111,10 +114,34 @@ void task_wake(struct task *task)
 void task_end(struct task *task)
 {
     task->ended = true;
+    balance_forget(task);
     if (task->state == TASK_QUEUED)
         dequeue(task);
     if (task->state != TASK_RUNNING)
         task->ops->destroy(task);
+}
+
+/* The new epoll set reports whatever is ready, so no event is lost. */
+void task_move(struct task *task, struct engine *engine)
+{
+    task->destination = task->state == TASK_RUNNING && engine != task->engine ? engine : NULL;
+    if (task->state == TASK_RUNNING || engine == task->engine ||
+        watch_start(engine, task->watch, task->watch->events))
+        return;
+    epoll_ctl(task->engine->epoll, EPOLL_CTL_DEL, task->watch->fd, NULL);
+    bool was_queued = task->state == TASK_QUEUED;
+    if (was_queued)
+        dequeue(task);
+    task->engine = engine;
+    if (was_queued)
+        task_wake(task);
+}
+
+static int64_t spin_time(const struct task *task, int64_t now)
+{
+    if (task->spin == SPIN_PATIENTLY && now >= task->engine->progress->contention.until)
+        return PATIENT_SPIN_TIME;
+    return task->spin == SPIN_NOT ? 0 : SPIN_TIME;
 }
 
 /* Leaves the task queued, unless it has ended or has gone to rest. */
@@ -126,20 +153,25 @@ static void run_task(struct task *task, bool brief, int64_t *now)
     task->state = TASK_RUNNING;
     task->woken = false;
     engine->running++;
+    int64_t start = *now;
     bool worked = task->ops->run(task, brief);
     engine->running--;
     task->state = TASK_RESTING;
     if (worked)
         engine->last_active = *now = clock_now();
+    if (worked && task->home && !brief && !task->ended)
+        balance_note(task, *now - start, *now);
     if (worked || was_woken)
         task->last_active = *now;
-    int64_t patience = task->is_patient ? PATIENT_SPIN_TIME : SPIN_TIME;
     if (task->ended) {
         task->ops->destroy(task);
         progress_announce(engine->progress);
-    } else if (task->woken || *now - task->last_active < patience || !task->ops->rest(task)) {
-        enqueue(task);
+        return;
     }
+    if (task->woken || *now - task->last_active < spin_time(task, *now) || !task->ops->rest(task))
+        enqueue(task);
+    if (task->destination)
+        task_move(task, task->destination);
 }
 
 void task_nudge(struct task *task)

@@ -201,9 +201,13 @@ static const char *request_arrived(struct inlet *inlet, const struct frame *fram
     struct lane *lane = &inlet->lane;
     bool is_write = frame->type == FRAME_WRITE;
     struct access *access = is_write ? &lane->in->access : &lane->out->access;
-    if (!pieces_decode(body, frame->value, &access->pieces))
+    bool is_tiled = frame->flags & FRAME_TILED;
+    if (is_tiled ? frame->flags & FRAME_LENT ||
+                       !tiles_decode(body, frame->value, &access->tiling, &access->pieces)
+                 : !pieces_decode(body, frame->value, &access->pieces))
         return malformed;
-    unsigned mode = (is_write ? ACCESS_WRITE : 0) | (frame->flags & FRAME_BULK ? ACCESS_BULK : 0);
+    unsigned mode = (is_write ? ACCESS_WRITE : 0) | (is_tiled ? ACCESS_TILED : 0) |
+                    (frame->flags & FRAME_BULK ? ACCESS_BULK : 0);
     bool granted = access_open(lane->agent, access, mode | lane_trust(lane), NULL);
     if (is_write)
         return frame->flags & FRAME_LENT && !lane_copy_lent(lane, body) ? malformed : NULL;

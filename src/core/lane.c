@@ -4,6 +4,7 @@
 #include "platform/pages.h"
 #include "platform/vector.h"
 
+#include <stdalign.h>
 #include <sys/epoll.h>
 
 #define TURN_BYTES MIB
@@ -17,6 +18,7 @@
 struct lane_space {
     struct lane_out out;
     struct lane_in in;
+    alignas(CACHE_LINE) char staging[2][STAGING_BYTES]; /* untouched but for tiles */
     max_align_t role[];
 };
 
@@ -97,6 +99,8 @@ static bool send_step(struct lane *lane)
     bool moved = !lane->out->busy;
     if (!lane->out->busy && !lane->role->next_frame(lane))
         return false;
+    if (access->awaits_staging && !lane->task.ended)
+        access_stage(lane->agent, access);
     if (lane->out->head.bytes && !lane->task.ended)
         moved |= move(lane, &lane->out->head, true, NULL);
     if (!lane->out->head.bytes && access->vector.bytes && !lane->task.ended)
@@ -163,6 +167,8 @@ static bool receive_step(struct lane *lane)
         if (moved && at_payload && wanted->bytes && !lane->task.ended &&
             lane->role->payload_arriving)
             lane->role->payload_arriving(lane);
+        if (at_payload && !wanted->bytes && !lane->task.ended)
+            access_stage(lane->agent, &lane->in->access);
         if (wanted->bytes || lane->task.ended)
             break;
         const char *violation = next_stage(lane);
@@ -235,15 +241,22 @@ static bool run(struct task *task, bool brief)
     if (lane->needs_wake && !task->ended)
         wake_stream(lane);
     lane->budget = brief ? BRIEF_TURN_BYTES : TURN_BYTES;
-    if (lane->in->stage == AT_NOTHING)
+    if (lane->in->stage == AT_NOTHING) {
+        struct lane_space *space = lane->connection->pages;
+        lane->out->access.staging = space->staging[0];
+        lane->in->access.staging = space->staging[1];
         expect_header(lane);
+    }
     bool worked = false;
     for (bool moved = true; moved && lane->budget > 0 && !task->ended; worked |= moved) {
         moved = !brief && receive_step(lane);
         moved |= !task->ended && send_step(lane);
     }
     task->woken |= lane->budget <= 0;
-    task->is_patient = in_memory(lane) && lane->role->is_streaming(lane);
+    if (in_memory(lane))
+        task->spin = lane->role->is_streaming(lane) ? SPIN_PATIENTLY : SPIN_BRIEFLY;
+    else
+        task->spin = lane->out->busy && lane->out->access.vector.bulk ? SPIN_NOT : SPIN_BRIEFLY;
     bool unlocks = worked || !in_memory(lane);
     if (unlocks)
         agent_unlock(lane->agent);
@@ -332,8 +345,11 @@ tl_status lane_open(struct lane *lane, const struct lane_role *role, struct conn
     lane->connection = connection;
     lane->transport = connection->transport;
     lane->stream = connection->stream;
-    lane->task =
-        (struct task){.ops = &ops, .engine = connection->engine, .fed_by_events = !in_memory(lane)};
+    lane->task = (struct task){.ops = &ops,
+                               .engine = connection->engine,
+                               .fed_by_events = !in_memory(lane),
+                               .home = connection->engine,
+                               .watch = &lane->watch};
     lane->watch = (struct watch){.fd = connection->socket, .ready = socket_ready};
     uint32_t events = EPOLLIN | EPOLLRDHUP | (in_memory(lane) ? 0 : EPOLLOUT);
     tl_status status = watch_start(lane->task.engine, &lane->watch, events);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/shape.h"
+#include "core/tiling.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -155,3 +156,18 @@ void layout_append(const tl_layout *layout, struct cursor *cursor, uint64_t byte
 /* The same as a list for the wire, where a shape takes a few words. `scratch` is overwritten. */
 void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
                    struct pieces *scratch, uint8_t **next);
+
+/* Whether its pieces are better taken as tiles. A lease, or a region that stands in for another, is
+ * looked up piece by piece. */
+static inline bool layout_is_tiled(const tl_layout *layout)
+{
+    const struct shape *shape = layout->shape;
+    return shape && shape->pieces.size < CACHE_LINE &&
+           shape->tiles.size >= 8 * shape->pieces.size && !layout_is_leased(layout) &&
+           !layout->table.last_region && !layout->table.has_gpu;
+}
+
+/* layout_reach() and layout_walk() for a shape that has tiles. `bytes` is not 0. */
+uint64_t layout_reach_in_tiles(const tl_layout *layout, struct cursor cursor, uint64_t bytes);
+void layout_walk_tiles(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
+                       struct tiling *tiling, struct pieces *tiles);

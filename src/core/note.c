@@ -4,6 +4,9 @@
 /* What may wait here for one peer that is pushing back. */
 #define BACKLOG_BYTES (64 * MIB)
 #define OWN_NOTES_PER_TURN 64
+#define STREAK_GAP (5 * MICROSECOND)
+#define BATCH_FROM 8
+#define BATCH_SIZE 64
 /* A notification without a handle has no other way to report a refusal than to fail the next. */
 #define REFUSAL_MEMORY SECOND
 #define REFUSAL_CAUSE "that agent has never collected any, and holds as many as it may"
@@ -152,6 +155,26 @@ static tl_status notify_with_handle(tl_peer *peer, const void *message, size_t s
     return status;
 }
 
+/* A socket takes a system call for each write. So notifications that come back to back to one peer
+ * are left for a later call to send together, or for the thread, which looks in soon. */
+static void send_unattended(struct session *session, struct note *note)
+{
+    tl_agent *agent = session->agent;
+    int64_t now = clock_now();
+    bool follows = agent->last_notified == (uintptr_t)session && session->outlets[0] &&
+                   !(session->transport->flags & TL_TRANSPORT_IN_MEMORY) &&
+                   now - agent->notified_at < STREAK_GAP;
+    agent->last_notified = (uintptr_t)session;
+    agent->note_streak = follows ? agent->note_streak + 1 : 0;
+    progress_enter(&agent->progress, now);
+    session_queue_note(session, note);
+    if (agent->note_streak < BATCH_FROM)
+        session_nudge(session);
+    else
+        progress_batch(&agent->progress, now, agent->note_streak % BATCH_SIZE == 0);
+    progress_leave(&agent->progress, agent->notified_at = clock_now());
+}
+
 tl_status tl_notify(tl_peer *peer, const void *message, size_t size, tl_transfer **transfer)
 {
     REQUIRE(peer);
@@ -172,10 +195,7 @@ tl_status tl_notify(tl_peer *peer, const void *message, size_t size, tl_transfer
     else
         status = session_make_note(session, message, size, NULL, &note);
     if (!status) {
-        progress_enter(&agent->progress, clock_now());
-        session_queue_note(session, note);
-        session_nudge(session);
-        progress_leave(&agent->progress, clock_now());
+        send_unattended(session, note);
     }
     agent_unlock(agent);
     return status;

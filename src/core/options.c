@@ -1,5 +1,6 @@
 #include "core/options.h"
 
+#include "platform/cores.h"
 #include "platform/text.h"
 #include "platform/util.h"
 #include "transport/builtin.h"
@@ -126,6 +127,19 @@ static tl_status set_streams(struct options *options, const char *value)
     return status;
 }
 
+static tl_status set_threads(struct options *options, const char *value)
+{
+    uint64_t threads = 0;
+    tl_status status = text_to_integer(value, 1, MAX_ENGINES, &threads);
+    options->threads = (unsigned)threads;
+    return status;
+}
+
+static tl_status set_cpus(struct options *options, const char *value)
+{
+    return cores_from_text(value, &options->cpus);
+}
+
 static tl_status set_stall_timeout(struct options *options, const char *value)
 {
     tl_status status = text_to_duration(value, &options->stall_timeout);
@@ -188,6 +202,8 @@ static const struct setting {
     /* Not TOWLINE_PORT, which Kubernetes sets for any service called "towline". */
     {"tcp_port", "TOWLINE_TCP_PORT", set_tcp_port},
     {"streams", "TOWLINE_STREAMS", set_streams},
+    {"threads", "TOWLINE_THREADS", set_threads},
+    {"cpus", "TOWLINE_CPUS", set_cpus},
     {"stall_timeout", "TOWLINE_STALL_TIMEOUT", set_stall_timeout},
     {"notification_backlog", "TOWLINE_NOTIFICATION_BACKLOG", set_notification_backlog},
     {"gpu_share", "TOWLINE_GPU_SHARE", set_gpu_share},

@@ -4,11 +4,13 @@
 #include "core/secret.h"
 #include "platform/log.h"
 
+#include <sched.h>
 #include <towline/plugin.h>
 
 #define MAX_TRANSPORTS 2
 #define RDMA_LIBRARIES 2
 #define MAX_STREAMS 8
+#define MAX_ENGINES 16
 
 extern const tl_transport *const known_transports[MAX_TRANSPORTS]; /* fastest first */
 
@@ -30,6 +32,8 @@ struct options {
     char *interfaces, *advertise, *socket_dir, *metrics, *rdma_devices; /* NULL when unset */
     uint16_t tcp_port;
     unsigned streams; /* 0 leaves it to the number of cores */
+    unsigned threads; /* likewise */
+    cpu_set_t cpus;   /* empty for those of the thread that makes the agent */
     int64_t stall_timeout;
     uint64_t notification_backlog;
     unsigned gpu_share; /* percent */

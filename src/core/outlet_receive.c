@@ -73,14 +73,15 @@ static const char *data_arrived(struct outlet *outlet, const struct frame *frame
         access->vector.bulk = transfer && transfer_is_bulk(transfer);
     } else if (transfer) {
         struct cursor start = request->stretch.near;
-        layout_walk(transfer->near, &start, request->stretch.bytes, &access->pieces);
-        access_open(lane->agent, access,
-                    ACCESS_WRITE | (transfer_is_bulk(transfer) ? ACCESS_BULK : 0), transfer);
+        access_open_side(lane->agent, access, ACCESS_WRITE, transfer, transfer->near, &start,
+                         request->stretch.bytes);
     } else {
         access_nothing(access, request->stretch.bytes);
     }
     if (!request->was_lent)
         return NULL;
+    if (access->awaits_staging && access->is_open)
+        return "it lent data that was not asked for so";
     if (!lane_copy_lent(lane, body))
         return "it sent a malformed list of blocks";
     request->lending_refusal = (uint8_t)access->refusal;
@@ -103,10 +104,10 @@ static const char *done_arrived(struct outlet *outlet, const struct frame *frame
     struct request request = *oldest;
     outlet->answered++;
     outlet->bytes_unanswered -= request.weight;
-    if (outlet->session->paths.count > 1) {
+    if (outlet_keeps_pace(outlet))
         pace_note(&outlet->pace, request.weight);
+    if (outlet->session->paths.count > 1)
         session_wake_lanes(outlet->session);
-    }
     if (request.question) {
         outlet_lease_answered(outlet, &request, frame);
         return NULL;

@@ -1,7 +1,7 @@
 /* What an outlet sends next. */
 #include "core/outlet_state.h"
 
-/* Little may queue ahead of a notification on a lane that is kept for them. */
+/* Little may queue ahead of a notification or a small transfer. */
 #define CONTROL_WINDOW_BYTES (256 * KIB)
 /* A request on the one-copy path carries no data, so it can stand for more. */
 #define LENT_REQUEST_BYTES (2 * MIB)
@@ -50,10 +50,10 @@ static bool may_send_small(const struct outlet *outlet)
 {
     const tl_transport *transport = outlet->lane.transport;
     const tl_transfer *transfer = outlet->session->small;
-    bool is_control = !outlet->number && !(transport->flags & TL_TRANSPORT_IN_MEMORY);
+    bool is_on_socket = !(transport->flags & TL_TRANSPORT_IN_MEMORY);
     return may_request(outlet, transfer) &&
            !(outlet->number && transfer->question == QUESTION_USE) &&
-           !(is_control && outlet->bytes_unanswered >= CONTROL_WINDOW_BYTES);
+           !(is_on_socket && outlet->bytes_unanswered >= CONTROL_WINDOW_BYTES);
 }
 
 /* With several paths, a lane takes a request only if that will not make it the last to finish; the
@@ -80,15 +80,47 @@ static bool is_fair_share(const struct outlet *outlet, const tl_transfer *transf
     return is_first || finish <= work / rate;
 }
 
+/* Whatever is in the window is ahead of the next transfer, so it holds what keeps the link busy and
+ * little more. A ring needs only a part of its own, unless an end waits for a core or a GPU. */
+static unsigned ring_divisor(const struct outlet *outlet, const tl_transfer *transfer)
+{
+    bool has_gpu = transfer->near->table.has_gpu || transfer->far->table.has_gpu;
+    return has_gpu || progress_is_contended(&outlet->lane.agent->progress) ? 1 : 4;
+}
+
+static uint64_t window_for(const struct outlet *outlet, const tl_transfer *transfer)
+{
+    const tl_transport *transport = outlet->lane.transport;
+    if (session_can_lend(outlet->session, transfer))
+        return LENT_WINDOW_BYTES;
+    if (transport->flags & TL_TRANSPORT_IN_MEMORY)
+        return transport->window_bytes / ring_divisor(outlet, transfer);
+    return outlet->session->paths.count > 1
+               ? transport->window_bytes
+               : MIN(transport->window_bytes, pace_window(&outlet->pace));
+}
+
+static uint64_t request_size_for(const struct outlet *outlet, const tl_transfer *transfer)
+{
+    const tl_transport *transport = outlet->lane.transport;
+    /* Tiles are copied the faster, the more of their rows come at once. */
+    if (transport->flags & TL_TRANSPORT_IN_MEMORY)
+        return transport->chunk_bytes /
+               (layout_is_tiled(transfer->near) || layout_is_tiled(transfer->far)
+                    ? 1
+                    : ring_divisor(outlet, transfer));
+    bool is_paced = outlet->session->paths.count > 1 || pace_is_known(&outlet->pace);
+    return is_paced ? MIN(transport->chunk_bytes, pace_request_bytes(&outlet->pace))
+                    : transport->chunk_bytes;
+}
+
 static bool may_send_large(const struct outlet *outlet)
 {
     const struct session *session = outlet->session;
     const tl_transfer *transfer = session->large;
     return may_request(outlet, transfer) &&
            session_lane_carries(session, outlet->number, transfer) &&
-           outlet->bytes_unanswered < (session_can_lend(session, transfer)
-                                           ? LENT_WINDOW_BYTES
-                                           : session->transport->window_bytes) &&
+           outlet->bytes_unanswered < window_for(outlet, transfer) &&
            (session->paths.count < 2 || is_fair_share(outlet, transfer));
 }
 
@@ -117,7 +149,7 @@ static void send_note(struct outlet *outlet)
 
 void outlet_issue(struct outlet *outlet, struct request request)
 {
-    if (outlet->session->paths.count > 1 && outlet->issued == outlet->answered)
+    if (outlet_keeps_pace(outlet) && outlet->issued == outlet->answered)
         pace_start(&outlet->pace);
     *request_at(outlet, outlet->issued++) = request;
     outlet->bytes_unanswered += request.weight;
@@ -148,9 +180,7 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     struct request request = {transfer, transfer_seek(transfer),
                               .is_write = transfer->kind == TRANSFER_WRITE};
     bool has_bytes = transfer->bytes_uncut;
-    uint64_t most_bytes = lane->transport->chunk_bytes;
-    if (outlet->session->paths.count > 1)
-        most_bytes = MIN(most_bytes, pace_request_bytes(&outlet->pace));
+    uint64_t most_bytes = request_size_for(outlet, transfer);
     if (has_bytes && !transfer->is_add && layout_gpu(transfer->near, transfer->near_cursor) >= 0) {
         request_prepare(lane, outlet->session, transfer, most_bytes);
         return;
@@ -158,7 +188,7 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     bool is_far_on_gpu = has_bytes && layout_gpu(transfer->far, transfer->far_cursor) >= 0;
     bool may_lend = session_can_lend(outlet->session, transfer),
          is_bulk = transfer_is_bulk(transfer);
-    uint64_t bytes = transfer_cut(transfer, may_lend ? LENT_REQUEST_BYTES : most_bytes);
+    uint64_t bytes = transfer_cut_tiled(transfer, may_lend ? LENT_REQUEST_BYTES : most_bytes);
     transfer->info.transport = lane->transport->name;
 
     uint8_t *body = lane_body(lane);
@@ -167,8 +197,8 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
         write_u64(&(uint8_t *){outlet->addend}, transfer->addend);
         access_private(access, outlet->addend, sizeof outlet->addend);
     } else if (request.is_write) {
-        layout_walk(transfer->near, &transfer->near_cursor, bytes, &access->pieces);
-        if (!access_open(lane->agent, access, is_bulk ? ACCESS_BULK : 0, transfer)) {
+        if (!access_open_side(lane->agent, access, 0, transfer, transfer->near,
+                              &transfer->near_cursor, bytes)) {
             access_private(access, NULL, 0);
             return;
         }
@@ -182,6 +212,7 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     struct frame frame = {request.is_write ? FRAME_WRITE : FRAME_READ, .value = bytes};
     frame.flags = (is_bulk ? FRAME_BULK : 0) | (may_lend ? FRAME_LENT : 0) |
                   (is_far_on_gpu ? FRAME_GPU : 0) | (transfer->is_add ? FRAME_ADD : 0) |
+                  (transfer_tiles(transfer, transfer->far) ? FRAME_TILED : 0) |
                   (request.streams && transfer->bytes_uncut ? FRAME_MORE : 0);
     lane_send(lane, frame, body);
 }

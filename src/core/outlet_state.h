@@ -55,6 +55,12 @@ static inline struct request *request_at(const struct outlet *outlet, uint64_t n
     return (struct request *)outlet->lane.role_space + number % WINDOW;
 }
 
+static inline bool outlet_keeps_pace(const struct outlet *outlet)
+{
+    return outlet->session->paths.count > 1 ||
+           (outlet->number && session_first_stream(outlet->session));
+}
+
 /* The RDMA link that it speaks for, if any. */
 static inline struct rdma_link *outlet_rdma(const struct outlet *outlet)
 {

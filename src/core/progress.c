@@ -1,5 +1,7 @@
+#include "core/balance.h"
 #include "core/engine.h"
 #include "platform/containers.h"
+#include "platform/cores.h"
 #include "platform/error.h"
 #include "platform/fd.h"
 
@@ -42,12 +44,24 @@ void progress_lock(struct progress *progress)
     atomic_fetch_sub_explicit(&progress->contenders, 1, memory_order_relaxed);
 }
 
-/* Between two turns: lets other threads have the lock, and when idle, the core. */
-static void breathe(struct progress *progress, int64_t idle_time)
+static void yield_unless_contended(struct progress *progress, int64_t now)
 {
+    if (now < progress->contention.until)
+        return;
     progress_unlock(progress);
+    int64_t start = clock_now();
+    sched_yield();
+    int64_t end = clock_now();
+    progress_lock(progress);
+    contention_note_yield(&progress->contention, start, end);
+}
+
+/* Between two turns: lets other threads have the lock, and when idle, the core. */
+static void breathe(struct progress *progress, int64_t now, int64_t idle_time)
+{
     if (idle_time >= YIELD_AFTER)
-        sched_yield();
+        yield_unless_contended(progress, now);
+    progress_unlock(progress);
     for (int spins = 0; spins < LOCK_SPINS; spins++) {
         if (!atomic_load_explicit(&progress->contenders, memory_order_relaxed))
             break;
@@ -67,9 +81,17 @@ static void *run_thread(void *argument)
     struct engine *engine = argument;
     struct progress *progress = engine->progress;
     int64_t standby = STANDBY_LEAST;
+    bool is_prompt = false;
     progress_lock(progress);
     while (!progress->stopping) {
         int64_t now = clock_now();
+        /* On cores that are free, short time slices would only lose the thread to pollers. */
+        if (is_prompt != (now < progress->contention.until)) {
+            progress_unlock(progress);
+            cores_wake_promptly(is_prompt = !is_prompt);
+            progress_lock(progress);
+            continue;
+        }
         if (guests_are_driving(engine, now)) {
             engine->thread_state = THREAD_STANDBY;
             condition_wait(&engine->standby, &progress->mutex, now + standby);
@@ -80,7 +102,7 @@ static void *run_thread(void *argument)
         standby = STANDBY_LEAST;
         if (engine->queue || (progress->timers_due && engine == progress->engines)) {
             engine_turn(engine, &now);
-            breathe(progress, now - engine->last_active);
+            breathe(progress, now, now - engine->last_active);
         } else {
             engine_sleep(engine);
         }
@@ -114,11 +136,51 @@ static bool has_started(void *engine)
 
 struct engine *progress_engine(struct progress *progress, unsigned number)
 {
-    struct engine *engine = &progress->engines[number % MIN(MAX_ENGINES, progress->core_count)];
+    struct engine *engine = &progress->engines[number % progress->engine_limit];
     progress_sleep(progress, has_started, engine, NEVER);
     if (engine->thread_state == THREAD_ABSENT && start_engine(progress, engine))
         return progress->engines;
     return engine;
+}
+
+bool progress_has_engine(struct progress *progress, unsigned number)
+{
+    const struct engine *engine = &progress->engines[number];
+    if (engine->thread_state == THREAD_ABSENT) {
+        progress->wanted_engine = number;
+        task_wake(&progress->starter);
+    }
+    return engine->thread_state != THREAD_ABSENT && !engine->is_starting;
+}
+
+static bool start_wanted(struct task *task, bool brief)
+{
+    (void)brief;
+    struct progress *progress = task->engine->progress;
+    unsigned number = progress->wanted_engine;
+    progress->wanted_engine = 0;
+    progress_engine(progress, number);
+    return number;
+}
+
+static bool wants_none(struct task *task)
+{
+    return !task->engine->progress->wanted_engine;
+}
+
+/* Unless the user says otherwise, half of the cores are left to the program that is being served.
+ */
+static void count_cores(struct progress *progress, const struct options *options)
+{
+    progress->cores = options->cpus;
+    bool are_given = CPU_COUNT(&progress->cores);
+    unsigned count =
+        are_given ? (unsigned)CPU_COUNT(&progress->cores) : system_cores(&progress->cores);
+    progress->core_count = MIN(count, cores_in_quota(""));
+    progress->engine_limit = options->threads ?: MIN(progress->core_count, MAX_ENGINES);
+    progress->spread_limit = options->threads || are_given
+                                 ? progress->engine_limit
+                                 : MIN(progress->core_count / 2, MAX_ENGINES / 2);
 }
 
 static bool clean_one(struct task *task, bool brief)
@@ -152,12 +214,15 @@ static void timer_rang(struct watch *watch, uint32_t events)
     CONTAINER_OF(watch, struct progress, timer_watch)->timers_due = true;
 }
 
-tl_status progress_start(struct progress *progress)
+tl_status progress_start(struct progress *progress, const struct options *options)
 {
-    static const struct task_ops cleaning = {clean_one, is_all_clean};
+    static const struct task_ops cleaning = {clean_one, is_all_clean},
+                                 starting = {start_wanted, wants_none};
     pthread_mutex_init(&progress->mutex, NULL);
     progress->cleaner = (struct task){.ops = &cleaning, .engine = progress->engines};
-    progress->core_count = system_cores(&progress->cores);
+    progress->starter = (struct task){.ops = &starting, .engine = progress->engines};
+    progress->balance_timer.fire = balance_check;
+    count_cores(progress, options);
     for (size_t i = 0; i < MAX_ENGINES; i++) {
         progress->engines[i] = (struct engine){.progress = progress, .epoll = -1, .kick = -1};
         condition_init(&progress->engines[i].standby);
@@ -243,6 +308,18 @@ void progress_leave(struct progress *progress, int64_t now)
         engine_kick(engine);
 }
 
+void progress_batch(struct progress *progress, int64_t now, bool is_full)
+{
+    struct engine *engine = progress->engines;
+    engine->guest_polled = now;
+    if (!is_full)
+        return;
+    engine->polling_guests++;
+    engine_turn(engine, &now);
+    engine->polling_guests--;
+    engine->guest_polled = now;
+}
+
 bool progress_is_hammered(const struct progress *progress)
 {
     return progress->engines->eagerness >= EAGER_FROM;
@@ -262,7 +339,7 @@ static bool drive(struct progress *progress, condition_fn *condition, void *argu
         bool is_idle = !engine->queue && !engine->running && *now - active >= SPIN_TIME;
         if (*now >= until || is_idle || progress->stopping)
             return false;
-        breathe(progress, *now - active);
+        breathe(progress, *now, *now - active);
         *now = clock_now();
     }
 }
@@ -287,7 +364,7 @@ bool progress_wait(struct progress *progress, condition_fn *condition, void *arg
             engine->eagerness = 0;
         else if (!done && engine->eagerness == EAGER_MOST &&
                  now - engine->last_active >= YIELD_AFTER)
-            breathe(progress, YIELD_AFTER);
+            breathe(progress, now, YIELD_AFTER);
         progress_leave(progress, now);
     }
     return now < until ? progress_sleep(progress, condition, argument, until) : condition(argument);

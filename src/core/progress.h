@@ -14,12 +14,12 @@
  */
 #pragma once
 
+#include "core/contention.h"
+#include "core/options.h"
 #include "core/timer.h"
 #include "platform/system.h"
 
 #include <stdatomic.h>
-
-#define MAX_ENGINES 8
 
 struct progress;
 
@@ -28,6 +28,7 @@ struct watch {
     int fd;
     struct engine *engine; /* NULL while stopped */
     void (*ready)(struct watch *watch, uint32_t events);
+    uint32_t events;
 };
 
 struct task;
@@ -49,8 +50,21 @@ struct task {
     bool woken;         /* since its latest turn began */
     bool ended;         /* destroyed as soon as no thread is running it */
     bool fed_by_events; /* polling it finds nothing that epoll has not reported */
-    bool is_patient;    /* its peer is known to be at work, so it is polled for longer */
+    enum {
+        SPIN_BRIEFLY,
+        SPIN_PATIENTLY, /* its peer is known to be at work */
+        SPIN_NOT        /* a buffer keeps its peer at work for longer than a wake-up takes */
+    } spin;
     int64_t last_active;
+
+    /* A task with a home may be moved to another engine, together with its one watch. */
+    struct engine *home, *destination;
+    struct watch *watch;
+    struct {
+        struct task *prev, *next;
+        int64_t time;
+        unsigned quiet_checks;
+    } load; /* balance.c */
 };
 
 /* Work that may block, left behind by code that cannot drop the lock. */
@@ -84,7 +98,10 @@ struct progress {
     bool stopping;
 
     cpu_set_t cores;
-    unsigned core_count;
+    unsigned core_count;   /* of those, or as many as the cgroup's quota is worth */
+    unsigned engine_limit; /* for one transfer's streams or slices */
+    unsigned spread_limit; /* for lanes that are moved */
+    struct contention contention;
     struct engine engines[MAX_ENGINES];
     struct watch **watches; /* by descriptor, so that a stale event never holds a pointer */
     size_t watch_capacity;
@@ -93,6 +110,12 @@ struct progress {
     struct watch timer_watch;
     bool timers_due;
 
+    struct task *loaded;
+    struct timer balance_timer;
+    int64_t balanced_at;
+    struct task starter;
+    unsigned wanted_engine;
+
     struct task cleaner;
     struct cleanup *cleanups;
 };
@@ -100,7 +123,7 @@ struct progress {
 typedef bool condition_fn(void *argument);
 
 /* These three are called without the lock. Stop, then destroy, even after a failed start. */
-tl_status progress_start(struct progress *progress);
+tl_status progress_start(struct progress *progress, const struct options *options);
 void progress_stop(struct progress *progress);
 void progress_destroy(struct progress *progress);
 
@@ -115,12 +138,25 @@ static inline void progress_unlock(struct progress *progress)
  * tasks only. May drop the lock. */
 struct engine *progress_engine(struct progress *progress, unsigned number);
 
+/* Whether that engine runs. If not, it is started soon. */
+bool progress_has_engine(struct progress *progress, unsigned number);
+
+/* Whether other work has lately kept the agent's threads off their cores. */
+static inline bool progress_is_contended(const struct progress *progress)
+{
+    return progress->engines->last_active < progress->contention.until;
+}
+
 /* Has the first engine run the cleanup soon. progress_stop() runs any that are left. */
 void progress_defer(struct progress *progress, struct cleanup *cleanup);
 
 /* Brackets a call that creates work, which can then start on the caller's thread. */
 void progress_enter(struct progress *progress, int64_t now);
 void progress_leave(struct progress *progress, int64_t now);
+
+/* For a guest that leaves its work queued, and is likely to bring more: the thread stands aside, as
+ * it does for one that polls. Once the batch is full, the guest takes a turn. */
+void progress_batch(struct progress *progress, int64_t now, bool is_full);
 
 /* Whether callers are coming back to back, as in a polling loop. */
 bool progress_is_hammered(const struct progress *progress);
@@ -143,6 +179,8 @@ void watch_stop(struct watch *watch);
 
 void task_wake(struct task *task);
 void task_end(struct task *task);
+/* Now, or when its turn ends. It stays where it is if the system refuses. */
+void task_move(struct task *task, struct engine *engine);
 
 /* Gives the task a brief turn now, if it is the first engine's and free. For guests only. */
 void task_nudge(struct task *task);

@@ -9,6 +9,8 @@
 #include <stdio.h>
 
 #define SMALL_BYTES (16 * KIB)
+/* While the streams are full of bulk, transfers up to this size go around them too. */
+#define MODEST_BYTES (256 * KIB)
 #define KEEP_UNUSED (10 * SECOND)
 
 static void destroy(struct session *session)
@@ -104,6 +106,7 @@ void session_drop(struct session *session)
 void session_adopt(struct session *session, tl_transfer *transfer)
 {
     transfer->session = session;
+    session->bulk_count += transfer_is_bulk(transfer);
     DL_APPEND2(session->live, transfer, prev_live, next_live);
     watchdog_wind(session->agent, &session->watchdog);
 }
@@ -113,6 +116,7 @@ void session_forget(tl_transfer *transfer)
     struct session *session = transfer->session;
     DL_DELETE2(session->live, transfer, prev_live, next_live);
     transfer->session = NULL;
+    session->bulk_count -= transfer_is_bulk(transfer);
     for (unsigned lane = 0; lane < session->lane_count && transfer->unanswered; lane++) {
         if (session->outlets[lane])
             outlet_orphan(session->outlets[lane], transfer);
@@ -137,13 +141,14 @@ bool session_can_lend(const struct session *session, const tl_transfer *transfer
     const tl_layout *source = transfer->kind == TRANSFER_READ ? transfer->far : transfer->near;
     return session->transport->lend && !source->table.has_unshareable &&
            transfer->info.bytes > SMALL_BYTES && !transfer->avoids_lending &&
+           !layout_is_tiled(transfer->near) && !layout_is_tiled(transfer->far) &&
            !transfer->near->table.has_gpu && !transfer->far->table.has_gpu;
 }
 
 bool session_can_map(const struct session *session, const tl_transfer *transfer)
 {
     return session->transport->pass && !transfer->near->table.has_host &&
-           !transfer->far->table.has_host && !transfer->is_staged;
+           !transfer->far->table.has_host && !transfer->is_staged && !transfer->rebinds_pieces;
 }
 
 void session_report_staging(struct session *session)
@@ -193,7 +198,10 @@ void session_nudge(struct session *session)
 
 static bool is_small_now(const tl_transfer *transfer)
 {
-    return transfer->info.bytes <= SMALL_BYTES || transfer->question;
+    const struct session *session = transfer->session;
+    bool has_bulk =
+        session->bulk_count && session->state == TL_PEER_CONNECTED && session_first_stream(session);
+    return transfer->info.bytes <= (has_bulk ? MODEST_BYTES : SMALL_BYTES) || transfer->question;
 }
 
 void session_resubmit(struct session *session, tl_transfer *transfer)

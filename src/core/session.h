@@ -42,6 +42,7 @@ struct session {
     bool lacks_streams; /* so lane 0 carries large transfers too */
 
     tl_transfer *live;
+    size_t bulk_count;
     tl_transfer *small, *large; /* lines of transfers with bytes left to cut */
     struct note *notes;
     size_t notes_weight;

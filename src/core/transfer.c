@@ -11,10 +11,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-/* A transfer goes to the back of the line after this much, so that a huge one starves nothing and
- * ordinary ones still finish in order. */
-#define TURN_BYTES (64 * MIB)
-
 struct returned {
     struct returned *next;
     struct stretch stretch;
@@ -31,20 +27,6 @@ void transfer_destroy(tl_transfer *transfer)
     free(transfer);
 }
 
-static void leave_line(tl_transfer *transfer)
-{
-    if (transfer->line)
-        DL_DELETE(*transfer->line, transfer);
-    transfer->line = NULL;
-}
-
-void transfer_join_line(tl_transfer *transfer, tl_transfer **line)
-{
-    leave_line(transfer);
-    transfer->line = line;
-    DL_APPEND(*line, transfer);
-}
-
 static void publish(tl_transfer *transfer)
 {
     tl_agent *agent = transfer->peer->agent;
@@ -56,6 +38,7 @@ static void publish(tl_transfer *transfer)
         return;
     }
     agent->live_transfers--;
+    agent->ended_candidates += transfer->is_candidate;
     queue_entries_deliver(transfer->queue_entries);
     transfer->queue_entries = NULL;
     if (transfer->detached) {
@@ -67,6 +50,8 @@ static void publish(tl_transfer *transfer)
         /* The last touch: its owner may now free it without the lock. */
         atomic_store_explicit(&transfer->status, transfer->verdict, memory_order_release);
     }
+    atomic_store_explicit(&agent->ended_transfers, agent->ended_transfers + 1,
+                          memory_order_release);
     progress_announce(&agent->progress);
 }
 
@@ -81,7 +66,7 @@ static void decide(tl_transfer *transfer, tl_status verdict)
     tl_agent *agent = transfer->peer->agent;
     transfer->verdict = verdict;
     timer_stop(&agent->progress.timers, &transfer->deadline);
-    leave_line(transfer);
+    transfer_leave_line(transfer);
     for (struct returned *returned; (returned = transfer->returned); free(returned))
         transfer->returned = returned->next;
     tl_layout_release(transfer->map);
@@ -191,14 +176,12 @@ void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, 
 
 void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last)
 {
-    uint64_t cut_before = transfer->info.bytes - transfer->bytes_uncut;
     transfer->bytes_uncut -= bytes;
     transfer->bytes_at_cursors -= bytes;
     transfer->unanswered++;
+    transfer_use_turn(transfer, bytes);
     if (was_last)
-        leave_line(transfer);
-    else if (transfer->line && (cut_before + bytes) / TURN_BYTES != cut_before / TURN_BYTES)
-        transfer_join_line(transfer, transfer->line);
+        transfer_leave_line(transfer);
 }
 
 struct stretch transfer_seek(tl_transfer *transfer)
@@ -228,13 +211,26 @@ tl_status transfer_take_back(tl_transfer *transfer, struct stretch stretch)
     return TL_OK;
 }
 
-uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit)
+static uint64_t cut(tl_transfer *transfer, uint64_t limit, bool tiles_near, bool tiles_far)
 {
     uint64_t bytes = MIN(transfer->bytes_at_cursors, limit);
-    bytes = layout_reach(transfer->near, transfer->near_cursor, bytes);
-    bytes = layout_reach(transfer->far, transfer->far_cursor, bytes);
+    bytes = (tiles_near ? layout_reach_in_tiles : layout_reach)(transfer->near,
+                                                                transfer->near_cursor, bytes);
+    bytes = (tiles_far ? layout_reach_in_tiles : layout_reach)(transfer->far, transfer->far_cursor,
+                                                               bytes);
     transfer_took(transfer, bytes, bytes == transfer->bytes_uncut);
     return bytes;
+}
+
+uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit)
+{
+    return cut(transfer, limit, false, false);
+}
+
+uint64_t transfer_cut_tiled(tl_transfer *transfer, uint64_t limit)
+{
+    return cut(transfer, limit, transfer_tiles(transfer, transfer->near),
+               transfer_tiles(transfer, transfer->far));
 }
 
 static void data_landed(tl_transfer *transfer)
@@ -275,7 +271,7 @@ void transfer_advance(tl_transfer *transfer, uint64_t bytes)
 void transfer_start_over(tl_transfer *transfer)
 {
     transfer->starts_over = true;
-    leave_line(transfer);
+    transfer_leave_line(transfer);
     transfer_advance(transfer, 0);
 }
 
@@ -311,6 +307,7 @@ void transfer_start(tl_transfer *transfer, int64_t now)
     transfer->info = (tl_transfer_info){.bytes = transfer->info.bytes, .posted_at = now};
     transfer->avoids_mapping = transfer->is_staged = transfer->avoids_rdma = false;
     transfer->avoids_lending = false;
+    atomic_store_explicit(&transfer->is_candidate, false, memory_order_relaxed);
     transfer->rdma_mishaps = transfer->retries_after_rebinding = 0;
     rewind_transfer(transfer);
     bool only_uses = layout_is_leased(transfer->far) && !transfer->info.bytes;

@@ -38,6 +38,7 @@ struct tl_transfer {
     tl_status verdict;        /* TL_PENDING until the outcome is decided */
     char *failure;
     bool detached;
+    atomic_bool is_candidate; /* of a tl_transfer_wait_any(), since its post */
     unsigned accesses_in_use;
     struct timer deadline;
     struct queue_entry *queue_entries;
@@ -45,8 +46,10 @@ struct tl_transfer {
 
     struct session *session;
     tl_transfer *prev_live, *next_live;
-    tl_transfer **line; /* the list of uncut transfers that it is in, if any */
-    tl_transfer *prev, *next;
+    tl_transfer **line; /* the list of uncut transfers that it is in, if any; see line.c */
+    tl_transfer *prev, *next, *last_of_class;
+    uint64_t turn_bytes;
+    unsigned size_class;
     struct cursor near_cursor, far_cursor;
     uint64_t bytes_uncut;
     uint64_t bytes_at_cursors; /* of those; the rest are in `returned` */
@@ -69,12 +72,18 @@ struct tl_transfer {
     tl_transfer_info info;
 };
 
-/* From here, a transfer goes around the caches and gets streams of its own. */
+/* From here, a transfer gets streams of its own. */
 #define BULK_BYTES (1024 * KIB)
 
 static inline bool transfer_is_bulk(const tl_transfer *transfer)
 {
     return transfer->info.bytes >= BULK_BYTES;
+}
+
+/* Whether lanes and copiers take that side of it as tiles. A GPU's jobs take lists. */
+static inline bool transfer_tiles(const tl_transfer *transfer, const tl_layout *side)
+{
+    return layout_is_tiled(side) && !transfer->near->table.has_gpu && transfer->info.bytes;
 }
 
 static inline bool transfer_has_ended(const tl_transfer *transfer)
@@ -104,7 +113,10 @@ void transfer_dispatch(tl_transfer *transfer);
 /* Its gate has opened. May drop the lock. */
 void transfer_let_go(tl_transfer *transfer);
 
+/* line.c. `*line` is the transfer to cut next. */
 void transfer_join_line(tl_transfer *transfer, tl_transfer **line);
+void transfer_leave_line(tl_transfer *transfer);
+void transfer_use_turn(tl_transfer *transfer, uint64_t bytes);
 
 /* Puts the cursors at the next bytes to cut, and gives their place. Call it before each cut. */
 struct stretch transfer_seek(tl_transfer *transfer);
@@ -114,6 +126,9 @@ tl_status transfer_take_back(tl_transfer *transfer, struct stretch stretch);
 
 /* Takes the size of the next request, at most `limit`; the caller moves both cursors that far. */
 uint64_t transfer_cut(tl_transfer *transfer, uint64_t limit);
+
+/* The same for a caller that takes tiles where transfer_tiles() says so. */
+uint64_t transfer_cut_tiled(tl_transfer *transfer, uint64_t limit);
 
 /* The same for a caller that has chosen the size itself. */
 void transfer_took(tl_transfer *transfer, uint64_t bytes, bool was_last);

@@ -109,15 +109,14 @@ void pieces_encode(uint8_t **cursor, const struct pieces *pieces)
     *cursor = next;
 }
 
-void tiles_encode(uint8_t **next, const struct grid *grid, uint64_t start,
-                  const struct pieces *tiles)
+void tiles_encode(uint8_t **next, const struct tiling *tiling, const struct pieces *tiles)
 {
-    write_u16(next, GRID_MARK | grid->rank);
-    write_u64(next, grid->size);
-    write_u64(next, start);
-    for (unsigned axis = 0; axis < grid->rank; axis++) {
-        write_u64(next, grid->axes[axis].count);
-        write_u64(next, grid->axes[axis].stride);
+    write_u16(next, GRID_MARK | tiling->rank);
+    write_u64(next, tiling->size);
+    write_u64(next, tiling->start);
+    for (unsigned axis = 0; axis < tiling->rank; axis++) {
+        write_u64(next, tiling->axes[axis].count);
+        write_u64(next, tiling->axes[axis].stride);
     }
     pieces_encode(next, tiles);
 }
@@ -146,27 +145,34 @@ static bool list_decode(struct reader *reader, uint64_t bytes, struct pieces *pi
     return !reader->overrun && total == bytes;
 }
 
-static bool tiles_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
+bool tiles_decode(struct reader *reader, uint64_t bytes, struct tiling *tiling,
+                  struct pieces *tiles)
 {
-    struct axis axes[TL_MAX_AXES];
-    struct grid grid = {.rank = read_u16(reader) - GRID_MARK, .axes = axes};
-    grid.size = read_u64(reader);
-    uint64_t start = read_u64(reader);
-    if (grid.rank > TL_MAX_AXES || !grid.size)
+    tiling->rank = read_u16(reader) - GRID_MARK;
+    tiling->size = read_u64(reader);
+    tiling->start = read_u64(reader);
+    if (tiling->rank > TL_MAX_AXES || !tiling->size)
         return false;
-    for (unsigned axis = 0; axis < grid.rank; axis++) {
-        axes[axis] = (struct axis){.count = read_u64(reader)};
-        axes[axis].stride = read_u64(reader);
-        if (!axes[axis].count)
+    for (struct axis *axis = tiling->axes; axis < tiling->axes + tiling->rank; axis++) {
+        *axis = (struct axis){.count = read_u64(reader)};
+        axis->stride = read_u64(reader);
+        if (!axis->count)
             return false;
     }
+    return list_decode(reader, bytes, tiles);
+}
+
+static bool tiles_expand(struct reader *reader, uint64_t bytes, struct pieces *pieces)
+{
+    struct tiling tiling;
     struct pieces tiles;
-    if (!list_decode(reader, bytes, &tiles))
+    if (!tiles_decode(reader, bytes, &tiling, &tiles))
         return false;
+    struct grid grid = tiling_grid(&tiling);
     pieces->count = 0;
     pieces->bytes = bytes;
     for (size_t i = 0; i < tiles.count; i++) {
-        if (!grid_list(&grid, tiles.at[i], i ? 0 : start, pieces))
+        if (!grid_list(&grid, tiles.at[i], i ? 0 : tiling.start, pieces))
             return false;
     }
     return true;
@@ -175,7 +181,7 @@ static bool tiles_decode(struct reader *reader, uint64_t bytes, struct pieces *p
 bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces)
 {
     struct reader ahead = *reader;
-    return (read_u16(&ahead) & GRID_MARK ? tiles_decode : list_decode)(reader, bytes, pieces);
+    return (read_u16(&ahead) & GRID_MARK ? tiles_expand : list_decode)(reader, bytes, pieces);
 }
 
 bool regions_decode(struct reader *reader, struct pieces *regions)

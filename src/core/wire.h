@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/contact.h"
-#include "core/grid.h"
+#include "core/tiling.h"
 #include "platform/bytes.h"
 #include "platform/util.h"
 
@@ -76,6 +76,7 @@ enum frame_flag {
     FRAME_GPU = 16,    /* the pieces are in one GPU's memory */
     FRAME_MAPPED = 32, /* a GPU maps the source; the body lists regions, one byte of each */
     FRAME_ADD = 64,    /* the WRITE's 8 bytes are added to the word */
+    FRAME_TILED = 128, /* the list is of tiles, which need not expand to MAX_PIECES or fewer */
 };
 
 enum refusal {
@@ -117,11 +118,10 @@ void frame_encode(uint8_t bytes[HEADER_SIZE], const struct frame *frame);
 bool frame_decode(const uint8_t bytes[HEADER_SIZE], struct frame *frame);
 
 void pieces_encode(uint8_t **next, const struct pieces *pieces);
-/* Each of the `tiles` is the origin of a grid without ids, and says how many of its bytes to take.
- * The first is taken from byte `start`. */
-void tiles_encode(uint8_t **next, const struct grid *grid, uint64_t start,
-                  const struct pieces *tiles);
-/* Takes either sort of list. The pieces must add up to `bytes`. */
+void tiles_encode(uint8_t **next, const struct tiling *tiling, const struct pieces *tiles);
+bool tiles_decode(struct reader *reader, uint64_t bytes, struct tiling *tiling,
+                  struct pieces *tiles);
+/* Takes either sort of list, and expands tiles. The pieces must add up to `bytes`. */
 bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces);
 
 /* A list with one byte of each region. */

@@ -47,7 +47,7 @@ def test_a_ticket_is_all_that_a_reader_needs(transport, agent, remote, peer, poo
         ("lease.revoke()", "was revoked"),
         ("with lease: pass", "was revoked"),
         ("lease.renew(0.001); lease.wait(PATIENCE)", "has expired"),
-        ("del lease", "was released"),
+        ("del lease", "was revoked"),
     ],
 )
 def test_a_late_write_changes_nothing(agent, remote, peer, pool, ending, words):

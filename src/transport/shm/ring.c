@@ -11,6 +11,9 @@
 #include <sys/mman.h>
 
 #define SLICE (128 * KIB)
+#define SHORT_SLICE (16 * KIB)
+/* Streaming stores also cost the reader a trip to memory, so they have to win clearly. */
+#define STREAMING_PERCENT 125
 
 /* An end that goes to rest stores its flag and then reads our positions; we store our positions and
  * then read its flag. With full barriers on both sides, at least one sees the other. */
@@ -65,14 +68,18 @@ static tl_vector window(struct iovec parts[2], char *ring, uint64_t position, si
     return (tl_vector){.next = parts, .count = size > first ? 2 : 1, .bytes = size};
 }
 
-static size_t pack(tl_stream *stream, tl_vector *ring, tl_vector *from)
+/* Between cores that share a cache, ordinary stores are fastest. Between chiplets or sockets, each
+ * one must first take its line back from the reader, and streaming stores through memory are more
+ * than twice as fast. */
+static size_t pack(tl_stream *stream, tl_vector *ring, tl_vector *from, size_t slice)
 {
-    if (!from->bulk || MIN(ring->bytes, from->bytes) < SLICE / 2)
-        return copy_vector(ring, from, SLICE);
-    ring->bulk = packing_streams(&stream->packing);
+    if (MIN(ring->bytes, from->bytes) < MAX(slice / 2, SHORT_SLICE))
+        return copy_vector(ring, from, slice);
+    struct trial *trial = &stream->streaming[slice > SHORT_SLICE];
+    ring->bulk = trial_takes_second(trial, STREAMING_PERCENT);
     int64_t start = clock_now();
-    size_t bytes = copy_vector(ring, from, SLICE);
-    packing_record(&stream->packing, ring->bulk, bytes, clock_now() - start);
+    size_t bytes = copy_vector(ring, from, slice);
+    trial_record(trial, ring->bulk, bytes, clock_now() - start);
     return bytes;
 }
 
@@ -80,11 +87,13 @@ void shm_send(tl_stream *stream, tl_vector *from)
 {
     if (stream->hung_up || stream->violation)
         vector_consume(from, from->bytes);
+    /* The reader waits for the first slice, and the writer for the last. */
+    size_t slice = from->bulk ? SLICE : from->bytes > SLICE ? SLICE / 2 : SHORT_SLICE;
     for (size_t size; from->bytes && stream->area && (size = room(stream));) {
         struct iovec parts[2];
         tl_vector ring = window(parts, stream->outgoing, stream->produced, size);
-        stream->produced += pack(stream, &ring, from);
-        if (stream->produced - stream->announced_produced >= SLICE)
+        stream->produced += pack(stream, &ring, from, slice);
+        if (stream->produced - stream->announced_produced >= slice)
             shm_flush(stream);
     }
 }

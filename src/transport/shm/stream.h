@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "transport/shm/packing.h"
+#include "transport/trial.h"
 
 #include <stdalign.h>
 #include <stdatomic.h>
@@ -64,7 +64,7 @@ struct tl_stream {
     uint64_t produced, consumed;
     uint64_t their_produced, their_consumed; /* as last read */
     uint64_t announced_produced, announced_consumed;
-    struct packing packing;
+    struct trial streaming[2]; /* for short slices, and for whole ones */
 
     uint64_t *lent;            /* the private truth behind mine->lent; made on first use */
     struct borrowed *borrowed; /* by slot; made on first use */

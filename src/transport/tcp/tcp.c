@@ -1,7 +1,8 @@
 /* The TCP transport.
  *
  * The kernel pays for each iovec, and cannot prefetch across them. So small blocks and headers are
- * packed through a buffer by our copy kernels, and large blocks go to and from the kernel in place.
+ * packed through a buffer by our copy kernels, and larger blocks go to and from the kernel in
+ * place where that proves faster.
  *
  * Events are edge-triggered: `readable` and `writable` stay true until a call comes up short.
  */
@@ -14,6 +15,7 @@
 #include "transport/builtin.h"
 #include "transport/tcp/endpoints.h"
 #include "transport/tcp/info.h"
+#include "transport/trial.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -22,9 +24,10 @@
 
 #define OUT_SIZE (512 * KIB)
 #define IN_SIZE (256 * KIB)
-/* Mean block sizes. The kernel reads cold pages so slowly that packing pays well past the size at
- * which it stops paying for the receiver. */
-#define SEND_IN_PLACE_FROM (512 * KIB)
+#define TRIAL_BLOCK (4 * KIB) /* the least mean size */
+#define TRIAL_PAYLOAD (128 * KIB)
+#define SAMPLE_BYTES MIB
+/* In a payload that is too short to time. One that is sent is always packed, with its headers. */
 #define RECEIVE_IN_PLACE_FROM (16 * KIB)
 #define READ_AHEAD (8 * KIB)
 #define SMALL_READ KIB
@@ -36,6 +39,15 @@ struct buffer {
     char *bytes;
 };
 
+/* Whether blocks go in place, in one direction. */
+struct placing {
+    struct trial trials[3]; /* by their mean size */
+    struct trial *current;  /* NULL while nothing is being timed */
+    bool in_place;
+    size_t bytes;
+    int64_t time;
+};
+
 struct tl_stream {
     int socket;
     bool readable, writable;
@@ -45,6 +57,7 @@ struct tl_stream {
     size_t peeked;   /* bytes that we have, but that are still in the socket */
     bool peek_is_fresh;
     struct buffer out, in;
+    struct placing sending, receiving;
     const tl_tls *tls;
     tl_tls_link *link; /* if set, everything passes through it, from and to the buffers */
 };
@@ -209,9 +222,36 @@ static bool suits_socket(const tl_vector *blocks, size_t least_mean_size)
     return !blocks->is_file_backed && blocks->bytes >= blocks->count * least_mean_size;
 }
 
-static void tcp_send(tl_stream *stream, tl_vector *from)
+/* Gives the time at which a call that counts for a sample begins, or 0. */
+static int64_t placing_begin(struct placing *placing, const tl_stream *stream,
+                             const tl_vector *blocks)
 {
-    bool in_place = !stream->link && suits_socket(from, SEND_IN_PLACE_FROM);
+    if (blocks->bytes < TRIAL_PAYLOAD || stream->link || !suits_socket(blocks, TRIAL_BLOCK))
+        return 0;
+    struct trial *trial = &placing->trials[suits_socket(blocks, 4 * TRIAL_BLOCK) +
+                                           suits_socket(blocks, 32 * TRIAL_BLOCK)];
+    if (placing->current != trial) {
+        placing->current = trial;
+        placing->in_place = trial_takes_second(trial, 100);
+        placing->bytes = 0;
+        placing->time = 0;
+    }
+    return clock_now();
+}
+
+static void placing_end(struct placing *placing, int64_t start, size_t bytes)
+{
+    if (!start)
+        return;
+    placing->time += clock_now() - start;
+    if ((placing->bytes += bytes) < SAMPLE_BYTES)
+        return;
+    trial_record(placing->current, placing->in_place, placing->bytes, placing->time);
+    placing->current = NULL;
+}
+
+static void send_blocks(tl_stream *stream, tl_vector *from, bool in_place)
+{
     struct buffer *out = &stream->out;
     while (from->bytes && !stream->send_error) {
         if (!in_place && out->end < OUT_SIZE) {
@@ -234,6 +274,16 @@ static void tcp_flush(tl_stream *stream)
     stream->peek_is_fresh = false;
     while (held(&stream->out) && stream->writable && !stream->send_error)
         transmit(stream, &(tl_vector){0});
+}
+
+static void tcp_send(tl_stream *stream, tl_vector *from)
+{
+    size_t before = from->bytes + held(&stream->out);
+    int64_t start = placing_begin(&stream->sending, stream, from);
+    send_blocks(stream, from, start && stream->sending.in_place);
+    if (start) /* or packing would leave part of its cost out */
+        tcp_flush(stream);
+    placing_end(&stream->sending, start, before - from->bytes - held(&stream->out));
 }
 
 /* One system call into the empty buffer, or into the blocks themselves and then the buffer. Reading
@@ -289,7 +339,9 @@ static tl_status fill_decrypted(tl_stream *stream, const tl_vector *into)
 
 static tl_status tcp_receive(tl_stream *stream, tl_vector *into)
 {
-    bool in_place = suits_socket(into, RECEIVE_IN_PLACE_FROM);
+    size_t before = into->bytes;
+    int64_t start = stream->readable ? placing_begin(&stream->receiving, stream, into) : 0;
+    bool in_place = start ? stream->receiving.in_place : suits_socket(into, RECEIVE_IN_PLACE_FROM);
     struct buffer *in = &stream->in;
     tl_status status = TL_OK;
     while (into->bytes && !status && (held(in) || stream->readable)) {
@@ -301,6 +353,7 @@ static tl_status tcp_receive(tl_stream *stream, tl_vector *into)
             status = stream->link ? fill_decrypted(stream, into) : fill(stream, into, in_place);
         }
     }
+    placing_end(&stream->receiving, start, before - into->bytes);
     return status;
 }
 

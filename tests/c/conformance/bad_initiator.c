@@ -153,7 +153,9 @@ TEST(a_request_outside_a_region_is_refused_and_the_link_goes_on)
 static void add_tiles(struct raw_frame *frame, struct grid grid, uint64_t start, struct piece tile)
 {
     uint8_t *next = frame->body;
-    tiles_encode(&next, &grid, start, &(struct pieces){1, tile.size, {tile}});
+    struct tiling tiling = {grid.size, grid.rank, .start = start};
+    memcpy(tiling.axes, grid.axes, grid.rank * sizeof *grid.axes);
+    tiles_encode(&next, &tiling, &(struct pieces){1, tile.size, {tile}});
     frame->header.body_size = (uint32_t)(next - frame->body);
     frame->header.value = tile.size;
 }
@@ -201,6 +203,16 @@ TEST(a_grid_that_strays_is_refused_whole)
         struct raw_frame write = {{FRAME_WRITE}};
         struct grid grid = {8, 1, &(struct axis){2, strides[i]}};
         add_tiles(&write, grid, i % 2 ? UINT64_MAX - 15 : 0, piece_of_main(0, 16));
+        assert_int_equal(refusal_of_write(&link, &write), REFUSAL_BOUNDS);
+        write.header.flags = FRAME_TILED;
+        assert_int_equal(refusal_of_write(&link, &write), REFUSAL_BOUNDS);
+    }
+    /* Tiles that are taken whole: more bytes than one has, and than a count can hold. */
+    const struct axis axes[] = {{1ULL << 40, 0}, {1ULL << 40, 0}, {1, 8}};
+    const struct grid grids[] = {{8, 1, axes + 2}, {8, 2, axes}};
+    for (size_t i = 0; i < COUNT_OF(grids); i++) {
+        struct raw_frame write = {{FRAME_WRITE, FRAME_TILED}};
+        add_tiles(&write, grids[i], 0, piece_of_main(0, 16));
         assert_int_equal(refusal_of_write(&link, &write), REFUSAL_BOUNDS);
     }
     raw_close(&link);

@@ -275,10 +275,37 @@ TEST(a_group_that_is_refused_has_no_effect_and_a_detached_one_runs_on)
     assert_eventually(!agent_info(us.agent).live_transfers);
 }
 
+/* A matrix of odd sides in each of two blocks, taken by rows or by columns. */
+static struct array matrix_of(uint64_t size, uint64_t rows, uint64_t columns, bool by_columns)
+{
+    uint64_t bytes = size * rows * columns;
+    struct array_axis across = {columns, (int64_t)(size * (by_columns ? rows : 1))};
+    struct array_axis down = {rows, (int64_t)(size * (by_columns ? 1 : columns))};
+    return (struct array){{random_below(64), bytes, bytes + 3, 2}, 0, size, 2, {down, across}};
+}
+
+TEST(transposes_of_each_element_size_move_both_ways)
+{
+    static const uint64_t sizes[] = {1, 2, 3, 4, 8, 16, 40};
+    connect_pair();
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        uint64_t rows = 65 + random_below(200);
+        uint64_t columns = (IS_ON_GPU(setup->ours) ? 20 : 300) * KIB / sizes[i] / rows + 1;
+        uint64_t sides = 1 + random_below(3);
+        struct array ours = matrix_of(sizes[i], rows, columns, sides & 1);
+        struct array theirs = matrix_of(sizes[i], rows, columns, sides & 2);
+        uint64_t *far = offsets_of(&theirs);
+        for (enum direction direction = READ; direction <= WRITE; direction++)
+            assert_moves(direction, &ours, array_in(peer, them.node.main.id, &theirs), far);
+        free(far);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         CASE(random_arrays_move_both_ways),
+        CASE(transposes_of_each_element_size_move_both_ways),
         CASE(random_arrays_move_within_a_leased_array),
         CASE(random_arrays_are_copied_within_the_agent),
         CASE(a_group_notifies_each_peer_once_after_all_of_its_parts),
