@@ -79,6 +79,7 @@ bench-ep: package build/ep-rivals/bin/mpiexec ## Measure dispatch and combine be
 	PYTHONPATH=build/ep-site GLOO_SOCKET_IFNAME=lo tools/on-loopback build/ep-rivals/bin/mpiexec \
 		-launcher fork -hosts 127.0.0.1 -iface lo -n 2 build/ep-rivals/bin/python bench/ep.py
 	PYTHONPATH=tests/python $(VENV)/bin/python bench/ep_alone.py
+	PYTHONPATH=tests/python tools/on-loopback $(VENV)/bin/python bench/ep_busy.py
 
 build/rivals/.ready: bench/compare/requirements-rivals.txt
 	$(PYTHON) -m venv build/rivals

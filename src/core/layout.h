@@ -157,14 +157,18 @@ void layout_append(const tl_layout *layout, struct cursor *cursor, uint64_t byte
 void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
                    struct pieces *scratch, uint8_t **next);
 
-/* Whether its pieces are better taken as tiles. A lease, or a region that stands in for another, is
- * looked up piece by piece. */
+/* A lease, or a region that stands in for another, is looked up piece by piece. */
+static inline bool layout_may_be_tiled(const tl_layout *layout)
+{
+    return !layout_is_leased(layout) && !layout->table.last_region && !layout->table.has_gpu;
+}
+
+/* Whether its pieces are better taken as tiles. */
 static inline bool layout_is_tiled(const tl_layout *layout)
 {
     const struct shape *shape = layout->shape;
-    return shape && shape->pieces.size < CACHE_LINE &&
-           shape->tiles.size >= 8 * shape->pieces.size && !layout_is_leased(layout) &&
-           !layout->table.last_region && !layout->table.has_gpu;
+    return shape && shape->bytes && shape->pieces.size < CACHE_LINE &&
+           shape->tiles.size >= 8 * shape->pieces.size && layout_may_be_tiled(layout);
 }
 
 /* layout_reach() and layout_walk() for a shape that has tiles. `bytes` is not 0. */

@@ -202,7 +202,7 @@ static const struct setting {
     /* Not TOWLINE_PORT, which Kubernetes sets for any service called "towline". */
     {"tcp_port", "TOWLINE_TCP_PORT", set_tcp_port},
     {"streams", "TOWLINE_STREAMS", set_streams},
-    {"threads", "TOWLINE_THREADS", set_threads},
+    {"progress_threads", "TOWLINE_PROGRESS_THREADS", set_threads},
     {"cpus", "TOWLINE_CPUS", set_cpus},
     {"stall_timeout", "TOWLINE_STALL_TIMEOUT", set_stall_timeout},
     {"notification_backlog", "TOWLINE_NOTIFICATION_BACKLOG", set_notification_backlog},

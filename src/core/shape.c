@@ -159,6 +159,48 @@ static tl_status make(uint64_t block_size, uint64_t offset, uint64_t size, const
     return TL_OK;
 }
 
+static tl_status reshaped(tl_layout *layout, uint64_t size, const tl_axis *axes, size_t rank,
+                          tl_layout **result)
+{
+    struct shape *shape = NULL;
+    tl_status status =
+        make(INT64_MAX, layout->shape ? layout->shape->offset : 0, size, axes, rank, &shape);
+    if (!status)
+        status = layout_with_shape(layout, shape, result);
+    shape_release(shape);
+    return status;
+}
+
+bool shapes_swap_transpose(tl_layout *tiled, tl_layout *plain, tl_layout **from_tiled,
+                           tl_layout **from_plain)
+{
+    if (!layout_is_tiled(tiled) || tiled->shape->tiles.rank || !layout_may_be_tiled(plain) ||
+        tiled->owner->is_store || plain->owner->is_store ||
+        plain->block_size != tiled->block_size || layout_piece_size(plain) != plain->block_size)
+        return false;
+    const struct grid *grid = &tiled->shape->pieces;
+    unsigned last = grid->rank - 1, dense = 0;
+    while (dense < last && grid->axes[dense].stride != grid->size)
+        dense++;
+    if (grid->axes[last].count < STAGING_BYTES / CACHE_LINE / 2 ||
+        grid->axes[dense].count >= grid->axes[last].count)
+        return false;
+    tl_axis own[TL_MAX_AXES], other[TL_MAX_AXES];
+    uint64_t step = grid->size;
+    for (unsigned axis = grid->rank; axis--; step *= grid->axes[axis].count) {
+        unsigned place = axis == dense ? last : axis - (axis > dense);
+        own[place] =
+            (tl_axis){.count = grid->axes[axis].count, .stride = (int64_t)grid->axes[axis].stride};
+        other[place] = (tl_axis){.count = grid->axes[axis].count, .stride = (int64_t)step};
+    }
+    if (reshaped(tiled, grid->size, own, grid->rank, from_tiled))
+        return false;
+    if (!reshaped(plain, grid->size, other, grid->rank, from_plain))
+        return true;
+    tl_layout_release(*from_tiled);
+    return false;
+}
+
 tl_status tl_layout_reshard(tl_layout *layout, uint64_t offset, uint64_t size, const tl_axis *axes,
                             size_t rank, tl_layout **resharded)
 {

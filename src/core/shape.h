@@ -21,3 +21,9 @@ struct shape {
 
 struct shape *shape_hold(struct shape *shape);
 void shape_release(struct shape *shape);
+
+/* A request holds few rows of a transpose if they are long, and then uses little of each cache line
+ * that it touches. If the other side is contiguous and would have shorter rows, this gives the same
+ * move with the transpose on that side, as two new layouts; otherwise, or without memory, false. */
+bool shapes_swap_transpose(tl_layout *tiled, tl_layout *plain, tl_layout **from_tiled,
+                           tl_layout **from_plain);

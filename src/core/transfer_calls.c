@@ -18,9 +18,12 @@ static tl_status create(tl_layout *near, tl_layout *far, enum transfer_kind kind
     tl_transfer *transfer = malloc(sizeof *transfer);
     if (!transfer)
         return FAIL_NO_MEMORY("a transfer");
+    tl_layout *own_near, *own_far;
+    bool are_new = shapes_swap_transpose(near, far, &own_near, &own_far) ||
+                   shapes_swap_transpose(far, near, &own_far, &own_near);
     *transfer = (tl_transfer){.peer = far->owner,
-                              .near = layout_hold(near),
-                              .far = layout_hold(far),
+                              .near = are_new ? own_near : layout_hold(near),
+                              .far = are_new ? own_far : layout_hold(far),
                               .kind = kind,
                               .timeout = TL_FOREVER,
                               .status = TL_ERR_INVALID,

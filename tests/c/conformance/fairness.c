@@ -45,9 +45,9 @@ TEST(smaller_transfers_end_before_larger_ones_that_were_posted_first)
 TEST(lanes_that_move_between_threads_keep_their_bytes_and_notifications)
 {
     skip_on(ANY_RDMA, "its bytes do not pass through lanes");
-    open_pair("threads=4", "threads=4", POOL_SIZE);
+    open_pair("progress_threads=4", "progress_threads=4", POOL_SIZE);
     pool_allow_races(&us.spare);
-    open_child(&bystander, "bystander", "threads=4", POOL_SIZE);
+    open_child(&bystander, "bystander", "progress_threads=4", POOL_SIZE);
     tl_peer *other = add_peer(child_metadata(&bystander));
     tl_run spare = {0, POOL_SIZE, 0, 1000000};
     tl_transfer *load = transfer_of(layout_of(other, bystander.node.main.id, spare),
@@ -67,7 +67,7 @@ TEST(lanes_that_move_between_threads_keep_their_bytes_and_notifications)
 
 TEST(a_large_copy_is_shared_among_threads_and_can_be_cancelled)
 {
-    open_us("threads=4", POOL_SIZE);
+    open_us("progress_threads=4", POOL_SIZE);
     pool_allow_races(&us.spare);
     tl_run often = {0, POOL_SIZE, 0, 8}, endless = {0, POOL_SIZE, 0, 1000000};
     tl_transfer *copy =
