@@ -26,10 +26,10 @@ struct stretch {
 struct tl_transfer {
     tl_peer *peer; /* the agent itself for a copy; kept alive by the layouts */
     tl_layout *near, *far;
-    enum transfer_kind kind;
     void *message; /* NULL for no notification */
     size_t message_size;
     int64_t timeout;
+    enum transfer_kind kind;
     bool is_add; /* a WRITE that adds `addend` to its one word; `near` only repeats `far` */
     uint64_t addend;
     struct group *group, *member_of; /* the one that it is, or is in */
@@ -49,18 +49,17 @@ struct tl_transfer {
     tl_transfer **line; /* the list of uncut transfers that it is in, if any; see line.c */
     tl_transfer *prev, *next, *last_of_class;
     uint64_t turn_bytes;
-    unsigned size_class;
     struct cursor near_cursor, far_cursor;
     uint64_t bytes_uncut;
     uint64_t bytes_at_cursors; /* of those; the rest are in `returned` */
     struct returned *returned; /* stretches whose requests were lost with a path */
+    unsigned size_class;
     unsigned unanswered;
-    bool starts_over;
-    enum lease_question question; /* while set, it is in line to ask that, or has */
     uint64_t use;
-    tl_layout *map;           /* of its lease, for RDMA */
-    uint64_t uncut_at_locate; /* when it last asked for that */
-    bool has_read_by_map;
+    tl_layout *map;               /* of its lease, for RDMA */
+    uint64_t uncut_at_locate;     /* when it last asked for that */
+    enum lease_question question; /* while set, it is in line to ask that, or has */
+    bool has_read_by_map, starts_over;
     bool avoids_mapping, is_staged; /* its GPU memory could not be mapped; it has started over */
     bool avoids_lending;            /* its shareable source could not be mapped */
     uint8_t rdma_mishaps, retries_after_rebinding;
