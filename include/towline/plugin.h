@@ -168,6 +168,10 @@ typedef struct tl_transport {
     bool (*pass)(tl_stream *stream, int fd);
     /* One that a `wake` has taken in, from FD_OPEN; or -1. */
     int (*take_passed)(tl_stream *stream);
+
+    /* Optional, and called like `flush`. Whether the other end is awake and last ran on the
+     * caller's core, so that it cannot go on until the caller gives way. */
+    bool (*shares_core)(tl_stream *stream);
 } tl_transport;
 
 typedef struct tl_tls_key tl_tls_key;

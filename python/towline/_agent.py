@@ -26,12 +26,12 @@ if TYPE_CHECKING:
     from towline._memory import Gpu
     from towline._native import Blocks, Integers, Kept, Notification, Transfer
 
-    Option = str | bytes | int | float | os.PathLike[str] | Sequence[str] | None
+    Option = str | bytes | int | float | os.PathLike[str] | Sequence[str | int] | set[int] | None
 
 
 def _option_text(value: Option) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(value)
+    if isinstance(value, list | tuple | set | frozenset | range):
+        return ",".join(map(str, value))
     if isinstance(value, float):  # to the nanosecond, and never with an exponent
         return f"{value:.9f}".rstrip("0").rstrip(".")
     return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)

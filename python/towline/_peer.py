@@ -66,7 +66,7 @@ class Peer(Regions):
                 self.ping(_LINGER_TIME).wait()
             except TowlineError:
                 pass
-        self._owner.notify(message)
+        self.deliver(message)  # which, unlike notify(), is never held back for a batch
 
     def deliver(self, message: Message) -> Transfer:
         """Send a notification. The transfer succeeds once the peer has queued it."""

@@ -230,6 +230,7 @@ void engine_turn(struct engine *engine, int64_t *now)
         engine->last_epoll = start;
         poll_events(engine, false);
     }
+    engine->holds_up_peer = false;
     for (unsigned left = engine->queued; left && engine->queue && *now - start < TURN_TIME; left--)
         run_task(engine->queue, false, now);
     /* Last, so that an answer which has already arrived beats its deadline. */

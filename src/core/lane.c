@@ -253,10 +253,13 @@ static bool run(struct task *task, bool brief)
         moved |= !task->ended && send_step(lane);
     }
     task->woken |= lane->budget <= 0;
-    if (in_memory(lane))
-        task->spin = lane->role->is_streaming(lane) ? SPIN_PATIENTLY : SPIN_BRIEFLY;
+    bool shares_core = lane->transport->shares_core && lane->transport->shares_core(lane->stream);
+    task->engine->holds_up_peer |= shares_core && !worked;
+    if (shares_core && !task->engine->guests)
+        task->spin = SPIN_NOT;
     else
-        task->spin = lane->out->busy && lane->out->access.vector.bulk ? SPIN_NOT : SPIN_BRIEFLY;
+        task->spin =
+            in_memory(lane) && lane->role->is_streaming(lane) ? SPIN_PATIENTLY : SPIN_BRIEFLY;
     bool unlocks = worked || !in_memory(lane);
     if (unlocks)
         agent_unlock(lane->agent);

@@ -44,10 +44,8 @@ void progress_lock(struct progress *progress)
     atomic_fetch_sub_explicit(&progress->contenders, 1, memory_order_relaxed);
 }
 
-static void yield_unless_contended(struct progress *progress, int64_t now)
+static void yield(struct progress *progress)
 {
-    if (now < progress->contention.until)
-        return;
     progress_unlock(progress);
     int64_t start = clock_now();
     sched_yield();
@@ -57,10 +55,12 @@ static void yield_unless_contended(struct progress *progress, int64_t now)
 }
 
 /* Between two turns: lets other threads have the lock, and when idle, the core. */
-static void breathe(struct progress *progress, int64_t now, int64_t idle_time)
+static void breathe(const struct engine *engine, int64_t now, int64_t idle_time)
 {
-    if (idle_time >= YIELD_AFTER)
-        yield_unless_contended(progress, now);
+    struct progress *progress = engine->progress;
+    if (idle_time >= YIELD_AFTER &&
+        (now >= progress->contention.until || (engine->holds_up_peer && engine->guests)))
+        yield(progress);
     progress_unlock(progress);
     for (int spins = 0; spins < LOCK_SPINS; spins++) {
         if (!atomic_load_explicit(&progress->contenders, memory_order_relaxed))
@@ -102,7 +102,7 @@ static void *run_thread(void *argument)
         standby = STANDBY_LEAST;
         if (engine->queue || (progress->timers_due && engine == progress->engines)) {
             engine_turn(engine, &now);
-            breathe(progress, now, now - engine->last_active);
+            breathe(engine, now, now - engine->last_active);
         } else {
             engine_sleep(engine);
         }
@@ -339,7 +339,7 @@ static bool drive(struct progress *progress, condition_fn *condition, void *argu
         bool is_idle = !engine->queue && !engine->running && *now - active >= SPIN_TIME;
         if (*now >= until || is_idle || progress->stopping)
             return false;
-        breathe(progress, *now, *now - active);
+        breathe(engine, *now, *now - active);
         *now = clock_now();
     }
 }
@@ -364,7 +364,7 @@ bool progress_wait(struct progress *progress, condition_fn *condition, void *arg
             engine->eagerness = 0;
         else if (!done && engine->eagerness == EAGER_MOST &&
                  now - engine->last_active >= YIELD_AFTER)
-            breathe(progress, now, YIELD_AFTER);
+            breathe(engine, now, YIELD_AFTER);
         progress_leave(progress, now);
     }
     return now < until ? progress_sleep(progress, condition, argument, until) : condition(argument);

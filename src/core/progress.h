@@ -53,7 +53,7 @@ struct task {
     enum {
         SPIN_BRIEFLY,
         SPIN_PATIENTLY, /* its peer is known to be at work */
-        SPIN_NOT        /* a buffer keeps its peer at work for longer than a wake-up takes */
+        SPIN_NOT        /* its peer needs this core */
     } spin;
     int64_t last_active;
 
@@ -84,6 +84,7 @@ struct engine {
     struct task *queue;
     unsigned queued, queued_for_events, running;
     int64_t last_epoll, last_active;
+    bool holds_up_peer; /* in its last turn, a task waited for a peer that is queued on this core */
 
     unsigned guests, polling_guests; /* a guest that only posts does not drive */
     bool guest_is_waiting;           /* one guest at most spins; other waiters sleep at once */

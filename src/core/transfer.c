@@ -307,7 +307,6 @@ void transfer_start(tl_transfer *transfer, int64_t now)
     transfer->info = (tl_transfer_info){.bytes = transfer->info.bytes, .posted_at = now};
     transfer->avoids_mapping = transfer->is_staged = transfer->avoids_rdma = false;
     transfer->avoids_lending = false;
-    atomic_store_explicit(&transfer->is_candidate, false, memory_order_relaxed);
     transfer->rdma_mishaps = transfer->retries_after_rebinding = 0;
     rewind_transfer(transfer);
     bool only_uses = layout_is_leased(transfer->far) && !transfer->info.bytes;

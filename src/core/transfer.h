@@ -38,7 +38,7 @@ struct tl_transfer {
     tl_status verdict;        /* TL_PENDING until the outcome is decided */
     char *failure;
     bool detached;
-    atomic_bool is_candidate; /* of a tl_transfer_wait_any(), since its post */
+    atomic_bool is_candidate; /* of some tl_transfer_wait_any(), which may outlast a repost */
     unsigned accesses_in_use;
     struct timer deadline;
     struct queue_entry *queue_entries;

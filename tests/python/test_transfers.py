@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from processes import PATIENCE, POOL_SIZE, Remote, pattern
+from processes import PATIENCE, POOL_SIZE, Remote, pattern, run_script
 
 import towline
 
@@ -203,3 +203,15 @@ def test_threads_share_an_agent(transport, agent, peer):
     for thread in threads:
         thread.join()
     assert np.array_equal(ours, expected)
+
+
+def test_an_agents_threads_keep_to_the_cores_that_it_is_given():
+    script = """
+import os, towline
+core = min(os.sched_getaffinity(0))
+before = set(os.listdir("/proc/self/task"))
+agent = towline.Agent("pinned", cpus={core})
+started = set(os.listdir("/proc/self/task")) - before
+print(started and all(os.sched_getaffinity(int(thread)) == {core} for thread in started))
+"""
+    assert run_script(script).strip() == "True"

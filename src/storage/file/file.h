@@ -17,7 +17,6 @@ struct file {
     sem_t cached_writers[2]; /* of short batches and of long ones */
     /* Held while O_DIRECT is off, for a ragged end, and to change the lease. */
     pthread_mutex_t flags_lock;
-    unsigned lease_holders;
     _Atomic int batches_unmapped; /* of rows at a wide stride, before mapping is tried again */
     char *target;   /* its directory's identity and its name there, if it is writable */
     void *gpu_file; /* cuFile's handle, or NULL */

@@ -1,9 +1,9 @@
 /* Reading rows, such as a tensor's shard along its second axis, from a short-lived mapping. A read
  * call costs about a microsecond for each row, also through io_uring.
  *
- * A load from a mapping raises SIGBUS if the file has been truncated, or its disk fails. So this
- * thread copies only rows that are in the page cache, under a lease that holds off every writer.
- * Without a lease the kernel copies them, at a third to a half of the speed.
+ * A load from a mapping raises SIGBUS if the file has been truncated, or its disk fails, so the
+ * kernel does the copy. Loads under a file lease are two to three times as fast, but a reader that
+ * is frozen then holds up every writer, and can still fault when it thaws.
  */
 #include "platform/copy.h"
 #include "platform/error.h"
@@ -12,17 +12,11 @@
 #include "platform/vector.h"
 #include "storage/file/file.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
-#include <linux/magic.h>
-#include <signal.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 
 #define ROWS_AT_ONCE 256
-#define SHORT_ROW KIB
 /* Mapping small pages costs more than a read call for each row, from this stride on. */
 #define WIDE_STRIDE (12 * KIB)
 /* Nanoseconds of mincore() for each page: about 2 in large folios, and 35 in small ones. */
@@ -30,52 +24,6 @@
 #define BATCHES_BETWEEN_TRIES 8
 #define LEAST_PAGE (4 * KIB)
 #define LARGE_FOLIO (2 * MIB) /* one fault maps it, if all of it is within the mapping */
-
-/* On a shared file system, another host could truncate the file in spite of a lease. */
-static bool is_local(int fd)
-{
-    static const uint32_t kinds[] = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
-                                     F2FS_SUPER_MAGIC, TMPFS_MAGIC,     OVERLAYFS_SUPER_MAGIC};
-    struct statfs system;
-    if (fstatfs(fd, &system))
-        return false;
-    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-        if ((uint32_t)system.f_type == kinds[i])
-            return true;
-    }
-    return false;
-}
-
-/* The kernel signals a lease's owner when a writer comes. The owner is cleared at once, and until
- * then the signal is one that is ignored by default. */
-static bool start_lease(int fd)
-{
-    if (!is_local(fd) || fcntl(fd, F_SETSIG, SIGURG) || fcntl(fd, F_SETLEASE, F_RDLCK))
-        return false;
-    fcntl(fd, F_SETOWN, 0);
-    return true;
-}
-
-/* Workers share the lease. None joins it once a writer waits, so that wait is one batch long. */
-static bool take_lease(struct file *file)
-{
-    if (file->is_callers)
-        return false;
-    pthread_mutex_lock(&file->flags_lock);
-    bool is_taken =
-        file->lease_holders ? fcntl(file->fd, F_GETLEASE) == F_RDLCK : start_lease(file->fd);
-    file->lease_holders += is_taken;
-    pthread_mutex_unlock(&file->flags_lock);
-    return is_taken;
-}
-
-static void drop_lease(struct file *file)
-{
-    pthread_mutex_lock(&file->flags_lock);
-    if (!--file->lease_holders)
-        fcntl(file->fd, F_SETLEASE, F_UNLCK);
-    pthread_mutex_unlock(&file->flags_lock);
-}
 
 /* A mapping has zeros from the end of the file to the end of its page. */
 static bool reaches(const struct file *file, uint64_t end)
@@ -119,28 +67,12 @@ static bool are_worth_mapping(const tl_extent *rows, char *first, size_t span)
     return false;
 }
 
-/* Streaming stores lose to plain ones where every few cache lines have a ragged end. */
-static void copy_short_rows(tl_vector *to, const char *row, size_t row_size, size_t stride)
-{
-    for (; to->bytes; row += stride) {
-        for (size_t done = 0, size; done < row_size; done += size) {
-            size = MIN(row_size - done, to->next->iov_len);
-            memcpy(to->next->iov_base, row + done, size);
-            vector_consume(to, size);
-        }
-    }
-}
-
-static bool copy_rows(const tl_extent *rows, char *row, bool is_leased)
+static bool copy_rows(const tl_extent *rows, char *row)
 {
     tl_vector to = {rows->parts, rows->part_count, rows->size, true};
-    if (is_leased && rows->row_size <= SHORT_ROW) {
-        copy_short_rows(&to, row, rows->row_size, rows->stride);
-        return true;
-    }
     while (to.bytes) {
         struct iovec parts[ROWS_AT_ONCE];
-        tl_vector from = {parts, .is_file_backed = !is_leased};
+        tl_vector from = {parts, .is_file_backed = true};
         for (; from.count < ROWS_AT_ONCE && from.bytes < to.bytes; row += rows->stride) {
             parts[from.count++] = (struct iovec){row, rows->row_size};
             from.bytes += rows->row_size;
@@ -152,7 +84,7 @@ static bool copy_rows(const tl_extent *rows, char *row, bool is_leased)
     return true;
 }
 
-static tl_status copy_mapped(const tl_extent *rows, bool is_leased)
+static tl_status copy_mapped(const tl_extent *rows)
 {
     const struct file *file = rows->item;
     uint64_t last = rows->offset + (rows->size / rows->row_size - 1) * rows->stride;
@@ -166,9 +98,9 @@ static tl_status copy_mapped(const tl_extent *rows, bool is_leased)
         return TL_PENDING;
     tl_status status = TL_PENDING;
     if (are_worth_mapping(rows, mapping + lead, span))
-        status = copy_rows(rows, mapping + lead, is_leased) ? TL_OK : TL_ERR_IO;
+        status = copy_rows(rows, mapping + lead) ? TL_OK : TL_ERR_IO;
     munmap(mapping, size);
-    if (status != TL_PENDING && !is_leased && !reaches(file, end))
+    if (status != TL_PENDING && !reaches(file, end))
         status = TL_ERR_RANGE;
     if (status >= 0)
         return status;
@@ -187,9 +119,5 @@ tl_status rows_read_mapped(const tl_extent *rows)
         file->batches_unmapped--;
         return TL_PENDING;
     }
-    bool is_leased = take_lease(file);
-    tl_status status = copy_mapped(rows, is_leased);
-    if (is_leased)
-        drop_lease(file);
-    return status;
+    return copy_mapped(rows);
 }

@@ -8,6 +8,7 @@
 #include "platform/vector.h"
 #include "transport/shm/stream.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 
 #define SLICE (128 * KIB)
@@ -123,6 +124,17 @@ bool shm_rest(tl_stream *stream, bool for_input, bool for_room)
     atomic_store(&stream->mine->resting,
                  (for_input ? RESTING_FOR_INPUT : 0) | (for_room ? RESTING_FOR_ROOM : 0));
     return !(for_input && arrived(stream)) && !(for_room && room(stream)) && !stream->violation;
+}
+
+bool shm_shares_core(tl_stream *stream)
+{
+    uint32_t core = (uint32_t)(sched_getcpu() + 1);
+    if (!stream->area || !core)
+        return false;
+    if (atomic_load_explicit(&stream->mine->core, memory_order_relaxed) != core)
+        atomic_store_explicit(&stream->mine->core, core, memory_order_relaxed);
+    return atomic_load_explicit(&stream->theirs->core, memory_order_relaxed) == core &&
+           !atomic_load_explicit(&stream->theirs->resting, memory_order_relaxed);
 }
 
 /* Each end empties its own ring, which it alone writes. That frees the pages for both. */

@@ -183,4 +183,5 @@ const tl_transport shm_transport = {
     .is_lent = shm_is_lent,
     .pass = shm_pass,
     .take_passed = shm_take_passed,
+    .shares_core = shm_shares_core,
 };

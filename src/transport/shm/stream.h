@@ -24,6 +24,7 @@ struct shm_end {
     alignas(2 * CACHE_LINE) _Atomic uint32_t resting; /* cleared by whoever ends the rest */
     _Atomic uint32_t cannot_borrow;                   /* for now: new loans would be dropped */
     _Atomic uint32_t recalls; /* counts them, so that none depends on room in the socket */
+    alignas(2 * CACHE_LINE) _Atomic uint32_t core; /* that it last ran on, + 1 */
     alignas(2 *
             CACHE_LINE) _Atomic uint64_t lent[LOAN_SLOTS]; /* ids, each in slot id % LOAN_SLOTS */
     _Atomic uint64_t dropped[LOAN_SLOTS]; /* the other end's loans that could not be mapped */
@@ -87,6 +88,7 @@ void shm_send(tl_stream *stream, tl_vector *from);
 void shm_flush(tl_stream *stream);
 tl_status shm_receive(tl_stream *stream, tl_vector *into);
 bool shm_rest(tl_stream *stream, bool for_input, bool for_room);
+bool shm_shares_core(tl_stream *stream);
 void shm_trim(tl_stream *stream);
 
 /* loans.c */

@@ -122,7 +122,7 @@ TEST(the_tightest_quota_of_either_version_counts)
         4);
 }
 
-TEST(cores_are_listed_as_taskset_lists_them)
+TEST(cores_are_listed_singly_and_in_ranges)
 {
     cpu_set_t cores;
     assert_ok(cores_from_text(" 0-0, 0 ", &cores));
@@ -139,7 +139,7 @@ int main(int argc, char **argv)
         CASE(a_line_holds_exactly_those_that_joined_and_have_not_left),
         CASE(lanes_spread_over_as_many_engines_as_they_need_and_then_stay),
         CASE(the_tightest_quota_of_either_version_counts),
-        CASE(cores_are_listed_as_taskset_lists_them),
+        CASE(cores_are_listed_singly_and_in_ranges),
     };
     return RUN_SUITE(tests, "shm");
 }
