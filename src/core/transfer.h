@@ -31,15 +31,14 @@ struct tl_transfer {
     int64_t timeout;
     enum transfer_kind kind;
     bool is_add; /* a WRITE that adds `addend` to its one word; `near` only repeats `far` */
+    bool detached;
+    atomic_bool is_candidate; /* of some tl_transfer_wait_any(), which may outlast a repost */
     uint64_t addend;
     struct group *group, *member_of; /* the one that it is, or is in */
 
     _Atomic tl_status status; /* read without the lock; TL_ERR_INVALID before the first post */
     tl_status verdict;        /* TL_PENDING until the outcome is decided */
     char *failure;
-    bool detached;
-    atomic_bool is_candidate; /* of some tl_transfer_wait_any(), which may outlast a repost */
-    unsigned accesses_in_use;
     struct timer deadline;
     struct queue_entry *queue_entries;
     struct gate *gate; /* while it waits for a stream */
@@ -54,11 +53,11 @@ struct tl_transfer {
     uint64_t bytes_at_cursors; /* of those; the rest are in `returned` */
     struct returned *returned; /* stretches whose requests were lost with a path */
     unsigned size_class;
-    unsigned unanswered;
-    uint64_t use;
-    tl_layout *map;               /* of its lease, for RDMA */
-    uint64_t uncut_at_locate;     /* when it last asked for that */
+    unsigned unanswered, accesses_in_use;
     enum lease_question question; /* while set, it is in line to ask that, or has */
+    uint64_t use;
+    tl_layout *map;           /* of its lease, for RDMA */
+    uint64_t uncut_at_locate; /* when it last asked for that */
     bool has_read_by_map, starts_over;
     bool avoids_mapping, is_staged; /* its GPU memory could not be mapped; it has started over */
     bool avoids_lending;            /* its shareable source could not be mapped */

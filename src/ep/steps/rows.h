@@ -141,6 +141,7 @@ TL_DEVICE void ep_send_tile(const struct ep_call *call, tl_group warp, struct ep
     char *data = pair->outgoing + ep_data_offset(call, call->picks, pair->rows_out, tile.row);
     tl_u32 *scales = (tl_u32 *)(data + ep_data_size(call->terms));
     /* The address of a finished copy, or 0. Threads that both find none write the same bits. */
+    /* NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only the host quantises once */
     tl_u64 *quantised = (tl_u64 *)call->site.addends + origin;
     if (format == EP_PLAIN) {
         ep_copy(warp, data + tile.offset, from, tile.size);
