@@ -19,6 +19,7 @@ static inline void capture_log(void)
 static inline const char *captured_log(void)
 {
     static char text[8192];
+    tl_log_flush(TL_FOREVER);
     ssize_t size = pread(log_file, text, sizeof text - 1, 0);
     text[MAX(size, 0)] = '\0';
     return text;
