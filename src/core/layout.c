@@ -200,6 +200,7 @@ tl_status layout_with_shape(tl_layout *layout, struct shape *shape, tl_layout **
         memcpy(view->indices, layout->indices, layout->blocks * sizeof *view->indices);
     view->first = layout->first;
     view->step = layout->step;
+    shape_release(view->shape);
     view->shape = shape_hold(shape);
     view->block_size = shape->bytes;
     return view_finish(view, result);

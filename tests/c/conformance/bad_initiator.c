@@ -153,9 +153,14 @@ TEST(a_request_outside_a_region_is_refused_and_the_link_goes_on)
 static void add_tiles(struct raw_frame *frame, struct grid grid, uint64_t start, struct piece tile)
 {
     uint8_t *next = frame->body;
-    struct tiling tiling = {grid.size, grid.rank, .start = start};
-    memcpy(tiling.axes, grid.axes, grid.rank * sizeof *grid.axes);
-    tiles_encode(&next, &tiling, &(struct pieces){1, tile.size, {tile}});
+    write_u16(&next, 0x8000 | grid.rank); /* by hand, so that the rank can be too high */
+    write_u64(&next, grid.size);
+    write_u64(&next, start);
+    for (unsigned axis = 0; axis < grid.rank; axis++) {
+        write_u64(&next, grid.axes[axis].count);
+        write_u64(&next, grid.axes[axis].stride);
+    }
+    pieces_encode(&next, &(struct pieces){1, tile.size, {tile}});
     frame->header.body_size = (uint32_t)(next - frame->body);
     frame->header.value = tile.size;
 }

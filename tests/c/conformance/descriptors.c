@@ -87,6 +87,7 @@ TEST(a_first_transfer_waits_for_a_descriptor)
 TEST(a_shortage_that_lasts_is_named_and_spares_what_needs_no_link)
 {
     open_pair(SHORT_STALL, "", MIB);
+    pool_allow_races(&us.main);
     tl_run endless = {0, MIB, 0, 10000000};
     tl_transfer *copy =
         transfer_of(layout_of(self, us.spare.id, endless), layout_of(self, us.main.id, endless));
