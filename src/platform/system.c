@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -53,24 +54,38 @@ unsigned system_cores(cpu_set_t *cores)
     return (unsigned)MAX(CPU_COUNT(cores), 1);
 }
 
+struct start {
+    void *(*run)(void *);
+    void *argument;
+};
+
+/* Naming another thread takes a descriptor, which may be lacking, and which a forked child could
+ * inherit. */
+static void *begin(void *argument)
+{
+    struct start start = *(struct start *)argument;
+    free(argument);
+    prctl(PR_SET_NAME, "towline");
+    return start.run(start.argument);
+}
+
 tl_status system_start_thread(pthread_t *thread, const cpu_set_t *cores, void *(*run)(void *),
                               void *argument)
 {
+    struct start *start = malloc(sizeof *start);
+    if (!start)
+        return FAIL_NO_MEMORY("a thread");
+    *start = (struct start){run, argument};
     sigset_t all, before;
     sigfillset(&all);
     /* Faults stay deliverable, so that the program's crash handlers see them. */
     sigdelset(&all, SIGSEGV);
     sigdelset(&all, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    /* The thread inherits its name. Naming another thread takes a descriptor, which may be lacking,
-     * and which a forked child could inherit. */
-    char own_name[16];
-    prctl(PR_GET_NAME, own_name);
-    prctl(PR_SET_NAME, "towline");
-    int error = pthread_create(thread, NULL, run, argument);
-    prctl(PR_SET_NAME, own_name);
+    int error = pthread_create(thread, NULL, begin, start);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {
+        free(start);
         errno = error;
         return FAIL(TL_ERR_SYSTEM, "cannot start a thread: %m");
     }

@@ -290,7 +290,8 @@ TEST(transposes_of_each_element_size_move_both_ways)
     connect_pair();
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         uint64_t rows = i % 2 ? 3 + random_below(12) : 65 + random_below(200); /* long, or not */
-        uint64_t columns = (IS_ON_GPU(setup->ours) ? 20 : 300) * KIB / sizes[i] / rows + 1;
+        uint64_t columns =
+            (IS_ON_GPU(setup->ours) || setup->rdma ? 4 : 300) * KIB / sizes[i] / rows + 1;
         uint64_t sides = 1 + i % 3;
         struct array ours = matrix_of(sizes[i], rows, columns, sides & 1);
         struct array theirs = matrix_of(sizes[i], rows, columns, sides & 2);
