@@ -30,7 +30,7 @@ $(VENV)/.ready: requirements-dev.txt
 # Tests that mostly repeat another set-up's code. EVERY_SETUP=1 runs them too.
 REPEATS := conformance.*(gpu_vmm.cuda|gpu_ipc.hip)
 ASAN_REPEATS := conformance.*(\.tcp$$|gpu_vmm)|(peers|notifications).tls|ep.gpu.tcp|gpu_transfers.*hip|warp64|faults.paths.gpu
-TSAN_REPEATS := $(ASAN_REPEATS)|\.tls|gpu_tcp|stores.file.*(direct|atomic)
+TSAN_REPEATS := $(ASAN_REPEATS)|\.tls|gpu_tcp|stores.file.*(direct|atomic)|conformance.(data|resharding|leases|fairness).*gpu
 
 # Each of these is $(call NAME,FOLDER,FLAGS), and the last takes the repeats too.
 define configure
@@ -46,7 +46,7 @@ endef
 define build_and_test
 	tools/fetch-rdma build/rdma
 	$(call build,$(1),-DTOWLINE_TESTS=ON $(2))
-	$(VENV)/bin/ctest --test-dir build/$(1) --parallel 2 --output-on-failure --no-tests=error \
+	$(VENV)/bin/ctest --test-dir build/$(1) --parallel 3 --output-on-failure --no-tests=error \
 		$(and $(3),$(if $(EVERY_SETUP),,--exclude-regex '$(3)'))
 endef
 
