@@ -15,7 +15,7 @@ C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.
 .PHONY: help all package bench bench-targets bench-cluster bench-ep bench-interfaces \
 	compare compare-ucx compare-storage \
 	test test-c test-asan test-tsan test-python test-gpu-python gpu-check \
-	test-objects test-cluster test-rdma test-injection test-long coverage soak fuzz \
+	test-side-by-side test-objects test-cluster test-rdma test-injection test-long coverage soak fuzz \
 	test-device-headers test-kernels test-torch interop lint format clean
 .NOTPARALLEL:
 
@@ -102,7 +102,14 @@ compare-storage: package build/rivals/.ready ## Measure storage beside NIXL and 
 	PYTHONPATH=tests/python tools/on-loopback $(VENV)/bin/python bench/compare/storage.py \
 		--rivals build/rivals/bin/python $(ARGS)
 
-test: test-c test-python test-gpu-python test-asan test-tsan test-objects test-cluster ## Run the tests
+test: test-c test-python test-gpu-python ## Run the tests
+	$(MAKE) --assume-old package test-side-by-side
+
+# The suites on servers and slow links mostly wait, so the sanitizers run meanwhile.
+test-side-by-side: package
+	$(MAKE) --assume-old package test-objects test-cluster >build/servers.log 2>&1 & servers=$$!; \
+		$(MAKE) test-asan test-tsan; status=$$?; wait $$servers || status=1; \
+		cat build/servers.log; exit $$status
 
 test-c: $(VENV)/.ready ## The C suites
 	$(call build_and_test,release,,$(REPEATS))
