@@ -183,6 +183,7 @@ TEST(a_cancelled_copy_stops)
 {
     const tl_run endless = {0, POOL_SIZE, 0, 100000};
     open_us("", POOL_SIZE);
+    pool_allow_races(&us.main); /* several threads write its one block */
     tl_transfer *copy =
         transfer_of(layout_of(self, us.spare.id, endless), layout_of(self, us.main.id, endless));
     post_until_moving(copy);
