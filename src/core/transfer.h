@@ -32,6 +32,7 @@ struct tl_transfer {
     enum transfer_kind kind;
     bool is_add; /* a WRITE that adds `addend` to its one word; `near` only repeats `far` */
     bool detached;
+    bool avoids_rdma;         /* it has been given to the lanes */
     atomic_bool is_candidate; /* of some tl_transfer_wait_any(), which may outlast a repost */
     uint64_t addend;
     struct group *group, *member_of; /* the one that it is, or is in */
@@ -63,7 +64,6 @@ struct tl_transfer {
     bool avoids_lending;            /* its shareable source could not be mapped */
     uint8_t rdma_mishaps, retries_after_rebinding;
     bool rebinds_pieces; /* a run of `far` has lost its region, and no one other covers it */
-    bool avoids_rdma;    /* it has been given to the lanes */
     struct note *note;
     struct version *versions; /* of the store's items that it has read from */
 
