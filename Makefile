@@ -197,6 +197,9 @@ lint: $(VENV)/.ready ## Check formatting, clang-tidy, ruff and mypy
 	$(VENV)/bin/mypy
 	$(call configure,lint,$(CHECKED) -DTOWLINE_TESTS=ON -DTOWLINE_PYTHON=ON \
 		-DTOWLINE_WERROR=ON -DPython_EXECUTABLE=$(VENV)/bin/python)
+	if [ -e src/layers.txt ]; then \
+		$(VENV)/bin/cmake --build build/lint --target towline_objects towline_plugins && \
+		tools/check-layers src build/lint; fi
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) clang-tidy --quiet -p build/lint
 
 format: $(VENV)/.ready ## Format the C and the Python
