@@ -3,11 +3,13 @@
 #include "platform/util.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #define SPACE " \t\r\n"
 
@@ -39,6 +41,71 @@ char *text_trimmed(const char *text)
     return strndup(text, length_without_trailing_space(text));
 }
 
+bool text_matches(const char *text, const char *word)
+{
+    text = text ? text + strspn(text, SPACE) : "";
+    size_t length = length_without_trailing_space(text);
+    return strlen(word) == length && !strncasecmp(text, word, length);
+}
+
+static bool has_control_character(const char *text, size_t length)
+{
+    for (size_t i = 0; i < length; i++) {
+        if ((unsigned char)text[i] < ' ' || text[i] == '\x7f')
+            return true;
+    }
+    return false;
+}
+
+tl_status text_default(char **value, const char *text, const char *source)
+{
+    if (*value || !text || text_matches(text, ""))
+        return TL_OK;
+    text += strspn(text, SPACE);
+    if (has_control_character(text, length_without_trailing_space(text)))
+        return FAIL(TL_ERR_INVALID, "%s holds a line break or another control character", source);
+    return (*value = text_trimmed(text)) ? TL_OK : FAIL_NO_MEMORY("an option");
+}
+
+char *text_take(char **text)
+{
+    char *taken = *text;
+    *text = NULL;
+    return taken;
+}
+
+void text_wipe(char *text)
+{
+    if (text)
+        explicit_bzero(text, strlen(text));
+    free(text);
+}
+
+tl_status text_to_choice(const char *text, const char *const *choices, uint64_t *index)
+{
+    char list[256] = "";
+    for (*index = 0; choices[*index]; ++*index) {
+        if (text_matches(text, choices[*index]))
+            return TL_OK;
+        const char *separator = choices[*index + 1] ? ", " : " or ";
+        text_append(list, sizeof list, "%s%s", *index ? separator : "", choices[*index]);
+    }
+    return FAIL(TL_ERR_INVALID, "'%s' is not %s", text, list);
+}
+
+tl_status text_to_path(const char *text, char **path)
+{
+    if (strstr(text, "-----BEGIN")) /* a private key must not be quoted below */
+        return FAIL(TL_ERR_INVALID, "give the path of a file, not what is in it");
+    char folder[PATH_MAX] = "", *absolute;
+    if (access(text, R_OK) != 0 || (*text != '/' && !getcwd(folder, sizeof folder)))
+        return FAIL(TL_ERR_INVALID, "cannot read '%s': %m", text);
+    if (asprintf(&absolute, "%s%s%s", folder, *folder ? "/" : "", text) < 0)
+        return FAIL_NO_MEMORY("a path");
+    *path = absolute;
+    return TL_OK;
+}
+
 /* A decimal number and one of `units`, which must come to a whole number. Not strtod(), whose
  * decimal point follows the program's locale. */
 static bool to_quantity(const char *text, const struct unit *units, uint64_t *value)
@@ -58,10 +125,8 @@ static bool to_quantity(const char *text, const struct unit *units, uint64_t *va
             break;
         }
     }
-    text += strspn(text, SPACE);
-    size_t length = length_without_trailing_space(text);
     for (; digit_count && units->name; units++) {
-        if (strlen(units->name) != length || strncasecmp(text, units->name, length) != 0)
+        if (!text_matches(text, units->name))
             continue;
         digits *= units->factor;
         *value = (uint64_t)(digits / divisor);
@@ -83,10 +148,8 @@ tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint6
 tl_status text_to_switch(const char *text, bool *is_on)
 {
     static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1"};
-    text += strspn(text, SPACE);
-    size_t length = length_without_trailing_space(text);
     for (size_t i = 0; i < COUNT_OF(words); i++) {
-        if (strlen(words[i]) == length && !strncasecmp(text, words[i], length)) {
+        if (text_matches(text, words[i])) {
             *is_on = i % 2;
             return TL_OK;
         }
@@ -131,9 +194,5 @@ void text_append(char *buffer, size_t capacity, const char *format, ...)
 
 bool text_is_name(const char *name, size_t length)
 {
-    for (size_t i = 0; i < length; i++) {
-        if ((unsigned char)name[i] < ' ' || name[i] == '\x7f')
-            return false;
-    }
-    return length > 0 && length <= TL_MAX_NAME;
+    return length > 0 && length <= TL_MAX_NAME && !has_control_character(name, length);
 }

@@ -12,6 +12,27 @@ bool text_next_item(const char **list, char *item, size_t capacity);
 /* A copy without surrounding space, to free; NULL without memory. A NULL text counts as empty. */
 char *text_trimmed(const char *text);
 
+/* Whether the text is `word`, apart from case and surrounding space. A NULL text counts as empty.
+ */
+bool text_matches(const char *text, const char *word);
+
+/* Sets a NULL `*value` to a trimmed copy of `text`, unless that is NULL or blank. Refuses control
+ * characters, with a message that names `source` and never quotes the text. */
+tl_status text_default(char **value, const char *text, const char *source);
+
+/* Returns `*text`, and leaves NULL there. */
+char *text_take(char **text);
+
+/* Zeroes and frees a text that may hold a secret. Accepts NULL. */
+void text_wipe(char *text);
+
+/* The index of the text in `choices`, which ends in NULL. */
+tl_status text_to_choice(const char *text, const char *const *choices, uint64_t *index);
+
+/* The absolute path of a readable file, to free. It survives a change of directory, and symbolic
+ * links stay unresolved, because Kubernetes renews a mounted secret by swapping one. */
+tl_status text_to_path(const char *text, char **path);
+
 tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint64_t *value);
 
 /* "on", "true", "yes" and "1", or their opposites. */

@@ -1,33 +1,19 @@
 #include "discovery/directory/settings.h"
 
+#include "platform/option_table.h"
 #include "platform/text.h"
 #include "platform/util.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <towline/directory.h>
-#include <unistd.h>
 
 #define LEAST_LEASE (2 * SECOND) /* etcd's own */
 #define MOST_LEASE (3600 * SECOND)
 #define MOST_SILENCE (5 * SECOND)
 
-static const struct {
-    const char *name, *variable, *usual;
-} known[SETTINGS] = {
-    [ENDPOINTS] = {"endpoints", "TOWLINE_ETCD_ENDPOINTS"},
-    [NAMESPACE] = {"namespace", "TOWLINE_ETCD_NAMESPACE", "/towline/agents"},
-    [LEASE] = {"lease", "TOWLINE_ETCD_LEASE", "10s"},
-    [USER] = {"user", "TOWLINE_ETCD_USER"},
-    [PASSWORD] = {"password", "TOWLINE_ETCD_PASSWORD"},
-    [CA] = {"ca", "TOWLINE_ETCD_CA"},
-    [CERTIFICATE] = {"certificate", "TOWLINE_ETCD_CERTIFICATE"},
-    [KEY] = {"key", "TOWLINE_ETCD_KEY"},
-};
-
-static tl_status set_namespace(struct settings *settings, const char *text)
+static tl_status parse_namespace(const char *text, void *prefix)
 {
     size_t length = strlen(text);
     if (!text_is_name(text, length))
@@ -35,113 +21,69 @@ static tl_status set_namespace(struct settings *settings, const char *text)
                     TL_MAX_NAME);
     while (length && text[length - 1] == '/')
         length--;
-    snprintf(settings->prefix, sizeof settings->prefix, "%.*s/", (int)length, text);
+    sprintf(prefix, "%.*s/", (int)length, text);
     return TL_OK;
 }
 
-static tl_status set_lease(struct settings *settings, const char *text)
+static tl_status parse_lease(const char *text, void *field)
 {
-    tl_status status = text_to_duration(text, &settings->lease);
+    int64_t lease;
+    tl_status status = text_to_duration(text, &lease);
     if (status)
         return status;
-    if (settings->lease < LEAST_LEASE || settings->lease > MOST_LEASE)
+    if (lease < LEAST_LEASE || lease > MOST_LEASE)
         return FAIL(TL_ERR_INVALID, "'%s' is not from 2s to 60m", text);
-    settings->lease = (settings->lease + SECOND - 1) / SECOND * SECOND;
-    settings->beat = MIN(settings->lease / 4, MOST_SILENCE);
+    *(int64_t *)field = (lease + SECOND - 1) / SECOND * SECOND;
     return TL_OK;
 }
 
-/* Absolute, so that it survives a change of directory; links stay, because rotation swaps them. */
-static tl_status set_path(char **text)
-{
-    if (strstr(*text, "-----BEGIN"))
-        return FAIL(TL_ERR_INVALID, "give the path of a file, not what is in it");
-    if (access(*text, R_OK))
-        return FAIL(TL_ERR_INVALID, "cannot read '%s': %m", *text);
-    if (**text == '/')
-        return TL_OK;
-    char *here = realpath(".", NULL), *path;
-    bool is_made = here && asprintf(&path, "%s/%s", here, *text) >= 0;
-    free(here);
-    if (!is_made)
-        return FAIL_NO_MEMORY("a path");
-    free(*text);
-    *text = path;
-    return TL_OK;
-}
+#define FIELD(member) OPTION_FIELD(struct settings, member)
 
-static tl_status apply(struct settings *settings, enum setting which, const char *given)
-{
-    char **text = &settings->texts[which];
-    if (!(*text = text_trimmed(given ? given : getenv(known[which].variable))))
-        return FAIL_NO_MEMORY("an option");
-    const char *value = **text ? *text : known[which].usual;
-    tl_status status = TL_OK;
-    if (which == NAMESPACE)
-        status = set_namespace(settings, value);
-    else if (which == LEASE)
-        status = set_lease(settings, value);
-    else if (which >= CA && value)
-        status = set_path(text);
-    if (status)
-        error_set("%s: %s", given ? known[which].name : known[which].variable, tl_last_error());
-    return status;
-}
+static const struct option_spec specs[] = {
+    {"endpoints", "TOWLINE_ETCD_ENDPOINTS", FIELD(endpoints), OPTION_TEXT},
+    {"namespace", "TOWLINE_ETCD_NAMESPACE", FIELD(prefix), .parse = parse_namespace,
+     .fallback = "/towline/agents"},
+    {"lease", "TOWLINE_ETCD_LEASE", FIELD(lease), .parse = parse_lease, .fallback = "10s"},
+    {"user", "TOWLINE_ETCD_USER", FIELD(user), OPTION_TEXT},
+    {"password", "TOWLINE_ETCD_PASSWORD", FIELD(password), OPTION_TEXT},
+    {"ca", "TOWLINE_ETCD_CA", FIELD(ca), OPTION_PATH},
+    {"certificate", "TOWLINE_ETCD_CERTIFICATE", FIELD(certificate), OPTION_PATH},
+    {"key", "TOWLINE_ETCD_KEY", FIELD(key), OPTION_PATH},
+};
 
-static tl_status set_up_client(struct settings *settings)
-{
-    char **texts = settings->texts, *colon = strchr(texts[USER], ':');
-    settings->client =
-        (struct client_setup){texts[ENDPOINTS],   texts[USER], texts[PASSWORD], texts[CA],
-                              texts[CERTIFICATE], texts[KEY],  settings->beat};
-    if (colon && !*texts[PASSWORD]) { /* as etcdctl takes them */
-        char *password = strdup(colon + 1);
-        if (!password)
-            return FAIL_NO_MEMORY("an option");
-        explicit_bzero(colon, strlen(colon));
-        free(texts[PASSWORD]);
-        settings->client.password = texts[PASSWORD] = password;
-    }
-    if (!*texts[USER] != !*texts[PASSWORD])
-        return FAIL(TL_ERR_INVALID, "etcd's user and password go together; one is missing");
-    if (*texts[KEY] && !*texts[CERTIFICATE])
-        return FAIL(TL_ERR_INVALID, "the key for etcd needs its certificate");
-    return TL_OK;
-}
+static const struct option_table table = {specs, COUNT_OF(specs)};
 
 tl_status settings_load(struct settings *settings, const tl_option *given, size_t count)
 {
     *settings = (struct settings){0};
-    const char *values[SETTINGS] = {0};
-    for (size_t i = 0; i < count; i++) {
-        const char *name = given[i].name ? given[i].name : "";
-        char names[128] = "";
-        size_t index = 0;
-        for (; index < SETTINGS && strcasecmp(name, known[index].name) != 0; index++)
-            text_append(names, sizeof names, "%s%s", index ? ", " : "", known[index].name);
-        if (index == SETTINGS)
-            return FAIL(TL_ERR_INVALID, "a directory has no option '%s'; there are %s", name,
-                        names);
-        char *trimmed = text_trimmed(given[i].value);
-        if (!trimmed)
+    tl_status status = option_table_parse(&table, given, count, settings);
+    if (status)
+        return status;
+    char *colon = settings->user ? strchr(settings->user, ':') : NULL;
+    if (colon && !settings->password) { /* "user:password", as etcdctl takes them */
+        if (!(settings->password = strdup(colon + 1)))
             return FAIL_NO_MEMORY("an option");
-        if (*trimmed) /* an empty one must not drop what the environment gives, such as TLS */
-            values[index] = given[i].value;
-        explicit_bzero(trimmed, strlen(trimmed));
-        free(trimmed);
+        explicit_bzero(colon, strlen(colon));
     }
-    tl_status status = TL_OK;
-    for (enum setting which = 0; which < SETTINGS && !status; which++)
-        status = apply(settings, which, values[which]);
-    return status ? status : set_up_client(settings);
+    settings->beat = MIN(settings->lease / 4, MOST_SILENCE);
+    struct client_setup *client = &settings->client;
+    *client = (struct client_setup){settings->endpoints ?: "",
+                                    settings->user ?: "",
+                                    settings->password ?: "",
+                                    settings->ca ?: "",
+                                    settings->certificate ?: "",
+                                    settings->key ?: "",
+                                    settings->beat};
+    if (!*client->user != !*client->password)
+        return FAIL(TL_ERR_INVALID, "etcd's user and password go together; one is missing");
+    if (settings->key && !settings->certificate)
+        return FAIL(TL_ERR_INVALID, "the key for etcd needs its certificate");
+    return TL_OK;
 }
 
 void settings_free(struct settings *settings)
 {
-    if (settings->texts[PASSWORD])
-        explicit_bzero(settings->texts[PASSWORD], strlen(settings->texts[PASSWORD]));
-    for (size_t i = 0; i < SETTINGS; i++)
-        free(settings->texts[i]);
+    option_table_free(&table, settings);
 }
 
 const char *label_or_full(const char *label)

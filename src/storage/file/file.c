@@ -3,54 +3,32 @@
 
 #include "memory/device/device.h"
 #include "platform/loader.h"
+#include "platform/option_table.h"
 #include "platform/text.h"
 #include "platform/util.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <strings.h>
 
 enum engine { ENGINE_AUTO, ENGINE_URING, ENGINE_THREADS };
 
 struct settings {
     enum engine engine;
-    uint64_t threads;
+    unsigned threads;
     bool gpudirect;
 };
 
-static tl_status set_option(struct settings *settings, const char *name, const char *value)
-{
-    static const char *const engines[] = {"auto", "uring", "threads"};
-    if (!strcasecmp(name, "threads"))
-        return text_to_integer(value, 1, 256, &settings->threads);
-    if (!strcasecmp(name, "gpudirect"))
-        return text_to_switch(value, &settings->gpudirect);
-    if (strcasecmp(name, "engine") != 0)
-        return FAIL(TL_ERR_INVALID, "a file store's options are engine, threads and gpudirect");
-    for (size_t i = 0; i < COUNT_OF(engines); i++) {
-        if (!strcasecmp(value, engines[i])) {
-            settings->engine = (enum engine)i;
-            return TL_OK;
-        }
-    }
-    return FAIL(TL_ERR_INVALID, "'%s' is not auto, uring or threads", value);
-}
+#define FIELD(member) OPTION_FIELD(struct settings, member)
 
-static tl_status read_options(struct settings *settings, const tl_option *options, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        char *name = text_trimmed(options[i].name), *value = text_trimmed(options[i].value);
-        tl_status status = !name || !value ? FAIL_NO_MEMORY("an option")
-                           : *value        ? set_option(settings, name, value)
-                                           : TL_OK;
-        free(name);
-        free(value);
-        if (status)
-            return FAIL(status, "%s: %s", options[i].name, tl_last_error());
-    }
-    return TL_OK;
-}
+static const char *const engines[] = {"auto", "uring", "threads", NULL};
+
+static const struct option_spec specs[] = {
+    {"engine", NULL, FIELD(engine), OPTION_CHOICE, .choices = engines},
+    {"threads", NULL, FIELD(threads), OPTION_INTEGER, 1, 256},
+    {"gpudirect", NULL, FIELD(gpudirect), OPTION_SWITCH},
+};
+
+static const struct option_table table = {specs, COUNT_OF(specs), "a file store"};
 
 static tl_status find_uring(const tl_uring **result)
 {
@@ -75,7 +53,7 @@ static tl_status open_store(const char *kind, const tl_option *options, size_t c
     (void)stall_timeout;
     struct settings settings = {0};
     const tl_uring *uring = NULL;
-    tl_status status = read_options(&settings, options, count);
+    tl_status status = option_table_parse(&table, options, count, &settings);
     if (status)
         return status;
     if (settings.engine != ENGINE_THREADS && (status = find_uring(&uring)) &&
@@ -89,7 +67,7 @@ static tl_status open_store(const char *kind, const tl_option *options, size_t c
                                 .least_gpu_part = 256 * KIB,
                                 .answers_at_once = true};
     if (settings.threads)
-        traits->workers = (unsigned)settings.threads;
+        traits->workers = settings.threads;
     snprintf(traits->detail, sizeof traits->detail, "%s%s%s", uring ? "io_uring" : "a thread pool",
              status ? ", because " : "", status ? tl_last_error() : "");
     struct file_store *store = malloc(sizeof *store);

@@ -1,6 +1,7 @@
 /* Where a container is, and who asks. Four sources may each describe an account. The first that
  * says where it is decides that, and the first with a credential decides that.
  */
+#include "platform/util.h"
 #include "settings.h"
 
 #include <openssl/evp.h>
@@ -11,11 +12,26 @@
 
 enum { URL, NAME, KEY, SAS, PROTOCOL, SUFFIX, ACCOUNT_FIELDS };
 enum { OPTIONS, OPTION_STRING, VARIABLE_STRING, VARIABLES, SOURCES };
-enum { CONTAINER = SHARED_SETTINGS, CONNECTION_STRING, ACCOUNT, SETTINGS = ACCOUNT + SAS + 1 };
 
-static const char *const names[SETTINGS] = {
-    SHARED_SETTING_NAMES, "container",   "connection_string", "account_url",
-    "account_name",       "account_key", "sas_token"};
+struct settings {
+    struct shared_settings shared;
+    char *container, *connection_string;
+    char *accounts[SOURCES][ACCOUNT_FIELDS];
+};
+
+#define FIELD(member) OPTION_FIELD(struct settings, member)
+
+static const struct option_spec specs[] = {
+    SHARED_OPTIONS,
+    {"container", NULL, FIELD(container), OPTION_LINE},
+    {"connection_string", NULL, FIELD(connection_string), OPTION_LINE},
+    {"account_url", NULL, FIELD(accounts[OPTIONS][URL]), OPTION_LINE},
+    {"account_name", NULL, FIELD(accounts[OPTIONS][NAME]), OPTION_LINE},
+    {"account_key", NULL, FIELD(accounts[OPTIONS][KEY]), OPTION_LINE},
+    {"sas_token", NULL, FIELD(accounts[OPTIONS][SAS]), OPTION_LINE},
+};
+
+static const struct option_table table = {specs, COUNT_OF(specs)};
 
 size_t azure_decode_key(const char *text, uint8_t key[MAX_AZURE_KEY_TEXT])
 {
@@ -26,7 +42,7 @@ size_t azure_decode_key(const char *text, uint8_t key[MAX_AZURE_KEY_TEXT])
     return size > 0 ? (size_t)size - padding : 0;
 }
 
-static tl_status read_connection_string(char *text, const char *source, char **account)
+static tl_status read_connection_string(const char *text, const char *source, char **account)
 {
     static const char *const fields[ACCOUNT_FIELDS] = {"BlobEndpoint",
                                                        "AccountName",
@@ -36,18 +52,22 @@ static tl_status read_connection_string(char *text, const char *source, char **a
                                                        "EndpointSuffix"};
     if (!text)
         return TL_OK;
-    tl_status status = TL_OK;
-    for (char *item; !status && (item = strsep(&text, ";"));) {
+    char *copy = strdup(text), *rest = copy;
+    tl_status status = copy ? TL_OK : FAIL_NO_MEMORY("an option");
+    for (char *item; !status && (item = strsep(&rest, ";"));) {
         item += strspn(item, " ");
         const char *equals = strchr(item, '=');
         if (*item && !equals)
-            return FAIL(TL_ERR_INVALID, "%s is not of the form Name=value;Name=value", source);
+            status = FAIL(TL_ERR_INVALID, "%s is not of the form Name=value;Name=value", source);
         size_t length = strcspn(item, " =");
         for (size_t i = 0; i < ACCOUNT_FIELDS && equals; i++) {
             if (strlen(fields[i]) == length && !strncasecmp(item, fields[i], length))
-                status = setting_default(&account[i], equals + 1, source);
+                status = text_default(&account[i], equals + 1, source);
         }
     }
+    if (copy)
+        explicit_bzero(copy, strlen(text));
+    free(copy);
     if (!status && !account[URL] && !account[NAME])
         return FAIL(TL_ERR_INVALID, "%s has neither AccountName nor BlobEndpoint", source);
     return status;
@@ -61,12 +81,9 @@ static tl_status read_environment(char *accounts[SOURCES][ACCOUNT_FIELDS])
     const char *source = "AZURE_STORAGE_CONNECTION_STRING";
     char *text = NULL;
     tl_status status = setting_from_environment(&text, source);
-    size_t length = text ? strlen(text) : 0;
     if (!status)
         status = read_connection_string(text, source, accounts[VARIABLE_STRING]);
-    if (text)
-        explicit_bzero(text, length);
-    free(text);
+    text_wipe(text);
     for (size_t i = 0; i <= SAS && !status; i++)
         status = setting_from_environment(&accounts[VARIABLES][i], variables[i]);
     return status;
@@ -140,32 +157,29 @@ static tl_status set_credential(struct store *store, char **account, const char 
         if (strncmp(token, "sig=", 4) != 0 && !strstr(token, "&sig="))
             return FAIL(TL_ERR_INVALID,
                         "sas_token has no sig=; give the whole query, with plain &");
-        return setting_default(&store->token, token, "sas_token");
+        return text_default(&store->token, token, "sas_token");
     }
     uint8_t key[MAX_AZURE_KEY_TEXT];
     size_t size = azure_decode_key(account[KEY], key);
     explicit_bzero(key, sizeof key);
     if (!size)
         return FAIL(TL_ERR_INVALID, "account_key is not base64");
-    store->secret = setting_take(&account[KEY]);
+    store->secret = text_take(&account[KEY]);
     return set_account_name(store, name ? name : account[NAME]);
 }
 
-static tl_status configure(struct store *store, char **values,
-                           char *accounts[SOURCES][ACCOUNT_FIELDS])
+static tl_status configure(struct store *store, struct settings *settings)
 {
-    char *container = values[CONTAINER];
+    char *container = settings->container, *(*accounts)[ACCOUNT_FIELDS] = settings->accounts;
     if (!container)
         return FAIL(TL_ERR_INVALID, "an azure store needs the option container");
     if (!is_made_of(container + (*container == '$'), "-") || strlen(container) > 63)
         return FAIL(TL_ERR_INVALID, "container must be a bare name of letters, digits and hyphens");
     snprintf(store->name, sizeof store->name, "azure://%s", container);
 
-    for (size_t i = 0; i <= SAS; i++)
-        accounts[OPTIONS][i] = setting_take(&values[ACCOUNT + i]);
-    tl_status status = settings_apply_shared(store, values);
+    tl_status status = settings_apply_shared(store, &settings->shared);
     if (!status)
-        status = read_connection_string(values[CONNECTION_STRING], "connection_string",
+        status = read_connection_string(settings->connection_string, "connection_string",
                                         accounts[OPTION_STRING]);
     if (!status && (!first_with(accounts, URL, NAME) || !first_with(accounts, KEY, SAS)))
         status = read_environment(accounts);
@@ -187,12 +201,12 @@ static tl_status configure(struct store *store, char **values,
 
 tl_status azure_configure(struct store *store, const tl_option *options, size_t count)
 {
-    char *values[SETTINGS] = {0}, *accounts[SOURCES][ACCOUNT_FIELDS] = {0};
-    tl_status status = settings_read(names, values, SETTINGS, options, count);
+    struct settings settings = {0};
+    tl_status status = option_table_parse(&table, options, count, &settings);
     if (!status)
-        status = configure(store, values, accounts);
-    settings_free(values, SETTINGS);
+        status = configure(store, &settings);
+    option_table_free(&table, &settings);
     for (size_t i = 0; i < SOURCES; i++)
-        settings_free(accounts[i], ACCOUNT_FIELDS);
+        settings_free(settings.accounts[i], ACCOUNT_FIELDS);
     return status;
 }

@@ -34,7 +34,7 @@ static bool set_lasting_options(const struct store *store, struct channel *chann
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, buffer_size);
     curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "towline/" TL_VERSION);
-    return libcurl_set_up(easy, &channel->failure, store->ca_bundle.data);
+    return libcurl_set_up(easy, &channel->failure, store->ca_bundle);
 }
 
 static struct channel *channel_open(const struct store *store)

@@ -71,13 +71,6 @@ void string_free(struct string *string)
     *string = (struct string){0};
 }
 
-void secret_free(char *text)
-{
-    if (text)
-        OPENSSL_cleanse(text, strlen(text));
-    free(text);
-}
-
 void hex_encode(const uint8_t *bytes, size_t size, char *hex)
 {
     for (size_t i = 0; i < size; i++) {

@@ -1,7 +1,7 @@
 /* Text as the services want it: built up, escaped, hashed and picked out of a reply. */
 #pragma once
 
-#include "platform/error.h"
+#include "platform/text.h"
 
 #include <stdbool.h>
 
@@ -22,7 +22,6 @@ void string_add_escaped(struct string *string, const char *text, const char *kep
 const char *string_text(const struct string *string);
 /* Wipes it first, as it may hold a secret. */
 void string_free(struct string *string);
-void secret_free(char *text);
 
 void hex_encode(const uint8_t *bytes, size_t size, char *hex);
 bool sha256_hex(const char *text, char hex[HEX_SIZE(DIGEST_SIZE)]);

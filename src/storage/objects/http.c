@@ -22,7 +22,7 @@ bool http_add_header(struct curl_slist **headers, const char *format, ...)
     if (length < 0)
         return false;
     struct curl_slist *longer = curl_slist_append(*headers, line);
-    secret_free(line);
+    text_wipe(line);
     if (longer)
         *headers = longer;
     return longer;

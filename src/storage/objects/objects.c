@@ -33,10 +33,10 @@ static void store_close(void *handle)
     pool_destroy(&store->pool);
     string_free(&store->host);
     string_free(&store->path);
-    string_free(&store->ca_bundle);
+    free(store->ca_bundle);
     free(store->identity);
-    secret_free(store->secret);
-    secret_free(store->token);
+    text_wipe(store->secret);
+    text_wipe(store->token);
     free(store->region);
     free(store);
 }

@@ -73,8 +73,8 @@ static tl_status set_field(char **field, const char *name, char *value, const ch
                         "no-break space; type it again",
                         name, path);
     }
-    secret_free(setting_take(field));
-    return setting_default(field, value, path);
+    text_wipe(text_take(field));
+    return text_default(field, value, path);
 }
 
 static tl_status read_field(struct reader *reader, char *line)
@@ -178,7 +178,7 @@ static tl_status read_services(char **fields)
     tl_status status = read_config(&reader);
     if (!status && !reader.is_found)
         status = FAIL(TL_ERR_INVALID, "AWS's config file has no [services %s]", reader.name);
-    fields[PROFILE_S3_ENDPOINT] = setting_take(&reader.fields[PROFILE_S3_ENDPOINT]);
+    fields[PROFILE_S3_ENDPOINT] = text_take(&reader.fields[PROFILE_S3_ENDPOINT]);
     settings_free(reader.fields, PROFILE_FIELDS);
     return status;
 }
@@ -194,7 +194,7 @@ tl_status profile_read(const char *name, char *fields[PROFILE_FIELDS], bool *is_
     bool has_credential = first.fields[PROFILE_ACCESS_KEY];
     for (size_t i = 0; i < PROFILE_FIELDS; i++) {
         bool is_first = i < PROFILE_REGION ? has_credential : first.fields[i] != NULL;
-        fields[i] = setting_take(is_first ? &first.fields[i] : &second.fields[i]);
+        fields[i] = text_take(is_first ? &first.fields[i] : &second.fields[i]);
     }
     settings_free(first.fields, PROFILE_FIELDS);
     settings_free(second.fields, PROFILE_FIELDS);

@@ -1,80 +1,89 @@
 /* Where a bucket is, and who asks. A credential comes whole from one source: the options, the
  * environment or a profile. Nothing is looked up over a network.
  */
+#include "platform/util.h"
 #include "s3_profile.h"
 #include "settings.h"
 
 #include <stdio.h>
 #include <string.h>
-#include <strings.h>
 
-enum {
-    BUCKET = SHARED_SETTINGS,
-    ENDPOINT,
-    REGION,
-    ACCESS_KEY,
-    SECRET_KEY,
-    SESSION_TOKEN,
-    PROFILE,
-    ADDRESSING,
-    SETTINGS
+enum addressing { ADDRESSING_PATH, ADDRESSING_VIRTUAL, ADDRESSING_AUTO };
+
+struct settings {
+    struct shared_settings shared;
+    char *bucket, *endpoint, *region, *access_key, *secret_key, *session_token, *profile;
+    enum addressing addressing;
 };
 
-static const char *const names[SETTINGS] = {
-    SHARED_SETTING_NAMES, "bucket",        "endpoint", "region",    "access_key",
-    "secret_key",         "session_token", "profile",  "addressing"};
+#define FIELD(member) OPTION_FIELD(struct settings, member)
 
-static tl_status read_environment(char **values)
+static const char *const addressings[] = {"path", "virtual", NULL};
+
+static const struct option_spec specs[] = {
+    SHARED_OPTIONS,
+    {"bucket", NULL, FIELD(bucket), OPTION_LINE},
+    {"endpoint", NULL, FIELD(endpoint), OPTION_LINE},
+    {"region", NULL, FIELD(region), OPTION_LINE},
+    {"access_key", NULL, FIELD(access_key), OPTION_LINE},
+    {"secret_key", NULL, FIELD(secret_key), OPTION_LINE},
+    {"session_token", NULL, FIELD(session_token), OPTION_LINE},
+    {"profile", NULL, FIELD(profile), OPTION_LINE},
+    {"addressing", NULL, FIELD(addressing), OPTION_CHOICE, .choices = addressings},
+};
+
+static const struct option_table table = {specs, COUNT_OF(specs)};
+
+static tl_status read_environment(struct settings *settings)
 {
-    static const struct {
+    const struct {
         const char *name;
-        size_t setting;
+        char **value;
         bool is_credential;
     } variables[] = {
-        {"AWS_ACCESS_KEY_ID", ACCESS_KEY, true},
-        {"AWS_SECRET_ACCESS_KEY", SECRET_KEY, true},
-        {"AWS_SESSION_TOKEN", SESSION_TOKEN, true},
-        {"AWS_PROFILE", PROFILE},
-        {"AWS_REGION", REGION},
-        {"AWS_DEFAULT_REGION", REGION},
-        {"AWS_ENDPOINT_URL_S3", ENDPOINT},
-        {"AWS_ENDPOINT_URL", ENDPOINT},
-        {"AWS_CA_BUNDLE", CA_BUNDLE},
-        {0},
+        {"AWS_ACCESS_KEY_ID", &settings->access_key, true},
+        {"AWS_SECRET_ACCESS_KEY", &settings->secret_key, true},
+        {"AWS_SESSION_TOKEN", &settings->session_token, true},
+        {"AWS_PROFILE", &settings->profile},
+        {"AWS_REGION", &settings->region},
+        {"AWS_DEFAULT_REGION", &settings->region},
+        {"AWS_ENDPOINT_URL_S3", &settings->endpoint},
+        {"AWS_ENDPOINT_URL", &settings->endpoint},
+        {"AWS_CA_BUNDLE", &settings->shared.ca_bundle},
     };
-    bool has_credential = values[ACCESS_KEY] || values[PROFILE];
+    bool has_credential = settings->access_key || settings->profile;
     tl_status status = TL_OK;
-    for (size_t i = 0; variables[i].name && !status; i++) {
+    for (size_t i = 0; i < COUNT_OF(variables) && !status; i++) {
         if (!has_credential || !variables[i].is_credential)
-            status = setting_from_environment(&values[variables[i].setting], variables[i].name);
+            status = setting_from_environment(variables[i].value, variables[i].name);
     }
-    if (!status && !values[ACCESS_KEY] != !values[SECRET_KEY])
+    if (!status && !settings->access_key != !settings->secret_key)
         return FAIL(TL_ERR_INVALID, "set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
     return status;
 }
 
-static tl_status read_profile(char **values)
+static tl_status read_profile(struct settings *settings)
 {
-    if (values[ACCESS_KEY] && values[REGION] && values[ENDPOINT])
+    if (settings->access_key && settings->region && settings->endpoint)
         return TL_OK;
-    const char *name = values[PROFILE] ? values[PROFILE] : "default";
+    const char *name = settings->profile ? settings->profile : "default";
     char *fields[PROFILE_FIELDS] = {0};
     bool is_found = false;
     tl_status status = profile_read(name, fields, &is_found);
-    if (!values[REGION])
-        values[REGION] = setting_take(&fields[PROFILE_REGION]);
-    if (!values[ENDPOINT])
-        values[ENDPOINT] = setting_take(&fields[PROFILE_S3_ENDPOINT]);
-    if (!values[ENDPOINT])
-        values[ENDPOINT] = setting_take(&fields[PROFILE_ENDPOINT]);
-    bool needs_credential = !status && !values[ACCESS_KEY];
-    if (values[ACCESS_KEY] && status == TL_ERR_DENIED) {
+    if (!settings->region)
+        settings->region = text_take(&fields[PROFILE_REGION]);
+    if (!settings->endpoint)
+        settings->endpoint = text_take(&fields[PROFILE_S3_ENDPOINT]);
+    if (!settings->endpoint)
+        settings->endpoint = text_take(&fields[PROFILE_ENDPOINT]);
+    bool needs_credential = !status && !settings->access_key;
+    if (settings->access_key && status == TL_ERR_DENIED) {
         status = TL_OK; /* containers often cannot read a home, and no credential is needed */
     } else if (needs_credential && fields[PROFILE_ACCESS_KEY] && fields[PROFILE_SECRET_KEY]) {
-        secret_free(values[SESSION_TOKEN]);
-        values[ACCESS_KEY] = setting_take(&fields[PROFILE_ACCESS_KEY]);
-        values[SECRET_KEY] = setting_take(&fields[PROFILE_SECRET_KEY]);
-        values[SESSION_TOKEN] = setting_take(&fields[PROFILE_SESSION_TOKEN]);
+        text_wipe(settings->session_token);
+        settings->access_key = text_take(&fields[PROFILE_ACCESS_KEY]);
+        settings->secret_key = text_take(&fields[PROFILE_SECRET_KEY]);
+        settings->session_token = text_take(&fields[PROFILE_SESSION_TOKEN]);
     } else if (needs_credential) {
         status = FAIL(TL_ERR_INVALID,
                       "no credentials: the profile '%s' %s; give access_key and secret_key, or set "
@@ -87,31 +96,28 @@ static tl_status read_profile(char **values)
     return status;
 }
 
-static tl_status set_region(struct store *store, char **values)
+static tl_status set_region(struct store *store, struct settings *settings)
 {
-    tl_status status = setting_default(&values[REGION], "us-east-1", "region");
+    tl_status status = text_default(&settings->region, "us-east-1", "region");
     if (status)
         return status;
-    if (!is_made_of(values[REGION], "-_.") || strlen(values[REGION]) > 63)
+    if (!is_made_of(settings->region, "-_.") || strlen(settings->region) > 63)
         return FAIL(TL_ERR_INVALID, "region is not a name such as us-east-1");
-    store->region = setting_take(&values[REGION]);
+    store->region = text_take(&settings->region);
     /* Another server's operator may have chosen capitals, and signatures tell them apart. */
-    for (char *at = store->region; *at && !values[ENDPOINT]; at++)
+    for (char *at = store->region; *at && !settings->endpoint; at++)
         *at = (char)(*at >= 'A' && *at <= 'Z' ? *at - 'A' + 'a' : *at);
     return TL_OK;
 }
 
-static tl_status set_address(struct store *store, char **values)
+static tl_status set_address(struct store *store, struct settings *settings)
 {
-    const char *bucket = values[BUCKET], *addressing = values[ADDRESSING];
+    const char *bucket = settings->bucket;
     /* A wildcard certificate covers one label, so a bucket with dots cannot be part of the host. */
     bool is_virtual =
-        !values[ENDPOINT] && !bucket[strspn(bucket, "abcdefghijklmnopqrstuvwxyz0123456789-")];
-    if (addressing) {
-        is_virtual = !strcasecmp(addressing, "virtual");
-        if (!is_virtual && strcasecmp(addressing, "path") != 0)
-            return FAIL(TL_ERR_INVALID, "addressing: '%s' is not path or virtual", addressing);
-    }
+        !settings->endpoint && !bucket[strspn(bucket, "abcdefghijklmnopqrstuvwxyz0123456789-")];
+    if (settings->addressing != ADDRESSING_AUTO)
+        is_virtual = settings->addressing == ADDRESSING_VIRTUAL;
     if (is_virtual)
         string_add(&store->host, "%s.", bucket);
     store->bucket_in_host = store->host.length;
@@ -119,8 +125,8 @@ static tl_status set_address(struct store *store, char **values)
     char usual[128];
     snprintf(usual, sizeof usual, "https://s3.%s.amazonaws.com%s", store->region,
              strncmp(store->region, "cn-", 3) ? "" : ".cn");
-    tl_status status =
-        settings_apply_url(store, "endpoint", values[ENDPOINT] ? values[ENDPOINT] : usual, NULL);
+    tl_status status = settings_apply_url(store, "endpoint",
+                                          settings->endpoint ? settings->endpoint : usual, NULL);
     if (!is_virtual)
         string_add(&store->path, "/%s", bucket);
     else if (!status && host_is_address(string_text(&store->host) + store->bucket_in_host))
@@ -128,34 +134,35 @@ static tl_status set_address(struct store *store, char **values)
     return status;
 }
 
-static tl_status configure(struct store *store, char **values)
+static tl_status configure(struct store *store, struct settings *settings)
 {
-    const char *bucket = values[BUCKET];
+    const char *bucket = settings->bucket;
     if (!bucket)
         return FAIL(TL_ERR_INVALID, "an s3 store needs the option bucket");
     if (!is_made_of(bucket, "-_.") || *bucket == '.' || strlen(bucket) > 240)
         return FAIL(TL_ERR_INVALID, "bucket must be a bare name, without s3:// or a path");
     snprintf(store->name, sizeof store->name, "s3://%s", bucket);
-    if (!values[ACCESS_KEY] != !values[SECRET_KEY] ||
-        (values[SESSION_TOKEN] && !values[ACCESS_KEY]))
+    if (!settings->access_key != !settings->secret_key ||
+        (settings->session_token && !settings->access_key))
         return FAIL(TL_ERR_INVALID, "give both access_key and secret_key, or neither and no "
                                     "session_token");
     tl_status status;
-    if ((status = read_environment(values)) || (status = settings_apply_shared(store, values)) ||
-        (status = read_profile(values)) || (status = set_region(store, values)))
+    if ((status = read_environment(settings)) ||
+        (status = settings_apply_shared(store, &settings->shared)) ||
+        (status = read_profile(settings)) || (status = set_region(store, settings)))
         return status;
-    store->identity = setting_take(&values[ACCESS_KEY]);
-    store->secret = setting_take(&values[SECRET_KEY]);
-    store->token = setting_take(&values[SESSION_TOKEN]);
-    return set_address(store, values);
+    store->identity = text_take(&settings->access_key);
+    store->secret = text_take(&settings->secret_key);
+    store->token = text_take(&settings->session_token);
+    return set_address(store, settings);
 }
 
 tl_status s3_configure(struct store *store, const tl_option *options, size_t count)
 {
-    char *values[SETTINGS] = {0};
-    tl_status status = settings_read(names, values, SETTINGS, options, count);
+    struct settings settings = {.addressing = ADDRESSING_AUTO};
+    tl_status status = option_table_parse(&table, options, count, &settings);
     if (!status)
-        status = configure(store, values);
-    settings_free(values, SETTINGS);
+        status = configure(store, &settings);
+    option_table_free(&table, &settings);
     return status;
 }

@@ -30,7 +30,7 @@ struct store {
     struct string host;    /* with the port, unless that is the scheme's own */
     struct string path;    /* of the bucket or container, escaped, without a last slash */
     size_t bucket_in_host; /* the length of the label that virtual addressing puts first */
-    struct string ca_bundle;
+    char *ca_bundle;       /* or NULL */
     unsigned connections;
     uint64_t part_size;
     int64_t patience; /* with a silent connection, at the first attempt */

@@ -5,113 +5,33 @@
 #include "platform/util.h"
 
 #include <curl/curl.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <unistd.h>
-
-#define DEFAULT_CONNECTIONS 16
-#define MOST_CONNECTIONS 256
-#define DEFAULT_PART_SIZE (8 * MIB)
-
-tl_status setting_default(char **value, const char *text, const char *source)
-{
-    if (*value || !text)
-        return TL_OK;
-    char *trimmed = text_trimmed(text);
-    if (!trimmed)
-        return FAIL_NO_MEMORY("an option");
-    for (const char *at = trimmed; *at; at++) {
-        if ((unsigned char)*at < ' ' || *at == '\x7f') {
-            secret_free(trimmed);
-            return FAIL(TL_ERR_INVALID, "%s holds a line break or another control character",
-                        source);
-        }
-    }
-    if (*trimmed)
-        *value = trimmed;
-    else
-        free(trimmed);
-    return TL_OK;
-}
 
 tl_status setting_from_environment(char **value, const char *variable)
 {
-    return setting_default(value, secure_getenv(variable), variable);
-}
-
-char *setting_take(char **value)
-{
-    char *taken = *value;
-    *value = NULL;
-    return taken;
-}
-
-static tl_status find_name(const char *const *names, size_t count, const char *given, size_t *index)
-{
-    char *name = text_trimmed(given);
-    if (!name)
-        return FAIL_NO_MEMORY("an option");
-    for (*index = 0; *index < count && strcasecmp(name, names[*index]) != 0;)
-        ++*index;
-    free(name);
-    if (*index < count)
-        return TL_OK;
-    char known[256] = "";
-    for (size_t i = 0; i < count; i++)
-        text_append(known, sizeof known, "%s%s", i ? ", " : "", names[i]);
-    return FAIL(TL_ERR_INVALID, "there is no option '%s'; choose from %s", given ? given : "",
-                known);
-}
-
-tl_status settings_read(const char *const *names, char **values, size_t count,
-                        const tl_option *options, size_t option_count)
-{
-    tl_status status = TL_OK;
-    /* Backwards, so that the last of two wins, as it does for an agent. */
-    for (size_t i = option_count, index; i-- && !status;) {
-        status = find_name(names, count, options[i].name, &index);
-        if (!status)
-            status = setting_default(&values[index], options[i].value, names[index]);
-    }
-    return status;
+    return text_default(value, secure_getenv(variable), variable);
 }
 
 void settings_free(char **values, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        secret_free(values[i]);
+        text_wipe(values[i]);
 }
 
-/* Each new connection reads it. By then the working directory may have changed, and so may a link's
- * target, as when Kubernetes renews a mounted secret. */
-static tl_status set_ca_bundle(struct store *store, const char *path)
+tl_status settings_apply_shared(struct store *store, const struct shared_settings *settings)
 {
-    char directory[PATH_MAX] = "";
-    if (access(path, R_OK) != 0 || (*path != '/' && !getcwd(directory, sizeof directory)))
-        return FAIL(TL_ERR_INVALID, "ca_bundle: cannot read '%s': %m", path);
-    string_add(&store->ca_bundle, "%s%s%s", directory, *directory ? "/" : "", path);
-    return store->ca_bundle.is_broken ? FAIL_NO_MEMORY("a path") : TL_OK;
-}
-
-tl_status settings_apply_shared(struct store *store, char **values)
-{
-    uint64_t connections = DEFAULT_CONNECTIONS;
-    if (values[CONNECTIONS] &&
-        text_to_integer(values[CONNECTIONS], 1, MOST_CONNECTIONS, &connections))
-        return FAIL(TL_ERR_INVALID, "connections: %s", tl_last_error());
-    store->connections = (unsigned)connections;
-
     const struct service *service = store->service;
-    store->part_size = DEFAULT_PART_SIZE;
-    if (values[PART_SIZE] && text_to_bytes(values[PART_SIZE], &store->part_size))
+    store->connections = settings->connections;
+    if (text_to_bytes(settings->part_size, &store->part_size))
         return FAIL(TL_ERR_INVALID, "part_size: %s", tl_last_error());
     if (store->part_size < service->least_part_size || store->part_size > service->most_part_size)
         return FAIL(TL_ERR_INVALID, "part_size: '%s' is not from %zu MiB to %zu MiB",
-                    values[PART_SIZE], (size_t)(service->least_part_size / MIB),
+                    settings->part_size, (size_t)(service->least_part_size / MIB),
                     (size_t)(service->most_part_size / MIB));
-    return values[CA_BUNDLE] ? set_ca_bundle(store, values[CA_BUNDLE]) : TL_OK;
+    tl_status status =
+        settings->ca_bundle ? text_to_path(settings->ca_bundle, &store->ca_bundle) : TL_OK;
+    return status ? FAIL(status, "ca_bundle: %s", tl_last_error()) : TL_OK;
 }
 
 bool host_is_address(const char *host)
@@ -138,7 +58,7 @@ static tl_status apply_url_parts(struct store *store, const char *option, char *
     for (size_t length = strlen(parts[PATH]); length && parts[PATH][length - 1] == '/';)
         parts[PATH][--length] = '\0';
     string_add_escaped(&store->path, parts[PATH], "/%");
-    return query ? setting_default(query, parts[QUERY], option) : TL_OK;
+    return query ? text_default(query, parts[QUERY], option) : TL_OK;
 }
 
 tl_status settings_apply_url(struct store *store, const char *option, const char *text,
