@@ -14,9 +14,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     return self;
 }
 
-static PyObject *close_if_dying(PyObject *address, PyObject *reference)
+static PyObject *close_if_dying(PyObject *address, PyObject *Py_UNUSED(reference))
 {
-    (void)reference;
     PyObject *self = PyLong_AsVoidPtr(address);
     PyObject *alive = PyObject_CallNoArgs(AGENT(self)->own_reference);
     if (alive == Py_None)
@@ -54,9 +53,8 @@ static PyObject *open_agent(PyObject *self, PyObject *args)
     return none_or_raise(tl_agent_create(name, options.at, options.count, &HANDLE(self)->as_agent));
 }
 
-static PyObject *close_agent(PyObject *self, PyObject *unused)
+static PyObject *close_agent(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     RUN_WITHOUT_GIL(tl_agent_close(agent_of(self)));
     PyDict_Clear(AGENT(self)->references);
     PyDict_Clear(AGENT(self)->kept);
@@ -81,24 +79,20 @@ static void dealloc(PyObject *self)
     handle_free(self);
 }
 
-static PyObject *get_kept(PyObject *self, void *unused)
+static PyObject *get_kept(PyObject *self, void *Py_UNUSED(unused))
 {
-    (void)unused;
     return Py_NewRef(AGENT(self)->kept);
 }
 
-static PyObject *as_owner(PyObject *self, PyObject *unused)
+static PyObject *as_owner(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     return peer_wrap(self, tl_agent_self(agent_of(self)), true);
 }
 
-static PyObject *describe(PyObject *self, PyObject *unused)
+static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     tl_agent_info info;
-    tl_status status;
-    WITHOUT_GIL(status, tl_agent_describe(agent_of(self), &info, sizeof info));
+    tl_status status = WITHOUT_GIL(tl_agent_describe(agent_of(self), &info, sizeof info));
     if (status)
         return raise_status(status);
     typedef unsigned long long count;
@@ -109,21 +103,19 @@ static PyObject *describe(PyObject *self, PyObject *unused)
                          "notifications_unconfirmed", (count)info.notifications_unconfirmed);
 }
 
-/* `ids` is None, or holds them as uint64 values. */
 static PyObject *export_metadata(PyObject *self, PyObject *ids)
 {
-    Py_buffer view = {0};
-    if (ids != Py_None && PyObject_GetBuffer(ids, &view, PyBUF_SIMPLE))
+    struct region_ids regions;
+    if (!parse_region_ids(ids, &regions))
         return NULL;
     void *bytes = NULL;
-    size_t size, count = (size_t)view.len / sizeof(tl_region_id);
-    tl_status status;
-    WITHOUT_GIL(status, ids == Py_None ? tl_metadata_export(agent_of(self), &bytes, &size)
-                                       : tl_metadata_export_partial(agent_of(self), view.buf, count,
-                                                                    &bytes, &size));
+    size_t size;
+    tl_status status =
+        WITHOUT_GIL(regions.ids ? tl_metadata_export_partial(agent_of(self), regions.ids,
+                                                             regions.count, &bytes, &size)
+                                : tl_metadata_export(agent_of(self), &bytes, &size));
     PyObject *metadata =
         status ? raise_status(status) : PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
-    PyBuffer_Release(&view);
     free(bytes);
     return metadata;
 }
@@ -134,8 +126,7 @@ static PyObject *add_peer(PyObject *self, PyObject *metadata)
     if (PyObject_GetBuffer(metadata, &view, PyBUF_SIMPLE))
         return NULL;
     tl_peer *peer;
-    tl_status status;
-    WITHOUT_GIL(status, tl_peer_add(agent_of(self), view.buf, (size_t)view.len, &peer));
+    tl_status status = WITHOUT_GIL(tl_peer_add(agent_of(self), view.buf, (size_t)view.len, &peer));
     PyObject *owner = status ? raise_status(status) : peer_wrap(self, peer, false);
     PyBuffer_Release(&view);
     return owner;
@@ -147,8 +138,7 @@ static PyObject *find_peer(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "s", &name))
         return NULL;
     tl_peer *peer;
-    tl_status status;
-    WITHOUT_GIL(status, tl_peer_find(agent_of(self), name, &peer));
+    tl_status status = WITHOUT_GIL(tl_peer_find(agent_of(self), name, &peer));
     return status ? raise_status(status) : peer_wrap(self, peer, false);
 }
 

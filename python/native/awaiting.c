@@ -7,9 +7,8 @@
  */
 #include "native.h"
 
-PyObject *awaiting_send(PyObject *transfer, PyObject *unused)
+PyObject *awaiting_send(PyObject *transfer, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     tl_status status = transfer_poll(transfer);
     if (status < 0)
         return raise_status(status);
@@ -17,7 +16,8 @@ PyObject *awaiting_send(PyObject *transfer, PyObject *unused)
         PyErr_SetObject(PyExc_StopIteration, transfer);
         return NULL;
     }
-    PyObject *future = call_asyncio(transfer, "step");
+    PyObject *future =
+        call_python("towline._asyncio", "step", "OO", HANDLE(transfer)->agent, transfer);
     if (!future)
         Py_DECREF(transfer_cancel(transfer, NULL));
     return future;

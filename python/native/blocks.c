@@ -80,18 +80,16 @@ static PyObject *subscript(PyObject *self, PyObject *key)
     PyObject *selection = NULL;
     if (indices_read(key, &indices)) {
         tl_layout *layout = NULL;
-        tl_status status;
-        WITHOUT_GIL(status, tl_layout_select(HANDLE(self)->as_layout, indices.first,
-                                             (size_t)indices.count, indices.type, &layout));
+        tl_status status = WITHOUT_GIL(tl_layout_select(
+            HANDLE(self)->as_layout, indices.first, (size_t)indices.count, indices.type, &layout));
         selection = blocks_wrap(HANDLE(self)->agent, status, layout);
     }
     integers_release(&indices);
     return selection;
 }
 
-static PyObject *get_nbytes(PyObject *self, void *unused)
+static PyObject *get_nbytes(PyObject *self, void *Py_UNUSED(unused))
 {
-    (void)unused;
     return PyLong_FromUnsignedLongLong(tl_layout_bytes(HANDLE(self)->as_layout));
 }
 
@@ -128,14 +126,12 @@ static PyObject *join(PyObject *parts, tl_layout **layouts, Py_ssize_t count)
     if (!count)
         return raise_as(TL_ERR_INVALID, "there is nothing to concatenate");
     tl_layout *joined = NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_layout_join(layouts, (size_t)count, &joined));
+    tl_status status = WITHOUT_GIL(tl_layout_join(layouts, (size_t)count, &joined));
     return blocks_wrap(HANDLE(PyList_GetItem(parts, 0))->agent, status, joined);
 }
 
-PyObject *blocks_concat(PyObject *module, PyObject *iterable)
+PyObject *blocks_concat(PyObject *Py_UNUSED(module), PyObject *iterable)
 {
-    (void)module;
     PyObject *parts = gather_parts(iterable);
     if (!parts)
         return NULL;

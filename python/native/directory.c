@@ -1,11 +1,9 @@
 /* The handle behind towline.Directory. */
 #include "native.h"
 
-#include <towline/directory.h>
-
 static tl_directory *directory_of(PyObject *self)
 {
-    return HANDLE(self)->any;
+    return HANDLE(self)->as_directory;
 }
 
 PyObject *directory_open(PyObject *agent, PyObject *pairs)
@@ -15,16 +13,8 @@ PyObject *directory_open(PyObject *agent, PyObject *pairs)
     if (!self)
         return NULL;
     wait_until_unlocked(agent);
-    tl_directory *directory;
-    tl_status status =
-        tl_directory_open(HANDLE(agent)->as_agent, options.at, options.count, &directory);
-    if (status) {
-        raise_status(status);
-        Py_CLEAR(self);
-    } else {
-        HANDLE(self)->any = directory;
-    }
-    return self;
+    return object_or_raise(self, tl_directory_open(HANDLE(agent)->as_agent, options.at,
+                                                   options.count, &HANDLE(self)->as_directory));
 }
 
 static void dealloc(PyObject *self)
@@ -32,72 +22,57 @@ static void dealloc(PyObject *self)
     HANDLE_DEALLOCATE(self, tl_directory_release(directory_of(self)));
 }
 
-static PyObject *close_directory(PyObject *self, PyObject *unused)
+static PyObject *close_directory(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     RUN_WITHOUT_GIL(tl_directory_close(directory_of(self)));
     Py_RETURN_NONE;
 }
 
-/* The regions are None, or an array that holds their ids as uint64 values. */
 static PyObject *publish(PyObject *self, PyObject *args)
 {
     const char *label;
-    PyObject *ids, *seconds;
-    Py_buffer view = {0};
-    if (!PyArg_ParseTuple(args, "zOO", &label, &ids, &seconds) ||
-        (ids != Py_None && PyObject_GetBuffer(ids, &view, PyBUF_SIMPLE)))
+    struct region_ids regions;
+    tl_patience patience;
+    if (!PyArg_ParseTuple(args, "zO&O&", &label, parse_region_ids, &regions, parse_patience,
+                          &patience))
         return NULL;
-    size_t count = (size_t)view.len / sizeof(tl_region_id);
-    struct waiting waiting;
-    bool ok = begin_waiting(&waiting, seconds);
-    if (ok) {
-        tl_status status = ids == Py_None
-                               ? tl_directory_publish(directory_of(self), &waiting.patience)
-                               : tl_directory_publish_partial(directory_of(self), label, view.buf,
-                                                              count, &waiting.patience);
-        ok = end_waiting(&waiting, status);
-    }
-    PyBuffer_Release(&view);
-    return ok ? Py_NewRef(Py_None) : NULL;
+    tl_directory *directory = directory_of(self);
+    return none_or_raise(WITHOUT_GIL(
+        regions.ids
+            ? tl_directory_publish_partial(directory, label, regions.ids, regions.count, &patience)
+            : tl_directory_publish(directory, &patience)));
 }
 
 static PyObject *withdraw(PyObject *self, PyObject *args)
 {
     const char *label;
-    PyObject *seconds;
-    struct waiting waiting;
-    if (!PyArg_ParseTuple(args, "zO", &label, &seconds) || !begin_waiting(&waiting, seconds))
+    tl_patience patience;
+    if (!PyArg_ParseTuple(args, "zO&", &label, parse_patience, &patience))
         return NULL;
-    tl_status status = tl_directory_withdraw(directory_of(self), label, &waiting.patience);
-    return end_waiting(&waiting, status) ? Py_NewRef(Py_None) : NULL;
+    return none_or_raise(WITHOUT_GIL(tl_directory_withdraw(directory_of(self), label, &patience)));
 }
 
 static PyObject *fetch(PyObject *self, PyObject *args)
 {
     const char *name, *label;
-    PyObject *seconds;
-    struct waiting waiting;
+    tl_patience patience;
     int also_watches;
-    if (!PyArg_ParseTuple(args, "szOp", &name, &label, &seconds, &also_watches) ||
-        !begin_waiting(&waiting, seconds))
+    if (!PyArg_ParseTuple(args, "szO&p", &name, &label, parse_patience, &patience, &also_watches))
         return NULL;
     tl_peer *peer;
-    tl_status status = (also_watches ? tl_directory_watch : tl_directory_fetch)(
-        directory_of(self), name, label, &waiting.patience, &peer);
-    return end_waiting(&waiting, status) ? peer_wrap(HANDLE(self)->agent, peer, false) : NULL;
+    tl_status status = WITHOUT_GIL((also_watches ? tl_directory_watch : tl_directory_fetch)(
+        directory_of(self), name, label, &patience, &peer));
+    return status ? raise_status(status) : peer_wrap(HANDLE(self)->agent, peer, false);
 }
 
 static PyObject *watch(PyObject *self, PyObject *args)
 {
     const char *name, *label;
-    PyObject *seconds;
-    struct waiting waiting;
-    if (!PyArg_ParseTuple(args, "szO", &name, &label, &seconds) ||
-        !begin_waiting(&waiting, seconds))
+    tl_patience patience;
+    if (!PyArg_ParseTuple(args, "szO&", &name, &label, parse_patience, &patience))
         return NULL;
-    tl_status status = tl_directory_watch(directory_of(self), name, label, &waiting.patience, NULL);
-    return end_waiting(&waiting, status) ? Py_NewRef(Py_None) : NULL;
+    return none_or_raise(
+        WITHOUT_GIL(tl_directory_watch(directory_of(self), name, label, &patience, NULL)));
 }
 
 static PyObject *unwatch(PyObject *self, PyObject *args)
@@ -105,9 +80,7 @@ static PyObject *unwatch(PyObject *self, PyObject *args)
     const char *name, *label;
     if (!PyArg_ParseTuple(args, "sz", &name, &label))
         return NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_directory_unwatch(directory_of(self), name, label));
-    return none_or_raise(status);
+    return none_or_raise(WITHOUT_GIL(tl_directory_unwatch(directory_of(self), name, label)));
 }
 
 struct taking {

@@ -68,9 +68,8 @@ PyObject *dlpack_export(PyObject *object, struct tensor *tensor)
     return capsule;
 }
 
-PyObject *dlpack_locate(PyObject *module, PyObject *object)
+PyObject *dlpack_locate(PyObject *Py_UNUSED(module), PyObject *object)
 {
-    (void)module;
     struct tensor tensor;
     PyObject *capsule = dlpack_export(object, &tensor);
     if (!capsule)

@@ -1,11 +1,9 @@
 /* The handle behind towline.ep.Group. Arrays and streams come as addresses, already checked. */
 #include "native.h"
 
-#include <towline/ep.h>
-
 static tl_ep *group_of(PyObject *self)
 {
-    return HANDLE(self)->any;
+    return HANDLE(self)->as_group;
 }
 
 /* Converters for PyArg_ParseTuple. */
@@ -46,36 +44,19 @@ static int bulk_handle(PyObject *fields, void *result)
                             &handle->ends, address, &handle->sources);
 }
 
-static int handler_raised(void *unused)
-{
-    (void)unused;
-    PyGILState_STATE state = PyGILState_Ensure();
-    int failed = PyErr_CheckSignals();
-    PyGILState_Release(state);
-    return failed;
-}
-
-/* An exception from a signal's handler goes first. */
+/* A call that a signal's handler has cut short may still succeed. */
 static PyObject *outcome(tl_status status)
 {
     return PyErr_Occurred() ? NULL : none_or_raise(status);
 }
-
-#define CALL(call)                 \
-    do {                           \
-        tl_status status;          \
-        WITHOUT_GIL(status, call); \
-        return outcome(status);    \
-    } while (0)
 
 /* What earlier calls' kernels have found wrong is raised instead of making the call. */
 #define CHECKED(call) (tl_ep_check_misuse(group_of(self)) ?: (call))
 
 /* ---- The group ---- */
 
-PyObject *ep_buffer_size(PyObject *module, PyObject *args)
+PyObject *ep_buffer_size(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     int ranks, experts, max_tokens, hidden, top_k;
     uint64_t size;
     if (!PyArg_ParseTuple(args, "iiiii", &ranks, &experts, &max_tokens, &hidden, &top_k))
@@ -84,9 +65,8 @@ PyObject *ep_buffer_size(PyObject *module, PyObject *args)
     return status ? raise_status(status) : PyLong_FromUnsignedLongLong(size);
 }
 
-static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    (void)keywords;
     PyObject *agent, *seconds;
     long long size;
     tl_ep_config config = {.is_interrupted = handler_raised};
@@ -99,16 +79,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     PyObject *self = handle_new(type, agent);
     if (!self)
         return NULL;
-    tl_ep *ep;
-    tl_status status;
-    WITHOUT_GIL(status, tl_ep_create(HANDLE(agent)->as_agent, &config, sizeof config, &ep));
-    if (status) {
-        raise_status(status);
-        Py_CLEAR(self);
-    } else {
-        HANDLE(self)->any = ep;
-    }
-    return self;
+    return object_or_raise(self, WITHOUT_GIL(tl_ep_create(HANDLE(agent)->as_agent, &config,
+                                                          sizeof config, &HANDLE(self)->as_group)));
 }
 
 static void dealloc(PyObject *self)
@@ -116,10 +88,10 @@ static void dealloc(PyObject *self)
     HANDLE_DEALLOCATE(self, tl_ep_release(group_of(self)));
 }
 
-static PyObject *close_group(PyObject *self, PyObject *unused)
+static PyObject *close_group(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
-    CALL((tl_ep_close(group_of(self)), TL_OK));
+    RUN_WITHOUT_GIL(tl_ep_close(group_of(self)));
+    return outcome(TL_OK);
 }
 
 /* From a tuple of (rank, peer or None). */
@@ -136,18 +108,17 @@ static bool parse_members(PyObject *members, int *ranks, tl_peer **peers)
 
 static PyObject *connect_ranks(PyObject *self, PyObject *args)
 {
-    PyObject *members, *seconds;
-    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &members, &seconds))
+    PyObject *members;
+    tl_patience patience;
+    if (!PyArg_ParseTuple(args, "O!O&", &PyTuple_Type, &members, parse_patience, &patience))
         return NULL;
     size_t count = (size_t)PyTuple_Size(members);
     int *ranks = PyMem_Calloc(count + 1, sizeof *ranks);
     tl_peer **peers = PyMem_Calloc(count + 1, sizeof(tl_peer *));
-    struct waiting waiting;
     if (!ranks || !peers)
         PyErr_NoMemory();
-    else if (parse_members(members, ranks, peers) && begin_waiting(&waiting, seconds))
-        end_waiting(&waiting,
-                    tl_ep_connect(group_of(self), ranks, peers, count, &waiting.patience));
+    else if (parse_members(members, ranks, peers))
+        succeeded(WITHOUT_GIL(tl_ep_connect(group_of(self), ranks, peers, count, &patience)));
     PyMem_Free(ranks);
     PyMem_Free(peers);
     return outcome(TL_OK);
@@ -159,7 +130,7 @@ static PyObject *disconnect(PyObject *self, PyObject *args)
     void *stream;
     if (!PyArg_ParseTuple(args, "iO&", &rank, address, &stream))
         return NULL;
-    CALL(tl_ep_disconnect(group_of(self), rank, stream));
+    return outcome(WITHOUT_GIL(tl_ep_disconnect(group_of(self), rank, stream)));
 }
 
 static PyObject *set_masked(PyObject *self, PyObject *args)
@@ -168,7 +139,7 @@ static PyObject *set_masked(PyObject *self, PyObject *args)
     void *stream;
     if (!PyArg_ParseTuple(args, "ipO&", &rank, &is_masked, address, &stream))
         return NULL;
-    CALL(tl_ep_set_masked(group_of(self), rank, is_masked, stream));
+    return outcome(WITHOUT_GIL(tl_ep_set_masked(group_of(self), rank, is_masked, stream)));
 }
 
 static PyObject *write_mask(PyObject *self, PyObject *args)
@@ -176,7 +147,7 @@ static PyObject *write_mask(PyObject *self, PyObject *args)
     void *mask, *stream;
     if (!PyArg_ParseTuple(args, "O&O&", address, &mask, address, &stream))
         return NULL;
-    CALL(tl_ep_write_mask(group_of(self), mask, stream));
+    return outcome(WITHOUT_GIL(tl_ep_write_mask(group_of(self), mask, stream)));
 }
 
 static PyObject *describe_rank(PyObject *self, PyObject *args)
@@ -185,14 +156,12 @@ static PyObject *describe_rank(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "i", &rank))
         return NULL;
     tl_ep_rank_info info;
-    tl_status status;
-    WITHOUT_GIL(status, tl_ep_describe_rank(group_of(self), rank, &info, sizeof info));
+    tl_status status = WITHOUT_GIL(tl_ep_describe_rank(group_of(self), rank, &info, sizeof info));
     return status ? raise_status(status) : Py_BuildValue("iz", info.state, info.transport);
 }
 
-static PyObject *span(PyObject *self, PyObject *unused)
+static PyObject *span(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     return PyLong_FromLong(tl_ep_span(group_of(self)));
 }
 
@@ -207,7 +176,8 @@ static PyObject *dispatch(PyObject *self, PyObject *args)
                           &call.rows, address, &call.scales, address, &call.counts, address,
                           &call.totals, address, &call.waits, address, &stream))
         return NULL;
-    CALL(CHECKED(tl_ep_dispatch(group_of(self), &call, sizeof call, stream)));
+    return outcome(
+        WITHOUT_GIL(CHECKED(tl_ep_dispatch(group_of(self), &call, sizeof call, stream))));
 }
 
 static PyObject *combine(PyObject *self, PyObject *args)
@@ -218,7 +188,7 @@ static PyObject *combine(PyObject *self, PyObject *args)
                           &call.routing, address, &call.weights, &call.flags, handle, &call.handle,
                           address, &call.sums, address, &call.waits, address, &stream))
         return NULL;
-    CALL(CHECKED(tl_ep_combine(group_of(self), &call, sizeof call, stream)));
+    return outcome(WITHOUT_GIL(CHECKED(tl_ep_combine(group_of(self), &call, sizeof call, stream))));
 }
 
 static PyObject *receive(PyObject *self, PyObject *number)
@@ -226,7 +196,7 @@ static PyObject *receive(PyObject *self, PyObject *number)
     void *stream;
     if (!address(number, &stream))
         return NULL;
-    CALL(tl_ep_receive(group_of(self), stream));
+    return outcome(WITHOUT_GIL(tl_ep_receive(group_of(self), stream)));
 }
 
 static PyObject *barrier(PyObject *self, PyObject *number)
@@ -234,13 +204,12 @@ static PyObject *barrier(PyObject *self, PyObject *number)
     void *stream;
     if (!address(number, &stream))
         return NULL;
-    CALL(CHECKED(tl_ep_barrier(group_of(self), stream)));
+    return outcome(WITHOUT_GIL(CHECKED(tl_ep_barrier(group_of(self), stream))));
 }
 
-static PyObject *check(PyObject *self, PyObject *unused)
+static PyObject *check(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
-    CALL(tl_ep_check(group_of(self)));
+    return outcome(WITHOUT_GIL(tl_ep_check(group_of(self))));
 }
 
 static PyObject *make_plan(PyObject *self, PyObject *args)
@@ -250,7 +219,7 @@ static PyObject *make_plan(PyObject *self, PyObject *args)
     void *stream;
     if (!PyArg_ParseTuple(args, "O&O&O&", routing, &picks, plan, &made, address, &stream))
         return NULL;
-    CALL(CHECKED(tl_ep_make_plan(group_of(self), &picks, &made, stream)));
+    return outcome(WITHOUT_GIL(CHECKED(tl_ep_make_plan(group_of(self), &picks, &made, stream))));
 }
 
 static PyObject *bulk_count(PyObject *self, PyObject *args)
@@ -261,8 +230,8 @@ static PyObject *bulk_count(PyObject *self, PyObject *args)
     void *stream;
     if (!PyArg_ParseTuple(args, "O&O&O&", plan, &given, address, &counted.ends, address, &stream))
         return NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_ep_bulk_count(group_of(self), &given, &counted, per_expert, stream));
+    tl_status status =
+        WITHOUT_GIL(tl_ep_bulk_count(group_of(self), &given, &counted, per_expert, stream));
     if (status)
         return outcome(status);
     return Py_BuildValue("iiy#", counted.rows, counted.most_tokens, per_expert,
@@ -280,7 +249,8 @@ static PyObject *bulk_dispatch(PyObject *self, PyObject *args)
                           address, &call.weights, address, &call.row_experts, address,
                           &call.row_weights, address, &stream))
         return NULL;
-    CALL(CHECKED(tl_ep_bulk_dispatch(group_of(self), &call, sizeof call, stream)));
+    return outcome(
+        WITHOUT_GIL(CHECKED(tl_ep_bulk_dispatch(group_of(self), &call, sizeof call, stream))));
 }
 
 static PyObject *bulk_combine(PyObject *self, PyObject *args)
@@ -292,7 +262,8 @@ static PyObject *bulk_combine(PyObject *self, PyObject *args)
                           address, &call.biases[1], address, &call.sums, address, &call.row_weights,
                           &call.top_k, address, &call.weights, address, &stream))
         return NULL;
-    CALL(CHECKED(tl_ep_bulk_combine(group_of(self), &call, sizeof call, stream)));
+    return outcome(
+        WITHOUT_GIL(CHECKED(tl_ep_bulk_combine(group_of(self), &call, sizeof call, stream))));
 }
 
 static PyMethodDef methods[] = {{"close", close_group, METH_NOARGS},

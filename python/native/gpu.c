@@ -10,27 +10,18 @@ bool transfer_post_after(tl_transfer *transfer, PyObject *after)
 {
     int gpu = tl_transfer_gpu(transfer);
     unsigned long long stream;
-    PyObject *module = PyImport_ImportModule("towline._gpu");
     PyObject *found =
-        module ? PyObject_CallMethod(module, "find_stream", "Oi", after ? after : Py_None, gpu)
-               : NULL;
+        call_python("towline._gpu", "find_stream", "Oi", after ? after : Py_None, gpu);
     bool ok = found && PyArg_ParseTuple(found, "iK", &gpu, &stream);
     Py_XDECREF(found);
-    Py_XDECREF(module);
-    if (!ok)
-        return false;
-    tl_status status;
-    WITHOUT_GIL(status, tl_transfer_post_after(transfer, gpu, (void *)(uintptr_t)stream));
-    return !status || raise_status(status);
+    return ok &&
+           succeeded(WITHOUT_GIL(tl_transfer_post_after(transfer, gpu, (void *)(uintptr_t)stream)));
 }
 
-PyObject *gpu_describe(PyObject *module, PyObject *unused)
+PyObject *gpu_describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    (void)module;
-    (void)unused;
     tl_gpu_info info;
-    tl_status status;
-    WITHOUT_GIL(status, tl_gpu_describe(&info, sizeof info));
+    tl_status status = WITHOUT_GIL(tl_gpu_describe(&info, sizeof info));
     return status ? raise_status(status)
                   : Py_BuildValue("s(ii)iN", info.runtime, info.major, info.minor, info.count,
                                   text_from(info.explanation));
@@ -51,9 +42,8 @@ static bool gather_layouts(PyObject *parts, tl_layout **layouts)
     return true;
 }
 
-static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    (void)keywords;
     PyObject *agent, *iterable;
     int gpu;
     if (!PyArg_ParseTuple(args, "O!Oi", agent_type, &agent, &iterable, &gpu))
@@ -65,13 +55,9 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     tl_layout **layouts = self ? PyMem_Calloc(count + 1, sizeof(tl_layout *)) : NULL;
     if (self && !layouts)
         PyErr_NoMemory();
-    bool ok = layouts && gather_layouts(parts, layouts);
-    if (ok) {
-        tl_status status;
-        WITHOUT_GIL(status, tl_view_create(HANDLE(agent)->as_agent, gpu, layouts, count,
-                                           &HANDLE(self)->as_view));
-        ok = !status || raise_status(status);
-    }
+    bool ok = layouts && gather_layouts(parts, layouts) &&
+              succeeded(WITHOUT_GIL(tl_view_create(HANDLE(agent)->as_agent, gpu, layouts, count,
+                                                   &HANDLE(self)->as_view)));
     PyMem_Free(layouts);
     Py_XDECREF(parts);
     if (!ok)
@@ -79,9 +65,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
     return self;
 }
 
-static PyObject *release(PyObject *self, PyObject *unused)
+static PyObject *release(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     tl_view *view;
     Py_BEGIN_CRITICAL_SECTION(self);
     view = HANDLE(self)->as_view;
@@ -106,9 +91,8 @@ static PyObject *describe_view(tl_view *view)
                          (number)info.proxied, text_from(info.explanation));
 }
 
-static PyObject *describe(PyObject *self, PyObject *unused)
+static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     PyObject *description;
     Py_BEGIN_CRITICAL_SECTION(self);
     description = describe_view(HANDLE(self)->as_view);

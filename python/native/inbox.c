@@ -201,12 +201,10 @@ PyObject *inbox_put_back(PyObject *agent, PyObject *list)
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
-PyObject *inbox_descriptor(PyObject *agent, PyObject *unused)
+PyObject *inbox_descriptor(PyObject *agent, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     int fd;
-    tl_status status;
-    WITHOUT_GIL(status, tl_notification_fd(HANDLE(agent)->as_agent, &fd));
+    tl_status status = WITHOUT_GIL(tl_notification_fd(HANDLE(agent)->as_agent, &fd));
     if (status)
         return raise_status(status);
     if (!atomic_exchange(&AGENT(agent)->has_descriptor, true) && AGENT(agent)->has_leftovers)

@@ -52,14 +52,10 @@ PyObject *lease_grant(PyObject *agent, PyObject *const *args, Py_ssize_t count, 
     PyObject *self = HANDLE(blocks)->agent == agent
                          ? handle_new(lease_type, agent)
                          : raise_as(TL_ERR_INVALID, "these blocks were made through another agent");
-    tl_status status = TL_OK;
     if (self)
-        WITHOUT_GIL(status, tl_lease_grant(HANDLE(blocks)->as_layout, rights, duration, uses,
-                                           &HANDLE(self)->as_lease));
-    if (status) {
-        raise_status(status);
-        Py_CLEAR(self);
-    }
+        self = object_or_raise(
+            self, WITHOUT_GIL(tl_lease_grant(HANDLE(blocks)->as_layout, rights, duration, uses,
+                                             &HANDLE(self)->as_lease)));
     Py_DECREF(blocks);
     return self;
 }
@@ -71,9 +67,7 @@ static void dealloc(PyObject *self)
 
 static bool describe(PyObject *self, tl_lease_info *info)
 {
-    tl_status status;
-    WITHOUT_GIL(status, tl_lease_describe(HANDLE(self)->as_lease, info, sizeof *info));
-    return !status || raise_status(status);
+    return succeeded(WITHOUT_GIL(tl_lease_describe(HANDLE(self)->as_lease, info, sizeof *info)));
 }
 
 enum field { STATE, USES, BYTES, EXPIRES_AT };
@@ -96,9 +90,8 @@ static PyObject *get_field(PyObject *self, void *field)
     }
 }
 
-static PyObject *get_ticket(PyObject *self, void *unused)
+static PyObject *get_ticket(PyObject *self, void *Py_UNUSED(unused))
 {
-    (void)unused;
     return PyBytes_FromStringAndSize(tl_lease_ticket(HANDLE(self)->as_lease), TL_TICKET_SIZE);
 }
 
@@ -107,21 +100,17 @@ static PyObject *renew(PyObject *self, PyObject *seconds)
     int64_t duration;
     if (!parse_duration(seconds, &duration))
         return NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_lease_renew(HANDLE(self)->as_lease, duration));
-    return none_or_raise(status);
+    return none_or_raise(WITHOUT_GIL(tl_lease_renew(HANDLE(self)->as_lease, duration)));
 }
 
-static PyObject *revoke_lease(PyObject *self, PyObject *unused)
+static PyObject *revoke_lease(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     RUN_WITHOUT_GIL(tl_lease_revoke(HANDLE(self)->as_lease));
     Py_RETURN_NONE;
 }
 
-static PyObject *poll(PyObject *self, PyObject *unused)
+static PyObject *poll(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     tl_lease_info info;
     return describe(self, &info) ? PyBool_FromLong(info.state != TL_LEASE_LIVE) : NULL;
 }
@@ -140,7 +129,8 @@ static PyObject *wait(PyObject *self, PyObject *const *args, Py_ssize_t count, P
 
 static PyObject *await(PyObject *self)
 {
-    PyObject *waiting = call_asyncio(self, "wait_for_lease");
+    PyObject *waiting =
+        call_python("towline._asyncio", "wait_for_lease", "OO", HANDLE(self)->agent, self);
     PyObject *iterator = waiting ? PyObject_CallMethod(waiting, "__await__", NULL) : NULL;
     Py_XDECREF(waiting);
     return iterator;
@@ -149,8 +139,7 @@ static PyObject *await(PyObject *self)
 static PyObject *repr(PyObject *self)
 {
     tl_lease_info info;
-    tl_status status;
-    WITHOUT_GIL(status, tl_lease_describe(HANDLE(self)->as_lease, &info, sizeof info));
+    tl_status status = WITHOUT_GIL(tl_lease_describe(HANDLE(self)->as_lease, &info, sizeof info));
     if (status)
         return PyUnicode_FromString("<Lease of the parent process>");
     return PyUnicode_FromFormat("<Lease %s: %llu bytes, %llu uses>", states[info.state],
@@ -206,9 +195,8 @@ PyObject *ticket_describe(PyObject *owner, PyObject *args)
     if (!PyArg_ParseTuple(args, "y#", &ticket, &size))
         return NULL;
     tl_ticket_info info;
-    tl_status status;
-    WITHOUT_GIL(status, tl_ticket_describe(HANDLE(owner)->as_peer, ticket, (size_t)size, &info,
-                                           sizeof info));
+    tl_status status = WITHOUT_GIL(
+        tl_ticket_describe(HANDLE(owner)->as_peer, ticket, (size_t)size, &info, sizeof info));
     if (status)
         return raise_status(status);
     return Py_BuildValue("KNN", (unsigned long long)info.bytes,
@@ -228,9 +216,8 @@ static PyObject *redeem_rows(PyObject *owner, const char *ticket, size_t size,
         runs[row] = (tl_run){integers_at(&columns[START], row), integers_at(&columns[SIZE], row),
                              integers_at(&columns[STRIDE], row), integers_at(&columns[COUNT], row)};
     tl_layout *layout = NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_layout_redeem(HANDLE(owner)->as_peer, ticket, size, runs, (size_t)rows,
-                                         &layout));
+    tl_status status = WITHOUT_GIL(
+        tl_layout_redeem(HANDLE(owner)->as_peer, ticket, size, runs, (size_t)rows, &layout));
     PyMem_Free(runs);
     return blocks_wrap(HANDLE(owner)->agent, status, layout);
 }

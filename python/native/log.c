@@ -4,20 +4,17 @@
 #define FLUSH_TIME 1000000000
 
 /* The log's thread holds no lock here, and whoever waits for it has released the GIL. */
-static void forward(void *unused, tl_log_level level, const char *agent, const char *message)
+static void forward(void *Py_UNUSED(unused), tl_log_level level, const char *agent,
+                    const char *message)
 {
-    (void)unused;
     if (!Py_IsInitialized())
         return;
     PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *module = PyImport_ImportModule("towline._log");
-    PyObject *result = module ? PyObject_CallMethod(module, "emit", "iNN", (int)level,
-                                                    text_from(agent), text_from(message))
-                              : NULL;
+    PyObject *result = call_python("towline._log", "emit", "iNN", (int)level, text_from(agent),
+                                   text_from(message));
     if (!result)
-        PyErr_WriteUnraisable(module);
+        PyErr_WriteUnraisable(NULL);
     Py_XDECREF(result);
-    Py_XDECREF(module);
     PyGILState_Release(state);
 }
 
@@ -27,9 +24,8 @@ static void choose_sink(bool is_python)
     tl_log_set_callback(is_python ? forward : NULL, NULL, is_stuck ? 0 : FLUSH_TIME);
 }
 
-PyObject *log_forward(PyObject *module, PyObject *is_on)
+PyObject *log_forward(PyObject *Py_UNUSED(module), PyObject *is_on)
 {
-    (void)module;
     RUN_WITHOUT_GIL(choose_sink(is_on == Py_True));
     Py_RETURN_NONE;
 }

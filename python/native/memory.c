@@ -54,9 +54,8 @@ static PyObject *pin_from(Py_buffer *view)
     return pin;
 }
 
-PyObject *buffer_locate(PyObject *module, PyObject *object)
+PyObject *buffer_locate(PyObject *Py_UNUSED(module), PyObject *object)
 {
-    (void)module;
     if (!PyObject_CheckBuffer(object))
         Py_RETURN_NONE;
     Py_buffer view;
@@ -71,9 +70,8 @@ PyObject *buffer_locate(PyObject *module, PyObject *object)
 }
 
 /* None unless the object's buffer has those bytes. No other thread sees it pinned otherwise. */
-PyObject *buffer_pin_covering(PyObject *module, PyObject *args)
+PyObject *buffer_pin_covering(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *object;
     unsigned long long address, size;
     if (!PyArg_ParseTuple(args, "OKK", &object, &address, &size))
@@ -100,9 +98,8 @@ struct shared {
     Py_ssize_t size;
 };
 
-static PyObject *shared_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+static PyObject *shared_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    (void)keywords;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "n", &size))
         return NULL;
@@ -112,13 +109,8 @@ static PyObject *shared_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!self)
         return NULL;
     self->size = size;
-    tl_status status;
-    WITHOUT_GIL(status, tl_memory_alloc((size_t)size, &self->bytes));
-    if (!status)
-        return (PyObject *)self;
-    raise_status(status);
-    Py_DECREF((PyObject *)self);
-    return NULL;
+    return object_or_raise((PyObject *)self,
+                           WITHOUT_GIL(tl_memory_alloc((size_t)size, &self->bytes)));
 }
 
 static int shared_get_buffer(PyObject *self, Py_buffer *view, int flags)
@@ -151,9 +143,8 @@ struct lent {
     PyObject *free_blocks;
 };
 
-static PyObject *lent_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+static PyObject *lent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    (void)keywords;
     struct lent *self = (struct lent *)PyType_GenericAlloc(type, 0);
     PyObject *free_blocks;
     if (!self ||

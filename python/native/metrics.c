@@ -27,39 +27,24 @@ static PyObject *fallbacks_tuple(const void *entry)
     return Py_BuildValue("NsK", text_from(fallbacks->peer), fallbacks->kind, fallbacks->count);
 }
 
-static PyObject *list_entries(PyObject *agent, bool of_traffic)
+static tl_status list_traffic(void *agent, void *entries, size_t capacity, size_t *count)
 {
-    tl_agent *own = HANDLE(agent)->as_agent;
-    size_t size = of_traffic ? sizeof(tl_traffic) : sizeof(tl_fallbacks), room, count = 16;
-    void *entries = NULL;
-    tl_status status;
-    do {
-        free(entries);
-        if (!(entries = calloc(room = count, size)))
-            return PyErr_NoMemory();
-        WITHOUT_GIL(status, of_traffic ? tl_metrics_traffic(own, entries, size, room, &count)
-                                       : tl_metrics_fallbacks(own, entries, size, room, &count));
-    } while (!status && count > room);
-    PyObject *list = status ? raise_status(status) : PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; list && i < count; i++) {
-        PyObject *item = (of_traffic ? traffic_tuple : fallbacks_tuple)((char *)entries + i * size);
-        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item))
-            Py_CLEAR(list);
-    }
-    free(entries);
-    return list;
+    return tl_metrics_traffic(agent, entries, sizeof(tl_traffic), capacity, count);
 }
 
-PyObject *metrics_list_traffic(PyObject *agent, PyObject *unused)
+static tl_status list_fallbacks(void *agent, void *entries, size_t capacity, size_t *count)
 {
-    (void)unused;
-    return list_entries(agent, true);
+    return tl_metrics_fallbacks(agent, entries, sizeof(tl_fallbacks), capacity, count);
 }
 
-PyObject *metrics_list_fallbacks(PyObject *agent, PyObject *unused)
+PyObject *metrics_list_traffic(PyObject *agent, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
-    return list_entries(agent, false);
+    return list_entries(agent, list_traffic, sizeof(tl_traffic), traffic_tuple);
+}
+
+PyObject *metrics_list_fallbacks(PyObject *agent, PyObject *Py_UNUSED(unused))
+{
+    return list_entries(agent, list_fallbacks, sizeof(tl_fallbacks), fallbacks_tuple);
 }
 
 PyObject *metrics_as_text(PyObject *agent, PyObject *args)
@@ -68,9 +53,8 @@ PyObject *metrics_as_text(PyObject *agent, PyObject *args)
     if (!PyArg_ParseTuple(args, "p", &nixl_names))
         return NULL;
     char *text = NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_metrics_text(HANDLE(agent)->as_agent,
-                                        nixl_names ? TL_METRICS_NIXL_NAMES : 0, &text));
+    tl_status status = WITHOUT_GIL(
+        tl_metrics_text(HANDLE(agent)->as_agent, nixl_names ? TL_METRICS_NIXL_NAMES : 0, &text));
     PyObject *result = status ? raise_status(status) : text_from(text);
     free(text);
     return result;
@@ -82,17 +66,13 @@ PyObject *metrics_serve(PyObject *agent, PyObject *args)
     int nixl_names;
     if (!PyArg_ParseTuple(args, "sp", &address, &nixl_names))
         return NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_metrics_serve(HANDLE(agent)->as_agent, address,
-                                         nixl_names ? TL_METRICS_NIXL_NAMES : 0));
-    return none_or_raise(status);
+    return none_or_raise(WITHOUT_GIL(tl_metrics_serve(HANDLE(agent)->as_agent, address,
+                                                      nixl_names ? TL_METRICS_NIXL_NAMES : 0)));
 }
 
-PyObject *metrics_served_port(PyObject *agent, PyObject *unused)
+PyObject *metrics_served_port(PyObject *agent, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     uint16_t port;
-    tl_status status;
-    WITHOUT_GIL(status, tl_metrics_port(HANDLE(agent)->as_agent, &port));
+    tl_status status = WITHOUT_GIL(tl_metrics_port(HANDLE(agent)->as_agent, &port));
     return status ? raise_status(status) : PyLong_FromLong(port);
 }

@@ -17,6 +17,8 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <towline/directory.h>
+#include <towline/ep.h>
 #include <towline/towline.h>
 
 #ifndef Py_BEGIN_CRITICAL_SECTION /* the stable ABI has the GIL instead */
@@ -41,6 +43,8 @@ struct handle {
         tl_lease *as_lease;
         tl_queue *as_queue;
         tl_view *as_view;
+        tl_directory *as_directory;
+        tl_ep *as_group;
     };
 };
 
@@ -68,8 +72,13 @@ struct agent {
         PyEval_RestoreThread(thread_state);                \
     } while (0)
 
-/* Runs `call` without the GIL, and stores its status. */
-#define WITHOUT_GIL(status, call) RUN_WITHOUT_GIL((status) = (call))
+/* The value of `call`, which runs without the GIL. */
+#define WITHOUT_GIL(call)                      \
+    __extension__({                            \
+        __typeof__(call) call_result;          \
+        RUN_WITHOUT_GIL(call_result = (call)); \
+        call_result;                           \
+    })
 
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
     *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type, *awaiting_type,
@@ -79,10 +88,17 @@ extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, lease_spec
 
 /* ---- support.c ---- */
 
-/* NULL, with the exception for the status and the library's message. */
+/* Raises the exception for the status, with the library's message, and gives NULL. An exception
+ * that a signal's handler has raised already stays instead. */
 PyObject *raise_status(tl_status status);
 PyObject *raise_as(tl_status status, const char *format, ...);
+/* Each of these raises for any status but TL_OK. The last then releases `object`. */
+bool succeeded(tl_status status);
 PyObject *none_or_raise(tl_status status);
+PyObject *object_or_raise(PyObject *object, tl_status status);
+
+/* Calls a function of one of the package's modules. `format` builds the tuple of its arguments. */
+PyObject *call_python(const char *module, const char *function, const char *format, ...);
 
 /* Names come from peers, so they may not be UTF-8. NULL becomes None. */
 PyObject *text_from(const char *text);
@@ -120,8 +136,16 @@ bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *self, int64_t ti
                      const char *condition, const char *remedy, PyObject *const *args,
                      Py_ssize_t count, PyObject *keywords);
 
-/* Calls that function of towline._asyncio, with the handle's agent and the handle. */
-PyObject *call_asyncio(PyObject *self, const char *function);
+/* The library's `is_interrupted`, on a thread that has released the GIL: runs signal handlers. */
+int handler_raised(void *unused);
+/* A converter for PyArg_ParseTuple, from seconds to a tl_patience that has handler_raised(). */
+int parse_patience(PyObject *seconds, void *result);
+
+/* One of the library's calls that fill up to `capacity` entries, and count how many there are. */
+typedef tl_status list_function(void *handle, void *entries, size_t capacity, size_t *count);
+/* All of such a call's entries, each converted. */
+PyObject *list_entries(PyObject *self, list_function *list, size_t entry_size,
+                       PyObject *(*convert)(const void *entry));
 
 /* For a call that reads the environment and then takes the agent's lock. It keeps the GIL, which
  * holds os.environ still, so the wait for the lock's holder is done here first, without. */
@@ -129,6 +153,14 @@ void wait_until_unlocked(PyObject *agent);
 
 /* Borrows the bytes of a str or a bytes-like object. Release the view afterwards. */
 bool message_from(PyObject *object, Py_buffer *view);
+
+struct region_ids {
+    const tl_region_id *ids; /* NULL for all regions */
+    size_t count;
+};
+
+/* A converter for PyArg_ParseTuple, from None or bytes of uint64 values, which it borrows. */
+int parse_region_ids(PyObject *object, void *result);
 
 #define MAX_OPTIONS 32
 
@@ -229,16 +261,6 @@ PyObject *dlpack_locate(PyObject *module, PyObject *object);
 
 /* ---- discovery.c ---- */
 
-/* The library runs without the GIL, and comes back now and then for signals to be handled. */
-struct waiting {
-    tl_patience patience;
-    PyThreadState *thread_state;
-};
-
-bool begin_waiting(struct waiting *waiting, PyObject *seconds);
-/* False with an exception: a signal handler's, or the status's. */
-bool end_waiting(struct waiting *waiting, tl_status status);
-
 /* Methods of an agent; the last is in directory.c. */
 PyObject *discovery_listen(PyObject *agent, PyObject *args);
 PyObject *discovery_fetch(PyObject *agent, PyObject *args);
@@ -291,7 +313,7 @@ PyObject *gpu_describe(PyObject *module, PyObject *unused);
 
 /* ---- others ---- */
 
-PyObject *region_tuple(const tl_region_info *info);
+PyObject *region_tuple(const void *region_info);
 
 PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed);
 PyObject *blocks_wrap(PyObject *agent, tl_status status, tl_layout *layout);

@@ -25,38 +25,33 @@ static void dealloc(PyObject *self)
     handle_free(self);
 }
 
-static PyObject *identify(PyObject *self, PyObject *unused)
+static PyObject *identify(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     tl_peer *peer = HANDLE(self)->as_peer;
     bool is_self = peer == tl_agent_self(HANDLE(HANDLE(self)->agent)->as_agent);
     return Py_BuildValue("NNN", text_from(tl_peer_name(peer)), PyLong_FromVoidPtr(peer),
                          PyBool_FromLong(is_self));
 }
 
-static PyObject *describe(PyObject *self, PyObject *unused)
+static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     static const char *const states[] = {"idle", "connecting", "connected", "lost", "removed"};
     tl_peer_info info;
-    tl_status status;
-    WITHOUT_GIL(status, tl_peer_describe(HANDLE(self)->as_peer, &info, sizeof info));
+    tl_status status = WITHOUT_GIL(tl_peer_describe(HANDLE(self)->as_peer, &info, sizeof info));
     if (status)
         return raise_status(status);
     return Py_BuildValue("szNN", states[info.state], info.transport, text_from(info.address),
                          text_from(info.explanation));
 }
 
-static PyObject *remove_peer(PyObject *self, PyObject *unused)
+static PyObject *remove_peer(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
-    tl_status status;
-    WITHOUT_GIL(status, tl_peer_remove(HANDLE(self)->as_peer));
-    return none_or_raise(status);
+    return none_or_raise(WITHOUT_GIL(tl_peer_remove(HANDLE(self)->as_peer)));
 }
 
-PyObject *region_tuple(const tl_region_info *info)
+PyObject *region_tuple(const void *region_info)
 {
+    const tl_region_info *info = region_info;
     int gpu = TL_REGION_GPU(info->flags);
     return Py_BuildValue("KKKNNN", (unsigned long long)info->id, (unsigned long long)info->address,
                          (unsigned long long)info->size,
@@ -71,33 +66,18 @@ static PyObject *find_region(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "s", &name))
         return NULL;
     tl_region_info info;
-    tl_status status;
-    WITHOUT_GIL(status, tl_region_find(HANDLE(self)->as_peer, name, &info, sizeof info));
+    tl_status status = WITHOUT_GIL(tl_region_find(HANDLE(self)->as_peer, name, &info, sizeof info));
     return status ? raise_status(status) : region_tuple(&info);
 }
 
-static PyObject *list_regions(PyObject *self, PyObject *unused)
+static tl_status list_infos(void *owner, void *infos, size_t capacity, size_t *count)
 {
-    (void)unused;
-    tl_region_info *infos = NULL;
-    size_t capacity, count = 0;
-    tl_status status;
-    do {
-        capacity = count;
-        PyMem_Free(infos);
-        if (!(infos = PyMem_Calloc(capacity, sizeof *infos)))
-            return PyErr_NoMemory();
-        WITHOUT_GIL(status,
-                    tl_region_list(HANDLE(self)->as_peer, infos, sizeof *infos, capacity, &count));
-    } while (!status && count > capacity);
-    PyObject *list = status ? raise_status(status) : PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; list && i < count; i++) {
-        PyObject *region = region_tuple(&infos[i]);
-        if (!region || PyList_SetItem(list, (Py_ssize_t)i, region))
-            Py_CLEAR(list);
-    }
-    PyMem_Free(infos);
-    return list;
+    return tl_region_list(owner, infos, sizeof(tl_region_info), capacity, count);
+}
+
+static PyObject *list_regions(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return list_entries(self, list_infos, sizeof(tl_region_info), region_tuple);
 }
 
 static PyObject *layout(PyObject *self, PyObject *args)
@@ -116,9 +96,8 @@ static PyObject *layout(PyObject *self, PyObject *args)
                                   {read[3].first, read[3].step},
                                   {read[4].first, read[4].step}};
         tl_layout *made = NULL;
-        tl_status status;
-        WITHOUT_GIL(status,
-                    tl_layout_from_columns(HANDLE(self)->as_peer, &columns, (size_t)rows, &made));
+        tl_status status = WITHOUT_GIL(
+            tl_layout_from_columns(HANDLE(self)->as_peer, &columns, (size_t)rows, &made));
         blocks = blocks_wrap(HANDLE(self)->agent, status, made);
     }
     columns_release(read, COLUMNS);
@@ -130,9 +109,8 @@ static PyObject *send_message(PyObject *self, PyObject *object, tl_transfer **tr
     Py_buffer message;
     if (!message_from(object, &message))
         return NULL;
-    tl_status status;
-    WITHOUT_GIL(status,
-                tl_notify(HANDLE(self)->as_peer, message.buf, (size_t)message.len, transfer));
+    tl_status status =
+        WITHOUT_GIL(tl_notify(HANDLE(self)->as_peer, message.buf, (size_t)message.len, transfer));
     PyObject *result =
         status || !transfer ? none_or_raise(status) : transfer_wrap(HANDLE(self)->agent, *transfer);
     PyBuffer_Release(&message);
@@ -150,9 +128,8 @@ static PyObject *deliver(PyObject *self, PyObject *message)
     return send_message(self, message, &transfer);
 }
 
-static PyObject *get_agent(PyObject *self, void *unused)
+static PyObject *get_agent(PyObject *self, void *Py_UNUSED(unused))
 {
-    (void)unused;
     return Py_NewRef(HANDLE(self)->agent);
 }
 

@@ -65,8 +65,7 @@ static tl_status start(tl_transfer *transfer, const struct message *message, boo
 static bool finish(tl_transfer *transfer, tl_status status, struct message *message,
                    PyObject *after)
 {
-    bool ok = status == TL_PENDING ? transfer_post_after(transfer, after)
-                                   : !status || raise_status(status);
+    bool ok = status == TL_PENDING ? transfer_post_after(transfer, after) : succeeded(status);
     PyBuffer_Release(&message->view);
     return ok;
 }
@@ -76,8 +75,7 @@ bool posting_again(tl_transfer *transfer, PyObject *object, PyObject *after)
     struct message message;
     if (!borrow_message(object, &message))
         return false;
-    tl_status status;
-    WITHOUT_GIL(status, start(transfer, &message, true, after));
+    tl_status status = WITHOUT_GIL(start(transfer, &message, true, after));
     return finish(transfer, status, &message, after);
 }
 
@@ -99,9 +97,9 @@ static PyObject *make_transfer(PyObject *self, enum intent intent, struct sides 
         !borrow_message(request->message == Py_None ? NULL : request->message, &message))
         return NULL;
     tl_transfer *transfer = NULL;
-    tl_status status;
-    WITHOUT_GIL(status, create(sides, timeout, &transfer)
-                            ?: start(transfer, &message, intent != PREPARE, request->after));
+    tl_status status =
+        WITHOUT_GIL(create(sides, timeout, &transfer)
+                        ?: start(transfer, &message, intent != PREPARE, request->after));
     /* A handler that raised after this call would leave the caller no handle to cancel with. */
     if (finish(transfer, status, &message, request->after) && !PyErr_CheckSignals())
         return transfer_wrap(self, transfer);

@@ -3,21 +3,16 @@
 
 #define TAKE_BATCH 256
 
-static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords)
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    (void)keywords;
     PyObject *agent;
     if (!PyArg_ParseTuple(args, "O!", agent_type, &agent))
         return NULL;
     PyObject *self = handle_new(type, agent);
-    tl_status status = TL_OK;
-    if (self)
-        WITHOUT_GIL(status, tl_queue_create(HANDLE(agent)->as_agent, &HANDLE(self)->as_queue));
-    if (!status)
-        return self;
-    raise_status(status);
-    Py_DECREF(self);
-    return NULL;
+    if (!self)
+        return NULL;
+    return object_or_raise(
+        self, WITHOUT_GIL(tl_queue_create(HANDLE(agent)->as_agent, &HANDLE(self)->as_queue)));
 }
 
 static void dealloc(PyObject *self)
@@ -25,9 +20,8 @@ static void dealloc(PyObject *self)
     HANDLE_DEALLOCATE(self, tl_queue_release(HANDLE(self)->as_queue));
 }
 
-static PyObject *descriptor(PyObject *self, PyObject *unused)
+static PyObject *descriptor(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     return PyLong_FromLong(tl_queue_fd(HANDLE(self)->as_queue));
 }
 
@@ -42,10 +36,9 @@ static PyObject *watch(PyObject *self, PyObject *args)
     if (!is_lease && Py_TYPE(watched) != transfer_type)
         return PyErr_Format(PyExc_TypeError, "expected a Transfer or a Lease, not %R",
                             Py_TYPE(watched));
-    tl_status status;
-    WITHOUT_GIL(status, is_lease ? tl_queue_watch_lease(queue, HANDLE(watched)->as_lease, tag)
-                                 : tl_queue_watch(queue, HANDLE(watched)->as_transfer, tag));
-    return none_or_raise(status);
+    return none_or_raise(
+        WITHOUT_GIL(is_lease ? tl_queue_watch_lease(queue, HANDLE(watched)->as_lease, tag)
+                             : tl_queue_watch(queue, HANDLE(watched)->as_transfer, tag)));
 }
 
 static tl_status take_batch(tl_queue *queue, uint64_t tags[TAKE_BATCH], Py_ssize_t *count)
@@ -57,13 +50,11 @@ static tl_status take_batch(tl_queue *queue, uint64_t tags[TAKE_BATCH], Py_ssize
 }
 
 /* Gives some of the tags, as uint64 values. The descriptor stays readable if there are more. */
-static PyObject *take(PyObject *self, PyObject *unused)
+static PyObject *take(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     uint64_t tags[TAKE_BATCH];
     Py_ssize_t count = 0;
-    tl_status status;
-    WITHOUT_GIL(status, take_batch(HANDLE(self)->as_queue, tags, &count));
+    tl_status status = WITHOUT_GIL(take_batch(HANDLE(self)->as_queue, tags, &count));
     return status < 0 ? raise_status(status)
                       : PyBytes_FromStringAndSize((char *)tags, count * (Py_ssize_t)sizeof *tags);
 }

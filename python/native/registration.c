@@ -31,8 +31,7 @@ static bool watch(PyObject *agent, PyObject *id, PyObject *owner)
 static tl_status deregister(PyObject *agent, PyObject *id)
 {
     tl_region_id region = PyLong_AsUnsignedLongLongMask(id);
-    tl_status status;
-    WITHOUT_GIL(status, tl_deregister(HANDLE(agent)->as_agent, region));
+    tl_status status = WITHOUT_GIL(tl_deregister(HANDLE(agent)->as_agent, region));
     if (status != TL_ERR_BUSY) {
         forget(AGENT(agent)->references, id);
         forget(AGENT(agent)->kept, id);
@@ -51,8 +50,8 @@ PyObject *registration_add(PyObject *agent, PyObject *args)
         return NULL;
     tl_agent *own = HANDLE(agent)->as_agent;
     tl_region_id region;
-    tl_status status;
-    WITHOUT_GIL(status, tl_register(own, (void *)(uintptr_t)address, size, flags, name, &region));
+    tl_status status =
+        WITHOUT_GIL(tl_register(own, (void *)(uintptr_t)address, size, flags, name, &region));
     if (status)
         return raise_status(status);
     PyObject *id = PyLong_FromUnsignedLongLong(region);
@@ -82,9 +81,8 @@ static PyObject *register_columns(PyObject *agent, const struct integers columns
     Py_DECREF(bytes);
     if (failed)
         return NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_register_many(HANDLE(agent)->as_agent, table, table + rows, (size_t)rows,
-                                         flags, table + 2 * rows));
+    tl_status status = WITHOUT_GIL(tl_register_many(HANDLE(agent)->as_agent, table, table + rows,
+                                                    (size_t)rows, flags, table + 2 * rows));
     if (status)
         memset(table + 2 * rows, 0, (size_t)rows * sizeof *table);
     return none_or_raise(status);

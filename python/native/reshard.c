@@ -19,9 +19,8 @@ static PyObject *checked_ids(const struct integers *ids, uint64_t limit)
     return bytes;
 }
 
-PyObject *reshard_read_ids(PyObject *module, PyObject *args)
+PyObject *reshard_read_ids(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *object;
     unsigned long long limit;
     if (!PyArg_ParseTuple(args, "OK", &object, &limit))
@@ -58,8 +57,7 @@ PyObject *reshard_blocks(PyObject *blocks, PyObject *args)
             return NULL;
     }
     tl_layout *layout = NULL;
-    tl_status status;
-    WITHOUT_GIL(status, tl_layout_reshard(HANDLE(blocks)->as_layout, (uint64_t)offset,
-                                          (uint64_t)size, axes, (size_t)rank, &layout));
+    tl_status status = WITHOUT_GIL(tl_layout_reshard(HANDLE(blocks)->as_layout, (uint64_t)offset,
+                                                     (uint64_t)size, axes, (size_t)rank, &layout));
     return blocks_wrap(HANDLE(blocks)->agent, status, layout);
 }

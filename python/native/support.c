@@ -1,26 +1,35 @@
 #include "native.h"
 
-#include <time.h>
+#include "platform/patience.h"
+#include "platform/system.h"
 
-#define SECOND 1000000000
-#define SLICE (SECOND / 20)
+PyObject *call_python(const char *module_name, const char *name, const char *format, ...)
+{
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *module = arguments ? PyImport_ImportModule(module_name) : NULL;
+    PyObject *result = module ? PyObject_CallMethod(module, name, "O", arguments) : NULL;
+    Py_XDECREF(module);
+    Py_XDECREF(arguments);
+    return result;
+}
 
 static PyObject *raise_with(tl_status status, PyObject *message)
 {
-    PyObject *errors = message ? PyImport_ImportModule("towline._errors") : NULL;
     PyObject *type =
-        errors ? PyObject_CallMethod(errors, "type_for", "s", tl_status_name(status)) : NULL;
+        message ? call_python("towline._errors", "type_for", "(s)", tl_status_name(status)) : NULL;
     if (type)
         PyErr_SetObject(type, message);
     Py_XDECREF(type);
-    Py_XDECREF(errors);
     Py_XDECREF(message);
     return NULL;
 }
 
 PyObject *raise_status(tl_status status)
 {
-    return raise_with(status, text_from(tl_last_error()));
+    return PyErr_Occurred() ? NULL : raise_with(status, text_from(tl_last_error()));
 }
 
 PyObject *raise_as(tl_status status, const char *format, ...)
@@ -32,9 +41,21 @@ PyObject *raise_as(tl_status status, const char *format, ...)
     return raise_with(status, message);
 }
 
+bool succeeded(tl_status status)
+{
+    return !status || raise_status(status);
+}
+
 PyObject *none_or_raise(tl_status status)
 {
     return status ? raise_status(status) : Py_NewRef(Py_None);
+}
+
+PyObject *object_or_raise(PyObject *object, tl_status status)
+{
+    if (!succeeded(status))
+        Py_CLEAR(object);
+    return object;
 }
 
 PyObject *text_from(const char *text)
@@ -68,9 +89,8 @@ void handle_free(PyObject *self)
     Py_DECREF(type);
 }
 
-PyObject *handle_enter(PyObject *self, PyObject *unused)
+PyObject *handle_enter(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     return Py_NewRef(self);
 }
 
@@ -124,25 +144,18 @@ bool parse_timeout(PyObject *seconds, int64_t *timeout)
     return true;
 }
 
-static int64_t now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * SECOND + time.tv_nsec;
-}
-
 bool wait_interruptibly(tl_status (*attempt)(void *argument, int64_t timeout), void *argument,
                         int64_t timeout, tl_status *status)
 {
-    int64_t end = timeout > SLICE ? now() + timeout : 0;
+    int64_t end = timeout > INTERRUPT_INTERVAL ? clock_now() + timeout : 0;
     for (;;) {
-        bool is_last = timeout >= 0 && timeout <= SLICE;
-        WITHOUT_GIL(*status, attempt(argument, is_last ? timeout : SLICE));
+        bool is_last = timeout >= 0 && timeout <= INTERRUPT_INTERVAL;
+        *status = WITHOUT_GIL(attempt(argument, is_last ? timeout : INTERRUPT_INTERVAL));
         if (*status != TL_PENDING || is_last)
             return true;
         if (PyErr_CheckSignals())
             return false;
-        if (end && (timeout = end - now()) < 0)
+        if (end && (timeout = end - clock_now()) < 0)
             timeout = 0;
     }
 }
@@ -161,16 +174,44 @@ bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *self, int64_t ti
     if (status == TL_PENDING)
         return raise_as(status, "%R %s after %S s; wait again, or %s it", self, condition, seconds,
                         remedy);
-    return !status || raise_status(status);
+    return succeeded(status);
 }
 
-PyObject *call_asyncio(PyObject *self, const char *function)
+int handler_raised(void *Py_UNUSED(unused))
 {
-    PyObject *module = PyImport_ImportModule("towline._asyncio");
-    PyObject *result =
-        module ? PyObject_CallMethod(module, function, "OO", HANDLE(self)->agent, self) : NULL;
-    Py_XDECREF(module);
-    return result;
+    PyGILState_STATE state = PyGILState_Ensure();
+    int failed = PyErr_CheckSignals();
+    PyGILState_Release(state);
+    return failed;
+}
+
+int parse_patience(PyObject *seconds, void *result)
+{
+    tl_patience *patience = result;
+    *patience = (tl_patience){.is_interrupted = handler_raised};
+    return parse_timeout(seconds, &patience->timeout);
+}
+
+PyObject *list_entries(PyObject *self, list_function *list, size_t entry_size,
+                       PyObject *(*convert)(const void *entry))
+{
+    char *entries = NULL;
+    size_t capacity, count = 16;
+    tl_status status;
+    do {
+        PyMem_Free(entries);
+        if (!(entries = PyMem_Calloc(capacity = count, entry_size)))
+            return PyErr_NoMemory();
+        status = WITHOUT_GIL(list(HANDLE(self)->any, entries, capacity, &count));
+    } while (!status && count > capacity);
+    PyObject *items = status ? raise_status(status) : PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; items && i < count; i++) {
+        PyObject *item = convert(entries + i * entry_size);
+        if (!item || PyList_SetItem(items, (Py_ssize_t)i, item))
+            Py_CLEAR(items);
+    }
+    PyMem_Free(entries);
+    return items;
 }
 
 void wait_until_unlocked(PyObject *agent)
@@ -189,6 +230,17 @@ bool message_from(PyObject *object, Py_buffer *view)
     Py_ssize_t size;
     const char *text = PyUnicode_AsUTF8AndSize(object, &size);
     return text && PyBuffer_FillInfo(view, object, (void *)text, size, true, PyBUF_SIMPLE) == 0;
+}
+
+int parse_region_ids(PyObject *object, void *result)
+{
+    const char *bytes;
+    Py_ssize_t size;
+    if (!PyArg_Parse(object, "z#", &bytes, &size))
+        return false;
+    *(struct region_ids *)result =
+        (struct region_ids){(const tl_region_id *)bytes, (size_t)size / sizeof(tl_region_id)};
+    return true;
 }
 
 int parse_options(PyObject *pairs, void *result)

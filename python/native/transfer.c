@@ -65,14 +65,11 @@ static tl_status attempt_one(void *self, int64_t timeout)
 
 tl_status transfer_poll(PyObject *self)
 {
-    tl_status status;
-    WITHOUT_GIL(status, attempt_one(self, 0));
-    return status;
+    return WITHOUT_GIL(attempt_one(self, 0));
 }
 
-static PyObject *poll(PyObject *self, PyObject *unused)
+static PyObject *poll(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     tl_status status = transfer_poll(self);
     return status < 0 ? raise_status(status) : PyBool_FromLong(status == TL_OK);
 }
@@ -117,9 +114,8 @@ static PyObject *choose(PyObject *objects, struct choice *choice, PyObject *seco
                   : Py_NewRef(PyTuple_GetItem(objects, (Py_ssize_t)choice->index));
 }
 
-PyObject *transfer_wait_any(PyObject *module, PyObject *args)
+PyObject *transfer_wait_any(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *objects, *seconds;
     if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &objects, &seconds))
         return NULL;
@@ -131,9 +127,8 @@ PyObject *transfer_wait_any(PyObject *module, PyObject *args)
 }
 
 /* Always asks the library, since another thread may be half-way through a post. */
-PyObject *transfer_cancel(PyObject *self, PyObject *unused)
+PyObject *transfer_cancel(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    (void)unused;
     unsigned posts = TRANSFER(self)->posts;
     RUN_WITHOUT_GIL(tl_transfer_cancel(HANDLE(self)->as_transfer));
     note_end(self, posts);
@@ -142,9 +137,7 @@ PyObject *transfer_cancel(PyObject *self, PyObject *unused)
 
 static tl_status describe(PyObject *self, tl_transfer_info *info)
 {
-    tl_status status;
-    WITHOUT_GIL(status, tl_transfer_describe(HANDLE(self)->as_transfer, info, sizeof *info));
-    return status;
+    return WITHOUT_GIL(tl_transfer_describe(HANDLE(self)->as_transfer, info, sizeof *info));
 }
 
 static const char *state_of(const tl_transfer_info *info)
@@ -197,12 +190,10 @@ static PyObject *get_field(PyObject *self, void *field)
     }
 }
 
-static PyObject *get_segments(PyObject *self, void *unused)
+static PyObject *get_segments(PyObject *self, void *Py_UNUSED(unused))
 {
-    (void)unused;
-    uint64_t segments;
-    WITHOUT_GIL(segments, tl_transfer_segments(HANDLE(self)->as_transfer));
-    return PyLong_FromUnsignedLongLong(segments);
+    return PyLong_FromUnsignedLongLong(
+        WITHOUT_GIL(tl_transfer_segments(HANDLE(self)->as_transfer)));
 }
 
 static PyObject *repr(PyObject *self)

@@ -149,13 +149,13 @@ class Region:
         return f"<Region {label} of {self._owner.identify()[0]!r}: {self.nbytes} bytes{rights}>"
 
 
-def ids_of(regions: Iterable[Region] | None) -> array[int] | None:
+def ids_of(regions: Iterable[Region] | None) -> bytes | None:
     if regions is None:
         return None
     ids = array("Q", (region._id for region in islice(regions, _MOST_REGIONS + 1)))
     if len(ids) > _MOST_REGIONS:
         raise LimitError(f"metadata holds at most {_MOST_REGIONS} regions; name each one once")
-    return ids
+    return ids.tobytes()
 
 
 class _LeasedRegion(Region):
