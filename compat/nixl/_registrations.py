@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, count, repeat
 
 import towline
@@ -135,7 +136,9 @@ class Registrations:
             row = rows[0]
             if row not in self._repeats:
                 regions, at = places[row]
-                regions[at].deregister()  # if it is busy, it stays listed for another try
+                # Not deregister(), whose second try after an interrupt remove() makes instead.
+                with suppress(towline.NotFoundError, towline.ClosedError):
+                    regions[at]._deregister()  # if it is busy, it stays listed for another try
                 del places[row]
             elif self._repeats[row] > 1:
                 self._repeats[row] -= 1

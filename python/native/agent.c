@@ -1,5 +1,5 @@
 /* The base class of towline.Agent. */
-#include "native.h"
+#include "background.h"
 
 static tl_agent *agent_of(PyObject *self)
 {
@@ -53,11 +53,39 @@ static PyObject *open_agent(PyObject *self, PyObject *args)
     return none_or_raise(tl_agent_create(name, options.at, options.count, &HANDLE(self)->as_agent));
 }
 
+static bool is_busy(PyObject *self)
+{
+    tl_agent_info info;
+    return AGENT(self)->is_closing ||
+           (!WITHOUT_GIL(tl_agent_describe(agent_of(self), &info, sizeof info)) &&
+            info.live_transfers);
+}
+
+bool agent_may_hang(PyObject *self)
+{
+    return AGENT(self)->has_files && is_busy(self);
+}
+
+static tl_status run_close(void *agent, tl_region_id Py_UNUSED(none))
+{
+    tl_agent_close(agent);
+    return TL_OK;
+}
+
+/* Closing waits for dropped transfers for as long as they make progress, and closes files. After an
+ * interrupt the agent keeps its memory, until a later close has seen the end. */
 static PyObject *close_agent(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    RUN_WITHOUT_GIL(tl_agent_close(agent_of(self)));
-    PyDict_Clear(AGENT(self)->references);
-    PyDict_Clear(AGENT(self)->kept);
+    struct agent *agent = AGENT(self);
+    bool is_quick = !agent->has_files && !is_busy(self);
+    agent->is_closing = true;
+    if (background_run_on(self, run_close, 0, is_quick))
+        return NULL;
+    agent->is_closing = agent->has_files = false;
+    if (!is_quick)
+        background_tidy();
+    PyDict_Clear(agent->references);
+    PyDict_Clear(agent->kept);
     Py_RETURN_NONE;
 }
 

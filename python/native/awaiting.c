@@ -18,32 +18,26 @@ PyObject *awaiting_send(PyObject *transfer, PyObject *Py_UNUSED(unused))
     }
     PyObject *future =
         call_python("towline._asyncio", "step", "OO", HANDLE(transfer)->agent, transfer);
-    if (!future)
-        Py_DECREF(transfer_cancel(transfer, NULL));
-    return future;
+    return future ?: transfer_abort(transfer);
 }
 
 PyObject *awaiting_throw(PyObject *transfer, PyObject *args)
 {
-    Py_DECREF(transfer_cancel(transfer, NULL));
     PyObject *error, *value = Py_None, *traceback;
     if (!PyArg_UnpackTuple(args, "throw", 1, 3, &error, &value, &traceback))
-        return NULL;
+        return transfer_abort(transfer);
     if (PyExceptionInstance_Check(error))
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     else
         PyErr_SetObject(error, value);
-    return NULL;
+    return transfer_abort(transfer);
 }
 
 /* ---- What __await__ gives: a handle whose `agent` is the transfer ---- */
 
 PyObject *awaiting_begin(PyObject *transfer)
 {
-    PyObject *self = handle_new(awaiting_type, transfer);
-    if (!self)
-        Py_DECREF(transfer_cancel(transfer, NULL));
-    return self;
+    return handle_new(awaiting_type, transfer) ?: transfer_abort(transfer);
 }
 
 static PyObject *next(PyObject *self)

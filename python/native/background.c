@@ -1,5 +1,6 @@
 #include "background.h"
 
+#include "platform/error.h"
 #include "platform/patience.h"
 #include "platform/system.h"
 
@@ -12,26 +13,33 @@
 /* Starting a thread costs several calls, so an idle one stays this long. */
 #define IDLE_TIME (10 * SECOND)
 
+/* A background thread, which ends after a call that has been abandoned. */
 struct runner {
-    sem_t has_call, has_result;
+    sem_t has_order, has_result;
+    atomic_uint calls; /* that it has been given; an order without a new one tells it to end */
     pthread_t thread;
-    int core;                     /* that it is pinned to, or -1 */
-    struct background_call *call; /* NULL tells it to end */
+    int core; /* that the thread is pinned to, or -1 */
+    struct runner *next;
+    tl_status status;
+    char failure[TL_MAX_MESSAGE + 1];
+    union {
+        struct background_call call;
+        char room[MAX_CALL_SIZE];
+    };
 };
 
 /* Guards the next two. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct runner *idle_runner;
-/* Abandoned calls that have returned. Their references need the GIL, so the next call drops them.
- */
-static struct background_call *returned_calls;
+/* Those whose abandoned calls have returned. Dropping the calls' references needs the GIL. */
+static struct runner *retired_runners;
 static _Thread_local enum { THREAD_UNKNOWN, THREAD_MAIN, THREAD_OTHER } this_thread;
 
 static void reset_in_child(void)
 {
     pthread_mutex_init(&lock, NULL);
     idle_runner = NULL;
-    returned_calls = NULL;
+    retired_runners = NULL;
     this_thread = THREAD_UNKNOWN;
 }
 
@@ -59,23 +67,17 @@ static bool await(sem_t *semaphore, int64_t timeout)
     return sem_timedwait(semaphore, &until) == 0;
 }
 
-static void run_call(struct background_call *call)
-{
-    if ((call->status = call->run(call)))
-        snprintf(call->failure, sizeof call->failure, "%s", tl_last_error());
-}
-
 static void free_runner(struct runner *runner)
 {
-    sem_destroy(&runner->has_call);
+    sem_destroy(&runner->has_order);
     sem_destroy(&runner->has_result);
     free(runner);
 }
 
-/* False if the runner has been idle for too long, and is no longer offered. */
-static bool await_call(struct runner *runner)
+/* False if the runner has been idle for too long and is no longer offered. */
+static bool await_order(struct runner *runner)
 {
-    while (!await(&runner->has_call, IDLE_TIME)) {
+    while (!await(&runner->has_order, IDLE_TIME)) {
         pthread_mutex_lock(&lock);
         bool is_idle = idle_runner == runner;
         if (is_idle)
@@ -84,34 +86,28 @@ static bool await_call(struct runner *runner)
         if (is_idle)
             return false;
     }
-    return runner->call;
+    return true;
 }
 
-static void retire_abandoned(struct background_call *call)
-{
-    if (!call->status && call->undo)
-        call->undo(call);
-    pthread_mutex_lock(&lock);
-    call->next = returned_calls;
-    returned_calls = call;
-    pthread_mutex_unlock(&lock);
-}
-
-/* A caller that leaves posts its call a second time, whether or not the result has come by then. */
 static void *serve(void *argument)
 {
     struct runner *runner = argument;
-    while (await_call(runner)) {
-        struct background_call *call = runner->call;
-        if (call->has_run) {
-            retire_abandoned(call);
-            break;
-        }
-        run_call(call);
-        call->has_run = true;
+    struct background_call *call = &runner->call;
+    for (unsigned done = 0; await_order(runner) && done != runner->calls; done++) {
+        if ((runner->status = call->run(call)))
+            snprintf(runner->failure, sizeof runner->failure, "%s", tl_last_error());
         sem_post(&runner->has_result);
     }
-    free_runner(runner);
+    if (!call->is_abandoned) {
+        free_runner(runner);
+        return NULL;
+    }
+    if (!runner->status && call->undo)
+        call->undo(call);
+    pthread_mutex_lock(&lock);
+    runner->next = retired_runners;
+    retired_runners = runner;
+    pthread_mutex_unlock(&lock);
     return NULL;
 }
 
@@ -130,7 +126,7 @@ static struct runner *take_runner(void)
     struct runner *runner = swap_idle_runner(NULL);
     if (runner || !(runner = calloc(1, sizeof *runner)))
         return runner;
-    sem_init(&runner->has_call, 0, 0);
+    sem_init(&runner->has_order, 0, 0);
     sem_init(&runner->has_result, 0, 0);
     runner->core = -1;
     cpu_set_t cores;
@@ -159,74 +155,89 @@ static void place(struct runner *runner, bool starts_threads)
     runner->core = core;
 }
 
-static void give_back(struct runner *runner)
+static void end_runner(struct runner *runner)
 {
-    /* A signal's handler may have made a call meanwhile. */
-    struct runner *spare = swap_idle_runner(runner);
-    if (spare) {
-        spare->call = NULL;
-        sem_post(&spare->has_call);
+    if (runner)
+        sem_post(&runner->has_order);
+}
+
+static void free_retired_runners(void)
+{
+    pthread_mutex_lock(&lock);
+    struct runner *runner = retired_runners;
+    retired_runners = NULL;
+    pthread_mutex_unlock(&lock);
+    for (struct runner *next; runner; runner = next) {
+        next = runner->next;
+        Py_DECREF(runner->call.self);
+        Py_XDECREF(runner->call.arguments);
+        free_runner(runner);
     }
 }
 
-static void drop_returned_calls(void)
+void background_tidy(void)
 {
-    pthread_mutex_lock(&lock);
-    struct background_call *call = returned_calls;
-    returned_calls = NULL;
-    pthread_mutex_unlock(&lock);
-    for (struct background_call *next; call; call = next) {
-        next = call->next;
-        Py_DECREF(call->self);
-        Py_DECREF(call->arguments);
-        free(call);
-    }
+    end_runner(swap_idle_runner(NULL));
+    free_retired_runners();
 }
 
 /* False with the exception of a signal's handler. A call is given one whole interval, so that an
- * interrupt leaves only a slow one to be undone after its caller has gone. */
+ * interrupt abandons only a slow one. */
 static bool await_result(struct runner *runner)
 {
     int64_t patient_until = clock_now() + INTERRUPT_INTERVAL;
-    for (;;) {
-        PyThreadState *state = runner->call->keeps_gil ? NULL : PyEval_SaveThread();
-        bool has_result = await(&runner->has_result, INTERRUPT_INTERVAL);
-        if (state)
-            PyEval_RestoreThread(state);
-        if (has_result)
-            return true;
+    sem_t *has_result = &runner->has_result;
+    while (!(runner->call.keeps_gil ? await(has_result, INTERRUPT_INTERVAL)
+                                    : WITHOUT_GIL(await(has_result, INTERRUPT_INTERVAL)))) {
         if (clock_now() >= patient_until && PyErr_CheckSignals())
             return false;
     }
+    return true;
 }
 
-bool background_call_make(struct background_call *call, PyObject *self, PyObject *arguments)
+tl_status background_run(struct background_call *call, size_t size)
 {
-    drop_returned_calls();
-    struct runner *runner = is_main_thread() ? take_runner() : NULL;
-    if (runner) {
-        place(runner, call->starts_threads);
-        runner->call = call;
-        sem_post(&runner->has_call);
-        if (!await_result(runner)) {
-            call->self = Py_NewRef(self);
-            call->arguments = Py_NewRef(arguments);
-            call->is_abandoned = true;
-            sem_post(&runner->has_call);
-            return false;
-        }
-        give_back(runner);
-    } else if (call->keeps_gil) {
-        run_call(call);
-    } else {
-        RUN_WITHOUT_GIL(run_call(call));
+    struct runner *runner = NULL;
+    if (!call->is_quick && is_main_thread()) {
+        free_retired_runners();
+        runner = take_runner();
     }
-    if (!call->status)
-        return true;
-    PyObject *message = text_from(call->failure);
-    if (message)
-        raise_as(call->status, "%U", message);
-    Py_XDECREF(message);
-    free(call);
-    return false;
+    if (!runner)
+        return call->keeps_gil ? call->run(call) : WITHOUT_GIL(call->run(call));
+    place(runner, call->starts_threads);
+    memcpy(runner->room, call, size);
+    runner->calls++;
+    sem_post(&runner->has_order);
+    if (!await_result(runner)) {
+        Py_INCREF(call->self);
+        Py_XINCREF(call->arguments);
+        runner->call.is_abandoned = true;
+        end_runner(runner);
+        return TL_PENDING;
+    }
+    memcpy(call, runner->room, size);
+    tl_status status = runner->status ? FAIL(runner->status, "%s", runner->failure) : TL_OK;
+    end_runner(swap_idle_runner(runner)); /* a signal's handler may have left one idle */
+    return status;
+}
+
+struct handle_call {
+    struct background_call call;
+    tl_status (*function)(void *handle, tl_region_id region);
+    tl_region_id region;
+};
+
+static tl_status run_handle_call(struct background_call *call)
+{
+    const struct handle_call *own = (struct handle_call *)call;
+    return own->function(HANDLE(call->self)->any, own->region);
+}
+
+tl_status background_run_on(PyObject *self,
+                            tl_status (*function)(void *handle, tl_region_id region),
+                            tl_region_id region, bool is_quick)
+{
+    struct handle_call own = {
+        {run_handle_call, .self = self, .is_quick = is_quick}, function, region};
+    return background_run(&own.call, sizeof own);
 }

@@ -7,22 +7,29 @@
 
 #include "native.h"
 
-/* The head of a block from calloc(), which holds the call's arguments and results. */
+#define MAX_CALL_SIZE 1024
+
+/* The head of a struct that holds a call's arguments and results. The struct is copied to the
+ * background thread and back, so it must not point into itself. */
 struct background_call {
     /* These two are called without the GIL. */
     tl_status (*run)(struct background_call *call);
     void (*undo)(struct background_call *call); /* after a success that nobody waits for; or NULL */
-    bool keeps_gil;           /* the caller waits with the GIL, which holds os.environ still */
-    bool starts_threads;      /* which would inherit a pinned thread's one core */
-    atomic_bool is_abandoned; /* for a long `run` to look at */
-
-    struct background_call *next;
-    PyObject *self, *arguments; /* own what the call borrows */
-    bool has_run;
-    tl_status status;
-    char failure[TL_MAX_MESSAGE + 1];
+    PyObject *self, *arguments; /* own what the call borrows; `arguments` may be NULL */
+    bool is_quick;              /* cannot hang, so the caller makes the call itself */
+    bool keeps_gil;             /* the caller waits with the GIL, which holds os.environ still */
+    bool starts_threads;        /* which would inherit a pinned thread's one core */
+    atomic_bool is_abandoned;   /* for a long `run` to look at */
 };
 
-/* True if the call has succeeded, and the caller then frees it. Otherwise the call is no longer the
- * caller's, and the exception is its failure's or a signal handler's. */
-bool background_call_make(struct background_call *call, PyObject *self, PyObject *arguments);
+/* The call's status, with its message in tl_last_error(). TL_PENDING means that a signal's handler
+ * has raised; the call then runs on, and holds `self` and `arguments` until it has returned. */
+tl_status background_run(struct background_call *call, size_t size);
+
+/* Like background_run(), for a function of the library's handle in `self`, and of a region. */
+tl_status background_run_on(PyObject *self,
+                            tl_status (*function)(void *handle, tl_region_id region),
+                            tl_region_id region, bool is_quick);
+
+/* Ends the idle thread, and drops the references of abandoned calls that have returned. */
+void background_tidy(void);

@@ -57,6 +57,8 @@ struct agent {
     PyObject *returned;
     struct taken *unconverted;
     atomic_bool has_leftovers, has_descriptor;
+    atomic_bool has_files;  /* a file store has been opened, whose disk may hang */
+    atomic_bool is_closing; /* a close has begun, and no caller has seen it end */
 };
 
 #define HANDLE(object) ((struct handle *)(object))
@@ -218,6 +220,11 @@ void columns_release(struct integers *columns, size_t count);
 uint64_t integers_at(const struct integers *integers, Py_ssize_t position);
 void integers_release(struct integers *integers);
 
+/* ---- agent.c ---- */
+
+/* Whether ending a transfer or a registration may have to wait for a disk that hangs. */
+bool agent_may_hang(PyObject *agent);
+
 /* ---- registration.c and inbox.c: methods of an agent ---- */
 
 PyObject *registration_add(PyObject *agent, PyObject *args);
@@ -300,8 +307,9 @@ PyObject *metrics_served_port(PyObject *agent, PyObject *unused);
 /* ---- store.c: methods of an agent, and of an owner that is a store ---- */
 
 PyObject *store_open(PyObject *agent, PyObject *args);
+PyObject *store_remove(PyObject *store, PyObject *unused);
 PyObject *store_register(PyObject *store, PyObject *args);
-PyObject *store_deregister(PyObject *store, PyObject *args);
+PyObject *store_deregister(PyObject *store, PyObject *id);
 PyObject *store_query(PyObject *store, PyObject *names);
 
 /* ---- gpu.c ---- */
@@ -323,8 +331,9 @@ PyObject *blocks_concat(PyObject *module, PyObject *parts);
 PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer);
 PyObject *transfer_wait_any(PyObject *module, PyObject *args);
 tl_status transfer_poll(PyObject *transfer);
-/* Gives None, and leaves alone an exception that is being raised. */
 PyObject *transfer_cancel(PyObject *transfer, PyObject *unused);
+/* Cancels the transfer while an exception is being raised, and gives NULL. */
+PyObject *transfer_abort(PyObject *transfer);
 PyObject *log_forward(PyObject *module, PyObject *is_on);
 PyObject *buffer_pin_covering(PyObject *module, PyObject *args);
 PyObject *ep_buffer_size(PyObject *module, PyObject *args);

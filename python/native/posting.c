@@ -100,11 +100,17 @@ static PyObject *make_transfer(PyObject *self, enum intent intent, struct sides 
     tl_status status =
         WITHOUT_GIL(create(sides, timeout, &transfer)
                         ?: start(transfer, &message, intent != PREPARE, request->after));
+    if (!finish(transfer, status, &message, request->after)) {
+        RUN_WITHOUT_GIL(tl_transfer_release(transfer));
+        return NULL;
+    }
+    PyObject *wrapped = transfer_wrap(self, transfer);
     /* A handler that raised after this call would leave the caller no handle to cancel with. */
-    if (finish(transfer, status, &message, request->after) && !PyErr_CheckSignals())
-        return transfer_wrap(self, transfer);
-    RUN_WITHOUT_GIL(tl_transfer_release(transfer));
-    return NULL;
+    if (wrapped && PyErr_CheckSignals()) {
+        transfer_abort(wrapped);
+        Py_CLEAR(wrapped);
+    }
+    return wrapped;
 }
 
 /* Sets `blocks` to new references, which the caller releases even if this fails. */

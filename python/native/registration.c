@@ -4,7 +4,7 @@
  * memory are tied together, and parted, within one call here. For the same reason the new ids go
  * into a list that the caller already holds: a result would be lost with the exception.
  */
-#include "native.h"
+#include "background.h"
 
 static void forget(PyObject *dict, PyObject *id)
 {
@@ -27,12 +27,18 @@ static bool watch(PyObject *agent, PyObject *id, PyObject *owner)
     return ok;
 }
 
-/* While a frozen peer has the GPU memory mapped, the region is busy and its memory stays kept. */
-static tl_status deregister(PyObject *agent, PyObject *id)
+static tl_status run_deregister(void *agent, tl_region_id region)
 {
-    tl_region_id region = PyLong_AsUnsignedLongLongMask(id);
-    tl_status status = WITHOUT_GIL(tl_deregister(HANDLE(agent)->as_agent, region));
-    if (status != TL_ERR_BUSY) {
+    return tl_deregister(agent, region);
+}
+
+/* The memory stays kept until a later call if a frozen peer has mapped it, or after an interrupt.
+ */
+static tl_status deregister(PyObject *agent, PyObject *id, bool is_quick)
+{
+    tl_status status =
+        background_run_on(agent, run_deregister, PyLong_AsUnsignedLongLongMask(id), is_quick);
+    if (status != TL_ERR_BUSY && status != TL_PENDING) {
         forget(AGENT(agent)->references, id);
         forget(AGENT(agent)->kept, id);
     }
@@ -116,12 +122,12 @@ PyObject *registration_undo(PyObject *agent, PyObject *made)
         size_t rows = (size_t)PyByteArray_Size(entry) / (3 * sizeof *table);
         RUN_WITHOUT_GIL(deregister_table(HANDLE(agent)->as_agent, table, rows));
     } else if (entry) {
-        deregister(agent, entry);
+        deregister(agent, entry, true);
     }
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 PyObject *registration_remove(PyObject *agent, PyObject *id)
 {
-    return none_or_raise(deregister(agent, id));
+    return none_or_raise(deregister(agent, id, !agent_may_hang(agent)));
 }

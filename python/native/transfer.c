@@ -1,19 +1,20 @@
 /* towline.Transfer. One that is dropped while live runs on, like a task or a future. */
-#include "native.h"
+#include "background.h"
 
-/* The library takes no lock to free a transfer that has ended. To know that without
- * asking, posts are counted once they return, and a wait that sees an end notes the count that it
- * began with. */
+/* Cancelling or freeing a transfer that has ended needs no call that takes the agent's lock. To
+ * know that without asking, posts are counted once they return, and a wait that sees an end notes
+ * the count that it began with. */
 struct transfer {
     struct handle handle;
     atomic_uint posts, posts_ended;
+    atomic_uint posting; /* threads that are half-way through a post */
 };
 
 #define TRANSFER(object) ((struct transfer *)(object))
 
 static bool has_ended(PyObject *self)
 {
-    return TRANSFER(self)->posts == TRANSFER(self)->posts_ended;
+    return !TRANSFER(self)->posting && TRANSFER(self)->posts == TRANSFER(self)->posts_ended;
 }
 
 static void note_end(PyObject *self, unsigned posts)
@@ -47,11 +48,13 @@ static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count, P
 {
     static const char *const names[] = {"notify", "after", NULL};
     PyObject *values[2] = {0};
-    if (!parse_arguments(args, count, keywords, names, 0, values) ||
-        !posting_again(HANDLE(self)->as_transfer, values[0], values[1]))
+    if (!parse_arguments(args, count, keywords, names, 0, values))
         return NULL;
-    TRANSFER(self)->posts++;
-    return Py_NewRef(self);
+    TRANSFER(self)->posting++;
+    bool ok = posting_again(HANDLE(self)->as_transfer, values[0], values[1]);
+    TRANSFER(self)->posts += ok;
+    TRANSFER(self)->posting--;
+    return ok ? Py_NewRef(self) : NULL;
 }
 
 static tl_status attempt_one(void *self, int64_t timeout)
@@ -126,13 +129,37 @@ PyObject *transfer_wait_any(PyObject *Py_UNUSED(module), PyObject *args)
     return ended;
 }
 
-/* Always asks the library, since another thread may be half-way through a post. */
+static tl_status run_cancel(void *transfer, tl_region_id Py_UNUSED(none))
+{
+    tl_transfer_cancel(transfer);
+    return TL_OK;
+}
+
 PyObject *transfer_cancel(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     unsigned posts = TRANSFER(self)->posts;
-    RUN_WITHOUT_GIL(tl_transfer_cancel(HANDLE(self)->as_transfer));
+    if (has_ended(self))
+        Py_RETURN_NONE;
+    if (background_run_on(self, run_cancel, 0, !agent_may_hang(HANDLE(self)->agent)))
+        return NULL;
     note_end(self, posts);
     Py_RETURN_NONE;
+}
+
+PyObject *transfer_abort(PyObject *self)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *none = transfer_cancel(self, NULL);
+    if (none) {
+        PyErr_Restore(type, error, traceback);
+    } else { /* an interrupt of the cancel goes first, since the transfer has not ended */
+        Py_XDECREF(type);
+        Py_XDECREF(error);
+        Py_XDECREF(traceback);
+    }
+    Py_XDECREF(none);
+    return NULL;
 }
 
 static tl_status describe(PyObject *self, tl_transfer_info *info)

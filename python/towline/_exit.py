@@ -32,14 +32,14 @@ is_pool_worker = False
 @atexit.register
 def _close_all() -> None:
     begin_exit()
-    agents = list(_open_agents)
+    agents = iter(list(_open_agents))
     try:
         for group in list(open_groups):
             group.close()
         for agent in agents:
-            agent.close()
-    except BaseException:
-        list(map(_native.Agent._close, agents))  # runs no bytecode, so no signal can stop it
+            agent._close()
+    except BaseException:  # an agent whose close was interrupted goes on closing by itself
+        list(map(_native.Agent._close, agents))  # runs no bytecode, so no signal comes in between
         raise
 
 

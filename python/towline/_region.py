@@ -116,7 +116,10 @@ class Region:
             pass
         except TowlineError:
             raise
-        except BaseException:  # the caller's `finally` may be about to free raw memory
+        except BaseException:
+            if self._id in self._owner.agent._kept:
+                raise
+            # Nothing holds raw memory, which the caller's `finally` may be about to free.
             try:  # noqa: SIM105 - contextlib is slow to import
                 self._deregister()
             except TowlineError:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
     Name = str | bytes | os.PathLike[str]
 
-_WHOLE_STORE = 0  # no region has this id
-
 
 class _Item(Region):
     __slots__ = ()
@@ -106,7 +104,7 @@ class Store:
     def close(self) -> None:
         """Fail its running transfers and deregister its items. Closing again does nothing."""
         try:  # noqa: SIM105 - contextlib is slow to import
-            self._owner.deregister_item(_WHOLE_STORE)
+            self._owner.close_store()
         except ClosedError:
             pass
 

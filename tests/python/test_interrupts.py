@@ -1,14 +1,18 @@
-"""A signal's handler raises at each place where one can, in turn."""
+"""A signal's handler raises at each place where one can, in turn, and in waits for a hung disk."""
 
 import itertools
 import select
+import signal
 import sys
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
+from nixl_support import until
 from processes import PATIENCE, Remote
+from test_files_in_trouble import NO_STALLS, hang, held_calls, start  # noqa: F401
 
 import nixl
 import towline
@@ -177,3 +181,78 @@ def test_a_fetch_that_fails_in_any_way_ends_the_polling():
     with pytest.raises(nixl._bindings.nixlBackendError):  # noqa: PT012
         while not agent.check_remote_metadata("far"):
             pass
+
+
+HUNG_WRITE = """
+import asyncio, weakref
+array = np.ones(4, np.uint8)
+region, alive = agent.register(array), weakref.ref(array)
+del array
+stuck = agent.write(region, into=store.register("hung", 4, create=True))
+
+def leave_sign():
+    open("sign", "w").close()
+
+def on_ctrl_c(*_):
+    leave_sign()
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGINT, on_ctrl_c)
+
+def abandon_awaiting():
+    waiting = stuck.__await__()
+    waiting.throw(asyncio.CancelledError())
+"""
+
+
+@pytest.fixture
+def hung(start, tmp_path):  # noqa: F811
+    """A process whose write from `region` hangs in the disk, until the file "hang" is removed."""
+    process = start(**NO_STALLS)
+    hang(process, tmp_path, "hang", HUNG_WRITE, 1)
+    return process
+
+
+def interrupt_statement(process, folder, statement, times=1):
+    """Sends each SIGINT once the statement has begun, or taken the last one, and sleeps."""
+    sign, stat = folder / "sign", Path(f"/proc/{process.process.pid}/stat")
+    sign.unlink(missing_ok=True)
+    process.begin("is_interrupted(statement)", statement=f"leave_sign(); {statement}")
+    for _ in range(times):
+        until(lambda: sign.exists() and ") S " in stat.read_text())
+        sign.unlink()
+        process.process.send_signal(signal.SIGINT)
+    assert process.finish()
+
+
+@pytest.mark.parametrize("statement", ["stuck.cancel()", "stuck.__exit__()", "abandon_awaiting()"])
+def test_ctrl_c_ends_a_cancel_and_the_transfer_ends_with_its_call(hung, tmp_path, statement):
+    interrupt_statement(hung, tmp_path, statement)
+    assert hung.evaluate("stuck.state") == "running"
+    (tmp_path / "hang").unlink()
+    with pytest.raises(towline.TransferCancelledError):
+        hung.execute("stuck.wait(PATIENCE)")
+
+
+@pytest.mark.parametrize("first", ["region.deregister()", "agent.close()"])
+@pytest.mark.parametrize("second", ["region.deregister()", "agent.close()"])
+def test_ctrl_c_leaves_memory_pinned_while_a_call_uses_it(hung, tmp_path, first, second):
+    for statement in (first, second):
+        interrupt_statement(hung, tmp_path, statement)
+        assert hung.evaluate("alive() is not None")
+    (tmp_path / "hang").unlink()
+    hung.execute(second)
+    assert hung.evaluate("alive() is None")
+    assert (tmp_path / "hung").read_bytes() == b"\1" * 4
+
+
+def test_an_interrupted_close_keeps_the_memory_of_a_dropped_agent(hung, tmp_path):
+    interrupt_statement(hung, tmp_path, "agent.close()")
+    hung.execute("import gc; del agent, store, old, new, large, region, stuck; gc.collect()")
+    assert hung.evaluate("alive() is not None")
+
+
+def test_deregistering_raw_memory_takes_a_second_ctrl_c(hung, tmp_path):
+    hung.execute("raw = agent.register_address(region.address, 4)")
+    hang(hung, tmp_path, "hang", "agent.write(raw, store.register('hung2', 4, create=True))", 2)
+    interrupt_statement(hung, tmp_path, "raw.deregister()", times=2)
