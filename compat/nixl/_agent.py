@@ -11,9 +11,9 @@ from typing import Any
 import towline
 from nixl import _settings, _telemetry
 from nixl._backends import PLUGINS, describe_plugin, storage_for
+from nixl._background import DEFAULT_COMM_PORT, BackgroundCalls, address_of
 from nixl._descs import as_name, nixlRegDList, nixlRemoteDList, nixlXferDList, table_words
 from nixl._enums import nixl_mem_t, nixl_status_t, nixl_thread_sync_t, nixl_xfer_op_t
-from nixl._errands import DEFAULT_COMM_PORT, Errands, address_of
 from nixl._errors import (
     logger,
     nixlBackendError,
@@ -38,7 +38,7 @@ Backends = Sequence[Backend]
 SUCCESS, IN_PROGRESS = nixl_status_t.NIXL_SUCCESS, nixl_status_t.NIXL_IN_PROG
 READ = nixl_xfer_op_t.NIXL_READ  # an enumeration's attributes are slow to look up
 LOCAL_SIDE = ("", "NIXL_INIT_AGENT")
-OWN_ENTRIES = "etcd"  # the line of errands that keeps publishing and withdrawing in order
+OWN_ENTRIES = "etcd"  # the background queue that keeps publishing and withdrawing in order
 MOST_REMEMBERED = 65536  # peers; those that others remove would otherwise pile up
 DRAM, VRAM = nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG
 
@@ -101,9 +101,9 @@ class nixlAgent:
         self._lock = threading.RLock()
         self._backends: dict[str, Backend] = {}
         self._notifiers: dict[Text, Callable[[Text], None]] = {}
-        self._errands = Errands()
+        self._background = BackgroundCalls()
         self._opened_etcd: Etcd | None = None
-        self._etcd_patience = config.etcdWatchTimeout.total_seconds()
+        self._etcd_timeout = config.etcdWatchTimeout.total_seconds()
         self._failed_fetches: dict[str, Exception] = {}
         if config.useListenThread:
             self._start({})
@@ -113,7 +113,7 @@ class nixlAgent:
             self._started.close()
 
     def _start(self, parameters: Mapping[str, str]) -> towline.Agent:
-        """Late, because the interfaces may come with the backend's parameters."""
+        """Starts the Towline agent; late, because the interfaces may come with a backend."""
         with self._lock:
             if self._started is not None:
                 if not _settings.chosen_devices(parameters):
@@ -146,7 +146,7 @@ class nixlAgent:
     def _etcd(self) -> Etcd:
         with self._lock:
             if self._opened_etcd is None:
-                self._opened_etcd = Etcd(self.engine, self._etcd_patience)
+                self._opened_etcd = Etcd(self.engine, self._etcd_timeout)
             return self._opened_etcd
 
     def _peer(self, name: Text) -> towline.Peer:
@@ -350,14 +350,14 @@ class nixlAgent:
             raise translated(error) from None
 
     def getXferTelemetry(self, reqh: Request) -> nixlXferTelemetry:
-        # vLLM's object tier asks after each transfer, unguarded, without having turned it on.
+        # vLLM's object tier asks after each transfer, unguarded, without turning telemetry on.
         if not self._has_telemetry and not reqh.store:
             raise nixlNoTelemetryError.because("create the agent with capture_telemetry=True")
         self.getXferStatus(reqh)
         if (transfer := reqh.transfer) is None:
             raise _released("request")
         start = transfer.posted_at or 0
-        # Clients divide by these, so they are never zero.
+        # Clients divide by the durations, so they are never zero.
         durations = transfer.post_duration or 0, transfer.duration or time.monotonic() - start
         posting, moving = (max(round(seconds * 1e6), 1) for seconds in durations)
         return nixlXferTelemetry(
@@ -423,7 +423,7 @@ class nixlAgent:
     def getLocalPartialMD(
         self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Backends = ()
     ) -> bytes:
-        """Always with the connection details, which are small."""
+        """The metadata always has the connection details, which are small."""
         return self.engine.metadata(self._registered(descs.getType()).regions_of(descs))
 
     def loadRemoteMD(self, metadata: bytes, /) -> bytes:
@@ -473,9 +473,9 @@ class nixlAgent:
     def sendLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
         if ip_addr.strip():
             address = address_of(ip_addr, port)
-            self._errands.start(address, partial(self.engine.announce, address))
+            self._background.start(address, partial(self.engine.announce, address))
         else:
-            self._errands.start(OWN_ENTRIES, self._etcd.directory.publish)
+            self._background.start(OWN_ENTRIES, self._etcd.directory.publish)
 
     def sendLocalPartialMD(
         self,
@@ -489,9 +489,11 @@ class nixlAgent:
         regions = self._registered(descs.getType()).regions_of(descs)
         if ip_addr.strip():
             address = address_of(ip_addr, port)
-            self._errands.start(address, partial(self.engine.announce, address, regions))
+            self._background.start(address, partial(self.engine.announce, address, regions))
         elif label:
-            self._errands.start(OWN_ENTRIES, partial(self._etcd.directory.publish, regions, label))
+            self._background.start(
+                OWN_ENTRIES, partial(self._etcd.directory.publish, regions, label)
+            )
         else:
             raise nixlInvalidParamError.because(
                 "partial metadata needs ip_addr, or a label in etcd"
@@ -500,22 +502,22 @@ class nixlAgent:
     def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
         if ip_addr.strip():
             address = address_of(ip_addr, port)
-            self._errands.start(address, partial(self.engine.withdraw, address))
+            self._background.start(address, partial(self.engine.withdraw, address))
         else:
-            self._errands.start(OWN_ENTRIES, self._etcd.directory.withdraw)
+            self._background.start(OWN_ENTRIES, self._etcd.directory.withdraw)
 
     def fetchRemoteMD(
         self, remote_agent: Text, ip_addr: str = "", port: int = 0, label: str = ""
     ) -> None:
         name = as_name(remote_agent)
         if ip_addr.strip():
-            line = address_of(ip_addr, port)
-            fetch = partial(_fetch, self.engine, line, name)
+            queue = address_of(ip_addr, port)
+            fetch = partial(_fetch, self.engine, queue, name)
         else:
             self._etcd.want(name, label)
-            line, fetch = f"{name}\n{label}", partial(self._etcd.follow, name, label)
+            queue, fetch = f"{name}\n{label}", partial(self._etcd.follow, name, label)
         self._failed_fetches.pop(name, None)
-        self._errands.start(line, partial(_note_failure, fetch, name, self._failed_fetches))
+        self._background.start(queue, partial(_record_failure, fetch, name, self._failed_fetches))
 
 
 def _fetch(engine: towline.Agent, address: str, name: str) -> None:
@@ -523,7 +525,7 @@ def _fetch(engine: towline.Agent, address: str, name: str) -> None:
         raise towline.NotFoundError(f"the agent at {address} is {found!r}, not {name!r}")
 
 
-def _note_failure(fetch: Callable[[], None], name: str, failures: dict[str, Exception]) -> None:
+def _record_failure(fetch: Callable[[], None], name: str, failures: dict[str, Exception]) -> None:
     try:
         fetch()
     except Exception as error:

@@ -11,10 +11,10 @@ from typing import Any
 
 from nixl import _bindings as nixlBind
 from nixl._agent import SUCCESS, Text, nixlAgent
+from nixl._background import DEFAULT_COMM_PORT
 from nixl._convert import MEMORY_TYPES, convert, convert_or_none
 from nixl._descs import as_bytes, as_name, deserialize, is_table
 from nixl._enums import nixl_thread_sync_t
-from nixl._errands import DEFAULT_COMM_PORT
 from nixl._errors import logger
 from nixl._handles import Backend, PreparedList, Request
 
@@ -296,7 +296,7 @@ class nixl_agent:
         return self.agent.getNotifs({}, self._handles(backends) if backends else ())
 
     def update_notifs(self, backends: list[str] = []) -> dict[str, list[bytes]]:
-        """Adds the new ones to `notifs`, which it returns and never drains."""
+        """Adds new notifications to `notifs`, which it returns and never drains."""
         with self._notifs_lock:
             if self._unmerged:  # an exception cut the last call short
                 self._merge_notifs()

@@ -13,7 +13,7 @@ _ONLY_IN_NIXL = {"HF3FS"}
 
 
 def describe_plugin(name: str) -> tuple[dict[str, str], list[str]]:
-    """Its default parameters and its memory types."""
+    """The backend's default parameters and memory types."""
     if name in STORES:
         return {}, ["DRAM_SEG", "VRAM_SEG", STORES[name][1].name]
     if name in PLUGINS:

@@ -55,7 +55,7 @@ def convert(kind: type[DescList], descs: Any, mem_type: str | None) -> DescList:
 
 
 def convert_or_none(kind: type[DescList], descs: Any, mem_type: str | None) -> DescList | None:
-    """Clients test for None."""
+    """Gives None for what is malformed, which clients test for."""
     try:
         return convert(kind, descs, mem_type)
     except ValueError as error:

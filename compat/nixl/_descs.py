@@ -21,7 +21,7 @@ _MOST_BLOCKS, _MOST_REGIONS = (1 << 32) - 1, 1 << 20
 
 
 def is_table(value: object) -> bool:
-    """Whether it is a numpy array; numpy itself is never imported."""
+    """Whether the value is a numpy array; numpy itself is never imported."""
     return hasattr(value, "__array_interface__") and hasattr(value, "ndim")
 
 
@@ -43,7 +43,7 @@ def as_name(name: str | bytes) -> str:
 
 
 class _DescList:
-    """Has no length, so that an empty one is true, as in NIXL."""
+    """Has no __len__, so that an empty list is true, as in NIXL."""
 
     _WIDTH: ClassVar[int]  # of a tuple: address, length, device, and perhaps a text
     __slots__ = ("_texts", "_type", "_words")
@@ -65,7 +65,7 @@ class _DescList:
             self._texts = [b""] * self.descCount()
 
     def _check_count(self, rows: int) -> None:
-        """Before they are copied."""
+        """Refuses too many rows before any is copied."""
         if rows <= _MOST_REGIONS:
             return
         is_memory = self._type in (nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG)

@@ -77,7 +77,7 @@ class _ParameterLimitError(nixlInvalidParamError, towline.LimitError):
     pass
 
 
-# NIXL has no status for a limit, so its error is Towline's too.
+# NIXL has no status for a limit, so the error is a towline.LimitError too.
 _PAST_A_LIMIT: dict[type[_Error], type[_Error]] = {
     nixlBackendError: _BackendLimitError,
     nixlInvalidParamError: _ParameterLimitError,

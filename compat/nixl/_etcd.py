@@ -5,7 +5,7 @@ import os
 import towline
 from nixl._errors import nixlNotSupportedError, translated
 
-PATIENCE = 30.0  # seconds
+LEAST_TIMEOUT = 30.0  # seconds
 
 
 def setting(name: str) -> str:
@@ -19,22 +19,22 @@ def open_directory(engine: towline.Agent) -> towline.Directory:
 
 
 class Etcd:
-    def __init__(self, engine: towline.Agent, patience: float) -> None:
+    def __init__(self, engine: towline.Agent, timeout: float) -> None:
         if not setting("ENDPOINTS"):
             raise nixlNotSupportedError.because("give ip_addr, or set NIXL_ETCD_ENDPOINTS")
         try:
             self.directory = open_directory(engine)
         except towline.TowlineError as error:
             raise translated(error) from None
-        self._patience = max(patience, PATIENCE)
+        self._timeout = max(timeout, LEAST_TIMEOUT)
         self._labels: dict[str, set[str]] = {}
 
     def want(self, name: str, label: str) -> None:
         self._labels.setdefault(name, set()).add(label)
 
     def follow(self, name: str, label: str) -> None:
-        """Blocks. A peer that the client has removed meanwhile stays away."""
-        peer = self.directory.fetch(name, label, self._patience, watch=True)
+        """Fetches and watches an entry. A peer that the client removes meanwhile stays removed."""
+        peer = self.directory.fetch(name, label, self._timeout, watch=True)
         if label not in self._labels.get(name, ()):
             self.directory.unwatch(name, label)
             peer.remove()

@@ -28,7 +28,7 @@ class Registrations:
     def _places(self) -> dict[Row, Place]:
         """The latest list is indexed only when it is needed: most are registered once, for good.
 
-        Its iterators are shared, so the rest is taken up after an interrupt, or in a nested call.
+        The iterators are shared, so indexing resumes after an interrupt, or in a nested call.
         """
         if latest := self._latest:
             rows, regions, numbers = latest
@@ -38,10 +38,10 @@ class Registrations:
         return self._indexed
 
     def add(self, descs: nixlRegDList) -> None:
-        """All of them, or none.
+        """Registers all of the rows, or none.
 
         A signal's handler raises only at a call or a loop's end, so none may come between
-        registering something and noting it in `added`.
+        registering a row and recording it in `added`.
         """
         added: list[Iterable[Row]] = []
         try:
@@ -102,7 +102,7 @@ class Registrations:
             return self._engine.register_address(address, length, read_only=True)
 
     def remove(self, descs: nixlRegDList) -> None:
-        """All of them, or none. Once begun it is finished, since the memory is about to go."""
+        """Deregisters all rows, or none, even after an interrupt: the memory is about to go."""
         rows = deque(descs._rows())
         with self._lock:
             self._check(Counter(rows))
@@ -130,15 +130,15 @@ class Registrations:
                 )
 
     def _drop(self, rows: deque[Row]) -> None:
-        """Leaves in `rows` those that are still to do."""
+        """Deregisters the rows, and after an exception leaves the rest in `rows`."""
         places = self._places
         while rows:
             row = rows[0]
             if row not in self._repeats:
                 regions, at = places[row]
-                # Not deregister(), whose second try after an interrupt remove() makes instead.
+                # remove() tries again after an interrupt, so deregister() must not do so too.
                 with suppress(towline.NotFoundError, towline.ClosedError):
-                    regions[at]._deregister()  # if it is busy, it stays listed for another try
+                    regions[at]._deregister()  # a busy region stays listed for another try
                 del places[row]
             elif self._repeats[row] > 1:
                 self._repeats[row] -= 1

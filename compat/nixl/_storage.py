@@ -87,7 +87,7 @@ class Storage:
         return re.sub(rb"/+", b"/", text).lstrip(b"/") if self._is_s3 else text
 
     def _named_rows(self, descs: nixlRegDList) -> Iterator[tuple[int, int, int, bytes]]:
-        """A descriptor's name is empty, whatever text came with it."""
+        """Rows of (offset, length, id, name). A file descriptor's row has an empty name."""
         for (start, length, number), text in zip(descs._rows(), descs._texts, strict=True):
             if self._holds_files:
                 yield start, length, number, text if _PATH_MODE.fullmatch(text) else b""
@@ -109,7 +109,7 @@ class Storage:
         )
 
     def add(self, descs: nixlRegDList) -> None:
-        """All of them, or none. Files are opened now, so that a missing one is an error now."""
+        """Registers all of the rows, or none. Files are opened now, so a missing one fails now."""
         added = []
         try:
             with self._lock:
@@ -128,7 +128,7 @@ class Storage:
             raise
 
     def remove(self, descs: nixlRegDList) -> None:
-        """All of them, or none."""
+        """Deregisters all of the rows, or none."""
         wanted = Counter(self._named_rows(descs))
         with self._lock:
             for (start, length, number, name), times in wanted.items():
@@ -163,7 +163,7 @@ class Storage:
             raise nixlNotFoundError.because(
                 f"bytes {start} to {end} of id {number} are not registered"
             )
-        # An object is written whole, so it is as long as what this list says of it.
+        # An object is written whole, so it ends where this list's last range in it ends.
         items, size = bindings[0].items, _ANY_SIZE if self._holds_files else end
         if size not in items:
             items[size] = self._store.register(bindings[0].name, size, write=True)

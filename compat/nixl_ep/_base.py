@@ -64,7 +64,7 @@ class Base:
         return self._comm_stream
 
     def _stream(self, is_async: bool = False) -> Any:
-        """Where a call goes. It follows the current stream's work, and every earlier call."""
+        """The stream for a call, ordered after the current stream's work and all earlier calls."""
         if self._open.gpu is None:
             return None
         stream = current = torch.cuda.current_stream(self._open.gpu)
@@ -72,7 +72,7 @@ class Base:
             stream = self.get_comm_stream()
             stream.wait_stream(current)
         latest, self._latest_stream = self._latest_stream, stream
-        # A capture cannot depend on work outside it, nor that work on it.
+        # A capture cannot depend on work outside it, nor outside work on a capture.
         is_elsewhere = latest is not None and latest not in (stream, current)
         if is_elsewhere and _is_capturing(latest) == _is_capturing(stream):
             stream.wait_stream(latest)

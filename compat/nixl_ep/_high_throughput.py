@@ -14,7 +14,7 @@ _RANKS_PER_NODE = 8
 
 
 def _to_tensors(handle: BulkHandle) -> tuple[Tensor, ...]:
-    """Ten, of which clients read the first and the seventh."""
+    """NIXL EP's handle: ten tensors, of which clients read the first and the seventh."""
     nothing = handle.ends[:0]
     sizes = torch.tensor([handle.experts, handle.most_tokens], dtype=torch.int32, device="cpu")
     return handle.is_in_rank, *[nothing] * 5, handle.ends, handle.sources, sizes, nothing

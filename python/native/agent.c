@@ -26,7 +26,7 @@ static PyObject *close_if_dying(PyObject *address, PyObject *Py_UNUSED(reference
 /* The collector finalises a cycle in no set order, and a registered object may free its memory in
  * __del__ or through weakref.finalize(). Callbacks of weak references run before any __del__, and
  * an object's newest runs first. They run only if the reference itself seems alive, which is why
- * traverse() hides ours. */
+ * traverse() hides the agent's. */
 static bool close_before_finalisers(PyObject *self)
 {
     static PyMethodDef definition = {"close", close_if_dying, METH_O};

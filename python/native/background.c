@@ -10,7 +10,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Starting a thread costs several calls, so an idle one stays this long. */
+/* Starting a thread costs as much as several calls, so an idle thread stays this long. */
 #define IDLE_TIME (10 * SECOND)
 
 /* A background thread, which ends after a call that has been abandoned. */
@@ -28,10 +28,10 @@ struct runner {
     };
 };
 
-/* Guards the next two. */
+/* Guards the two variables below. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct runner *idle_runner;
-/* Those whose abandoned calls have returned. Dropping the calls' references needs the GIL. */
+/* Runners whose abandoned calls have returned. Dropping the calls' references needs the GIL. */
 static struct runner *retired_runners;
 static _Thread_local enum { THREAD_UNKNOWN, THREAD_MAIN, THREAD_OTHER } this_thread;
 
@@ -58,7 +58,7 @@ static bool is_main_thread(void)
     return this_thread == THREAD_MAIN;
 }
 
-/* False after the timeout, or a signal. A step of the wall clock only changes how long that is. */
+/* False after the timeout, or a signal. A step of the wall clock only changes the timeout. */
 static bool await(sem_t *semaphore, int64_t timeout)
 {
     struct timespec now;

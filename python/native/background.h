@@ -12,7 +12,7 @@
 /* The head of a struct that holds a call's arguments and results. The struct is copied to the
  * background thread and back, so it must not point into itself. */
 struct background_call {
-    /* These two are called without the GIL. */
+    /* Both functions run without the GIL. */
     tl_status (*run)(struct background_call *call);
     void (*undo)(struct background_call *call); /* after a success that nobody waits for; or NULL */
     PyObject *self, *arguments; /* own what the call borrows; `arguments` may be NULL */

@@ -50,7 +50,7 @@ static PyObject *outcome(tl_status status)
     return PyErr_Occurred() ? NULL : none_or_raise(status);
 }
 
-/* What earlier calls' kernels have found wrong is raised instead of making the call. */
+/* Raises any misuse that earlier calls' kernels have found, instead of making the call. */
 #define CHECKED(call) (tl_ep_check_misuse(group_of(self)) ?: (call))
 
 /* ---- The group ---- */

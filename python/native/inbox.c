@@ -1,12 +1,14 @@
 /* An agent's calls that take notifications.
  *
- * The library cannot take one back, and its sender has been told that it arrived. So those that an
- * exception kept from the caller wait here, and the next call hands them out first.
+ * The library cannot take a notification back, and its sender was told that it arrived. So any that
+ * an exception kept from the caller wait here, and the next call hands them out first.
  */
 #include "native.h"
 
 #define TAKE_BATCH 64
-#define MOST_TAKEN 65536 /* so that a sender as fast as the reader cannot keep it here */
+#define MOST_TAKEN                                                                \
+    65536 /* so that a sender as fast as the reader cannot hold the call for ever \
+           */
 
 /* Notifications of the library's, of which those from `first` on are not yet Python objects. */
 struct taken {
@@ -113,7 +115,7 @@ static bool move_leftovers(struct agent *agent, PyObject *list)
         return false;
     Py_CLEAR(agent->returned);
     agent->has_leftovers = false;
-    /* Each is unlinked first, because converting can run a finaliser that comes here too. */
+    /* Each batch is unlinked first, because converting can run a finaliser that comes here too. */
     for (struct taken *taken; (taken = agent->unconverted); free(taken)) {
         agent->unconverted = taken->next;
         if (!convert(taken, list)) {

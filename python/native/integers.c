@@ -11,7 +11,8 @@ static bool refuse(PyObject *object, const char *why)
     return false;
 }
 
-/* These two leave `first` NULL where the object has to be read item by item instead. */
+/* Both borrow_ functions leave `first` NULL where the object has to be read item by item instead.
+ */
 
 static bool borrow_buffer(PyObject *object, struct integers *integers)
 {

@@ -18,7 +18,7 @@ static bool parse_mode(PyObject *mode, uint32_t *rights)
     return raise_as(TL_ERR_INVALID, "a lease's mode is 'r', 'w' or 'rw', not %R", mode);
 }
 
-/* The library would see a negative one as 0, and say so. */
+/* Refused here, because the library's error would quote a negative duration as 0. */
 static bool parse_duration(PyObject *seconds, int64_t *duration)
 {
     return parse_timeout(seconds, duration) &&
@@ -149,8 +149,7 @@ static PyObject *repr(PyObject *self)
 static PyMethodDef methods[] = {
     {"renew", renew, METH_O,
      "renew($self, duration, /)\n--\n\nHave it expire `duration` seconds from now. The ticket "
-     "stays "
-     "the same.\n\nRaises LeaseEndedError if it has ended."},
+     "stays the same.\n\nRaises LeaseEndedError if it has ended."},
     {"revoke", revoke_lease, METH_NOARGS,
      "revoke($self)\n--\n\nEnd it, without waiting for any peer. The blocks are then safe to "
      "reuse."},
@@ -186,7 +185,7 @@ PyType_Spec lease_spec = {
                              {0}},
 };
 
-/* ---- A holder's: methods of an owner ---- */
+/* ---- A ticket's holder calls these, as methods of the lease's owner ---- */
 
 PyObject *ticket_describe(PyObject *owner, PyObject *args)
 {

@@ -69,7 +69,7 @@ PyObject *buffer_locate(PyObject *Py_UNUSED(module), PyObject *object)
                          PyBool_FromLong(is_contiguous), Py_None);
 }
 
-/* None unless the object's buffer has those bytes. No other thread sees it pinned otherwise. */
+/* A pin, if the object's buffer covers the range; else None, and no thread has seen it pinned. */
 PyObject *buffer_pin_covering(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *object;
@@ -136,16 +136,16 @@ PyType_Spec shared_spec = {
 };
 
 /* A pool's block, which goes back on the pool's list once no array refers to this any more. */
-struct lent {
+struct pooled {
     PyObject_HEAD
     Py_buffer block;
     Py_ssize_t size;
     PyObject *free_blocks;
 };
 
-static PyObject *lent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+static PyObject *pooled_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    struct lent *self = (struct lent *)PyType_GenericAlloc(type, 0);
+    struct pooled *self = (struct pooled *)PyType_GenericAlloc(type, 0);
     PyObject *free_blocks;
     if (!self ||
         !PyArg_ParseTuple(args, "w*nO!", &self->block, &self->size, &PyList_Type, &free_blocks)) {
@@ -157,28 +157,28 @@ static PyObject *lent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     return (PyObject *)self;
 }
 
-static int lent_get_buffer(PyObject *self, Py_buffer *view, int flags)
+static int pooled_get_buffer(PyObject *self, Py_buffer *view, int flags)
 {
-    const struct lent *lent = (struct lent *)self;
-    return PyBuffer_FillInfo(view, self, lent->block.buf, lent->size, false, flags);
+    const struct pooled *pooled = (struct pooled *)self;
+    return PyBuffer_FillInfo(view, self, pooled->block.buf, pooled->size, false, flags);
 }
 
-static void lent_dealloc(PyObject *self)
+static void pooled_dealloc(PyObject *self)
 {
-    struct lent *lent = (struct lent *)self;
-    if (lent->free_blocks && PyList_Append(lent->free_blocks, lent->block.obj))
+    struct pooled *pooled = (struct pooled *)self;
+    if (pooled->free_blocks && PyList_Append(pooled->free_blocks, pooled->block.obj))
         PyErr_Clear();
-    Py_XDECREF(lent->free_blocks);
-    PyBuffer_Release(&lent->block);
+    Py_XDECREF(pooled->free_blocks);
+    PyBuffer_Release(&pooled->block);
     free_plain(self);
 }
 
-PyType_Spec lent_spec = {
-    .name = "towline._native.LentBytes",
-    .basicsize = sizeof(struct lent),
+PyType_Spec pooled_spec = {
+    .name = "towline._native.PooledBytes",
+    .basicsize = sizeof(struct pooled),
     .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, lent_new},
-                             {Py_tp_dealloc, lent_dealloc},
-                             {Py_bf_getbuffer, lent_get_buffer},
+    .slots = (PyType_Slot[]){{Py_tp_new, pooled_new},
+                             {Py_tp_dealloc, pooled_dealloc},
+                             {Py_bf_getbuffer, pooled_get_buffer},
                              {0}},
 };

@@ -1,7 +1,7 @@
 #include "native.h"
 
 PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
-    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type, *awaiting_type,
+    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *pooled_type, *awaiting_type,
     *notification_type;
 
 static PyMethodDef functions[] = {
@@ -48,7 +48,8 @@ PyMODINIT_FUNC PyInit__native(void)
         add_type(module, &pin_type, &pin_spec) && add_type(module, &shared_type, &shared_spec) &&
         add_type(module, &view_type, &view_spec) &&
         add_type(module, &directory_type, &directory_spec) &&
-        add_type(module, &group_type, &group_spec) && add_type(module, &lent_type, &lent_spec) &&
+        add_type(module, &group_type, &group_spec) &&
+        add_type(module, &pooled_type, &pooled_spec) &&
         add_type(module, &awaiting_type, &awaiting_spec) &&
         add_type(module, &notification_type, NULL) &&
         PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)

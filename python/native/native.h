@@ -53,7 +53,7 @@ struct agent {
     PyObject *kept; /* a dict: by region id, what keeps its memory alive */
     /* Weak references, to the agent and by region id to registered objects, and their callback. */
     PyObject *own_reference, *references, *on_death;
-    /* Notifications that an exception kept from their caller: a list or NULL, and then these. */
+    /* Notifications that an exception kept from their caller: first the list, which may be NULL. */
     PyObject *returned;
     struct taken *unconverted;
     atomic_bool has_leftovers, has_descriptor;
@@ -83,10 +83,10 @@ struct agent {
     })
 
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
-    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *lent_type, *awaiting_type,
+    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *pooled_type, *awaiting_type,
     *notification_type;
 extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, lease_spec, queue_spec,
-    pin_spec, shared_spec, view_spec, directory_spec, group_spec, lent_spec, awaiting_spec;
+    pin_spec, shared_spec, view_spec, directory_spec, group_spec, pooled_spec, awaiting_spec;
 
 /* ---- support.c ---- */
 
@@ -105,7 +105,7 @@ PyObject *call_python(const char *module, const char *function, const char *form
 /* Names come from peers, so they may not be UTF-8. NULL becomes None. */
 PyObject *text_from(const char *text);
 
-/* The caller sets the pointer, and releases it itself if this fails. */
+/* A handle with no pointer yet. If this fails, the caller must release the library's handle. */
 PyObject *handle_new(PyTypeObject *type, PyObject *agent);
 int handle_traverse(PyObject *self, visitproc visit, void *arg);
 /* Ends a deallocator that has released the pointer. */
@@ -207,7 +207,7 @@ struct integers {
 };
 
 bool is_one_integer(PyObject *object);
-/* Contiguous ones. Release them afterwards, even if this fails. */
+/* Reads contiguous indices. Release them afterwards, even if this fails. */
 bool indices_read(PyObject *object, struct integers *indices);
 /* Reads `count` zeroed columns of 64-bit values, in which a single integer repeats. Gives the
  * number of rows, or -1 with an exception. Release them afterwards either way. */
@@ -216,7 +216,7 @@ Py_ssize_t columns_read(PyObject *const *objects, size_t count, const struct lim
 /* Like columns_read(), for runs of blocks: the last column has the number of blocks in each. */
 Py_ssize_t runs_read(PyObject *const *objects, size_t count, struct integers *columns);
 void columns_release(struct integers *columns, size_t count);
-/* A negative one is extended. */
+/* A negative value is sign-extended. */
 uint64_t integers_at(const struct integers *integers, Py_ssize_t position);
 void integers_release(struct integers *integers);
 
@@ -229,11 +229,12 @@ bool agent_may_hang(PyObject *agent);
 
 PyObject *registration_add(PyObject *agent, PyObject *args);
 PyObject *registration_add_many(PyObject *agent, PyObject *args);
-/* Deregisters whatever one of those two has put into the list `made`. */
+/* Deregisters whatever registration_add() or _add_many() has put into the list `made`. */
 PyObject *registration_undo(PyObject *agent, PyObject *made);
 PyObject *registration_remove(PyObject *agent, PyObject *id);
 
-/* Appends to a list of the caller's, who gives it to inbox_put_back() on any exception. */
+/* Appends notifications to the caller's list, which it gives to inbox_put_back() on any exception.
+ */
 PyObject *inbox_take(PyObject *agent, PyObject *const *args, Py_ssize_t count);
 PyObject *inbox_put_back(PyObject *agent, PyObject *list);
 PyObject *inbox_descriptor(PyObject *agent, PyObject *unused);
@@ -281,9 +282,8 @@ typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t 
                               PyObject *keywords);
 fast_method posting_read, posting_write, posting_copy, posting_prepare;
 
-/* The arguments are NULL where they were not given; a `message` of None removes the notification.
- */
-bool posting_again(tl_transfer *transfer, PyObject *message, PyObject *after);
+/* An argument is NULL if it was not given; a `message` of None removes the notification. */
+bool posting_repost(tl_transfer *transfer, PyObject *message, PyObject *after);
 
 /* ---- lease.c: a method of an agent, and two of an owner ---- */
 
@@ -314,7 +314,7 @@ PyObject *store_query(PyObject *store, PyObject *names);
 
 /* ---- gpu.c ---- */
 
-/* `after` is NULL if it was not given. Whether tl_transfer_post() is all that it takes. */
+/* Whether the post follows no GPU stream. `after` is NULL if it was not given. */
 bool transfer_posts_plainly(const tl_transfer *transfer, PyObject *after);
 bool transfer_post_after(tl_transfer *transfer, PyObject *after);
 PyObject *gpu_describe(PyObject *module, PyObject *unused);

@@ -49,8 +49,7 @@ static bool borrow_message(PyObject *object, struct message *message)
     return true;
 }
 
-/* Runs without the GIL. TL_PENDING means that a stream has to be looked up first, which needs it.
- */
+/* Runs without the GIL. TL_PENDING means that a GPU stream must be looked up first, in Python. */
 static tl_status start(tl_transfer *transfer, const struct message *message, bool posts,
                        PyObject *after)
 {
@@ -70,7 +69,7 @@ static bool finish(tl_transfer *transfer, tl_status status, struct message *mess
     return ok;
 }
 
-bool posting_again(tl_transfer *transfer, PyObject *object, PyObject *after)
+bool posting_repost(tl_transfer *transfer, PyObject *object, PyObject *after)
 {
     struct message message;
     if (!borrow_message(object, &message))
@@ -139,7 +138,7 @@ static PyObject *make_single(PyObject *self, enum intent intent, const struct re
     return transfer;
 }
 
-static void note_part(Py_ssize_t number)
+static void add_part_note(Py_ssize_t number)
 {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -167,7 +166,7 @@ static PyObject *make_parts(PyObject *self, enum intent intent, PyObject *source
         ok = resolve_pair(self, intent, PyList_GetItem(sources, i), PyList_GetItem(destinations, i),
                           &blocks[2 * i]);
         if (!ok)
-            note_part(i);
+            add_part_note(i);
         layouts[i] = ok ? HANDLE(blocks[2 * i])->as_layout : NULL;
         layouts[count + i] = ok ? HANDLE(blocks[2 * i + 1])->as_layout : NULL;
     }

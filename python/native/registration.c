@@ -18,7 +18,8 @@ static bool watch(PyObject *agent, PyObject *id, PyObject *owner)
     if (!PyObject_GC_IsTracked(owner))
         return true;
     PyObject *reference = PyWeakref_NewRef(owner, AGENT(agent)->on_death);
-    if (!reference && PyErr_ExceptionMatches(PyExc_TypeError)) { /* then nobody has one */
+    if (!reference &&
+        PyErr_ExceptionMatches(PyExc_TypeError)) { /* the type has no weak references */
         PyErr_Clear();
         return true;
     }

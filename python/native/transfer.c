@@ -1,4 +1,4 @@
-/* towline.Transfer. One that is dropped while live runs on, like a task or a future. */
+/* towline.Transfer. A transfer that is dropped while live runs on, like a task or a future. */
 #include "background.h"
 
 /* Cancelling or freeing a transfer that has ended needs no call that takes the agent's lock. To
@@ -51,7 +51,7 @@ static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count, P
     if (!parse_arguments(args, count, keywords, names, 0, values))
         return NULL;
     TRANSFER(self)->posting++;
-    bool ok = posting_again(HANDLE(self)->as_transfer, values[0], values[1]);
+    bool ok = posting_repost(HANDLE(self)->as_transfer, values[0], values[1]);
     TRANSFER(self)->posts += ok;
     TRANSFER(self)->posting--;
     return ok ? Py_NewRef(self) : NULL;

@@ -1,4 +1,4 @@
-"""The agent: the calls that are not on the data path. The others are in the extension."""
+"""The agent's calls that are not on the data path; the extension has the others."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Agent(_native.Agent, Regions):
         keep, address, size, is_immutable, gpu = locate(memory)
         kept, read_only = (keep, describe_array(memory)), read_only or is_immutable
         owner = memory.obj if type(memory) is memoryview else memory
-        return self._publish(address, size, name, read_only, lease_only, gpu, kept, owner)
+        return self._register_range(address, size, name, read_only, lease_only, gpu, kept, owner)
 
     def register_address(
         self,
@@ -84,17 +84,17 @@ class Agent(_native.Agent, Regions):
         gpu: Gpu = None,
         keep: object = None,
     ) -> Region:
-        """Register raw memory. It must stay mapped until deregistered; so long is `keep` held.
+        """Register raw memory, which must stay mapped until deregistered. Until then, hold `keep`.
 
-        `gpu` is the number of the GPU that it is on, "any" to have that looked up, or None.
+        `gpu` is the number of the memory's GPU, "any" to have that looked up, or None.
         """
         address, size = address.__index__(), size.__index__()
         if not 0 <= address <= address + size < 1 << 64:
             raise RangeError(f"cannot register {size} bytes at {address:#x}")
         kept = None if keep is None else (keep, None)
-        return self._publish(address, size, name, read_only, lease_only, gpu, kept, keep)
+        return self._register_range(address, size, name, read_only, lease_only, gpu, kept, keep)
 
-    def _publish(
+    def _register_range(
         self,
         address: int,
         size: int,
@@ -105,7 +105,7 @@ class Agent(_native.Agent, Regions):
         kept: Kept | None,
         owner: object,
     ) -> Region:
-        """A caller who gets an exception takes it that nothing was registered."""
+        """Registers the range. After any exception, even an interrupt, nothing is registered."""
         made: list[int] = []
         try:
             self._register(

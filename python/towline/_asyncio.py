@@ -1,4 +1,4 @@
-"""Waiting in asyncio, on descriptors, with no thread. While no descriptor is free, it polls.
+"""Waiting in asyncio, on descriptors, with no thread. While no descriptor is free, waits poll.
 
 This module is imported with the package, because importing takes a descriptor too. asyncio is slow
 to import, and is there already by the time that anything is awaited.
@@ -55,7 +55,7 @@ class _Watcher:
             self.loop.remove_reader(self.queue.fileno())
 
     def drain(self) -> None:
-        """Waking a task for nothing is harmless, since it looks for itself and waits again."""
+        """Waking a task for nothing is harmless, since the task polls and waits again."""
         try:
             for tag in memoryview(self.queue.take()).cast("Q"):
                 _resolve(self.futures.get(tag))

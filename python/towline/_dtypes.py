@@ -36,7 +36,7 @@ def _find_name(dtype: Any) -> str | None:
 def _name_of(dtype: Any) -> str | None:
     try:
         return _names[type(dtype), dtype]
-    except TypeError:  # it cannot be hashed
+    except TypeError:  # the dtype cannot be hashed
         return _find_name(dtype)
     except KeyError:
         if len(_names) >= _MOST_REMEMBERED:
@@ -46,16 +46,16 @@ def _name_of(dtype: Any) -> str | None:
 
 
 def element_of(dtype: Any) -> Element:
-    """Of a number of bytes, a dtype of any framework, or a scalar type such as numpy.float16."""
+    """The element for a size in bytes, any framework's dtype, or a type such as numpy.float16."""
     given = dtype
     if isinstance(dtype, type) and not hasattr(dtype, "itemsize"):
-        dtype = getattr(dtype, "dtype", dtype)  # JAX's scalar types only point to theirs
+        dtype = getattr(dtype, "dtype", dtype)  # a JAX scalar type only points to its dtype
     elif isinstance(dtype, type) and not isinstance(dtype.itemsize, int):  # type: ignore[attr-defined]
         dtype = dtype(0).dtype
     size = getattr(dtype, "itemsize", dtype)
     if isinstance(size, bool) or not hasattr(size, "__index__") or isinstance(size, type):
         raise TypeError(f"expected a dtype or a number of bytes, not {given!r}")
-    if hasattr(dtype, "__index__") and not isinstance(dtype, type):  # numpy's have an itemsize
+    if hasattr(dtype, "__index__") and not isinstance(dtype, type):  # a size, even numpy's
         return dtype.__index__(), None
     return int(size), _name_of(dtype)
 
@@ -67,7 +67,7 @@ def _name_of_format(code: str, size: int) -> str | None:
 
 
 def describe_array(memory: Any) -> tuple[tuple[int, ...], Element] | None:
-    """Its shape and its element, if it has both."""
+    """The array's shape and element, if it has both."""
     dtype = getattr(memory, "dtype", memory)
     size = getattr(dtype, "itemsize", None)
     if not size or not hasattr(memory, "shape"):

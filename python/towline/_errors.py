@@ -138,7 +138,7 @@ def begin_exit() -> None:
 
 
 def type_for(status: str) -> type[BaseException]:
-    """Called by the extension."""
+    """Called by the extension: the exception for the name of a status."""
     if _exiting_thread not in (None, get_ident()):
         return SystemExit
     return _BY_STATUS[status]

@@ -23,7 +23,7 @@ _CLOSER = "towline-exit"
 _LAST = -1000  # as a priority among multiprocessing's finalisers
 
 _open_agents: WeakSet[Agent] = WeakSet()
-# These close first, so that peers get the last messages and see a rank leave, not die.
+# Expert groups close first, so that peers get the last messages and see a rank leave, not die.
 open_groups: WeakSet[Group] = WeakSet()
 _watched_process = 0
 is_pool_worker = False

@@ -30,7 +30,7 @@ class Traffic:
 
 
 class Metrics:
-    """An agent's counters, which are always on. Each call takes a fresh look."""
+    """An agent's counters, which are always on. Each call reads them afresh."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent

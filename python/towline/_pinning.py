@@ -93,7 +93,7 @@ def _all_mappings() -> list[object]:
 
 
 def pin_mappings(address: int, size: int) -> list[object]:
-    """For memory whose wrapper does not tell its owner: pins the mmap that has it, if one does."""
+    """For memory whose wrapper does not tell its owner: pins any mmap that covers it."""
     pins = (_native.pin_covering(mapping, address, size) for mapping in _all_mappings())
     return [pin for pin in pins if pin is not None]
 
@@ -115,7 +115,7 @@ def _pin_storage(storage: Any, address: int, size: int) -> list[object]:
 
 
 def _ctypes_source(value: Any) -> object:
-    """The structure that it is a field of, or the view that from_buffer() took."""
+    """The structure that the ctypes value is a field of, or the view that from_buffer() took."""
     if value._b_base_ is not None:
         return value._b_base_
     kept = value._objects
@@ -133,7 +133,7 @@ def pin_owners(memory: Any, address: int, size: int) -> list[object]:
     while True:
         if type(memory) is memoryview:
             try:
-                pins.append(memoryview(memory))  # the wrapper's own can be released
+                pins.append(memoryview(memory))  # the wrapper's own view can be released
             except ValueError:
                 raise _gone(memory) from None
             memory = memory.obj

@@ -56,7 +56,7 @@ class Region:
         if count is None:
             if size <= 0 or stride <= 0:
                 raise InvalidError(f"size and stride must be positive, not {size} and {stride}")
-            # With no room for one block, asking for one gets the error that says so.
+            # With no room for one block, a count of 1 makes the library raise the range error.
             room = self.nbytes - int(offset)
             count = max((room - int(size)) // int(stride) + 1, 1 if room else 0)
         return self._layout(offset, size, stride, count)
@@ -66,7 +66,7 @@ class Region:
         return self._layout(offsets, sizes, 0, 1)
 
     def tensor(self, shape: Shape | int | None = None, dtype: object = None) -> Tensor:
-        """All of it as a row-major array, to slice and permute. One count in `shape` may be -1.
+        """The region as a row-major array, to slice and permute. One count in `shape` may be -1.
 
         `dtype` is a dtype or an element's size in bytes. Both default to those of the tensor that
         this agent registered; for a peer's region or a lease, give both.
@@ -88,7 +88,7 @@ class Region:
         return known[1][1] if known else None
 
     def _check_pair(self, into: object) -> None:
-        """For the extension."""
+        """Called by the extension before it makes a transfer: refuses unequal dtypes."""
         if self._id in self._owner.agent._kept and isinstance(into, (Region, Tensor)):
             check_same_or_bytes(self._dtype, into._dtype)
 
@@ -226,7 +226,7 @@ class Regions:
         return True
 
     def redeem(self, ticket: bytes | bytearray | memoryview) -> Region:
-        """The blocks of one of this owner's leases, end to end, as a region. It asks nobody.
+        """The blocks of one of this owner's leases, end to end, as a region. Nothing is sent.
 
         A transfer that comes after the lease has ended raises LeaseEndedError.
         """

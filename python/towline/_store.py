@@ -37,7 +37,7 @@ class Store:
 
     @property
     def explanation(self) -> str:
-        """How it does its I/O here, and why not in a faster way."""
+        """How the store does its I/O here, and why not in a faster way."""
         return self._owner.describe()[3]
 
     def _encode(self, name: Name) -> bytes:
@@ -60,9 +60,9 @@ class Store:
     ) -> Region:
         """The first `size` bytes of a path, key or open descriptor; by default, all that it has.
 
-        It is read-only without `write`, `create` (a missing file) or `atomic` (each write replaces
-        it whole, as with every object). `direct` bypasses the page cache. With `sync`, a write
-        succeeds only once it is on the disk. It stays open until it is deregistered.
+        The item is read-only without `write`, `create` (a missing file) or `atomic` (each write
+        replaces it whole, as with every object). `direct` bypasses the page cache. With `sync`, a
+        write succeeds only once it is on the disk. The item stays open until it is deregistered.
         """
         chosen = (write, create, atomic, direct, sync, no_atime)  # in the order of TL_ITEM_*
         flags = sum(1 << bit for bit, is_set in enumerate(chosen) if is_set)
@@ -102,7 +102,7 @@ class Store:
         return self._owner.layout(ids, offsets, sizes, strides, counts)
 
     def close(self) -> None:
-        """Fail its running transfers and deregister its items. Closing again does nothing."""
+        """Fail running transfers and deregister all items. Closing again does nothing."""
         try:  # noqa: SIM105 - contextlib is slow to import
             self._owner.close_store()
         except ClosedError:

@@ -50,7 +50,7 @@ def _numbers(arguments: tuple[Any, ...]) -> list[int]:
 
 
 def _resolve(shape: list[int], elements: int) -> tuple[int, ...] | None:
-    """With its -1 filled in; None unless it has that many elements."""
+    """The shape with its -1 filled in; None unless it has that many elements."""
     if shape.count(-1) == 1 and (known := -prod(shape)) > 0:
         shape = [elements // known if count == -1 else count for count in shape]
     return tuple(shape) if min(shape, default=0) >= 0 and prod(shape) == elements else None
@@ -81,25 +81,25 @@ def _restride(axes: Sequence[Axis], shape: Sequence[int]) -> list[Axis] | None:
     """The same elements in another shape, if strides can say that."""
     if not prod(shape):
         return [(count, 0, None) for count in shape]
-    stretches: list[Axis] = []
+    runs: list[Axis] = []
     for count, stride, ids in axes:
-        if ids is None and stretches and stretches[-1][1:] == (count * stride, None):
-            stretches[-1] = (stretches[-1][0] * count, stride, None)
+        if ids is None and runs and runs[-1][1:] == (count * stride, None):
+            runs[-1] = (runs[-1][0] * count, stride, None)
         elif ids is not None or count > 1:
-            stretches.append((count, stride, ids))
+            runs.append((count, stride, ids))
     result: list[Axis] = []
     for wanted in reversed(shape):
-        count, stride, ids = stretches[-1] if stretches else (1, 0, None)
-        if ids is not None and wanted == _length(stretches[-1]):
-            result.append(stretches.pop())
+        count, stride, ids = runs[-1] if runs else (1, 0, None)
+        if ids is not None and wanted == _length(runs[-1]):
+            result.append(runs.pop())
         elif wanted == 1:
             result.append((1, 0, None))
         elif ids is not None or count % wanted:
             return None
         else:
             result.append((wanted, stride, None))
-            stretches[-1:] = [(count // wanted, stride * wanted, None)] if count > wanted else []
-    return None if stretches else result[::-1]
+            runs[-1:] = [(count // wanted, stride * wanted, None)] if count > wanted else []
+    return None if runs else result[::-1]
 
 
 class Tensor:
@@ -170,7 +170,7 @@ class Tensor:
         return self.shape[0]
 
     def _spell_out(self, key: object) -> list[Any]:
-        """One entry for each of the first axes, with the Nones between them."""
+        """The key as a list, with any `...` replaced by whole slices."""
         keys = list(key) if isinstance(key, tuple) else [key]
         gaps, given, arrays = [], 0, 0
         for at, entry in enumerate(keys):
@@ -221,7 +221,7 @@ class Tensor:
         return self._with([self._axes[axis - self._is_stack] for axis in order])
 
     def swapaxes(self, first: int, second: int) -> Tensor:
-        """As between HND and NHD order."""
+        """Exchange two axes, as between HND and NHD order."""
         ndim = len(self.shape)
         if not (-ndim <= first < ndim and -ndim <= second < ndim):
             raise InvalidError(f"shape {self.shape} has no axes {first} and {second}")
@@ -233,7 +233,7 @@ class Tensor:
     def reshape(self, *shape: SupportsIndex | Shape) -> Tensor:
         """The same elements in the same order. It never copies.
 
-        Where an array's would have to, as across ids, the result can be moved or leased, but no
+        Where numpy's reshape would copy, as across ids, the result can be moved or leased, but no
         longer indexed or permuted.
         """
         counts = _resolve(_numbers(shape), prod(self.shape))
@@ -253,7 +253,7 @@ class Tensor:
         return self._blocks._reshard(self._offset, self.itemsize, self._axes)
 
     def _check_pair(self, into: object) -> None:
-        """For the extension. Equal sizes would let a wrong order through."""
+        """Called by the extension: compares shapes, since equal sizes let a wrong order through."""
         if not isinstance(into, Tensor):
             return check_same_or_bytes(self._dtype, getattr(into, "_dtype", None))
         if self._dtype != into._dtype:

@@ -16,7 +16,7 @@ from test_files_in_trouble import NO_STALLS, hang, held_calls, start  # noqa: F4
 
 import nixl
 import towline
-from nixl._errands import Errands
+from nixl._background import BackgroundCalls
 
 
 class Interrupt(BaseException):
@@ -169,9 +169,9 @@ def test_background_calls_go_on_after_any_exception(error):
     def fail():
         raise error
 
-    errands, done = Errands(), threading.Event()
-    errands.start("address", fail)
-    errands.start("address", done.set)
+    calls, done = BackgroundCalls(), threading.Event()
+    calls.start("address", fail)
+    calls.start("address", done.set)
     assert done.wait(PATIENCE)
 
 

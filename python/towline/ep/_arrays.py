@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from towline._errors import InvalidError
-from towline._native import LentBytes
+from towline._native import PooledBytes
 
 Array = Any
 Shape = tuple[int, ...]
@@ -22,7 +22,7 @@ class Pool:
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 
-    def take(self, size: int) -> LentBytes:
+    def take(self, size: int) -> PooledBytes:
         capacity = 1 << (size - 1).bit_length()
         free = self._free[capacity]
         del free[_KEPT_OF_EACH_SIZE:]
@@ -32,7 +32,7 @@ class Pool:
             # Each expert has room for every token, and most of that is never touched.
             no_reserve = 0x4000
             block = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE | no_reserve)
-        return LentBytes(block, size, free)
+        return PooledBytes(block, size, free)
 
 
 class Arrays:
@@ -53,11 +53,11 @@ class Arrays:
         raise NotImplementedError
 
     def start(self, array: Array) -> int:
-        """The address of one that `empty` made."""
+        """The address of an array that `empty` made."""
         raise NotImplementedError
 
     def locate(self, name: str, array: Array) -> tuple[int, Shape]:
-        """The address and the strides, in items, of one that is the caller's."""
+        """The address and the strides, in items, of one of the caller's arrays."""
         raise NotImplementedError
 
     def _is_plain(self, array: Array, is_output: bool) -> bool:
@@ -81,7 +81,7 @@ class Arrays:
     def address(
         self, name: str, array: Array, dtype: Any, shape: Shape, is_output: bool = False
     ) -> int:
-        """Of a contiguous array that is as described."""
+        """The address of an array, which must be contiguous and as described."""
         if self._is_plain(array, is_output) and array.dtype == dtype and array.shape == shape:
             return self.start(array)
         self.check(name, array, dtype, shape)
@@ -129,7 +129,7 @@ class _Torch(Arrays):
 
 
 class _Numpy(Arrays):
-    """It has neither bf16 nor FP8, so those are their bits."""
+    """numpy has neither bf16 nor FP8, so unsigned integers hold their bits."""
 
     def __init__(self, numpy: Any, gpu: int | None) -> None:
         if gpu is not None:

@@ -105,7 +105,7 @@ class Group(LowLatency, Bulk):
                 if new:
                     self._meet(new, meeting, until)
             finally:
-                # Those that were met count on us, even if others never came.
+                # The ranks that connected count on this one, even if others never came.
                 for rank in states:
                     if activate and self.state(rank) != State.ABSENT:
                         self.unmask(rank)
@@ -122,13 +122,13 @@ class Group(LowLatency, Bulk):
                         peer.remove()
 
     def disconnect(self, ranks: Iterable[int]) -> None:
-        """Forget connected ranks. It needs nothing from them, and waits for this rank's GPU."""
+        """Forget connected ranks. This needs nothing from them, and waits for this rank's GPU."""
         for rank in ranks:
             self._await_gpu()
             self._handle.disconnect(rank, self._stream(None))
 
     def mask(self, rank: int, stream: Stream = None) -> None:
-        """Leave a rank out of later calls. It must do the same, between the same two calls."""
+        """Leave a rank out of later calls. It must mask this rank between the same two calls."""
         self._handle.set_masked(rank, True, self._stream(stream))
 
     def unmask(self, rank: int, stream: Stream = None) -> None:

@@ -82,7 +82,7 @@ class LowLatency(Member):
 
         The result has room for `ranks`, which by default reaches the highest that is unmasked.
         The counts are added to `totals`, and the nanoseconds waited for each rank to `waits`.
-        With `send_only`, it is filled by `receive()`.
+        With `send_only`, the result is filled by `receive()`.
         """
         arrays, local = self._arrays_like(tokens), self.experts
         count, hidden = shape = arrays.shape("tokens", tokens, "tokens, hidden")

@@ -44,7 +44,7 @@ def _key(rank: int) -> str:
 def find(
     agent: Agent, own: int, ranks: list[int], meeting: Meeting, timeout: float
 ) -> Iterator[Peers]:
-    """Gives the ranks' agents. Ours can be found until the block ends, when they all have."""
+    """Gives the ranks' agents. Ours stays published until the `with` block ends."""
     if isinstance(meeting, Mapping):
         yield {rank: _load(agent, meeting.get(rank)) for rank in ranks}
     elif isinstance(meeting, Directory):

@@ -1,0 +1,54 @@
+"""NIXL's metadata calls return at once. Towline's block, so they run in the background, in
+order for each address, so that one absent peer delays no other."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import towline
+from nixl._errors import logger
+
+DEFAULT_COMM_PORT = 8888
+
+
+def address_of(host: str, port: int) -> str:
+    host, port = host.strip().strip("[]"), port or DEFAULT_COMM_PORT
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+Call = Callable[[], object]
+
+
+class BackgroundCalls:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queues: dict[str, deque[Call]] = {}  # each has a thread
+
+    def start(self, address: str, call: Call) -> None:
+        with self._lock:
+            if (queue := self._queues.get(address)) is None:
+                queue = deque()
+                threading.Thread(target=self._work, args=(address, queue), daemon=True).start()
+                self._queues[address] = queue
+            queue.append(call)
+
+    def _next(self, address: str, queue: deque[Call]) -> Call | None:
+        with self._lock:
+            if queue:
+                return queue.popleft()
+            if self._queues.get(address) is queue:  # start() may have been interrupted
+                del self._queues[address]
+            return None
+
+    def _work(self, address: str, queue: deque[Call]) -> None:
+        """No exception ends this thread, or later calls for the address would wait for ever."""
+        while call := self._next(address, queue):
+            try:
+                call()
+            except (towline.ClosedError, SystemExit):  # the agent, or the process, is ending
+                pass
+            except BaseException as error:
+                with suppress(BaseException):  # an application's log handler can raise too
+                    is_expected = isinstance(error, towline.TowlineError)
+                    logger.error("%s", error, exc_info=not is_expected)
