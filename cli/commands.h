@@ -8,10 +8,8 @@ enum { EXIT_USAGE = 2 };
 int bench_command(int argc, char **argv);
 int doctor_command(int argc, char **argv);
 
-/* The far end of a benchmark or self-test, which obeys its standard input. */
+/* A further rank of a benchmark or self-test, which gets its plan on standard input. */
 int partner_command(void);
-/* What it goes on to after ORDER_SWEEP. */
-int bench_sweep_partner(void);
 
 /* Prints the thread's last error, and returns `exit_status`. */
 int complain(const char *command, int exit_status);

@@ -1,4 +1,5 @@
 /* `towline doctor`: a list of checks, each with its state and the reason for it. */
+#include "bench.h"
 #include "commands.h"
 #include "platform/loader.h"
 #include "platform/nics.h"
@@ -7,7 +8,6 @@
 #include "platform/system.h"
 #include "platform/text.h"
 #include "platform/util.h"
-#include "rig.h"
 
 #include <stdarg.h>
 #include <stdlib.h>
@@ -49,35 +49,18 @@ static void check_machine(json_t *checks)
               (uintmax_t)files.rlim_cur);
 }
 
-static tl_status exercise(struct partner *partner, const struct path *path)
-{
-    struct rig rig;
-    struct shape shape;
-    int64_t ignored;
-    tl_status status = rig_open(&rig, partner, path, 16 * MIB);
-    if (!status)
-        status = shape_of_size(&shape, 4000, 16 * MIB);
-    for (enum operation operation = OP_READ; operation <= OP_WRITE && !status; operation++)
-        status = rig_transfer(&rig, &shape, operation, operation, &ignored);
-    if (!status)
-        status = rig_audit(&rig);
-    rig_close(&rig);
-    return status;
-}
-
 static void self_test(json_t *checks, const char *transport)
 {
     for (const struct path *path = paths; path < paths + PATH_COUNT; path++) {
         if (strcmp(path->transport, transport) != 0)
             continue;
         char name[64];
-        snprintf(name, sizeof name, "self-test %s", path->name);
-        struct partner partner;
-        tl_status status = partner_start(&partner, NULL);
-        if (!status) {
-            status = exercise(&partner, path);
-            partner_stop(&partner);
-        }
+        snprintf(name, sizeof name, "self-test %.*s", (int)sizeof path->name, path->name);
+        struct runner runner = {bench_plan(JOB_SCALING, 16 * MIB)};
+        runner.plan.path = *path;
+        tl_status status = shape_of_size(runner.plan.shapes, 4000, runner.plan.total_size);
+        if (!status)
+            status = bench_run(&runner);
         add_check(checks, name, status ? "failed" : "ok", "%s",
                   status ? tl_last_error()
                          : "read and wrote scattered blocks; every byte is right");

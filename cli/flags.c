@@ -2,35 +2,24 @@
 
 #include "platform/text.h"
 
+#include <assert.h>
 #include <ctype.h>
 #include <getopt.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-/* getopt_long() gives a set's place in the bits above a flag's, and both above any character. */
-#define SET_SHIFT 10
+#define MAX_FLAGS 128
+#define FIRST_CODE 256 /* getopt_long() gives a flag's number plus this, above any character */
 #define NAME_SIZE 64
 
-static struct option *list_options(struct flag_set *const *sets, size_t set_count)
-{
-    size_t count = 0;
-    for (size_t set = 0; set < set_count; set++)
-        count += sets[set]->count;
-    struct option *options = calloc(count + 1, sizeof *options), *next = options;
-    for (size_t set = 0; options && set < set_count; set++) {
-        for (size_t i = 0; i < sets[set]->count; i++) {
-            const struct flag *flag = &sets[set]->flags[i];
-            int argument = flag->kind == FLAG_SWITCH ? optional_argument : required_argument;
-            *next++ =
-                (struct option){flag->name, argument, NULL, (int)((set + 1) << SET_SHIFT | i)};
-        }
-    }
-    return options;
-}
+struct parser {
+    struct flag *flags[MAX_FLAGS];
+    struct option options[MAX_FLAGS + 1];
+    char typed[NAME_SIZE]; /* the latest flag, without its value */
+};
 
-/* Returns whether it has taken a "no" off the name. No flag's own name begins so. */
+/* Normalises a flag, and returns whether it lost the prefix "no", which no flag's name has. */
 static bool respell(char *word)
 {
     char *name = word + strspn(word, "-");
@@ -55,55 +44,25 @@ static tl_status read_switch(const char *typed, bool is_negated, char **value, c
     return TL_OK;
 }
 
-static tl_status read_flag(struct flag_set *const *sets, const struct option *options, int argc,
-                           char **argv, char typed[NAME_SIZE])
+static tl_status read_flag(struct parser *parser, int argc, char **argv)
 {
-    char *word = argv[optind];
+    char *word = argv[optind], *typed = parser->typed;
     if (*word != '-' || !word[strspn(word, "-")])
         return *typed ? FAIL(TL_ERR_INVALID, "a stray word follows %s; see --help", typed)
                       : FAIL(TL_ERR_INVALID, "unexpected '%s'; see --help", word);
     snprintf(typed, NAME_SIZE, "%.*s", (int)strcspn(word, "= "), word);
     bool is_negated = respell(word);
-    int found = getopt_long_only(argc, argv, "+:", options, NULL);
-    if (found < 1 << SET_SHIFT && found != ':')
+    int code = getopt_long_only(argc, argv, "+:", parser->options, NULL);
+    if (code < FIRST_CODE && code != ':')
         return FAIL(TL_ERR_INVALID, "'%s' is not an option; see --help", typed);
-    if (found == ':' || (optarg && !strncmp(optarg, "--", 2) && !strchr(word, '=')))
+    if (code == ':' || (optarg && !strncmp(optarg, "--", 2) && !strchr(word, '=')))
         return FAIL(TL_ERR_INVALID, "%s needs a value", typed);
-    struct flag_set *set = sets[(found >> SET_SHIFT) - 1];
-    int index = found % (1 << SET_SHIFT);
-    set->first = set->first ? set->first : set->flags[index].name;
-    if (set->flags[index].kind == FLAG_SWITCH)
-        return read_switch(typed, is_negated, &set->values[index], argv);
-    set->values[index] = optarg;
+    struct flag *flag = parser->flags[code - FIRST_CODE];
+    flag->word = word;
+    if (flag->kind == FLAG_SWITCH)
+        return read_switch(typed, is_negated, &flag->argument, argv);
+    flag->argument = optarg;
     return is_negated ? FAIL(TL_ERR_INVALID, "'%s' is not an option; see --help", typed) : TL_OK;
-}
-
-static tl_status check_refusals(const struct flag_set *set)
-{
-    for (size_t i = 0; i < set->count; i++) {
-        const struct flag *flag = &set->flags[i];
-        if (flag->refusal && set->values[i] &&
-            strcasecmp(set->values[i], flag->usual ? flag->usual : "") != 0)
-            return FAIL(TL_ERR_UNSUPPORTED, "--%s%s%s is not supported: %s", flag->name,
-                        flag->usual ? " other than " : "", flag->usual ? flag->usual : "",
-                        flag->refusal);
-    }
-    return TL_OK;
-}
-
-tl_status flags_read(struct flag_set *const *sets, size_t set_count, int argc, char **argv)
-{
-    struct option *options = list_options(sets, set_count);
-    if (!options)
-        return FAIL_NO_MEMORY("the options");
-    char typed[NAME_SIZE] = ""; /* the latest flag */
-    tl_status status = TL_OK;
-    while (!status && optind < argc)
-        status = read_flag(sets, options, argc, argv, typed);
-    free(options);
-    for (size_t set = 0; set < set_count && !status; set++)
-        status = check_refusals(sets[set]);
-    return status;
 }
 
 static tl_status to_choice(const char *choices, const char *text, uint64_t *number)
@@ -119,25 +78,76 @@ static tl_status to_choice(const char *choices, const char *text, uint64_t *numb
     return FAIL(TL_ERR_INVALID, "'%s' is not supported; choose from %s", text, choices);
 }
 
-tl_status flag_to_number(const struct flag *flag, const char *text, uint64_t *number)
+static tl_status to_number(const struct flag *flag, const char *text, uint64_t *number)
 {
-    text = text ? text : flag->usual;
-    *number = text != NULL;
+    int64_t duration = 0;
     tl_status status = TL_OK;
-    if (text && flag->kind == FLAG_CHOICE)
-        status = to_choice(flag->choices, text, number);
-    else if (text && flag->kind == FLAG_COUNT)
-        status = text_to_integer(text, flag->least, flag->most, number);
-    else if (text && flag->kind == FLAG_BYTES && !(status = text_to_bytes(text, number)) &&
-             !*number)
-        status = FAIL(TL_ERR_INVALID, "the least is one byte");
+    switch (flag->kind) {
+    case FLAG_CHOICE:
+        return to_choice(flag->choices, text, number);
+    case FLAG_COUNT:
+        return text_to_integer(text, flag->least, flag->most, number);
+    case FLAG_BYTES:
+        status = text_to_bytes(text, number);
+        return status || *number ? status : FAIL(TL_ERR_INVALID, "the least is one byte");
+    case FLAG_DURATION:
+        status = text_to_duration(text, &duration);
+        *number = (uint64_t)duration;
+        return status;
+    default:
+        *number = true;
+        return TL_OK;
+    }
+}
+
+static tl_status store_value(const struct flag *flag)
+{
+    const char *usual = flag->usual ? flag->usual : "";
+    if (flag->refusal && flag->argument && strcasecmp(flag->argument, usual) != 0)
+        return FAIL(TL_ERR_UNSUPPORTED, "--%s%s%s is not supported: %s", flag->name,
+                    *usual ? " other than " : "", usual, flag->refusal);
+    if (flag->text)
+        *flag->text = flag->argument;
+    uint64_t number = 0;
+    const char *text = flag->argument ? flag->argument : flag->usual;
+    tl_status status = text ? to_number(flag, text, flag->number ? flag->number : &number) : TL_OK;
     return status ? FAIL(status, "--%s: %s", flag->name, tl_last_error()) : TL_OK;
 }
 
-const char *flag_choice(const struct flag *flag, uint64_t number, char choice[CHOICE_SIZE])
+tl_status flags_read(struct flag *const *tables, int argc, char **argv)
 {
-    const char *list = flag->choices;
+    struct parser parser = {0};
+    int count = 0;
+    for (; *tables; tables++) {
+        for (struct flag *flag = *tables; flag->name; flag++, count++) {
+            assert(count < MAX_FLAGS);
+            int argument = flag->kind == FLAG_SWITCH ? optional_argument : required_argument;
+            parser.flags[count] = flag;
+            parser.options[count] = (struct option){flag->name, argument, NULL, FIRST_CODE + count};
+        }
+    }
+    tl_status status = TL_OK;
+    while (!status && optind < argc)
+        status = read_flag(&parser, argc, argv);
+    for (int i = 0; i < count && !status; i++)
+        status = store_value(parser.flags[i]);
+    return status;
+}
+
+const char *flags_first_given(struct flag *const *tables)
+{
+    for (; *tables; tables++) {
+        for (const struct flag *flag = *tables; flag->name; flag++) {
+            if (flag->word)
+                return flag->name;
+        }
+    }
+    return NULL;
+}
+
+const char *flag_choice(const char *choices, uint64_t number, char choice[CHOICE_SIZE])
+{
     for (uint64_t i = 0; i <= number; i++)
-        text_next_item(&list, choice, CHOICE_SIZE);
+        text_next_item(&choices, choice, CHOICE_SIZE);
     return choice;
 }

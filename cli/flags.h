@@ -1,36 +1,36 @@
 /* Flags as getopt_long and gflags both take them: with one dash or two, `=` or a space, hyphens or
  * underscores, and for a switch --flag, --noflag, --flag=false or --flag false.
  *
- * Values may be secrets, so no message here repeats one.
+ * The value of a text flag may be a secret, so no message here repeats one.
  */
 #pragma once
 
 #include <stdbool.h>
 #include <towline/towline.h>
 
-enum flag_kind { FLAG_TEXT, FLAG_SWITCH, FLAG_CHOICE, FLAG_COUNT, FLAG_BYTES };
+enum flag_kind { FLAG_TEXT, FLAG_SWITCH, FLAG_CHOICE, FLAG_COUNT, FLAG_BYTES, FLAG_DURATION };
 
+/* A table of flags ends with an entry that has no name, and a list of tables with NULL. */
 struct flag {
     const char *name;
     enum flag_kind kind;
-    const char *usual;    /* the value when it is not given */
-    const char *choices;  /* FLAG_CHOICE: a list; the number is a place in it */
+    uint64_t *number;     /* gets the value, if the flag is given or has a usual one; or NULL */
+    const char *usual;    /* the value when the flag is not given */
+    const char *choices;  /* FLAG_CHOICE: a list; the number is a place in the list */
     uint64_t least, most; /* FLAG_COUNT */
+    char **text;          /* gets the argument; or NULL */
     const char *refusal;  /* if set, why only the usual value is taken */
-};
 
-struct flag_set {
-    const struct flag *flags;
-    size_t count;
-    char **values;     /* one for each flag; NULL if it is not given, or is a switch that is off */
-    const char *first; /* the name of the first that was given */
+    /* flags_read() sets these, if the flag is given. */
+    const char *word; /* of the command line, which names the flag */
+    char *argument;   /* NULL for a switch that is off */
 };
 
 /* Changes the arguments, and points into them. */
-tl_status flags_read(struct flag_set *const *sets, size_t set_count, int argc, char **argv);
+tl_status flags_read(struct flag *const *tables, int argc, char **argv);
 
-/* `text` may be NULL, for the usual value. */
-tl_status flag_to_number(const struct flag *flag, const char *text, uint64_t *number);
+/* The name of a flag that was given, or NULL. */
+const char *flags_first_given(struct flag *const *tables);
 
 #define CHOICE_SIZE 32
-const char *flag_choice(const struct flag *flag, uint64_t number, char choice[CHOICE_SIZE]);
+const char *flag_choice(const char *choices, uint64_t number, char choice[CHOICE_SIZE]);

@@ -51,7 +51,7 @@ static int run(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    /* A partner that dies is reported, not died of. */
+    /* A write to a dead partner's pipe must fail, so that the death can be reported. */
     signal(SIGPIPE, SIG_IGN);
     int status = run(argc, argv);
     if (fflush(stdout) || ferror(stdout)) {

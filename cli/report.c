@@ -5,11 +5,9 @@
 #include "spinners.h"
 
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
-
-#define ROW "%-11s %-16s %-6s %7s %10s %10s %8s %-10s %6s\n"
 
 static int ascending(const void *a, const void *b)
 {
@@ -37,30 +35,41 @@ const char *format_size(uint64_t bytes, char text[SIZE_TEXT])
     return text;
 }
 
-static const char *format_time(int64_t time, char text[SIZE_TEXT])
-{
-    bool is_short = time < MILLISECOND;
-    snprintf(text, SIZE_TEXT, "%.2f %s",
-             (double)time / (double)(is_short ? MICROSECOND : MILLISECOND), is_short ? "us" : "ms");
-    return text;
-}
-
-void report_clear_progress(const struct report *report)
+static void clear_progress(const struct report *report)
 {
     if (report->shows_progress)
         fputs("\r\033[K", stderr);
 }
 
-void report_open(struct report *report, enum format format, bool is_verified, const char *name,
-                 json_t *setting)
+void report_progress(const struct report *report, const char *path, const char *activity)
 {
-    *report = (struct report){format, .is_verified = is_verified};
-    if (format == FORMAT_JSON)
+    clear_progress(report);
+    if (report->shows_progress)
+        fprintf(stderr, "%-10s %s...", path, activity);
+}
+
+void report_text(const struct report *report, const char *format, ...)
+{
+    if (report->format != FORMAT_TABLE)
+        return;
+    clear_progress(report);
+    va_list arguments;
+    va_start(arguments, format);
+    vprintf(format, arguments);
+    va_end(arguments);
+    fflush(stdout);
+}
+
+void report_open(struct report *report, bool is_verified, const char *name, json_t *setting)
+{
+    report->is_open = true;
+    report->is_verified = is_verified;
+    if (report->format == FORMAT_JSON)
         report->document =
             json_pack("{s:s, s:O, s:i, s:[]}", "version", tl_version(), name, setting,
                       "spinners_per_core", (int)spinners_per_core(), "results");
-    if (format == FORMAT_TABLE && spinners_per_core())
-        printf("Busy cores: %u spinning on each.\n", spinners_per_core());
+    if (spinners_per_core())
+        report_text(report, "Busy cores: %u spinning on each.\n", spinners_per_core());
     json_decref(setting);
 }
 
@@ -95,116 +104,32 @@ static void print_csv_line(json_t *row, bool is_heading)
     fflush(stdout);
 }
 
-void report_row(struct report *report, json_t *row)
-{
-    report_row_in(report, "results", row);
-}
-
-void report_row_in(struct report *report, const char *list, json_t *row)
+void report_row(struct report *report, const char *list, json_t *row)
 {
     if (report->format == FORMAT_JSON) {
         if (!json_object_get(report->document, list))
             json_object_set_new(report->document, list, json_array());
-        json_array_append_new(json_object_get(report->document, list), row);
-        return;
+        json_array_append(json_object_get(report->document, list), row);
+    } else if (report->format == FORMAT_CSV) {
+        if (spinners_per_core())
+            json_object_set_new(row, "spinners_per_core", json_integer(spinners_per_core()));
+        clear_progress(report);
+        if (!report->has_rows)
+            print_csv_line(row, true);
+        print_csv_line(row, false);
+        report->has_rows = true;
     }
-    if (spinners_per_core())
-        json_object_set_new(row, "spinners_per_core", json_integer(spinners_per_core()));
-    report_clear_progress(report);
-    if (!report->has_rows)
-        print_csv_line(row, true);
-    print_csv_line(row, false);
-    report->has_rows = true;
     json_decref(row);
 }
 
-void report_begin(struct report *report, enum format format, uint64_t pool_size, const char *where)
+void report_close(struct report *report, bool is_complete)
 {
-    report_open(report, format, true, "pool_bytes", json_integer((json_int_t)pool_size));
-    report->shows_progress = isatty(STDERR_FILENO);
-    if (format != FORMAT_TABLE || !where)
-        return;
-    char size[SIZE_TEXT];
-    printf("Random blocks in pools of %s, %s. Times are per request.\n\n",
-           format_size(pool_size, size), where);
-    printf(ROW, "Path", "Block", "Op", "GB/s", "p50", "p99", "Ceiling", "", "Ratio");
-    fflush(stdout);
-}
-
-void report_progress(const struct report *report, const char *path, const char *activity)
-{
-    report_clear_progress(report);
-    if (report->shows_progress)
-        fprintf(stderr, "%-10s %s...", path, activity);
-}
-
-/* Bytes per nanosecond are GB/s. */
-static double speed(const struct shape *shape, const struct timing *timing)
-{
-    return (double)shape_bytes(shape) / (double)timing->p50;
-}
-
-static json_t *result_json(const struct result *result, const char *operation)
-{
-    const struct shape *shape = result->shape;
-    json_t *ceiling = NULL;
-    if (result->ceiling_name)
-        ceiling = json_pack("{s:s, s:f}", "name", result->ceiling_name, "gb_per_s",
-                            speed(shape, &result->ceiling));
-    return json_pack("{s:s, s:s?, s:I, s:I, s:s, s:I, s:f, s:f, s:f, s:o?}", "path", result->path,
-                     "preset", shape->preset, "block_bytes", (json_int_t)shape->block_size,
-                     "blocks", (json_int_t)shape_blocks(shape), "operation", operation, "rounds",
-                     (json_int_t)result->timing.rounds, "gb_per_s", speed(shape, &result->timing),
-                     "p50_us", (double)result->timing.p50 / 1e3, "p99_us",
-                     (double)result->timing.p99 / 1e3, "ceiling", ceiling);
-}
-
-static void flatten_ceiling(json_t *row)
-{
-    json_t *ceiling = json_object_get(row, "ceiling");
-    json_object_update_new(row,
-                           json_pack("{s:O?, s:O?}", "ceiling", json_object_get(ceiling, "name"),
-                                     "ceiling_gb_per_s", json_object_get(ceiling, "gb_per_s")));
-}
-
-void report_result(struct report *report, const struct result *result)
-{
-    const char *operation = result->operation == OP_READ ? "READ" : "WRITE";
-    if (report->format != FORMAT_TABLE) {
-        json_t *row = result_json(result, operation);
-        if (report->format == FORMAT_CSV)
-            flatten_ceiling(row);
-        report_row(report, row);
-        return;
-    }
-    const struct shape *shape = result->shape;
-    char block[SIZE_TEXT], p50[SIZE_TEXT], p99[SIZE_TEXT];
-    char ours[SIZE_TEXT] = "-", ceiling[SIZE_TEXT] = "-", ratio[SIZE_TEXT] = "-";
-    if (shape_bytes(shape) > sizeof(uint64_t))
-        snprintf(ours, sizeof ours, "%.2f", speed(shape, &result->timing));
-    if (result->ceiling_name) {
-        snprintf(ceiling, sizeof ceiling, "%.2f", speed(shape, &result->ceiling));
-        snprintf(ratio, sizeof ratio, "%.2f",
-                 (double)result->ceiling.p50 / (double)result->timing.p50);
-    }
-    report_clear_progress(report);
-    printf(ROW, result->path, shape->preset ? shape->preset : format_size(shape->block_size, block),
-           operation, ours, format_time(result->timing.p50, p50),
-           format_time(result->timing.p99, p99), ceiling,
-           result->ceiling_name ? result->ceiling_name : "", ratio);
-    fflush(stdout);
-}
-
-void report_end(struct report *report, bool complete)
-{
-    report_clear_progress(report);
-    if (!report->document) {
-        if (complete && report->is_verified && report->format == FORMAT_TABLE)
-            puts("\nEvery byte was verified.");
-    } else if (complete) {
+    clear_progress(report);
+    if (is_complete && report->is_verified)
+        report_text(report, "\nEvery byte was verified.\n");
+    if (is_complete && report->document) {
         json_object_set_new(report->document, "verified", json_boolean(report->is_verified));
-        print_json(report->document);
-    } else {
-        json_decref(report->document);
+        print_json(json_incref(report->document));
     }
+    json_decref(report->document);
 }

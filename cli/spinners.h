@@ -5,9 +5,9 @@
 
 #define MOST_SPINNERS_PER_CORE 16
 
-/* Pins that many to each core that this process may use. Call spinners_stop() even on failure. */
+/* Pins spinners to each core that this process may use. Call spinners_stop() even on failure. */
 tl_status spinners_start(unsigned per_core);
 void spinners_stop(void);
 
-/* 0 unless they run. */
+/* Gives 0 unless spinners run. */
 unsigned spinners_per_core(void);

@@ -1,15 +1,15 @@
 /* How processes that were started apart become a team.
  *
- * A group has one entry in etcd, its **door**: the metadata of the process that will be rank 0.
- * Whoever finds a door knocks, and is welcomed once enough have knocked. Whoever finds none, or one
- * that a dead process has left, publishes its own. The last to publish wins: an earlier host sees
- * that, closes its door and knocks instead, and so do those who were waiting at it. Each attempt
- * has new agents, so nothing from an earlier one can be mistaken for part of it.
+ * A group has one entry in etcd: the metadata of its **leader**, the process that will be rank 0.
+ * A process that finds a leader asks to join, and is accepted once enough have asked. A process
+ * that finds none, or a dead one, publishes itself as the leader. The last to publish wins: an
+ * earlier leader sees that, withdraws and asks to join instead, and so do the processes that were
+ * waiting for it. Each attempt has new agents, so no message of an earlier attempt can reach it.
  */
 #include "platform/error.h"
 #include "platform/system.h"
 #include "platform/util.h"
-#include "sweep/team.h"
+#include "sweep/sweep.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -23,12 +23,12 @@ struct meeting {
     struct team *team;
     size_t size;
     const char *endpoints;
-    char door_name[TL_MAX_NAME + 1];
+    char leader_name[TL_MAX_NAME + 1];
     int64_t deadline;
-    char trouble[TL_MAX_MESSAGE + 1]; /* why the last door did not answer */
+    char trouble[TL_MAX_MESSAGE + 1]; /* why the last leader did not answer */
 };
 
-struct visitor {
+struct client {
     tl_agent *agent;
     tl_directory *directory;
 };
@@ -38,50 +38,49 @@ static int64_t time_left(const struct meeting *meeting)
     return MAX(meeting->deadline - clock_now(), 0);
 }
 
-/* Enough for one request, even at the deadline. */
+/* Allows for one request, even at the deadline. */
 static tl_patience patience_of(const struct meeting *meeting)
 {
     return (tl_patience){MAX(time_left(meeting), SECOND)};
 }
 
-static tl_status visitor_open(struct visitor *visitor, const struct meeting *meeting,
-                              const char *name)
+static tl_status client_open(struct client *client, const struct meeting *meeting, const char *name)
 {
     /* Fixed ports are for the agent that carries the data. */
     const tl_option options[] = {{"tcp_port", "0"}, {"advertise", ""}, {"metrics", "off"}};
-    tl_status status = tl_agent_create(name, options, COUNT_OF(options), &visitor->agent);
+    tl_status status = tl_agent_create(name, options, COUNT_OF(options), &client->agent);
     return status ? status
-                  : tl_directory_open(visitor->agent, &(tl_option){"endpoints", meeting->endpoints},
-                                      1, &visitor->directory);
+                  : tl_directory_open(client->agent, &(tl_option){"endpoints", meeting->endpoints},
+                                      1, &client->directory);
 }
 
-static void visitor_close(struct visitor *visitor, const struct team *team)
+static void client_close(struct client *client, const struct team *team)
 {
-    tl_directory_close(visitor->directory);
-    tl_directory_release(visitor->directory);
-    if (visitor->agent != team->agent)
-        tl_agent_release(visitor->agent);
+    tl_directory_close(client->directory);
+    tl_directory_release(client->directory);
+    if (client->agent != team->agent)
+        tl_agent_release(client->agent);
 }
 
-/* Gives NULL if there is no door. Unlike a fetch, a watch does not wait for one. */
-static tl_status find_door(const struct meeting *meeting, struct visitor *guest, tl_peer **door)
+/* Gives NULL if there is no leader. Unlike a fetch, a watch does not wait for the entry. */
+static tl_status find_leader(const struct meeting *meeting, struct client *client, tl_peer **leader)
 {
     tl_patience patience = patience_of(meeting);
     tl_status status =
-        tl_directory_watch(guest->directory, meeting->door_name, NULL, &patience, NULL);
+        tl_directory_watch(client->directory, meeting->leader_name, NULL, &patience, NULL);
     if (!status)
-        status = tl_directory_unwatch(guest->directory, meeting->door_name, NULL);
-    if (status || tl_peer_find(guest->agent, meeting->door_name, door))
-        *door = NULL;
+        status = tl_directory_unwatch(client->directory, meeting->leader_name, NULL);
+    if (status || tl_peer_find(client->agent, meeting->leader_name, leader))
+        *leader = NULL;
     return status;
 }
 
-static bool has_been_replaced(const struct meeting *meeting, struct visitor *guest, tl_peer *door)
+static bool has_been_replaced(const struct meeting *meeting, struct client *client, tl_peer *leader)
 {
     tl_peer *now = NULL;
-    tl_status status = tl_directory_fetch(guest->directory, meeting->door_name, NULL,
+    tl_status status = tl_directory_fetch(client->directory, meeting->leader_name, NULL,
                                           &(tl_patience){SECOND}, &now);
-    bool differs = now != door;
+    bool differs = now != leader;
     tl_peer_release(now);
     return differs && status != TL_ERR_UNREACHABLE;
 }
@@ -91,148 +90,152 @@ static tl_status ping(const struct meeting *meeting, tl_peer *peer)
     return message_send(peer, MESSAGE_PING, 0, "", 0, patience_of(meeting).timeout);
 }
 
-static tl_status knock(const struct meeting *meeting, tl_agent *agent, tl_peer *door)
+static tl_status ask_to_join(const struct meeting *meeting, tl_agent *agent, tl_peer *leader)
 {
     void *metadata;
     size_t size;
     tl_status status = tl_metadata_export(agent, &metadata, &size);
     if (status)
         return status;
-    status = message_send(door, MESSAGE_KNOCK, 0, metadata, size, patience_of(meeting).timeout);
+    status = message_send(leader, MESSAGE_JOIN, 0, metadata, size, patience_of(meeting).timeout);
     free(metadata);
     return status;
 }
 
-/* On success, the team takes the agent and the door. */
-static tl_status await_welcome(struct meeting *meeting, tl_agent *agent, tl_peer *door)
+/* On success, the team takes the agent and the leader. */
+static tl_status await_acceptance(struct meeting *meeting, tl_agent *agent, tl_peer *leader)
 {
     for (bool is_open = true; time_left(meeting);) {
         struct message *message;
         tl_status status = message_take(agent, is_open ? PING_INTERVAL : 0, &message);
         if (status == TL_PENDING && is_open) {
-            is_open = ping(meeting, door) == TL_OK;
+            is_open = ping(meeting, leader) == TL_OK;
             continue;
         }
         if (status)
             return status;
-        struct seat seat = {0};
-        if (message->type == MESSAGE_WELCOME && message->size == sizeof seat)
-            memcpy(&seat, message->bytes, sizeof seat);
+        struct membership membership = {0};
+        if (message->type == MESSAGE_ACCEPT && message->size == sizeof membership)
+            memcpy(&membership, message->bytes, sizeof membership);
         free(message);
-        if (seat.rank && seat.rank < seat.size && seat.size <= (size_t)MAX_RANKS) {
-            *meeting->team = (struct team){seat.rank, seat.size, agent, {{.peer = door}}};
+        if (membership.rank && membership.rank < membership.size &&
+            membership.size <= (size_t)MAX_RANKS) {
+            *meeting->team =
+                (struct team){membership.rank, membership.size, agent, {{.peer = leader}}};
             return TL_OK;
         }
     }
     return TRY_AGAIN;
 }
 
-/* Those that have gone since they knocked lose their places. */
-static size_t keep_the_living(const struct meeting *meeting, tl_peer **guests, size_t count)
+/* Processes that have gone since they asked to join lose their places. */
+static size_t drop_the_dead(const struct meeting *meeting, tl_peer **joiners, size_t count)
 {
     size_t kept = 0;
     for (size_t i = 0; i < count; i++) {
-        if (ping(meeting, guests[i]) == TL_OK)
-            guests[kept++] = guests[i];
+        if (ping(meeting, joiners[i]) == TL_OK)
+            joiners[kept++] = joiners[i];
         else
-            tl_peer_release(guests[i]);
+            tl_peer_release(joiners[i]);
     }
     return kept;
 }
 
-static void welcome(struct meeting *meeting, struct visitor *host, tl_peer **guests)
+static void accept_members(struct meeting *meeting, struct client *publisher, tl_peer **joiners)
 {
     struct team *team = meeting->team;
-    *team = (struct team){0, meeting->size, host->agent};
+    *team = (struct team){0, meeting->size, publisher->agent};
     for (size_t rank = 1; rank < team->size; rank++) {
-        struct teammate *mate = &team->mates[rank];
-        struct seat seat = {rank, team->size};
-        mate->peer = guests[rank - 1];
-        if (message_send(mate->peer, MESSAGE_WELCOME, 0, &seat, sizeof seat, TL_FOREVER))
-            snprintf(mate->loss, sizeof mate->loss, "%s", tl_last_error());
+        struct member *member = &team->members[rank];
+        struct membership membership = {rank, team->size};
+        member->peer = joiners[rank - 1];
+        if (message_send(member->peer, MESSAGE_ACCEPT, 0, &membership, sizeof membership,
+                         TL_FOREVER))
+            snprintf(member->loss, sizeof member->loss, "%s", tl_last_error());
     }
 }
 
-static tl_status receive_guests(struct meeting *meeting, struct visitor *host,
-                                struct visitor *scout, tl_peer *own_door)
+static tl_status await_members(struct meeting *meeting, struct client *publisher,
+                               struct client *watcher, tl_peer *own_entry)
 {
-    tl_peer *guests[MAX_RANKS];
+    tl_peer *joiners[MAX_RANKS];
     size_t count = 0;
     tl_status status = TL_OK;
     for (int64_t looked_at = clock_now(); !status && count + 1 < meeting->size;) {
         struct message *message = NULL;
-        status = message_take(host->agent, PING_INTERVAL, &message);
-        if (!status && message->type == MESSAGE_KNOCK &&
-            !(status = tl_peer_add(host->agent, message->bytes, message->size, &guests[count])))
-            count = keep_the_living(meeting, guests, count + 1);
+        status = message_take(publisher->agent, PING_INTERVAL, &message);
+        if (!status && message->type == MESSAGE_JOIN &&
+            !(status =
+                  tl_peer_add(publisher->agent, message->bytes, message->size, &joiners[count])))
+            count = drop_the_dead(meeting, joiners, count + 1);
         free(message);
         status = status == TL_PENDING ? TL_OK : status;
         if (!status && count + 1 < meeting->size && clock_now() - looked_at >= PING_INTERVAL) {
             looked_at = clock_now();
-            if (!time_left(meeting) || has_been_replaced(meeting, scout, own_door))
+            if (!time_left(meeting) || has_been_replaced(meeting, watcher, own_entry))
                 status = TRY_AGAIN;
         }
     }
     if (!status)
-        welcome(meeting, host, guests);
+        accept_members(meeting, publisher, joiners);
     while (status && count)
-        tl_peer_release(guests[--count]);
+        tl_peer_release(joiners[--count]);
     return status;
 }
 
 /* The entry goes when the team is whole, so the group is free for the next run. */
-static tl_status open_door(struct meeting *meeting, struct visitor *scout)
+static tl_status lead(struct meeting *meeting, struct client *watcher)
 {
-    struct visitor host = {0};
-    tl_peer *own_door = NULL;
+    struct client publisher = {0};
+    tl_peer *own_entry = NULL;
     void *metadata = NULL;
     size_t size;
     tl_patience patience = patience_of(meeting);
-    tl_status status = visitor_open(&host, meeting, meeting->door_name);
+    tl_status status = client_open(&publisher, meeting, meeting->leader_name);
     if (!status)
-        status = tl_metadata_export(host.agent, &metadata, &size);
+        status = tl_metadata_export(publisher.agent, &metadata, &size);
     if (!status)
-        status = tl_peer_add(scout->agent, metadata, size, &own_door);
+        status = tl_peer_add(watcher->agent, metadata, size, &own_entry);
     if (!status)
-        status = tl_directory_publish(host.directory, &patience);
+        status = tl_directory_publish(publisher.directory, &patience);
     if (!status)
-        status = receive_guests(meeting, &host, scout, own_door);
+        status = await_members(meeting, &publisher, watcher, own_entry);
     free(metadata);
-    tl_peer_release(own_door);
-    visitor_close(&host, meeting->team);
+    tl_peer_release(own_entry);
+    client_close(&publisher, meeting->team);
     return status;
 }
 
-static tl_status visit(struct meeting *meeting, struct visitor *guest)
+static tl_status join_or_lead(struct meeting *meeting, struct client *client)
 {
-    tl_peer *door;
-    tl_status status = find_door(meeting, guest, &door);
-    if (status || !door)
-        return status ? status : open_door(meeting, guest);
-    if (knock(meeting, guest->agent, door) == TL_OK) {
+    tl_peer *leader;
+    tl_status status = find_leader(meeting, client, &leader);
+    if (status || !leader)
+        return status ? status : lead(meeting, client);
+    if (ask_to_join(meeting, client->agent, leader) == TL_OK) {
         *meeting->trouble = '\0';
-        if (!(status = await_welcome(meeting, guest->agent, door)))
+        if (!(status = await_acceptance(meeting, client->agent, leader)))
             return TL_OK;
     } else {
         snprintf(meeting->trouble, sizeof meeting->trouble, "%s", tl_last_error());
-        status = has_been_replaced(meeting, guest, door) ? TRY_AGAIN : open_door(meeting, guest);
+        status = has_been_replaced(meeting, client, leader) ? TRY_AGAIN : lead(meeting, client);
     }
-    tl_peer_release(door);
+    tl_peer_release(leader);
     return status;
 }
 
 static tl_status attempt(struct meeting *meeting)
 {
-    struct visitor guest = {0};
+    struct client client = {0};
     uint64_t id = 0;
     char name[32];
     tl_status status = system_random(&id, sizeof id);
     snprintf(name, sizeof name, "bench-%016" PRIx64, id);
     if (!status)
-        status = visitor_open(&guest, meeting, name);
+        status = client_open(&client, meeting, name);
     if (!status)
-        status = visit(meeting, &guest);
-    visitor_close(&guest, meeting->team);
+        status = join_or_lead(meeting, &client);
+    client_close(&client, meeting->team);
     return status;
 }
 
@@ -241,7 +244,7 @@ tl_status team_meet(struct team *team, size_t size, const char *endpoints, const
 {
     *team = (struct team){.size = 1};
     struct meeting meeting = {team, size, endpoints, .deadline = clock_after(clock_now(), timeout)};
-    snprintf(meeting.door_name, sizeof meeting.door_name, "bench:%s", group);
+    snprintf(meeting.leader_name, sizeof meeting.leader_name, "bench:%s", group);
     tl_status status;
     do
         status = attempt(&meeting);

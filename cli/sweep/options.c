@@ -1,84 +1,80 @@
-#include "sweep/options.h"
-
+/* nixlbench's flags, and the plan and the store that they come to. */
+#include "platform/pages.h"
 #include "platform/text.h"
 #include "platform/util.h"
+#include "sweep/sweep.h"
 
-#include <jansson.h>
+#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-#define MAX_GROUP 200 /* it is part of an agent's name */
+#define MAX_GROUP 200 /* the group is part of an agent's name */
+#define MOST_BATCH (1 << 24)
+#define USUAL_TOTAL_SIZE ((uint64_t)8 << 30)
+#define MOST_TOTAL_SIZE ((uint64_t)1 << 50)
 
-enum {
-    GROUP,
-    ETCD_ENDPOINTS,
-    DEVICE_LIST,
-    PROGRESS_THREAD,
-    FILE_PATH,
-    FILE_NAMES,
-    FILE_COUNT,
-    DIRECT,
-    POSIX_API,
-    GDS_THREADS,
-    ACCESS_KEY,
-    SECRET_KEY,
-    SESSION_TOKEN,
-    BUCKET,
-    OBJ_SCHEME,
-    REGION,
-    VIRTUAL_ADDRESSING,
-    ENDPOINT,
-    CHECKSUM,
-    CA_BUNDLE,
-    ACCOUNT_URL,
-    CONTAINER,
-    CONNECTION_STRING,
-    PROCESS_FLAG_COUNT
+enum backend { UCX, LIBFABRIC, POSIX, GDS, GDS_MT, OBJ, AZURE_BLOB }; /* as in BACKENDS */
+
+static struct plan plan = {JOB_SWEEP};
+
+static struct {
+    char *group, *etcd_endpoints, *nics, *file_path, *file_names, *posix_api, *gds_threads;
+    char *access_key, *secret_key, *session_token, *bucket, *region, *endpoint, *ca_bundle;
+    char *operation, *account_url, *container, *connection_string;
+    uint64_t file_count, is_direct, has_tls, is_virtual;
+} given;
+
+struct flag plan_flags[] = {
+    {"backend", FLAG_CHOICE, &plan.backend, "UCX", BACKENDS},
+    {"op_type", FLAG_CHOICE, &plan.operation, "WRITE", OPERATIONS, .text = &given.operation},
+    {"initiator_seg_type", FLAG_CHOICE, &plan.memory[INITIATOR], "DRAM", MEMORIES},
+    {"target_seg_type", FLAG_CHOICE, &plan.memory[TARGET], "DRAM", MEMORIES ", FILE, OBJ"},
+    {"scheme", FLAG_CHOICE, &plan.scheme, "pairwise", SCHEMES},
+    {"mode", FLAG_CHOICE, &plan.mode, "SG", "SG, MG"},
+    {"num_initiator_dev", FLAG_COUNT, &plan.devices[INITIATOR], "1", .least = 1, MAX_DEVICES},
+    {"num_target_dev", FLAG_COUNT, &plan.devices[TARGET], "1", .least = 1, MAX_DEVICES},
+    {"start_block_size", FLAG_BYTES, &plan.first_step.block_size, "4k"},
+    {"max_block_size", FLAG_BYTES, &plan.step_limit.block_size, "64m"},
+    {"start_batch_size", FLAG_COUNT, &plan.first_step.batch_size, "1", .least = 1, MOST_BATCH},
+    {"max_batch_size", FLAG_COUNT, &plan.step_limit.batch_size, "1", .least = 1, MOST_BATCH},
+    {"num_iter", FLAG_COUNT, &plan.iterations, "1000", .least = 1, INT32_MAX},
+    {"warmup_iter", FLAG_COUNT, &plan.warmup_iterations, "100", .least = 0, INT32_MAX},
+    {"large_blk_iter_ftr", FLAG_COUNT, &plan.large_block_factor, "16", .least = 1, INT32_MAX},
+    {"num_threads", FLAG_COUNT, &plan.threads, "1", .least = 1, MAX_THREADS},
+    {"pipeline_depth", FLAG_COUNT, &plan.pipeline_depth, "1", .least = 1, 512},
+    {"total_buffer_size", FLAG_BYTES, &plan.total_size},
+    {"check_consistency", FLAG_SWITCH, &plan.checks},
+    {"recreate_xfer", FLAG_SWITCH, &plan.recreates},
+    {"prepared_xfer", FLAG_SWITCH, &plan.prepares},
+    {"progress_threads", FLAG_COUNT, &plan.streams, .most = 8},
+    {0},
 };
 
-/* Those that may differ between processes. */
-static const struct flag process_flags[PROCESS_FLAG_COUNT] = {
-    [GROUP] = {"benchmark_group"},
-    [ETCD_ENDPOINTS] = {"etcd_endpoints"},
-    [DEVICE_LIST] = {"device_list"},
-    [PROGRESS_THREAD] = {"enable_pt", FLAG_SWITCH}, /* an agent always has one */
-    [FILE_PATH] = {"filepath"},
-    [FILE_NAMES] = {"filenames"},
-    [FILE_COUNT] = {"num_files", FLAG_COUNT, "1", .least = 1, MAX_FILES},
-    [DIRECT] = {"storage_enable_direct", FLAG_SWITCH},
-    [POSIX_API] = {"posix_api_type", FLAG_CHOICE, .choices = "URING"},
-    [GDS_THREADS] = {"gds_mt_num_threads", FLAG_COUNT, .least = 1, 256},
-    [ACCESS_KEY] = {"obj_access_key"},
-    [SECRET_KEY] = {"obj_secret_key"},
-    [SESSION_TOKEN] = {"obj_session_token"},
-    [BUCKET] = {"obj_bucket_name"},
-    [OBJ_SCHEME] = {"obj_scheme", FLAG_CHOICE, "http", "http, https"},
-    [REGION] = {"obj_region"},
-    [VIRTUAL_ADDRESSING] = {"obj_use_virtual_addressing", FLAG_SWITCH},
-    [ENDPOINT] = {"obj_endpoint_override"},
-    [CHECKSUM] = {"obj_req_checksum", FLAG_CHOICE, .choices = "supported, required"},
-    [CA_BUNDLE] = {"obj_ca_bundle"},
-    [ACCOUNT_URL] = {"azure_blob_account_url"},
-    [CONTAINER] = {"azure_blob_container_name"},
-    [CONNECTION_STRING] = {"azure_blob_connection_string"},
+struct flag process_flags[] = {
+    {"benchmark_group", .text = &given.group},
+    {"etcd_endpoints", .text = &given.etcd_endpoints},
+    {"device_list", .text = &given.nics},
+    {"enable_pt", FLAG_SWITCH}, /* an agent always has a progress thread */
+    {"filepath", .text = &given.file_path},
+    {"filenames", .text = &given.file_names},
+    {"num_files", FLAG_COUNT, &given.file_count, .least = 1, MAX_FILES},
+    {"storage_enable_direct", FLAG_SWITCH, &given.is_direct},
+    {"posix_api_type", FLAG_CHOICE, .choices = "URING", .text = &given.posix_api},
+    {"gds_mt_num_threads", FLAG_COUNT, .least = 1, 256, .text = &given.gds_threads},
+    {"obj_access_key", .text = &given.access_key},
+    {"obj_secret_key", .text = &given.secret_key},
+    {"obj_session_token", .text = &given.session_token},
+    {"obj_bucket_name", .text = &given.bucket},
+    {"obj_scheme", FLAG_CHOICE, &given.has_tls, "http", "http, https"},
+    {"obj_region", .text = &given.region},
+    {"obj_use_virtual_addressing", FLAG_SWITCH, &given.is_virtual},
+    {"obj_endpoint_override", .text = &given.endpoint},
+    {"obj_req_checksum", FLAG_CHOICE, .choices = "supported, required"},
+    {"obj_ca_bundle", .text = &given.ca_bundle},
+    {"azure_blob_account_url", .text = &given.account_url},
+    {"azure_blob_container_name", .text = &given.container},
+    {"azure_blob_connection_string", .text = &given.connection_string},
+    {0},
 };
-
-void sweep_flags_prepare(struct sweep_flags *flags)
-{
-    *flags = (struct sweep_flags){{
-        {plan_flags, SETTING_COUNT, flags->values[PLAN_FLAGS]},
-        {process_flags, PROCESS_FLAG_COUNT, flags->values[PROCESS_FLAGS]},
-        {refused_flags, refused_flag_count, flags->values[REFUSED_FLAGS]},
-    }};
-}
-
-const char *sweep_flags_any(const struct sweep_flags *flags)
-{
-    const char *name = NULL;
-    for (size_t i = 0; i < SWEEP_FLAG_SETS && !name; i++)
-        name = flags->sets[i].first;
-    return name;
-}
 
 /* An empty text, as an unset variable leaves in a script, counts as missing. */
 static const char *text_or(const char *text, const char *otherwise)
@@ -86,65 +82,78 @@ static const char *text_or(const char *text, const char *otherwise)
     return text && *text ? text : otherwise;
 }
 
-static void add_option(struct storage_target *store, const char *name, const char *value)
+static void add_option(struct store_spec *store, const char *name, const char *value)
 {
     if (text_or(value, NULL))
         store->options[store->option_count++] = (tl_option){name, value};
 }
 
-static tl_status choose_files(struct sweep_options *options, char *const *values)
+static tl_status choose_files(struct store_spec *store)
 {
-    struct storage_target *store = &options->store;
-    uint64_t backend = options->plan.of[BACKEND];
-    *store = (struct storage_target){"file", "file", .directory = text_or(values[FILE_PATH], "."),
-                                     .is_direct = values[DIRECT]};
+    uint64_t backend = plan.backend;
+    *store = (struct store_spec){"file",
+                                 "file",
+                                 .directory = text_or(given.file_path, "."),
+                                 .file_count = MAX(given.file_count, 1),
+                                 .is_direct = given.is_direct,
+                                 .may_overwrite = given.operation};
     add_option(store, "gpudirect", backend == POSIX ? NULL : "on");
-    add_option(store, "engine", backend == POSIX && values[POSIX_API] ? "uring" : NULL);
-    add_option(store, "threads", backend == GDS_MT ? values[GDS_THREADS] : NULL);
-    if (!(options->file_names = text_or(values[FILE_NAMES], NULL)))
+    add_option(store, "engine", backend == POSIX && given.posix_api ? "uring" : NULL);
+    add_option(store, "threads", backend == GDS_MT ? given.gds_threads : NULL);
+    if (!(store->file_names = text_or(given.file_names, NULL)))
         return TL_OK;
     uint64_t count = 1;
-    for (const char *letter = options->file_names; *letter; letter++)
+    for (const char *letter = store->file_names; *letter; letter++)
         count += *letter == ',';
-    if (count > MAX_FILES || (values[FILE_COUNT] && count != options->file_count))
+    if (count > MAX_FILES || (given.file_count && count != store->file_count))
         return FAIL(TL_ERR_INVALID, "--filenames must name --num_files files, %d at most",
                     MAX_FILES);
-    options->file_count = count;
+    store->file_count = count;
     return TL_OK;
 }
 
-static tl_status choose_s3(struct sweep_options *options, char *const *values, bool has_tls)
+static tl_status choose_s3(struct store_spec *store)
 {
-    struct storage_target *store = &options->store;
-    const char *bucket = text_or(values[BUCKET], getenv("AWS_DEFAULT_BUCKET"));
-    const char *endpoint = text_or(values[ENDPOINT], text_or(getenv("AWS_ENDPOINT_OVERRIDE"), ""));
+    static char url[2048];
+    const char *bucket = text_or(given.bucket, getenv("AWS_DEFAULT_BUCKET"));
+    const char *endpoint = text_or(given.endpoint, text_or(getenv("AWS_ENDPOINT_OVERRIDE"), ""));
     bool has_region = getenv("AWS_REGION") || getenv("AWS_DEFAULT_REGION");
     endpoint += strspn(endpoint, " ");
     if (*endpoint && !strstr(endpoint, "://"))
-        text_append(options->endpoint, sizeof options->endpoint, has_tls ? "https://" : "http://");
-    text_append(options->endpoint, sizeof options->endpoint, "%s", endpoint);
-    *store = (struct storage_target){"s3", "s3"};
+        text_append(url, sizeof url, given.has_tls ? "https://" : "http://");
+    text_append(url, sizeof url, "%s", endpoint);
+    *store = (struct store_spec){"s3", "s3"};
     add_option(store, "bucket", bucket);
-    add_option(store, "endpoint", options->endpoint);
-    add_option(store, "region", text_or(values[REGION], has_region ? NULL : "eu-central-1"));
-    add_option(store, "addressing", values[VIRTUAL_ADDRESSING] ? "virtual" : "path");
-    add_option(store, "access_key", values[ACCESS_KEY]);
-    add_option(store, "secret_key", values[SECRET_KEY]);
-    add_option(store, "session_token", values[SESSION_TOKEN]);
-    add_option(store, "ca_bundle", values[CA_BUNDLE]);
+    add_option(store, "endpoint", url);
+    add_option(store, "region", text_or(given.region, has_region ? NULL : "eu-central-1"));
+    add_option(store, "addressing", given.is_virtual ? "virtual" : "path");
+    add_option(store, "access_key", given.access_key);
+    add_option(store, "secret_key", given.secret_key);
+    add_option(store, "session_token", given.session_token);
+    add_option(store, "ca_bundle", given.ca_bundle);
     return text_or(bucket, NULL) ? TL_OK
                                  : FAIL(TL_ERR_INVALID, "--backend OBJ needs --obj_bucket_name");
 }
 
-static tl_status choose_azure(struct storage_target *store, char *const *values)
+static tl_status choose_azure(struct store_spec *store)
 {
-    *store = (struct storage_target){"azure", "azure"};
-    add_option(store, "account_url", values[ACCOUNT_URL]);
-    add_option(store, "container", values[CONTAINER]);
-    add_option(store, "connection_string", values[CONNECTION_STRING]);
-    return text_or(values[CONTAINER], NULL)
+    *store = (struct store_spec){"azure", "azure"};
+    add_option(store, "account_url", given.account_url);
+    add_option(store, "container", given.container);
+    add_option(store, "connection_string", given.connection_string);
+    return text_or(given.container, NULL)
                ? TL_OK
                : FAIL(TL_ERR_INVALID, "--backend AZURE_BLOB needs --azure_blob_container_name");
+}
+
+const char *sweep_group(void)
+{
+    return text_or(given.group, "default");
+}
+
+const char *sweep_etcd_endpoints(void)
+{
+    return text_or(given.etcd_endpoints, NULL);
 }
 
 static tl_status check_group(const char *group)
@@ -159,25 +168,81 @@ static tl_status check_group(const char *group)
                 MAX_GROUP);
 }
 
-tl_status sweep_options_create(struct sweep_options *options, const struct sweep_flags *flags)
+static tl_status check_targets(void)
 {
-    char *const *values = flags->values[PROCESS_FLAGS];
-    *options = (struct sweep_options){.group = text_or(values[GROUP], "default"),
-                                      .etcd_endpoints = text_or(values[ETCD_ENDPOINTS], NULL)};
-    struct plan *plan = &options->plan;
-    uint64_t numbers[PROCESS_FLAG_COUNT];
-    tl_status status = plan_create(plan, flags->values[PLAN_FLAGS]);
-    for (size_t i = 0; i < PROCESS_FLAG_COUNT && !status; i++)
-        status = flag_to_number(&process_flags[i], values[i], &numbers[i]);
-    if (status || (status = check_group(options->group)))
-        return status;
-    if (strlen(text_or(values[DEVICE_LIST], "")) >= sizeof plan->devices)
+    uint64_t initiators = plan.devices[INITIATOR], targets = plan.devices[TARGET];
+    const char *need = NULL;
+    if (plan.memory[TARGET] > VRAM)
+        return FAIL(TL_ERR_INVALID, "--target_seg_type FILE or OBJ needs a --backend for storage");
+    if (plan.scheme == PAIRWISE && initiators != targets)
+        need = "pairwise needs --num_initiator_dev and --num_target_dev to be equal";
+    if (plan.scheme == MANY_TO_ONE && targets > 1)
+        need = "manytoone needs --num_target_dev 1";
+    if (plan.scheme == ONE_TO_MANY && initiators > 1)
+        need = "onetomany needs --num_initiator_dev 1";
+    if (!need && initiators % targets && targets % initiators)
+        need = "tp needs one of --num_initiator_dev and --num_target_dev to divide the other";
+    return need ? FAIL(TL_ERR_INVALID, "--scheme %s", need) : TL_OK;
+}
+
+static tl_status check_range(const char *name, uint64_t start, uint64_t most)
+{
+    if (start <= most)
+        return TL_OK;
+    return FAIL(TL_ERR_INVALID, "--start_%s is %" PRIu64 ", which is above --max_%s, %" PRIu64,
+                name, start, name, most);
+}
+
+static tl_status size_pools(void)
+{
+    struct step largest = plan_largest_step(&plan);
+    uint64_t requests = plan_requests(&plan);
+    if (largest.block_size > MOST_TOTAL_SIZE / requests / largest.batch_size)
+        return FAIL(TL_ERR_LIMIT, "--max_block_size times --max_batch_size is beyond any memory");
+    uint64_t batch = largest.block_size * largest.batch_size;
+    /* 64 KiB is whole pages on any host, so all ranks come to the same size. */
+    if (!plan.total_size)
+        plan.total_size = MIN(requests * roundup(batch, 64 * KIB), USUAL_TOTAL_SIZE);
+    if (plan.total_size < requests * batch)
+        return FAIL(TL_ERR_INVALID,
+                    "--total_buffer_size must be at least %" PRIu64 ", to hold %" PRIu64 " of the "
+                    "largest batch; or lower --max_block_size or --max_batch_size",
+                    requests * batch, requests);
+    /* Pools are filled at once, so the kernel would kill some process if they did not fit. */
+    unsigned roles =
+        (plan.memory[INITIATOR] == DRAM) + (plan.memory[TARGET] == DRAM && !plan.uses_store);
+    if (plan.is_local && plan.total_size * roles > physical_memory())
+        return FAIL(TL_ERR_NO_MEMORY,
+                    "the buffers need %" PRIu64 " bytes, and this host has %" PRIu64
+                    "; lower --total_buffer_size",
+                    plan.total_size * roles, physical_memory());
+    return TL_OK;
+}
+
+static tl_status choose_store(struct store_spec *store)
+{
+    plan.devices[TARGET] = 1;
+    if (plan.backend == OBJ)
+        return choose_s3(store);
+    return plan.backend == AZURE_BLOB ? choose_azure(store) : choose_files(store);
+}
+
+tl_status sweep_configure(struct runner *runner)
+{
+    plan.uses_store = plan.backend >= POSIX;
+    plan.is_local = plan.uses_store || (!runner->peer_command && !sweep_etcd_endpoints());
+    if (runner->peer_command && (sweep_etcd_endpoints() || plan.uses_store))
+        return FAIL(TL_ERR_INVALID, "--peer does not go with --etcd_endpoints or with storage");
+    if (strlen(text_or(given.nics, "")) >= sizeof plan.nics)
         return FAIL(TL_ERR_LIMIT, "--device_list is too long");
-    text_append(plan->devices, sizeof plan->devices, "%s", text_or(values[DEVICE_LIST], ""));
-    options->file_count = numbers[FILE_COUNT];
-    if (plan->of[BACKEND] == OBJ)
-        return choose_s3(options, values, numbers[OBJ_SCHEME]);
-    if (plan->of[BACKEND] == AZURE_BLOB)
-        return choose_azure(&options->store, values);
-    return plan_uses_store(plan) ? choose_files(options, values) : TL_OK;
+    text_append(plan.nics, sizeof plan.nics, "%s", text_or(given.nics, ""));
+    tl_status status = plan.uses_store ? choose_store(&runner->node.store.spec) : check_targets();
+    if (!status)
+        status = check_range("block_size", plan.first_step.block_size, plan.step_limit.block_size);
+    if (!status)
+        status = check_range("batch_size", plan.first_step.batch_size, plan.step_limit.batch_size);
+    if (!status)
+        status = size_pools();
+    runner->plan = plan;
+    return status ? status : check_group(sweep_group());
 }

@@ -1,7 +1,6 @@
 /* The flags of nixlbench that Towline cannot honour. Generated commands spell out defaults, so each
  * is still taken with the value that nixlbench has without it. */
-#include "platform/util.h"
-#include "sweep/options.h"
+#include "sweep/sweep.h"
 
 static const char through_etcd[] = "processes meet through --etcd_endpoints, or are started here";
 static const char plain_vram[] = "VRAM is ordinary device memory";
@@ -11,7 +10,7 @@ static const char one_client[] = "Towline has one client for S3";
 static const char from_host[] = "this benchmark posts from the host";
 static const char no_backend[] = "Towline does not have its backend";
 
-const struct flag refused_flags[] = {
+struct flag refused_flags[] = {
     {"config_file", .refusal = "give the file's settings as flags"},
     {"worker_type", .usual = "nixl", .refusal = "Towline does not run NVSHMEM"},
     {"runtime_type", .usual = "ETCD", .refusal = through_etcd},
@@ -45,7 +44,5 @@ const struct flag refused_flags[] = {
     {"gusli_config_file", .refusal = no_backend},
     {"gusli_device_byte_offsets", .refusal = no_backend},
     {"gusli_device_security", .refusal = no_backend},
+    {0},
 };
-
-const size_t refused_flag_count = COUNT_OF(refused_flags);
-_Static_assert(COUNT_OF(refused_flags) <= MOST_FLAGS, "room for their values");

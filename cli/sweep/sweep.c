@@ -1,139 +1,114 @@
-/* `towline bench` with nixlbench's flags. Every rank runs the same steps, and rank 0 reports. */
-#include "bench_options.h"
-#include "commands.h"
-#include "platform/error.h"
+#include "sweep/sweep.h"
+
+#include "platform/pages.h"
 #include "platform/util.h"
-#include "sweep/table.h"
 
-#include <stdlib.h>
-#include <string.h>
+#define LARGE_BLOCK MIB
 
-struct sweep {
-    const struct sweep_options *options;
-    enum format format;
-    size_t steps_done;
-    struct team team;
-    struct node node;
-    struct report report;
-};
-
-/* `total` is ITERATIONS or WARMUP_ITERATIONS. */
-static tl_status run_pass(struct sweep *sweep, enum setting total, struct outcome *outcome)
+static tl_status run_pass(struct runner *runner, uint64_t iterations, struct outcome *outcome)
 {
-    const struct plan *plan = &sweep->options->plan;
-    if (!(outcome->rounds = plan_rounds(plan, outcome->step, total)))
-        return TL_OK;
-    int64_t durations[MAX_RANKS];
-    tl_status status = team_barrier(&sweep->team);
-    if (!status && sweep->node.post.role == INITIATOR)
-        status = traffic_run(&sweep->node, outcome->rounds, &outcome->ours);
+    const struct plan *plan = &runner->plan;
+    bool is_large = outcome->step.block_size > LARGE_BLOCK;
+    uint64_t divisor = plan->threads * (is_large ? plan->large_block_factor : 1);
+    /* Every request moves at least once, or there would be nothing to check. */
+    outcome->rounds = MAX(howmany(iterations, divisor), plan->pipeline_depth);
+    const struct mover traffic = {NULL, {traffic_run}, outcome};
+    int64_t durations[MAX_RANKS], ignored;
+    tl_status status = runner_pass(runner, &traffic, plan->operation, plan->checks, &ignored);
     if (!status)
-        status = team_share(&sweep->team, &outcome->ours.duration, sizeof *durations, durations);
+        status = team_allgather(&runner->team, &outcome->duration, sizeof *durations, durations);
     outcome->longest = 0;
-    for (size_t rank = 0; rank < sweep->team.size && !status; rank++)
+    for (size_t rank = 0; rank < runner->team.size && !status; rank++)
         outcome->longest = MAX(outcome->longest, durations[rank]);
-    return status || !plan->of[CHECKS] ? status : node_settle(&sweep->node);
+    return status;
 }
 
-/* Only a transfer can tell what carries the data, so this follows the first step. */
-static tl_status begin_report(struct sweep *sweep, const char *transport)
+/* Slices of memory begin on pages wherever there is room, so that direct I/O needs no bounce. */
+static uint64_t slice_size(const struct plan *plan, enum role role, struct step step)
 {
-    const struct plan *plan = &sweep->options->plan;
-    tl_peer_info target;
-    tl_status status = tl_peer_describe(node_first_target(&sweep->node), &target, sizeof target);
-    if (status)
-        return status;
-    target.transport = transport;
-    /* A table says so in its heading. */
-    if (sweep->format != FORMAT_TABLE && plan->of[INITIATOR_MEMORY] == VRAM &&
-        strstr(target.explanation, "staged"))
-        fprintf(stderr, "towline bench: %s\n", target.explanation);
-    table_begin(&sweep->report, sweep->format, sweep->options, &target);
+    if (role == TARGET && plan->uses_store)
+        return step.block_size * step.batch_size;
+    struct step largest = plan_largest_step(plan);
+    uint64_t size = plan->total_size / plan_requests(plan), whole_pages = size - size % page_size();
+    return whole_pages >= largest.block_size * largest.batch_size ? whole_pages : size;
+}
+
+/* Lays out each request's blocks, and fills those that are on a GPU or in a store. */
+static tl_status lay_out(struct node *node, struct step step)
+{
+    tl_status status = bench_store_register_objects(&node->store, sweep_group(), step.block_size,
+                                                    plan_requests(node->plan) * step.batch_size);
+    for (size_t i = 0; i < node->request_count && !status; i++) {
+        for (enum role role = INITIATOR; role <= TARGET && !status; role++) {
+            struct block_list *list = &node->requests[i].ends[role];
+            const struct pool *pool = node_pool(node, i, role);
+            uint64_t start = node_slice_start(node, i, role, slice_size(node->plan, role, step));
+            status = block_list_in_order(list, pool, start, step);
+            if (!status && node_keeps(node, role) && !pool->bytes)
+                status = node_restore(node, list, NULL, NULL);
+        }
+    }
+    return status;
+}
+
+static tl_status run_step(struct runner *runner, struct step step)
+{
+    struct outcome outcome = {step};
+    tl_status status = lay_out(&runner->node, step);
+    if (!status && runner->plan.warmup_iterations)
+        status = run_pass(runner, runner->plan.warmup_iterations, &outcome);
+    if (!status)
+        status = run_pass(runner, runner->plan.iterations, &outcome);
+    return status || runner->team.rank ? status : table_add(runner, &outcome);
+}
+
+tl_status sweep_job(struct runner *runner)
+{
+    const struct plan *plan = &runner->plan;
+    struct node *node = &runner->node;
+    struct step first = plan->first_step, last = plan_largest_step(plan);
+    uint64_t files = MAX(node->store.spec.file_count, 1);
+    uint64_t file_size = howmany(plan_requests(plan) * last.batch_size, files) * last.block_size;
+    tl_status status = node_open(node, &runner->team, plan);
+    if (!status && plan->uses_store)
+        status = bench_store_open(&node->store, node->agent, plan, file_size, NULL);
+    if (!status && (plan->uses_store || plan->memory[node->ours.role] == VRAM))
+        status = node_allocate_spare(node, last.block_size * last.batch_size);
+    for (uint64_t block = first.block_size; block <= last.block_size && !status; block *= 2) {
+        for (uint64_t batch = first.batch_size; batch <= last.batch_size && !status; batch *= 2)
+            status = run_step(runner, (struct step){block, batch});
+    }
+    return status;
+}
+
+static tl_status compare_flags(struct team *team)
+{
+    for (const struct flag *flag = plan_flags; flag->name; flag++) {
+        uint64_t values[MAX_RANKS];
+        tl_status status = team_allgather(team, flag->number, sizeof *values, values);
+        if (status)
+            return status;
+        for (size_t rank = 1; rank < team->size; rank++) {
+            if (values[rank] != values[0])
+                return FAIL(TL_ERR_INVALID,
+                            "ranks 0 and %zu differ in --%s; give all the same flags", rank,
+                            flag->name);
+        }
+    }
     return TL_OK;
 }
 
-static tl_status run_step(struct sweep *sweep, struct step step)
+tl_status sweep_meet(struct runner *runner, int64_t timeout)
 {
-    struct outcome outcome = {step};
-    tl_status status = node_begin_step(&sweep->node, step);
-    if (!status)
-        status = run_pass(sweep, WARMUP_ITERATIONS, &outcome);
-    if (!status)
-        status = run_pass(sweep, ITERATIONS, &outcome);
-    /* A row stands only if every rank's check has passed. */
-    if (!status)
-        status = team_barrier(&sweep->team);
-    if (!status && !sweep->team.rank && !sweep->steps_done++)
-        status = begin_report(sweep, outcome.ours.transport);
-    if (!status && !sweep->team.rank)
-        table_add(&sweep->report, sweep->options, &outcome);
-    return status;
-}
-
-/* Leaves the team, whether or not `status` says that it was formed. */
-static tl_status run_sweep(struct sweep *sweep, tl_status status)
-{
-    const uint64_t *of = sweep->options->plan.of;
-    if (!status)
-        status = node_open(&sweep->node, &sweep->team, sweep->options);
-    for (uint64_t block = of[START_BLOCK]; block <= of[MAX_BLOCK] && !status; block *= 2) {
-        for (uint64_t batch = of[START_BATCH]; batch <= of[MAX_BATCH] && !status; batch *= 2)
-            status = run_step(sweep, (struct step){block, batch});
-    }
-    if (!sweep->team.rank)
-        report_end(&sweep->report, !status);
-    team_leave(&sweep->team, status);
-    return status;
-}
-
-static tl_status meet(struct sweep *sweep, int64_t timeout)
-{
-    const struct sweep_options *options = sweep->options;
-    struct team *team = &sweep->team;
-    struct plan plans[MAX_RANKS];
-    size_t size = plan_ranks(&options->plan);
+    struct team *team = &runner->team;
+    size_t size = plan_ranks(&runner->plan);
     fprintf(stderr, "towline bench: waiting for the %zu processes of the group '%s'\n", size,
-            options->group);
-    tl_status status = team_meet(team, size, options->etcd_endpoints, options->group, timeout);
-    if (!status)
-        status = team_share(team, &options->plan, sizeof *plans, plans);
-    for (size_t rank = 1; rank < team->size && !status; rank++)
-        status = plan_compare(plans, &plans[rank], rank);
-    if (!status)
-        fprintf(stderr, "towline bench: this is rank %zu, %s; rank 0 prints the results\n",
-                team->rank,
-                plan_post(plans, team->rank).role == INITIATOR ? "an initiator" : "a target");
-    return status;
-}
-
-static tl_status start_partners(struct team *team, const struct plan *plan, const char *command)
-{
-    struct plan plans[MAX_RANKS];
-    tl_status status = team_start(team, plan_ranks(plan), plan_processes(plan, INITIATOR), command);
-    return status ? status : team_share(team, plan, sizeof *plans, plans);
-}
-
-int bench_sweep(const struct bench_options *options)
-{
-    struct sweep sweep = {&options->sweep, options->format};
-    const struct plan *plan = &options->sweep.plan;
-    tl_status status = options->sweep.etcd_endpoints && !plan_uses_store(plan)
-                           ? meet(&sweep, options->meeting_timeout)
-                           : start_partners(&sweep.team, plan, options->peer_command);
-    int exit_status = run_sweep(&sweep, status) ? complain("bench", EXIT_FAILURE) : EXIT_SUCCESS;
-    node_close(&sweep.node);
-    return exit_status;
-}
-
-int bench_sweep_partner(void)
-{
-    struct sweep_options options = {0};
-    struct sweep sweep = {&options};
-    struct plan plans[MAX_RANKS];
-    tl_status status = team_enlist(&sweep.team);
-    if (!status && !(status = team_share(&sweep.team, &options.plan, sizeof *plans, plans)))
-        options.plan = plans[0];
-    status = run_sweep(&sweep, status);
-    node_close(&sweep.node);
-    return status ? EXIT_FAILURE : EXIT_SUCCESS;
+            sweep_group());
+    tl_status status = team_meet(team, size, sweep_etcd_endpoints(), sweep_group(), timeout);
+    if (status || (status = compare_flags(team)))
+        return status;
+    bool is_initiator = plan_assignment(&runner->plan, team->rank).role == INITIATOR;
+    fprintf(stderr, "towline bench: this is rank %zu, %s; rank 0 prints the results\n", team->rank,
+            is_initiator ? "an initiator" : "a target");
+    return TL_OK;
 }

@@ -1,82 +1,80 @@
-#include "sweep/table.h"
-
 #include "platform/util.h"
+#include "sweep/sweep.h"
 
 #include <inttypes.h>
 
 #define NIC_SPEED 50.0 /* GB/s; what nixlbench takes each pair's network to be */
 #define RULE_WIDTH 160
 
+/* The mean and the 99th percentile of each phase. */
 static const struct {
-    const char *title, *mean_key, *p99_key;
-} phases[PHASE_COUNT] = {
-    {"Prep", "prepare_mean_us", "prepare_p99_us"},
-    {"Post", "post_mean_us", "post_p99_us"},
-    {"Tx", "transfer_mean_us", "transfer_p99_us"},
+    const char *title, *key;
+} time_columns[2 * PHASE_COUNT] = {
+    {"Avg Prep (us)", "prepare_mean_us"}, {"P99 Prep (us)", "prepare_p99_us"},
+    {"Avg Post (us)", "post_mean_us"},    {"P99 Post (us)", "post_p99_us"},
+    {"Avg Tx (us)", "transfer_mean_us"},  {"P99 Tx (us)", "transfer_p99_us"},
 };
 
 static bool has_several_pairs(const struct plan *plan)
 {
-    return plan->of[SCHEME] == PAIRWISE && plan_ranks(plan) > 2;
-}
-
-static const char *chosen(const struct plan *plan, enum setting setting, char text[CHOICE_SIZE])
-{
-    return flag_choice(&plan_flags[setting], plan->of[setting], text);
+    return plan->scheme == PAIRWISE && plan_ranks(plan) > 2;
 }
 
 static json_t *settings_json(const struct plan *plan)
 {
     json_t *settings = json_object();
-    for (enum setting i = 0; i < SETTING_COUNT; i++) {
+    for (const struct flag *flag = plan_flags; flag->name; flag++) {
         char text[CHOICE_SIZE];
-        const struct flag *flag = &plan_flags[i];
-        if (plan_uses_store(plan) && (i == TARGET_MEMORY || i == TARGET_DEVICES))
+        uint64_t value = *flag->number;
+        if (plan->uses_store && strstr(flag->name, "target"))
             continue;
         json_object_set_new(settings, flag->name,
-                            flag->kind == FLAG_CHOICE   ? json_string(chosen(plan, i, text))
-                            : flag->kind == FLAG_SWITCH ? json_boolean(plan->of[i])
-                                                        : json_integer((json_int_t)plan->of[i]));
+                            flag->choices ? json_string(flag_choice(flag->choices, value, text))
+                            : flag->kind == FLAG_SWITCH ? json_boolean(value)
+                                                        : json_integer((json_int_t)value));
     }
     return settings;
 }
 
-static void print_heading(const struct plan *plan, const tl_peer_info *target)
+static void print_heading(const struct plan *plan, const char *transport, const char *explanation)
 {
-    char operation[CHOICE_SIZE], ours[CHOICE_SIZE], theirs[CHOICE_SIZE], scheme[CHOICE_SIZE];
-    printf("%s; initiators: %" PRIu64 ", %s", chosen(plan, OP_TYPE, operation),
-           plan->of[INITIATOR_DEVICES], chosen(plan, INITIATOR_MEMORY, ours));
-    if (plan_uses_store(plan))
-        printf("; target: %s", chosen(plan, BACKEND, theirs));
+    char first[CHOICE_SIZE], second[CHOICE_SIZE];
+    printf("%s; initiators: %" PRIu64 ", %s", flag_choice(OPERATIONS, plan->operation, first),
+           plan->devices[INITIATOR], flag_choice(MEMORIES, plan->memory[INITIATOR], second));
+    if (plan->uses_store)
+        printf("; target: %s", flag_choice(BACKENDS, plan->backend, first));
     else
-        printf("; targets: %" PRIu64 ", %s; %s in %zu processes, over %s", plan->of[TARGET_DEVICES],
-               chosen(plan, TARGET_MEMORY, theirs), chosen(plan, SCHEME, scheme), plan_ranks(plan),
-               target->transport);
-    printf("%s%s\n\n", *target->explanation ? "; " : "", target->explanation);
+        printf("; targets: %" PRIu64 ", %s; %s in %zu processes, over %s", plan->devices[TARGET],
+               flag_choice(MEMORIES, plan->memory[TARGET], first),
+               flag_choice(SCHEMES, plan->scheme, second), plan_ranks(plan), transport);
+    printf("%s%s\n\n", *explanation ? "; " : "", explanation);
     printf("%-20s%-15s%-15s", "Block Size (B)", "Batch Size", "B/W (GB/Sec)");
     if (has_several_pairs(plan))
         printf("%-25s%-20s", "Aggregate B/W (GB/Sec)", "Network Util (%)");
     printf("%-15s", "Avg Lat. (us)");
-    for (size_t i = 0; i < PHASE_COUNT; i++) {
-        char mean[SIZE_TEXT], p99[SIZE_TEXT];
-        snprintf(mean, sizeof mean, "Avg %s (us)", phases[i].title);
-        snprintf(p99, sizeof p99, "P99 %s (us)", phases[i].title);
-        printf("%-15s%-*s", mean, i + 1 < PHASE_COUNT ? 15 : 0, p99);
-    }
+    for (size_t i = 0; i < COUNT_OF(time_columns); i++)
+        printf("%-*s", i + 1 < COUNT_OF(time_columns) ? 15 : 0, time_columns[i].title);
     putchar('\n');
     for (int i = 0; i < RULE_WIDTH; i++)
         putchar('-');
     putchar('\n');
-    fflush(stdout);
 }
 
-void table_begin(struct report *report, enum format format, const struct sweep_options *options,
-                 const tl_peer_info *target)
+/* Only a transfer can tell which transport carries the data, so this follows the first step. */
+static tl_status open_table(struct runner *runner, const char *transport)
 {
-    report_open(report, format, options->plan.of[CHECKS], "settings",
-                settings_json(&options->plan));
-    if (format == FORMAT_TABLE)
-        print_heading(&options->plan, target);
+    const struct plan *plan = &runner->plan;
+    tl_peer_info target;
+    tl_status status =
+        tl_peer_describe(node_pool(&runner->node, 0, TARGET)->owner, &target, sizeof target);
+    if (status)
+        return status;
+    report_open(&runner->report, plan->checks, "settings", settings_json(plan));
+    if (runner->report.format == FORMAT_TABLE)
+        print_heading(plan, transport, target.explanation);
+    else if (plan->memory[INITIATOR] == VRAM && strstr(target.explanation, "staged"))
+        fprintf(stderr, "towline bench: %s\n", target.explanation);
+    return TL_OK;
 }
 
 static double microseconds(int64_t time)
@@ -84,62 +82,41 @@ static double microseconds(int64_t time)
     return (double)time / (double)MICROSECOND;
 }
 
-struct speeds {
-    double all, ours; /* GB/s */
-    double block_time;
-};
-
-static struct speeds speeds_of(const struct plan *plan, const struct outcome *outcome)
+tl_status table_add(struct runner *runner, const struct outcome *outcome)
 {
-    double links = (double)plan_post(plan, 0).link_count;
-    double blocks = (double)outcome->rounds * (double)outcome->step.batch_size;
-    double link_bytes = blocks * (double)plan->of[THREADS] * (double)outcome->step.block_size;
-    return (struct speeds){link_bytes * (double)plan_links(plan) / (double)outcome->longest,
-                           link_bytes * links / (double)outcome->ours.duration,
-                           microseconds(outcome->ours.duration) / blocks / links};
-}
-
-static json_t *outcome_json(const struct sweep_options *options, const struct outcome *outcome)
-{
-    const struct plan *plan = &options->plan;
-    struct speeds speeds = speeds_of(plan, outcome);
-    size_t transfers = outcome->rounds * plan->of[THREADS] * plan_links(plan);
+    const struct plan *plan = &runner->plan;
+    struct report *report = &runner->report;
+    tl_status status = report->is_open ? TL_OK : open_table(runner, outcome->transport);
+    if (status)
+        return status;
+    struct step step = outcome->step;
+    double our_links = (double)runner->node.ours.link_count, links = (double)plan_links(plan);
+    double blocks = (double)outcome->rounds * (double)step.batch_size;
+    double link_bytes = blocks * (double)plan->threads * (double)step.block_size;
+    double speed = link_bytes * links / (double)outcome->longest; /* GB/s */
+    double block_time = microseconds(outcome->duration) / blocks / our_links;
+    size_t transfers = outcome->rounds * plan->threads * plan_links(plan);
     char operation[CHOICE_SIZE];
     json_t *row = json_pack(
-        "{s:s, s:s?, s:s, s:I, s:I, s:I, s:f, s:f, s:f}", "group", options->group, "transport",
-        outcome->ours.transport, "operation", chosen(plan, OP_TYPE, operation), "block_bytes",
-        (json_int_t)outcome->step.block_size, "blocks", (json_int_t)outcome->step.batch_size,
+        "{s:s, s:s?, s:s, s:I, s:I, s:I, s:f, s:f, s:f}", "group", sweep_group(), "transport",
+        outcome->transport, "operation", flag_choice(OPERATIONS, plan->operation, operation),
+        "block_bytes", (json_int_t)step.block_size, "blocks", (json_int_t)step.batch_size,
         "transfers", (json_int_t)transfers, "seconds", clock_seconds(outcome->longest), "gb_per_s",
-        speeds.all, "block_us", speeds.block_time);
-    for (size_t i = 0; i < PHASE_COUNT; i++) {
-        const struct timing *timing = &outcome->ours.phases[i];
-        json_object_set_new(row, phases[i].mean_key, json_real(microseconds(timing->mean)));
-        json_object_set_new(row, phases[i].p99_key, json_real(microseconds(timing->p99)));
-    }
-    return row;
-}
-
-void table_add(struct report *report, const struct sweep_options *options,
-               const struct outcome *outcome)
-{
-    if (report->format != FORMAT_TABLE) {
-        report_row(report, outcome_json(options, outcome));
-        return;
-    }
-    const struct plan *plan = &options->plan;
-    struct speeds speeds = speeds_of(plan, outcome);
-    printf("%-19" PRIu64 " %-14" PRIu64 " ", outcome->step.block_size, outcome->step.batch_size);
+        speed, "block_us", block_time);
+    report_text(report, "%-19" PRIu64 " %-14" PRIu64 " ", step.block_size, step.batch_size);
     if (has_several_pairs(plan))
-        printf("%-14.6f %-24.6f %-19.6f ", speeds.ours, speeds.all,
-               100 * speeds.all / NIC_SPEED / (double)plan_links(plan));
+        report_text(report, "%-14.6f %-24.6f %-19.6f ",
+                    link_bytes * our_links / (double)outcome->duration, speed,
+                    100 * speed / NIC_SPEED / links);
     else
-        printf("%-14.6f ", speeds.all);
-    printf("%-14.2f", speeds.block_time);
-    for (size_t i = 0; i < PHASE_COUNT; i++) {
-        const struct timing *timing = &outcome->ours.phases[i];
-        printf(" %-14.2f %-*.2f", microseconds(timing->mean), i + 1 < PHASE_COUNT ? 14 : 0,
-               microseconds(timing->p99));
+        report_text(report, "%-14.6f ", speed);
+    report_text(report, "%-14.2f", block_time);
+    for (size_t i = 0; i < COUNT_OF(time_columns); i++) {
+        const struct timing *timing = &outcome->phases[i / 2];
+        double time = microseconds(i % 2 ? timing->p99 : timing->mean);
+        json_object_set_new(row, time_columns[i].key, json_real(time));
+        report_text(report, i + 1 < COUNT_OF(time_columns) ? " %-14.2f" : " %.2f\n", time);
     }
-    putchar('\n');
-    fflush(stdout);
+    report_row(report, "results", row);
+    return TL_OK;
 }

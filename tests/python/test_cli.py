@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from objects_s3 import boto_client, minio
 from processes import need_plugin
 
 import towline
@@ -149,6 +150,18 @@ def test_bench_on_files_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.objects
+def test_bench_on_an_object_store():
+    with minio() as server:
+        names = ("bucket", "endpoint", "access_key", "secret_key")
+        store = ",".join(["s3", *(f"{name}={server[name]}" for name in names)])
+        result = run(*QUICK, "--pool", "1m", "--store", store, "--sizes", "64k,128k", "--json")
+        stored = boto_client(server).list_objects_v2(Bucket=server["bucket"])["Contents"]
+    rows = json.loads(result.stdout)["results"]
+    assert [(row["path"], row["blocks"]) for row in rows[::2]] == [("s3", 4), ("s3", 2)]
+    assert [item["Key"] for item in stored] == [f"towline-bench/{n}" for n in range(4)]
+
+
 def test_bench_shows_progress_on_a_terminal():
     screen, terminal = pty.openpty()
     command = [PROGRAM, *QUICK, "--paths", "shm", "--sizes", "4k"]
@@ -176,6 +189,9 @@ def test_bench_shows_progress_on_a_terminal():
         (["--nonsense"], 2, "'--nonsense' is not an option"),
         (["--pool"], 2, "--pool needs a value"),
         (["--peer", "false"], 1, "the second process has ended"),
+        (["--peer", f"echo Welcome; {PROGRAM}"], 1, "something that is not Towline's"),
+        (["--store", "file"], 2, "for files, give --dir"),
+        (["--wait", "1s"], 2, "goes with --etcd_endpoints"),
     ],
 )
 def test_bench_names_what_is_wrong(arguments, status, named):

@@ -198,6 +198,14 @@ def test_a_read_never_changes_a_named_file(tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {mine: data}
 
 
+def test_only_an_explicit_write_overwrites_a_named_file(tmp_path):
+    mine = tmp_path / "mine"
+    mine.write_bytes(b"precious")
+    assert "give --op_type WRITE" in complaint("--backend POSIX --filenames", mine)
+    assert mine.read_bytes() == b"precious"
+    measure("--backend POSIX --op_type WRITE --filenames", mine)
+
+
 def test_wrong_bytes_fail_the_run(tmp_path):
     twice = tmp_path / "twice"
     twice.touch()
