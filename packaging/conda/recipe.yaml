@@ -32,7 +32,7 @@ outputs:
         - cuda-nvcc-impl
         - cuda-version 12.9.*
         - ninja
-      host: [jansson, libcurl, libevent, liburing, openssl, ucx, xxhash]
+      host: [expat, jansson, libcurl, libevent, liburing, openssl, ucx, xxhash]
       # These are opened at run time if they are there, or are only headers.
       ignore_run_exports:
         from_package: [cuda-nvcc-impl, ucx, xxhash]
@@ -105,7 +105,7 @@ outputs:
         - cuda-nvcc-impl
         - cuda-version 12.9.*
         - ninja
-      host: [jansson, libcurl, libevent, liburing, openssl, ucx, xxhash,
+      host: [expat, jansson, libcurl, libevent, liburing, openssl, ucx, xxhash,
              pip, python 3.11.*, python-abi3, scikit-build-core]
       run:
         - python >=3.11

@@ -19,7 +19,7 @@ FAT_BINARY_MAGIC = bytes.fromhex("50ed55ba01001000")
 ALLOWED_LIBRARY = re.compile(r"(lib(c|dl|m|pthread|rt)|ld-linux.*|libtowline-bundle-\w+)\.so\b")
 ALLOWED_EXPORT = re.compile(r"tl_\w+_plugin|towline_\w+|PyInit__native")
 FOREIGN_IMPORT = re.compile(r"_Z|_*(cu|hip|nv)[A-Z]|_*cuda|ucp_|fi_|.*(torch|c10)")
-LICENCES = "curl jansson libevent libfabric liburing openssl ucx uthash xxhash"
+LICENCES = "curl expat jansson libevent libfabric liburing openssl ucx uthash xxhash"
 
 
 def plugin_names() -> list[str]:

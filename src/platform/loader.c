@@ -19,8 +19,10 @@ static const struct needs {
     const char *to_load; /* NULL if the plugin links only libc */
 } all_needs[] = {
     {"tls", PACKAGES("libssl-dev", "openssl-devel"), PACKAGES("libssl3", "openssl-libs")},
-    {"objects", PACKAGES("libcurl4-openssl-dev libssl-dev", "libcurl-devel openssl-devel"),
-     PACKAGES("libcurl4", "libcurl")},
+    {"objects",
+     PACKAGES("libcurl4-openssl-dev libssl-dev libexpat1-dev",
+              "libcurl-devel openssl-devel expat-devel"),
+     PACKAGES("libcurl4 libexpat1", "libcurl expat")},
     {"etcd",
      PACKAGES("libcurl4-openssl-dev libssl-dev libjansson-dev",
               "libcurl-devel openssl-devel jansson-devel"),

@@ -156,6 +156,31 @@ def test_a_failed_upload_leaves_the_old_object(
     assert boto.get_object(Bucket="bucket", Key=key)["Body"].read() == TWO_PARTS.tobytes()
 
 
+@pytest.mark.parametrize(
+    "element",
+    [
+        "<UploadId>a&amp;&#98;</UploadId>",
+        '<UploadId xmlns="urn:x"><![CDATA[a&b]]></UploadId>',
+        "<!-- <UploadId>old</UploadId> --><UploadId>a&amp;b</UploadId>",
+        "<Key>&#x1;&#2;\x03</Key><UploadId>a&amp;b</UploadId>",
+    ],
+)
+def test_an_upload_id_is_read_as_xml(agent, proxy, store, key, element):
+    body = f'\ufeff<?xml version="1.0"?><Result>{element}</Result>'.encode()
+    proxy.inject(lambda request, answer: http.Reply(200, {}, body), "POST", "uploads=")
+    with pytest.raises(towline.StorageError):
+        write(agent, store, key, TWO_PARTS)
+    assert {request.query["uploadId"] for request in proxy.seen("PUT")} == {"a&b"}
+
+
+@pytest.mark.parametrize("code", ["&code;", "NoSuchKey"])
+def test_a_reply_with_a_document_type_is_not_read(agent, proxy, store, key, code):
+    body = f'<!DOCTYPE Error [<!ENTITY code "NoSuchKey">]><Error><Code>{code}</Code></Error>'
+    proxy.inject(lambda request, answer: http.Reply(400, {}, body.encode()), "GET")
+    with pytest.raises(towline.StorageError, match=r"failed with HTTP 400$"):
+        read(agent, store, key, 1)
+
+
 @pytest.mark.parametrize(("method", "step"), [("POST", "uploads="), ("PUT", "partNumber=1")])
 def test_a_cancelled_upload_leaves_no_parts(agent, options, proxy, store, boto, key, method, step):
     hold = proxy.inject(http.Hold("after"), method, step)

@@ -1,11 +1,10 @@
 #include "exchange.h"
 
-#include "platform/error.h"
-#include "platform/libcurl.h"
+#include "platform/curl/http_client.h"
+#include "platform/fd.h"
 #include "platform/patience.h"
-#include "platform/util.h"
+#include "platform/text.h"
 
-#include <curl/curl.h>
 #include <curl/mprintf.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,19 +14,14 @@
 
 struct exchange {
     const struct client_setup *setup;
-    struct libcurl_multi multi;
-    CURL *easy;
-    struct curl_slist *headers;
+    struct http_client http;
     char *request;
     char *unread;
     size_t unread_size;
     int64_t silent_at;
-    bool is_running;
-    CURLcode result;
-    struct libcurl_failure failure;
 };
 
-static size_t take_in(const char *bytes, size_t one, size_t size, void *argument)
+static size_t receive(const char *bytes, size_t one, size_t size, void *argument)
 {
     (void)one;
     struct exchange *exchange = argument;
@@ -42,14 +36,13 @@ static size_t take_in(const char *bytes, size_t one, size_t size, void *argument
     return size;
 }
 
-static bool set_lasting_options(struct exchange *exchange)
+static bool configure(struct exchange *exchange)
 {
     const struct client_setup *setup = exchange->setup;
-    CURL *easy = exchange->easy;
-    curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, take_in);
+    CURL *easy = exchange->http.easy;
+    curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, receive);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, exchange);
     return !curl_easy_setopt(easy, CURLOPT_PROXY, "") &&
-           libcurl_set_up(easy, &exchange->failure, *setup->ca ? setup->ca : NULL) &&
            (!*setup->certificate || !curl_easy_setopt(easy, CURLOPT_SSLCERT, setup->certificate)) &&
            (!*setup->key || !curl_easy_setopt(easy, CURLOPT_SSLKEY, setup->key)) &&
            !curl_easy_setopt(easy, CURLOPT_KEYPASSWD, ""); /* or OpenSSL asks at the terminal */
@@ -61,8 +54,7 @@ struct exchange *exchange_create(const struct client_setup *setup)
     if (!exchange)
         return NULL;
     exchange->setup = setup;
-    if (libcurl_multi_open(&exchange->multi) && (exchange->easy = curl_easy_init()) &&
-        set_lasting_options(exchange))
+    if (http_client_open(&exchange->http, *setup->ca ? setup->ca : NULL) && configure(exchange))
         return exchange;
     exchange_destroy(exchange);
     return NULL;
@@ -74,95 +66,50 @@ tl_status exchange_is_lacking(void)
                 fd_is_scarce() ? FD_SHORTAGE : "libcurl is out of memory");
 }
 
-static void abandon(struct exchange *exchange)
+static void reset(struct exchange *exchange)
 {
-    curl_multi_remove_handle(exchange->multi.handle, exchange->easy);
-    curl_slist_free_all(exchange->headers);
-    if (exchange->request)
-        explicit_bzero(exchange->request, strlen(exchange->request));
-    free(exchange->request);
-    free(exchange->unread);
-    *exchange = (struct exchange){exchange->setup, exchange->multi, exchange->easy};
+    http_client_reset(&exchange->http);
+    text_wipe(text_take(&exchange->request));
+    free(text_take(&exchange->unread));
+    exchange->unread_size = 0;
 }
 
 void exchange_destroy(struct exchange *exchange)
 {
     if (!exchange)
         return;
-    abandon(exchange);
-    curl_easy_cleanup(exchange->easy);
-    libcurl_multi_close(&exchange->multi);
+    reset(exchange);
+    http_client_close(&exchange->http);
     free(exchange);
-}
-
-static bool add_header(struct exchange *exchange, const char *name, const char *value)
-{
-    char *line = curl_maprintf("%s: %s", name, value);
-    struct curl_slist *longer = line ? curl_slist_append(exchange->headers, line) : NULL;
-    curl_free(line);
-    if (longer)
-        exchange->headers = longer;
-    return longer;
 }
 
 tl_status exchange_begin(struct exchange *exchange, const char *endpoint, const char *path,
                          const char *token, const json_t *body)
 {
-    abandon(exchange);
-    CURL *easy = exchange->easy;
+    reset(exchange);
+    struct http_client *http = &exchange->http;
     char *url = curl_maprintf("%s/v3/%s", endpoint, path);
-    exchange->is_running = url && (exchange->request = json_dumps(body, JSON_COMPACT)) &&
-                           add_header(exchange, "Content-Type", "application/json") &&
-                           add_header(exchange, "Expect", "") &&
-                           (!token || add_header(exchange, "Authorization", token)) &&
-                           !curl_easy_setopt(easy, CURLOPT_URL, url) &&
-                           !curl_easy_setopt(easy, CURLOPT_HTTPHEADER, exchange->headers) &&
-                           !curl_easy_setopt(easy, CURLOPT_POSTFIELDS, exchange->request) &&
-                           !curl_multi_add_handle(exchange->multi.handle, easy);
+    bool has_started = url && (exchange->request = json_dumps(body, JSON_COMPACT)) &&
+                       http_add_header(&http->headers, "Content-Type: application/json") &&
+                       http_add_header(&http->headers, "Expect:") &&
+                       (!token || http_add_header(&http->headers, "Authorization: %s", token)) &&
+                       !curl_easy_setopt(http->easy, CURLOPT_POSTFIELDS, exchange->request) &&
+                       http_client_start(http, url);
     curl_free(url);
-    if (!exchange->is_running)
+    if (!has_started)
         return FAIL_NO_MEMORY("a request to etcd");
     exchange->silent_at =
         clock_now() + exchange->setup->silence + (int64_t)strlen(exchange->request) * TIME_PER_BYTE;
     return TL_OK;
 }
 
-static tl_status wait_for_news(struct exchange *exchange, const struct limits *limits,
-                               int64_t until)
-{
-    int64_t left = MIN(until - clock_now(), patience_slice(limits->patience, 3600 * SECOND));
-    if (left <= 0)
-        return TL_PENDING;
-    struct curl_waitfd stop = {limits->stop_flag, CURL_WAIT_POLLIN};
-    if (curl_multi_poll(exchange->multi.handle, &stop, stop.fd >= 0, (int)(left / MILLISECOND) + 1,
-                        NULL))
-        return FAIL(TL_ERR_UNREACHABLE, "libcurl cannot wait for etcd");
-    if (stop.revents || patience_is_interrupted(limits->patience))
-        return FAIL(TL_ERR_CANCELLED, "the call to etcd was interrupted");
-    return TL_OK;
-}
-
-static tl_status advance(struct exchange *exchange)
-{
-    int count;
-    if (curl_multi_perform(exchange->multi.handle, &count))
-        return FAIL_NO_MEMORY("a request to etcd");
-    const CURLMsg *message = curl_multi_info_read(exchange->multi.handle, &count);
-    if (message) {
-        exchange->is_running = false;
-        exchange->result = message->data.result;
-    }
-    return TL_OK;
-}
-
 static tl_status explain_end(const struct exchange *exchange)
 {
-    CURLcode result = exchange->result;
-    const char *failure =
-        *exchange->failure.text ? exchange->failure.text : curl_easy_strerror(result);
-    if (libcurl_was_starved(&exchange->failure, result))
+    CURLcode result = exchange->http.result;
+    const char *failure = http_client_error(&exchange->http);
+    if (http_client_was_starved(&exchange->http))
         return FAIL(TL_ERR_UNREACHABLE, FD_SHORTAGE);
-    if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE)
+    if (http_client_was_untrusted(&exchange->http))
         return FAIL(TL_ERR_DENIED, "%s; see the option ca", failure);
     if (result == CURLE_SSL_CERTPROBLEM || (strstr(failure, "alert") && strstr(failure, "cert")))
         return FAIL(TL_ERR_DENIED, "%s; see the options certificate and key", failure);
@@ -180,7 +127,7 @@ static tl_status take_line(struct exchange *exchange, size_t size, json_t **line
     if (*line)
         return TL_OK;
     long code = 0;
-    curl_easy_getinfo(exchange->easy, CURLINFO_RESPONSE_CODE, &code);
+    curl_easy_getinfo(exchange->http.easy, CURLINFO_RESPONSE_CODE, &code);
     if (code == 400 && *exchange->setup->certificate)
         return FAIL(TL_ERR_DENIED, "it answered HTTP 400, as etcd does when it has users and the "
                                    "client's certificate has a common name");
@@ -193,32 +140,50 @@ static const char *end_of_line(const struct exchange *exchange)
     return exchange->unread_size ? memchr(exchange->unread, '\n', exchange->unread_size) : NULL;
 }
 
+struct wait {
+    const struct exchange *exchange;
+    const struct limits *limits;
+    bool wants_line; /* and not the whole reply; a watch may be silent for any length of time */
+    bool is_interrupted;
+};
+
+static int64_t next_sleep(void *context)
+{
+    struct wait *wait = context;
+    const struct limits *limits = wait->limits;
+    int64_t until = MIN(limits->deadline, wait->wants_line ? NEVER : wait->exchange->silent_at);
+    int64_t left = until - clock_now();
+    if (left <= 0 || (wait->wants_line && end_of_line(wait->exchange)))
+        return 0;
+    wait->is_interrupted = patience_is_interrupted(limits->patience);
+    return wait->is_interrupted ? 0 : patience_slice(limits->patience, left);
+}
+
+static tl_status await(struct exchange *exchange, const struct limits *limits, bool wants_line)
+{
+    struct wait wait = {exchange, limits, wants_line};
+    tl_status status = http_client_run(&exchange->http, limits->stop_flag, next_sleep, &wait);
+    if (status == TL_ERR_CANCELLED || wait.is_interrupted)
+        return FAIL(TL_ERR_CANCELLED, "the call to etcd was interrupted");
+    return status;
+}
+
 tl_status exchange_next(struct exchange *exchange, const struct limits *limits, json_t **line)
 {
-    while (!end_of_line(exchange)) {
-        if (!exchange->is_running)
-            return explain_end(exchange);
-        tl_status status = advance(exchange);
-        if (!status && exchange->is_running && !end_of_line(exchange))
-            status = wait_for_news(exchange, limits, limits->deadline);
-        if (status)
-            return status;
-    }
-    return take_line(exchange, (size_t)(end_of_line(exchange) + 1 - exchange->unread), line);
+    tl_status status = end_of_line(exchange) ? TL_OK : await(exchange, limits, true);
+    const char *end = end_of_line(exchange);
+    if (end)
+        return take_line(exchange, (size_t)(end + 1 - exchange->unread), line);
+    return status ? status : explain_end(exchange);
 }
 
 tl_status exchange_finish(struct exchange *exchange, const struct limits *limits, json_t **reply)
 {
-    tl_status status = advance(exchange);
-    while (!status && exchange->is_running) {
-        status = wait_for_news(exchange, limits, MIN(limits->deadline, exchange->silent_at));
-        if (!status)
-            status = advance(exchange);
-    }
+    tl_status status = await(exchange, limits, false);
     if (!status)
-        status = exchange->result || !exchange->unread_size
+        status = exchange->http.result || !exchange->unread_size
                      ? explain_end(exchange)
                      : take_line(exchange, exchange->unread_size, reply);
-    abandon(exchange);
+    reset(exchange);
     return status;
 }

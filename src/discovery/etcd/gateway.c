@@ -1,10 +1,10 @@
 #include "gateway.h"
 
 #include "endpoints.h"
+#include "platform/curl/http_client.h"
 #include "platform/text.h"
 #include "platform/util.h"
 
-#include <curl/curl.h>
 #include <openssl/evp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,22 +13,24 @@
 #define NEEDS_TOKEN TL_ERR_NOT_FOUND
 #define HAS_NO_USERS TL_ERR_UNSUPPORTED
 
-static void start_libraries(void)
+static void seed_json(void)
 {
-    curl_global_init(CURL_GLOBAL_DEFAULT); /* if it fails, so does making an exchange */
     json_object_seed(0);
 }
 
 tl_status gateway_open(const struct client_setup *setup, struct client **result)
 {
-    static pthread_once_t started = PTHREAD_ONCE_INIT;
-    pthread_once(&started, start_libraries);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, seed_json);
+    tl_status status = http_global_init();
+    if (status)
+        return status;
     struct client *client = calloc(1, sizeof *client);
     if (!client)
         return FAIL_NO_MEMORY("a client of etcd");
     client->setup = *setup;
     pthread_mutex_init(&client->lock, NULL);
-    tl_status status = endpoints_parse(client);
+    status = endpoints_parse(client);
     if (!status && *setup->user &&
         !(client->credentials =
               json_pack("{ssss}", "name", setup->user, "password", setup->password)))

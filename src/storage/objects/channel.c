@@ -24,9 +24,9 @@ void pool_destroy(struct pool *pool)
     pthread_mutex_destroy(&pool->lock);
 }
 
-static bool set_lasting_options(const struct store *store, struct channel *channel)
+static void configure(const struct store *store, struct channel *channel)
 {
-    CURL *easy = channel->easy;
+    CURL *easy = channel->http.easy;
     long buffer_size = (long)MIN(LARGEST_BUFFER, BUFFER_BUDGET / store->connections);
     curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
     curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
@@ -34,17 +34,18 @@ static bool set_lasting_options(const struct store *store, struct channel *chann
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, buffer_size);
     curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "towline/" TL_VERSION);
-    return libcurl_set_up(easy, &channel->failure, store->ca_bundle);
 }
 
 static struct channel *channel_open(const struct store *store)
 {
     struct channel *channel = calloc(1, sizeof *channel);
-    if (channel && !(libcurl_multi_open(&channel->multi) && (channel->easy = curl_easy_init()) &&
-                     set_lasting_options(store, channel))) {
+    if (!channel)
+        return NULL;
+    if (!http_client_open(&channel->http, store->ca_bundle)) {
         channel_close(channel);
         return NULL;
     }
+    configure(store, channel);
     return channel;
 }
 
@@ -63,6 +64,7 @@ struct channel *channel_take(struct store *store, bool has_waited)
 
 void channel_give_back(struct store *store, struct channel *channel)
 {
+    http_client_reset(&channel->http);
     struct pool *pool = &store->pool;
     pthread_mutex_lock(&pool->lock);
     bool is_kept = pool->idle_count < store->connections;
@@ -88,20 +90,8 @@ void channel_await(struct store *store)
     pthread_mutex_unlock(&pool->lock);
 }
 
-void channel_hang_up(struct channel *channel)
-{
-    if (!channel->easy)
-        return;
-    curl_multi_remove_handle(channel->multi.handle, channel->easy);
-    curl_easy_setopt(channel->easy, CURLOPT_HTTPHEADER, NULL);
-    curl_slist_free_all(channel->headers);
-    channel->headers = NULL;
-}
-
 void channel_close(struct channel *channel)
 {
-    channel_hang_up(channel);
-    curl_easy_cleanup(channel->easy);
-    libcurl_multi_close(&channel->multi);
+    http_client_close(&channel->http);
     free(channel);
 }

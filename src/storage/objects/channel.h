@@ -6,15 +6,11 @@
 #pragma once
 
 #include "exchange.h"
-#include "platform/libcurl.h"
 
 struct channel {
     struct channel *next;
-    struct libcurl_multi multi;
-    CURL *easy;
-    struct curl_slist *headers;
+    struct http_client http;
     struct exchange exchange;
-    struct libcurl_failure failure;
 };
 
 void pool_init(struct pool *pool);
@@ -23,10 +19,8 @@ void pool_destroy(struct pool *pool);
 /* An idle channel or a new one; NULL if out of memory or descriptors. A worker that `has_waited`
  * for one goes before the others. */
 struct channel *channel_take(struct store *store, bool has_waited);
+/* Ends the request, if there is one, and keeps the rest for the next. */
 void channel_give_back(struct store *store, struct channel *channel);
 /* Sleeps briefly, or until a channel is given back. */
 void channel_await(struct store *store);
-
-/* Ends the request, if there is one. That closes the connection unless the reply was whole. */
-void channel_hang_up(struct channel *channel);
 void channel_close(struct channel *channel);

@@ -103,16 +103,3 @@ bool is_made_of(const char *text, const char *others)
         text++;
     return !*text;
 }
-
-bool xml_field(const char *xml, const char *name, char *value, size_t capacity)
-{
-    char tag[32];
-    size_t tag_length = (size_t)snprintf(tag, sizeof tag, "<%s>", name);
-    const char *start = strstr(xml, tag), *end = start ? strstr(start, "</") : NULL;
-    *value = '\0';
-    if (!end || (size_t)(end - start) - tag_length >= capacity)
-        return false;
-    snprintf(value, capacity, "%.*s", (int)(end - start - (ptrdiff_t)tag_length),
-             start + tag_length);
-    return *value;
-}

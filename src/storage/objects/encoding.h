@@ -1,4 +1,4 @@
-/* Text as the services want it: built up, escaped, hashed and picked out of a reply. */
+/* Text as the services want it: built up, escaped and hashed. */
 #pragma once
 
 #include "platform/text.h"
@@ -30,6 +30,3 @@ bool hmac_sha256(const void *key, size_t key_size, const char *text, uint8_t dig
 
 /* True if the text has only ASCII letters, digits and characters of `others`. */
 bool is_made_of(const char *text, const char *others);
-
-/* Copies the text of the first <name>. False, with "", if there is none or it is too long. */
-bool xml_field(const char *xml, const char *name, char *value, size_t capacity);

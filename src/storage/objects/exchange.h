@@ -18,7 +18,7 @@ struct exchange {
     struct place place;
     uint64_t sent;
     uint64_t events; /* grows whenever bytes move */
-    bool is_range_checked, has_ended;
+    bool is_range_checked;
     enum outcome verdict; /* why a callback stopped the attempt; otherwise ANSWERED */
 };
 

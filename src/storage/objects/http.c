@@ -7,26 +7,8 @@
  */
 #include "channel.h"
 
-#include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-
-bool http_add_header(struct curl_slist **headers, const char *format, ...)
-{
-    char *line;
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vasprintf(&line, format, arguments);
-    va_end(arguments);
-    if (length < 0)
-        return false;
-    struct curl_slist *longer = curl_slist_append(*headers, line);
-    text_wipe(line);
-    if (longer)
-        *headers = longer;
-    return longer;
-}
 
 uint64_t request_body_size(const struct request *request)
 {
@@ -47,10 +29,10 @@ static bool add_plain_headers(const struct store *store, const struct request *r
            (!*request->if_match || http_add_header(headers, "If-Match: %s", request->if_match));
 }
 
-static bool set_target(const struct store *store, struct channel *channel,
-                       const struct request *request)
+/* Signs the request and starts it. */
+static bool start(const struct store *store, struct channel *channel, const struct request *request)
 {
-    struct curl_slist **headers = &channel->headers;
+    struct curl_slist **headers = &channel->http.headers;
     struct string path = {0}, query = {0}, url = {0};
     string_add(&path, "%s/", string_text(&store->path));
     string_add_escaped(&path, request->key, "/");
@@ -64,7 +46,7 @@ static bool set_target(const struct store *store, struct channel *channel,
                string_text(&store->host), string_text(&path), query.length ? "?" : "",
                string_text(&query));
     is_set = is_set && !path.is_broken && !query.is_broken && !url.is_broken &&
-             !curl_easy_setopt(channel->easy, CURLOPT_URL, url.data);
+             http_client_start(&channel->http, url.data);
     string_free(&path);
     string_free(&query);
     string_free(&url);
@@ -83,33 +65,29 @@ static bool set_method(CURL *easy, const struct request *request)
     return !curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method);
 }
 
-static void word_failure(struct connection *connection, CURLcode result)
+static void describe_failure(struct connection *connection, const struct http_client *http)
 {
-    char *failure = connection->failure;
+    const char *error = http_client_error(http);
     /* libcurl repeats the address of a proxy that it cannot use, with its password. */
-    if (strchr(failure, '@'))
-        snprintf(failure, sizeof connection->failure, "the proxy's address cannot be used");
-    else if (!*failure)
-        snprintf(failure, sizeof connection->failure, "%s",
-                 result ? curl_easy_strerror(result) : "the reply ended early");
-    size_t length = strlen(failure);
-    if (result == CURLE_SSL_CONNECT_ERROR)
-        snprintf(failure + length, sizeof connection->failure - length,
-                 "; if the server has no TLS, begin its address with http://");
+    snprintf(connection->failure, sizeof connection->failure, "%s",
+             strchr(error, '@') ? "the proxy's address cannot be used" : error);
+    if (http->result == CURLE_SSL_CONNECT_ERROR)
+        text_append(connection->failure, sizeof connection->failure,
+                    "; if the server has no TLS, begin its address with http://");
 }
 
-static enum outcome judge(struct connection *connection, struct channel *channel, CURLcode result)
+static enum outcome judge(struct connection *connection, struct channel *channel)
 {
     struct exchange *exchange = &channel->exchange;
+    CURLcode result = channel->http.result;
     if (exchange->verdict != ANSWERED)
         return exchange->verdict;
-    if (libcurl_was_starved(&channel->failure, result))
+    if (http_client_was_starved(&channel->http))
         return STARVED;
-    memcpy(connection->failure, channel->failure.text, sizeof connection->failure);
-    word_failure(connection, result);
+    describe_failure(connection, &channel->http);
     if (result == CURLE_OUT_OF_MEMORY)
         return NO_MEMORY;
-    if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE)
+    if (http_client_was_untrusted(&channel->http))
         return UNTRUSTED;
     const struct reply *reply = exchange->reply;
     /* A refusal stands even if the server hung up on the body, but a cut one may lack its cause. */
@@ -123,7 +101,7 @@ static enum outcome judge(struct connection *connection, struct channel *channel
 static bool has_sent_headers(const struct channel *channel)
 {
     long size = 0;
-    curl_easy_getinfo(channel->easy, CURLINFO_REQUEST_SIZE, &size);
+    curl_easy_getinfo(channel->http.easy, CURLINFO_REQUEST_SIZE, &size);
     return size > 0 || channel->exchange.events;
 }
 
@@ -134,44 +112,46 @@ static void set_starved(struct connection *connection, tl_job *job, bool is_star
     connection->is_starved = is_starved;
 }
 
+struct watch {
+    struct connection *connection;
+    struct channel *channel;
+    int64_t patience, silent_at, cancelled_at;
+    uint64_t events;
+};
+
+static int64_t next_sleep(void *context)
+{
+    struct watch *watch = context;
+    const struct exchange *exchange = &watch->channel->exchange;
+    tl_job *job = exchange->job;
+    if (watch->connection->is_starved && has_sent_headers(watch->channel))
+        set_starved(watch->connection, job, false);
+    int64_t now = clock_now(), deadline = exchange->request->deadline ?: NEVER;
+    if (watch->events != exchange->events)
+        watch->silent_at = clock_after(now, watch->patience);
+    watch->events = exchange->events;
+    if (watch->cancelled_at == NEVER && job && job->is_cancelled(job))
+        watch->cancelled_at = now + exchange->request->grace;
+    return now < MIN(deadline, MIN(watch->silent_at, watch->cancelled_at)) ? CANCEL_CHECK_INTERVAL
+                                                                           : 0;
+}
+
 static enum outcome drive(struct connection *connection, struct channel *channel, int64_t patience)
 {
-    struct exchange *exchange = &channel->exchange;
-    CURLM *multi = channel->multi.handle;
-    const struct request *request = exchange->request;
-    int64_t silent_at = clock_after(clock_now(), patience), cancelled_at = NEVER;
-    for (uint64_t events = 0;;) {
-        int count;
-        if (curl_multi_perform(multi, &count))
-            return NO_MEMORY;
-        const CURLMsg *message = curl_multi_info_read(multi, &count);
-        exchange->has_ended = message;
-        if (message)
-            return judge(connection, channel, message->data.result);
-        if (connection->is_starved && has_sent_headers(channel))
-            set_starved(connection, exchange->job, false);
-
-        int64_t now = clock_now();
-        if (events != exchange->events)
-            silent_at = clock_after(now, patience);
-        events = exchange->events;
-        if (cancelled_at == NEVER && exchange->job && exchange->job->is_cancelled(exchange->job))
-            cancelled_at = now + request->grace;
-        if (now >= cancelled_at)
-            return CANCELLED;
-        if (now >= silent_at || (request->deadline && now >= request->deadline)) {
-            snprintf(connection->failure, sizeof connection->failure, "the connection went silent");
-            return SILENT;
-        }
-        if (curl_multi_poll(multi, NULL, 0, CANCEL_CHECK_INTERVAL / MILLISECOND, NULL))
-            return NO_MEMORY;
-    }
+    struct watch watch = {connection, channel, patience, clock_after(clock_now(), patience), NEVER};
+    tl_status status = http_client_run(&channel->http, -1, next_sleep, &watch);
+    if (status != TL_PENDING)
+        return status ? NO_MEMORY : judge(connection, channel);
+    if (clock_now() >= watch.cancelled_at)
+        return CANCELLED;
+    snprintf(connection->failure, sizeof connection->failure, "the connection went silent");
+    return SILENT;
 }
 
 static bool may_still_land(const struct channel *channel)
 {
     const struct exchange *exchange = &channel->exchange;
-    return exchange->request->publishes && !exchange->has_ended && has_sent_headers(channel) &&
+    return exchange->request->publishes && channel->http.is_running && has_sent_headers(channel) &&
            exchange->sent == request_body_size(exchange->request);
 }
 
@@ -179,14 +159,11 @@ static bool may_still_land(const struct channel *channel)
 static enum outcome exchange_on(struct connection *connection, struct channel *channel, tl_job *job,
                                 struct request *request, int64_t patience)
 {
-    CURL *easy = channel->easy;
+    CURL *easy = channel->http.easy;
     channel->exchange =
         (struct exchange){.job = job, .request = request, .reply = &connection->reply};
-    channel->failure = (struct libcurl_failure){0};
     exchange_attach(&channel->exchange, easy);
-    bool has_begun = set_target(connection->store, channel, request) && set_method(easy, request) &&
-                     !curl_easy_setopt(easy, CURLOPT_HTTPHEADER, channel->headers) &&
-                     !curl_multi_add_handle(channel->multi.handle, easy);
+    bool has_begun = set_method(easy, request) && start(connection->store, channel, request);
     enum outcome outcome = has_begun ? drive(connection, channel, patience) : NO_MEMORY;
     if (has_begun && job && may_still_land(channel)) {
         channel->exchange = (struct exchange){0};
@@ -196,7 +173,6 @@ static enum outcome exchange_on(struct connection *connection, struct channel *c
     } else if (outcome == STARVED) {
         channel_close(channel); /* its own descriptors may be what another needs */
     } else {
-        channel_hang_up(channel);
         channel_give_back(connection->store, channel);
     }
     return outcome;
@@ -224,21 +200,28 @@ enum outcome http_exchange(struct connection *connection, tl_job *job, struct re
     return outcome;
 }
 
-static bool is_answered(struct channel *channel)
+struct settling {
+    tl_job *job;
+    int64_t deadline;
+};
+
+static int64_t next_settling_sleep(void *context)
 {
-    int running = 0;
-    CURLM *multi = channel->multi.handle;
-    curl_multi_poll(multi, NULL, 0, CANCEL_CHECK_INTERVAL / MILLISECOND, NULL);
-    return !curl_multi_perform(multi, &running) && !running;
+    const struct settling *settling = context;
+    return settling->job->is_cancelled(settling->job)
+               ? 0
+               : MIN(settling->deadline - clock_now(), CANCEL_CHECK_INTERVAL);
 }
 
 void http_settle(struct store *store, tl_job *job, struct draft *draft, int64_t deadline)
 {
+    struct settling settling = {job, deadline};
     for (struct channel *channel; (channel = draft->doubts);) {
-        while (clock_now() < deadline && !job->is_cancelled(job) && !is_answered(channel))
+        /* Giving up after a passing error would let the request land behind a later write. */
+        while (http_client_run(&channel->http, -1, next_settling_sleep, &settling) < 0 &&
+               next_settling_sleep(&settling) > 0)
             continue;
         draft->doubts = channel->next;
-        channel_hang_up(channel);
         channel_give_back(store, channel);
     }
 }

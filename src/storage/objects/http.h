@@ -1,10 +1,9 @@
 /* One attempt at one request, by one worker. */
 #pragma once
 
+#include "platform/curl/http_client.h"
 #include "platform/util.h"
 #include "service.h"
-
-#include <curl/curl.h>
 
 #define MAX_TAG 256
 #define CANCEL_CHECK_INTERVAL (25 * MILLISECOND)
@@ -20,7 +19,7 @@ struct request {
     const char *xml;       /* a body */
     const tl_extent *upload, *download;
     struct draft *publishes; /* what it would make visible, or NULL */
-    const char *result_end;  /* a 200 counts only if its body holds this */
+    const char *result;      /* a 200 counts only if its body holds this XML element */
     int64_t deadline;        /* or 0 */
     int64_t grace;           /* how long an attempt goes on once it is cancelled */
 
@@ -66,8 +65,6 @@ enum outcome http_exchange(struct connection *connection, tl_job *job, struct re
 /* Waits for the answers to the draft's requests in doubt, until the deadline or a cancel. Then it
  * hangs up on the rest. */
 void http_settle(struct store *store, tl_job *job, struct draft *draft, int64_t deadline);
-
-PRINTF_LIKE(2) bool http_add_header(struct curl_slist **headers, const char *format, ...);
 
 uint64_t request_body_size(const struct request *request);
 

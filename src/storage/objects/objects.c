@@ -7,7 +7,6 @@
 #include "request.h"
 
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,13 +18,6 @@
 #define CONTAINER_TRUST (10 * SECOND)
 /* A request that has had no answer for this long is taken to be lost. */
 #define LONGEST_DOUBT (300 * SECOND)
-
-static CURLcode curl_start_result;
-
-static void start_curl(void)
-{
-    curl_start_result = curl_global_init(CURL_GLOBAL_DEFAULT);
-}
 
 static void store_close(void *handle)
 {
@@ -47,11 +39,9 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
     const struct service *service = strcasecmp(kind, "s3") ? &azure_service : &s3_service;
     if (strcasecmp(kind, service->kind) != 0)
         return FAIL(TL_ERR_UNSUPPORTED, "'%s' is not s3 or azure", kind);
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_curl);
-    if (curl_start_result)
-        return FAIL(TL_ERR_UNSUPPORTED, "cannot start libcurl: %s",
-                    curl_easy_strerror(curl_start_result));
+    tl_status status = http_global_init();
+    if (status)
+        return status;
 
     struct store *store = calloc(1, sizeof *store);
     if (!store)
@@ -62,7 +52,7 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
      */
     store->patience = stall_timeout > 0 ? MAX(LEAST_PATIENCE, MIN(stall_timeout / 3, MOST_PATIENCE))
                                         : MOST_PATIENCE;
-    tl_status status = service->configure(store, options, option_count);
+    status = service->configure(store, options, option_count);
     if (!status && (store->host.is_broken || store->path.is_broken))
         status = FAIL_NO_MEMORY("a store");
     if (status) {

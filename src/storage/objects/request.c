@@ -6,6 +6,7 @@
 #include "request.h"
 
 #include "platform/fd.h"
+#include "xml.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -121,10 +122,10 @@ static tl_status explain(const struct connection *connection, const struct reque
 }
 
 /* S3 may begin a 200 and then fail, or stop. */
-static bool has_succeeded(const struct reply *reply, const struct request *request)
+static bool has_succeeded(struct reply *reply, const struct request *request)
 {
     return reply_is_success(reply) &&
-           (!request->result_end || strstr(reply->text, request->result_end));
+           (!request->result || xml_find(reply->text, request->result, NULL, 0));
 }
 
 static bool may_pass(const struct reply *reply)
@@ -173,7 +174,7 @@ static enum outcome attempt(struct connection *connection, tl_job *job, struct r
         aim_download(request, reply);
     request->attempts++;
     enum outcome outcome = http_exchange(connection, job, request, patience);
-    if (!*reply->code && xml_field(reply->text, "Code", reply->code, sizeof reply->code) &&
+    if (!*reply->code && xml_find(reply->text, "Code", reply->code, sizeof reply->code) &&
         !is_made_of(reply->code, "."))
         *reply->code = '\0';
     return outcome;

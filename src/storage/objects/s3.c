@@ -1,5 +1,6 @@
 /* Writing to S3. A multipart upload whose id is known is either completed or aborted. */
 #include "request.h"
+#include "xml.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -24,11 +25,12 @@ static tl_status begin(struct connection *connection, tl_job *job, struct draft 
                               .query = {{"uploads", ""}},
                               .header = {"x-amz-meta-towline-draft", draft->id},
                               .xml = "",
-                              .result_end = "</UploadId>",
+                              .result = "UploadId",
                               .grace = BEGIN_GRACE};
     tl_status status = request_run(connection, job, &request);
-    if (!status &&
-        !xml_field(connection->reply.text, "UploadId", draft->upload_id, sizeof draft->upload_id))
+    if (!status)
+        xml_find(connection->reply.text, "UploadId", draft->upload_id, sizeof draft->upload_id);
+    if (!status && !*draft->upload_id)
         return FAIL_OBJECT(TL_ERR_IO, connection->store, request.key,
                            "the server gave no usable upload id");
     return status;
@@ -86,7 +88,7 @@ static tl_status commit(struct connection *connection, tl_job *job, struct draft
                               .query = {{"uploadId", draft->upload_id}},
                               .xml = list.data,
                               .publishes = draft,
-                              .result_end = "</CompleteMultipartUploadResult>"};
+                              .result = "CompleteMultipartUploadResult"};
     tl_status status = request_run(connection, job, &request);
     string_free(&list);
     /* Also after one attempt: libcurl repeats a request whose kept connection gave no answer. */
