@@ -13,7 +13,7 @@ struct reader {
     bool overrun;
 };
 
-/* NULL if there are not that many. */
+/* Takes the next `size` bytes in place, or returns NULL if fewer are left. */
 static inline const uint8_t *read_span(struct reader *reader, size_t size)
 {
     if (size > reader->left) {

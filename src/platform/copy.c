@@ -149,7 +149,7 @@ size_t copy_vector(tl_vector *to, tl_vector *from, size_t limit)
     return bytes;
 }
 
-/* Loads, because the processor drops prefetches that come this fast. */
+/* Uses loads, because the processor drops prefetches that come this fast. */
 void copy_warm(const tl_vector *vector)
 {
     if (vector->is_file_backed)

@@ -5,8 +5,8 @@
 
 /* Copies up to `limit` bytes, consumes them from both vectors, and returns how many. A `bulk`
  * destination is written around the caches; either way the stores are ordered before any that
- * follow the call. A range may be copied onto itself, but must not overlap otherwise.
- * If either is file-backed, the copy is copy_guarded(). */
+ * follow the call. A range may be copied onto itself, but must not overlap otherwise. If either
+ * vector is file-backed, copy_guarded() does the copy. */
 size_t copy_vector(tl_vector *to, tl_vector *from, size_t limit);
 
 /* Brings the bytes into this core's cache, for a system call that is about to copy them. */
@@ -19,7 +19,7 @@ struct copy_kernel {
     void (*copy)(tl_vector *to, tl_vector *from, size_t bytes);
 };
 
-/* Best first; the last is portable, and the one after it has no name. */
+/* Best first. The last kernel is portable, and an entry without a name ends the list. */
 extern const struct copy_kernel copy_kernels[];
 
 const struct copy_kernel *copy_kernel_in_use(void);

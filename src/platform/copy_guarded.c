@@ -10,8 +10,8 @@
 #define PARTS_PER_CALL 256
 #define BYTES_PER_CALL GIB
 
-/* Futex calls make the kernel load a word, or add 0 to it atomically, and no sandbox denies them.
- */
+/* Futex calls make the kernel load a word, or add 0 to it atomically, and no sandbox denies
+ * them. */
 bool page_is_usable(const void *address, bool for_writing)
 {
     uintptr_t word = (uintptr_t)address & ~(uintptr_t)(sizeof(uint32_t) - 1);
@@ -23,8 +23,8 @@ bool page_is_usable(const void *address, bool for_writing)
     return result >= 0 || errno != EFAULT;
 }
 
-/* Lists up to `limit` bytes from the front, without consuming them, and gives the number of parts.
- */
+/* Lists up to `limit` bytes from the front, without consuming them, and gives the number of
+ * parts. */
 static size_t list_front(const tl_vector *vector, struct iovec parts[PARTS_PER_CALL], size_t limit)
 {
     size_t count = 0;
@@ -35,7 +35,8 @@ static size_t list_front(const tl_vector *vector, struct iovec parts[PARTS_PER_C
     return count;
 }
 
-/* The call pins the pages of its "remote" side, which is cheapest for the library's own buffers. */
+/* process_vm_readv() and process_vm_writev() pin the pages of their "remote" side, so that is the
+ * side which is not file-backed. */
 static ssize_t copy_in_kernel(const tl_vector *to, const tl_vector *from, size_t bytes)
 {
     struct iovec to_parts[PARTS_PER_CALL], from_parts[PARTS_PER_CALL];
@@ -47,8 +48,9 @@ static ssize_t copy_in_kernel(const tl_vector *to, const tl_vector *from, size_t
                : process_vm_writev(self, from_parts, from_count, to_parts, to_count, 0);
 }
 
-/* For sandboxes that deny that call, and pages that cannot be pinned. It copies within one page of
- * each side, so only a truncation between the probe and the copy gets past it. */
+/* The fallback for sandboxes that deny process_vm_readv(), and pages that cannot be pinned. It
+ * copies within one page of each side, so only a truncation between the probe and the copy raises
+ * SIGBUS. */
 static size_t copy_after_probe(const tl_vector *to, const tl_vector *from, size_t bytes)
 {
     char *destination = to->next->iov_base, *source = from->next->iov_base;

@@ -1,9 +1,9 @@
 /* The loop that all copy kernels share; each inlines it around its own way to move a cache line.
  *
  * Scattered blocks cost a TLB miss each, and defeat the hardware prefetcher. Page walks overlap
- * only when they are issued back to back, so pages are touched in bursts, ahead of the
- * copy; that nearly doubles the speed of 4 KiB blocks. And a scout runs a fixed distance ahead
- * of the copy, across block boundaries, prefetching the source.
+ * only when they are issued back to back, so pages are touched in bursts, ahead of the copy. A
+ * software prefetcher also runs a fixed distance ahead of the copy, over the source, across block
+ * boundaries.
  */
 #pragma once
 
@@ -11,8 +11,6 @@
 #include "platform/vector.h"
 
 #include <string.h>
-
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 #define PAGE (4 * KIB)
 #define BURST 16 /* pages */
@@ -22,93 +20,94 @@
 
 typedef void move_line_fn(char *aligned_to, const char *from);
 
-struct scout {
+struct prefetcher {
     const char *at, *end;
     const struct iovec *next, *last;
 };
 
-ALWAYS_INLINE struct scout scout_start(const tl_vector *vector)
+ALWAYS_INLINE struct prefetcher prefetcher_start(const tl_vector *vector)
 {
-    return (struct scout){.next = vector->next, .last = vector->next + vector->count};
+    return (struct prefetcher){.next = vector->next, .last = vector->next + vector->count};
 }
 
-/* A ragged end is fetched here: it may lie on one more page, and it is written through the cache.
- */
-ALWAYS_INLINE bool scout_next_block(struct scout *scout)
+/* Also prefetches the block's unaligned end, which may lie on one more page, and is written through
+ * the cache. */
+ALWAYS_INLINE bool prefetcher_next_block(struct prefetcher *prefetcher)
 {
-    if (scout->next == scout->last)
+    if (prefetcher->next == prefetcher->last)
         return false;
-    scout->at = scout->next->iov_base;
-    scout->end = scout->at + scout->next->iov_len;
-    scout->next++;
-    if ((uintptr_t)scout->end % CACHE_LINE)
-        __builtin_prefetch(scout->end - 1);
+    prefetcher->at = prefetcher->next->iov_base;
+    prefetcher->end = prefetcher->at + prefetcher->next->iov_len;
+    prefetcher->next++;
+    if ((uintptr_t)prefetcher->end % CACHE_LINE)
+        __builtin_prefetch(prefetcher->end - 1);
     return true;
 }
 
 /* Prefetches the next STEP bytes, or the rest of a block if that is less. */
-ALWAYS_INLINE void scout_step(struct scout *scout)
+ALWAYS_INLINE void prefetcher_step(struct prefetcher *prefetcher)
 {
-    if (scout->at >= scout->end && !scout_next_block(scout))
+    if (prefetcher->at >= prefetcher->end && !prefetcher_next_block(prefetcher))
         return;
-    if ((size_t)(scout->end - scout->at) >= STEP) {
+    if ((size_t)(prefetcher->end - prefetcher->at) >= STEP) {
         for (size_t line = 0; line < STEP; line += CACHE_LINE)
-            __builtin_prefetch(scout->at + line);
-        scout->at += STEP;
+            __builtin_prefetch(prefetcher->at + line);
+        prefetcher->at += STEP;
     } else {
-        for (size_t line = 0; line < (size_t)(scout->end - scout->at); line += CACHE_LINE)
-            __builtin_prefetch(scout->at + line);
-        scout->at = scout->end;
+        for (size_t line = 0; line < (size_t)(prefetcher->end - prefetcher->at); line += CACHE_LINE)
+            __builtin_prefetch(prefetcher->at + line);
+        prefetcher->at = prefetcher->end;
     }
 }
 
-/* Keeps one to two bursts of pages touched ahead of the copy. Positions count bytes from its start.
- */
-struct pager {
-    struct scout scout;
+/* Keeps one to two bursts of pages touched ahead of the copy. Positions are bytes from the copy's
+ * start. */
+struct tlb_warmer {
+    struct prefetcher prefetcher;
     size_t touched, next_burst;
     uintptr_t last_page;
 };
 
-ALWAYS_INLINE void touch_burst(struct pager *pager)
+ALWAYS_INLINE void touch_burst(struct tlb_warmer *tlb_warmer)
 {
-    struct scout *scout = &pager->scout;
-    pager->next_burst = pager->touched;
+    struct prefetcher *prefetcher = &tlb_warmer->prefetcher;
+    tlb_warmer->next_burst = tlb_warmer->touched;
     for (int page = 0; page < BURST; page++) {
-        if (scout->at >= scout->end && !scout_next_block(scout)) {
-            pager->touched = SIZE_MAX;
+        if (prefetcher->at >= prefetcher->end && !prefetcher_next_block(prefetcher)) {
+            tlb_warmer->touched = SIZE_MAX;
             return;
         }
-        size_t size = MIN(PAGE, (size_t)(scout->end - scout->at));
+        size_t size = MIN(PAGE, (size_t)(prefetcher->end - prefetcher->at));
         /* A line that is fetched for nothing slows a streaming store to it. */
-        if ((uintptr_t)scout->at / PAGE != pager->last_page || (uintptr_t)scout->at % CACHE_LINE)
-            __builtin_prefetch(scout->at);
-        pager->last_page = (uintptr_t)scout->at / PAGE;
-        scout->at += size;
-        pager->touched += size;
+        if ((uintptr_t)prefetcher->at / PAGE != tlb_warmer->last_page ||
+            (uintptr_t)prefetcher->at % CACHE_LINE)
+            __builtin_prefetch(prefetcher->at);
+        tlb_warmer->last_page = (uintptr_t)prefetcher->at / PAGE;
+        prefetcher->at += size;
+        tlb_warmer->touched += size;
     }
 }
 
-ALWAYS_INLINE struct pager pager_start(const tl_vector *vector)
+ALWAYS_INLINE struct tlb_warmer tlb_warmer_start(const tl_vector *vector)
 {
-    struct pager pager = {.scout = scout_start(vector)};
-    touch_burst(&pager);
-    return pager;
+    struct tlb_warmer tlb_warmer = {.prefetcher = prefetcher_start(vector)};
+    touch_burst(&tlb_warmer);
+    return tlb_warmer;
 }
 
-ALWAYS_INLINE void copy_range(char *to, const char *from, size_t size, struct scout *scout,
-                              move_line_fn *move_line)
+ALWAYS_INLINE void copy_range(char *to, const char *from, size_t size,
+                              struct prefetcher *prefetcher, move_line_fn *move_line)
 {
     size_t done = MIN(-(uintptr_t)to % CACHE_LINE, size);
     if (done)
         memmove(to, from, done);
     for (; size - done >= STEP; done += STEP) {
-        scout_step(scout);
+        prefetcher_step(prefetcher);
         for (size_t line = 0; line < STEP; line += CACHE_LINE)
             move_line(to + done + line, from + done + line);
     }
     if (size % STEP || (uintptr_t)to % CACHE_LINE) {
-        scout_step(scout);
+        prefetcher_step(prefetcher);
         for (; size - done >= CACHE_LINE; done += CACHE_LINE)
             move_line(to + done, from + done);
         memmove(to + done, from + done, size - done);
@@ -117,10 +116,10 @@ ALWAYS_INLINE void copy_range(char *to, const char *from, size_t size, struct sc
 
 ALWAYS_INLINE void copy_loop(tl_vector *to, tl_vector *from, size_t bytes, move_line_fn *move_line)
 {
-    struct pager source = pager_start(from), destination = pager_start(to);
-    struct scout scout = scout_start(from);
+    struct tlb_warmer source = tlb_warmer_start(from), destination = tlb_warmer_start(to);
+    struct prefetcher prefetcher = prefetcher_start(from);
     for (size_t lead = 0; lead < SOURCE_LEAD; lead += STEP)
-        scout_step(&scout);
+        prefetcher_step(&prefetcher);
     /* Local copies, which the stores cannot alias. */
     tl_vector into = *to, out_of = *from;
     for (size_t done = 0, size; done < bytes; done += size) {
@@ -130,7 +129,7 @@ ALWAYS_INLINE void copy_loop(tl_vector *to, tl_vector *from, size_t bytes, move_
             touch_burst(&destination);
         size = MIN(bytes, MIN(source.next_burst, destination.next_burst)) - done;
         size = MIN(size, MIN(into.next->iov_len, out_of.next->iov_len));
-        copy_range(into.next->iov_base, out_of.next->iov_base, size, &scout, move_line);
+        copy_range(into.next->iov_base, out_of.next->iov_base, size, &prefetcher, move_line);
         vector_consume(&into, size);
         vector_consume(&out_of, size);
     }

@@ -7,7 +7,6 @@
 #include <stdbool.h>
 #include <string.h>
 
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define VECTOR 16 /* bytes: what every processor that we build for has */
 

@@ -8,5 +8,6 @@ struct matrix {
     ptrdiff_t row_stride, column_stride;
 };
 
-/* It is fastest for a transpose: `from` has whole rows, and `to` whole columns. */
+/* Copies elements of `size` bytes. The fastest case is a transpose, where the rows of `from` and
+ * the columns of `to` are contiguous. */
 void copy_matrix(struct matrix to, struct matrix from, size_t rows, size_t columns, size_t size);

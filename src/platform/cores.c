@@ -1,10 +1,9 @@
 #include "platform/cores.h"
 
-#include "platform/fd.h"
+#include "platform/system.h"
 #include "platform/text.h"
 #include "platform/util.h"
 
-#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,36 +31,25 @@ tl_status cores_from_text(const char *text, cpu_set_t *cores)
     return CPU_COUNT(cores) ? TL_OK : FAIL(TL_ERR_INVALID, "it names no core");
 }
 
-/* Leaves the text empty if there is no such file. */
-static char *read_text(const char *folder, const char *name, char *text, size_t capacity)
-{
-    char path[PATH_MAX];
-    int fd = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path
-                 ? FD_OPEN(open(path, O_RDONLY | O_CLOEXEC))
-                 : -1;
-    ssize_t size = fd < 0 ? 0 : read(fd, text, capacity - 1);
-    text[MAX(size, 0)] = '\0';
-    fd_close(&fd);
-    return text;
-}
-
 /* No quota reads "max" in version 2, and -1 in version 1. */
 static unsigned quota_of(const char *group, bool is_version_1)
 {
     char text[64], *rest;
-    long quota =
-        strtol(read_text(group, is_version_1 ? "cpu.cfs_quota_us" : "cpu.max", text, sizeof text),
-               &rest, 10);
+    long quota = strtol(
+        system_read_text(group, is_version_1 ? "cpu.cfs_quota_us" : "cpu.max", text, sizeof text),
+        &rest, 10);
     if (quota <= 0)
         return UINT_MAX;
     long period = strtol(
-        is_version_1 ? read_text(group, "cpu.cfs_period_us", text, sizeof text) : rest, NULL, 10);
+        is_version_1 ? system_read_text(group, "cpu.cfs_period_us", text, sizeof text) : rest, NULL,
+        10);
     return period > 0 ? (unsigned)MIN((quota - 1) / period + 1, CPU_SETSIZE) : UINT_MAX;
 }
 
 unsigned cores_in_quota(const char *root)
 {
-    char listing[4096], *lines = read_text(root, "proc/self/cgroup", listing, sizeof listing);
+    char listing[4096],
+        *lines = system_read_text(root, "proc/self/cgroup", listing, sizeof listing);
     unsigned least = UINT_MAX;
     for (char *line; (line = strsep(&lines, "\n"));) {
         strsep(&line, ":");

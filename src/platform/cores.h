@@ -5,13 +5,13 @@
 #include <stdbool.h>
 #include <towline/towline.h>
 
-/* A list such as "0-3,8". Each must be a core that the process may be given. */
+/* A list such as "0-3,8". Each item must be a core that the process may be given. */
 tl_status cores_from_text(const char *text, cpu_set_t *cores);
 
 /* The tightest CPU quota of the process's control groups, in whole cores and rounded up; UINT_MAX
  * for none. `root` stands for "/". */
 unsigned cores_in_quota(const char *root);
 
-/* Asks for short time slices for the calling thread. That gains it no larger share, but from Linux
- * 6.12 it runs at once when it wakes beside a thread that computes. */
+/* Asks for short time slices for the calling thread. The thread gets no larger share, but from
+ * Linux 6.12 it preempts a computing thread as soon as it wakes. */
 void cores_wake_promptly(bool is_wanted);

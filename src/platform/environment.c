@@ -7,14 +7,15 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Another thread may still be reading one, so they are used again, and never freed. */
+/* Copies of `environ`. Another thread may still be reading one, so they are reused, and never
+ * freed. */
 static struct copy {
     struct copy *next;
     size_t count;
     char *entries[];
 } *copies;
 
-static pthread_mutex_t overlaying = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static size_t count_entries(const char *const *entries)
 {
@@ -24,7 +25,7 @@ static size_t count_entries(const char *const *entries)
     return count;
 }
 
-static char **keep(struct copy *fresh)
+static char **intern(struct copy *fresh)
 {
     for (struct copy *copy = copies; copy; copy = copy->next) {
         if (copy->count == fresh->count &&
@@ -40,19 +41,19 @@ static char **keep(struct copy *fresh)
 
 tl_status overlay_begin(struct overlay *overlay, const char *const *settings)
 {
-    pthread_mutex_lock(&overlaying);
+    pthread_mutex_lock(&lock);
     *overlay = (struct overlay){.before = environ, .settings = count_entries(settings)};
     size_t count = overlay->settings + count_entries((const char *const *)overlay->before);
     struct copy *copy = calloc(1, sizeof *copy + (count + 1) * sizeof(char *));
     if (!copy) {
-        pthread_mutex_unlock(&overlaying);
+        pthread_mutex_unlock(&lock);
         return FAIL_NO_MEMORY("the environment");
     }
     copy->count = count;
-    for (size_t i = 0; i < count; i++) /* getenv() takes the first of two namesakes */
+    for (size_t i = 0; i < count; i++) /* getenv() takes the first entry of a name */
         copy->entries[i] =
             i < overlay->settings ? (char *)settings[i] : overlay->before[i - overlay->settings];
-    environ = overlay->during = keep(copy);
+    environ = overlay->during = intern(copy);
     return TL_OK;
 }
 
@@ -67,5 +68,5 @@ void overlay_end(const struct overlay *overlay)
             *next = next[overlay->settings];
         while (*next++);
     }
-    pthread_mutex_unlock(&overlaying);
+    pthread_mutex_unlock(&lock);
 }

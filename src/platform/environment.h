@@ -1,4 +1,4 @@
-/* Settings for a library that reads them only from the environment, and for that long alone.
+/* Temporary environment variables, for settings that a library takes in no other way.
  *
  * Unlike setenv(), swapping the whole environment is safe beside threads that read it.
  */
@@ -11,6 +11,7 @@ struct overlay {
     size_t settings;
 };
 
-/* "NAME=value", up to a NULL; they beat their namesakes. Waits for any other overlay to end. */
+/* Adds "NAME=value" entries, up to a NULL, which hide variables of those names until overlay_end().
+ * Waits for any other overlay to end. */
 tl_status overlay_begin(struct overlay *overlay, const char *const *settings);
 void overlay_end(const struct overlay *overlay);

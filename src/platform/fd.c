@@ -1,6 +1,6 @@
 #include "platform/fd.h"
 
-#include "platform/util.h"
+#include "platform/system.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -10,9 +10,10 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* A call that takes longer is taken to hang in the kernel. There, an open has yet to install its
- * descriptor and a close has removed it, so a child does not inherit it. */
-#define FORK_PATIENCE (250 * MILLISECOND)
+/* How long a fork waits for open brackets. A call that takes longer is taken to hang in the kernel.
+ * There, an open has yet to install its descriptor and a close has removed it, so a child does not
+ * inherit it. */
+#define FORK_TIMEOUT (250 * MILLISECOND)
 #define SPARE_DESCRIPTORS 4 /* looking up a name takes three, and then a socket one */
 
 static pthread_once_t handlers_installed = PTHREAD_ONCE_INIT;
@@ -23,30 +24,26 @@ static bool *is_ours; /* indexed by descriptor */
 static size_t capacity;
 static unsigned fork_generation;
 
-static void hold(void)
+static void lock_table(void)
 {
     pthread_mutex_lock(&lock);
 }
 
-static void let_go(void)
+static void unlock_table(void)
 {
     pthread_mutex_unlock(&lock);
 }
 
 static void reset_brackets(void)
 {
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&changed, &attributes);
-    pthread_condattr_destroy(&attributes);
+    condition_init(&changed);
     open_brackets = waiting_forks = 0;
 }
 
 static void prepare_fork(void)
 {
-    struct timespec until = clock_timespec(clock_now() + FORK_PATIENCE);
-    hold();
+    struct timespec until = clock_timespec(clock_now() + FORK_TIMEOUT);
+    lock_table();
     waiting_forks++;
     while (open_brackets && pthread_cond_timedwait(&changed, &lock, &until) != ETIMEDOUT)
         continue;
@@ -56,7 +53,7 @@ static void resume_in_parent(void)
 {
     waiting_forks--;
     pthread_cond_broadcast(&changed);
-    let_go();
+    unlock_table();
 }
 
 static void close_all_in_child(void)
@@ -68,7 +65,7 @@ static void close_all_in_child(void)
     }
     fork_generation++;
     reset_brackets();
-    let_go();
+    unlock_table();
 }
 
 static void install_handlers(void)
@@ -95,7 +92,7 @@ static bool record(size_t fd)
 void fd_begin_open(void)
 {
     pthread_once(&handlers_installed, install_handlers);
-    hold();
+    lock_table();
 }
 
 int fd_finish_open(int fd)
@@ -105,41 +102,41 @@ int fd_finish_open(int fd)
         fd = -1;
         errno = ENOMEM;
     }
-    let_go();
+    unlock_table();
     return fd;
 }
 
 void fd_delay_forks(void)
 {
     fd_begin_open();
-    while (waiting_forks) /* or a stream of brackets would use up the fork's patience */
+    while (waiting_forks) /* or a stream of brackets would hold the fork until its timeout */
         pthread_cond_wait(&changed, &lock);
     open_brackets++;
-    let_go();
+    unlock_table();
 }
 
 void fd_allow_forks(void)
 {
-    hold();
+    lock_table();
     if (!--open_brackets && waiting_forks)
         pthread_cond_broadcast(&changed);
-    let_go();
+    unlock_table();
 }
 
 bool fd_adopt(int fd)
 {
-    hold();
+    lock_table();
     bool is_recorded = record((size_t)fd);
-    let_go();
+    unlock_table();
     return is_recorded;
 }
 
 void fd_disown(int fd)
 {
-    hold();
+    lock_table();
     if ((size_t)fd < capacity)
         is_ours[fd] = false;
-    let_go();
+    unlock_table();
 }
 
 int fd_finish_blocking_open(int fd)
@@ -155,8 +152,8 @@ int fd_finish_blocking_open(int fd)
     return fd;
 }
 
-/* Unlike fd_delay_forks(), for a caller that may hold an agent's lock and so must not wait for a
- * fork. Leaves the mutex held. */
+/* As fd_delay_forks(), but never waits for a fork, because the caller may hold an agent's lock.
+ * Leaves the mutex held. */
 static void begin_bracket_at_once(void)
 {
     fd_begin_open();
@@ -171,7 +168,7 @@ void fd_close(int *fd)
     begin_bracket_at_once();
     if ((size_t)*fd < capacity)
         is_ours[*fd] = false;
-    let_go();
+    unlock_table();
     close(*fd);
     fd_allow_forks();
     *fd = -1;
@@ -190,7 +187,7 @@ size_t fd_forecast(int *numbers, size_t count)
         else
             numbers[i] = -1;
     }
-    let_go();
+    unlock_table();
     return found;
 }
 
@@ -245,7 +242,7 @@ static ssize_t receive(int socket, void *message, size_t room, int *fd, int flag
                               .msg_control = &space,
                               .msg_controllen = CMSG_LEN(sizeof *fd)};
     begin_bracket_at_once();
-    let_go();
+    unlock_table();
     ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC | flags);
     *fd = -1;
     if (size >= 0 && CMSG_FIRSTHDR(&envelope) && space.header.cmsg_type == SCM_RIGHTS &&

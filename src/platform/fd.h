@@ -21,24 +21,24 @@ int fd_finish_open(int fd);
 
 int fd_finish_blocking_open(int fd);
 
-/* Closes a recorded descriptor and sets it to -1. Ignores -1, and keeps errno. It holds no mutex
- * while it closes, so a close that hangs delays no other thread. */
+/* Closes a recorded descriptor and sets it to -1. Ignores -1, and keeps errno. No mutex is held
+ * during close(), so a close that hangs delays no other thread. */
 void fd_close(int *fd);
 
 /* Bracket a call in which a library opens or closes descriptors, together with their fd_adopt() or
  * fd_disown(). A fork waits for the bracket to end, but only briefly. Brackets do not nest. */
 void fd_delay_forks(void);
 void fd_allow_forks(void);
-/* False without memory. */
+/* Records a descriptor that a library has opened. False if out of memory. */
 bool fd_adopt(int fd);
-/* Ignores -1. */
+/* Forgets a descriptor that a library is about to close. Ignores -1. */
 void fd_disown(int fd);
 
 /* Gives the numbers that the next `count` descriptors will have unless another thread comes first,
  * and returns how many of them the process may open. The rest are -1. */
 size_t fd_forecast(int *numbers, size_t count);
 
-/* `ulimit -n`. */
+/* The soft limit on descriptors, as `ulimit -n` prints. */
 size_t fd_limit(void);
 
 /* Whether the process is within a few descriptors of its limit. Keeps errno. */
@@ -59,7 +59,8 @@ unsigned fd_fork_generation(void);
  * arrives is recorded. */
 bool fd_send_message(int socket, const void *message, size_t size, int fd);
 ssize_t fd_receive_message(int socket, void *message, size_t room, int *fd);
-/* Leaves the message queued. Fails with EMFILE if its descriptor has no room. */
+/* As fd_receive_message(), but leaves the message queued. Fails with EMFILE if the process has no
+ * room for the message's descriptor. */
 ssize_t fd_peek_message(int socket, void *message, size_t room, int *fd);
 
 /* An eventfd, used as a flag that is readable while raised. */

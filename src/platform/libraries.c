@@ -38,16 +38,17 @@ void *library_loaded(const char *stem)
 
 void *library_load(const char *const *names, const char **problem)
 {
-    static _Thread_local char complaint[200];
-    *problem = complaint;
+    static _Thread_local char message[200];
+    *problem = message;
     for (const char *const *name = names; *name; name++) {
         void *library = dlopen(*name, RTLD_LAZY | RTLD_LOCAL);
         if (library)
             return library;
-        /* One that begins with another name is about a file that was found. */
+        /* An error that begins with another name is about a file that was found, so it says
+         * more. */
         const char *error = dlerror();
         if (error && (name == names || strncmp(error, *name, strlen(*name)) != 0))
-            snprintf(complaint, sizeof complaint, "%s", error);
+            snprintf(message, sizeof message, "%s", error);
     }
     return NULL;
 }

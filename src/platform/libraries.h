@@ -5,11 +5,11 @@
 #include <stddef.h>
 
 /* The first loaded library whose file name is `stem`, then ".so" or a wheel's "-HASH.so"; or NULL.
- * It is never unloaded afterwards. */
+ * That library is never unloaded afterwards. */
 void *library_loaded(const char *stem);
 
-/* The first of these names, which end with NULL, that loads. Otherwise NULL, and `*problem` is the
- * loader's most telling complaint, until this thread's next call. */
+/* Loads the first of `names`, which end with NULL, that can be loaded. Otherwise returns NULL, and
+ * `*problem` is the most telling dlerror(), until this thread's next call. */
 void *library_load(const char *const *names, const char **problem);
 
 const char *library_path(void *library);

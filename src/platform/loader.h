@@ -1,6 +1,6 @@
 /* Loads plugins, which keep heavy libraries out of the core. plugin.h says what one exports.
  *
- * A plugin is never unloaded, so its table stays valid, and loading it again gives the same one.
+ * A plugin is never unloaded, so its table stays valid, and loading it again gives the same table.
  * Its symbols, and those of its libraries, stay out of the program's way.
  */
 #pragma once

@@ -96,7 +96,7 @@ static void write_to_stderr(void *argument, tl_log_level level, const char *agen
         wrote = write(STDERR_FILENO, text + done, (size_t)(size - done));
 }
 
-/* Drops the log's lock meanwhile. */
+/* Passes one line to the callback or stderr, with the log's lock dropped. */
 static void emit(enum log_level level, const char *agent_name, const char *message)
 {
     tl_log_callback *sink = callback ?: write_to_stderr;
@@ -134,8 +134,8 @@ static void *run_writer(void *unused)
     return unused;
 }
 
-/* Joins a writer that has ended, and starts one if there are lines. If it cannot be started, the
- * next line or flush tries again. Drops the log's lock meanwhile. */
+/* Joins a writer that has ended, and starts one if there are lines. If the thread cannot be
+ * started, the next line or flush tries again. Drops the log's lock meanwhile. */
 static void renew_writer(void)
 {
     if (state.writer_state == WRITER_STARTING || state.writer_state == WRITER_RUNNING)

@@ -143,7 +143,8 @@ static tl_status find(struct maps *maps, uint64_t address)
 }
 
 /* What all the range's mappings allow, and whether any is a file's. */
-static tl_status survey(struct maps *maps, uint64_t start, uint64_t end, struct mapping *whole)
+static tl_status combine_mappings(struct maps *maps, uint64_t start, uint64_t end,
+                                  struct mapping *whole)
 {
     *whole = (struct mapping){.is_readable = true, .is_writable = true};
     for (uint64_t address = start; address < end; address = maps->latest.end) {
@@ -178,7 +179,7 @@ static tl_status check(struct maps *maps, uint64_t start, uint64_t size, bool fo
     struct mapping whole;
     tl_status status = size > INTPTR_MAX || size > UINTPTR_MAX - start
                            ? TL_ERR_RANGE
-                           : survey(maps, start, start + size, &whole);
+                           : combine_mappings(maps, start, start + size, &whole);
     if (status == TL_ERR_UNSUPPORTED)
         status = probe(start, start + size, for_writing, &whole);
     if (!status && whole.is_readable && (whole.is_writable || !for_writing)) {

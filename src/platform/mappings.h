@@ -1,5 +1,5 @@
-/* Checks that memory is there to be used. Without them, a wrong address would be found by a peer's
- * transfer, as a crash. */
+/* Checks that memory is mapped, with the rights that it needs. Without these checks, a wrong
+ * address would be found by a peer's transfer, as a crash. */
 #pragma once
 
 #include <stdbool.h>

@@ -9,8 +9,8 @@
 tl_status memfd_create_mapped(const char *name, size_t size, bool others_write, int *fd,
                               void **mapping);
 
-/* The same for both ends to write. A forked child inherits neither the mapping nor the descriptor,
- * which is for fd_close(). */
+/* As memfd_create_mapped(), for a file that both processes write. A forked child inherits neither
+ * the mapping nor the descriptor, which is for fd_close(). */
 tl_status memfd_create_ring(const char *name, size_t size, int *fd, void **mapping);
 
 /* Maps part of a file that a peer sent, unless touching it could raise SIGBUS. `offset` is a

@@ -1,5 +1,6 @@
 #include "platform/nics.h"
 
+#include "platform/system.h"
 #include "platform/text.h"
 #include "platform/util.h"
 
@@ -19,26 +20,13 @@
 
 struct port {
     bool exists, is_active, is_real;
-    long grade; /* its speed; at equal speed InfiniBand wins, as Ethernet may be the front end */
+    long score; /* its speed; at equal speed InfiniBand wins, as Ethernet may be the front end */
 };
-
-/* The file's first line, or "". */
-static const char *read_line(const char *folder, const char *file, char line[64])
-{
-    char path[2 * PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder, file);
-    FILE *stream = fopen(path, "re");
-    if (!stream || !fgets(line, 64, stream))
-        *line = '\0';
-    if (stream)
-        fclose(stream);
-    return line;
-}
 
 static long read_number(const char *folder, const char *file)
 {
     char line[64];
-    return *read_line(folder, file, line) ? strtol(line, NULL, 10) : -1;
+    return *system_read_text(folder, file, line, sizeof line) ? strtol(line, NULL, 10) : -1;
 }
 
 static bool resolve(const char *folder, const char *link, char resolved[PATH_MAX])
@@ -48,7 +36,7 @@ static bool resolve(const char *folder, const char *link, char resolved[PATH_MAX
     return realpath(path, resolved);
 }
 
-/* Fills in the next entry, without counting it. */
+/* Describes a port in the next entry of `nics`, without adding to its count. */
 static struct port inspect(const char *sysfs, const char *name, unsigned number, struct nics *nics)
 {
     char device[PATH_MAX], folder[PATH_MAX + 32], resolved[PATH_MAX], line[64];
@@ -63,12 +51,13 @@ static struct port inspect(const char *sysfs, const char *name, unsigned number,
     nics->places[nics->count].numa_node = (int)read_number(device, "device/numa_node");
     snprintf(nics->places[nics->count].path, sizeof nics->places->path, "%.255s",
              resolve(device, "device", resolved) ? resolved : "");
-    bool is_infiniband = *read_line(folder, "link_layer", line) == 'I';
+    bool is_infiniband = *system_read_text(folder, "link_layer", line, sizeof line) == 'I';
     /* Soft-RoCE and Soft-iWARP name the interface that they run on as their parent. */
     return (struct port){.exists = state >= 0,
                          .is_active = state == PORT_ACTIVE,
-                         .is_real = has_driver && !*read_line(device, "parent", line),
-                         .grade = 2 * MAX(read_number(folder, "rate"), 0) + is_infiniband};
+                         .is_real =
+                             has_driver && !*system_read_text(device, "parent", line, sizeof line),
+                         .score = 2 * MAX(read_number(folder, "rate"), 0) + is_infiniband};
 }
 
 static tl_status find_fastest(const char *sysfs, struct nics *nics)
@@ -87,11 +76,11 @@ static tl_status find_fastest(const char *sysfs, struct nics *nics)
             if (!port.is_real || !port.is_active) {
                 text_append(passed_over, sizeof passed_over, "; %s:%u is %s", name, number,
                             port.is_real ? "down" : "software, so only `rdma_devices` chooses it");
-            } else if (port.grade > best && nics->count) {
+            } else if (port.score > best && nics->count) {
                 nics->count = 0;
                 number--; /* again, as the first of a faster kind */
-            } else if (port.grade >= best) {
-                best = port.grade;
+            } else if (port.score >= best) {
+                best = port.score;
                 nics->count++;
             }
         }
@@ -112,7 +101,7 @@ static tl_status add_interface(const char *name, struct nics *nics)
     return TL_OK;
 }
 
-/* One that is down is left out. */
+/* Adds one item of `rdma_devices`, unless its port is down. */
 static tl_status add_chosen(const char *sysfs, char *item, struct nics *nics)
 {
     char *suffix = strchr(item, ':');

@@ -14,7 +14,7 @@ struct nics {
     } places[TL_MAX_NICS];
 };
 
-/* `chosen` is the option `rdma_devices`. Without it, these are the fastest active ports of real
+/* `chosen` is the option `rdma_devices`. If that is NULL, finds the fastest active ports of real
  * NICs. Errors: TL_ERR_INVALID for a bad choice, TL_ERR_UNSUPPORTED if that leaves none. */
 tl_status nics_find(const char *sysfs, const char *chosen, struct nics *nics);
 

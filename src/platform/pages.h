@@ -15,14 +15,14 @@ static inline size_t physical_memory(void)
     return (size_t)sysconf(_SC_PHYS_PAGES) * page_size();
 }
 
-/* Zeroed. NULL without memory. Unlike malloc, it keeps no page for itself. */
+/* Returns zeroed pages, or NULL. Unlike malloc(), it writes no header, so no page is committed. */
 static inline void *pages_allocate(size_t size)
 {
     void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return pages == MAP_FAILED ? NULL : pages;
 }
 
-/* Gives them back to the system. Afterwards they are all zeros, or all as they were. */
+/* Returns the pages' memory to the system. They stay mapped, and are all zeros or all unchanged. */
 static inline void pages_forget(void *pages, size_t size)
 {
     madvise(pages, size, MADV_DONTNEED);

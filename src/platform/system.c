@@ -2,15 +2,19 @@
 
 #include "platform/containers.h"
 #include "platform/error.h"
-#include "platform/util.h"
+#include "platform/fd.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#define UUID_LENGTH 36
 
 tl_status system_random(void *into, size_t size)
 {
@@ -22,16 +26,25 @@ tl_status system_random(void *into, size_t size)
     return TL_OK;
 }
 
+char *system_read_text(const char *folder, const char *name, char *text, size_t capacity)
+{
+    char path[PATH_MAX];
+    int fd = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path
+                 ? FD_OPEN(open(path, O_RDONLY | O_CLOEXEC))
+                 : -1;
+    ssize_t size = fd < 0 ? 0 : read(fd, text, capacity - 1);
+    text[MAX(size, 0)] = '\0';
+    fd_close(&fd);
+    return text;
+}
+
 struct place system_place(void)
 {
     struct place place = {0};
-    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-    if (fd >= 0) {
-        char boot_id[36];
-        if (read(fd, boot_id, sizeof boot_id) == sizeof boot_id)
-            place.host = XXH3_64bits(boot_id, sizeof boot_id);
-        close(fd);
-    }
+    char boot_id[UUID_LENGTH + 1];
+    system_read_text("/proc/sys/kernel/random", "boot_id", boot_id, sizeof boot_id);
+    if (strlen(boot_id) == UUID_LENGTH)
+        place.host = XXH3_64bits(boot_id, UUID_LENGTH);
     struct stat network;
     if (stat("/proc/thread-self/ns/net", &network) == 0)
         place.network = network.st_ino;
@@ -91,22 +104,4 @@ tl_status system_start_thread(pthread_t *thread, const cpu_set_t *cores, void *(
     }
     pthread_setaffinity_np(*thread, sizeof *cores, cores);
     return TL_OK;
-}
-
-void condition_init(pthread_cond_t *condition)
-{
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(condition, &attributes);
-    pthread_condattr_destroy(&attributes);
-}
-
-void condition_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t until)
-{
-    struct timespec time = clock_timespec(until);
-    if (until == NEVER)
-        pthread_cond_wait(condition, mutex);
-    else
-        pthread_cond_timedwait(condition, mutex, &time);
 }

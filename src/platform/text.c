@@ -67,6 +67,12 @@ tl_status text_default(char **value, const char *text, const char *source)
     return (*value = text_trimmed(text)) ? TL_OK : FAIL_NO_MEMORY("an option");
 }
 
+void text_lower(char *text)
+{
+    for (; *text; text++)
+        *text = (char)(*text >= 'A' && *text <= 'Z' ? *text - 'A' + 'a' : *text);
+}
+
 char *text_take(char **text)
 {
     char *taken = *text;

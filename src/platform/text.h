@@ -6,19 +6,23 @@
 
 #include <stdbool.h>
 
-/* Copies the next item of a list that commas or spaces separate; a longer one is cut short. */
+/* Copies the next item of a list that commas or spaces separate; an item that does not fit is cut
+ * short. */
 bool text_next_item(const char **list, char *item, size_t capacity);
 
 /* A copy without surrounding space, to free; NULL without memory. A NULL text counts as empty. */
 char *text_trimmed(const char *text);
 
-/* Whether the text is `word`, apart from case and surrounding space. A NULL text counts as empty.
- */
+/* Whether the text is `word`, apart from case and surrounding space. A NULL text counts as
+ * empty. */
 bool text_matches(const char *text, const char *word);
 
 /* Sets a NULL `*value` to a trimmed copy of `text`, unless that is NULL or blank. Refuses control
  * characters, with a message that names `source` and never quotes the text. */
 tl_status text_default(char **value, const char *text, const char *source);
+
+/* Lowers ASCII capitals in place, whatever the program's locale. */
+void text_lower(char *text);
 
 /* Returns `*text`, and leaves NULL there. */
 char *text_take(char **text);

@@ -17,10 +17,11 @@
 #define SECOND (1000 * MILLISECOND)
 #define NEVER INT64_MAX
 
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
 
-/* Between a caller's struct and ours, either of which may be the older and shorter. */
+/* Copies between a caller's struct and ours, either of which may be the older and shorter. */
 static inline void copy_out(void *to, size_t to_size, const void *from, size_t from_size)
 {
     memset(to, 0, to_size);
@@ -44,7 +45,7 @@ static inline int64_t clock_now(void)
     return clock_read(CLOCK_MONOTONIC);
 }
 
-/* A negative timeout never passes. */
+/* The deadline for a timeout; NEVER if the timeout is negative. */
 static inline int64_t clock_after(int64_t start, int64_t timeout)
 {
     return timeout < 0 || timeout > NEVER - start ? NEVER : start + timeout;

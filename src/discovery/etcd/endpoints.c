@@ -39,7 +39,7 @@ static tl_status parse_one(const char *text, bool has_tls_files, char result[URL
 tl_status endpoints_parse(struct client *client)
 {
     const char *list = client->setup.endpoints;
-    if (strchr(list, '@')) /* and then no part of it may be repeated */
+    if (strchr(list, '@')) /* a password, so no error may quote the list */
         return FAIL(TL_ERR_INVALID, "etcd's endpoints hold no credentials; use the options user "
                                     "and password");
     bool has_tls_files = *client->setup.ca || *client->setup.certificate;

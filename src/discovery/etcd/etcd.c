@@ -12,7 +12,7 @@ struct feed {
     struct exchange *exchange;
     size_t endpoint;
     json_t *prefix;
-    json_t *batch; /* of events, of which `taken` have been */
+    json_t *batch; /* the latest reply; `taken` of its events have been returned */
     size_t taken;
 };
 
@@ -144,7 +144,7 @@ static struct query probe_for(const struct feed *feed)
 static tl_status feed_check(struct feed *feed, const struct limits *limits)
 {
     struct query probe = probe_for(feed);
-    tl_status status = gateway_call_there(feed->client, limits, &probe);
+    tl_status status = gateway_call_at(feed->client, limits, &probe);
     json_decref(probe.reply);
     return status;
 }
@@ -178,7 +178,7 @@ static tl_status subscribe(struct feed *feed, struct limits limits, const char *
     json_decref(query.body);
     limits.deadline = MIN(limits.deadline, clock_now() + feed->client->setup.silence);
     if (!status)
-        status = read_batch(feed, &limits); /* the first says that the watch is in place */
+        status = read_batch(feed, &limits); /* the first reply says that the watch is in place */
     return status == TL_PENDING ? FAIL(TL_ERR_UNREACHABLE, "etcd did not start the watch") : status;
 }
 
@@ -194,7 +194,7 @@ static tl_status feed_open(struct client *client, const struct limits *limits, c
     json_decref(probe.reply);
     feed->endpoint = probe.endpoint;
     if (!status)
-        status = feed->exchange ? subscribe(feed, *limits, prefix) : exchange_is_lacking();
+        status = feed->exchange ? subscribe(feed, *limits, prefix) : exchange_creation_error();
     if (status)
         feed_close(feed);
     else

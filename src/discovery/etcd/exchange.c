@@ -60,7 +60,7 @@ struct exchange *exchange_create(const struct client_setup *setup)
     return NULL;
 }
 
-tl_status exchange_is_lacking(void)
+tl_status exchange_creation_error(void)
 {
     return FAIL(TL_ERR_UNREACHABLE, "%s",
                 fd_is_scarce() ? FD_SHORTAGE : "libcurl is out of memory");

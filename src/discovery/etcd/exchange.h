@@ -10,10 +10,10 @@
 
 struct exchange;
 
-/* NULL without memory or descriptors. The setup must outlive it. */
+/* NULL without memory or descriptors. The setup must outlive the exchange. */
 struct exchange *exchange_create(const struct client_setup *setup);
-/* The error for that, which is worth another try. */
-tl_status exchange_is_lacking(void);
+/* The error to report after exchange_create() has failed; a retry may succeed. */
+tl_status exchange_creation_error(void);
 void exchange_destroy(struct exchange *exchange);
 
 /* Abandons any earlier request. `token` may be NULL. */
@@ -21,8 +21,8 @@ tl_status exchange_begin(struct exchange *exchange, const char *endpoint, const 
                          const char *token, const json_t *body);
 
 /* The next line of the reply. Gives TL_PENDING at the deadline, TL_ERR_CANCELLED at other limits,
- * TL_ERR_DENIED if TLS was refused, and TL_ERR_UNREACHABLE for all else that is the endpoint's. */
+ * TL_ERR_DENIED if TLS was refused, and TL_ERR_UNREACHABLE for the endpoint's other failures. */
 tl_status exchange_next(struct exchange *exchange, const struct limits *limits, json_t **line);
 
-/* The same for a whole reply, which is also TL_PENDING after the setup's `silence`. */
+/* As exchange_next(), for a whole reply. Also gives TL_PENDING after the setup's `silence`. */
 tl_status exchange_finish(struct exchange *exchange, const struct limits *limits, json_t **reply);

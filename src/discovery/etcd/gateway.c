@@ -76,8 +76,8 @@ void *gateway_decode(const json_t *text, size_t *size)
     return bytes;
 }
 
-/* Words say more than etcd's codes do, and are what its own client goes by. */
-static tl_status judge(const char *message)
+/* etcd's messages say more than its codes, and etcd's own client goes by them too. */
+static tl_status classify_error(const char *message)
 {
     static const char too_large[] = "; publish fewer regions under each label, or raise etcd's "
                                     "--max-request-bytes";
@@ -116,7 +116,7 @@ tl_status gateway_unwrap(json_t **reply)
     if (!json_unpack(whole, "{ss}", "message", &message) ||
         !json_unpack(whole, "{s{ss}}", "error", "message", &message) ||
         !json_unpack(*reply, "{ss}", "cancel_reason", &message))
-        status = judge(message);
+        status = classify_error(message);
     else if (!json_object_get(*reply, "header"))
         status = FAIL(TL_ERR_UNREACHABLE, "it does not answer as etcd's JSON gateway does");
     *reply = status ? NULL : json_incref(*reply);
@@ -136,18 +136,18 @@ tl_status gateway_begin(struct client *client, struct exchange *exchange, const 
     return status;
 }
 
-static tl_status ask(struct client *client, const struct limits *limits, struct query *query)
+static tl_status send_query(struct client *client, const struct limits *limits, struct query *query)
 {
     pthread_mutex_lock(&client->lock);
     struct exchange *exchange = client->idle_count ? client->idle[--client->idle_count] : NULL;
     pthread_mutex_unlock(&client->lock);
     if (!exchange && !(exchange = exchange_create(&client->setup)))
-        return exchange_is_lacking();
+        return exchange_creation_error();
     tl_status status = gateway_begin(client, exchange, query);
     if (!status)
         status = exchange_finish(exchange, limits, &query->reply);
     pthread_mutex_lock(&client->lock);
-    /* One that has no connection would only hold on to descriptors. */
+    /* An exchange that has no connection would only hold on to descriptors. */
     if (client->idle_count < MAX_IDLE && status != TL_ERR_UNREACHABLE) {
         client->idle[client->idle_count++] = exchange;
         exchange = NULL;
@@ -160,7 +160,7 @@ static tl_status ask(struct client *client, const struct limits *limits, struct 
 static tl_status log_in(struct client *client, const struct limits *limits, size_t endpoint)
 {
     struct query query = {"auth/authenticate", client->credentials, .endpoint = endpoint};
-    tl_status status = ask(client, limits, &query);
+    tl_status status = send_query(client, limits, &query);
     if (status && status != HAS_NO_USERS)
         return status;
     const char *token = json_string_value(json_object_get(query.reply, "token"));
@@ -175,17 +175,16 @@ static tl_status log_in(struct client *client, const struct limits *limits, size
 /* Logging in waits until etcd asks for it, so a server without users never sees the password. */
 static tl_status attempt(struct client *client, const struct limits *limits, struct query *query)
 {
-    tl_status status = ask(client, limits, query);
+    tl_status status = send_query(client, limits, query);
     if (status == NEEDS_TOKEN && client->credentials &&
         !(status = log_in(client, limits, query->endpoint)))
-        status = ask(client, limits, query);
+        status = send_query(client, limits, query);
     if (status == NEEDS_TOKEN || status == HAS_NO_USERS)
         return client->credentials ? TL_ERR_UNREACHABLE : TL_ERR_DENIED;
     return status;
 }
 
-tl_status gateway_call_there(struct client *client, const struct limits *limits,
-                             struct query *query)
+tl_status gateway_call_at(struct client *client, const struct limits *limits, struct query *query)
 {
     tl_status status = attempt(client, limits, query);
     json_decref(query->body);
@@ -196,9 +195,9 @@ tl_status gateway_call_there(struct client *client, const struct limits *limits,
                 status == TL_PENDING ? "no answer" : tl_last_error());
 }
 
-/* Whether to go on to the next endpoint. */
-static bool note_outcome(struct client *client, const struct limits *limits, size_t index,
-                         tl_status status)
+/* Records an attempt's outcome, and returns whether to try the next endpoint. */
+static bool record_attempt(struct client *client, const struct limits *limits, size_t index,
+                           tl_status status)
 {
     bool has_failed =
         status == TL_PENDING || status == TL_ERR_UNREACHABLE || status == TL_ERR_DENIED;
@@ -242,7 +241,7 @@ tl_status gateway_call(struct client *client, const struct limits *limits, struc
         query->endpoint = (first + tries) % client->endpoint_count;
         status = attempt(client, limits, query);
         denials += status == TL_ERR_DENIED;
-        has_failed = note_outcome(client, limits, query->endpoint, status);
+        has_failed = record_attempt(client, limits, query->endpoint, status);
     } while (++tries < client->endpoint_count && has_failed && clock_now() < limits->deadline);
     json_decref(query->body);
     if (!has_failed)

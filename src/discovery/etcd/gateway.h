@@ -13,7 +13,7 @@ struct client {
     struct client_setup setup;
     struct endpoint {
         char url[URL_SIZE];
-        char failure[320]; /* its latest; guarded by the lock */
+        char failure[320]; /* the latest error; guarded by the lock */
     } endpoints[MAX_ENDPOINTS];
     size_t endpoint_count;
     json_t *credentials; /* NULL without a user */
@@ -27,20 +27,19 @@ struct client {
 
 struct query {
     const char *path;
-    json_t *body; /* the call takes it; NULL stands for a lack of memory */
+    json_t *body; /* the call frees it; NULL fails as out of memory */
     json_t *reply;
-    size_t endpoint; /* that answered */
+    size_t endpoint; /* the index of the one that answered */
 };
 
 tl_status gateway_open(const struct client_setup *setup, struct client **client);
 void gateway_close(struct client *client);
 
-/* On success, the reply is the caller's. A missing lease is TL_ERR_STALE, and a lease that exists
- * already is TL_ERR_BUSY. */
+/* Tries each endpoint at most once. On success, the caller frees the reply. A missing lease is
+ * TL_ERR_STALE, and a lease that exists already is TL_ERR_BUSY. */
 tl_status gateway_call(struct client *client, const struct limits *limits, struct query *query);
-/* The same without failover, at the query's endpoint. */
-tl_status gateway_call_there(struct client *client, const struct limits *limits,
-                             struct query *query);
+/* As gateway_call(), but only at the query's endpoint. */
+tl_status gateway_call_at(struct client *client, const struct limits *limits, struct query *query);
 
 /* Starts a request with the user's token, and leaves the body to the caller. */
 tl_status gateway_begin(struct client *client, struct exchange *exchange,
@@ -49,6 +48,7 @@ tl_status gateway_begin(struct client *client, struct exchange *exchange,
 /* Turns an error in a reply into a status, and a streamed reply into its "result". */
 tl_status gateway_unwrap(json_t **reply);
 
-/* Bytes travel in base64. These give NULL without memory, and the second also if it is not that. */
+/* Base64, in which etcd's JSON carries bytes. Both give NULL if out of memory, and decoding also
+ * for a malformed text. */
 json_t *gateway_encode(const void *bytes, size_t size);
 void *gateway_decode(const json_t *text, size_t *size);

@@ -1,11 +1,11 @@
 /* Serves the metrics page with libevent, at a bounded cost to the process whatever scrapers do.
  *
- * A connection carries one request. There are at most MAX_VISITORS, and the oldest makes way. Doors
- * open for one connection at a time, and stay shut for nine times as long as a page took to make.
+ * A connection carries one request. At MAX_CONNECTIONS, the oldest is closed. The listeners accept
+ * one connection at a time, and pause for nine times as long as a page took to render.
  *
- * A forked child must not keep a connection. So forks are delayed from a knock at a door until the
- * socket that libevent accepts has been recorded, and the socket is closed here and not by
- * libevent.
+ * A forked child must not keep a connection. So forks are delayed from the moment that a listen
+ * socket is readable until the socket that libevent accepts has been recorded, and the socket is
+ * closed here and not by libevent.
  */
 #include "metrics/server.h"
 #include "platform/error.h"
@@ -20,82 +20,82 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-#define MAX_VISITORS 16
+#define MAX_CONNECTIONS 16
 #define MAX_REQUEST (16 * KIB)
 #define SILENCE_SECONDS 30
-#define LEAST_PAUSE MILLISECOND
+#define MIN_PAUSE MILLISECOND
 #define PAUSE_AFTER_FAILURE (100 * MILLISECOND)
 
 struct server {
     struct server_setup setup;
     struct event_base *base;
     struct evhttp *http;
-    struct event *stop, *reopen;
-    struct evconnlistener *doors[TL_MAX_ROUTES];
-    struct event *knocks[TL_MAX_ROUTES]; /* each fires just before its door accepts */
-    size_t door_count;
-    bool is_shut, delays_forks;
-    /* Oldest first. Each is held, because evhttp does not say when it lets go of one. */
-    struct bufferevent *visitors[MAX_VISITORS];
-    size_t visitor_count;
-    int64_t shut_until;
+    struct event *stop, *resume;
+    struct evconnlistener *listeners[TL_MAX_ROUTES];
+    struct event *before_accept[TL_MAX_ROUTES]; /* one for each listener */
+    size_t listener_count;
+    bool is_paused, delays_forks;
+    /* Oldest first. Each is referenced, because evhttp does not say when it frees a connection. */
+    struct bufferevent *connections[MAX_CONNECTIONS];
+    size_t connection_count;
+    int64_t paused_until;
 };
 
 /* A listener's error callback is given evhttp's argument, and none of ours. */
 static _Thread_local struct server *running;
 
-static void shut_doors(struct server *server, int64_t duration)
+static void pause_accepting(struct server *server, int64_t duration)
 {
-    for (size_t i = 0; i < server->door_count; i++) {
-        evconnlistener_disable(server->doors[i]);
-        event_del(server->knocks[i]);
+    for (size_t i = 0; i < server->listener_count; i++) {
+        evconnlistener_disable(server->listeners[i]);
+        event_del(server->before_accept[i]);
     }
-    server->is_shut = true;
+    server->is_paused = true;
     int64_t now = clock_now();
-    server->shut_until = MAX(server->shut_until, now) + duration;
-    struct timespec left = clock_timespec(server->shut_until - now);
-    evtimer_add(server->reopen, (&(struct timeval){left.tv_sec, left.tv_nsec / MICROSECOND}));
+    server->paused_until = MAX(server->paused_until, now) + duration;
+    struct timespec left = clock_timespec(server->paused_until - now);
+    evtimer_add(server->resume, (&(struct timeval){left.tv_sec, left.tv_nsec / MICROSECOND}));
 }
 
-static void dismiss(struct server *server, struct bufferevent *visitor)
+static void close_connection(struct server *server, struct bufferevent *connection)
 {
-    int socket = bufferevent_getfd(visitor);
-    bufferevent_setfd(visitor, -1);
+    int socket = bufferevent_getfd(connection);
+    bufferevent_setfd(connection, -1);
     server->setup.close(&socket);
-    bufferevent_decref(visitor);
+    bufferevent_decref(connection);
 }
 
-static void forget_those_who_left(struct server *server)
+static void reap_connections(struct server *server)
 {
     size_t kept = 0;
-    for (size_t i = 0; i < server->visitor_count; i++) {
+    for (size_t i = 0; i < server->connection_count; i++) {
         bufferevent_event_cb owner;
-        bufferevent_getcb(server->visitors[i], NULL, NULL, &owner, NULL);
+        bufferevent_getcb(server->connections[i], NULL, NULL, &owner, NULL);
         if (owner)
-            server->visitors[kept++] = server->visitors[i];
+            server->connections[kept++] = server->connections[i];
         else
-            dismiss(server, server->visitors[i]);
+            close_connection(server, server->connections[i]);
     }
-    server->visitor_count = kept;
+    server->connection_count = kept;
 }
 
-static void open_doors(evutil_socket_t fd, short events, void *argument)
+static void resume_accepting(evutil_socket_t fd, short events, void *argument)
 {
     (void)fd, (void)events;
     struct server *server = argument;
-    if (server->visitor_count == MAX_VISITORS)
-        bufferevent_trigger_event(server->visitors[0], BEV_EVENT_READING | BEV_EVENT_TIMEOUT, 0);
-    forget_those_who_left(server);
-    if (server->visitor_count == MAX_VISITORS) {
-        shut_doors(server, PAUSE_AFTER_FAILURE);
+    if (server->connection_count == MAX_CONNECTIONS)
+        bufferevent_trigger_event(server->connections[0], BEV_EVENT_READING | BEV_EVENT_TIMEOUT, 0);
+    reap_connections(server);
+    if (server->connection_count == MAX_CONNECTIONS) {
+        pause_accepting(server, PAUSE_AFTER_FAILURE);
         return;
     }
-    for (size_t i = 0; i < server->door_count; i++)
-        evconnlistener_enable(server->doors[i]);
-    server->is_shut = false;
+    for (size_t i = 0; i < server->listener_count; i++)
+        evconnlistener_enable(server->listeners[i]);
+    server->is_paused = false;
 }
 
-static void hear_knock(evutil_socket_t fd, short events, void *argument)
+static void delay_forks(evutil_socket_t fd, short events, void *argument)
 {
     (void)fd, (void)events;
     struct server *server = argument;
@@ -106,8 +106,8 @@ static void hear_knock(evutil_socket_t fd, short events, void *argument)
 
 static void record_sockets(struct server *server)
 {
-    for (size_t i = 0; i < server->visitor_count; i++) {
-        int socket = bufferevent_getfd(server->visitors[i]);
+    for (size_t i = 0; i < server->connection_count; i++) {
+        int socket = bufferevent_getfd(server->connections[i]);
         if (socket >= 0)
             server->setup.adopt(socket);
     }
@@ -115,27 +115,27 @@ static void record_sockets(struct server *server)
     server->delays_forks = false;
 }
 
-static struct bufferevent *admit(struct event_base *base, void *argument)
+static struct bufferevent *on_accept(struct event_base *base, void *argument)
 {
     struct server *server = argument;
-    shut_doors(server, LEAST_PAUSE);
-    struct bufferevent *visitor = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
-    if (visitor) {
+    pause_accepting(server, MIN_PAUSE);
+    struct bufferevent *connection = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
+    if (connection) {
         /* evhttp goes on reading while it answers. */
-        bufferevent_setwatermark(visitor, EV_READ, 0, 2 * MAX_REQUEST);
-        bufferevent_incref(visitor);
-        server->visitors[server->visitor_count++] = visitor;
+        bufferevent_setwatermark(connection, EV_READ, 0, 2 * MAX_REQUEST);
+        bufferevent_incref(connection);
+        server->connections[server->connection_count++] = connection;
     }
-    return visitor;
+    return connection;
 }
 
-static void could_not_accept(struct evconnlistener *door, void *http)
+static void on_accept_error(struct evconnlistener *listener, void *http)
 {
-    (void)door, (void)http;
-    shut_doors(running, PAUSE_AFTER_FAILURE);
+    (void)listener, (void)http;
+    pause_accepting(running, PAUSE_AFTER_FAILURE);
 }
 
-static void answer(struct evhttp_request *request, void *argument)
+static void serve_page(struct evhttp_request *request, void *argument)
 {
     struct server *server = argument;
     int64_t start = clock_now();
@@ -151,10 +151,10 @@ static void answer(struct evhttp_request *request, void *argument)
         evhttp_send_reply(request, HTTP_OK, "OK", NULL);
     }
     free(page);
-    shut_doors(server, 9 * (clock_now() - start));
+    pause_accepting(server, 9 * (clock_now() - start));
 }
 
-static void refuse(struct evhttp_request *request, void *argument)
+static void serve_not_found(struct evhttp_request *request, void *argument)
 {
     (void)argument;
     evhttp_send_error(request, HTTP_NOTFOUND, "Not Found; try /metrics");
@@ -170,12 +170,12 @@ static void run(struct server *server)
 {
     running = server;
     for (bool is_stopped = false; !is_stopped;) {
-        for (size_t i = 0; i < server->door_count && !server->is_shut; i++)
-            event_add(server->knocks[i], NULL);
+        for (size_t i = 0; i < server->listener_count && !server->is_paused; i++)
+            event_add(server->before_accept[i], NULL);
         bool has_failed = event_base_loop(server->base, EVLOOP_ONCE) != 0;
         if (server->delays_forks)
             record_sockets(server);
-        forget_those_who_left(server);
+        reap_connections(server);
         /* poll() fails while the limit on descriptors is below the number that it watches. */
         if (has_failed)
             nanosleep(&(struct timespec){.tv_nsec = PAUSE_AFTER_FAILURE}, NULL);
@@ -186,15 +186,15 @@ static void run(struct server *server)
 
 static void close_server(struct server *server)
 {
-    for (size_t i = 0; i < server->door_count; i++)
-        event_free(server->knocks[i]);
+    for (size_t i = 0; i < server->listener_count; i++)
+        event_free(server->before_accept[i]);
     if (server->http)
         evhttp_free(server->http);
-    forget_those_who_left(server);
+    reap_connections(server);
     if (server->stop)
         event_free(server->stop);
-    if (server->reopen)
-        event_free(server->reopen);
+    if (server->resume)
+        event_free(server->resume);
     if (server->base)
         event_base_free(server->base);
     free(server);
@@ -212,23 +212,23 @@ static struct event_base *make_base(void)
     return base;
 }
 
-static bool add_door(struct server *server, int socket)
+static bool add_listener(struct server *server, int socket)
 {
-    struct evconnlistener *door =
+    struct evconnlistener *listener =
         evconnlistener_new(server->base, NULL, NULL, LEV_OPT_CLOSE_ON_EXEC, 0, socket);
-    if (!door)
+    if (!listener)
         return false;
-    if (!evhttp_bind_listener(server->http, door)) {
-        evconnlistener_free(door);
+    if (!evhttp_bind_listener(server->http, listener)) {
+        evconnlistener_free(listener);
         return false;
     }
-    evconnlistener_set_error_cb(door, could_not_accept);
-    struct event *knock = event_new(server->base, socket, EV_READ, hear_knock, server);
-    if (!knock)
+    evconnlistener_set_error_cb(listener, on_accept_error);
+    struct event *before_accept = event_new(server->base, socket, EV_READ, delay_forks, server);
+    if (!before_accept)
         return false;
-    event_priority_set(knock, 0);
-    server->knocks[server->door_count] = knock;
-    server->doors[server->door_count++] = door;
+    event_priority_set(before_accept, 0);
+    server->before_accept[server->listener_count] = before_accept;
+    server->listeners[server->listener_count++] = listener;
     return true;
 }
 
@@ -236,18 +236,19 @@ static bool set_up(struct server *server)
 {
     struct event_base *base = server->base = make_base();
     if (!base || event_base_priority_init(base, 2) || !(server->http = evhttp_new(base)) ||
-        !(server->reopen = evtimer_new(base, open_doors, server)) ||
+        !(server->resume = evtimer_new(base, resume_accepting, server)) ||
         !(server->stop = event_new(base, server->setup.stop_flag, EV_READ, stop, base)) ||
-        event_add(server->stop, NULL) || evhttp_set_cb(server->http, "/metrics", answer, server))
+        event_add(server->stop, NULL) ||
+        evhttp_set_cb(server->http, "/metrics", serve_page, server))
         return false;
-    evhttp_set_gencb(server->http, refuse, NULL);
-    evhttp_set_bevcb(server->http, admit, server);
+    evhttp_set_gencb(server->http, serve_not_found, NULL);
+    evhttp_set_bevcb(server->http, on_accept, server);
     evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD);
     evhttp_set_max_headers_size(server->http, MAX_REQUEST);
     evhttp_set_max_body_size(server->http, 0);
     evhttp_set_timeout(server->http, SILENCE_SECONDS);
     for (size_t i = 0; i < server->setup.socket_count; i++) {
-        if (!add_door(server, server->setup.sockets[i]))
+        if (!add_listener(server, server->setup.sockets[i]))
             return false;
     }
     return true;
@@ -255,7 +256,7 @@ static bool set_up(struct server *server)
 
 static tl_status open_server(const struct server_setup *setup, struct server **result)
 {
-    /* Watching who has left relies on how this version frees a connection. */
+    /* reap_connections() relies on how this version frees a connection. */
     if (event_get_version_number() < 0x02010c00)
         return FAIL(TL_ERR_UNSUPPORTED, "serving metrics needs libevent 2.1.12, and this is %s",
                     event_get_version());

@@ -19,7 +19,8 @@
 #define CIPHER_NAME "TLS_AES_128_GCM_SHA256"
 #define CIPHER_ID ((const unsigned char[]){0x13, 0x01})
 
-/* A recorded handshake lets anyone test guesses at the secret, so each is made to cost. */
+/* A recorded handshake lets anyone test guesses at the secret, so PBKDF2 makes each guess
+ * costly. */
 #define STRETCH_ROUNDS 100000
 #define STRETCH_SALT "towline pre-shared key 1"
 
@@ -46,7 +47,7 @@ static tl_status openssl_failure(tl_status status, const char *what)
     return status;
 }
 
-/* ---- The socket. OpenSSL's own way to write to one raises SIGPIPE. ---- */
+/* ---- The socket. OpenSSL's own socket BIO would raise SIGPIPE. ---- */
 
 static int socket_result(BIO *bio, ssize_t moved, int direction)
 {
@@ -185,7 +186,8 @@ static tl_status link_open(const tl_tls_key *key, const char *purpose, int socke
     BIO_set_init(bio, 1);
     SSL_set_bio(link->ssl, bio, bio);
     if (dialled) {
-        SSL_set_verify(link->ssl, SSL_VERIFY_PEER, NULL); /* against no authority, so none passes */
+        SSL_set_verify(link->ssl, SSL_VERIFY_PEER,
+                       NULL); /* no authority, so no certificate passes */
         SSL_set_connect_state(link->ssl);
     } else {
         SSL_set_accept_state(link->ssl);
@@ -194,7 +196,8 @@ static tl_status link_open(const tl_tls_key *key, const char *purpose, int socke
     return TL_OK;
 }
 
-/* After a call into OpenSSL that did not finish. */
+/* The status of an OpenSSL call that did not finish: TL_PENDING and what to poll for, or an
+ * error. */
 static tl_status explain(tl_tls_link *link, int result, short *awaited)
 {
     int error = SSL_get_error(link->ssl, result);

@@ -9,13 +9,13 @@
 extern const tl_store_backend file_backend;
 
 struct file {
-    int fd; /* an atomic item's is its directory */
+    int fd; /* for an atomic item, of its directory */
     bool is_callers, is_atomic, is_direct;
     bool writes_in_turn; /* the kernel takes cached writes to one file one at a time */
     int open_flags;
     size_t alignment;        /* for direct I/O; a whole number of pages */
     sem_t cached_writers[2]; /* of short batches and of long ones */
-    /* Held while O_DIRECT is off, for a ragged end, and to change the lease. */
+    /* Held while O_DIRECT is off, to write a partial page. */
     pthread_mutex_t flags_lock;
     _Atomic int batches_unmapped; /* of rows at a wide stride, before mapping is tried again */
     char *target;   /* its directory's identity and its name there, if it is writable */
@@ -41,15 +41,15 @@ struct file_worker {
 /* Errors: TL_ERR_UNSUPPORTED. */
 tl_status ring_open(const tl_uring *uring, unsigned depth, void **ring);
 void ring_close(const tl_uring *uring, void *ring);
-/* False if the worker has to do without for now. */
+/* Opens the worker's ring on first use. False if the worker has to do without one for now. */
 bool worker_has_ring(struct file_worker *worker);
 void worker_drop_ring(struct file_worker *worker);
 
 /* item.c */
-/* openat(), for as long as the process is out of descriptors and the job is wanted. Gives -1 and
- * errno, or a descriptor for fd_close(). */
-int file_open_patiently(struct file_worker *worker, tl_job *job, int directory, const char *path,
-                        int flags, mode_t mode);
+/* openat(), retried while the process is out of descriptors and the job is not cancelled. Gives -1
+ * and errno, or a descriptor for fd_close(). */
+int file_open_retrying(struct file_worker *worker, tl_job *job, int directory, const char *path,
+                       int flags, mode_t mode);
 #define FD_LINK_SIZE 32
 /* The descriptor's name in /proc. */
 const char *file_link(int fd, char link[FD_LINK_SIZE]);
@@ -60,8 +60,7 @@ tl_status file_query(void *worker, tl_job *job, const char *path, int64_t *size)
 /* Fails if the caller has closed its descriptor, or reused the number for another file. */
 tl_status file_check(const struct file *file);
 struct file *file_new(const char *path);
-/* For errno. */
-tl_status file_status(void);
+tl_status status_from_errno(void);
 
 /* publish.c */
 tl_status file_begin(void *worker, tl_job *job, void *item, uint64_t size, uint64_t part_size,

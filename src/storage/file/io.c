@@ -1,8 +1,9 @@
 /* Reading and writing extents.
  *
  * Direct I/O needs aligned offsets, lengths and memory. Other extents go through an aligned buffer.
- * Their ragged ends are written through the page cache, in pages that no direct write of ours
- * touches, so the bytes beside them are never rewritten and the file never grows too far.
+ * Their partial first and last pages are written through the page cache, in pages that no direct
+ * write of ours touches, so the bytes beside them are never rewritten and the file never grows too
+ * far.
  */
 #include "memory/device/device.h"
 #include "platform/copy.h"
@@ -22,11 +23,11 @@
 #define BOUNCE_SIZE MIB
 #define GROUP_SIZE 256
 #define TURN_BYTES (4 * MIB) /* between two chances to cancel */
-#define LONG_BATCH MIB       /* a shorter one does not wait for the turns of these */
-#define WARM_FROM (128 * KIB)
-#define WARM_SLICE (512 * KIB) /* fits in a core's own cache */
+#define LONG_BATCH MIB       /* shorter batches do not queue behind longer ones */
+#define MIN_PREFETCHED (128 * KIB)
+#define PREFETCH_SLICE (512 * KIB) /* fits in a core's own cache */
 
-/* A range of one file on its way. */
+/* What is left to move of one range of a file. */
 struct span {
     struct file *file;
     bool writes;
@@ -83,13 +84,13 @@ static tl_status finish(struct span *span, int fd)
 
 /* The kernel holds the file's lock while it copies. Fetching the next slice first lets one worker
  * wait for memory while another has the lock. */
-static tl_status write_warmed(struct span *span)
+static tl_status write_prefetched(struct span *span)
 {
     tl_status status = TL_OK;
     while (span->memory.bytes && !status) {
         struct iovec parts[GROUP_SIZE];
         struct span slice = *span;
-        slice.memory = vector_take(&span->memory, parts, COUNT_OF(parts), WARM_SLICE);
+        slice.memory = vector_take(&span->memory, parts, COUNT_OF(parts), PREFETCH_SLICE);
         span->offset += slice.memory.bytes;
         copy_warm(&slice.memory);
         status = finish(&slice, span->file->fd);
@@ -97,7 +98,8 @@ static tl_status write_warmed(struct span *span)
     return status;
 }
 
-/* A plain call beats the ring for what the page cache has. False if some of it is not there. */
+/* A plain call beats the ring for what the page cache has. False if part of the span is not
+ * cached. */
 static bool read_cached(struct span *span)
 {
     ssize_t got = preadv2(span->file->fd, span->memory.next, (int)MIN(span->memory.count, IOV_MAX),
@@ -106,20 +108,20 @@ static bool read_cached(struct span *span)
     return !span->memory.bytes;
 }
 
-static size_t lead_of(const struct span *span)
+static size_t offset_in_page(const struct span *span)
 {
     return span->offset % span->file->alignment;
 }
 
-static size_t pages_of(const struct span *span)
+static size_t aligned_size(const struct span *span)
 {
-    return roundup(lead_of(span) + span->memory.bytes, span->file->alignment);
+    return roundup(offset_in_page(span) + span->memory.bytes, span->file->alignment);
 }
 
 /* `got` bytes have been read into `bounce`, from the start of the span's first page. */
-static tl_status unbounce(const char *bounce, size_t got, struct span *span)
+static tl_status copy_from_bounce(const char *bounce, size_t got, struct span *span)
 {
-    size_t lead = lead_of(span);
+    size_t lead = offset_in_page(span);
     struct iovec part;
     tl_vector arrived = vector_of(&part, bounce + lead, MAX(got, lead) - lead);
     span->offset += copy_vector(&span->memory, &arrived, SIZE_MAX);
@@ -131,12 +133,12 @@ static tl_status read_unaligned(char *bounce, struct span *span)
 {
     tl_status status = TL_OK;
     while (span->memory.bytes && !status) {
-        size_t lead = lead_of(span), size = MIN(pages_of(span), BOUNCE_SIZE);
+        size_t lead = offset_in_page(span), size = MIN(aligned_size(span), BOUNCE_SIZE);
         ssize_t got =
             TEMP_FAILURE_RETRY(pread(span->file->fd, bounce, size, (off_t)(span->offset - lead)));
         if (got <= (ssize_t)lead)
             return span_failed(span, got < 0 ? -errno : 0);
-        status = unbounce(bounce, (size_t)got, span);
+        status = copy_from_bounce(bounce, (size_t)got, span);
     }
     return status;
 }
@@ -145,17 +147,17 @@ static tl_file_operation operation_for(const struct span *span)
 {
     int fd = span->file->fd;
     if (span->bounce.iov_len)
-        return (tl_file_operation){fd, 1, &span->bounce, span->offset - lead_of(span)};
+        return (tl_file_operation){fd, 1, &span->bounce, span->offset - offset_in_page(span)};
     return (tl_file_operation){fd, (unsigned)MIN(span->memory.count, IOV_MAX), span->memory.next,
                                span->offset};
 }
 
-/* Does what the ring has left of the span. */
+/* Moves the rest of a span, of which the ring has moved `moved` bytes. */
 static tl_status complete(struct span *span, size_t moved)
 {
     char *bounce = span->bounce.iov_base;
     if (bounce) {
-        tl_status status = moved ? unbounce(bounce, moved, span) : TL_OK;
+        tl_status status = moved ? copy_from_bounce(bounce, moved, span) : TL_OK;
         return status ? status : read_unaligned(bounce, span);
     }
     advance(span, moved);
@@ -192,8 +194,9 @@ static bool is_aligned(const struct span *span)
     return bits % span->file->alignment == 0;
 }
 
-/* Gives the file a second descriptor, without O_DIRECT. If none is to be had, `cached` stays -1 for
- * a file of our own, and a caller's waits. After TL_ERR_CANCELLED the job has been left. */
+/* Gives the file a second descriptor, without O_DIRECT. If the process has none to spare, `cached`
+ * stays -1 for a file that we opened; for a caller's descriptor, this waits. After TL_ERR_CANCELLED
+ * the job has been left. */
 static tl_status open_cached(struct file_worker *worker, const struct span *span, int *cached)
 {
     const struct file *file = span->file;
@@ -206,7 +209,7 @@ static tl_status open_cached(struct file_worker *worker, const struct span *span
     if (!fd_is_shortage(errno))
         return span_failed(span, -errno);
     job->leave(job);
-    *cached = file_open_patiently(worker, job, AT_FDCWD, link, flags, 0);
+    *cached = file_open_retrying(worker, job, AT_FDCWD, link, flags, 0);
     int error = errno;
     if (!job->enter(job))
         return FAIL(TL_ERR_CANCELLED, "it was cancelled");
@@ -214,7 +217,8 @@ static tl_status open_cached(struct file_worker *worker, const struct span *span
     return *cached < 0 ? span_failed(span, -error) : file_check(file);
 }
 
-/* Other workers' calls go through the page cache meanwhile, which only makes them slower. */
+/* Turns O_DIRECT off for one write. Other workers' calls go through the page cache meanwhile, which
+ * only makes them slower. */
 static tl_status write_without_direct(struct span *span)
 {
     struct file *file = span->file;
@@ -234,10 +238,10 @@ static tl_status write_unaligned(struct file_worker *worker, struct span *span)
     tl_status status = TL_OK;
     while (span->memory.bytes && !status) {
         size_t left = span->memory.bytes, lead = span->offset % file->alignment;
-        bool is_ragged = lead || left < file->alignment;
-        size_t size = is_ragged ? MIN(left, file->alignment - lead)
-                                : MIN(left - left % file->alignment, BOUNCE_SIZE);
-        if (is_ragged && cached < 0 && (status = open_cached(worker, span, &cached)))
+        bool is_partial_page = lead || left < file->alignment;
+        size_t size = is_partial_page ? MIN(left, file->alignment - lead)
+                                      : MIN(left - left % file->alignment, BOUNCE_SIZE);
+        if (is_partial_page && cached < 0 && (status = open_cached(worker, span, &cached)))
             break;
         struct iovec part;
         tl_vector space = vector_of(&part, worker->bounce, size);
@@ -247,8 +251,9 @@ static tl_status write_unaligned(struct file_worker *worker, struct span *span)
             break;
         }
         struct span piece = {file, true, span->offset, vector_of(&part, worker->bounce, size)};
-        status = is_ragged && cached < 0 ? write_without_direct(&piece)
-                                         : finish(&piece, is_ragged ? cached : file->fd);
+        status = is_partial_page && cached < 0
+                     ? write_without_direct(&piece)
+                     : finish(&piece, is_partial_page ? cached : file->fd);
         span->offset += size;
     }
     fd_close(&cached);
@@ -277,7 +282,7 @@ static tl_status join_group(struct file_worker *worker, struct group *group, str
 /* Short reads share the buffer, so that the ring has many in flight. */
 static tl_status read_bounced(struct file_worker *worker, struct group *group, struct span span)
 {
-    size_t size = pages_of(&span);
+    size_t size = aligned_size(&span);
     tl_status status = group->bounced + size > BOUNCE_SIZE ? run_group(worker, group) : TL_OK;
     if (status || !worker->uring || size > BOUNCE_SIZE)
         return status ? status : read_unaligned(worker->bounce, &span);
@@ -294,9 +299,9 @@ static tl_status move_span(struct file_worker *worker, struct group *group, stru
             return FAIL_NO_MEMORY("an aligned buffer");
         return span.writes ? write_unaligned(worker, &span) : read_bounced(worker, group, span);
     }
-    if (span.writes && file->writes_in_turn && span.memory.bytes >= WARM_FROM)
-        return write_warmed(&span);
-    /* A ring would pass a cached write on to a kernel thread, which is slower than making it. */
+    if (span.writes && file->writes_in_turn && span.memory.bytes >= MIN_PREFETCHED)
+        return write_prefetched(&span);
+    /* A ring would pass a cached write on to a kernel thread, which is slower than a plain call. */
     if (!worker->uring || (span.writes && !file->is_direct))
         return finish(&span, file->fd);
     if (!file->is_direct && !group->has_missed && !(group->has_missed = !read_cached(&span)))
@@ -304,7 +309,7 @@ static tl_status move_span(struct file_worker *worker, struct group *group, stru
     return join_group(worker, group, span);
 }
 
-/* Without a ring, only advice keeps the disk's queue full. */
+/* Without a ring, only posix_fadvise() keeps the disk's queue full. */
 static tl_status read_each_row(struct file_worker *worker, struct group *group, struct span span,
                                const tl_extent *rows)
 {

@@ -49,8 +49,8 @@ static bool unmark_deleted(int fd, char *path)
     return true;
 }
 
-int file_open_patiently(struct file_worker *worker, tl_job *job, int directory, const char *path,
-                        int flags, mode_t mode)
+int file_open_retrying(struct file_worker *worker, tl_job *job, int directory, const char *path,
+                       int flags, mode_t mode)
 {
     int fd = FD_OPEN_BLOCKING(openat(directory, path, flags, mode)), error = errno;
     if (fd >= 0 || !fd_is_shortage(error))
@@ -67,7 +67,7 @@ int file_open_patiently(struct file_worker *worker, tl_job *job, int directory, 
     return fd;
 }
 
-tl_status file_status(void)
+tl_status status_from_errno(void)
 {
     switch (errno) {
     case ENOENT:
@@ -112,7 +112,7 @@ void file_close(void *item)
 
 static tl_status cannot_open(const struct file *file, const char *what)
 {
-    tl_status status = file_status();
+    tl_status status = status_from_errno();
     bool refuses_direct = errno == EINVAL && file->is_direct;
     return FAIL(status, "cannot open %s'%s': %m%s", what, file->path,
                 refuses_direct          ? "; its file system may not support direct I/O"
@@ -122,7 +122,7 @@ static tl_status cannot_open(const struct file *file, const char *what)
 }
 
 /* A new file often gets the inode number of one just deleted, but not its generation. */
-static ino_t lasting_inode(int fd, const struct stat *status)
+static ino_t inode_with_generation(int fd, const struct stat *status)
 {
     unsigned long generation = 0;
     if (S_ISREG(status->st_mode))
@@ -139,7 +139,7 @@ static tl_status inspect(struct file *file, tl_item *spec)
         return FAIL(TL_ERR_INVALID, "'%s' is not a file or a block device", file->path);
     file->writes_in_turn = S_ISREG(status.st_mode) && !(file->open_flags & (O_DIRECT | O_DSYNC));
     file->device = status.st_dev;
-    file->inode = file->is_callers ? lasting_inode(file->fd, &status) : status.st_ino;
+    file->inode = file->is_callers ? inode_with_generation(file->fd, &status) : status.st_ino;
     uint64_t bytes = (uint64_t)status.st_size;
     int sector = 0;
     if (S_ISBLK(status.st_mode) &&
@@ -209,7 +209,7 @@ static tl_status open_path(struct file *file, tl_item *spec)
     /* Without O_NONBLOCK, opening a FIFO by mistake would hang. */
     mode |= file->open_flags | O_NOCTTY;
     file->fd = FD_OPEN_BLOCKING(open(file->path, mode | O_NONBLOCK, 0666));
-    if (file->fd < 0 && errno == EWOULDBLOCK) /* a reader has a lease on it */
+    if (file->fd < 0 && errno == EWOULDBLOCK) /* another process has a kernel lease on it */
         file->fd = FD_OPEN_BLOCKING(open(file->path, mode, 0666));
     if (file->fd < 0 || fcntl(file->fd, F_SETFL, file->open_flags))
         return cannot_open(file, "");
@@ -264,8 +264,8 @@ tl_status file_open(void *store, tl_item *spec, void **item)
     return status;
 }
 
-/* The descriptor keeps its number, so that other workers need not be stopped. A caller's stands for
- * the file that the caller opened, whatever becomes of its name. */
+/* The descriptor keeps its number, so that other workers need not be stopped. A caller's descriptor
+ * stands for the file that the caller opened, whatever becomes of its name. */
 tl_status file_reopen(void *worker, tl_job *job, void *item)
 {
     struct file *file = item;
@@ -275,7 +275,7 @@ tl_status file_reopen(void *worker, tl_job *job, void *item)
     if (file->gpu_file)
         return FAIL(TL_ERR_STALE, "'%s' was replaced by an atomic write; register it again",
                     file->path);
-    int fd = file_open_patiently(worker, job, AT_FDCWD, path, O_RDWR | file->open_flags, 0);
+    int fd = file_open_retrying(worker, job, AT_FDCWD, path, O_RDWR | file->open_flags, 0);
     if (fd < 0 && errno == ENOENT) /* it was deleted, and not replaced */
         return TL_OK;
     tl_status status =
@@ -287,9 +287,9 @@ tl_status file_reopen(void *worker, tl_job *job, void *item)
 tl_status file_check(const struct file *file)
 {
     struct stat status;
-    if (file->is_callers &&
-        (fstat(file->fd, &status) || status.st_dev != file->device ||
-         lasting_inode(file->fd, &status) != file->inode || fcntl(file->fd, F_GETFL) & O_APPEND))
+    if (file->is_callers && (fstat(file->fd, &status) || status.st_dev != file->device ||
+                             inode_with_generation(file->fd, &status) != file->inode ||
+                             fcntl(file->fd, F_GETFL) & O_APPEND))
         return FAIL(TL_ERR_IO, "descriptor %d of '%s' was closed while it was registered", file->fd,
                     file->path);
     return TL_OK;
@@ -302,7 +302,7 @@ tl_status file_query(void *worker, tl_job *job, const char *path, int64_t *size)
     struct stat found;
     *size = -1;
     if (stat(path, &found)) {
-        tl_status status = file_status();
+        tl_status status = status_from_errno();
         return status == TL_ERR_NOT_FOUND ? TL_OK : FAIL(status, "cannot look at '%s': %m", path);
     }
     if (S_ISREG(found.st_mode))

@@ -29,7 +29,7 @@ struct file *file_of_draft(const void *draft)
 
 static tl_status cannot(const struct file_draft *draft, const char *action)
 {
-    tl_status status = file_status();
+    tl_status status = status_from_errno();
     return FAIL(status, "cannot %s '%s': %m", action, draft->target->path);
 }
 
@@ -55,12 +55,12 @@ static tl_status create(struct file_worker *worker, tl_job *job, struct file_dra
     draft->replaces = fstatat(target->fd, final_name(target), &old, 0) == 0;
     draft->old_mode = draft->replaces ? old.st_mode & ACCESSPERMS : 0;
     mode_t mode = draft->replaces ? S_IRUSR | S_IWUSR : DEFFILEMODE;
-    contents->fd = file_open_patiently(worker, job, target->fd, ".",
-                                       O_TMPFILE | O_RDWR | contents->open_flags, mode);
-    /* Network file systems have no nameless files, and a crash may leave this one behind. */
+    contents->fd = file_open_retrying(worker, job, target->fd, ".",
+                                      O_TMPFILE | O_RDWR | contents->open_flags, mode);
+    /* Network file systems have no nameless files, and a crash may leave the named draft behind. */
     if (contents->fd < 0 && errno == EOPNOTSUPP) {
-        contents->fd = file_open_patiently(worker, job, target->fd, draft->name,
-                                           O_CREAT | O_EXCL | O_RDWR | contents->open_flags, mode);
+        contents->fd = file_open_retrying(worker, job, target->fd, draft->name,
+                                          O_CREAT | O_EXCL | O_RDWR | contents->open_flags, mode);
         draft->has_name = contents->fd >= 0;
     }
     return contents->fd < 0 ? cannot(draft, "create") : TL_OK;

@@ -2,8 +2,8 @@
  * call costs about a microsecond for each row, also through io_uring.
  *
  * A load from a mapping raises SIGBUS if the file has been truncated, or its disk fails, so the
- * kernel does the copy. Loads under a file lease are two to three times as fast, but a reader that
- * is frozen then holds up every writer, and can still fault when it thaws.
+ * kernel does the copy. Plain loads under a kernel file lease would be faster, but a frozen reader
+ * would then hold up every writer, and could still fault when it thaws.
  */
 #include "platform/copy.h"
 #include "platform/error.h"
@@ -22,7 +22,7 @@
 /* Nanoseconds of mincore() for each page: about 2 in large folios, and 35 in small ones. */
 #define SMALL_PAGE_LOOKUP 12
 #define BATCHES_BETWEEN_TRIES 8
-#define LEAST_PAGE (4 * KIB)
+#define MIN_PAGE (4 * KIB)
 #define LARGE_FOLIO (2 * MIB) /* one fault maps it, if all of it is within the mapping */
 
 /* A mapping has zeros from the end of the file to the end of its page. */
@@ -34,7 +34,7 @@ static bool reaches(const struct file *file, uint64_t end)
 
 static bool are_cached(const tl_extent *rows, char *first, size_t span)
 {
-    unsigned char pages[TL_MAX_ROW_SPAN / LEAST_PAGE + 2];
+    unsigned char pages[TL_MAX_ROW_SPAN / MIN_PAGE + 2];
     size_t lead = rows->offset % page_size(), size = lead + span;
     if (mincore(first - lead, size, pages))
         return false;
@@ -47,20 +47,13 @@ static bool are_cached(const tl_extent *rows, char *first, size_t span)
     return all;
 }
 
-static int64_t thread_time(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return time.tv_sec * SECOND + time.tv_nsec;
-}
-
 static bool are_worth_mapping(const tl_extent *rows, char *first, size_t span)
 {
-    int64_t start = thread_time();
+    int64_t start = clock_read(CLOCK_THREAD_CPUTIME_ID);
     if (!are_cached(rows, first, span))
         return false;
-    bool has_small_pages =
-        thread_time() - start > (int64_t)(span / page_size()) * SMALL_PAGE_LOOKUP;
+    bool has_small_pages = clock_read(CLOCK_THREAD_CPUTIME_ID) - start >
+                           (int64_t)(span / page_size()) * SMALL_PAGE_LOOKUP;
     if (!has_small_pages || rows->stride < WIDE_STRIDE)
         return true;
     ((struct file *)rows->item)->batches_unmapped = BATCHES_BETWEEN_TRIES;

@@ -80,15 +80,14 @@ static tl_status check_key(const struct store *store, const char *key)
     return TL_OK;
 }
 
-static tl_status put(struct connection *connection, tl_job *job, const char *key,
-                     const tl_extent *extent)
+static tl_status put(struct worker *worker, tl_job *job, const char *key, const tl_extent *extent)
 {
     struct request request = {.method = "PUT",
                               .key = key,
                               .header = {"x-ms-blob-type", "BlockBlob"},
                               .upload = extent,
                               .publishes = extent->draft};
-    return request_run(connection, job, &request);
+    return request_run(worker, job, &request);
 }
 
 static void name_block(const struct draft *draft, uint64_t index,
@@ -99,8 +98,8 @@ static void name_block(const struct draft *draft, uint64_t index,
     EVP_EncodeBlock((uint8_t *)id, (const uint8_t *)plain, BLOCK_ID_BYTES);
 }
 
-static tl_status put_part(struct connection *connection, tl_job *job, struct draft *draft,
-                          uint64_t index, const tl_extent *extent)
+static tl_status put_part(struct worker *worker, tl_job *job, struct draft *draft, uint64_t index,
+                          const tl_extent *extent)
 {
     char id[BASE64_SIZE(BLOCK_ID_BYTES)];
     name_block(draft, index, id);
@@ -108,10 +107,10 @@ static tl_status put_part(struct connection *connection, tl_job *job, struct dra
                               .key = draft->object->key,
                               .query = {{"blockid", id}, {"comp", "block"}},
                               .upload = extent};
-    return request_run(connection, job, &request);
+    return request_run(worker, job, &request);
 }
 
-static tl_status commit(struct connection *connection, tl_job *job, struct draft *draft)
+static tl_status commit(struct worker *worker, tl_job *job, struct draft *draft)
 {
     struct string list = {0};
     string_add(&list, "<?xml version=\"1.0\" encoding=\"utf-8\"?><BlockList>");
@@ -127,8 +126,8 @@ static tl_status commit(struct connection *connection, tl_job *job, struct draft
                               .query = {{"comp", "blocklist"}},
                               .xml = list.data,
                               .publishes = draft};
-    tl_status status = list.is_broken ? FAIL_NO_MEMORY("a list of blocks")
-                                      : request_run(connection, job, &request);
+    tl_status status =
+        list.is_broken ? FAIL_NO_MEMORY("a list of blocks") : request_run(worker, job, &request);
     string_free(&list);
     return status;
 }
@@ -136,8 +135,8 @@ static tl_status commit(struct connection *connection, tl_job *job, struct draft
 const struct service azure_service = {
     .kind = "azure",
     .missing_object_code = "BlobNotFound",
-    .least_part_size = MIB,
-    .most_part_size = 4000 * MIB,
+    .min_part_size = MIB,
+    .max_part_size = 4000 * MIB,
     .most_parts = 50000,
     .configure = azure_configure,
     .check_key = check_key,

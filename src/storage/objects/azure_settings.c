@@ -1,5 +1,5 @@
-/* Where a container is, and who asks. Four sources may each describe an account. The first that
- * says where it is decides that, and the first with a credential decides that.
+/* An Azure store's endpoint and credentials. Four sources may each describe an account. The
+ * endpoint comes from the first source that has one, and so does the credential.
  */
 #include "platform/util.h"
 #include "settings.h"
@@ -119,8 +119,8 @@ static bool is_azures_host(const char *host)
     return strstr(host, ".blob.core.") || strstr(host, ".blob.storage.");
 }
 
-/* Azure's portal hands out URLs that end in the container. A second one would become part of every
- * blob's name. */
+/* Azure's portal hands out URLs that end in the container. Adding the container again would make it
+ * part of every blob's name. */
 static tl_status add_container(struct store *store, const char *container)
 {
     if (!is_azures_host(string_text(&store->host)) || !store->path.length)
@@ -145,8 +145,7 @@ static tl_status set_account_name(struct store *store, const char *given)
         return FAIL(TL_ERR_INVALID, "account_key needs account_name");
     if (!store->identity)
         return FAIL_NO_MEMORY("an option");
-    for (char *at = store->identity; *at; at++)
-        *at = (char)(*at >= 'A' && *at <= 'Z' ? *at - 'A' + 'a' : *at);
+    text_lower(store->identity);
     return TL_OK;
 }
 

@@ -9,7 +9,8 @@
 #define HEX_SIZE(bytes) (2 * (bytes) + 1)
 #define BASE64_SIZE(bytes) (((bytes) + 2) / 3 * 4 + 1)
 
-/* Begins as zeroes. After an allocation has failed it stays `is_broken`, so one check will do. */
+/* A growing string, which begins as zeroes. After an allocation has failed it stays `is_broken`, so
+ * one check will do. */
 struct string {
     char *data;
     size_t length, capacity;
@@ -20,12 +21,12 @@ PRINTF_LIKE(2) void string_add(struct string *string, const char *format, ...);
 /* Percent-encodes all but RFC 3986's unreserved characters and those in `kept`. */
 void string_add_escaped(struct string *string, const char *text, const char *kept);
 const char *string_text(const struct string *string);
-/* Wipes it first, as it may hold a secret. */
+/* Wipes the text first, as it may hold a secret. */
 void string_free(struct string *string);
 
 void hex_encode(const uint8_t *bytes, size_t size, char *hex);
 bool sha256_hex(const char *text, char hex[HEX_SIZE(DIGEST_SIZE)]);
-/* The digest may be the key. */
+/* `digest` and `key` may be one buffer. */
 bool hmac_sha256(const void *key, size_t key_size, const char *text, uint8_t digest[DIGEST_SIZE]);
 
 /* True if the text has only ASCII letters, digits and characters of `others`. */

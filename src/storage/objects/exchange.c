@@ -10,13 +10,13 @@
 #include <string.h>
 #include <strings.h>
 
-static void place_seek(struct place *place, const tl_extent *extent, uint64_t offset)
+static void cursor_seek(struct cursor *cursor, const tl_extent *extent, uint64_t offset)
 {
-    place->part = extent->parts;
-    for (; offset && offset >= place->part->iov_len; place->part++)
-        offset -= place->part->iov_len;
-    place->offset = offset;
-    place->is_file_backed = extent->is_file_backed;
+    cursor->part = extent->parts;
+    for (; offset && offset >= cursor->part->iov_len; cursor->part++)
+        offset -= cursor->part->iov_len;
+    cursor->offset = offset;
+    cursor->is_file_backed = extent->is_file_backed;
 }
 
 /* False if the file cannot back a page of the memory. */
@@ -33,33 +33,33 @@ static bool copy(struct exchange *exchange, char *buffer, size_t size, bool is_d
 {
     tl_job *job = exchange->job;
     if (!job->enter(job)) {
-        exchange->verdict = CANCELLED;
+        exchange->stop_reason = CANCELLED;
         return false;
     }
     bool is_copied = true;
-    for (struct place *place = &exchange->place; size && is_copied;) {
-        char *memory = (char *)place->part->iov_base + place->offset;
-        size_t step = MIN(size, place->part->iov_len - place->offset);
-        if (place->is_file_backed)
+    for (struct cursor *cursor = &exchange->cursor; size && is_copied;) {
+        char *memory = (char *)cursor->part->iov_base + cursor->offset;
+        size_t step = MIN(size, cursor->part->iov_len - cursor->offset);
+        if (cursor->is_file_backed)
             is_copied = copy_file_backed(job, memory, buffer, step, is_download);
         else
             memcpy(is_download ? memory : buffer, is_download ? buffer : memory, step);
         buffer += step;
         size -= step;
-        if ((place->offset += step) == place->part->iov_len) {
-            place->part++;
-            place->offset = 0;
+        if ((cursor->offset += step) == cursor->part->iov_len) {
+            cursor->part++;
+            cursor->offset = 0;
         }
     }
     job->leave(job);
     if (!is_copied) {
         job->note_fault(job);
-        exchange->verdict = CANCELLED;
+        exchange->stop_reason = CANCELLED;
     }
     return is_copied;
 }
 
-static size_t give_body(char *buffer, size_t unit, size_t count, void *context)
+static size_t send_body(char *buffer, size_t unit, size_t count, void *context)
 {
     struct exchange *exchange = context;
     const struct request *request = exchange->request;
@@ -83,7 +83,7 @@ static int rewind_body(void *context, curl_off_t offset, int origin)
         return CURL_SEEKFUNC_FAIL;
     exchange->sent = 0;
     if (exchange->request->upload)
-        place_seek(&exchange->place, exchange->request->upload, 0);
+        cursor_seek(&exchange->cursor, exchange->request->upload, 0);
     return CURL_SEEKFUNC_OK;
 }
 
@@ -130,7 +130,7 @@ static void note_header(struct reply *reply, const char *name, const char *value
     }
 }
 
-static size_t take_header(char *data, size_t unit, size_t count, void *context)
+static size_t receive_header(char *data, size_t unit, size_t count, void *context)
 {
     struct exchange *exchange = context;
     size_t size = unit * count;
@@ -175,7 +175,7 @@ static bool store_object_bytes(struct exchange *exchange, char *data, size_t siz
     struct request *request = exchange->request;
     if ((!exchange->is_range_checked && !check_range(exchange)) ||
         size > request->download->size - request->downloaded) {
-        exchange->verdict = WRONG_RANGE;
+        exchange->stop_reason = WRONG_RANGE;
         return false;
     }
     if (!copy(exchange, data, size, true))
@@ -206,7 +206,7 @@ static bool store_text(struct exchange *exchange, const char *data, size_t size)
     return true;
 }
 
-static size_t take_body(char *data, size_t unit, size_t count, void *context)
+static size_t receive_body(char *data, size_t unit, size_t count, void *context)
 {
     struct exchange *exchange = context;
     size_t size = unit * count;
@@ -223,16 +223,16 @@ void exchange_attach(struct exchange *exchange, CURL *easy)
     const struct request *request = exchange->request;
     reply_clear(exchange->reply);
     if (request->upload)
-        place_seek(&exchange->place, request->upload, 0);
+        cursor_seek(&exchange->cursor, request->upload, 0);
     if (request->download)
-        place_seek(&exchange->place, request->download, request->downloaded);
-    curl_easy_setopt(easy, CURLOPT_READFUNCTION, give_body);
+        cursor_seek(&exchange->cursor, request->download, request->downloaded);
+    curl_easy_setopt(easy, CURLOPT_READFUNCTION, send_body);
     curl_easy_setopt(easy, CURLOPT_READDATA, exchange);
     curl_easy_setopt(easy, CURLOPT_SEEKFUNCTION, rewind_body);
     curl_easy_setopt(easy, CURLOPT_SEEKDATA, exchange);
-    curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, take_header);
+    curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, receive_header);
     curl_easy_setopt(easy, CURLOPT_HEADERDATA, exchange);
-    curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, take_body);
+    curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, receive_body);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, exchange);
 }
 

@@ -1,11 +1,11 @@
-/* Drives libcurl. An attempt notices within CANCEL_CHECK_INTERVAL that it is cancelled or that its
- * connection is silent. Paths go out exactly as they were signed, bodies always state their length,
- * and a redirect is never followed, so credentials reach only the configured host.
+/* An attempt notices within CANCEL_CHECK_INTERVAL that it is cancelled or that its connection is
+ * silent. Paths go out exactly as they were signed, bodies always state their length, and a
+ * redirect is never followed, so credentials reach only the configured host.
  *
  * A request that has been sent whole cannot be called back, and hanging up would hide when it
- * lands. So one that would publish a draft keeps its connection until the server answers.
+ * lands. So a request that would publish a draft keeps its connection until the server answers.
  */
-#include "channel.h"
+#include "pool.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -20,19 +20,20 @@ uint64_t request_body_size(const struct request *request)
 static bool add_plain_headers(const struct store *store, const struct request *request,
                               struct curl_slist **headers)
 {
-    /* Asking first costs a round trip. But a server that refuses a body may hang up in the middle
-     * of it, and then only asking brings out its reason. */
-    bool asks_first = request->attempts > 1 && request->upload && request->upload->size;
+    /* 100-continue costs a round trip, so only retries use it. A server that refuses a body may
+     * hang up in the middle of it, and then its reason is lost. */
+    bool expects_continue = request->attempts > 1 && request->upload && request->upload->size;
     return http_add_header(headers, "Host: %s", string_text(&store->host)) &&
-           http_add_header(headers, "Expect:%s", asks_first ? " 100-continue" : "") &&
+           http_add_header(headers, "Expect:%s", expects_continue ? " 100-continue" : "") &&
            (!*request->range || http_add_header(headers, "Range: %s", request->range)) &&
            (!*request->if_match || http_add_header(headers, "If-Match: %s", request->if_match));
 }
 
 /* Signs the request and starts it. */
-static bool start(const struct store *store, struct channel *channel, const struct request *request)
+static bool start(const struct store *store, struct connection *connection,
+                  const struct request *request)
 {
-    struct curl_slist **headers = &channel->http.headers;
+    struct curl_slist **headers = &connection->http.headers;
     struct string path = {0}, query = {0}, url = {0};
     string_add(&path, "%s/", string_text(&store->path));
     string_add_escaped(&path, request->key, "/");
@@ -46,7 +47,7 @@ static bool start(const struct store *store, struct channel *channel, const stru
                string_text(&store->host), string_text(&path), query.length ? "?" : "",
                string_text(&query));
     is_set = is_set && !path.is_broken && !query.is_broken && !url.is_broken &&
-             http_client_start(&channel->http, url.data);
+             http_client_start(&connection->http, url.data);
     string_free(&path);
     string_free(&query);
     string_free(&url);
@@ -55,7 +56,7 @@ static bool start(const struct store *store, struct channel *channel, const stru
 
 static bool set_method(CURL *easy, const struct request *request)
 {
-    curl_easy_setopt(easy, CURLOPT_HTTPGET, 1L); /* undoes the two below */
+    curl_easy_setopt(easy, CURLOPT_HTTPGET, 1L); /* undoes UPLOAD and NOBODY */
     if (request->upload || request->xml) {
         curl_easy_setopt(easy, CURLOPT_UPLOAD, 1L);
         curl_easy_setopt(easy, CURLOPT_INFILESIZE_LARGE, (curl_off_t)request_body_size(request));
@@ -65,32 +66,33 @@ static bool set_method(CURL *easy, const struct request *request)
     return !curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method);
 }
 
-static void describe_failure(struct connection *connection, const struct http_client *http)
+static void describe_failure(struct worker *worker, const struct http_client *http)
 {
     const char *error = http_client_error(http);
     /* libcurl repeats the address of a proxy that it cannot use, with its password. */
-    snprintf(connection->failure, sizeof connection->failure, "%s",
+    snprintf(worker->failure, sizeof worker->failure, "%s",
              strchr(error, '@') ? "the proxy's address cannot be used" : error);
     if (http->result == CURLE_SSL_CONNECT_ERROR)
-        text_append(connection->failure, sizeof connection->failure,
+        text_append(worker->failure, sizeof worker->failure,
                     "; if the server has no TLS, begin its address with http://");
 }
 
-static enum outcome judge(struct connection *connection, struct channel *channel)
+static enum outcome classify(struct worker *worker, struct connection *connection)
 {
-    struct exchange *exchange = &channel->exchange;
-    CURLcode result = channel->http.result;
-    if (exchange->verdict != ANSWERED)
-        return exchange->verdict;
-    if (http_client_was_starved(&channel->http))
+    struct exchange *exchange = &connection->exchange;
+    CURLcode result = connection->http.result;
+    if (exchange->stop_reason != ANSWERED)
+        return exchange->stop_reason;
+    if (http_client_was_starved(&connection->http))
         return STARVED;
-    describe_failure(connection, &channel->http);
+    describe_failure(worker, &connection->http);
     if (result == CURLE_OUT_OF_MEMORY)
         return NO_MEMORY;
-    if (http_client_was_untrusted(&channel->http))
+    if (http_client_was_untrusted(&connection->http))
         return UNTRUSTED;
     const struct reply *reply = exchange->reply;
-    /* A refusal stands even if the server hung up on the body, but a cut one may lack its cause. */
+    /* A refusal stands even if the server hung up on the body, but a cut reply may lack its
+     * cause. */
     if (reply->status >= 300 && result != CURLE_PARTIAL_FILE)
         return ANSWERED;
     if (result || !reply_is_success(reply) || exchange->sent < request_body_size(exchange->request))
@@ -98,105 +100,108 @@ static enum outcome judge(struct connection *connection, struct channel *channel
     return exchange->request->download ? exchange_finish_download(exchange) : ANSWERED;
 }
 
-static bool has_sent_headers(const struct channel *channel)
+static bool has_sent_headers(const struct connection *connection)
 {
     long size = 0;
-    curl_easy_getinfo(channel->http.easy, CURLINFO_REQUEST_SIZE, &size);
-    return size > 0 || channel->exchange.events;
+    curl_easy_getinfo(connection->http.easy, CURLINFO_REQUEST_SIZE, &size);
+    return size > 0 || connection->exchange.events;
 }
 
-static void set_starved(struct connection *connection, tl_job *job, bool is_starved)
+static void set_starved(struct worker *worker, tl_job *job, bool is_starved)
 {
-    if (job && connection->is_starved != is_starved)
+    if (job && worker->is_starved != is_starved)
         job->set_starved(job, is_starved);
-    connection->is_starved = is_starved;
+    worker->is_starved = is_starved;
 }
 
-struct watch {
+struct timers {
+    struct worker *worker;
     struct connection *connection;
-    struct channel *channel;
-    int64_t patience, silent_at, cancelled_at;
+    int64_t silence_timeout, silent_at, cancelled_at;
     uint64_t events;
 };
 
 static int64_t next_sleep(void *context)
 {
-    struct watch *watch = context;
-    const struct exchange *exchange = &watch->channel->exchange;
+    struct timers *timers = context;
+    const struct exchange *exchange = &timers->connection->exchange;
     tl_job *job = exchange->job;
-    if (watch->connection->is_starved && has_sent_headers(watch->channel))
-        set_starved(watch->connection, job, false);
+    if (timers->worker->is_starved && has_sent_headers(timers->connection))
+        set_starved(timers->worker, job, false);
     int64_t now = clock_now(), deadline = exchange->request->deadline ?: NEVER;
-    if (watch->events != exchange->events)
-        watch->silent_at = clock_after(now, watch->patience);
-    watch->events = exchange->events;
-    if (watch->cancelled_at == NEVER && job && job->is_cancelled(job))
-        watch->cancelled_at = now + exchange->request->grace;
-    return now < MIN(deadline, MIN(watch->silent_at, watch->cancelled_at)) ? CANCEL_CHECK_INTERVAL
-                                                                           : 0;
+    if (timers->events != exchange->events)
+        timers->silent_at = clock_after(now, timers->silence_timeout);
+    timers->events = exchange->events;
+    if (timers->cancelled_at == NEVER && job && job->is_cancelled(job))
+        timers->cancelled_at = now + exchange->request->grace;
+    return now < MIN(deadline, MIN(timers->silent_at, timers->cancelled_at)) ? CANCEL_CHECK_INTERVAL
+                                                                             : 0;
 }
 
-static enum outcome drive(struct connection *connection, struct channel *channel, int64_t patience)
+static enum outcome drive(struct worker *worker, struct connection *connection,
+                          int64_t silence_timeout)
 {
-    struct watch watch = {connection, channel, patience, clock_after(clock_now(), patience), NEVER};
-    tl_status status = http_client_run(&channel->http, -1, next_sleep, &watch);
+    struct timers timers = {worker, connection, silence_timeout,
+                            clock_after(clock_now(), silence_timeout), NEVER};
+    tl_status status = http_client_run(&connection->http, -1, next_sleep, &timers);
     if (status != TL_PENDING)
-        return status ? NO_MEMORY : judge(connection, channel);
-    if (clock_now() >= watch.cancelled_at)
+        return status ? NO_MEMORY : classify(worker, connection);
+    if (clock_now() >= timers.cancelled_at)
         return CANCELLED;
-    snprintf(connection->failure, sizeof connection->failure, "the connection went silent");
+    snprintf(worker->failure, sizeof worker->failure, "the connection went silent");
     return SILENT;
 }
 
-static bool may_still_land(const struct channel *channel)
+static bool may_still_land(const struct connection *connection)
 {
-    const struct exchange *exchange = &channel->exchange;
-    return exchange->request->publishes && channel->http.is_running && has_sent_headers(channel) &&
-           exchange->sent == request_body_size(exchange->request);
+    const struct exchange *exchange = &connection->exchange;
+    return exchange->request->publishes && connection->http.is_running &&
+           has_sent_headers(connection) && exchange->sent == request_body_size(exchange->request);
 }
 
-/* Takes the channel. */
-static enum outcome exchange_on(struct connection *connection, struct channel *channel, tl_job *job,
-                                struct request *request, int64_t patience)
+/* Makes the attempt, and then passes the connection to the pool or the draft, or closes it. */
+static enum outcome exchange_on(struct worker *worker, struct connection *connection, tl_job *job,
+                                struct request *request, int64_t silence_timeout)
 {
-    CURL *easy = channel->http.easy;
-    channel->exchange =
-        (struct exchange){.job = job, .request = request, .reply = &connection->reply};
-    exchange_attach(&channel->exchange, easy);
-    bool has_begun = set_method(easy, request) && start(connection->store, channel, request);
-    enum outcome outcome = has_begun ? drive(connection, channel, patience) : NO_MEMORY;
-    if (has_begun && job && may_still_land(channel)) {
-        channel->exchange = (struct exchange){0};
-        channel->next = request->publishes->doubts;
-        request->publishes->doubts = channel;
+    CURL *easy = connection->http.easy;
+    connection->exchange =
+        (struct exchange){.job = job, .request = request, .reply = &worker->reply};
+    exchange_attach(&connection->exchange, easy);
+    bool has_begun = set_method(easy, request) && start(worker->store, connection, request);
+    enum outcome outcome = has_begun ? drive(worker, connection, silence_timeout) : NO_MEMORY;
+    if (has_begun && job && may_still_land(connection)) {
+        connection->exchange = (struct exchange){0};
+        connection->next = request->publishes->unacknowledged;
+        request->publishes->unacknowledged = connection;
         job->note_doubt(job);
     } else if (outcome == STARVED) {
-        channel_close(channel); /* its own descriptors may be what another needs */
+        connection_close(connection); /* another worker may need its descriptors */
     } else {
-        channel_give_back(connection->store, channel);
+        pool_put(worker->store, connection);
     }
     return outcome;
 }
 
-enum outcome http_exchange(struct connection *connection, tl_job *job, struct request *request,
-                           int64_t patience)
+enum outcome http_exchange(struct worker *worker, tl_job *job, struct request *request,
+                           int64_t silence_timeout)
 {
-    *connection->failure = '\0';
-    reply_clear(&connection->reply);
+    *worker->failure = '\0';
+    reply_clear(&worker->reply);
     enum outcome outcome;
     for (;;) {
-        struct channel *channel = channel_take(connection->store, connection->is_starved);
-        outcome = channel ? exchange_on(connection, channel, job, request, patience) : STARVED;
+        struct connection *connection = pool_take(worker->store, worker->is_starved);
+        outcome =
+            connection ? exchange_on(worker, connection, job, request, silence_timeout) : STARVED;
         if (outcome != STARVED || (request->deadline && clock_now() >= request->deadline))
             break;
-        set_starved(connection, job, true);
-        channel_await(connection->store);
+        set_starved(worker, job, true);
+        pool_wait(worker->store);
         if (job && job->is_cancelled(job)) {
             outcome = CANCELLED;
             break;
         }
     }
-    set_starved(connection, job, false);
+    set_starved(worker, job, false);
     return outcome;
 }
 
@@ -216,12 +221,12 @@ static int64_t next_settling_sleep(void *context)
 void http_settle(struct store *store, tl_job *job, struct draft *draft, int64_t deadline)
 {
     struct settling settling = {job, deadline};
-    for (struct channel *channel; (channel = draft->doubts);) {
-        /* Giving up after a passing error would let the request land behind a later write. */
-        while (http_client_run(&channel->http, -1, next_settling_sleep, &settling) < 0 &&
+    for (struct connection *connection; (connection = draft->unacknowledged);) {
+        /* Giving up after a transient error would let the request land behind a later write. */
+        while (http_client_run(&connection->http, -1, next_settling_sleep, &settling) < 0 &&
                next_settling_sleep(&settling) > 0)
             continue;
-        draft->doubts = channel->next;
-        channel_give_back(store, channel);
+        draft->unacknowledged = connection->next;
+        pool_put(store, connection);
     }
 }

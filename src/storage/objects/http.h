@@ -18,7 +18,7 @@ struct request {
     struct field header;   /* in lower case; each signer has one place for it in its order */
     const char *xml;       /* a body */
     const tl_extent *upload, *download;
-    struct draft *publishes; /* what it would make visible, or NULL */
+    struct draft *publishes; /* the draft that it would make visible, or NULL */
     const char *result;      /* a 200 counts only if its body holds this XML element */
     int64_t deadline;        /* or 0 */
     int64_t grace;           /* how long an attempt goes on once it is cancelled */
@@ -32,7 +32,7 @@ struct request {
 struct reply {
     long status;                             /* 0 if none came */
     int64_t length;                          /* -1 if not stated */
-    int64_t first, last, total;              /* of Content-Range; likewise */
+    int64_t first, last, total;              /* of Content-Range; -1 if not stated */
     char tag[MAX_TAG], code[64], region[64]; /* "" if not stated */
     char draft_id[HEX_SIZE(DRAFT_ID_BYTES)];
     size_t text_length;
@@ -40,7 +40,7 @@ struct reply {
 };
 
 /* A worker's state. */
-struct connection {
+struct worker {
     struct store *store;
     bool is_starved; /* from finding no descriptor until a request has gone out */
     struct reply reply;
@@ -48,10 +48,10 @@ struct connection {
 };
 
 enum outcome {
-    ANSWERED, /* with any status */
-    BROKEN,   /* worth another attempt, like the next; `failure` says what happened */
-    SILENT,
-    UNTRUSTED,
+    ANSWERED,    /* with any status */
+    BROKEN,      /* worth a retry; `failure` says what happened */
+    SILENT,      /* timed out, and worth a retry */
+    UNTRUSTED,   /* the server's certificate */
     WRONG_RANGE, /* a success that is not the bytes asked for; none of them was stored */
     CANCELLED,
     STARVED, /* of descriptors, so nothing was sent */
@@ -59,11 +59,11 @@ enum outcome {
 };
 
 /* The job may be NULL if the request has no extent. */
-enum outcome http_exchange(struct connection *connection, tl_job *job, struct request *request,
-                           int64_t patience);
+enum outcome http_exchange(struct worker *worker, tl_job *job, struct request *request,
+                           int64_t silence_timeout);
 
-/* Waits for the answers to the draft's requests in doubt, until the deadline or a cancel. Then it
- * hangs up on the rest. */
+/* Waits for the answers to the draft's unacknowledged requests, until the deadline or a cancel, and
+ * then closes the connections of those that have none. */
 void http_settle(struct store *store, tl_job *job, struct draft *draft, int64_t deadline);
 
 uint64_t request_body_size(const struct request *request);

@@ -1,9 +1,9 @@
 /* The objects plugin: S3 and Azure Blob Storage as stores.
  *
- * Each extent is one request. A draft of one part is a plain
- * upload, which the server publishes only if all of it arrives.
+ * Each extent is one request. A draft of one part is a plain upload, which the server publishes
+ * only if all of it arrives.
  */
-#include "channel.h"
+#include "pool.h"
 #include "request.h"
 
 #include <inttypes.h>
@@ -13,11 +13,11 @@
 #include <strings.h>
 #include <sys/random.h>
 
-#define LEAST_PATIENCE (100 * MILLISECOND)
-#define MOST_PATIENCE (60 * SECOND)
+#define MIN_SILENCE_TIMEOUT (100 * MILLISECOND)
+#define MAX_SILENCE_TIMEOUT (60 * SECOND)
 #define CONTAINER_TRUST (10 * SECOND)
 /* A request that has had no answer for this long is taken to be lost. */
-#define LONGEST_DOUBT (300 * SECOND)
+#define MAX_UNACKNOWLEDGED_TIME (300 * SECOND)
 
 static void store_close(void *handle)
 {
@@ -48,10 +48,10 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
         return FAIL_NO_MEMORY("a store");
     store->service = service;
     pool_init(&store->pool);
-    /* A third leaves time for a second attempt, with twice the patience, before the core gives up.
-     */
-    store->patience = stall_timeout > 0 ? MAX(LEAST_PATIENCE, MIN(stall_timeout / 3, MOST_PATIENCE))
-                                        : MOST_PATIENCE;
+    /* A third of the stall timeout leaves room for a retry that waits twice as long. */
+    store->silence_timeout =
+        stall_timeout > 0 ? MAX(MIN_SILENCE_TIMEOUT, MIN(stall_timeout / 3, MAX_SILENCE_TIMEOUT))
+                          : MAX_SILENCE_TIMEOUT;
     status = service->configure(store, options, option_count);
     if (!status && (store->host.is_broken || store->path.is_broken))
         status = FAIL_NO_MEMORY("a store");
@@ -73,7 +73,7 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
 
 static tl_status check_key(const struct store *store, const char *key)
 {
-    /* An empty one would make the request one about the bucket. */
+    /* An empty key would address the bucket itself. */
     if (!*key || strlen(key) > MAX_KEY)
         return FAIL_OBJECT(TL_ERR_INVALID, store, key, "a key has 1 to %d bytes", MAX_KEY);
     return store->service->check_key ? store->service->check_key(store, key) : TL_OK;
@@ -104,78 +104,77 @@ static tl_status open_item(void *handle, tl_item *spec, void **item)
     return TL_OK;
 }
 
-static tl_status start_worker(void *store, void **worker)
+static tl_status start_worker(void *store, void **context)
 {
-    struct connection *connection = calloc(1, sizeof *connection);
-    if (!connection)
+    struct worker *worker = calloc(1, sizeof *worker);
+    if (!worker)
         return FAIL_NO_MEMORY("a connection");
-    connection->store = store;
-    *worker = connection;
+    worker->store = store;
+    *context = worker;
     return TL_OK;
 }
 
 /* S3's answer to a HEAD has no body, so a missing bucket looks like a missing key, and a refusal
  * has no reason. A GET of one byte has both. */
-static tl_status ask_why(struct connection *connection, tl_job *job, const char *key)
+static tl_status probe_with_get(struct worker *worker, tl_job *job, const char *key)
 {
     struct request request = {.method = "GET", .key = key, .range = "bytes=0-0"};
-    tl_status status = request_run(connection, job, &request);
-    if (status && status != TL_ERR_NOT_FOUND && connection->reply.status != 416)
+    tl_status status = request_run(worker, job, &request);
+    if (status && status != TL_ERR_NOT_FOUND && worker->reply.status != 416)
         return status;
-    connection->store->container_trusted_until = clock_now() + CONTAINER_TRUST;
+    worker->store->container_trusted_until = clock_now() + CONTAINER_TRUST;
     return TL_OK;
 }
 
-static tl_status query(void *worker, tl_job *job, const char *key, int64_t *size)
+static tl_status query(void *context, tl_job *job, const char *key, int64_t *size)
 {
-    struct connection *connection = worker;
-    const struct reply *reply = &connection->reply;
-    tl_status status = check_key(connection->store, key);
+    struct worker *worker = context;
+    const struct reply *reply = &worker->reply;
+    tl_status status = check_key(worker->store, key);
     if (status)
         return status;
     struct request request = {.method = "HEAD", .key = key};
-    status = request_run(connection, job, &request);
+    status = request_run(worker, job, &request);
     *size = status ? -1 : reply->length;
     if (!status && *size < 0)
-        return FAIL_OBJECT(TL_ERR_IO, connection->store, key, "the server did not state its size");
+        return FAIL_OBJECT(TL_ERR_IO, worker->store, key, "the server did not state its size");
     if (!status || status == TL_ERR_NOT_FOUND)
         return TL_OK;
     if (*reply->code || reply->status / 100 != 4 || reply->status == 429)
         return status;
     if (reply->status == 404)
-        return clock_now() < connection->store->container_trusted_until
+        return clock_now() < worker->store->container_trusted_until
                    ? TL_OK
-                   : ask_why(connection, job, key);
+                   : probe_with_get(worker, job, key);
     long refusal = reply->status;
-    tl_status reason = ask_why(connection, job, key);
-    return reason
-               ? reason
-               : FAIL_OBJECT(status, connection->store, key, "HEAD failed with HTTP %ld", refusal);
+    tl_status reason = probe_with_get(worker, job, key);
+    return reason ? reason
+                  : FAIL_OBJECT(status, worker->store, key, "HEAD failed with HTTP %ld", refusal);
 }
 
-static tl_status read_extent(struct connection *connection, tl_job *job, const tl_extent *extent)
+static tl_status read_extent(struct worker *worker, tl_job *job, const tl_extent *extent)
 {
     const struct object *object = extent->item;
     struct request request = {.method = "GET", .key = object->key, .download = extent};
-    tl_status status = request_run(connection, job, &request);
-    if (status || !*connection->reply.tag)
+    tl_status status = request_run(worker, job, &request);
+    if (status || !*worker->reply.tag)
         return status;
-    status = job->note_version(job, object, connection->reply.tag);
+    status = job->note_version(job, object, worker->reply.tag);
     if (status == TL_ERR_STALE)
         return FAIL_OBJECT(TL_ERR_IO, object->store, object->key,
                            "it was replaced while it was being read");
     return status ? FAIL_NO_MEMORY("an object's version") : TL_OK;
 }
 
-static tl_status read_extents(void *worker, tl_job *job, tl_extent *extents, size_t count)
+static tl_status read_extents(void *context, tl_job *job, tl_extent *extents, size_t count)
 {
     tl_status status = TL_OK;
     for (size_t i = 0; i < count && !status; i++)
-        status = read_extent(worker, job, &extents[i]);
+        status = read_extent(context, job, &extents[i]);
     return status;
 }
 
-static tl_status write_extents(void *worker, tl_job *job, tl_extent *extents, size_t count)
+static tl_status write_extents(void *context, tl_job *job, tl_extent *extents, size_t count)
 {
     tl_status status = TL_OK;
     for (const tl_extent *extent = extents; extent < extents + count && !status; extent++) {
@@ -183,19 +182,19 @@ static tl_status write_extents(void *worker, tl_job *job, tl_extent *extents, si
         const struct service *service = draft->object->store->service;
         status =
             draft->part_count == 1
-                ? service->put(worker, job, draft->object->key, extent)
-                : service->put_part(worker, job, draft, extent->offset / draft->part_size, extent);
+                ? service->put(context, job, draft->object->key, extent)
+                : service->put_part(context, job, draft, extent->offset / draft->part_size, extent);
     }
     return status;
 }
 
-static tl_status begin(void *worker, tl_job *job, void *item, uint64_t size, uint64_t part_size,
+static tl_status begin(void *context, tl_job *job, void *item, uint64_t size, uint64_t part_size,
                        void **handle)
 {
     const struct object *object = item;
     const struct service *service = object->store->service;
     uint64_t part_count = size > part_size ? (size - 1) / part_size + 1 : 1;
-    if (MIN(size, part_size) > service->most_part_size || part_count > service->most_parts)
+    if (MIN(size, part_size) > service->max_part_size || part_count > service->most_parts)
         return FAIL_OBJECT(TL_ERR_LIMIT, object->store, object->key,
                            "%" PRIu64 " bytes are more than one object can hold", size);
     uint8_t id[DRAFT_ID_BYTES] = {0};
@@ -209,7 +208,7 @@ static tl_status begin(void *worker, tl_job *job, void *item, uint64_t size, uin
     draft->part_count = part_count;
     hex_encode(id, sizeof id, draft->id);
     tl_status status =
-        part_count > 1 && service->begin ? service->begin(worker, job, draft) : TL_OK;
+        part_count > 1 && service->begin ? service->begin(context, job, draft) : TL_OK;
     if (status)
         free(draft);
     else
@@ -217,38 +216,38 @@ static tl_status begin(void *worker, tl_job *job, void *item, uint64_t size, uin
     return status;
 }
 
-static tl_status commit(void *worker, tl_job *job, void *handle)
+static tl_status commit(void *context, tl_job *job, void *handle)
 {
     struct draft *draft = handle;
     const struct service *service = draft->object->store->service;
-    tl_status status = draft->part_count > 1 ? service->commit(worker, job, draft) : TL_OK;
+    tl_status status = draft->part_count > 1 ? service->commit(context, job, draft) : TL_OK;
     draft->is_committed = !status;
     return status;
 }
 
 /* Aborts an upload in parts that was not committed, once. True if that has dropped its parts. */
-static bool abandon(struct connection *connection, struct draft *draft)
+static bool abandon(struct worker *worker, struct draft *draft)
 {
-    const struct service *service = connection->store->service;
+    const struct service *service = worker->store->service;
     if (draft->part_count == 1 || draft->is_committed || draft->is_aborted || !service->abort)
         return false;
     draft->is_aborted = true;
-    return service->abort(connection, draft);
+    return service->abort(worker, draft);
 }
 
-static void settle(void *worker, tl_job *job, void *handle)
+static void settle(void *context, tl_job *job, void *handle)
 {
     struct draft *draft = handle;
     struct store *store = draft->object->store;
     bool is_spent = draft->part_count > 1 && draft->is_committed && store->service->commits_once;
-    bool is_harmless = is_spent || abandon(worker, draft);
-    http_settle(store, job, draft, is_harmless ? 0 : clock_now() + LONGEST_DOUBT);
+    bool is_harmless = is_spent || abandon(context, draft);
+    http_settle(store, job, draft, is_harmless ? 0 : clock_now() + MAX_UNACKNOWLEDGED_TIME);
 }
 
-static void end(void *worker, void *handle)
+static void end(void *context, void *handle)
 {
     struct draft *draft = handle;
-    abandon(worker, draft);
+    abandon(context, draft);
     for (uint64_t i = 0; i < draft->part_count; i++)
         free(draft->part_tags[i]);
     free(draft);

@@ -13,16 +13,16 @@
 #include <string.h>
 #include <sys/random.h>
 
-#define MOST_ATTEMPTS 8
-#define MOST_SILENCES 4 /* the store's own deadline does not help while other requests move */
+#define MAX_ATTEMPTS 8
+#define MAX_SILENCES 4 /* the store's own deadline does not help while other requests move */
 #define FIRST_BACKOFF (40 * MILLISECOND)
-#define LONGEST_BACKOFF (2 * SECOND)
-#define LONGEST_SHOWN_KEY 400
+#define MAX_BACKOFF (2 * SECOND)
+#define MAX_SHOWN_KEY 400
 
 void error_name_object(const struct store *store, const char *key)
 {
-    char shown[LONGEST_SHOWN_KEY + 1];
-    size_t length = strnlen(key, LONGEST_SHOWN_KEY);
+    char shown[MAX_SHOWN_KEY + 1];
+    size_t length = strnlen(key, MAX_SHOWN_KEY);
     while (length && (key[length] & 0xc0) == 0x80) /* not in the middle of a character */
         length--;
     for (size_t i = 0; i < length; i++)
@@ -55,10 +55,10 @@ static const char *advice_for(const struct reply *reply)
     return reply->status / 100 == 3 ? "; redirects are not followed, so check the address" : "";
 }
 
-static tl_status explain_refusal(const struct connection *connection, const struct request *request)
+static tl_status explain_refusal(const struct worker *worker, const struct request *request)
 {
-    const struct reply *reply = &connection->reply;
-    const struct store *store = connection->store;
+    const struct reply *reply = &worker->reply;
+    const struct store *store = worker->store;
     if (has_code(reply, store->service->missing_object_code))
         return FAIL(TL_ERR_NOT_FOUND, "there is no such object");
     if (reply->status == 416 && request->download)
@@ -94,20 +94,20 @@ static tl_status explain_wrong_range(const struct reply *reply, const struct req
                 reply->status);
 }
 
-static tl_status explain(const struct connection *connection, const struct request *request,
+static tl_status explain(const struct worker *worker, const struct request *request,
                          enum outcome outcome)
 {
-    const char *host = string_text(&connection->store->host);
+    const char *host = string_text(&worker->store->host);
     switch (outcome) {
     case ANSWERED:
-        return explain_refusal(connection, request);
+        return explain_refusal(worker, request);
     case WRONG_RANGE:
-        return explain_wrong_range(&connection->reply, request);
+        return explain_wrong_range(&worker->reply, request);
     case UNTRUSTED:
         return FAIL(TL_ERR_DENIED,
                     "cannot verify the certificate of %s (%s); for a private authority, set the "
                     "option ca_bundle",
-                    host, connection->failure);
+                    host, worker->failure);
     case CANCELLED:
         return FAIL(TL_ERR_CANCELLED, "the request was cancelled");
     case STARVED:
@@ -115,9 +115,9 @@ static tl_status explain(const struct connection *connection, const struct reque
     case NO_MEMORY:
         return FAIL_NO_MEMORY("a request");
     default:
-        return FAIL(connection->reply.status >= 200 ? TL_ERR_IO : TL_ERR_UNREACHABLE,
+        return FAIL(worker->reply.status >= 200 ? TL_ERR_IO : TL_ERR_UNREACHABLE,
                     "%s to %s failed after %u attempts: %s", request->method, host,
-                    request->attempts, connection->failure);
+                    request->attempts, worker->failure);
     }
 }
 
@@ -128,7 +128,7 @@ static bool has_succeeded(struct reply *reply, const struct request *request)
            (!request->result || xml_find(reply->text, request->result, NULL, 0));
 }
 
-static bool may_pass(const struct reply *reply)
+static bool is_transient(const struct reply *reply)
 {
     if (reply_is_success(reply) && !*reply->code)
         return true;
@@ -138,13 +138,14 @@ static bool may_pass(const struct reply *reply)
            has_code(reply, "ServiceUnavailable") || has_code(reply, "OperationAborted");
 }
 
-/* Between a half and the whole of the interval, so that refused workers do not return together. */
+/* Sleeps between a half and the whole of the interval, so that refused workers do not return
+ * together. */
 static void back_off(tl_job *job, const struct request *request)
 {
     uint16_t chance;
     if (getrandom(&chance, sizeof chance, GRND_NONBLOCK) != sizeof chance)
         chance = (uint16_t)clock_now();
-    int64_t half = MIN(FIRST_BACKOFF << (request->attempts - 1), LONGEST_BACKOFF) / 2;
+    int64_t half = MIN(FIRST_BACKOFF << (request->attempts - 1), MAX_BACKOFF) / 2;
     int64_t end = clock_now() + half + half * chance / UINT16_MAX;
     for (int64_t left; (left = end - clock_now()) > 0 && !(job && job->is_cancelled(job));) {
         struct timespec pause = clock_timespec(MIN(left, CANCEL_CHECK_INTERVAL));
@@ -152,8 +153,8 @@ static void back_off(tl_job *job, const struct request *request)
     }
 }
 
-/* A download goes on where it stopped only if a strong tag ties the rest to the same version. */
-static void aim_download(struct request *request, const struct reply *last)
+/* A download goes on where it stopped only if a strong ETag ties the rest to the same version. */
+static void set_range(struct request *request, const struct reply *last)
 {
     const tl_extent *extent = request->download;
     if (request->downloaded && !*request->if_match && *last->tag == '"')
@@ -164,40 +165,40 @@ static void aim_download(struct request *request, const struct reply *last)
              extent->offset + request->downloaded, extent->offset + extent->size - 1);
 }
 
-static enum outcome attempt(struct connection *connection, tl_job *job, struct request *request,
-                            int64_t patience)
+static enum outcome attempt(struct worker *worker, tl_job *job, struct request *request,
+                            int64_t silence_timeout)
 {
-    struct reply *reply = &connection->reply;
+    struct reply *reply = &worker->reply;
     if (job && job->is_cancelled(job))
         return CANCELLED;
     if (request->download)
-        aim_download(request, reply);
+        set_range(request, reply);
     request->attempts++;
-    enum outcome outcome = http_exchange(connection, job, request, patience);
+    enum outcome outcome = http_exchange(worker, job, request, silence_timeout);
     if (!*reply->code && xml_find(reply->text, "Code", reply->code, sizeof reply->code) &&
         !is_made_of(reply->code, "."))
         *reply->code = '\0';
     return outcome;
 }
 
-tl_status request_run(struct connection *connection, tl_job *job, struct request *request)
+tl_status request_run(struct worker *worker, tl_job *job, struct request *request)
 {
-    struct reply *reply = &connection->reply;
+    struct reply *reply = &worker->reply;
     reply->status = 0;
     *reply->code = '\0';
     for (unsigned silences = 0;;) {
-        /* The server may only be slow. */
-        int64_t patience = connection->store->patience << silences;
-        enum outcome outcome = attempt(connection, job, request, patience);
+        /* The timeout doubles, because the server may only be slow. */
+        int64_t silence_timeout = worker->store->silence_timeout << silences;
+        enum outcome outcome = attempt(worker, job, request, silence_timeout);
         if (outcome == ANSWERED && has_succeeded(reply, request))
             return TL_OK;
-        bool is_passing =
-            outcome == BROKEN || outcome == SILENT || (outcome == ANSWERED && may_pass(reply));
+        bool should_retry =
+            outcome == BROKEN || outcome == SILENT || (outcome == ANSWERED && is_transient(reply));
         silences += outcome == SILENT;
-        if (!is_passing || request->attempts == MOST_ATTEMPTS || silences == MOST_SILENCES ||
+        if (!should_retry || request->attempts == MAX_ATTEMPTS || silences == MAX_SILENCES ||
             (request->deadline && clock_now() >= request->deadline)) {
-            tl_status status = explain(connection, request, outcome);
-            error_name_object(connection->store, request->key);
+            tl_status status = explain(worker, request, outcome);
+            error_name_object(worker->store, request->key);
             return status;
         }
         back_off(job, request);

@@ -4,7 +4,7 @@
 #include "http.h"
 
 /* After any result, the connection's reply is that of the last attempt. */
-tl_status request_run(struct connection *connection, tl_job *job, struct request *request);
+tl_status request_run(struct worker *worker, tl_job *job, struct request *request);
 
 /* FAIL, with the object's name in front. */
 #define FAIL_OBJECT(status, store, key, ...) \

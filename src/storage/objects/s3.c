@@ -10,15 +10,14 @@
 #define BEGIN_GRACE (3 * SECOND)
 #define ABORT_TIME (5 * SECOND)
 
-static tl_status put(struct connection *connection, tl_job *job, const char *key,
-                     const tl_extent *extent)
+static tl_status put(struct worker *worker, tl_job *job, const char *key, const tl_extent *extent)
 {
     struct request request = {
         .method = "PUT", .key = key, .upload = extent, .publishes = extent->draft};
-    return request_run(connection, job, &request);
+    return request_run(worker, job, &request);
 }
 
-static tl_status begin(struct connection *connection, tl_job *job, struct draft *draft)
+static tl_status begin(struct worker *worker, tl_job *job, struct draft *draft)
 {
     struct request request = {.method = "POST",
                               .key = draft->object->key,
@@ -27,17 +26,17 @@ static tl_status begin(struct connection *connection, tl_job *job, struct draft 
                               .xml = "",
                               .result = "UploadId",
                               .grace = BEGIN_GRACE};
-    tl_status status = request_run(connection, job, &request);
+    tl_status status = request_run(worker, job, &request);
     if (!status)
-        xml_find(connection->reply.text, "UploadId", draft->upload_id, sizeof draft->upload_id);
+        xml_find(worker->reply.text, "UploadId", draft->upload_id, sizeof draft->upload_id);
     if (!status && !*draft->upload_id)
-        return FAIL_OBJECT(TL_ERR_IO, connection->store, request.key,
+        return FAIL_OBJECT(TL_ERR_IO, worker->store, request.key,
                            "the server gave no usable upload id");
     return status;
 }
 
-static tl_status put_part(struct connection *connection, tl_job *job, struct draft *draft,
-                          uint64_t index, const tl_extent *extent)
+static tl_status put_part(struct worker *worker, tl_job *job, struct draft *draft, uint64_t index,
+                          const tl_extent *extent)
 {
     char number[24];
     snprintf(number, sizeof number, "%" PRIu64, index + 1);
@@ -45,32 +44,31 @@ static tl_status put_part(struct connection *connection, tl_job *job, struct dra
                               .key = draft->object->key,
                               .query = {{"partNumber", number}, {"uploadId", draft->upload_id}},
                               .upload = extent};
-    tl_status status = request_run(connection, job, &request);
+    tl_status status = request_run(worker, job, &request);
     if (status || request.attempts > 1)
         draft->has_stray_part = true;
     if (status)
         return status;
-    if (!*connection->reply.tag)
-        return FAIL_OBJECT(TL_ERR_IO, connection->store, request.key,
+    if (!*worker->reply.tag)
+        return FAIL_OBJECT(TL_ERR_IO, worker->store, request.key,
                            "the server gave no usable ETag for part %s", number);
-    draft->part_tags[index] = strdup(connection->reply.tag);
+    draft->part_tags[index] = strdup(worker->reply.tag);
     return draft->part_tags[index] ? TL_OK : FAIL_NO_MEMORY("a part's tag");
 }
 
 /* An upload is gone both once it is complete and once someone has aborted it. The object's ETag
  * cannot tell which, as encryption changes it, so the object carries the id of its draft. */
-static tl_status confirm_commit(struct connection *connection, tl_job *job,
-                                const struct draft *draft)
+static tl_status confirm_commit(struct worker *worker, tl_job *job, const struct draft *draft)
 {
     struct request request = {.method = "HEAD", .key = draft->object->key};
-    tl_status status = request_run(connection, job, &request);
-    if (status == TL_ERR_CANCELLED || (!status && !strcmp(connection->reply.draft_id, draft->id)))
+    tl_status status = request_run(worker, job, &request);
+    if (status == TL_ERR_CANCELLED || (!status && !strcmp(worker->reply.draft_id, draft->id)))
         return status;
-    return FAIL_OBJECT(TL_ERR_IO, connection->store, request.key,
+    return FAIL_OBJECT(TL_ERR_IO, worker->store, request.key,
                        "its upload is gone (NoSuchUpload), and cannot be shown to have completed");
 }
 
-static tl_status commit(struct connection *connection, tl_job *job, struct draft *draft)
+static tl_status commit(struct worker *worker, tl_job *job, struct draft *draft)
 {
     struct string list = {0};
     string_add(&list,
@@ -89,15 +87,15 @@ static tl_status commit(struct connection *connection, tl_job *job, struct draft
                               .xml = list.data,
                               .publishes = draft,
                               .result = "CompleteMultipartUploadResult"};
-    tl_status status = request_run(connection, job, &request);
+    tl_status status = request_run(worker, job, &request);
     string_free(&list);
     /* Also after one attempt: libcurl repeats a request whose kept connection gave no answer. */
-    if (status && !strcmp(connection->reply.code, "NoSuchUpload"))
-        return confirm_commit(connection, job, draft);
+    if (status && !strcmp(worker->reply.code, "NoSuchUpload"))
+        return confirm_commit(worker, job, draft);
     return status;
 }
 
-static bool abort_upload(struct connection *connection, struct draft *draft)
+static bool abort_upload(struct worker *worker, struct draft *draft)
 {
     int64_t deadline = clock_now() + ABORT_TIME;
     bool is_dropped = false;
@@ -107,7 +105,7 @@ static bool abort_upload(struct connection *connection, struct draft *draft)
                                   .key = draft->object->key,
                                   .query = {{"uploadId", draft->upload_id}},
                                   .deadline = deadline};
-        if (request_run(connection, NULL, &request))
+        if (request_run(worker, NULL, &request))
             break;
         is_dropped = true;
     }
@@ -118,8 +116,8 @@ const struct service s3_service = {
     .kind = "s3",
     .missing_object_code = "NoSuchKey",
     .commits_once = true,
-    .least_part_size = 5 * MIB,
-    .most_part_size = 5 * GIB,
+    .min_part_size = 5 * MIB,
+    .max_part_size = 5 * GIB,
     .most_parts = 10000,
     .configure = s3_configure,
     .sign = s3_sign,

@@ -37,7 +37,7 @@ static char *trim(char *text)
     return text;
 }
 
-/* Within a word, these characters may be part of a secret. */
+/* Within a word, # and ; may be part of a secret. */
 static void cut_comment(char *line)
 {
     for (char *at = line; (at = strpbrk(at, "#;")); at++) {
@@ -106,7 +106,8 @@ static tl_status read_file(struct reader *reader, const char *path)
 {
     FILE *file = fopen(path, "re");
     if (!file) {
-        /* A denial may be passed over, and the endpoint with it; a passing failure must not be. */
+        /* A denial may be passed over, and the endpoint with it; a transient failure must not
+         * be. */
         tl_status status = fd_is_shortage(errno) || errno == ENOMEM ? TL_ERR_SYSTEM : TL_ERR_DENIED;
         return errno == ENOENT || errno == ENOTDIR ? TL_OK
                                                    : FAIL(status, "cannot read '%s': %m", path);

@@ -1,5 +1,5 @@
-/* Where a bucket is, and who asks. A credential comes whole from one source: the options, the
- * environment or a profile. Nothing is looked up over a network.
+/* An S3 store's endpoint and credentials. A credential comes whole from one source: the options,
+ * the environment or a profile. Nothing is looked up over a network.
  */
 #include "platform/util.h"
 #include "s3_profile.h"
@@ -105,8 +105,8 @@ static tl_status set_region(struct store *store, struct settings *settings)
         return FAIL(TL_ERR_INVALID, "region is not a name such as us-east-1");
     store->region = text_take(&settings->region);
     /* Another server's operator may have chosen capitals, and signatures tell them apart. */
-    for (char *at = store->region; *at && !settings->endpoint; at++)
-        *at = (char)(*at >= 'A' && *at <= 'Z' ? *at - 'A' + 'a' : *at);
+    if (!settings->endpoint)
+        text_lower(store->region);
     return TL_OK;
 }
 

@@ -1,4 +1,4 @@
-/* What the services share, and the table of what each does in its own way. */
+/* What S3 and Azure share, and the table of what each service does in its own way. */
 #pragma once
 
 #include "encoding.h"
@@ -10,19 +10,19 @@
 #define MAX_KEY 1024
 #define DRAFT_ID_BYTES 16
 
-struct channel;
 struct connection;
+struct worker;
 struct curl_slist;
 struct request;
 
 struct pool {
     pthread_mutex_t lock;
-    pthread_cond_t given_back;
-    struct channel *idle; /* the latest first, as its connection is the likeliest to be alive */
+    pthread_cond_t has_idle;
+    struct connection *idle; /* the latest first, as that is the likeliest to be alive */
     unsigned idle_count, waiters;
 };
 
-/* Constant once it is open, but for the last two fields. */
+/* Constant once the store is open, but for the last two fields. */
 struct store {
     const struct service *service;
     char name[TL_MAX_NAME + 1];
@@ -33,7 +33,7 @@ struct store {
     char *ca_bundle;       /* or NULL */
     unsigned connections;
     uint64_t part_size;
-    int64_t patience; /* with a silent connection, at the first attempt */
+    int64_t silence_timeout; /* at the first attempt */
 
     char *identity; /* the access key or the account */
     char *secret;
@@ -55,8 +55,8 @@ struct draft {
     uint64_t part_size, part_count;
     char id[HEX_SIZE(DRAFT_ID_BYTES)]; /* random */
     bool is_committed, is_aborted;
-    struct channel *doubts;     /* each with a request that would publish it, sent and unanswered */
-    atomic_bool has_stray_part; /* one that failed, and so may yet land */
+    struct connection *unacknowledged; /* each has sent a request that would publish the draft */
+    atomic_bool has_stray_part;        /* a part's request failed, and may yet land */
     char upload_id[1024];
     char *part_tags[]; /* each written by one worker, and read after all have finished */
 };
@@ -65,7 +65,7 @@ struct service {
     const char *kind;
     const char *missing_object_code;
     bool commits_once; /* a commit that is repeated changes nothing, even after a later write */
-    uint64_t least_part_size, most_part_size, most_parts;
+    uint64_t min_part_size, max_part_size, most_parts;
 
     tl_status (*configure)(struct store *store, const tl_option *options, size_t count);
     /* Optional. Refuses a key that the service would take for another. */
@@ -74,16 +74,15 @@ struct service {
     bool (*sign)(const struct store *store, const struct request *request, const char *path,
                  struct string *query, struct curl_slist **headers);
 
-    tl_status (*put)(struct connection *connection, tl_job *job, const char *key,
-                     const tl_extent *extent);
+    tl_status (*put)(struct worker *worker, tl_job *job, const char *key, const tl_extent *extent);
 
     /* For drafts of several parts. `begin` and `abort` are optional. */
-    tl_status (*begin)(struct connection *connection, tl_job *job, struct draft *draft);
-    tl_status (*put_part)(struct connection *connection, tl_job *job, struct draft *draft,
-                          uint64_t index, const tl_extent *extent);
-    tl_status (*commit)(struct connection *connection, tl_job *job, struct draft *draft);
+    tl_status (*begin)(struct worker *worker, tl_job *job, struct draft *draft);
+    tl_status (*put_part)(struct worker *worker, tl_job *job, struct draft *draft, uint64_t index,
+                          const tl_extent *extent);
+    tl_status (*commit)(struct worker *worker, tl_job *job, struct draft *draft);
     /* True if the server has dropped the parts, so that no commit can succeed any more. */
-    bool (*abort)(struct connection *connection, struct draft *draft);
+    bool (*abort)(struct worker *worker, struct draft *draft);
 };
 
 extern const struct service s3_service, azure_service;

@@ -25,10 +25,10 @@ tl_status settings_apply_shared(struct store *store, const struct shared_setting
     store->connections = settings->connections;
     if (text_to_bytes(settings->part_size, &store->part_size))
         return FAIL(TL_ERR_INVALID, "part_size: %s", tl_last_error());
-    if (store->part_size < service->least_part_size || store->part_size > service->most_part_size)
+    if (store->part_size < service->min_part_size || store->part_size > service->max_part_size)
         return FAIL(TL_ERR_INVALID, "part_size: '%s' is not from %zu MiB to %zu MiB",
-                    settings->part_size, (size_t)(service->least_part_size / MIB),
-                    (size_t)(service->most_part_size / MIB));
+                    settings->part_size, (size_t)(service->min_part_size / MIB),
+                    (size_t)(service->max_part_size / MIB));
     tl_status status =
         settings->ca_bundle ? text_to_path(settings->ca_bundle, &store->ca_bundle) : TL_OK;
     return status ? FAIL(status, "ca_bundle: %s", tl_last_error()) : TL_OK;
@@ -51,8 +51,8 @@ static tl_status apply_url_parts(struct store *store, const char *option, char *
     if (parts[USER] || (parts[QUERY] && *parts[QUERY] && !query))
         return FAIL(TL_ERR_INVALID, "%s may hold no user name, password or query", option);
     store->is_secure = !strcmp(parts[SCHEME], "https");
-    for (const char *at = parts[HOST]; *at; at++)
-        string_add(&store->host, "%c", *at >= 'A' && *at <= 'Z' ? *at - 'A' + 'a' : *at);
+    text_lower(parts[HOST]);
+    string_add(&store->host, "%s", parts[HOST]);
     if (parts[PORT])
         string_add(&store->host, ":%s", parts[PORT]);
     for (size_t length = strlen(parts[PATH]); length && parts[PATH][length - 1] == '/';)

@@ -72,7 +72,8 @@ static unsigned reap(struct ring *ring)
     return count;
 }
 
-/* An operation that the kernel never took keeps -EAGAIN, and the caller does it by hand. */
+/* An operation that the kernel never took keeps -EAGAIN, and the caller makes a plain system call
+ * for it. */
 static void ring_run(void *argument, bool writes, tl_file_operation *operations, size_t count)
 {
     struct ring *ring = argument;

@@ -1,8 +1,9 @@
 /* The libfabric plugin, on reliable datagram endpoints, which verbs, EFA and TCP all offer.
  *
- * Each NIC is a rail with two endpoints: one that peers reach, and one for our own operations. An
- * operation can be taken back only by closing its endpoint, and the first must keep its address.
- * Memory is pinned on the rails nearest to it, and operations take those in turn at both ends.
+ * Each NIC is a rail: a domain with a target endpoint, which peers reach, and an initiator
+ * endpoint. They are separate because only closing an endpoint cancels its operations, and the
+ * target must keep its address. Memory is registered on its nearest rails, which operations use in
+ * turn at both ends.
  */
 #pragma once
 
@@ -12,7 +13,7 @@
 #include <rdma/fi_domain.h>
 #include <towline/rdma.h>
 
-#define RAILS_PER_PIN 4
+#define RAILS_PER_REGION 4
 #define MAX_NAME_SIZE 128
 
 /* The rest of libfabric's interface is inline. */
@@ -30,25 +31,26 @@ extern struct fabric_calls {
     FABRIC_CALLS(FABRIC_POINTER)
 } fabric;
 
-/* Its queue is its own: a shared one keeps waiting on the descriptors of a closed endpoint. */
+/* Each endpoint has its own completion queue: a shared queue keeps waiting on the descriptors of a
+ * closed endpoint. */
 struct endpoint {
     struct fid_ep *handle; /* NULL while closed */
     struct fid_cq *completions;
     int fd; /* or -1, if the provider cannot be waited for */
 };
 
-enum { SERVING, ISSUING /* opened on first use */, ENDPOINTS };
+enum { TARGET, INITIATOR /* opened on first use */, ENDPOINTS };
 
 struct rail {
-    int epoll; /* the engine's */
+    int epoll; /* the worker's */
     struct fi_info *info;
     struct fid_fabric *fabric;
     struct fid_domain *domain;
-    struct fid_av *peers;
+    struct fid_av *address_vector;
     struct endpoint endpoints[ENDPOINTS];
 };
 
-struct engine {
+struct fabric_worker {
     struct rail rails[TL_MAX_NICS];
     size_t rail_count;
     size_t name_size; /* of an endpoint */
@@ -58,12 +60,12 @@ struct engine {
     size_t unissued;        /* how many of them have operations left to issue */
 };
 
-struct pin {
+struct registration {
     size_t count;
     struct {
         size_t rail;
         struct fid_mr *region;
-    } on[RAILS_PER_PIN];
+    } on[RAILS_PER_REGION];
 };
 
 static inline tl_status check(int result, const char *call)
@@ -73,17 +75,17 @@ static inline tl_status check(int result, const char *call)
 
 /* rail.c */
 
-/* What the provider for that kind of NIC offers. Free it with fi_freeinfo(). */
-tl_status rails_survey(tl_nic_kind kind, struct fi_info **offers);
-/* Close it even if this fails. */
+/* What the provider for that kind of NIC offers. Free the list with fi_freeinfo(). */
+tl_status provider_get_info(tl_nic_kind kind, struct fi_info **offers);
+/* Close the rail even if this fails. */
 tl_status rail_open(struct rail *rail, const struct fi_info *offers, const tl_nic *nic, int epoll);
 void rail_close(struct rail *rail);
 tl_status rail_open_endpoint(struct rail *rail, unsigned role);
 void rail_close_endpoint(struct rail *rail, unsigned role);
 
-/* link.c */
-tl_status link_connect(void *engine, const void *address, size_t size, void **link);
-void link_disconnect(void *link);
-tl_status link_import_key(void *link, const void *bytes, size_t size, void **key);
-void link_post(void *link, tl_rdma_batch *batch);
-bool links_poll(void *engine);
+/* peer.c */
+tl_status peer_connect(void *worker, const void *address, size_t size, void **peer);
+void peer_disconnect(void *peer);
+tl_status peer_import_key(void *peer, const void *bytes, size_t size, void **key);
+void peer_post(void *peer, tl_rdma_batch *batch);
+bool worker_poll(void *worker);

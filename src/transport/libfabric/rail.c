@@ -8,7 +8,7 @@
 
 #define COMPLETIONS 8192
 
-static int ask(const char *provider, uint64_t capabilities, struct fi_info **offers)
+static int get_info(const char *provider, uint64_t capabilities, struct fi_info **offers)
 {
     struct fi_info *hints = fabric.fi_dupinfo(NULL);
     if (!hints)
@@ -30,14 +30,14 @@ static int ask(const char *provider, uint64_t capabilities, struct fi_info **off
     return result;
 }
 
-tl_status rails_survey(tl_nic_kind kind, struct fi_info **offers)
+tl_status provider_get_info(tl_nic_kind kind, struct fi_info **offers)
 {
     static const char *const providers[] = {"verbs;ofi_rxm", "efa", "tcp"};
     uint64_t needed =
         FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_REMOTE_COMM;
-    if (kind != TL_NIC_TCP && ask(providers[kind], needed | FI_HMEM, offers) == 0)
+    if (kind != TL_NIC_TCP && get_info(providers[kind], needed | FI_HMEM, offers) == 0)
         return TL_OK;
-    int result = ask(providers[kind], needed, offers);
+    int result = get_info(providers[kind], needed, offers);
     if (result)
         return FAIL(TL_ERR_UNSUPPORTED, "its provider '%s' offers nothing: %s", providers[kind],
                     fabric.fi_strerror(-result));
@@ -54,7 +54,7 @@ static bool is_on(const struct fi_info *offer, const tl_nic *nic)
 }
 
 /* Both ends must come to the same family, and a link-local address means nothing elsewhere. */
-static int merit(const struct fi_info *offer)
+static int address_rank(const struct fi_info *offer)
 {
     const struct sockaddr_in6 *address = offer->src_addr;
     if (offer->addr_format == FI_SOCKADDR_IN6 && address)
@@ -67,7 +67,7 @@ tl_status rail_open(struct rail *rail, const struct fi_info *offers, const tl_ni
     *rail = (struct rail){.epoll = epoll};
     const struct fi_info *best = NULL;
     for (const struct fi_info *offer = offers; offer; offer = offer->next) {
-        if (is_on(offer, nic) && (!best || merit(offer) > merit(best)))
+        if (is_on(offer, nic) && (!best || address_rank(offer) > address_rank(best)))
             best = offer;
     }
     if (!best)
@@ -82,18 +82,19 @@ tl_status rail_open(struct rail *rail, const struct fi_info *offers, const tl_ni
     if (!status)
         status = check(fi_domain(rail->fabric, rail->info, &rail->domain, NULL), "fi_domain");
     if (!status)
-        status = check(fi_av_open(rail->domain, &table, &rail->peers, NULL), "fi_av_open");
-    return status ?: rail_open_endpoint(rail, SERVING);
+        status = check(fi_av_open(rail->domain, &table, &rail->address_vector, NULL), "fi_av_open");
+    return status ?: rail_open_endpoint(rail, TARGET);
 }
 
 static tl_status open_completions(struct rail *rail, struct endpoint *endpoint)
 {
-    struct fi_cq_attr wanted = {
+    struct fi_cq_attr attributes = {
         .size = COMPLETIONS, .format = FI_CQ_FORMAT_CONTEXT, .wait_obj = FI_WAIT_FD};
-    if (fi_cq_open(rail->domain, &wanted, &endpoint->completions, NULL)) {
-        wanted.wait_obj = FI_WAIT_NONE;
+    if (fi_cq_open(rail->domain, &attributes, &endpoint->completions, NULL)) {
+        attributes.wait_obj = FI_WAIT_NONE;
         endpoint->completions = NULL;
-        return check(fi_cq_open(rail->domain, &wanted, &endpoint->completions, NULL), "fi_cq_open");
+        return check(fi_cq_open(rail->domain, &attributes, &endpoint->completions, NULL),
+                     "fi_cq_open");
     }
     int fd;
     if (!fi_control(&endpoint->completions->fid, FI_GETWAIT, &fd) &&
@@ -112,7 +113,7 @@ tl_status rail_open_endpoint(struct rail *rail, unsigned role)
         status = check(fi_endpoint(rail->domain, rail->info, &handle, NULL), "fi_endpoint");
     if (!status) {
         endpoint->handle = handle;
-        int result = fi_ep_bind(handle, &rail->peers->fid, 0)
+        int result = fi_ep_bind(handle, &rail->address_vector->fid, 0)
                          ?: fi_ep_bind(handle, &endpoint->completions->fid, FI_TRANSMIT | FI_RECV);
         status = check(result, "fi_ep_bind") ?: check(fi_enable(handle), "fi_enable");
     }
@@ -121,7 +122,7 @@ tl_status rail_open_endpoint(struct rail *rail, unsigned role)
     return status;
 }
 
-/* Every object begins with its fid. */
+/* Every libfabric object begins with its fid. */
 static void close_object(void *object)
 {
     if (object)
@@ -145,7 +146,7 @@ void rail_close(struct rail *rail)
 {
     for (unsigned role = 0; role < ENDPOINTS; role++)
         rail_close_endpoint(rail, role);
-    close_object(rail->peers);
+    close_object(rail->address_vector);
     close_object(rail->domain);
     close_object(rail->fabric);
     fabric.fi_freeinfo(rail->info);

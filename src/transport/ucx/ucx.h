@@ -1,4 +1,4 @@
-/* The ucx plugin: one UCP worker for an agent, and an endpoint for each link. UCX itself chooses
+/* The ucx plugin: one UCP worker for an agent, and an endpoint for each peer. UCX itself chooses
  * among the NICs, by their distance from the memory. */
 #pragma once
 
@@ -42,15 +42,15 @@ extern struct ucx_calls {
     UCX_CALLS(UCX_POINTER)
 } ucx;
 
-struct engine {
+struct ucx_worker {
     ucp_context_h context;
-    ucp_worker_h worker;
+    ucp_worker_h handle;
     uint64_t memory_types;
 };
 
-/* link.c */
-tl_status link_connect(void *engine, const void *address, size_t size, void **link);
-void link_disconnect(void *link);
-tl_status link_import_key(void *link, const void *bytes, size_t size, void **key);
-void link_drop_key(void *key);
-void link_post(void *link, tl_rdma_batch *batch);
+/* endpoint.c */
+tl_status endpoint_connect(void *worker, const void *address, size_t size, void **endpoint);
+void endpoint_disconnect(void *endpoint);
+tl_status endpoint_import_key(void *endpoint, const void *bytes, size_t size, void **key);
+void endpoint_drop_key(void *key);
+void endpoint_post(void *endpoint, tl_rdma_batch *batch);

@@ -3,7 +3,7 @@
 
 static const char *const settings[] = {"OVERLAID=ours", "ADDED=1", NULL};
 
-TEST(settings_beat_their_namesakes_and_go_again)
+TEST(an_overlay_hides_variables_until_it_ends)
 {
     setenv("OVERLAID", "theirs", 1);
     struct overlay first, second;
@@ -30,7 +30,7 @@ TEST(what_a_library_sets_meanwhile_stays)
 
 int main(int argc, char **argv)
 {
-    const struct CMUnitTest tests[] = {CASE(settings_beat_their_namesakes_and_go_again),
+    const struct CMUnitTest tests[] = {CASE(an_overlay_hides_variables_until_it_ends),
                                        CASE(what_a_library_sets_meanwhile_stays)};
     return RUN_SUITE(tests, "shm");
 }

@@ -31,7 +31,8 @@ static tl_status check(ucs_status_t result, const char *call)
     return result ? FAIL(TL_ERR_UNSUPPORTED, "%s: %s", call, ucx.ucs_status_string(result)) : TL_OK;
 }
 
-/* These beat UCX_* variables; the others, such as the GID index, apply as usual. */
+/* These settings override UCX_* variables. Other variables, such as the GID index, apply as
+ * usual. */
 static tl_status configure(ucp_config_t *config, const tl_nic *nics, size_t count)
 {
     bool is_tcp = nics->kind == TL_NIC_TCP;
@@ -70,18 +71,18 @@ static tl_status configure(ucp_config_t *config, const tl_nic *nics, size_t coun
     return status;
 }
 
-static tl_status open_context(struct engine *engine, const tl_nic *nics, size_t count)
+static tl_status open_context(struct ucx_worker *worker, const tl_nic *nics, size_t count)
 {
     ucp_config_t *config;
     tl_status status = check(ucx.ucp_config_read(NULL, NULL, &config), "ucp_config_read");
     if (status)
         return status;
-    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES,
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                            .features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP};
     status = configure(config, nics, count);
     /* Newer headers only add fields, which the masks leave out. */
     ucs_status_t result =
-        status ? UCS_OK : ucx.ucp_init_version(1, 13, &wanted, config, &engine->context);
+        status ? UCS_OK : ucx.ucp_init_version(1, 13, &params, config, &worker->context);
     if (result == UCS_ERR_NO_DEVICE)
         status = FAIL(TL_ERR_UNSUPPORTED,
                       "it cannot use %s: it may be a build without verbs, as PyPI's is, or "
@@ -92,8 +93,8 @@ static tl_status open_context(struct engine *engine, const tl_nic *nics, size_t 
     ucx.ucp_config_release(config);
     ucp_context_attr_t found = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     if (!status)
-        status = check(ucx.ucp_context_query(engine->context, &found), "ucp_context_query");
-    engine->memory_types = found.memory_types;
+        status = check(ucx.ucp_context_query(worker->context, &found), "ucp_context_query");
+    worker->memory_types = found.memory_types;
     return status;
 }
 
@@ -106,78 +107,79 @@ static tl_status fill_blob(tl_rdma_blob *blob, const void *bytes, size_t size)
     return TL_OK;
 }
 
-static tl_status open_worker(struct engine *engine, tl_rdma_traits *traits)
+static tl_status create_worker(struct ucx_worker *worker, tl_rdma_traits *traits)
 {
-    ucp_worker_params_t wanted = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+    ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                   .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_address_t *address;
     size_t size;
     tl_status status =
-        check(ucx.ucp_worker_create(engine->context, &wanted, &engine->worker), "ucp_worker_create")
-            ?: check(ucx.ucp_worker_get_efd(engine->worker, &traits->fd), "ucp_worker_get_efd")
-            ?: check(ucx.ucp_worker_get_address(engine->worker, &address, &size),
+        check(ucx.ucp_worker_create(worker->context, &params, &worker->handle), "ucp_worker_create")
+            ?: check(ucx.ucp_worker_get_efd(worker->handle, &traits->fd), "ucp_worker_get_efd")
+            ?: check(ucx.ucp_worker_get_address(worker->handle, &address, &size),
                      "ucp_worker_get_address");
     if (status)
         return status;
     status = fill_blob(&traits->address, address, size);
-    ucx.ucp_worker_release_address(engine->worker, address);
+    ucx.ucp_worker_release_address(worker->handle, address);
     return status;
 }
 
-static void engine_stop(void *argument)
+static void worker_stop(void *argument)
 {
-    struct engine *engine = argument;
+    struct ucx_worker *worker = argument;
     /* Closing an endpoint takes a few turns. */
-    for (int turn = 0; engine->worker && turn < 100; turn++)
-        ucx.ucp_worker_progress(engine->worker);
-    if (engine->worker)
-        ucx.ucp_worker_destroy(engine->worker);
-    engine->worker = NULL;
+    for (int turn = 0; worker->handle && turn < 100; turn++)
+        ucx.ucp_worker_progress(worker->handle);
+    if (worker->handle)
+        ucx.ucp_worker_destroy(worker->handle);
+    worker->handle = NULL;
 }
 
-static void engine_close(void *argument)
+static void worker_close(void *argument)
 {
-    struct engine *engine = argument;
-    if (engine->context)
-        ucx.ucp_cleanup(engine->context);
-    free(engine);
+    struct ucx_worker *worker = argument;
+    if (worker->context)
+        ucx.ucp_cleanup(worker->context);
+    free(worker);
 }
 
-static tl_status engine_open(const tl_nic *nics, size_t count, tl_rdma_traits *traits,
+static tl_status worker_open(const tl_nic *nics, size_t count, tl_rdma_traits *traits,
                              void **result)
 {
     if (nics->kind == TL_NIC_EFA)
         return FAIL(TL_ERR_UNSUPPORTED, "EFA is driven through libfabric");
-    struct engine *engine = calloc(1, sizeof *engine);
-    if (!engine)
+    struct ucx_worker *worker = calloc(1, sizeof *worker);
+    if (!worker)
         return FAIL_NO_MEMORY("UCX");
     snprintf(traits->version, sizeof traits->version, "%u.%u.%u", version / 1000, version % 1000,
              patch);
-    tl_status status = open_context(engine, nics, count) ?: open_worker(engine, traits);
+    tl_status status = open_context(worker, nics, count) ?: create_worker(worker, traits);
     if (status) {
-        engine_stop(engine);
-        engine_close(engine);
+        worker_stop(worker);
+        worker_close(worker);
     } else {
-        *result = engine;
+        *result = worker;
     }
     return status;
 }
 
-static void unpin(void *engine, void *pin)
+static void deregister_memory(void *worker, void *register_memory)
 {
-    ucx.ucp_mem_unmap(((struct engine *)engine)->context, pin);
+    ucx.ucp_mem_unmap(((struct ucx_worker *)worker)->context, register_memory);
 }
 
-static tl_status pin(void *argument, const tl_rdma_memory *memory, tl_rdma_blob *key, void **result)
+static tl_status register_memory(void *argument, const tl_rdma_memory *memory, tl_rdma_blob *key,
+                                 void **result)
 {
     static const ucs_memory_type_t types[] = {UCS_MEMORY_TYPE_HOST, UCS_MEMORY_TYPE_CUDA,
                                               UCS_MEMORY_TYPE_ROCM};
-    struct engine *engine = argument;
-    if (!(engine->memory_types >> types[memory->place] & 1))
+    struct ucx_worker *worker = argument;
+    if (!(worker->memory_types >> types[memory->place] & 1))
         return FAIL(TL_ERR_UNSUPPORTED, "this UCX was built without %s; install one that has it",
                     memory->place == TL_RDMA_CUDA ? "CUDA" : "ROCm");
     unsigned writing = UCP_MEM_MAP_PROT_LOCAL_WRITE | UCP_MEM_MAP_PROT_REMOTE_WRITE;
-    ucp_mem_map_params_t wanted = {
+    ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_PROT | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
         .address = (void *)(uintptr_t)memory->address,
@@ -186,31 +188,31 @@ static tl_status pin(void *argument, const tl_rdma_memory *memory, tl_rdma_blob 
                 (memory->is_read_only ? 0 : writing),
         .memory_type = types[memory->place]};
     ucp_mem_h handle;
-    tl_status status = check(ucx.ucp_mem_map(engine->context, &wanted, &handle), "ucp_mem_map");
+    tl_status status = check(ucx.ucp_mem_map(worker->context, &params, &handle), "ucp_mem_map");
     if (status)
         return status;
     void *packed;
     size_t size;
-    status = check(ucx.ucp_rkey_pack(engine->context, handle, &packed, &size), "ucp_rkey_pack");
+    status = check(ucx.ucp_rkey_pack(worker->context, handle, &packed, &size), "ucp_rkey_pack");
     if (!status) {
         status = fill_blob(key, packed, size);
         ucx.ucp_rkey_buffer_release(packed);
     }
     if (status)
-        unpin(engine, handle);
+        deregister_memory(worker, handle);
     else
         *result = handle;
     return status;
 }
 
-static bool engine_poll(void *engine)
+static bool worker_poll(void *worker)
 {
-    return ucx.ucp_worker_progress(((struct engine *)engine)->worker);
+    return ucx.ucp_worker_progress(((struct ucx_worker *)worker)->handle);
 }
 
-static tl_rdma_rest engine_rest(void *engine)
+static tl_rdma_rest worker_arm(void *worker)
 {
-    ucs_status_t result = ucx.ucp_worker_arm(((struct engine *)engine)->worker);
+    ucs_status_t result = ucx.ucp_worker_arm(((struct ucx_worker *)worker)->handle);
     return result == UCS_OK         ? TL_RDMA_ARMED
            : result == UCS_ERR_BUSY ? TL_RDMA_BUSY
                                     : TL_RDMA_POLLED;
@@ -220,20 +222,24 @@ TL_PLUGIN_EXPORT const tl_rdma tl_ucx_plugin = {
     .plugin = {sizeof(tl_rdma), tl_last_error},
     .library = "libucp",
     .soname = "libucp.so.0",
+    /* ucp_config_modify() comes too late for these. The constructors of libucs and its modules read
+     * them inside dlopen(), and then install signal handlers, patch mmap() and start a thread. The
+     * memory type cache needs those patches, and a call to turn it off would also reach a copy of
+     * UCX that the program has set up for itself. */
     .environment =
         (const char *const[]){"UCX_ERROR_SIGNALS=", "UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0",
                               "UCX_MEM_EVENTS=n", "UCX_MEMTYPE_CACHE=n", "UCX_VFS_ENABLE=n", NULL},
     .start = start,
-    .open = engine_open,
-    .stop = engine_stop,
-    .close = engine_close,
-    .pin = pin,
-    .unpin = unpin,
-    .connect = link_connect,
-    .disconnect = link_disconnect,
-    .import_key = link_import_key,
-    .drop_key = link_drop_key,
-    .post = link_post,
-    .poll = engine_poll,
-    .rest = engine_rest,
+    .open = worker_open,
+    .stop = worker_stop,
+    .close = worker_close,
+    .pin = register_memory,
+    .unpin = deregister_memory,
+    .connect = endpoint_connect,
+    .disconnect = endpoint_disconnect,
+    .import_key = endpoint_import_key,
+    .drop_key = endpoint_drop_key,
+    .post = endpoint_post,
+    .poll = worker_poll,
+    .rest = worker_arm,
 };
