@@ -53,17 +53,15 @@ static tl_status parse_value(const struct option_spec *spec, const char *text, v
 static tl_status parse_option(const struct option_spec *spec, const tl_option *given, size_t count,
                               void *field)
 {
-    const char *source = spec->variable, *value = source ? getenv(source) : NULL;
-    if (text_matches(value, "")) {
-        source = spec->name;
-        value = spec->fallback;
-    }
+    const char *source = spec->name, *value = NULL;
     for (size_t i = 0; i < count; i++) {
-        if (text_matches(given[i].name, spec->name) && !text_matches(given[i].value, "")) {
-            source = spec->name;
+        if (text_matches(given[i].name, spec->name))
             value = given[i].value;
-        }
     }
+    if (text_matches(value, "") && spec->variable)
+        value = getenv(source = spec->variable);
+    if (text_matches(value, ""))
+        value = spec->fallback;
     if (!value)
         return TL_OK;
     if (spec->type == OPTION_LINE)
