@@ -99,5 +99,5 @@ include(cmake/Package.cmake)
 
 if(TOWLINE_TESTS)
   enable_testing()
-  add_subdirectory(tests/c)
+  add_subdirectory(tests)
 endif()

@@ -7,7 +7,7 @@ CROSS_ARCHITECTURES := aarch64 riscv64
 OLDEST_SYSROOT := $(WHEELS)/x86_64/compiler/x86_64-conda-linux-gnu/sysroot
 
 .PHONY: wheels sdist wheel-compat wheel-free-threaded conda test-install test-wheel test-wheels \
-	test-source test-cross test-container test-readme lint-packaging
+	test-source test-cross lint-packaging
 .PRECIOUS: $(WHEELS)/%/.ready $(WHEELS)/python-%/bin/python
 
 $(VENV)/.packaging: packaging/requirements.txt $(VENV)/.ready
@@ -44,7 +44,7 @@ define build_wheel
 	$(VENV)/bin/python packaging/wheels/audit.py dist/towline-*-$(3)-manylinux*_$(1).whl
 endef
 
-wheels: sdist wheel-compat wheel-x86_64 wheel-free-threaded $(CROSS_ARCHITECTURES:%=wheel-%) ## The sdist and every wheel, in dist/; wheel-ARCH builds one
+wheels: sdist wheel-compat wheel-x86_64 wheel-free-threaded $(CROSS_ARCHITECTURES:%=wheel-%) ## Build the sdist and every wheel, in dist/
 
 sdist: $(VENV)/.packaging
 	$(VENV)/bin/python -m build --quiet --no-isolation --sdist --outdir dist .
@@ -55,45 +55,46 @@ wheel-compat: $(VENV)/.packaging
 wheel-free-threaded: $(VENV)/.packaging toolchain-x86_64 $(WHEELS)/python-3.14t/bin/python
 	$(call build_wheel,x86_64,$(WHEELS)/python-3.14t/bin/python,cp314t)
 
+wheel-x86_64: ## Build the wheel for x86-64; docs/packaging.md has the other packages
 wheel-%: $(VENV)/.packaging toolchain-% $(WHEELS)/python-3.11/bin/python
 	$(call build_wheel,$*,$(WHEELS)/python-3.11/bin/python,abi3)
 
 build/conda/tools/bin/rattler-build:
 	$(MICROMAMBA_CREATE) $(CURDIR)/build/conda/tools rattler-build
 
-conda: build/conda/tools/bin/rattler-build ## The conda packages, in build/conda/channel, each tested in a new environment
+# The conda packages, in build/conda/channel, each tested in a new environment.
+conda: build/conda/tools/bin/rattler-build
 	rm -rf build/conda/channel
 	tools/unpack-debian-packages build/conda/headers libfabric-dev uthash-dev
 	PATH=$(CURDIR)/$(<D):$$PATH rattler-build build --recipe packaging/conda \
 		--channel conda-forge --output-dir build/conda/channel
 
-test-install: all ## Install the library, move it, and build C and C++ programs against it
+# Install the library, move it, and build C and C++ programs against it.
+test-install: all
 	tests/packaging/check-install build/release
 
-test-wheel: wheel-x86_64 wheel-compat ## Build the x86_64 wheel, install it, and try it on glibc 2.28
+# Build the x86_64 wheel, install it, and try it on glibc 2.28.
+test-wheel: wheel-x86_64 wheel-compat
 	tests/packaging/check-wheels dist $(OLDEST_SYSROOT) 3.11 \
 		tests/python/test_cli.py tests/python/test_headers.py tests/python/test_threads.py
 
-test-wheels: wheel-x86_64 wheel-free-threaded wheel-compat ## The Python suites on the x86_64 wheels, with each Python
+# The Python suites on the x86_64 wheels, with each Python.
+test-wheels: wheel-x86_64 wheel-free-threaded wheel-compat
 	tools/fetch-minio build/minio
 	tests/packaging/check-wheels dist $(OLDEST_SYSROOT) "3.11 3.12 3.13 3.14 3.14t" tests/python $(ARGS)
 
-test-source: sdist $(WHEELS)/python-3.11/bin/python $(WHEELS)/python-3.12/bin/python ## Install from the sdist, and from a git URL
+# Install from the sdist, and from a git URL.
+test-source: sdist $(WHEELS)/python-3.11/bin/python $(WHEELS)/python-3.12/bin/python
 	tests/packaging/check-source dist/towline-*.tar.gz $(filter %/python,$^)
 
-test-cross: package wheel-compat $(CROSS_ARCHITECTURES:%=wheel-%) ## The C suites and the wheels for aarch64 and riscv64, under qemu
+test-cross: package wheel-compat $(CROSS_ARCHITECTURES:%=wheel-%) ## Test the C suites and the wheels for aarch64 and riscv64, under qemu
 	tests/packaging/check-cross aarch64 $(WHEELS) dist 4096 65536
 	tests/packaging/check-cross riscv64 $(WHEELS) dist
-
-test-container: ## Run the Dockerfile's steps without a container engine; needs root and debootstrap
-	$(PYTHON) tests/packaging/replay_dockerfile.py
-
-test-readme: ## On a bare Debian: pip, bench and test, or those in ARGS; needs root and debootstrap
-	$(PYTHON) tests/packaging/check_readme.py $(ARGS)
 
 build/linters/bin/actionlint:
 	$(MICROMAMBA_CREATE) $(CURDIR)/build/linters actionlint shellcheck
 
-lint-packaging: build/linters/bin/actionlint ## Check the workflows, and the scripts that package
+# Check the workflows, and the scripts that package.
+lint-packaging: build/linters/bin/actionlint
 	PATH=$(CURDIR)/$(<D):$$PATH actionlint
 	$(<D)/shellcheck $$(grep -rl '^#!/bin/sh' packaging tests/packaging)

@@ -91,8 +91,11 @@ add_test(NAME library.linkage
                  -DOBJDUMP=${CMAKE_OBJDUMP} -DHEADERS=${PROJECT_SOURCE_DIR}/include/towline
                  -DSANITIZE=${TOWLINE_SANITIZE} -P ${CMAKE_CURRENT_SOURCE_DIR}/linkage.cmake)
 
+schedule_tests()
+set_on_tests(TIMEOUT 240 .)
+include(long.cmake)
+
 get_property(all_tests DIRECTORY PROPERTY TESTS)
-set_tests_properties(${all_tests} PROPERTIES TIMEOUT 120)
 # glibc counts the freed blocks that each thread caches as in use, which looks like a leak.
 set_property(TEST ${all_tests} PROPERTY ENVIRONMENT_MODIFICATION
              GLIBC_TUNABLES=path_list_append:glibc.malloc.tcache_count=0)

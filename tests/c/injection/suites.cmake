@@ -11,7 +11,7 @@ if(TOWLINE_SANITIZE MATCHES address OR TOWLINE_COVERAGE) # the first sees the le
   foreach(scenario shm shm_mapped tcp leases listener files)
     add_test(NAME injection.${scenario} COMMAND fail_in_turn ${scenario})
   endforeach()
-  # A failed system call often leaves a rank to wait out a timeout; `make test-injection` has those.
+  # A failed system call often leaves a rank to wait out a timeout; ../long.cmake has those.
   foreach(scenario experts_shm experts_tcp)
     add_test(NAME injection.${scenario} COMMAND fail_in_turn ${scenario} *allocation*)
   endforeach()

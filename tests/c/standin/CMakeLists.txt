@@ -1,12 +1,4 @@
-# Stand-ins for the GPU drivers; control.h says how a test uses them. They need only headers of
-# Towline's, so this folder can also be configured on its own.
-cmake_minimum_required(VERSION 3.20)
-if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
-  project(standins LANGUAGES C)
-  set(CMAKE_C_VISIBILITY_PRESET hidden)
-  add_compile_definitions(_GNU_SOURCE)
-endif()
-find_package(Threads REQUIRED)
+# Stand-ins for the GPU drivers; control.h says how a test uses them.
 
 add_library(standin SHARED experts.c memory.c sharing.c spans.c state.c streams.c work.c
             ../emulation/emulation.c)
@@ -34,5 +26,5 @@ function(standin_environment result pose)
   get_target_property(root standin BINARY_DIR)
   string(REGEX MATCH "^[a-z]+" folder ${pose})
   set(${result} GPU_STANDIN=${pose}
-      "LD_LIBRARY_PATH=${root}/${folder}:${root}/cufile" PARENT_SCOPE)
+      "LD_LIBRARY_PATH=${root}:${root}/${folder}:${root}/cufile" PARENT_SCOPE)
 endfunction()
