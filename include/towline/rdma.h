@@ -1,8 +1,9 @@
 /* What an RDMA back end provides. See plugin.h for plugins and their errors.
  *
- * The core finds the NICs, loads the library, carries addresses and keys over its own links, checks
- * bounds and rights, and owns deadlines and completion. One thread at a time makes the calls for an
- * engine, and no call waits for a peer.
+ * The core finds the NICs, loads the library, carries addresses and keys over its own connections,
+ * checks bounds and rights, and owns deadlines and completion. A worker is a UCX worker, or a
+ * libfabric domain on each NIC, and an endpoint leads from a worker to one peer. One thread at a
+ * time makes the calls for a worker, and no call waits for a peer.
  */
 #ifndef TOWLINE_RDMA_H
 #define TOWLINE_RDMA_H
@@ -28,7 +29,7 @@ typedef struct tl_nic {
     unsigned port;
 } tl_nic;
 
-/* An engine's address or a region's key, as it travels. */
+/* A worker's address or a region's rkey, packed for a peer. */
 typedef struct tl_rdma_blob {
     size_t size;
     uint8_t bytes[TL_MAX_RDMA_BLOB];
@@ -46,8 +47,8 @@ typedef struct tl_rdma_memory {
     uint64_t address, size; /* not empty */
     bool is_read_only;
     tl_rdma_place place;
-    int gpu;          /* which is current during the call */
-    uint32_t nearest; /* a bit for each of the engine's NICs; advice */
+    int gpu;          /* the current device during the call */
+    uint32_t nearest; /* a hint: a bit for each of the worker's NICs that is near the memory */
 } tl_rdma_memory;
 
 typedef struct tl_rdma_operation {
@@ -61,13 +62,13 @@ struct tl_rdma_batch {
     size_t count; /* not zero */
     bool is_write;
 
-    /* TL_PENDING until nothing touches its local memory any more. Then TL_OK if every byte is at
-     * its destination; TL_ERR_CANCELLED if the back end cut it short, and it is worth sending
-     * again; or TL_ERR_DISCONNECTED, with a static reason. */
+    /* TL_PENDING until nothing touches the batch's local memory any more. Then TL_OK if every byte
+     * is at its destination; TL_ERR_CANCELLED if the back end aborted the batch, which is then
+     * worth posting again; or TL_ERR_DISCONNECTED, with a static reason. */
     tl_status status;
     const char *reason;
 
-    struct { /* zeroed, and the back end's */
+    struct { /* the back end's own state; the core zeroes it */
         tl_rdma_batch *prev, *next;
         void *link;
         size_t issued, outstanding;
@@ -83,43 +84,48 @@ typedef enum tl_rdma_rest {
 typedef struct tl_rdma {
     tl_plugin plugin;
 
-    /* How the file name of the library begins, and its whole name. */
+    /* The stem of the library's file name, such as "libucp", and its soname. */
     const char *library, *soname;
     /* "NAME=value", up to a NULL: what the library must find in the environment as it is loaded and
-     * started, to leave signals and the allocator alone and to cache no registration. */
+     * started, to leave signals and the allocator alone and to cache no registration. Only for
+     * settings that no call of the library can make. */
     const char *const *environment;
-    /* The same for `open`, which is tried again without them if it fails. May be NULL. */
+    /* Variables for the duration of `open`, which is tried again without them if it fails. May be
+     * NULL. */
     const char *const *preferences;
-    /* Takes a handle from dlopen(). It comes before all other calls. */
+    /* Binds the library, given a handle from dlopen(). It comes before all other calls. */
     tl_status (*start)(void *library);
 
-    /* The NICs are of one kind. Errors: TL_ERR_UNSUPPORTED. */
-    tl_status (*open)(const tl_nic *nics, size_t count, tl_rdma_traits *traits, void **engine);
-    /* Peers can do nothing more. It has no links. */
-    void (*stop)(void *engine);
-    /* It is stopped, and has no pins. */
-    void (*close)(void *engine);
+    /* Creates a worker on NICs that are all of one kind. Errors: TL_ERR_UNSUPPORTED. */
+    tl_status (*open)(const tl_nic *nics, size_t count, tl_rdma_traits *traits, void **worker);
+    /* Ends peers' access to the worker, which must have no endpoints. */
+    void (*stop)(void *worker);
+    /* Frees the worker, which must be stopped and have no registrations. */
+    void (*close)(void *worker);
 
-    /* Slow. Errors: TL_ERR_UNSUPPORTED. */
-    tl_status (*pin)(void *engine, const tl_rdma_memory *memory, tl_rdma_blob *key, void **pin);
-    /* No batch uses it. When this returns, a NIC refuses its key. */
-    void (*unpin)(void *engine, void *pin);
+    /* Registers memory and packs its rkey, which is slow. Errors: TL_ERR_UNSUPPORTED. */
+    tl_status (*pin)(void *worker, const tl_rdma_memory *memory, tl_rdma_blob *key,
+                     void **registration);
+    /* Ends a registration that no batch uses. When this returns, the NICs refuse its rkey. */
+    void (*unpin)(void *worker, void *registration);
 
-    /* Errors: TL_ERR_UNREACHABLE, TL_ERR_PROTOCOL. */
-    tl_status (*connect)(void *engine, const void *address, size_t size, void **link);
-    /* Its batches end as soon as they can, perhaps at once. It may cut short other links' too. */
-    void (*disconnect)(void *link);
+    /* Creates an endpoint to a peer's worker. Errors: TL_ERR_UNREACHABLE, TL_ERR_PROTOCOL. */
+    tl_status (*connect)(void *worker, const void *address, size_t size, void **endpoint);
+    /* Closes the endpoint. Its batches end as soon as they can, perhaps at once, and other
+     * endpoints' batches may be aborted too. */
+    void (*disconnect)(void *endpoint);
 
-    /* A key serves one link. Drop it when no batch uses it, even after the link has gone.
-     * Errors: TL_ERR_UNREACHABLE, TL_ERR_PROTOCOL. */
-    tl_status (*import_key)(void *link, const void *bytes, size_t size, void **key);
+    /* Unpacks an rkey for one endpoint. Drop the key when no batch uses it, even after the endpoint
+     * has gone. Errors: TL_ERR_UNREACHABLE, TL_ERR_PROTOCOL. */
+    tl_status (*import_key)(void *endpoint, const void *bytes, size_t size, void **key);
     void (*drop_key)(void *key);
 
-    /* The batch stays in place until it has ended, which may be at once. */
-    void (*post)(void *link, tl_rdma_batch *batch);
-    /* Moves batches on and serves peers. False if it found nothing to do. */
-    bool (*poll)(void *engine);
-    tl_rdma_rest (*rest)(void *engine);
+    /* Starts a batch, which must stay in place until it has ended, which may be at once. */
+    void (*post)(void *endpoint, tl_rdma_batch *batch);
+    /* Moves batches on and serves peers. False if there was nothing to do. */
+    bool (*poll)(void *worker);
+    /* Asks for the descriptor to signal the next event, before the caller sleeps. */
+    tl_rdma_rest (*rest)(void *worker);
 } tl_rdma;
 
 #ifdef __cplusplus

@@ -15,11 +15,11 @@
 
 static struct library {
     const tl_rdma *table;
-    const char *path; /* once it has started */
+    const char *path; /* set once the library has started */
 } libraries[2];
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
-static atomic_uint open_engines, engines_generation;
+static atomic_uint open_workers, workers_generation;
 
 static const char *path_in(const char *variable, const char *below, const char *soname,
                            char resolved[PATH_MAX])
@@ -29,7 +29,7 @@ static const char *path_in(const char *variable, const char *below, const char *
         return NULL;
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s%s/%s", folder, below, soname);
-    /* It finds the rest of itself beside its real file. */
+    /* The library finds its modules beside its real file, so links are resolved. */
     return realpath(path, resolved) ?: memcpy(resolved, path, sizeof path);
 }
 
@@ -75,7 +75,7 @@ static tl_status start(struct backend *backend, const char *name)
     return status;
 }
 
-static tl_status open_engine(struct backend *backend, const struct nics *nics)
+static tl_status open_worker(struct backend *backend, const struct nics *nics)
 {
     return BACKEND(backend, open, nics->at, nics->count, &backend->traits, &backend->engine);
 }
@@ -85,25 +85,26 @@ static tl_status open_as_preferred(struct backend *backend, const struct nics *n
     struct overlay overlay;
     tl_status status = overlay_begin(&overlay, backend->table->preferences);
     if (!status) {
-        status = open_engine(backend, nics);
+        status = open_worker(backend, nics);
         overlay_end(&overlay);
     }
     return status;
 }
 
-/* A copy that someone else has started may cache registrations, and a cached key stays valid. */
+/* A copy of the library that the program has started may cache registrations, and a cached rkey
+ * stays valid after deregistering. Registering one range twice shows whether the rkeys differ. */
 static tl_status check_keys_are_fresh(struct backend *backend)
 {
     tl_rdma_blob *keys = calloc(3, sizeof *keys);
     if (!keys)
         return FAIL_NO_MEMORY("a key");
     tl_rdma_memory memory = {(uintptr_t)&keys[2], sizeof *keys, .nearest = 1};
-    void *pins[2];
-    size_t pinned = 0;
+    void *registrations[2];
+    size_t count = 0;
     tl_status status = TL_OK;
-    while (pinned < 2 && !(status = BACKEND(backend, pin, backend->engine, &memory, &keys[pinned],
-                                            &pins[pinned])))
-        pinned++;
+    while (count < 2 && !(status = BACKEND(backend, pin, backend->engine, &memory, &keys[count],
+                                           &registrations[count])))
+        count++;
     if (status)
         status = FAIL(TL_ERR_UNSUPPORTED, "%s; check `ulimit -l`", tl_last_error());
     else if (!memcmp(&keys[0], &keys[1], sizeof *keys))
@@ -111,24 +112,24 @@ static tl_status check_keys_are_fresh(struct backend *backend)
                       "%s caches registrations, so it could not revoke a key; start the process "
                       "with FI_MR_CACHE_MAX_COUNT=0 and UCX_RCACHE_ENABLE=n",
                       backend->path);
-    while (pinned)
-        backend->table->unpin(backend->engine, pins[--pinned]);
+    while (count)
+        backend->table->unpin(backend->engine, registrations[--count]);
     free(keys);
     return status;
 }
 
 tl_status backend_open(struct backend *backend, const char *name, const struct nics *nics)
 {
-    if (open_engines && engines_generation != fd_fork_generation())
+    if (open_workers && workers_generation != fd_fork_generation())
         return FAIL(TL_ERR_UNSUPPORTED, "this process was forked while its parent used RDMA, whose "
                                         "threads it lacks; start it with spawn or exec");
     tl_status status = start(backend, name);
     if (!status && (!backend->table->preferences || open_as_preferred(backend, nics)))
-        status = open_engine(backend, nics);
+        status = open_worker(backend, nics);
     if (status)
         return status;
-    engines_generation = fd_fork_generation();
-    open_engines++;
+    workers_generation = fd_fork_generation();
+    open_workers++;
     if (nics->at->kind != TL_NIC_TCP && (status = check_keys_are_fresh(backend))) {
         backend->table->stop(backend->engine);
         backend_close(backend);
@@ -139,5 +140,5 @@ tl_status backend_open(struct backend *backend, const char *name, const struct n
 void backend_close(struct backend *backend)
 {
     backend->table->close(backend->engine);
-    open_engines--;
+    open_workers--;
 }

@@ -1,7 +1,8 @@
-/* Opening UCX or libfabric: the plugin, the library under it, and an engine.
+/* Opening UCX or libfabric: the plugin, the library under it, and a worker.
  *
- * A process that has the library already keeps that one copy, as it was set up. Otherwise it is
- * looked for in TOWLINE_RDMA_LIBRARY_DIR alone, or in the conda environment and then the system.
+ * A process that has the library already keeps that one copy, as it was set up. Otherwise the
+ * library is looked for in TOWLINE_RDMA_LIBRARY_DIR alone, or in the conda environment and then the
+ * system.
  */
 #pragma once
 
@@ -15,12 +16,13 @@ struct backend {
     tl_rdma_traits traits;
 };
 
-/* Slow. Threads that the library starts inherit the caller's signal mask.
- * Errors: TL_ERR_UNSUPPORTED, with what was tried and the remedy. */
+/* Loads the library called `name` and opens a worker, which is slow. Threads that the library
+ * starts inherit the caller's signal mask. Errors: TL_ERR_UNSUPPORTED, with what was tried and the
+ * remedy. */
 tl_status backend_open(struct backend *backend, const char *name, const struct nics *nics);
-/* It is stopped, and has no pins. */
+/* Closes the worker, which must be stopped and have no registrations. */
 void backend_close(struct backend *backend);
 
-/* Makes a call that gives a status. */
+/* Calls into the plugin, and makes a failure's message this thread's. */
 #define BACKEND(backend, call, ...) \
     plugin_result(&(backend)->table->plugin, (backend)->table->call(__VA_ARGS__))
