@@ -172,6 +172,18 @@ typedef struct tl_transport {
     /* Optional, and called like `flush`. Whether the other end is awake and last ran on the
      * caller's core, so that it cannot go on until the caller gives way. */
     bool (*shares_core)(tl_stream *stream);
+
+    /* Optional: one-sided reads by the dialling end. `conceal` may run beside any call but
+     * `expose` and `close`. */
+
+    /* Lets the other end read the region; exposing it again is cheap. It may have no effect. */
+    void (*expose)(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
+    /* When this returns, `is_exposed` is false at the other end. It takes TL_EVERY_LOAN too. */
+    void (*conceal)(tl_stream *stream, uint64_t key);
+    /* Asked before a read, and after it: true then means that every byte was read in time. */
+    bool (*is_exposed)(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
+    /* Copies all of `from`, which has the other end's addresses. Consumes neither vector. */
+    bool (*read)(tl_stream *stream, const tl_vector *into, const tl_vector *from);
 } tl_transport;
 
 typedef struct tl_tls_key tl_tls_key;

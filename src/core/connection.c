@@ -62,6 +62,8 @@ void connection_close(struct connection *connection)
         return;
     if (connection->stream && connection->transport->recall)
         connection->transport->recall(connection->stream, TL_EVERY_LOAN);
+    if (connection->stream && connection->transport->conceal)
+        connection->transport->conceal(connection->stream, TL_EVERY_LOAN);
     connection_count--;
     progress_defer(&connection->agent->progress, &connection->cleanup);
 }

@@ -211,6 +211,8 @@ static const char *request_arrived(struct inlet *inlet, const struct frame *fram
     bool granted = access_open(lane->agent, access, mode | lane_trust(lane), NULL);
     if (is_write)
         return frame->flags & FRAME_LENT && !lane_copy_lent(lane, body) ? malformed : NULL;
+    if (granted && !is_tiled && frame->flags & FRAME_EXPOSE)
+        lane_expose(lane, access);
     inlet->may_lend = frame->flags & FRAME_LENT;
     inlet->owes = granted ? OWES_DATA : OWES_DONE_FOR_READ;
     return NULL;
@@ -277,6 +279,10 @@ static const char *frame_arrived(struct lane *lane, const struct frame *frame, s
     case FRAME_PING:
         inlet->owes_confirmation = true;
         inlet->padding = MAX(inlet->padding, frame->body_size);
+        return NULL;
+    case FRAME_TALLY:
+        metrics_note_read_one_sidedly(lane->agent, inlet->hello.name, lane->transport->name,
+                                      read_u64(body), frame->value);
         return NULL;
     case FRAME_ASK:
         return rdma_desk_hear(&inlet->desk, lane, frame);

@@ -250,6 +250,7 @@ static bool run(struct task *task, bool brief)
     bool worked = false;
     for (bool moved = true; moved && lane->budget > 0 && !task->ended; worked |= moved) {
         moved = !brief && receive_step(lane);
+        lane->is_starved = !moved && !brief;
         moved |= !task->ended && send_step(lane);
     }
     task->woken |= lane->budget <= 0;

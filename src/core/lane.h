@@ -85,8 +85,9 @@ struct lane {
     uint32_t events;
     bool is_own; /* an inlet that the agent has dialled itself */
     bool has_begun, needs_wake;
-    bool heard;     /* set whenever a byte arrives */
-    int64_t budget; /* what is left of this turn, in bytes */
+    bool heard;      /* set whenever a byte arrives */
+    bool is_starved; /* the latest attempt to receive found nothing */
+    int64_t budget;  /* what is left of this turn, in bytes */
 
     uint64_t position; /* bytes in all frames that have been sent */
 
@@ -149,7 +150,10 @@ bool lane_lend_payload(struct lane *lane, uint8_t **body_end);
  * refused if the copy does not count. False if the list is malformed. */
 bool lane_copy_lent(struct lane *lane, struct reader *body);
 
-void lanes_recall(tl_agent *agent, uint64_t loan);
+/* Lets the peer read the regions of an open access by itself from now on, where that is safe. */
+void lane_expose(struct lane *lane, const struct access *access);
+
+void lanes_recall(tl_agent *agent, const struct region *region);
 
 /* gpu/lane_jobs.c */
 

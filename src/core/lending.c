@@ -95,11 +95,29 @@ bool lane_copy_lent(struct lane *lane, struct reader *body)
     return true;
 }
 
-void lanes_recall(tl_agent *agent, uint64_t loan)
+void lanes_recall(tl_agent *agent, const struct region *region)
 {
     struct lane *lane;
     DL_FOREACH (agent->lanes, lane) {
-        if (lane->transport->recall)
-            lane->transport->recall(lane->stream, loan);
+        if (lane->transport->recall && region->loan.id)
+            lane->transport->recall(lane->stream, region->loan.id);
+        if (lane->transport->conceal && region->was_exposed)
+            lane->transport->conceal(lane->stream, region->key);
+    }
+}
+
+/* A fault in a mapping of a file could hold the reader up for as long as that disk hangs. */
+void lane_expose(struct lane *lane, const struct access *access)
+{
+    if (!lane->transport->expose || lane->agent->options.cma == CMA_OFF || access->lease ||
+        access->vector.is_file_backed || lane->is_own)
+        return;
+    for (size_t i = 0; i < access->pieces.count; i++) {
+        uint64_t key = access->pieces.at[i].key;
+        if (i && key == access->pieces.at[i - 1].key)
+            continue;
+        struct region *region = region_by_key(&lane->agent->regions, key);
+        region->was_exposed = true;
+        lane->transport->expose(lane->stream, key, region->address, region->size);
     }
 }

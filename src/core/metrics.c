@@ -212,6 +212,16 @@ void metrics_note_served(tl_agent *agent, const char *peer, const char *transpor
         traffic->bytes += bytes;
 }
 
+void metrics_note_read_one_sidedly(tl_agent *agent, const char *peer, const char *transport,
+                                   uint64_t requests, uint64_t bytes)
+{
+    tl_traffic *traffic = traffic_of(row_named(agent, peer), SERVED_READ, transport);
+    if (!traffic)
+        return;
+    traffic->requests += requests;
+    traffic->bytes += bytes;
+}
+
 void metrics_note_fallback(tl_agent *agent, const char *peer, enum fallback fallback)
 {
     struct metrics_row *row = row_named(agent, peer);

@@ -24,6 +24,9 @@ void metrics_note_transfer(tl_agent *agent, const tl_transfer *transfer);
 void metrics_note_served(tl_agent *agent, const char *peer, const char *transport, bool is_write,
                          uint64_t bytes, bool was_refused);
 
+void metrics_note_read_one_sidedly(tl_agent *agent, const char *peer, const char *transport,
+                                   uint64_t requests, uint64_t bytes);
+
 void metrics_note_fallback(tl_agent *agent, const char *peer, enum fallback fallback);
 
 /* Over all peers, dropped rows included; of the agent's own reads and writes. */

@@ -37,6 +37,7 @@ struct options {
     int64_t stall_timeout;
     uint64_t notification_backlog;
     unsigned gpu_share; /* percent */
+    enum cma { CMA_AUTO, CMA_OFF, CMA_ON } cma;
     bool gpu_ipc, encrypt;
     struct secret secret;
     enum log_level log_level;

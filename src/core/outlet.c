@@ -144,6 +144,8 @@ int64_t outlet_check(struct outlet *outlet, int64_t elapsed)
     /* A peer that holds notifications back still answers pings, so back-pressure is no stall. */
     if (outlet->ping == PING_NONE)
         outlet_ask_confirmation(outlet);
+    if ((outlet->owes_tally = outlet->unreported_reads))
+        task_wake(&outlet->lane.task);
     bool awaits = outlet_awaits_answer(outlet) || outlet->is_probing;
     outlet->silent_time = awaits && !outlet->lane.heard ? outlet->silent_time + elapsed : 0;
     /* An idle lane's silence counts from the first check after it gets work. */

@@ -128,7 +128,7 @@ bool outlet_has_frame(const struct lane *lane)
 {
     const struct outlet *outlet = outlet_of(lane);
     return outlet->ping == PING_DUE || may_send_note(outlet) || may_send_small(outlet) ||
-           may_send_large(outlet) || sendable_job(outlet) || has_ask(outlet);
+           may_send_large(outlet) || sendable_job(outlet) || has_ask(outlet) || outlet->owes_tally;
 }
 
 static void send_note(struct outlet *outlet)
@@ -185,6 +185,9 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
         request_prepare(lane, outlet->session, transfer, most_bytes);
         return;
     }
+    bool prefers_cma = outlet_prefers_cma(outlet, transfer);
+    if (prefers_cma && !transfer_is_bulk(transfer) && outlet_read_by_cma(outlet, transfer))
+        return;
     bool is_far_on_gpu = has_bytes && layout_gpu(transfer->far, transfer->far_cursor) >= 0;
     bool may_lend = session_can_lend(outlet->session, transfer),
          is_bulk = transfer_is_bulk(transfer);
@@ -213,7 +216,8 @@ static void send_request(struct outlet *outlet, tl_transfer *transfer)
     frame.flags = (is_bulk ? FRAME_BULK : 0) | (may_lend ? FRAME_LENT : 0) |
                   (is_far_on_gpu ? FRAME_GPU : 0) | (transfer->is_add ? FRAME_ADD : 0) |
                   (transfer_tiles(transfer, transfer->far) ? FRAME_TILED : 0) |
-                  (request.streams && transfer->bytes_uncut ? FRAME_MORE : 0);
+                  (request.streams && transfer->bytes_uncut ? FRAME_MORE : 0) |
+                  (prefers_cma ? FRAME_EXPOSE : 0);
     lane_send(lane, frame, body);
 }
 
@@ -250,8 +254,16 @@ bool outlet_next_frame(struct lane *lane)
             session_wake_lanes(session);
     } else if (job) {
         send_job(outlet, job);
+    } else if (outlet->owes_tally) {
+        uint8_t *body = lane_body(lane);
+        write_u64(&body, outlet->unreported_reads);
+        access_private(&lane->out->access, NULL, 0);
+        lane_send(lane, (struct frame){FRAME_TALLY, .value = outlet->unreported_bytes}, body);
+        outlet->owes_tally = outlet->unreported_reads = outlet->unreported_bytes = 0;
     } else {
-        return false;
+        /* While the window is full and the owner is not running, the initiator helps itself. */
+        return lane->is_starved && session->large && outlet_prefers_cma(outlet, session->large) &&
+               outlet_read_by_cma(outlet, session->large);
     }
     return true;
 }

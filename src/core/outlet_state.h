@@ -38,6 +38,9 @@ struct outlet {
     size_t note_bytes;
     enum { PING_NONE, PING_DUE, PING_SENT } ping;
 
+    uint64_t unreported_reads, unreported_bytes; /* one-sided */
+    bool owes_tally;
+
     bool is_probing, was_answered;
     int64_t silent_time;
     int64_t silent_alone; /* how much of that the peer was answering on another path */
@@ -86,3 +89,8 @@ const char *outlet_map_arrived(struct outlet *outlet, const struct frame *frame)
 /* May drop the lock. */
 void outlet_lease_answered(struct outlet *outlet, const struct request *request,
                            const struct frame *frame);
+
+/* outlet_cma.c */
+bool outlet_prefers_cma(const struct outlet *outlet, const tl_transfer *transfer);
+/* Reads the transfer's next bytes, unless they are not exposed. Drops the lock. */
+bool outlet_read_by_cma(struct outlet *outlet, tl_transfer *transfer);

@@ -17,6 +17,7 @@ struct region {
     bool is_gone;    /* the owner has said so */
 
     bool is_file_backed;                /* the agent's own region: a page of it may raise SIGBUS */
+    bool was_exposed;                   /* the agent's own region: a peer may read it one-sidedly */
     struct shareable *allocation;       /* the agent's own region: set if it is the allocator's */
     tl_loan loan;                       /* its id is 0 unless it can be lent */
     struct region *prev_gap, *next_gap; /* the agent's own region: see gaps.h */

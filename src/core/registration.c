@@ -48,8 +48,8 @@ static void remove_region(tl_agent *agent, struct region *region)
     gaps_note_removed(&agent->gap_ends, region);
     region_table_remove(&agent->regions, region);
     agent->snapshot++;
-    if (region->loan.id)
-        lanes_recall(agent, region->loan.id);
+    if (region->loan.id || region->was_exposed)
+        lanes_recall(agent, region);
     lenders_recall(agent, region->key);
     access_revoke_region(agent, region);
     rdma_revoke_region(agent, region);

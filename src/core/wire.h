@@ -66,12 +66,14 @@ enum frame_type {
     FRAME_USE,    /* all data has moved; body: a number that is the same if it is sent again */
     FRAME_LOCATE, /* its DATA is the lease's map; a USE after reading by that is flagged MAPPED */
     FRAME_GOAWAY, /* from a target that has too many connections: close this one if it is idle */
+    FRAME_TALLY,  /* of one-sided reads, for the owner's metrics; value: bytes; body: how many */
 };
 
 enum frame_flag {
     FRAME_BULK = 1,    /* part of a large transfer */
     FRAME_LENT = 2,    /* the data is a list of lent pieces in the body; on READ, it may be */
     FRAME_URGENT = 4,  /* someone waits for this notification to be confirmed */
+    FRAME_EXPOSE = 4,  /* on READ: the initiator would read these regions by itself */
     FRAME_MORE = 8,    /* another request of this transfer follows at once */
     FRAME_GPU = 16,    /* the pieces are in one GPU's memory */
     FRAME_MAPPED = 32, /* a GPU maps the source; the body lists regions, one byte of each */

@@ -184,4 +184,8 @@ const tl_transport shm_transport = {
     .pass = shm_pass,
     .take_passed = shm_take_passed,
     .shares_core = shm_shares_core,
+    .expose = shm_expose,
+    .conceal = shm_conceal,
+    .is_exposed = shm_is_exposed,
+    .read = shm_read,
 };

@@ -14,6 +14,7 @@
 
 #define RING_SIZE (768 * KIB)
 #define LOAN_SLOTS 512
+#define EXPOSURE_SLOTS 1024
 
 enum { RESTING_FOR_INPUT = 1, RESTING_FOR_ROOM = 2 };
 
@@ -30,9 +31,19 @@ struct shm_end {
     _Atomic uint64_t dropped[LOAN_SLOTS]; /* the other end's loans that could not be mapped */
 };
 
+/* A region of the accepting end's that the dialler may read by itself; see cma.c. */
+struct shm_exposure {
+    _Atomic uint64_t key, address, size;
+};
+
 struct shm_area {
     union {
-        struct shm_end ends[2]; /* the dialler's first */
+        struct {
+            struct shm_end ends[2]; /* the dialler's first */
+            _Atomic uint64_t cookie;
+            _Atomic uintptr_t cookie_address; /* in the accepting process */
+            struct shm_exposure exposed[EXPOSURE_SLOTS];
+        };
         char largest_page[64 * KIB];
     };
     char rings[2][RING_SIZE];
@@ -73,6 +84,10 @@ struct tl_stream {
     bool may_never_borrow; /* a loan was unsafe, or could not be mapped at all */
     int passed[16];
     size_t passed_count;
+
+    bool has_exposed;
+    pid_t owner; /* the accepting process: 0 until it is first read, and -1 if it cannot be */
+    uint64_t cookie;
 };
 
 /* socket.c */
@@ -100,3 +115,9 @@ void shm_loan_arrived(tl_stream *stream, const struct shm_message *message, int 
 /* Unmaps what has been recalled, and says whether there is room for more. */
 void shm_tend_loans(tl_stream *stream);
 void shm_end_loans(tl_stream *stream);
+
+/* cma.c */
+void shm_expose(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
+void shm_conceal(tl_stream *stream, uint64_t key);
+bool shm_is_exposed(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
+bool shm_read(tl_stream *stream, const tl_vector *into, const tl_vector *from);
