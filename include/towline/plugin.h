@@ -130,7 +130,7 @@ typedef struct tl_transport {
     void (*encrypt)(tl_stream *stream, const tl_tls *tls, tl_tls_link *link);
     /* For one whose routes name interfaces: whether the other host has stopped acknowledging, which
      * a frozen process does not cause. It may run beside any other call. */
-    bool (*is_cut)(tl_stream *stream);
+    bool (*is_down)(tl_stream *stream);
 
     /* One thread at a time makes the next six calls. */
 
@@ -146,7 +146,7 @@ typedef struct tl_transport {
     tl_status (*receive)(tl_stream *stream, tl_vector *into);
     /* Arranges for an event on the socket when what the caller waits for comes. False if it is
      * there already. */
-    bool (*rest)(tl_stream *stream, bool for_input, bool for_room);
+    bool (*arm)(tl_stream *stream, bool for_input, bool for_room);
     /* It has rested for a long time: gives back what memory it can. */
     void (*trim)(tl_stream *stream);
 

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "core/agent.h"
+#include "agent/agent.h"
 #include "ep/cpu/pool.h"
 #include "ep/cpu/sentinel.h"
 #include "ep/cpu/tuner.h"

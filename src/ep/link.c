@@ -1,9 +1,9 @@
 /* The life of a link: its box, and its mapping of the peer's. */
 #include "ep/link.h"
 
-#include "core/gpu/borrower.h"
-#include "core/gpu/lender.h"
-#include "core/peer.h"
+#include "exec/gpu/lender.h"
+#include "gpu/borrower.h"
+#include "transfer/peer.h"
 
 #include <sys/mman.h>
 

@@ -8,10 +8,10 @@
  * If the two have not both mapped, a rank whose box is on a GPU replaces it by a pinned one, and
  * they meet again.
  */
-#include "core/peer.h"
 #include "ep/link.h"
 #include "platform/patience.h"
 #include "platform/text.h"
+#include "transfer/peer.h"
 
 #include <inttypes.h>
 #include <stdio.h>

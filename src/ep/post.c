@@ -1,7 +1,7 @@
 /* What passes between groups through their agents: messages and stamps for peers that are not
  * mapped, and the news that a peer has gone. */
-#include "core/transfer.h"
 #include "ep/link.h"
+#include "transfer/transfer.h"
 
 #include <stdio.h>
 

@@ -1,11 +1,11 @@
 #include "metrics/endpoint.h"
 
-#include "core/metrics.h"
 #include "discovery/listener/ports.h"
 #include "metrics/server.h"
 #include "platform/fd.h"
 #include "platform/loader.h"
 #include "platform/text.h"
+#include "transfer/counters.h"
 
 #include <stdio.h>
 #include <strings.h>
@@ -14,7 +14,7 @@
 #define OPEN_TRIES 16
 
 struct endpoint {
-    struct companion companion;
+    struct service service;
     tl_agent *agent;
     uint32_t flags;
     tl_listener ports;
@@ -40,9 +40,9 @@ static void destroy(struct endpoint *endpoint)
     free(endpoint);
 }
 
-static void stop(struct companion *companion)
+static void stop(struct service *service)
 {
-    struct endpoint *endpoint = CONTAINER_OF(companion, struct endpoint, companion);
+    struct endpoint *endpoint = CONTAINER_OF(service, struct endpoint, service);
     flag_set(endpoint->stop_flag, true);
     pthread_join(endpoint->thread, NULL);
     destroy(endpoint);
@@ -50,8 +50,8 @@ static void stop(struct companion *companion)
 
 static uint16_t served_port(const tl_agent *agent)
 {
-    struct companion *found = agent_find_companion(agent, stop);
-    return found ? CONTAINER_OF(found, struct endpoint, companion)->port : 0;
+    struct service *found = agent_find_service(agent, stop);
+    return found ? CONTAINER_OF(found, struct endpoint, service)->port : 0;
 }
 
 static char *render(void *argument)
@@ -200,9 +200,9 @@ tl_status tl_metrics_serve(tl_agent *agent, const char *address, uint32_t flags)
     if (status) {
         destroy(endpoint);
     } else if ((status = enter_to_serve(agent))) {
-        stop(&endpoint->companion);
+        stop(&endpoint->service);
     } else {
-        LL_PREPEND(agent->companions, &endpoint->companion);
+        LL_PREPEND(agent->services, &endpoint->service);
         log_write(&agent->log, LOG_INFO, "serving metrics on port %u", endpoint->port);
         agent_unlock(agent);
     }

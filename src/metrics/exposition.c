@@ -1,5 +1,5 @@
 /* Writes an agent's metrics in Prometheus's text format, from a copy and without the lock. */
-#include "core/metrics.h"
+#include "transfer/counters.h"
 
 #include <inttypes.h>
 #include <limits.h>

@@ -1,9 +1,9 @@
 /* What reaches an agent without a link: metadata, tickets, and greetings. Nothing is dialled. */
-#include "core/metadata.h"
-#include "core/wire.h"
+#include "region/metadata.h"
 #include "discovery/listener/messages.h"
 #include "fuzz.h"
 #include "support/forge.h"
+#include "wire/frames.h"
 
 static void find_routes(const struct contact *contact)
 {

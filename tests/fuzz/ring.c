@@ -64,7 +64,7 @@ static void act(struct reader *input, tl_stream *stream, tl_stream *liar, int fi
         liar->mine->consumed = read_near(input, stream->produced);
         break;
     case 2:
-        liar->mine->resting = choice >> 3;
+        liar->mine->sleeping = choice >> 3;
         break;
     case 3:
         post_message(input, liar, file);
@@ -74,7 +74,7 @@ static void act(struct reader *input, tl_stream *stream, tl_stream *liar, int fi
         borrow(input, stream);
         break;
     case 5:
-        shm_rest(stream, choice & 8, choice & 16);
+        shm_arm(stream, choice & 8, choice & 16);
         shm_trim(stream);
         break;
     default:

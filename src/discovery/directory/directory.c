@@ -117,9 +117,9 @@ void tl_directory_release(tl_directory *directory)
     free(directory);
 }
 
-static void stop(struct companion *companion)
+static void stop(struct service *service)
 {
-    tl_directory *directory = CONTAINER_OF(companion, tl_directory, companion);
+    tl_directory *directory = CONTAINER_OF(service, tl_directory, service);
     shut_down(directory);
     tl_directory_release(directory);
 }
@@ -131,12 +131,12 @@ void tl_directory_close(tl_directory *directory)
     shut_down(directory);
     tl_agent *agent = directory->agent;
     agent_lock(agent);
-    struct companion **link = &agent->companions;
-    while (*link && *link != &directory->companion)
+    struct service **link = &agent->services;
+    while (*link && *link != &directory->service)
         link = &(*link)->next;
     bool is_listed = *link;
     if (is_listed)
-        *link = directory->companion.next;
+        *link = directory->service.next;
     agent_unlock(agent);
     if (is_listed)
         tl_directory_release(directory);
@@ -180,7 +180,7 @@ tl_status tl_directory_open(tl_agent *agent, const tl_option *options, size_t op
         return status;
     }
     directory->references++;
-    LL_PREPEND(agent->companions, &directory->companion);
+    LL_PREPEND(agent->services, &directory->service);
     agent_unlock(agent);
     *result = directory;
     return TL_OK;

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "core/agent.h"
+#include "agent/agent.h"
 #include "discovery/directory/settings.h"
 #include "platform/loader.h"
 
@@ -19,7 +19,7 @@ struct worker {
 };
 
 struct tl_directory {
-    struct companion companion;
+    struct service service;
     atomic_uint references; /* the handle's, and the agent's until it is closed */
     tl_agent *agent;
     struct settings settings;

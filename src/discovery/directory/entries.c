@@ -4,8 +4,8 @@
  * predecessor. A predecessor's last request can do the same, late. So the keeper checks that every
  * entry is still there, and puts it back unless an incarnation that started later holds its key.
  */
-#include "core/metadata.h"
 #include "discovery/directory/directory.h"
+#include "region/metadata.h"
 
 #define TURN_PAUSE (2 * MILLISECOND)
 #define LAST_WORD_TIME SECOND

@@ -7,10 +7,10 @@
  * after a break, in which they put them back, a missing entry proves nothing. Nor does it
  * after an older incarnation has written over the entry, and taken it along when it went.
  */
-#include "core/metadata.h"
-#include "core/peer.h"
 #include "discovery/directory/directory.h"
 #include "platform/fd.h"
+#include "region/metadata.h"
+#include "transfer/peer.h"
 
 #include <stdio.h>
 

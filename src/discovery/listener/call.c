@@ -4,7 +4,7 @@
  * so a connection that is refused or lost is tried again until the timeout. Waits are cut into
  * slices, between which the call sees whether the agent has closed or its caller has lost interest.
  */
-#include "core/agent.h"
+#include "agent/agent.h"
 #include "discovery/listener/channel.h"
 #include "discovery/listener/door.h"
 #include "discovery/listener/ports.h"

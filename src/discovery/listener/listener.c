@@ -18,7 +18,7 @@
 #define ACCEPT_RETRY (50 * MILLISECOND)
 
 struct listener {
-    struct companion companion;
+    struct service service;
     struct host host;
     uint16_t port;
     int door; /* -1 if there is a secret */
@@ -170,9 +170,9 @@ static void destroy(struct listener *listener)
     free(listener);
 }
 
-static void stop(struct companion *companion)
+static void stop(struct service *service)
 {
-    struct listener *listener = CONTAINER_OF(companion, struct listener, companion);
+    struct listener *listener = CONTAINER_OF(service, struct listener, service);
     flag_set(listener->stop_flag, true);
     pthread_join(listener->thread, NULL);
     destroy(listener);
@@ -209,10 +209,10 @@ static tl_status open_sockets(struct listener *listener, const char *address)
 static tl_status enter_to_listen(tl_agent *agent)
 {
     tl_status status = agent_enter(agent);
-    struct companion *found = status ? NULL : agent_find_companion(agent, stop);
+    struct service *found = status ? NULL : agent_find_service(agent, stop);
     if (!found)
         return status;
-    unsigned port = CONTAINER_OF(found, struct listener, companion)->port;
+    unsigned port = CONTAINER_OF(found, struct listener, service)->port;
     agent_unlock(agent);
     return FAIL(TL_ERR_INVALID, "agent '%s' listens on port %u already", agent->contact.name, port);
 }
@@ -236,9 +236,9 @@ tl_status tl_agent_listen(tl_agent *agent, const char *address, uint16_t *port)
     if (status) {
         destroy(listener);
     } else if ((status = enter_to_listen(agent))) {
-        stop(&listener->companion);
+        stop(&listener->service);
     } else {
-        LL_PREPEND(agent->companions, &listener->companion);
+        LL_PREPEND(agent->services, &listener->service);
         agent_unlock(agent);
     }
     if (!status && port)

@@ -1,9 +1,9 @@
 #include "discovery/listener/visit.h"
 
-#include "core/peer.h"
 #include "discovery/listener/door.h"
 #include "platform/fd.h"
 #include "platform/vector.h"
+#include "transfer/peer.h"
 
 #include <poll.h>
 

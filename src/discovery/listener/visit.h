@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "core/agent.h"
+#include "agent/agent.h"
 #include "discovery/listener/channel.h"
 #include "discovery/listener/messages.h"
 

@@ -11,7 +11,7 @@
 static const char no_image[] = "Towline was built without nvcc, and so without its kernel";
 
 /* The three arrays of a batched copy, one after another. */
-struct batch {
+struct copy_batch {
     size_t capacity;
     uint64_t columns[];
 };
@@ -87,7 +87,7 @@ static bool continues(const struct segment *last, const struct segment *next)
 tl_status cuda_copy_batch(void *stream, const struct segment *segments, size_t count,
                           void **scratch)
 {
-    struct batch *batch = *scratch;
+    struct copy_batch *batch = *scratch;
     if (!batch || batch->capacity < count) {
         free(batch);
         if (!(*scratch = batch = malloc(sizeof *batch + 3 * count * sizeof *batch->columns)))

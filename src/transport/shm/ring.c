@@ -20,18 +20,18 @@
  * then read its flag. With full barriers on both sides, at least one sees the other. */
 void shm_flush(tl_stream *stream)
 {
-    uint32_t news = (stream->produced != stream->announced_produced ? RESTING_FOR_INPUT : 0) |
-                    (stream->consumed != stream->announced_consumed ? RESTING_FOR_ROOM : 0);
+    uint32_t news = (stream->produced != stream->announced_produced ? SLEEPING_FOR_INPUT : 0) |
+                    (stream->consumed != stream->announced_consumed ? SLEEPING_FOR_ROOM : 0);
     if (!news)
         return;
     stream->announced_produced = stream->produced;
     stream->announced_consumed = stream->consumed;
-    if (news & RESTING_FOR_INPUT)
+    if (news & SLEEPING_FOR_INPUT)
         atomic_store(&stream->mine->produced, stream->produced);
-    if (news & RESTING_FOR_ROOM)
+    if (news & SLEEPING_FOR_ROOM)
         atomic_store(&stream->mine->consumed, stream->consumed);
-    if (atomic_load(&stream->theirs->resting) & news &&
-        atomic_exchange(&stream->theirs->resting, 0))
+    if (atomic_load(&stream->theirs->sleeping) & news &&
+        atomic_exchange(&stream->theirs->sleeping, 0))
         shm_post(stream, (struct shm_message){.kind = SHM_DOORBELL}, -1);
 }
 
@@ -115,14 +115,14 @@ tl_status shm_receive(tl_stream *stream, tl_vector *into)
     return TL_OK;
 }
 
-bool shm_rest(tl_stream *stream, bool for_input, bool for_room)
+bool shm_arm(tl_stream *stream, bool for_input, bool for_room)
 {
     if (stream->unread_messages || stream->hung_up || stream->violation)
         return false;
     if (!stream->area)
         return true;
-    atomic_store(&stream->mine->resting,
-                 (for_input ? RESTING_FOR_INPUT : 0) | (for_room ? RESTING_FOR_ROOM : 0));
+    atomic_store(&stream->mine->sleeping,
+                 (for_input ? SLEEPING_FOR_INPUT : 0) | (for_room ? SLEEPING_FOR_ROOM : 0));
     return !(for_input && arrived(stream)) && !(for_room && room(stream)) && !stream->violation;
 }
 
@@ -134,7 +134,7 @@ bool shm_shares_core(tl_stream *stream)
     if (atomic_load_explicit(&stream->mine->core, memory_order_relaxed) != core)
         atomic_store_explicit(&stream->mine->core, core, memory_order_relaxed);
     return atomic_load_explicit(&stream->theirs->core, memory_order_relaxed) == core &&
-           !atomic_load_explicit(&stream->theirs->resting, memory_order_relaxed);
+           !atomic_load_explicit(&stream->theirs->sleeping, memory_order_relaxed);
 }
 
 /* Each end empties its own ring, which it alone writes. That frees the pages for both. */

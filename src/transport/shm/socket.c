@@ -82,7 +82,7 @@ static ssize_t receive_message(const tl_stream *stream, struct shm_message *mess
 bool shm_wake(tl_stream *stream, uint32_t events)
 {
     if (stream->area)
-        atomic_store_explicit(&stream->mine->resting, 0, memory_order_relaxed);
+        atomic_store_explicit(&stream->mine->sleeping, 0, memory_order_relaxed);
     stream->unread_messages |= events != 0;
     if (!stream->unread_messages)
         return true;

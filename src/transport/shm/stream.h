@@ -16,14 +16,14 @@
 #define LOAN_SLOTS 512
 #define EXPOSURE_SLOTS 1024
 
-enum { RESTING_FOR_INPUT = 1, RESTING_FOR_ROOM = 2 };
+enum { SLEEPING_FOR_INPUT = 1, SLEEPING_FOR_ROOM = 2 };
 
 /* What one end publishes. Fields lie two lines apart, because processors fetch lines in pairs. */
 struct shm_end {
     alignas(2 * CACHE_LINE) _Atomic uint64_t produced;
     alignas(2 * CACHE_LINE) _Atomic uint64_t consumed;
-    alignas(2 * CACHE_LINE) _Atomic uint32_t resting; /* cleared by whoever ends the rest */
-    _Atomic uint32_t cannot_borrow;                   /* for now: new loans would be dropped */
+    alignas(2 * CACHE_LINE) _Atomic uint32_t sleeping; /* cleared by whoever ends the rest */
+    _Atomic uint32_t cannot_borrow;                    /* for now: new loans would be dropped */
     _Atomic uint32_t recalls; /* counts them, so that none depends on room in the socket */
     alignas(2 * CACHE_LINE) _Atomic uint32_t core; /* that it last ran on, + 1 */
     alignas(2 *
@@ -102,7 +102,7 @@ void shm_close_stream(tl_stream *stream);
 void shm_send(tl_stream *stream, tl_vector *from);
 void shm_flush(tl_stream *stream);
 tl_status shm_receive(tl_stream *stream, tl_vector *into);
-bool shm_rest(tl_stream *stream, bool for_input, bool for_room);
+bool shm_arm(tl_stream *stream, bool for_input, bool for_room);
 bool shm_shares_core(tl_stream *stream);
 void shm_trim(tl_stream *stream);
 

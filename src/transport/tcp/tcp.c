@@ -129,7 +129,7 @@ static void tcp_encrypt(tl_stream *stream, const tl_tls *tls, tl_tls_link *link)
 /* A retransmission or a window probe is out, and nothing has come back for far longer than a round
  * trip. The kernel also probes when it has no route. A host whose buffer is full answers only
  * some probes, so there it takes several. */
-static bool tcp_is_cut(tl_stream *stream)
+static bool tcp_is_down(tl_stream *stream)
 {
     uint32_t window;
     struct tcp_info info = tcp_read_info(stream->socket, &window);
@@ -357,7 +357,7 @@ static tl_status tcp_receive(tl_stream *stream, tl_vector *into)
     return status;
 }
 
-static bool tcp_rest(tl_stream *stream, bool for_input, bool for_room)
+static bool tcp_arm(tl_stream *stream, bool for_input, bool for_room)
 {
     discard_peeked(stream);
     bool has_input = stream->readable || held(&stream->in);
@@ -381,11 +381,11 @@ const tl_transport tcp_transport = {
     .open = tcp_open,
     .close = tcp_close,
     .encrypt = tcp_encrypt,
-    .is_cut = tcp_is_cut,
+    .is_down = tcp_is_down,
     .wake = tcp_wake,
     .send = tcp_send,
     .flush = tcp_flush,
     .receive = tcp_receive,
-    .rest = tcp_rest,
+    .arm = tcp_arm,
     .trim = tcp_trim,
 };

@@ -238,9 +238,9 @@ TEST(a_wrong_token_is_refused)
     connect_pair();
     struct blob truth = child_metadata(&them);
     struct identity identity = contact_in(truth).identity;
-    const uint8_t *halves[] = {identity.password, identity.countersign};
+    const uint8_t *halves[] = {identity.client_token, identity.server_token};
     for (size_t i = 0; i < COUNT_OF(halves); i++) {
-        struct blob forged = forge_field(truth, halves[i], TOKEN_HALF);
+        struct blob forged = forge_field(truth, halves[i], TOKEN_SIZE);
         tl_peer *refused;
         assert_fails(tl_peer_add(us.agent, forged.bytes, forged.size, &refused), TL_ERR_DENIED,
                      "wrong token");

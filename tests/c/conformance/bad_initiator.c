@@ -36,7 +36,7 @@ static struct piece piece_of_main(uint64_t offset, uint64_t size)
 static enum refusal next_refusal(struct raw_link *link)
 {
     struct frame answer;
-    while ((answer = raw_receive_frame(link)).type == FRAME_NOTED)
+    while ((answer = raw_receive_frame(link)).type == FRAME_ACK)
         continue;
     assert_int_equal(answer.type, FRAME_DONE);
     return answer.refusal;
@@ -78,14 +78,14 @@ TEST(a_malformed_or_unexpected_frame_ends_the_link)
         {200},
         {FRAME_DATA, .value = 8},
         {FRAME_DONE},
-        {FRAME_NOTED},
+        {FRAME_ACK},
         {FRAME_USE},
         {FRAME_READ},
         {FRAME_WRITE, .value = 8},
         {FRAME_PING, .refusal = REFUSAL_ABANDONED},
         {FRAME_PING, .body_size = MAX_BODY_SIZE + 1},
-        {FRAME_NOTE, .value = TL_MAX_NOTIFICATION + 1},
-        {FRAME_NOTE, .value = UINT64_MAX},
+        {FRAME_NOTIFY, .value = TL_MAX_NOTIFICATION + 1},
+        {FRAME_NOTIFY, .value = UINT64_MAX},
     };
     open_target("");
     for (size_t i = 0; i < COUNT_OF(headers); i++) {
@@ -94,7 +94,7 @@ TEST(a_malformed_or_unexpected_frame_ends_the_link)
         assert_hung_up(&link);
     }
     struct raw_link data_lane = dial(1);
-    raw_send_header(&data_lane, (struct frame){.type = FRAME_NOTE});
+    raw_send_header(&data_lane, (struct frame){.type = FRAME_NOTIFY});
     assert_hung_up(&data_lane);
     assert_target_is_unharmed();
     assert_child_not_notified();
@@ -348,8 +348,8 @@ TEST(notifications_past_the_window_end_the_link)
     CALL(&them, start_collecting, &(int){0});
     for (size_t size = 0; size <= sizeof message; size += sizeof message) {
         struct raw_link link = dial(0);
-        for (size_t left = 10 + (size ? NOTE_WINDOW_BYTES / size : NOTE_WINDOW); left; left--) {
-            raw_send_header(&link, (struct frame){FRAME_NOTE, .value = size});
+        for (size_t left = 10 + (size ? NOTIFY_WINDOW_BYTES / size : NOTIFY_WINDOW); left; left--) {
+            raw_send_header(&link, (struct frame){FRAME_NOTIFY, .value = size});
             raw_send(&link, message, size);
         }
         assert_hung_up(&link);
@@ -381,8 +381,8 @@ TEST(an_initiator_that_stops_half_way_holds_up_nothing)
 /* Sends a sound frame with a few of its bytes changed. */
 static void send_mutant(struct raw_link *link, uint64_t lease_key)
 {
-    static const uint8_t types[] = {FRAME_READ, FRAME_WRITE, FRAME_WRITE,
-                                    FRAME_NOTE, FRAME_PING,  FRAME_USE};
+    static const uint8_t types[] = {FRAME_READ,   FRAME_WRITE, FRAME_WRITE,
+                                    FRAME_NOTIFY, FRAME_PING,  FRAME_USE};
     uint64_t size = 1 + random_below(2000);
     struct raw_frame frame = {
         {types[random_below(COUNT_OF(types))], (uint8_t)random_next(), .value = size}};
@@ -404,7 +404,7 @@ static void send_mutant(struct raw_link *link, uint64_t lease_key)
         bytes[random_below(length)] ^= (uint8_t)(1U << random_below(8));
     raw_send(link, bytes, length);
     bool is_carried = frame.header.type == FRAME_WRITE && !(frame.header.flags & FRAME_LENT);
-    if (is_carried || frame.header.type == FRAME_NOTE)
+    if (is_carried || frame.header.type == FRAME_NOTIFY)
         raw_send(link, us.main.bytes, size);
 }
 

@@ -1,7 +1,7 @@
 /* A lease opens its blocks and no others, and its end is final. */
 #include "support/leases.h"
-#include "core/ticket.h"
 #include "support/forge.h"
+#include "wire/ticket.h"
 
 #define ALL ((tl_run){0, POOL_SIZE, 0, 1})
 #define ENDLESS ((tl_run){0, POOL_SIZE, 0, 1000000})

@@ -1,7 +1,7 @@
 /* Notifications follow their data, come once and in order, and take bounded memory. */
-#include "core/inbox.h"
 #include "support/fixture.h"
 #include "support/usage.h"
+#include "transfer/inbox.h"
 
 struct series {
     uint32_t first, count;

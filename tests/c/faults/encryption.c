@@ -110,8 +110,8 @@ TEST(no_data_token_key_or_notification_crosses_in_the_clear)
         close_tap();
         struct identity identity = contact_in(child_metadata(&them)).identity;
         assert_int_equal(was_seen(us.spare.bytes + 1000, 16), !encrypts);
-        assert_int_equal(was_seen(identity.password, TOKEN_HALF), !encrypts);
-        assert_int_equal(was_seen(identity.countersign, TOKEN_HALF), !encrypts);
+        assert_int_equal(was_seen(identity.client_token, TOKEN_SIZE), !encrypts);
+        assert_int_equal(was_seen(identity.server_token, TOKEN_SIZE), !encrypts);
         assert_int_equal(was_seen(&them.node.spare.id, sizeof(tl_region_id)), !encrypts);
         assert_int_equal(was_seen("nothing before this", 19), !encrypts);
         free(tap.recording);
@@ -166,7 +166,7 @@ TEST(the_right_token_in_the_clear_is_turned_away)
     struct contact target = contact_in(child_metadata(&them));
     struct hello hello = {.attempt = 1, .name = "raw"};
     memcpy(hello.target, target.identity.incarnation, sizeof hello.target);
-    memcpy(hello.password, target.identity.password, sizeof hello.password);
+    memcpy(hello.client_token, target.identity.client_token, sizeof hello.client_token);
     uint8_t bytes[HELLO_SIZE];
     hello_encode(bytes, &hello);
     struct raw_link link = raw_connect(&target);

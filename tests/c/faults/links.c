@@ -208,11 +208,11 @@ TEST(a_stream_that_is_no_longer_needed_may_fail_to_connect)
         raw_receive(stream, us.spare.bytes, size);
         raw_send_header(stream, (struct frame){.type = FRAME_DONE});
     }
-    assert_int_equal(raw_receive_frame(control).type, FRAME_NOTE);
+    assert_int_equal(raw_receive_frame(control).type, FRAME_NOTIFY);
     for (struct raw_link *lane = stream; lane <= lanes + STREAMS; lane++)
         raw_close(lane);
     assert_status(tl_transfer_wait(write, 30 * MILLISECOND), TL_PENDING);
-    raw_send_header(control, (struct frame){FRAME_NOTED, .value = 1});
+    raw_send_header(control, (struct frame){FRAME_ACK, .value = 1});
     assert_ends(write, TL_OK);
     raw_close(control);
 }

@@ -139,7 +139,7 @@ TEST(scribbling_on_the_area_harms_nothing_else)
             struct shm_end *end = &link.stream->area->ends[random_below(2)];
             uint64_t position = random_below(2 * RING_SIZE);
             *(random_below(4) ? &end->consumed : &end->produced) = position;
-            end->resting = (uint32_t)random_below(4);
+            end->sleeping = (uint32_t)random_below(4);
             ring_doorbell(&link);
         }
         shutdown(link.socket, SHUT_WR);

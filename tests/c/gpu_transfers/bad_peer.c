@@ -1,6 +1,6 @@
 /* A peer that lies about GPU memory cannot make the host touch it, or a kernel stray. */
-#include "core/gpu/job.h"
-#include "core/gpu/loans.h"
+#include "gpu/job.h"
+#include "gpu/loans.h"
 #include "platform/fd.h"
 #include "standin/control.h"
 #include "support/forge.h"

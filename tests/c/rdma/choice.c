@@ -250,25 +250,25 @@ TEST(a_target_grants_only_its_regions_and_tells_of_their_end)
     struct raw_link link = dial_them();
     uint64_t key = them.node.main.id;
     for (uint64_t wrong = 0; wrong < 2; wrong++) {
-        raw_send_header(&link, (struct frame){FRAME_ASK, .value = key ^ wrong});
+        raw_send_header(&link, (struct frame){FRAME_GET_RKEY, .value = key ^ wrong});
         struct frame answer = raw_receive_frame(&link);
-        assert_int_equal(answer.type, FRAME_GRANT);
+        assert_int_equal(answer.type, FRAME_RKEY);
         assert_int_equal(answer.refusal, wrong ? REFUSAL_GONE : REFUSAL_NONE);
         assert_int_equal(answer.body_size == 0, wrong);
     }
     DO(&them, deregister_main);
     struct frame news = raw_receive_frame(&link);
-    require(news.type == FRAME_REVOKED && news.value == key);
+    require(news.type == FRAME_RKEY_REVOKED && news.value == key);
     raw_close(&link);
 }
 
 TEST(a_malformed_grant_fails_the_link)
 {
     static const struct frame answers[] = {
-        {FRAME_GRANT},
-        {FRAME_GRANT, .body_size = 2},
-        {FRAME_GRANT, .value = 1, .body_size = 40},
-        {FRAME_GRANT, .refusal = REFUSAL_UNMAPPED, .body_size = 3}};
+        {FRAME_RKEY},
+        {FRAME_RKEY, .body_size = 2},
+        {FRAME_RKEY, .value = 1, .body_size = 40},
+        {FRAME_RKEY, .refusal = REFUSAL_UNMAPPED, .body_size = 3}};
     open_pair(options("%s,tcp", ""), "transports=tcp", 4 * KIB);
     struct contact impostor = contact_in(child_metadata(&them));
     DO(&them, close_node);
@@ -279,7 +279,7 @@ TEST(a_malformed_grant_fails_the_link)
         struct raw_link link = raw_accept(listener);
         raw_welcome(&link, &impostor);
         raw_open_stream(&link, false);
-        assert_int_equal(raw_receive_frame(&link).type, FRAME_ASK);
+        assert_int_equal(raw_receive_frame(&link).type, FRAME_GET_RKEY);
         raw_send_frame(&link, &(struct raw_frame){answers[i]});
         assert_ends(read, TL_ERR_PROTOCOL);
         raw_close(&link);

@@ -1,5 +1,5 @@
 /* A plugin alone, in two processes. The arguments are its name and the NICs. */
-#include "core/rdma/backend.h"
+#include "exec/rdma/backend.h"
 #include "support/fixture.h"
 
 #include <dlfcn.h>

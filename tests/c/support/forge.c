@@ -1,7 +1,7 @@
 #include "support/forge.h"
 
-#include "core/metadata.h"
 #include "platform/bytes.h"
+#include "region/metadata.h"
 
 struct contact contact_in(struct blob metadata)
 {

@@ -1,8 +1,8 @@
 /* Edits to metadata that keep its checksum right, as a dishonest peer could make them. */
 #pragma once
 
-#include "core/contact.h"
 #include "support/node.h"
+#include "wire/contact.h"
 
 struct contact contact_in(struct blob metadata);
 

@@ -1,6 +1,6 @@
 #include "support/leases.h"
 
-#include "core/ticket.h"
+#include "wire/ticket.h"
 
 tl_lease *lease;
 

@@ -45,7 +45,7 @@ void raw_greet(const struct raw_link *link, const struct contact *target, uint8_
 {
     struct hello hello = {.attempt = 1, .lane = lane, .name = "raw"};
     memcpy(hello.target, target->identity.incarnation, sizeof hello.target);
-    memcpy(hello.password, target->identity.password, sizeof hello.password);
+    memcpy(hello.client_token, target->identity.client_token, sizeof hello.client_token);
     fill_pattern(hello.dialler, sizeof hello.dialler, random_next());
     uint8_t bytes[HELLO_SIZE];
     hello_encode(bytes, &hello);
@@ -82,7 +82,7 @@ struct raw_link raw_accept(int listener)
 void raw_welcome(const struct raw_link *link, const struct contact *closed)
 {
     struct welcome welcome = {ANSWER_WELCOME};
-    memcpy(welcome.countersign, closed->identity.countersign, sizeof welcome.countersign);
+    memcpy(welcome.server_token, closed->identity.server_token, sizeof welcome.server_token);
     uint8_t bytes[WELCOME_SIZE];
     welcome_encode(bytes, &welcome);
     require(send(link->socket, bytes, sizeof bytes, MSG_NOSIGNAL) == sizeof bytes);

@@ -1,8 +1,8 @@
 /* One end of a link to an agent, over the set-up's transport, that sends whatever a test likes. */
 #pragma once
 
-#include "core/wire.h"
 #include "support/fixture.h"
+#include "wire/frames.h"
 
 struct raw_link {
     const tl_transport *transport;

@@ -1,6 +1,6 @@
 #include "support/usage.h"
 
-#include "core/lane.h"
+#include "net/lane.h"
 #include "standin/control.h"
 
 #include <dirent.h>

@@ -1,5 +1,5 @@
 /* Layouts, and the cursors that read them, against plain lists of blocks. */
-#include "core/layout.h"
+#include "layout/layout.h"
 #include "support/fixture.h"
 
 #define REGION_SIZE (64 * KIB)

@@ -1,6 +1,6 @@
 /* The owner's calls on a lease, and bad input to leases and tickets. */
 #include "support/leases.h"
-#include "core/lease_map.h"
+#include "exec/rdma/lease_map.h"
 #include "support/arrays.h"
 
 #define BOTH (TL_LEASE_READ | TL_LEASE_WRITE)

@@ -1,6 +1,7 @@
 /* An agent's counters, and its endpoint in the face of scrapers that misbehave. */
-#include "core/metrics.h"
-#include "core/transfer.h"
+#include "transfer/counters.h"
+#include "transfer/transfer.h"
+
 #include "platform/address.h"
 #include "support/fixture.h"
 
@@ -27,7 +28,7 @@ static tl_traffic traffic(const char *name, const char *operation)
 static void serve_one(const char *name, uint64_t bytes)
 {
     agent_lock(us.agent);
-    metrics_note_served(us.agent, name, "tcp", true, bytes, !bytes);
+    count_served(us.agent, name, "tcp", true, bytes, !bytes);
     agent_unlock(us.agent);
 }
 
@@ -67,7 +68,7 @@ TEST(a_duration_falls_in_the_first_bucket_that_holds_it)
         uint64_t before = traffic(us.config.name, "copy").durations.buckets[cases[i].bucket];
         ended.info.duration = cases[i].duration;
         agent_lock(us.agent);
-        metrics_note_transfer(us.agent, &ended);
+        count_transfer(us.agent, &ended);
         agent_unlock(us.agent);
         assert_int_equal(traffic(us.config.name, "copy").durations.buckets[cases[i].bucket],
                          before + 1);
@@ -110,7 +111,7 @@ TEST(any_name_stays_one_label)
     open_us("", 4 * KIB);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         agent_lock(us.agent);
-        metrics_note_fallback(us.agent, cases[i][0], FALLBACK_RDMA);
+        count_fallback(us.agent, cases[i][0], FALLBACK_RDMA);
         agent_unlock(us.agent);
         char *text;
         assert_ok(tl_metrics_text(us.agent, TL_METRICS_NIXL_NAMES, &text));

@@ -1,5 +1,5 @@
 /* An agent's options, from the caller and from the environment. */
-#include "core/options.h"
+#include "agent/options.h"
 #include "support/fixture.h"
 
 TEST(the_defaults_are_the_documented_ones)

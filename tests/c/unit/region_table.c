@@ -1,5 +1,5 @@
 /* The region table, against a search of every region. */
-#include "core/region_table.h"
+#include "region/region_table.h"
 #include "support/fixture.h"
 
 #define SLOTS 200

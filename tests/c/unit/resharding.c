@@ -1,7 +1,7 @@
 /* Shapes on the wire, and bad input to shapes and groups. */
-#include "core/layout.h"
-#include "core/wire.h"
+#include "layout/layout.h"
 #include "support/fixture.h"
+#include "wire/frames.h"
 
 TEST(a_shape_outside_its_block_or_past_a_limit_is_refused)
 {

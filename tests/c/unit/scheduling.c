@@ -1,73 +1,74 @@
-/* Whose bytes go next, on which engine, and how many cores there are, on made-up machines. */
-#include "core/balance.h"
-#include "core/transfer.h"
+/* Whose bytes go next, on which loop, and how many cores there are, on made-up machines. */
+#include "loop/balance.h"
+#include "transfer/transfer.h"
+
 #include "platform/cores.h"
 #include "support/fixture.h"
 #include "support/network.h"
 
 #include <limits.h>
 
-static void join(tl_transfer *transfer, uint64_t bytes, tl_transfer **line)
+static void join(tl_transfer *transfer, uint64_t bytes, tl_transfer **queue)
 {
-    transfer->info.bytes = transfer->bytes_uncut = bytes;
-    transfer_join_line(transfer, line);
+    transfer->info.bytes = transfer->bytes_unsent = bytes;
+    transfer_enqueue(transfer, queue);
 }
 
 static uint64_t serve(tl_transfer *transfer)
 {
-    uint64_t bytes = MIN(transfer->bytes_uncut, 256 * KIB);
-    transfer_took(transfer, bytes, bytes == transfer->bytes_uncut);
+    uint64_t bytes = MIN(transfer->bytes_unsent, 256 * KIB);
+    transfer_issued(transfer, bytes, bytes == transfer->bytes_unsent);
     return bytes;
 }
 
 TEST(a_wait_follows_a_transfers_own_size_and_equal_ones_keep_their_order)
 {
     static tl_transfer huge[100], small;
-    tl_transfer *line = NULL;
+    tl_transfer *queue = NULL;
     for (size_t i = 0; i < COUNT_OF(huge); i++)
-        join(&huge[i], GIB, &line);
+        join(&huge[i], GIB, &queue);
     for (uint64_t bytes = 1; bytes <= 64 * MIB; bytes *= 2) {
         uint64_t served = 0;
-        for (join(&small, bytes, &line); small.line;)
-            served += serve(line);
+        for (join(&small, bytes, &queue); small.queue;)
+            served += serve(queue);
         require(served <= 2 * bytes + 256 * KIB);
     }
-    require(huge[0].bytes_uncut < GIB && huge[1].bytes_uncut == GIB);
+    require(huge[0].bytes_unsent < GIB && huge[1].bytes_unsent == GIB);
 }
 
-TEST(a_line_holds_exactly_those_that_joined_and_have_not_left)
+TEST(a_queue_holds_exactly_those_that_joined_and_have_not_left)
 {
     static tl_transfer all[40];
-    tl_transfer *line = NULL, *at;
+    tl_transfer *queue = NULL, *at;
     for (int step = 0; step < 20000; step++) {
         tl_transfer *transfer = &all[random_below(COUNT_OF(all))];
         if (random_below(3) == 0)
-            join(transfer, 1 + random_below(1ULL << (10 + random_below(14))), &line);
+            join(transfer, 1 + random_below(1ULL << (10 + random_below(14))), &queue);
         else if (random_below(3) == 0)
-            transfer_leave_line(transfer);
-        else if (line)
-            serve(line);
+            transfer_dequeue(transfer);
+        else if (queue)
+            serve(queue);
         size_t listed, joined = 0;
-        DL_COUNT(line, at, listed);
+        DL_COUNT(queue, at, listed);
         for (size_t i = 0; i < COUNT_OF(all); i++)
-            joined += all[i].line != NULL;
+            joined += all[i].queue != NULL;
         assert_int_equal(listed, joined);
     }
 }
 
-/* Lanes that each want so much of a core all start on the first engine. Gives how many are used. */
-static unsigned engines_used(unsigned lanes, unsigned demand, unsigned engines)
+/* Lanes that each want so much of a core all start on the first loop. Gives how many are used. */
+static unsigned loops_used(unsigned lanes, unsigned demand, unsigned loops)
 {
-    unsigned places[64] = {0}, counts[MAX_ENGINES] = {lanes}, moves = 0, used = 0;
+    unsigned places[64] = {0}, counts[MAX_LOOPS] = {lanes}, moves = 0, used = 0;
     for (int check = 0; check < 20; check++) {
-        unsigned loads[MAX_ENGINES], shares[MAX_ENGINES];
-        for (unsigned i = 0; i < engines; i++) {
+        unsigned loads[MAX_LOOPS], shares[MAX_LOOPS];
+        for (unsigned i = 0; i < loops; i++) {
             loads[i] = MIN(counts[i] * demand, 1000);
             shares[i] = loads[i] / MAX(counts[i], 1);
         }
         moves = 0;
         for (unsigned *place = places; place < places + lanes; place++) {
-            unsigned load = shares[*place], to = balance_choose(loads, engines, *place, load);
+            unsigned load = shares[*place], to = balance_choose(loads, loops, *place, load);
             loads[*place] -= load;
             loads[to] += load;
             counts[*place]--;
@@ -77,20 +78,20 @@ static unsigned engines_used(unsigned lanes, unsigned demand, unsigned engines)
         }
     }
     assert_int_equal(moves, 0);
-    for (unsigned i = 0; i < engines; i++)
+    for (unsigned i = 0; i < loops; i++)
         used += counts[i] > 0;
     return used;
 }
 
-TEST(lanes_spread_over_as_many_engines_as_they_need_and_then_stay)
+TEST(lanes_spread_over_as_many_loops_as_they_need_and_then_stay)
 {
-    assert_int_equal(engines_used(1, 1000, 8), 1);
-    assert_int_equal(engines_used(8, 50, 8), 1);
-    assert_int_equal(engines_used(4, 1000, 8), 4);
-    assert_int_equal(engines_used(8, 1000, 8), 8);
-    assert_int_equal(engines_used(64, 1000, 16), 16);
-    assert_int_equal(engines_used(8, 1000, 1), 1);
-    require(engines_used(16, 100, 16) >= 3);
+    assert_int_equal(loops_used(1, 1000, 8), 1);
+    assert_int_equal(loops_used(8, 50, 8), 1);
+    assert_int_equal(loops_used(4, 1000, 8), 4);
+    assert_int_equal(loops_used(8, 1000, 8), 8);
+    assert_int_equal(loops_used(64, 1000, 16), 16);
+    assert_int_equal(loops_used(8, 1000, 1), 1);
+    require(loops_used(16, 100, 16) >= 3);
 }
 
 static unsigned quota_after(const char *listing, const char *script)
@@ -136,8 +137,8 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_wait_follows_a_transfers_own_size_and_equal_ones_keep_their_order),
-        CASE(a_line_holds_exactly_those_that_joined_and_have_not_left),
-        CASE(lanes_spread_over_as_many_engines_as_they_need_and_then_stay),
+        CASE(a_queue_holds_exactly_those_that_joined_and_have_not_left),
+        CASE(lanes_spread_over_as_many_loops_as_they_need_and_then_stay),
         CASE(the_tightest_quota_of_either_version_counts),
         CASE(cores_are_listed_singly_and_in_ranges),
     };

@@ -1,5 +1,5 @@
 /* The timer heap, against a plain list. */
-#include "core/timer.h"
+#include "loop/timer.h"
 #include "support/fixture.h"
 
 #include <sys/timerfd.h>

@@ -1,6 +1,6 @@
 /* The protocol's parsers, on sound input and on damaged input. */
-#include "core/wire.h"
 #include "support/fixture.h"
+#include "wire/frames.h"
 
 static struct pieces original, decoded;
 
@@ -95,11 +95,11 @@ TEST(a_hello_comes_back_and_a_damaged_one_stays_in_bounds)
 {
     struct hello hello = {.attempt = UINT64_MAX, .lane = MAX_LANES - 1}, back;
     memset(hello.name, 'n', TL_MAX_NAME);
-    fill_pattern(hello.password, sizeof hello.password, 1);
+    fill_pattern(hello.client_token, sizeof hello.client_token, 1);
     uint8_t bytes[HELLO_SIZE];
     hello_encode(bytes, &hello);
     require(hello_decode(bytes, &back) && back.attempt == hello.attempt && back.lane == hello.lane);
-    require(token_equal(back.password, hello.password));
+    require(token_equal(back.client_token, hello.client_token));
     assert_string_equal(back.name, hello.name);
     for (int round = 0; round < 10000; round++) {
         hello_encode(bytes, &hello);
@@ -115,7 +115,7 @@ TEST(a_welcome_of_another_version_or_kind_is_refused)
     struct welcome welcome = {ANSWER_FULL}, back;
     welcome_encode(bytes, &welcome);
     require(welcome_decode(bytes, &back) && back.answer == ANSWER_FULL);
-    for (size_t i = 0; i < WELCOME_SIZE - TOKEN_HALF - sizeof back.lost_notes_queued; i++) {
+    for (size_t i = 0; i < WELCOME_SIZE - TOKEN_SIZE - sizeof back.lost_queued; i++) {
         bytes[i] ^= 0x40;
         require(!welcome_decode(bytes, &back));
         bytes[i] ^= 0x40;
@@ -124,9 +124,9 @@ TEST(a_welcome_of_another_version_or_kind_is_refused)
 
 TEST(every_bit_of_a_token_counts)
 {
-    const uint8_t token[TOKEN_HALF] = {0};
-    for (unsigned bit = 0; bit < 8 * TOKEN_HALF; bit++) {
-        uint8_t other[TOKEN_HALF] = {0};
+    const uint8_t token[TOKEN_SIZE] = {0};
+    for (unsigned bit = 0; bit < 8 * TOKEN_SIZE; bit++) {
+        uint8_t other[TOKEN_SIZE] = {0};
         other[bit / 8] = (uint8_t)(1U << bit % 8);
         require(!token_equal(token, other));
     }

@@ -1,0 +1,261 @@
+/* Registering the agent's own memory, and looking up anyone's regions. */
+#include "exec/gpu/lender.h"
+#include "memory/host/shareable.h"
+#include "net/lane.h"
+#include "platform/mappings.h"
+#include "platform/text.h"
+#include "region/access.h"
+#include "transfer/peer.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#define GIVEN_FLAGS (TL_REGION_READ_ONLY | TL_REGION_LEASE_ONLY)
+
+static tl_status add_region(tl_agent *agent, struct region *region)
+{
+    if (*region->name && region_by_name(&agent->regions, region->name))
+        return FAIL(TL_ERR_INVALID, "region '%s' is registered already", region->name);
+    int gpu = TL_REGION_GPU(region->flags);
+    tl_status status = gpu < 0 ? TL_OK : gpus_start(agent, gpu);
+    if (status)
+        return status;
+    if (!region_table_add(&agent->regions, region))
+        return FAIL_NO_MEMORY("the region table");
+    gaps_region_added(&agent->gap_ends, region);
+    region->loan.id = region->flags & TL_REGION_SHAREABLE ? ++agent->last_loan : 0;
+    agent->snapshot++;
+    return TL_OK;
+}
+
+/* Without the lock, because the last hold on an allocation unmaps it. */
+static void free_region(struct region *region)
+{
+    if (region)
+        shareable_drop(region->allocation);
+    free(region);
+}
+
+static void await_region(tl_agent *agent, uint64_t key)
+{
+    access_await_region(agent, key);
+    rdma_await_region(agent, key);
+}
+
+/* Drops the lock meanwhile. The caller frees the region. */
+static void remove_region(tl_agent *agent, struct region *region)
+{
+    gaps_region_removed(&agent->gap_ends, region);
+    region_table_remove(&agent->regions, region);
+    agent->snapshot++;
+    if (region->loan.id || region->was_exposed)
+        lanes_recall(agent, region);
+    lenders_recall(agent, region->key);
+    access_revoke_region(agent, region);
+    rdma_revoke_region(agent, region);
+    await_region(agent, region->key);
+}
+
+/* On some systems the host can touch a GPU's memory, slowly, so passing the check proves little. */
+static tl_status check_host(const uint64_t *addresses, const uint64_t *sizes, size_t count,
+                            uint32_t flags, bool *is_file_backed)
+{
+    tl_status status =
+        mappings_check(addresses, sizes, count, !(flags & TL_REGION_READ_ONLY), is_file_backed);
+    for (size_t i = 0; i < (status ? count : MIN(count, 1)); i++) {
+        int gpu = sizes[i] ? device_claiming(addresses[i]) : -1;
+        if (gpu >= 0)
+            return FAIL(TL_ERR_INVALID,
+                        "cannot register %#" PRIx64 " as host memory: it is on GPU %d; register "
+                        "it as that GPU's",
+                        addresses[i], gpu);
+    }
+    return status;
+}
+
+static tl_status check_gpu(uint64_t address, uint64_t size, uint32_t flags,
+                           struct device_range *range)
+{
+    bool takes_any = (flags & TL_REGION_ON_ANY_GPU) == TL_REGION_ON_ANY_GPU;
+    *range = (struct device_range){.gpu = takes_any ? 0 : TL_REGION_GPU(flags)};
+    tl_status status = takes_any ? TL_OK : device_check_number(range->gpu);
+    if (!status && size)
+        status = device_inspect(address, size, range);
+    if (status)
+        return status;
+    if (!takes_any && range->gpu != TL_REGION_GPU(flags))
+        return FAIL(TL_ERR_INVALID, "cannot register %#" PRIx64 " for GPU %d: it is on GPU %d",
+                    address, TL_REGION_GPU(flags), range->gpu);
+    return device_prepare(range->gpu);
+}
+
+static tl_status place_on_gpu(const tl_agent *agent, struct region *region)
+{
+    struct device_range range;
+    tl_status status = check_gpu(region->address, region->size, region->flags, &range);
+    region->unshareable = agent->options.gpu_ipc ? range.unshareable
+                                                 : "its owner has `gpu_ipc` (TOWLINE_GPU_IPC) off";
+    region->flags = (region->flags & GIVEN_FLAGS) | TL_REGION_ON_GPU(range.gpu) |
+                    (region->unshareable ? 0 : TL_REGION_SHAREABLE);
+    return status;
+}
+
+static void place_on_host(struct region *region, bool is_file_backed)
+{
+    region->allocation = shareable_hold(region->address, region->size, &region->loan);
+    region->flags |= region->allocation && region->loan.fd >= 0 ? TL_REGION_SHAREABLE : 0;
+    region->is_file_backed = is_file_backed;
+}
+
+static tl_status too_many_regions(void)
+{
+    return FAIL(TL_ERR_LIMIT, "an agent holds at most %d regions; register larger ones",
+                TL_MAX_REGIONS);
+}
+
+/* All or none. On success the agent owns the regions. */
+static tl_status add_regions(tl_agent *agent, struct region **regions, size_t count)
+{
+    tl_status status = agent_enter(agent);
+    if (status)
+        return status;
+    if (count > TL_MAX_REGIONS - region_table_count(&agent->regions))
+        status = too_many_regions();
+    size_t added = 0;
+    while (added < count && !status)
+        added += !(status = add_region(agent, regions[added]));
+    /* The lock has been held throughout, so nobody has seen these. */
+    while (status && added)
+        region_table_remove(&agent->regions, regions[--added]);
+    agent_unlock(agent);
+    return status;
+}
+
+static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                                 size_t count, uint32_t flags, const char *name, tl_region_id *ids)
+{
+    if (flags & ~(uint32_t)(GIVEN_FLAGS | TL_REGION_ON_ANY_GPU))
+        return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
+    if (!agent_is_ours(agent))
+        return agent_closed_error(agent);
+    if (count > TL_MAX_REGIONS)
+        return too_many_regions();
+    struct region **regions = calloc(count + 1, sizeof(struct region *) + sizeof(bool));
+    if (!regions)
+        return FAIL_NO_MEMORY("a region");
+    bool is_on_gpu = TL_REGION_GPU(flags) >= 0, *is_file_backed = (bool *)(regions + count);
+    tl_status status =
+        is_on_gpu ? TL_OK : check_host(addresses, sizes, count, flags, is_file_backed);
+    if (!status)
+        status = region_random_keys(ids, count);
+    for (size_t i = 0; i < count && !status; i++) {
+        if (!(regions[i] = region_new(ids[i], addresses[i], sizes[i], flags, name, strlen(name))))
+            status = FAIL_NO_MEMORY("a region");
+        else if (is_on_gpu)
+            status = place_on_gpu(agent, regions[i]);
+        else
+            place_on_host(regions[i], is_file_backed[i]);
+    }
+    if (!status)
+        status = add_regions(agent, regions, count);
+    for (size_t i = 0; status && i < count; i++)
+        free_region(regions[i]);
+    free(regions);
+    if (!status && is_on_gpu)
+        jobs_preallocate(agent);
+    return status;
+}
+
+tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags, const char *name,
+                      tl_region_id *id)
+{
+    REQUIRE(agent && id);
+    name = name ? name : "";
+    if (*name && !text_is_name(name, strlen(name)))
+        return FAIL(TL_ERR_INVALID, "a region's name is up to %d bytes, with no control characters",
+                    TL_MAX_NAME);
+    tl_region_id key;
+    tl_status status = register_ranges(agent, &(uint64_t){(uintptr_t)address}, &(uint64_t){size}, 1,
+                                       flags, name, &key);
+    if (!status)
+        *id = key;
+    return status;
+}
+
+tl_status tl_register_many(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                           size_t count, uint32_t flags, tl_region_id *ids)
+{
+    REQUIRE(agent);
+    REQUIRE((addresses && sizes && ids) || !count);
+    return register_ranges(agent, addresses, sizes, count, flags, "", ids);
+}
+
+tl_status tl_deregister(tl_agent *agent, tl_region_id id)
+{
+    REQUIRE(agent);
+    tl_status status = agent_enter(agent);
+    if (status) {
+        /* Another thread may still be closing it, and the caller is about to reuse the memory. */
+        tl_agent_close(agent);
+        return agent_closed_error(agent);
+    }
+    struct region *region = region_by_key(&agent->regions, id);
+    if (region)
+        remove_region(agent, region);
+    else
+        await_region(agent, id); /* another thread may be half-way through the same call */
+    status = lenders_await(agent, id);
+    agent_unlock(agent);
+    if (!region && !status)
+        return FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
+    free_region(region);
+    return status;
+}
+
+void agent_deregister_all(tl_agent *agent)
+{
+    for (struct region *region; (region = agent->regions.by_key);) {
+        remove_region(agent, region);
+        agent_unlock(agent);
+        free_region(region);
+        agent_lock(agent);
+    }
+}
+
+static void describe(const struct region *region, void *result, size_t result_size)
+{
+    tl_region_info info = {region->key, region->address, region->size, region->flags, ""};
+    snprintf(info.name, sizeof info.name, "%s", region->name);
+    copy_out(result, result_size, &info, sizeof info);
+}
+
+tl_status tl_region_find(tl_peer *owner, const char *name, tl_region_info *info, size_t info_size)
+{
+    REQUIRE(owner && name && info);
+    tl_status status = peer_enter(owner);
+    if (status)
+        return status;
+    const struct region *region = region_by_name(owner->regions, name);
+    if (region)
+        describe(region, info, info_size);
+    agent_unlock(owner->agent);
+    return region ? TL_OK
+                  : FAIL(TL_ERR_NOT_FOUND, "'%s' has no region '%s'%s", owner->name, name,
+                         peer_is_self(owner) ? "" : " in the metadata that is loaded");
+}
+
+tl_status tl_region_list(tl_peer *owner, tl_region_info *infos, size_t info_size, size_t capacity,
+                         size_t *count)
+{
+    REQUIRE(owner && count);
+    REQUIRE(infos || !capacity);
+    tl_status status = peer_enter(owner);
+    if (status)
+        return status;
+    *count = region_table_count(owner->regions);
+    const struct region *region = owner->regions->by_key;
+    for (size_t i = 0; i < capacity && region; i++, region = region->by_key.next)
+        describe(region, (char *)infos + i * info_size, info_size);
+    agent_unlock(owner->agent);
+    return TL_OK;
+}

@@ -1,0 +1,35 @@
+/* A view's elements as the host knows them. towline/device/view_layout.h has the kernels' side. */
+#pragma once
+
+#include "gpu/borrower.h"
+#include "transfer/peer.h"
+
+#include <towline/device/view_layout.h>
+
+struct view_peer {
+    struct view_peer *next;
+    tl_peer *owner;
+    struct borrower *borrower; /* NULL if nothing of it is mapped */
+    bool is_proxied; /* all or none of its elements are, so that an add follows its puts */
+};
+
+struct view_element {
+    struct view_peer *peer; /* NULL for a hole */
+    struct piece piece;
+    uint64_t offset; /* in its region */
+    int gpu;
+};
+
+struct tl_view {
+    tl_agent *agent;
+    struct view_peer *peers;
+    struct view_element *elements;
+    struct proxy *proxy;
+    tl_view_info info;
+};
+
+/* proxy.c: carries out the commands for elements that are not mapped. */
+
+/* Fills in the ring and the progress of `shared`. */
+tl_status proxy_start(tl_view *view, tl_device_view *shared);
+void proxy_stop(struct proxy *proxy);

@@ -1,0 +1,183 @@
+/* Asking the peer for its address and keys, and forgetting those that it revokes. */
+#include "exec/rdma/link.h"
+#include "net/lane.h"
+#include "platform/text.h"
+
+static struct rkey *find(const struct rdma_link *link, uint64_t key)
+{
+    struct rkey *rkey;
+    HASH_FIND(hh, link->rkeys, &key, sizeof key, rkey);
+    return rkey;
+}
+
+struct rkey *rkey_request(struct rdma_link *link, uint64_t key)
+{
+    struct rkey *rkey = find(link, key);
+    if (rkey || !(rkey = calloc(1, sizeof *rkey)))
+        return rkey;
+    rkey->key = key;
+    HASH_ADD(hh, link->rkeys, key, sizeof key, rkey);
+    if (!HASH_ADDED(rkey, hh)) {
+        free(rkey);
+        return NULL;
+    }
+    DL_APPEND(link->wanted, rkey);
+    link_ask(link);
+    return rkey;
+}
+
+void rkey_retire(struct rdma_link *link, struct rkey *rkey)
+{
+    HASH_DEL(link->rkeys, rkey);
+    DL_APPEND(link->retired, rkey);
+    link_wake(link);
+}
+
+void rkeys_retire_answered(struct rdma_link *link)
+{
+    struct rkey *rkey, *next;
+    HASH_ITER (hh, link->rkeys, rkey, next) {
+        if (rkey->state == RKEY_ANSWERED)
+            rkey_retire(link, rkey);
+    }
+}
+
+void rkeys_drop_retired(struct rdma_link *link)
+{
+    struct rkey *rkey, *next;
+    DL_FOREACH_SAFE (link->retired, rkey, next) {
+        if (link_uses(link, rkey->handle))
+            continue;
+        if (rkey->handle)
+            link->rdma->backend.table->drop_key(rkey->handle);
+        DL_DELETE(link->retired, rkey);
+        free(rkey->packed);
+        free(rkey);
+    }
+}
+
+void rkeys_drop_all(struct rdma_link *link)
+{
+    link->wanted = NULL;
+    while (link->rkeys)
+        rkey_retire(link, link->rkeys);
+    rkeys_drop_retired(link);
+}
+
+void rkeys_renew(struct rdma_link *link)
+{
+    rkeys_retire_answered(link);
+    for (struct rkey *rkey = link->rkeys; rkey; rkey = rkey->hh.next) {
+        if (rkey->state == RKEY_REQUESTED)
+            DL_APPEND(link->wanted, rkey);
+        rkey->state = RKEY_WANTED;
+    }
+    link->keys_asked = 0;
+    if (link->state == LINK_ASKED)
+        link->state = LINK_IDLE;
+}
+
+static bool needs_address(const struct rdma_link *link)
+{
+    return link->state == LINK_IDLE && (link->small || link->large);
+}
+
+bool rdma_link_has_ask(const struct rdma_link *link)
+{
+    return needs_address(link) || (link->wanted && link->keys_asked < RKEY_WINDOW - 1);
+}
+
+void rdma_link_send_ask(struct rdma_link *link, struct lane *lane)
+{
+    struct frame frame = {FRAME_GET_RKEY};
+    if (needs_address(link)) {
+        link->state = LINK_ASKED;
+    } else {
+        struct rkey *rkey = link->wanted;
+        DL_DELETE(link->wanted, rkey);
+        rkey->state = RKEY_REQUESTED;
+        link->keys_asked++;
+        frame.value = rkey->key;
+    }
+    access_private(&lane->out->access, NULL, 0);
+    lane_send(lane, frame, NULL);
+}
+
+bool rdma_link_awaits_answer(const struct rdma_link *link)
+{
+    return link->state == LINK_ASKED || link->keys_asked;
+}
+
+/* The rest of the body, with a zero after it. NULL without memory. */
+static void *copy_rest(const struct reader *body)
+{
+    void *copy = calloc(1, body->left + 1);
+    return copy ? memcpy(copy, body->next, body->left) : NULL;
+}
+
+static const char *address_arrived(struct rdma_link *link, const struct frame *frame,
+                                   struct reader *body)
+{
+    const struct rdma *rdma = link->rdma;
+    if (frame->refusal) {
+        link_give_up(link, false, "the peer has no RDMA (%.*s)", (int)body->left, body->next);
+        return NULL;
+    }
+    size_t library = read_u8(body), kind = read_u8(body);
+    if (!body->left || library >= RDMA_LIBRARIES)
+        return "it sent a malformed address";
+    if (library != rdma->library) {
+        link_give_up(link, false, "the peer runs %s; give both ends the same `transports`",
+                     rdma_names[library]);
+    } else if (kind != rdma->nics.at->kind) {
+        link_give_up(link, false, "the peer has another kind of NIC");
+    } else {
+        /* An agent's address never changes, and the driver reads it without the lock. */
+        if (!link->address && (link->address = copy_rest(body)))
+            link->address_size = body->left;
+        if (!link->address)
+            return "there is no memory for its address";
+        link->state = LINK_READY;
+        link_wake(link);
+    }
+    return NULL;
+}
+
+static const char *key_arrived(struct rdma_link *link, struct rkey *rkey, const struct frame *frame,
+                               struct reader *body)
+{
+    if (!frame->refusal) {
+        rkey->address = read_u64(body);
+        rkey->size = read_u64(body);
+        rkey->is_read_only = read_u8(body);
+        if (!body->left)
+            return "it sent a malformed key";
+    }
+    if (!(rkey->packed = copy_rest(body)))
+        return "there is no memory for its key";
+    rkey->packed_size = body->left;
+    rkey->refusal = frame->refusal;
+    rkey->state = RKEY_ANSWERED;
+    link->keys_asked--;
+    link_wake(link);
+    return NULL;
+}
+
+const char *rdma_link_hear(struct rdma_link *link, const struct frame *frame, struct reader *body)
+{
+    if (!link)
+        return "it spoke of RDMA unasked";
+    struct rkey *rkey = find(link, frame->value);
+    if (frame->type == FRAME_RKEY_REVOKED) {
+        if (!frame->value)
+            rkeys_retire_answered(link);
+        else if (rkey && rkey->state == RKEY_ANSWERED)
+            rkey_retire(link, rkey);
+        return NULL;
+    }
+    if (frame->value ? !rkey || rkey->state != RKEY_REQUESTED : link->state != LINK_ASKED)
+        return "it granted what was not asked for";
+    if (frame->refusal && body->left && !text_is_name((const char *)body->next, body->left))
+        return "it sent a malformed reason";
+    return frame->value ? key_arrived(link, rkey, frame, body) : address_arrived(link, frame, body);
+}

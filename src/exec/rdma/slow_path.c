@@ -1,0 +1,74 @@
+/* The thread that makes the library's slow calls: opening, pinning, connecting and closing. */
+#include "exec/rdma/link.h"
+
+#define LONGEST_DRAIN (100 * MILLISECOND)
+
+static void drain(struct rdma *rdma)
+{
+    const struct backend *backend = &rdma->backend;
+    rdma->wants_drain = false;
+    for (int64_t until = clock_now() + LONGEST_DRAIN; clock_now() < until;) {
+        if (!driver_poll(rdma) && backend->table->rest(backend->engine) != TL_RDMA_BUSY)
+            break;
+    }
+    rdma->drains++;
+    rkey_servers_wake(rdma);
+}
+
+static void do_slow_work(struct rdma *rdma)
+{
+    rdma->has_slow_work = false;
+    if (rdma->wants_drain)
+        drain(rdma);
+    for (struct mr *mr; (mr = mrs_next_pending(rdma));)
+        mr_progress(rdma, mr);
+    links_progress(rdma);
+}
+
+static void close_down(struct rdma *rdma)
+{
+    tl_agent *agent = rdma->agent;
+    watch_stop(&rdma->watch);
+    timer_stop(&agent->progress.timers, &rdma->timer);
+    while (rdma->busy_links) {
+        bool has_moved = driver_poll(rdma);
+        if (!links_progress(rdma) && !has_moved && rdma->busy_links)
+            condition_wait(&rdma->handed_over, &agent->progress.mutex, clock_now() + MILLISECOND);
+    }
+    agent_unlock(agent);
+    rdma->backend.table->stop(rdma->backend.engine);
+    agent_lock(agent);
+    mrs_release_all(rdma);
+}
+
+static void serve(struct rdma *rdma)
+{
+    for (;;) {
+        while (!rdma->is_on_thread)
+            condition_wait(&rdma->handed_over, &rdma->agent->progress.mutex, NEVER);
+        if (rdma->is_stopping)
+            return;
+        do_slow_work(rdma);
+        rdma->is_on_thread = false;
+        rdma->last_active = clock_now();
+        driver_wake(rdma);
+    }
+}
+
+void *slow_path_run(void *argument)
+{
+    struct rdma *rdma = argument;
+    tl_agent *agent = rdma->agent;
+    tl_status status = choice_open_backend(rdma);
+    agent_lock(agent);
+    rdma->opening = status;
+    progress_wake_waiters(&agent->progress);
+    if (!status) {
+        serve(rdma);
+        close_down(rdma);
+    }
+    agent_unlock(agent);
+    if (!status)
+        backend_close(&rdma->backend);
+    return NULL;
+}

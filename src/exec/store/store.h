@@ -1,0 +1,291 @@
+/* A store: a back end, the items registered with it, and the threads that call it.
+ *
+ * To the rest of the core it is a peer whose regions are items, each with addresses from 0. Its
+ * transfers belong to the agent's own session, which delivers their notifications. Workers start
+ * as work appears, and sleep when there is none. Calls that may block are made without the lock,
+ * and so a supervisor thread starts the workers.
+ */
+#pragma once
+
+#include "loop/watchdog.h"
+#include "region/access.h"
+#include "transfer/transfer.h"
+
+#include <towline/store.h>
+
+#define MAX_WORKERS 512
+/* For an item that is written in turn, while the mean extent is below the last. */
+#define SORTED_BATCH_EXTENTS 16384
+#define SORTED_BATCH_BYTES (64 * MIB)
+#define SORTED_EXTENT_BYTES (128 * KIB)
+
+/* A queue of bulk transfers follows that of the small ones. */
+enum queue_kind {
+    QUEUE_READS,
+    QUEUE_BULK_READS,
+    QUEUE_WRITES,
+    QUEUE_BULK_WRITES,
+    QUEUE_DURABLE_WRITES,
+    QUEUE_BULK_DURABLE_WRITES,
+    QUEUE_QUERIES,
+    QUEUE_FINISHED_DRAFTS,
+    QUEUE_KINDS
+};
+
+struct store_queue {
+    struct disk *disk;
+    enum queue_kind kind;
+    tl_transfer *transfers;
+    unsigned workers, calls; /* that serve it, and those of them that are not stuck */
+    uint64_t last_turn;
+};
+
+/* What can be slow or hang by itself: a file system, a block device or a server. */
+struct disk {
+    struct disk *next;
+    uint64_t id;
+    unsigned workers, calls; /* of all its queues */
+    bool has_progressed;     /* since the watchdog's last tick */
+    int64_t held_up_time;    /* with work in line and no call moving */
+    struct store_queue queues[QUEUE_KINDS];
+};
+
+/* The place that writable items stand for, shared by those of one store. */
+struct item_target {
+    unsigned items;
+    uint64_t replacements; /* how often a draft of this agent's may have replaced it */
+    UT_hash_handle hh;
+    char name[];
+};
+
+struct item {
+    void *handle;
+    struct disk *disk;
+    struct item_target *target; /* NULL if it is read-only */
+    uint64_t replacements;      /* of its target, when it was last opened */
+    int64_t progress_tick;      /* the watchdog's, when a call for it last moved */
+    bool is_atomic, is_durable, is_cached, writes_in_turn, takes_gpu_memory;
+    unsigned users;                 /* batches and drafts; it is closed only when there are none */
+    unsigned unacknowledged_drafts; /* those of them that are drafts in doubt, which deregistering
+                                       does not await */
+    bool is_orphan;                 /* deregistered, so its last user closes it */
+    char label[];
+};
+
+static inline bool item_is_replaced(const struct item *item)
+{
+    return item->target && !item->is_atomic && item->replacements != item->target->replacements;
+}
+
+/* One write of an atomic item, from its first part being cut until the back end has ended it. */
+struct draft {
+    struct draft *prev, *next;
+    struct item *item;
+    tl_transfer *transfer; /* NULL once that has failed */
+    uint64_t size, part_size, bytes_issued;
+    unsigned workers;
+    enum { DRAFT_NEW, DRAFT_BEGINNING, DRAFT_OPEN, DRAFT_REFUSED } state;
+    bool is_in_doubt; /* a request of it may land with no call in flight */
+    void *handle;
+};
+
+struct query {
+    struct query *prev, *next;
+    const char *const *names;
+    int64_t *sizes;
+    size_t count, asked, unanswered;
+    tl_status status;
+    char failure[TL_MAX_MESSAGE + 1];
+};
+
+/* What one worker has cut from one transfer. Its arrays grow as needed, and are reused. */
+struct store_batch {
+    tl_extent *extents;
+    struct item **items; /* of each extent */
+    size_t count;
+    uint64_t bytes;
+    bool is_write;
+    bool has_replaced_item;
+    bool may_land; /* the call in flight changes what its targets hold */
+    bool is_fence; /* and its transfer has failed, so later writes wait for that call */
+    struct draft *draft;
+    struct stage *stage; /* stands in for its GPU memory */
+    int gpu;             /* or the one that the store reaches in place; else -1 */
+
+    /* The first is always open while there is a batch, and says whether the transfer still lives.
+     */
+    struct access **accesses;
+    size_t access_count, access_capacity;
+    struct iovec *parts;
+    size_t part_capacity;
+};
+
+struct store_worker {
+    tl_job job;
+    struct store *store;
+    pthread_t thread;
+    void *handle;              /* the back end's */
+    struct store_queue *queue; /* that it serves, or NULL */
+    bool is_in_call, has_progressed;
+    bool is_starved; /* of descriptors */
+    bool is_stuck;   /* in a call that is going nowhere, so another worker takes its place */
+    int64_t silent_time;
+    struct store_batch batch;
+    struct query *query;
+    struct draft *settling;
+};
+
+struct store {
+    struct store *prev, *next;
+    tl_agent *agent;
+    tl_peer *peer; /* NULL once it is closed */
+    const char *kind;
+    const tl_store_backend *backend;
+    void *handle;
+    tl_store_traits traits;
+
+    struct disk *disks;
+    /* The first of them: for queries, for transfers that span disks, and for a store without. */
+    struct disk any_disk;
+    uint64_t turns;
+    tl_transfer *parked; /* out of the line, each with an entry in `waits` */
+    struct wait *waits;
+    struct item_target *targets;
+    uint64_t commits; /* by any store of the agent */
+    unsigned fences;  /* batches that are, and drafts in doubt */
+    struct draft *drafts;
+    struct query *queries;
+    struct stage *spare_stages;
+    size_t staged_bytes;
+    size_t access_count; /* of all batches */
+    unsigned callers;    /* users' threads that are inside, without the lock */
+    /* Callers in a back-end call that may hang on a disk, and that uses no memory of the agent's.
+     * Closing does not wait for them; the last one frees the store. */
+    unsigned detached_callers;
+    bool is_closing, is_dismantled;
+    bool is_lingering; /* closed, and for any thread to free once it has no fences */
+
+    struct store_worker *workers[MAX_WORKERS];
+    unsigned worker_count, idle_workers, wake_ups;
+    unsigned busy_workers, stuck_workers, starved_workers, settling_workers;
+    pthread_cond_t work;
+
+    pthread_t supervisor;
+    pthread_cond_t vacancy;
+    bool wants_worker;
+    char start_failure[256]; /* why the last worker could not start, or "" */
+
+    struct watchdog watchdog;
+    bool progressed;
+    int64_t tick;
+    int64_t silent_time;  /* since any call moved */
+    int64_t starved_time; /* since a starved worker last got a descriptor */
+};
+
+/* store.c */
+/* May drop the lock. */
+void store_submit(struct store *store, tl_transfer *transfer);
+/* Unhooks a transfer that has its outcome. */
+void store_forget(struct store *store, tl_transfer *transfer);
+/* Gets a worker going if some work has a place, and watches for a stall. */
+void store_wake_worker(struct store *store);
+/* These two drop the lock. */
+void store_close(struct store *store);
+void stores_close_all(tl_agent *agent);
+/* Called without the lock, once the store is dismantled and has no callers. */
+void store_free(struct store *store);
+
+/* store_queues.c */
+void disk_add(struct store *store, struct disk *disk, uint64_t id);
+/* Adds the disk if it is new. NULL without memory. */
+struct disk *disk_find(struct store *store, uint64_t id);
+void store_free_disks(struct store *store);
+tl_transfer *disk_first_queued(const struct disk *disk);
+/* Puts the transfer in the queue for its kind and its next item's disk. The caller rouses. */
+void store_enqueue(struct store *store, tl_transfer *transfer, bool spans_disks);
+/* The queue that a free worker should serve, or NULL. */
+struct store_queue *store_next_queue(const struct store *store);
+/* A query with a name that has not been asked about. */
+struct query *store_open_query(const struct store *store);
+/* A draft that is committed, or whose transfer has failed, and that no worker is writing. */
+struct draft *store_finished_draft(const struct store *store);
+void worker_take_place(struct store_worker *worker, struct store_queue *queue);
+void worker_leave_place(struct store_worker *worker);
+/* Counts a worker that has become stuck (-1) or is so no longer (1). */
+void worker_count_call(const struct store_worker *worker, int change);
+
+/* store_items.c */
+/* Every worker is idle or settling. Drops the lock. */
+void store_close_items(struct store *store);
+/* Ends a draft's use of the item. May drop the lock. */
+void item_release(struct store *store, struct item *item);
+/* Tells the items that are written in place, in all of the agent's stores. */
+void target_note_replaced(tl_agent *agent, const struct item_target *target);
+void query_fail(struct query *query, tl_status status, const char *message);
+/* The same with the store's name before the cause. */
+void query_give_up(struct store *store, struct query *query, tl_status status, const char *cause);
+
+/* store_batch.c */
+/* Cuts the next batch from the first transfer in the queue. False if that has failed, been parked
+ * or changed its queue instead. May drop the lock. */
+bool batch_take(struct store *store, const struct store_queue *queue, struct store_batch *batch);
+void batch_add_extent(struct store_batch *batch, struct item *item, uint64_t offset, uint64_t size);
+/* Deals the memory of the open accesses out to the extents. */
+void batch_deal_parts(struct store_batch *batch);
+/* The draft that the transfer's next part belongs to, if that is not its first. */
+struct draft *draft_in_progress(const struct store *store, const tl_transfer *transfer);
+/* The transfer, unless it has failed since. */
+tl_transfer *batch_transfer(const struct store_batch *batch);
+void batch_clear(struct store *store, struct store_batch *batch);
+/* Frees the lists of an empty batch if they have grown long. May drop the lock. */
+void batch_trim(struct store *store, struct store_batch *batch);
+void batch_free(struct store_batch *batch);
+
+/* store_cached.c */
+/* False if the transfer is left as it was posted, for the workers. May drop the lock. */
+bool store_read_cached(struct store *store, tl_transfer *transfer);
+
+/* store_rows.c */
+/* Fills an empty batch with the rows that begin at `first`, the piece at the transfer's cursor,
+ * which is not empty. False if there are too few. */
+bool batch_take_rows(struct store_batch *batch, tl_transfer *transfer, struct item *item,
+                     struct piece first, uint64_t most_bytes);
+
+/* store_stage.c */
+/* Points the accesses to GPU memory at a buffer, unless the store takes them as they are. May drop
+ * the lock, and gives TL_PENDING if the transfer has failed meanwhile. */
+tl_status batch_stage(struct store *store, struct store_batch *batch);
+/* Fills the buffer for a write, or empties it after a read. Drops the lock if there is one. */
+tl_status batch_move_staged(struct store *store, struct store_batch *batch);
+void batch_unstage(struct store *store, struct store_batch *batch);
+void store_free_stages(struct store *store);
+
+/* store_versions.c */
+tl_status versions_note(tl_transfer *transfer, const void *item, const char *name);
+void versions_forget(tl_transfer *transfer);
+
+/* store_waits.c */
+/* Whether a transfer's next batch can have anything to wait for. */
+bool store_has_obstacles(const struct store *store);
+/* Whether the transfer must wait before it uses the item, which is NULL for a write of nothing. */
+bool store_must_wait(const struct store *store, const tl_transfer *transfer,
+                     const struct item *item);
+/* Takes the transfer out of line until it need not wait. Gives TL_PENDING, or an error. */
+tl_status store_park(struct store *store, tl_transfer *transfer, const struct item *item);
+void store_forget_wait(struct store *store, const tl_transfer *transfer);
+/* Puts back in line the transfers that can go on, in all of the agent's stores. */
+void stores_unpark(tl_agent *agent);
+/* Fails the parked transfers that have waited for the stall timeout. */
+void store_age_waits(struct store *store, int64_t elapsed, bool has_starved);
+void store_fail_waits_for(struct store *store, const struct item *item);
+
+/* store_watchdog.c */
+void store_check(struct timer *watchdog);
+void worker_set_stuck(struct store_worker *worker, bool is_stuck);
+void worker_note_progress(struct store_worker *worker);
+
+/* store_worker.c */
+/* Work spreads one worker at a time: each that takes some gets another going for the rest. */
+void store_pass_on(struct store *store);
+/* The supervisor's thread. It ends once the store is closing and every worker has ended. */
+void *store_supervise(void *store);

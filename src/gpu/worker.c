@@ -1,0 +1,294 @@
+/* The thread holds the lock, except around calls into the driver and while it sleeps. A driver can
+ * only be polled, so it spins for a while after each sign of life, and then naps ever longer. */
+#include "gpu/worker.h"
+
+#include "gpu/borrower.h"
+#include "gpu/gate.h"
+#include "gpu/segments.h"
+#include "platform/fd.h"
+
+#include <poll.h>
+
+#define IDLE_SPIN_TIME (50 * MICROSECOND)
+#define BUSY_SPIN_TIME (300 * MICROSECOND)
+#define EXPECTING_TIME (100 * MICROSECOND)
+#define LONGEST_NAP MILLISECOND
+#define MOST_MAPPED_LAUNCHES 3 /* enough to keep a GPU busy; a cancel waits for them all */
+
+struct gpu_worker {
+    struct gpu_worker *next; /* among the retired */
+    tl_agent *agent;
+    pthread_t thread;
+    int kick;
+    bool is_asleep, is_retired, has_ended;
+    struct gpu_job *queued;
+    int64_t last_active; /* ahead of the clock while a job is expected */
+
+    /* The thread's own. */
+    struct gpu_job *running;
+    struct borrower *borrower;
+    struct device_queue *queues[TL_MAX_GPUS];
+};
+
+static void finish(struct gpu_job *job)
+{
+    job->state = JOB_DONE;
+    job->done(job);
+}
+
+/* ---- Without the lock ---- */
+
+static tl_status ready_for(struct gpu_worker *worker, struct gpu_job *job, int gpu)
+{
+    tl_status status = TL_OK;
+    if (!worker->queues[gpu])
+        status = device_queue_open(gpu, worker->agent->options.gpu_share, &worker->queues[gpu]);
+    if (job->event && job->event_gpu != gpu) {
+        device_event_close(job->event);
+        job->event = NULL;
+    }
+    job->event_gpu = gpu;
+    return status || job->event ? status : device_event_open(gpu, &job->event);
+}
+
+static bool launch(struct gpu_worker *worker, struct gpu_job *job, const struct window *sources)
+{
+    if (job->kind == JOB_MAPPED && !segments_admit(job, sources)) {
+        job->refusal = REFUSAL_BOUNDS;
+        return false;
+    }
+    if (job->kind == JOB_PACK || job->kind == JOB_UNPACK)
+        segments_stage(job);
+    int gpu = job->access->gpu;
+    tl_status status = ready_for(worker, job, gpu);
+    struct device_queue *queue = worker->queues[gpu];
+    struct reader operand = {.next = (uint8_t *)job->data, .left = sizeof(uint64_t)};
+    if (!status)
+        status = job->kind == JOB_ADD
+                     ? device_queue_add(queue, job->access->pieces.at->address, read_u64(&operand))
+                     : device_queue_copy(queue, job->segments, job->segment_count);
+    if (!status)
+        status = device_event_record(job->event, device_queue_stream(queue));
+    if (status)
+        job_refuse(job, REFUSAL_GPU_FAILED);
+    return !status;
+}
+
+/* Each GPU's queue ends its jobs in order, so only the first of each is asked. */
+static struct gpu_job *find_ended(const struct gpu_worker *worker)
+{
+    uint64_t busy_gpus = 0;
+    struct gpu_job *job;
+    DL_FOREACH (worker->running, job) {
+        uint64_t gpu = (uint64_t)1 << job->event_gpu;
+        tl_status status = busy_gpus & gpu ? TL_PENDING : device_event_query(job->event);
+        if (status < 0)
+            job_refuse(job, REFUSAL_GPU_FAILED);
+        if (status != TL_PENDING)
+            break;
+        busy_gpus |= gpu;
+    }
+    if (job && !job->refusal && job->kind == JOB_MAPPED)
+        job_refuse(job, borrower_confirm(worker->borrower, &job->remote, job->event_gpu));
+    return job;
+}
+
+/* ---- With it ---- */
+
+/* Asking for a loan waits for the peer, and no access may be in use meanwhile. */
+static bool may_start(const struct gpu_worker *worker, const struct gpu_job *job)
+{
+    if (!worker->borrower || !worker->running)
+        return true;
+    const struct gpu_job *running;
+    size_t count;
+    DL_COUNT(worker->running, running, count);
+    return count < MOST_MAPPED_LAUNCHES &&
+           borrower_has_all(worker->borrower, &job->remote, job->access->gpu);
+}
+
+static bool start_next(struct gpu_worker *worker)
+{
+    tl_agent *agent = worker->agent;
+    struct gpu_job *job = worker->queued;
+    if (!job || !may_start(worker, job))
+        return false;
+    DL_DELETE(worker->queued, job);
+    job->state = JOB_RUNNING;
+    struct window sources[MAX_PIECES];
+    if (worker->borrower && !job->access->refusal) {
+        agent_unlock(agent);
+        job_refuse(job, borrower_map(worker->borrower, &job->remote, job->access->gpu, sources));
+        agent_lock(agent);
+    }
+    if (!job_refusal(job)) {
+        access_enter(job->access);
+        agent_unlock(agent);
+        bool is_launched = launch(worker, job, sources);
+        agent_lock(agent);
+        if (is_launched) {
+            DL_APPEND(worker->running, job);
+            return true;
+        }
+        access_leave(agent, job->access);
+    }
+    finish(job);
+    return true;
+}
+
+static bool finish_next(struct gpu_worker *worker)
+{
+    if (!worker->running)
+        return false;
+    agent_unlock(worker->agent);
+    struct gpu_job *job = find_ended(worker);
+    agent_lock(worker->agent);
+    if (!job)
+        return false;
+    DL_DELETE(worker->running, job);
+    access_leave(worker->agent, job->access);
+    finish(job);
+    return true;
+}
+
+static bool has_events_to_poll(const struct gpu_worker *worker)
+{
+    return worker->running || (!worker->borrower && worker->agent->gpus.gates);
+}
+
+static void idle(struct gpu_worker *worker, int64_t idle_time)
+{
+    struct borrower *borrower = worker->running ? NULL : worker->borrower;
+    bool is_polling = has_events_to_poll(worker);
+    bool sleeps = idle_time >= (is_polling ? BUSY_SPIN_TIME : IDLE_SPIN_TIME);
+    worker->is_asleep = sleeps;
+    agent_unlock(worker->agent);
+    if (borrower)
+        borrower_settle(borrower);
+    struct pollfd events[] = {{worker->kick, POLLIN},
+                              {borrower ? borrower_socket(borrower) : -1, POLLIN}};
+    struct timespec nap = clock_timespec(MIN(MAX(idle_time, 0) / 8, LONGEST_NAP));
+    if (sleeps)
+        ppoll(events, COUNT_OF(events), is_polling ? &nap : NULL, NULL);
+    else
+        sched_yield();
+    agent_lock(worker->agent);
+    if (sleeps && !worker->is_asleep)
+        flag_set(worker->kick, false);
+    worker->is_asleep = false;
+}
+
+static void *run(void *argument)
+{
+    struct gpu_worker *worker = argument;
+    tl_agent *agent = worker->agent;
+    agent_lock(agent);
+    worker->last_active = clock_now();
+    for (;;) {
+        bool worked = start_next(worker);
+        worked |= finish_next(worker);
+        worked |= !worker->borrower && gates_poll(agent);
+        if (worked)
+            worker->last_active = clock_now();
+        else if (worker->is_retired && !worker->queued && !has_events_to_poll(worker))
+            break;
+        else if (!worker->queued || !may_start(worker, worker->queued))
+            idle(worker, clock_now() - worker->last_active);
+    }
+    agent_unlock(agent);
+    borrower_close(worker->borrower);
+    for (size_t gpu = 0; gpu < TL_MAX_GPUS; gpu++) {
+        if (worker->queues[gpu])
+            device_queue_close(worker->queues[gpu]);
+    }
+    agent_lock(agent);
+    fd_close(&worker->kick);
+    worker->has_ended = true;
+    progress_wake_waiters(&agent->progress);
+    agent_unlock(agent);
+    return NULL;
+}
+
+/* One that has ended needs the lock no more, so joining it under the lock is safe. */
+static void join_ended(tl_agent *agent)
+{
+    for (struct gpu_worker **link = &agent->gpus.retired, *worker; (worker = *link);) {
+        if (worker->has_ended) {
+            *link = worker->next;
+            pthread_join(worker->thread, NULL);
+            free(worker);
+        } else {
+            link = &worker->next;
+        }
+    }
+}
+
+static bool all_have_ended(void *agent)
+{
+    struct gpu_worker *busy;
+    LL_SEARCH_SCALAR(((tl_agent *)agent)->gpus.retired, busy, has_ended, false);
+    return !busy;
+}
+
+void gpu_workers_join(tl_agent *agent)
+{
+    progress_sleep(&agent->progress, all_have_ended, agent, NEVER);
+    join_ended(agent);
+}
+
+tl_status gpu_worker_start(tl_agent *agent, struct borrower *borrower, struct gpu_worker **result)
+{
+    join_ended(agent);
+    struct gpu_worker *worker = malloc(sizeof *worker);
+    if (!worker)
+        return FAIL_NO_MEMORY("a GPU's thread");
+    *worker = (struct gpu_worker){.agent = agent, .kick = flag_open(), .borrower = borrower};
+    tl_status status = worker->kick < 0 ? FAIL(TL_ERR_SYSTEM, "cannot create an eventfd: %m")
+                                        : system_start_thread(&worker->thread,
+                                                              &agent->progress.cores, run, worker);
+    if (status) {
+        fd_close(&worker->kick);
+        free(worker);
+    } else {
+        *result = worker;
+    }
+    return status;
+}
+
+void gpu_worker_wake(struct gpu_worker *worker)
+{
+    if (worker->is_asleep)
+        flag_set(worker->kick, true);
+    worker->is_asleep = false;
+}
+
+void gpu_worker_expect(struct gpu_worker *worker)
+{
+    if (!worker)
+        return;
+    worker->last_active = clock_now() + EXPECTING_TIME;
+    gpu_worker_wake(worker);
+}
+
+void gpu_worker_submit(struct gpu_worker *worker, struct gpu_job *job)
+{
+    job->state = JOB_QUEUED;
+    job->worker = worker;
+    DL_APPEND(worker->queued, job);
+    gpu_worker_wake(worker);
+}
+
+void gpu_worker_withdraw(struct gpu_job *job)
+{
+    DL_DELETE(job->worker->queued, job);
+    job->state = JOB_HELD;
+}
+
+void gpu_worker_retire(struct gpu_worker *worker)
+{
+    worker->is_retired = true;
+    if (worker->borrower)
+        borrower_interrupt(worker->borrower);
+    gpu_worker_wake(worker);
+    LL_PREPEND(worker->agent->gpus.retired, worker);
+}

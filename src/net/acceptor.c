@@ -1,0 +1,375 @@
+#include "net/acceptor.h"
+
+#include "net/target.h"
+#include "platform/fd.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/epoll.h>
+
+/* Past it, the oldest makes way, but not before it has had time to greet: a crowd may be peers that
+ * all start at once. The others wait in the kernel's queue. */
+#define MAX_PENDING 256
+#define LEAST_HANDSHAKE_TIME SECOND
+#define CROWDED_RETRY (5 * MILLISECOND)
+#define MAX_RECEIPTS 1024
+#define HANDSHAKE_TIME (10 * SECOND)
+#define FENCE_RETRY MILLISECOND
+#define ACCEPTS_PER_TURN 64
+
+struct listen_socket {
+    struct watch watch;
+    struct timer retry;
+    tl_agent *agent;
+    const tl_transport *transport;
+};
+
+struct pending_connection {
+    struct pending_connection *prev, *next;
+    tl_agent *agent;
+    struct task task;
+    struct watch watch;
+    struct timer timer;
+    struct connection *connection; /* NULL once a lane has it */
+    int64_t accepted_at;
+    bool is_due;
+};
+
+/* How many notifications a link had queued when it closed, for its dialler's next attempt. */
+struct receipt {
+    uint8_t dialler[TL_INCARNATION_SIZE];
+    uint64_t attempt, queued;
+};
+
+struct acceptor {
+    struct {
+        bool listening;
+        char detail[TL_MAX_MESSAGE + 1];
+    } transports[MAX_TRANSPORTS];
+    struct listen_socket listeners[MAX_TRANSPORTS * TL_MAX_ROUTES];
+    size_t listener_count;
+    struct pending_connection *pending;
+    size_t pending_count;
+    struct receipt receipts[MAX_RECEIPTS];
+    size_t receipt_count; /* so far; the latest are kept */
+};
+
+static void end_handshake(struct pending_connection *pending)
+{
+    tl_agent *agent = pending->agent;
+    timer_stop(&agent->progress.timers, &pending->timer);
+    watch_stop(&pending->watch);
+    DL_DELETE(agent->acceptor->pending, pending);
+    agent->acceptor->pending_count--;
+    task_end(&pending->task);
+}
+
+void acceptor_keep_receipt(tl_agent *agent, const struct hello *hello, uint64_t queued)
+{
+    struct acceptor *acceptor = agent->acceptor;
+    if (!acceptor)
+        return;
+    struct receipt *receipt = &acceptor->receipts[acceptor->receipt_count++ % MAX_RECEIPTS];
+    *receipt = (struct receipt){.attempt = hello->attempt, .queued = queued};
+    memcpy(receipt->dialler, hello->dialler, sizeof receipt->dialler);
+}
+
+static uint64_t lost_queued(const struct acceptor *acceptor, const struct hello *hello)
+{
+    for (size_t i = 0; hello->lost_attempt && i < MIN(acceptor->receipt_count, MAX_RECEIPTS); i++) {
+        const struct receipt *receipt = &acceptor->receipts[i];
+        if (receipt->attempt == hello->lost_attempt &&
+            !memcmp(receipt->dialler, hello->dialler, sizeof receipt->dialler))
+            return receipt->queued;
+    }
+    return COUNT_UNKNOWN;
+}
+
+/* TL_PENDING if it has to wait for the fence, or has been dismissed meanwhile. Drops the lock. */
+static tl_status admit(struct pending_connection *pending, const struct hello *hello)
+{
+    tl_agent *agent = pending->agent;
+    struct connection *connection = pending->connection;
+    /* A dialler can do without a further stream. */
+    if (hello->lane && connections_count() > connections_budget())
+        return TL_ERR_LIMIT;
+    tl_status status = connection->stream ? TL_OK : target_prepare(connection, hello->lane);
+    if (pending->task.ended || status)
+        return pending->task.ended ? TL_PENDING : status;
+    enum fence fence = targets_fence(agent, hello);
+    if (fence == FENCE_WAIT) {
+        timer_start(&agent->progress.timers, &pending->timer, clock_now() + FENCE_RETRY);
+        return TL_PENDING;
+    }
+    return fence == FENCE_LATE
+               ? TL_ERR_STALE
+               : target_open(connection, hello, lost_queued(agent->acceptor, hello));
+}
+
+/* Drops the lock. */
+static void refuse(struct pending_connection *pending, enum answer answer)
+{
+    uint8_t bytes[WELCOME_SIZE];
+    welcome_encode(bytes, &(struct welcome){(uint8_t)answer});
+    agent_unlock(pending->agent);
+    connection_send(pending->connection, bytes, sizeof bytes);
+    agent_lock(pending->agent);
+}
+
+/* False if the stranger has to wait. Drops the lock. */
+static bool check_hello(struct pending_connection *pending)
+{
+    tl_agent *agent = pending->agent;
+    const struct identity *identity = &agent->contact.identity;
+    struct hello hello;
+    watch_stop(&pending->watch);
+    if (!hello_decode(pending->connection->handshake, &hello)) {
+        log_write(&agent->log, LOG_DEBUG, "closed a connection that does not speak Towline");
+    } else if (memcmp(hello.target, identity->incarnation, sizeof hello.target) != 0) {
+        refuse(pending, ANSWER_OTHER_AGENT);
+    } else if (!token_equal(hello.client_token, identity->client_token)) {
+        log_write(&agent->log, LOG_INFO, "refused '%s': wrong token", hello.name);
+        refuse(pending, ANSWER_WRONG_TOKEN);
+    } else {
+        tl_status status = admit(pending, &hello);
+        if (status < 0)
+            refuse(pending, ANSWER_FULL);
+        else if (!status)
+            pending->connection = NULL;
+        return status != TL_PENDING;
+    }
+    return true;
+}
+
+static bool run_handshake(struct task *task, bool brief)
+{
+    (void)brief;
+    struct pending_connection *pending = CONTAINER_OF(task, struct pending_connection, task);
+    if (!pending->is_due)
+        return false;
+    pending->is_due = false;
+    agent_unlock(pending->agent);
+    tl_status status = connection_receive(pending->connection, HELLO_SIZE);
+    agent_lock(pending->agent);
+    if (task->ended)
+        return true;
+    if (status == TL_ERR_DENIED)
+        log_write(&pending->agent->log, LOG_INFO, "refused a connection: %s", tl_last_error());
+    bool is_over = status ? status < 0 || clock_now() >= pending->accepted_at + HANDSHAKE_TIME
+                          : check_hello(pending);
+    if (is_over && !task->ended)
+        end_handshake(pending);
+    return true;
+}
+
+static bool arm_handshake(struct task *task)
+{
+    return !CONTAINER_OF(task, struct pending_connection, task)->is_due;
+}
+
+static void destroy_pending(struct task *task)
+{
+    struct pending_connection *pending = CONTAINER_OF(task, struct pending_connection, task);
+    connection_close(pending->connection);
+    free(pending);
+}
+
+static void pending_ready(struct watch *watch, uint32_t events)
+{
+    (void)events;
+    struct pending_connection *pending = CONTAINER_OF(watch, struct pending_connection, watch);
+    pending->is_due = true;
+    task_wake(&pending->task);
+}
+
+static void pending_timer_fired(struct timer *timer)
+{
+    pending_ready(&CONTAINER_OF(timer, struct pending_connection, timer)->watch, 0);
+}
+
+static void start_handshake(const struct listen_socket *listener, int socket)
+{
+    static const struct task_ops ops = {run_handshake, arm_handshake, destroy_pending};
+    tl_agent *agent = listener->agent;
+    struct acceptor *acceptor = agent->acceptor;
+    struct connection *connection = connection_new(agent, listener->transport, socket, false);
+    struct pending_connection *pending = connection ? malloc(sizeof *pending) : NULL;
+    if (!pending) {
+        connection_close(connection);
+        return;
+    }
+    if (acceptor->pending_count == MAX_PENDING)
+        end_handshake(acceptor->pending);
+    *pending = (struct pending_connection){.agent = agent,
+                                           .task = {.ops = &ops, .loop = agent->progress.loops},
+                                           .watch = {.fd = socket, .ready = pending_ready},
+                                           .timer.fire = pending_timer_fired,
+                                           .connection = connection,
+                                           .accepted_at = clock_now()};
+    DL_APPEND(acceptor->pending, pending);
+    acceptor->pending_count++;
+    timer_start(&agent->progress.timers, &pending->timer, pending->accepted_at + HANDSHAKE_TIME);
+    if (watch_start(agent->progress.loops, &pending->watch, EPOLLIN | EPOLLOUT))
+        end_handshake(pending);
+}
+
+static bool is_crowded(const struct acceptor *acceptor)
+{
+    return acceptor->pending_count == MAX_PENDING &&
+           clock_now() - acceptor->pending->accepted_at < LEAST_HANDSHAKE_TIME;
+}
+
+/* An in-memory stream arrives as one more descriptor. If sockets took them all, none could ever
+ * start. */
+static int accept_one(const struct listen_socket *listener)
+{
+    bool needs_spare = listener->transport->flags & TL_TRANSPORT_IN_MEMORY;
+    int spare = needs_spare ? FD_OPEN(fcntl(listener->watch.fd, F_DUPFD_CLOEXEC, 0)) : -1;
+    int socket = FD_OPEN(accept4(listener->watch.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    fd_close(&spare);
+    return socket;
+}
+
+/* Without a free descriptor, accept() fails before it looks. */
+static bool has_backlog(const struct listen_socket *listener)
+{
+    return poll(&(struct pollfd){.fd = listener->watch.fd, .events = POLLIN}, 1, 0) != 0;
+}
+
+/* No new event comes for connections that are left waiting, so a timer comes back for them. */
+static void accept_some(struct listen_socket *listener)
+{
+    int64_t pause = 0;
+    for (int turn = 0; turn < ACCEPTS_PER_TURN && !pause; turn++) {
+        if (is_crowded(listener->agent->acceptor)) {
+            pause = CROWDED_RETRY;
+            break;
+        }
+        int socket = accept_one(listener);
+        if (socket >= 0) {
+            start_handshake(listener, socket);
+            /* Far past the budget, a crowd comes in no faster than idle links can be shed. */
+            pause = 2 * connections_count() > 3 * connections_budget() ? DESCRIPTOR_RETRY : 0;
+        } else if (errno == EAGAIN) {
+            return;
+        } else if (errno != ECONNABORTED) {
+            pause = DESCRIPTOR_RETRY;
+            if (!has_backlog(listener))
+                return;
+            lanes_shed(listener->agent, true);
+        }
+    }
+    timer_start(&listener->agent->progress.timers, &listener->retry, clock_now() + pause);
+}
+
+static void listener_ready(struct watch *watch, uint32_t events)
+{
+    (void)events;
+    struct listen_socket *listener = CONTAINER_OF(watch, struct listen_socket, watch);
+    if (!listener->retry.running)
+        accept_some(listener);
+}
+
+static void listener_retry(struct timer *timer)
+{
+    accept_some(CONTAINER_OF(timer, struct listen_socket, retry));
+}
+
+static tl_status listen_on(tl_agent *agent, size_t index)
+{
+    struct acceptor *acceptor = agent->acceptor;
+    tl_listener bound = {0};
+    tl_status status = known_transports[index]->listen(&agent->site, &bound);
+    acceptor->transports[index].listening = !status;
+    for (size_t i = 0; i < bound.socket_count; i++) {
+        struct listen_socket *listener = &acceptor->listeners[acceptor->listener_count++];
+        *listener =
+            (struct listen_socket){.watch = {.fd = bound.sockets[i], .ready = listener_ready},
+                                   .retry.fire = listener_retry,
+                                   .agent = agent,
+                                   .transport = known_transports[index]};
+        if (!status)
+            status = watch_start(agent->progress.loops, &listener->watch, EPOLLIN);
+    }
+    snprintf(acceptor->transports[index].detail, sizeof acceptor->transports[index].detail, "%s",
+             status ? tl_last_error() : bound.description);
+    if (status)
+        return FAIL(status, "%s: %s", known_transports[index]->name, tl_last_error());
+    agent->contact.addresses[index].size = bound.address_size;
+    memcpy(agent->contact.addresses[index].bytes, bound.address, bound.address_size);
+    return TL_OK;
+}
+
+tl_status acceptor_start(tl_agent *agent)
+{
+    agent->acceptor = calloc(1, sizeof *agent->acceptor);
+    if (!agent->acceptor)
+        return FAIL_NO_MEMORY("an agent");
+    const struct options *options = &agent->options;
+    agent->contact.encrypts = options->encrypt;
+    bool listening = false;
+    for (size_t i = 0; i < options->transport_count; i++) {
+        tl_status status = listen_on(agent, options->transports[i]);
+        if (status && (status != TL_ERR_UNSUPPORTED || options->transports_chosen))
+            return status;
+        if (status)
+            log_write(&agent->log, LOG_WARN, "going without %s", tl_last_error());
+        listening |= !status;
+    }
+    return listening ? TL_OK : TL_ERR_UNSUPPORTED;
+}
+
+void acceptor_stop(tl_agent *agent)
+{
+    struct acceptor *acceptor = agent->acceptor;
+    if (!acceptor)
+        return;
+    struct pending_connection *pending, *next;
+    DL_FOREACH_SAFE (acceptor->pending, pending, next)
+        end_handshake(pending);
+    for (size_t i = 0; i < acceptor->listener_count; i++) {
+        timer_stop(&agent->progress.timers, &acceptor->listeners[i].retry);
+        watch_stop(&acceptor->listeners[i].watch);
+    }
+    agent->acceptor = NULL;
+    agent_unlock(agent);
+    for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
+        if (acceptor->transports[i].listening && known_transports[i]->unlisten)
+            known_transports[i]->unlisten(&agent->site);
+    }
+    for (size_t i = 0; i < acceptor->listener_count; i++)
+        fd_close(&acceptor->listeners[i].watch.fd);
+    free(acceptor);
+    agent_lock(agent);
+}
+
+static void describe(const tl_agent *agent, size_t index, tl_transport_info *info)
+{
+    info->name = known_transports[index]->name;
+    info->listening = agent->acceptor->transports[index].listening;
+    snprintf(info->detail, sizeof info->detail, "%s",
+             options_allow(&agent->options, index)
+                 ? agent->acceptor->transports[index].detail
+                 : "left out of `transports` (TOWLINE_TRANSPORTS)");
+}
+
+tl_status tl_agent_transport(tl_agent *agent, size_t index, tl_transport_info *result,
+                             size_t result_size)
+{
+    REQUIRE(agent && result);
+    if (index >= MAX_TRANSPORTS + RDMA_LIBRARIES)
+        return FAIL(TL_ERR_NOT_FOUND, "there are %d transports", MAX_TRANSPORTS + RDMA_LIBRARIES);
+    tl_status status = agent_enter(agent);
+    if (status)
+        return status;
+    tl_transport_info info = {0};
+    if (index < MAX_TRANSPORTS)
+        describe(agent, index, &info);
+    else
+        rdma_describe(agent, index - MAX_TRANSPORTS, &info);
+    agent_unlock(agent);
+    copy_out(result, result_size, &info, sizeof info);
+    return TL_OK;
+}

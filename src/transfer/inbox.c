@@ -1,0 +1,263 @@
+#include "transfer/inbox.h"
+
+#include "net/session.h"
+#include "platform/fd.h"
+#include "platform/util.h"
+
+#define BACKLOG_BYTES (64 * MIB)
+
+struct inbox_entry {
+    tl_notification notification;
+    struct inbox_entry *prev, *next;
+    uint64_t copies;             /* that are yet to be taken */
+    _Atomic uint64_t unreleased; /* each copy is the same entry, and is released once */
+    char bytes[];                /* the message, then the sender's name */
+};
+
+struct latest_entry {
+    struct inbox_entry *entry;
+    UT_hash_handle hh;
+    char sender[];
+};
+
+struct inbox_entry *inbox_entry_new(const char *sender, size_t size, void **message)
+{
+    size_t sender_size = strlen(sender) + 1;
+    struct inbox_entry *entry = malloc(sizeof *entry + size + sender_size);
+    if (!entry)
+        return NULL;
+    entry->notification =
+        (tl_notification){.sender = memcpy(entry->bytes + size, sender, sender_size),
+                          .message = entry->bytes,
+                          .size = size};
+    entry->copies = 1;
+    atomic_init(&entry->unreleased, 1);
+    *message = entry->bytes;
+    return entry;
+}
+
+/* Lets go of that many of its copies. */
+static void release(struct inbox_entry *entry, uint64_t copies)
+{
+    if (atomic_fetch_sub_explicit(&entry->unreleased, copies, memory_order_acq_rel) == copies)
+        free(entry);
+}
+
+void inbox_entry_free(struct inbox_entry *entry)
+{
+    free(entry);
+}
+
+void tl_notification_release(tl_notification *notification)
+{
+    if (notification)
+        release(CONTAINER_OF(notification, struct inbox_entry, notification), 1);
+}
+
+static void free_all(struct inbox_entry *entries)
+{
+    struct inbox_entry *entry, *next;
+    DL_FOREACH_SAFE (entries, entry, next)
+        release(entry, entry->copies);
+}
+
+static bool is_full(const tl_agent *agent)
+{
+    const struct inbox *inbox = &agent->inbox;
+    uint64_t backlog = agent->options.notification_backlog;
+    return inbox->is_collected ? inbox->count >= backlog || inbox->bytes >= BACKLOG_BYTES
+                               : inbox->count >= MAX(backlog, UNCOLLECTED_COUNT) ||
+                                     inbox->bytes >= UNCOLLECTED_MIB * MIB;
+}
+
+bool inbox_pushes_back(const tl_agent *agent)
+{
+    return agent->inbox.is_collected && is_full(agent);
+}
+
+static void push(struct inbox *inbox, struct inbox_source *source, struct inbox_entry *entry)
+{
+    if (!inbox->entries && inbox->fd >= 0)
+        flag_set(inbox->fd, true);
+    DL_APPEND(inbox->entries, entry);
+    inbox->count++;
+    inbox->waiting++;
+    inbox->bytes += entry->notification.size;
+    source->queued++;
+}
+
+static struct inbox_entry *pop(struct inbox *inbox)
+{
+    struct inbox_entry *entry = inbox->entries;
+    inbox->waiting--;
+    if (--entry->copies)
+        return entry;
+    DL_DELETE(inbox->entries, entry);
+    inbox->count--;
+    inbox->bytes -= entry->notification.size;
+    if (!inbox->entries && inbox->fd >= 0 && !inbox->is_closed)
+        flag_set(inbox->fd, false);
+    return entry;
+}
+
+/* Without memory, the sender's next entry is just not compared with this one. */
+static void remember_latest(struct inbox *inbox, struct latest_entry *latest,
+                            struct inbox_entry *entry)
+{
+    size_t size = strlen(entry->notification.sender) + 1;
+    if (!latest && (latest = malloc(sizeof *latest + size))) {
+        memcpy(latest->sender, entry->notification.sender, size);
+        HASH_ADD_KEYPTR(hh, inbox->latest, latest->sender, size - 1, latest);
+        if (!HASH_ADDED(latest, hh)) {
+            free(latest);
+            return;
+        }
+    }
+    if (latest)
+        latest->entry = entry;
+}
+
+static void start_collecting(struct inbox *inbox)
+{
+    inbox->is_collected = true;
+    struct latest_entry *latest = inbox->latest;
+    HASH_CLEAR(hh, inbox->latest);
+    for (struct latest_entry *next; latest; latest = next) {
+        next = latest->hh.next;
+        free(latest);
+    }
+}
+
+static bool offer_uncollected(tl_agent *agent, struct inbox_source *source,
+                              struct inbox_entry *entry)
+{
+    struct inbox *inbox = &agent->inbox;
+    const tl_notification *new = &entry->notification;
+    struct latest_entry *latest;
+    HASH_FIND_STR(inbox->latest, new->sender, latest);
+    bool repeats = latest && latest->entry->notification.size == new->size &&
+                   !memcmp(latest->entry->bytes, new->message, new->size);
+    if (!repeats && !is_full(agent)) {
+        remember_latest(inbox, latest, entry);
+        push(inbox, source, entry);
+        return true;
+    }
+    inbox_entry_free(entry);
+    if (repeats) {
+        latest->entry->unreleased = ++latest->entry->copies;
+        inbox->waiting++;
+        source->queued++;
+    } else if (!inbox->refused++) {
+        log_write(&agent->log, LOG_WARN,
+                  "nothing collects notifications, and %zu wait; refusing more", inbox->count);
+    }
+    return repeats;
+}
+
+bool inbox_offer(tl_agent *agent, struct inbox_source *source, struct inbox_entry *entry)
+{
+    struct inbox *inbox = &agent->inbox;
+    if (!inbox->is_collected)
+        return offer_uncollected(agent, source, entry);
+    /* Sources hold entries only while the inbox is full, so this overtakes none. */
+    if (!is_full(agent)) {
+        push(inbox, source, entry);
+        progress_wake_waiters(&agent->progress);
+        return true;
+    }
+    if (!source->held)
+        DL_APPEND(inbox->holding, source);
+    DL_APPEND(source->held, entry);
+    source->held_count++;
+    source->held_bytes += entry->notification.size;
+    return true;
+}
+
+/* Sources take turns. */
+static void release_held(tl_agent *agent)
+{
+    struct inbox *inbox = &agent->inbox;
+    while (inbox->holding && !is_full(agent)) {
+        struct inbox_source *source = inbox->holding;
+        struct inbox_entry *entry = source->held;
+        DL_DELETE(source->held, entry);
+        source->held_count--;
+        source->held_bytes -= entry->notification.size;
+        DL_DELETE(inbox->holding, source);
+        if (source->held)
+            DL_APPEND(inbox->holding, source);
+        push(inbox, source, entry);
+        source->released(source);
+        progress_wake_waiters(&agent->progress);
+    }
+}
+
+void inbox_withdraw(struct inbox *inbox, struct inbox_source *source)
+{
+    if (source->held)
+        DL_DELETE(inbox->holding, source);
+    free_all(source->held);
+    source->held = NULL;
+}
+
+void inbox_close(tl_agent *agent)
+{
+    agent->inbox.is_closed = true;
+    if (agent->inbox.fd >= 0)
+        flag_set(agent->inbox.fd, true);
+    progress_wake_waiters(&agent->progress);
+}
+
+void inbox_destroy(struct inbox *inbox)
+{
+    start_collecting(inbox);
+    free_all(inbox->entries);
+    fd_close(&inbox->fd);
+}
+
+static bool has_news(void *argument)
+{
+    const struct inbox *inbox = argument;
+    return inbox->entries || inbox->is_closed;
+}
+
+tl_status tl_notification_take(tl_agent *agent, int64_t timeout, tl_notification **taken,
+                               size_t capacity, size_t *count)
+{
+    REQUIRE(agent && count);
+    REQUIRE(taken || !capacity);
+    *count = 0;
+    if (!agent_is_ours(agent))
+        return agent_closed_error(agent);
+    struct inbox *inbox = &agent->inbox;
+    agent_lock(agent);
+    start_collecting(inbox);
+    progress_wait(&agent->progress, has_news, inbox, timeout);
+    bool has_any = inbox->entries;
+    while (*count < capacity && inbox->entries)
+        taken[(*count)++] = &pop(inbox)->notification;
+    if (*count)
+        own_notifications_resume(agent);
+    release_held(agent);
+    bool is_closed = inbox->is_closed;
+    agent_unlock(agent);
+    return has_any ? TL_OK : is_closed ? agent_closed_error(agent) : TL_PENDING;
+}
+
+tl_status tl_notification_fd(tl_agent *agent, int *fd)
+{
+    REQUIRE(agent && fd);
+    tl_status status = agent_enter(agent);
+    if (status)
+        return status;
+    struct inbox *inbox = &agent->inbox;
+    if (inbox->fd < 0 && (inbox->fd = flag_open()) >= 0 && inbox->entries)
+        flag_set(inbox->fd, true);
+    if (inbox->fd < 0)
+        status = FAIL(TL_ERR_SYSTEM, "cannot create a descriptor for notifications: %m");
+    else
+        start_collecting(inbox);
+    *fd = inbox->fd;
+    agent_unlock(agent);
+    return status;
+}

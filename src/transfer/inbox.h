@@ -1,0 +1,51 @@
+/* Notifications that have arrived and wait to be taken. One that was confirmed is never dropped.
+ *
+ * An agent that has asked for one is expected to ask again: when its backlog is full, new ones are
+ * held at their source, unconfirmed, which stops the sender once its window is used up. An agent
+ * that has never asked may never do so, and must not stop its peers. It keeps a sender's repeats as
+ * a count, takes far more than the backlog, and refuses the rest.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <towline/towline.h>
+
+#define UNCOLLECTED_COUNT (1 << 20)
+#define UNCOLLECTED_MIB 256
+
+struct inbox_entry;
+
+struct inbox_source {
+    struct inbox_source *prev, *next;
+    struct inbox_entry *held;
+    size_t held_count, held_bytes;
+    uint64_t queued; /* how many of its entries have joined the inbox */
+    void (*released)(struct inbox_source *source); /* a held one has */
+};
+
+struct inbox {
+    struct inbox_entry *entries;
+    size_t count, bytes;         /* of those */
+    uint64_t waiting;            /* with their repeats */
+    struct latest_entry *latest; /* by sender, until the agent first asks */
+    struct inbox_source *holding;
+    bool is_collected, is_closed;
+    uint64_t refused;
+    int fd; /* made on first use */
+};
+
+/* The caller fills in `message`. NULL without memory. */
+struct inbox_entry *inbox_entry_new(const char *sender, size_t size, void **message);
+void inbox_entry_free(struct inbox_entry *entry);
+
+/* Takes the entry. False if it is refused. */
+bool inbox_offer(tl_agent *agent, struct inbox_source *source, struct inbox_entry *entry);
+
+/* Whether inbox_offer() would hold an entry at its source. */
+bool inbox_pushes_back(const tl_agent *agent);
+
+/* Drops what the source holds; its sender was never told that those arrived. */
+void inbox_withdraw(struct inbox *inbox, struct inbox_source *source);
+
+void inbox_close(tl_agent *agent);
+void inbox_destroy(struct inbox *inbox);
