@@ -32,8 +32,8 @@ typedef struct tl_plugin {
 
 #define TL_PLUGIN_EXPORT __attribute__((visibility("default")))
 
-/* Scattered memory, consumed from the front as bytes move. No entry is empty. For an
- * in-memory transport, the entries may go on past `bytes`. */
+/* Scattered memory, consumed from the front as bytes move. No entry is empty. For a polled
+ * transport, the entries may go on past `bytes`. */
 typedef struct tl_vector {
     struct iovec *next;
     size_t count;
@@ -100,18 +100,16 @@ typedef struct tl_stream tl_stream;
 typedef struct tl_tls tl_tls;
 typedef struct tl_tls_link tl_tls_link;
 
-enum {
-    /* Streams live in memory: small calls cost no system call, arrivals are found by calling
-     * `receive`, and so little is buffered that notifications can share a stream with bulk data. */
-    TL_TRANSPORT_IN_MEMORY = 1
-};
-
 typedef struct tl_transport {
     size_t size;
     const char *name;
-    uint32_t flags;
-    uint32_t chunk_bytes;  /* the most payload in one request */
-    uint32_t window_bytes; /* the most unanswered payload on one stream */
+    /* Small calls cost no system call, and arrivals are found by calling `receive`. */
+    bool is_polled;
+    /* A stream buffers so much that notifications and small transfers need one of their own. */
+    bool needs_control_stream;
+    uint32_t default_streams; /* the most that one transfer gains from */
+    uint32_t chunk_bytes;     /* the most payload in one request */
+    uint32_t window_bytes;    /* the most unanswered payload on one stream */
 
     /* Errors: TL_ERR_UNSUPPORTED lets the agent start without a transport nobody asked for. */
     tl_status (*listen)(const tl_site *site, tl_listener *listener);
@@ -126,16 +124,16 @@ typedef struct tl_transport {
     tl_status (*open)(int socket, bool dialled, tl_stream **stream);
     void (*close)(tl_stream *stream);
 
-    /* For a transport that leaves the host. It takes over the link, before any other call. */
+    /* Required of a transport that leaves the host. Takes over the link, before any other call. */
     void (*encrypt)(tl_stream *stream, const tl_tls *tls, tl_tls_link *link);
-    /* For one whose routes name interfaces: whether the other host has stopped acknowledging, which
-     * a frozen process does not cause. It may run beside any other call. */
+    /* For a transport whose routes name interfaces: whether the other host has stopped
+     * acknowledging, which a frozen process does not cause. It may run beside any other call. */
     bool (*is_down)(tl_stream *stream);
 
     /* One thread at a time makes the next six calls. */
 
-    /* Ends a rest, and passes on the socket's edge-triggered epoll events, if any. False if it
-     * needs a free descriptor, and is to be called again soon with EPOLLIN. */
+    /* Disarms the stream, and passes on the socket's edge-triggered epoll events, if any. False if
+     * it needs a free descriptor, and is to be called again soon with EPOLLIN. */
     bool (*wake)(tl_stream *stream, uint32_t events);
     /* Consumes what fits, and keeps no pointer to it. A broken stream consumes everything: only
      * `receive` reports the loss, after the last byte that did arrive. */
@@ -144,10 +142,10 @@ typedef struct tl_transport {
     void (*flush)(tl_stream *stream);
     /* Fills what has arrived. Errors: TL_ERR_DISCONNECTED, TL_ERR_PROTOCOL. */
     tl_status (*receive)(tl_stream *stream, tl_vector *into);
-    /* Arranges for an event on the socket when what the caller waits for comes. False if it is
-     * there already. */
+    /* Arranges for an event on the socket once there is input, or room. False if there is already.
+     */
     bool (*arm)(tl_stream *stream, bool for_input, bool for_room);
-    /* It has rested for a long time: gives back what memory it can. */
+    /* Gives back what memory it can, after a long time without traffic. */
     void (*trim)(tl_stream *stream);
 
     /* Optional: the one-copy path. `recall` may run beside any call but `lend` and `close`. */
@@ -166,7 +164,7 @@ typedef struct tl_transport {
 
     /* The descriptor stays the caller's. It may run beside any other call. */
     bool (*pass)(tl_stream *stream, int fd);
-    /* One that a `wake` has taken in, from FD_OPEN; or -1. */
+    /* The next descriptor that `wake` has received, from FD_OPEN; or -1. */
     int (*take_passed)(tl_stream *stream);
 
     /* Optional, and called like `flush`. Whether the other end is awake and last ran on the

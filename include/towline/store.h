@@ -133,6 +133,9 @@ typedef struct tl_store_backend {
     /* Reads items that are `is_cached` into host memory, on the posting thread, without blocking.
      * After false, for whatever reason, a worker makes the whole read again. */
     bool (*read_cached)(tl_extent *extents, size_t count);
+
+    /* For a plugin named store_KIND, which tl_store_open() finds by that kind: KIND. */
+    const char *kind;
 } tl_store_backend;
 
 /* One vectored read or write, for the uring plugin. */

@@ -1,39 +1,18 @@
 #include "agent/options.h"
 
+#include "agent/secret.h"
 #include "platform/cores.h"
 #include "platform/option_table.h"
 #include "platform/text.h"
 #include "platform/util.h"
-#include "transport/builtin.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-const tl_transport *const known_transports[MAX_TRANSPORTS] = {&shm_transport, &tcp_transport};
-const char *const rdma_names[RDMA_LIBRARIES] = {"ucx", "libfabric"};
-
 enum { TCP = 1 }; /* in known_transports */
 static const char all_transports[] = "shm, ucx, libfabric, tcp";
-
-bool options_allow(const struct options *options, size_t transport)
-{
-    for (size_t i = 0; i < options->transport_count; i++) {
-        if (options->transports[i] == transport)
-            return true;
-    }
-    return false;
-}
-
-bool options_prefer_rdma(const struct options *options, const tl_transport *transport)
-{
-    for (size_t i = 0; i < options->rdma.rank; i++) {
-        if (known_transports[options->transports[i]] == transport)
-            return false;
-    }
-    return true;
-}
 
 /* False if no transport or RDMA library has that name. */
 static bool allow(struct options *options, const char *name)
@@ -108,6 +87,15 @@ static tl_status parse_percentage(const char *value, void *field)
     return TL_OK;
 }
 
+static tl_status parse_cma(const char *value, void *field)
+{
+    bool is_auto = !strcasecmp(value, "auto"), is_on = false;
+    if (!is_auto && text_to_switch(value, &is_on))
+        return FAIL(TL_ERR_INVALID, "'%s' is not auto, on or off", value);
+    *(enum cma *)field = is_auto ? CMA_AUTO : is_on ? CMA_ON : CMA_OFF;
+    return TL_OK;
+}
+
 static tl_status parse_secret(const char *value, void *field)
 {
     return secret_load(field, value);
@@ -135,7 +123,8 @@ static const struct option_spec specs[] = {
     {"progress_threads", "TOWLINE_PROGRESS_THREADS", FIELD(threads), OPTION_INTEGER, 1,
      MAX_LOOPS},
     {"cpus", "TOWLINE_CPUS", FIELD(cpus), .parse = parse_cpus},
-    {"stall_timeout", "TOWLINE_STALL_TIMEOUT", FIELD(stall_timeout), .parse = parse_stall_timeout},
+    {"cma", "TOWLINE_CMA", FIELD(cma), .parse = parse_cma},
+{"stall_timeout", "TOWLINE_STALL_TIMEOUT", FIELD(stall_timeout), .parse = parse_stall_timeout},
     {"notification_backlog", "TOWLINE_NOTIFICATION_BACKLOG", FIELD(notification_backlog),
      OPTION_INTEGER, 1, UINT32_MAX},
     {"gpu_share", "TOWLINE_GPU_SHARE", FIELD(gpu_share), .parse = parse_percentage},

@@ -1,59 +1,19 @@
-/* Registering the agent's own memory, and looking up anyone's regions. */
-#include "exec/gpu/lender.h"
+/* Checking the memory that a user registers, and making regions of it. */
+#include "agent/agent.h"
 #include "memory/host/shareable.h"
-#include "net/lane.h"
 #include "platform/mappings.h"
 #include "platform/text.h"
-#include "region/access.h"
-#include "transfer/peer.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 
 #define GIVEN_FLAGS (TL_REGION_READ_ONLY | TL_REGION_LEASE_ONLY)
 
-static tl_status add_region(tl_agent *agent, struct region *region)
-{
-    if (*region->name && region_by_name(&agent->regions, region->name))
-        return FAIL(TL_ERR_INVALID, "region '%s' is registered already", region->name);
-    int gpu = TL_REGION_GPU(region->flags);
-    tl_status status = gpu < 0 ? TL_OK : gpus_start(agent, gpu);
-    if (status)
-        return status;
-    if (!region_table_add(&agent->regions, region))
-        return FAIL_NO_MEMORY("the region table");
-    gaps_region_added(&agent->gap_ends, region);
-    region->loan.id = region->flags & TL_REGION_SHAREABLE ? ++agent->last_loan : 0;
-    agent->snapshot++;
-    return TL_OK;
-}
-
-/* Without the lock, because the last hold on an allocation unmaps it. */
+/* Called without the lock, because the last hold on an allocation unmaps it. */
 static void free_region(struct region *region)
 {
     if (region)
         shareable_drop(region->allocation);
     free(region);
-}
-
-static void await_region(tl_agent *agent, uint64_t key)
-{
-    access_await_region(agent, key);
-    rdma_await_region(agent, key);
-}
-
-/* Drops the lock meanwhile. The caller frees the region. */
-static void remove_region(tl_agent *agent, struct region *region)
-{
-    gaps_region_removed(&agent->gap_ends, region);
-    region_table_remove(&agent->regions, region);
-    agent->snapshot++;
-    if (region->loan.id || region->was_exposed)
-        lanes_recall(agent, region);
-    lenders_recall(agent, region->key);
-    access_revoke_region(agent, region);
-    rdma_revoke_region(agent, region);
-    await_region(agent, region->key);
 }
 
 /* On some systems the host can touch a GPU's memory, slowly, so passing the check proves little. */
@@ -93,8 +53,9 @@ static tl_status place_on_gpu(const tl_agent *agent, struct region *region)
 {
     struct device_range range;
     tl_status status = check_gpu(region->address, region->size, region->flags, &range);
-    region->unshareable = agent->options.gpu_ipc ? range.unshareable
-                                                 : "its owner has `gpu_ipc` (TOWLINE_GPU_IPC) off";
+    region->unshareable = agent->context.options.gpu_ipc
+                              ? range.unshareable
+                              : "its owner has `gpu_ipc` (TOWLINE_GPU_IPC) off";
     region->flags = (region->flags & GIVEN_FLAGS) | TL_REGION_ON_GPU(range.gpu) |
                     (region->unshareable ? 0 : TL_REGION_SHAREABLE);
     return status;
@@ -113,21 +74,20 @@ static tl_status too_many_regions(void)
                 TL_MAX_REGIONS);
 }
 
-/* All or none. On success the agent owns the regions. */
+/* Adds all of the regions or none. On success the agent owns them. */
 static tl_status add_regions(tl_agent *agent, struct region **regions, size_t count)
 {
-    tl_status status = agent_enter(agent);
+    tl_status status = context_enter(&agent->context);
     if (status)
         return status;
-    if (count > TL_MAX_REGIONS - region_table_count(&agent->regions))
+    int gpu = count ? TL_REGION_GPU(regions[0]->flags) : -1;
+    if (count > TL_MAX_REGIONS - region_table_count(&agent->registry.regions))
         status = too_many_regions();
-    size_t added = 0;
-    while (added < count && !status)
-        added += !(status = add_region(agent, regions[added]));
-    /* The lock has been held throughout, so nobody has seen these. */
-    while (status && added)
-        region_table_remove(&agent->regions, regions[--added]);
-    agent_unlock(agent);
+    else if (gpu >= 0)
+        status = gpus_start(&agent->gpus, gpu);
+    if (!status)
+        status = registry_add(&agent->registry, regions, count);
+    context_unlock(&agent->context);
     return status;
 }
 
@@ -136,8 +96,8 @@ static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, con
 {
     if (flags & ~(uint32_t)(GIVEN_FLAGS | TL_REGION_ON_ANY_GPU))
         return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
-    if (!agent_is_ours(agent))
-        return agent_closed_error(agent);
+    if (!context_is_ours(&agent->context))
+        return context_closed_error(&agent->context);
     if (count > TL_MAX_REGIONS)
         return too_many_regions();
     struct region **regions = calloc(count + 1, sizeof(struct region *) + sizeof(bool));
@@ -162,7 +122,7 @@ static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, con
         free_region(regions[i]);
     free(regions);
     if (!status && is_on_gpu)
-        jobs_preallocate(agent);
+        jobs_preallocate(&agent->gpus);
     return status;
 }
 
@@ -193,19 +153,15 @@ tl_status tl_register_many(tl_agent *agent, const uint64_t *addresses, const uin
 tl_status tl_deregister(tl_agent *agent, tl_region_id id)
 {
     REQUIRE(agent);
-    tl_status status = agent_enter(agent);
+    tl_status status = context_enter(&agent->context);
     if (status) {
         /* Another thread may still be closing it, and the caller is about to reuse the memory. */
         tl_agent_close(agent);
-        return agent_closed_error(agent);
+        return context_closed_error(&agent->context);
     }
-    struct region *region = region_by_key(&agent->regions, id);
-    if (region)
-        remove_region(agent, region);
-    else
-        await_region(agent, id); /* another thread may be half-way through the same call */
-    status = lenders_await(agent, id);
-    agent_unlock(agent);
+    struct region *region = registry_remove(&agent->registry, id);
+    status = registry_await_peers(&agent->registry, id);
+    context_unlock(&agent->context);
     if (!region && !status)
         return FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
     free_region(region);
@@ -214,48 +170,10 @@ tl_status tl_deregister(tl_agent *agent, tl_region_id id)
 
 void agent_deregister_all(tl_agent *agent)
 {
-    for (struct region *region; (region = agent->regions.by_key);) {
-        remove_region(agent, region);
-        agent_unlock(agent);
+    for (struct region *region; (region = agent->registry.regions.by_key);) {
+        registry_remove(&agent->registry, region->key);
+        context_unlock(&agent->context);
         free_region(region);
-        agent_lock(agent);
+        context_lock(&agent->context);
     }
-}
-
-static void describe(const struct region *region, void *result, size_t result_size)
-{
-    tl_region_info info = {region->key, region->address, region->size, region->flags, ""};
-    snprintf(info.name, sizeof info.name, "%s", region->name);
-    copy_out(result, result_size, &info, sizeof info);
-}
-
-tl_status tl_region_find(tl_peer *owner, const char *name, tl_region_info *info, size_t info_size)
-{
-    REQUIRE(owner && name && info);
-    tl_status status = peer_enter(owner);
-    if (status)
-        return status;
-    const struct region *region = region_by_name(owner->regions, name);
-    if (region)
-        describe(region, info, info_size);
-    agent_unlock(owner->agent);
-    return region ? TL_OK
-                  : FAIL(TL_ERR_NOT_FOUND, "'%s' has no region '%s'%s", owner->name, name,
-                         peer_is_self(owner) ? "" : " in the metadata that is loaded");
-}
-
-tl_status tl_region_list(tl_peer *owner, tl_region_info *infos, size_t info_size, size_t capacity,
-                         size_t *count)
-{
-    REQUIRE(owner && count);
-    REQUIRE(infos || !capacity);
-    tl_status status = peer_enter(owner);
-    if (status)
-        return status;
-    *count = region_table_count(owner->regions);
-    const struct region *region = owner->regions->by_key;
-    for (size_t i = 0; i < capacity && region; i++, region = region->by_key.next)
-        describe(region, (char *)infos + i * info_size, info_size);
-    agent_unlock(owner->agent);
-    return TL_OK;
 }

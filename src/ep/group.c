@@ -18,8 +18,8 @@ tl_status ep_closed_error(const tl_ep *ep)
 
 tl_status ep_enter(tl_ep *ep)
 {
-    if (!agent_is_ours(ep->agent))
-        return agent_closed_error(ep->agent);
+    if (agent_check_ours(ep->agent))
+        return TL_ERR_CLOSED;
     if (pthread_mutex_lock(&ep->calling))
         return FAIL(TL_ERR_BUSY, "this thread is inside another call of the group");
     if (ep->is_closing)
@@ -135,10 +135,9 @@ tl_status tl_ep_create(tl_agent *agent, const tl_ep_config *config, size_t confi
                        tl_ep **result)
 {
     REQUIRE(agent && config && result);
-    tl_status status = agent_enter(agent);
+    tl_status status = agent_check_open(agent);
     if (status)
         return status;
-    agent_unlock(agent);
     tl_ep *ep = calloc(1, sizeof *ep);
     if (!ep)
         return FAIL_NO_MEMORY("a group");
@@ -147,10 +146,10 @@ tl_status tl_ep_create(tl_agent *agent, const tl_ep_config *config, size_t confi
         free(ep);
         return status;
     }
-    agent_hold(ep->agent = agent);
+    context_hold(agent_context(ep->agent = agent));
     ep->host = system_place().host;
-    ep->cores = agent->progress.cores;
-    ep->core_count = agent->progress.core_count;
+    ep->cores = agent_context(agent)->progress.cores;
+    ep->core_count = agent_context(agent)->progress.core_count;
     init_locks(ep);
     if ((status = allocate_all(ep)) || (status = ep->machine->open(ep))) {
         char cause[TL_MAX_MESSAGE + 1];
@@ -184,7 +183,7 @@ static void free_all(tl_ep *ep)
 
 void tl_ep_close(tl_ep *ep)
 {
-    if (!ep || !agent_is_ours(ep->agent))
+    if (!ep || agent_check_ours(ep->agent))
         return;
     ep->is_closing = true;
     if (pthread_mutex_lock(&ep->meeting) == EDEADLK)
@@ -200,13 +199,13 @@ void tl_ep_close(tl_ep *ep)
 
 void tl_ep_release(tl_ep *ep)
 {
-    if (!ep || !agent_is_ours(ep->agent))
+    if (!ep || agent_check_ours(ep->agent))
         return;
     tl_ep_close(ep);
     pthread_mutex_destroy(&ep->calling);
     pthread_mutex_destroy(&ep->meeting);
     pthread_mutex_destroy(&ep->linking);
-    agent_drop(ep->agent);
+    context_drop(agent_context(ep->agent));
     free(ep->wishes);
     free(ep->links);
     free(ep->hellos);

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/service.h"
 #include "ep/cpu/pool.h"
 #include "ep/cpu/sentinel.h"
 #include "ep/cpu/tuner.h"

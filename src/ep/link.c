@@ -1,9 +1,7 @@
 /* The life of a link: its box, and its mapping of the peer's. */
 #include "ep/link.h"
 
-#include "exec/gpu/lender.h"
-#include "gpu/borrower.h"
-#include "transfer/peer.h"
+#include "agent/service.h"
 
 #include <sys/mman.h>
 
@@ -87,13 +85,13 @@ static tl_status map_gpu_box(const tl_ep *ep, struct link *link)
 
 void link_map(tl_ep *ep, struct link *link, int64_t patience)
 {
-    tl_status status = borrower_open_to(link->peer, patience, &link->borrower);
+    tl_status status = agent_borrow_from(link->peer, patience, &link->borrower);
     if (!status && link->borrower)
         status = ep->gpu >= 0 ? map_gpu_box(ep, link)
                               : borrower_map_file(link->borrower, link->their_box_id, box_size(ep),
                                                   (void **)&link->their_box);
     if (status)
-        log_write(&ep->agent->log, LOG_WARN,
+        log_write(&agent_context(ep->agent)->log, LOG_WARN,
                   "rank %d is on this host, but its messages will be copied: %s", link->rank,
                   tl_last_error());
     /* A GPU's loan stands for as long as the mapping, so its owner knows when the box is free. */
@@ -199,19 +197,11 @@ static void drop_peer(struct link *link)
     link->is_awaited = false;
 }
 
-static bool is_unmapped(tl_agent *agent, tl_region_id box, int64_t until)
-{
-    if (agent_enter(agent))
-        return false;
-    bool is_returned = lenders_have_back(agent, box, MAX(until - clock_now(), 0));
-    agent_unlock(agent);
-    return is_returned;
-}
-
 static void try_to_free_box(tl_ep *ep, struct link *link, int64_t until)
 {
     if (link->box &&
-        (link->box_kind != BOX_ON_GPU || is_unmapped(ep->agent, link->box_id, until)) &&
+        (link->box_kind != BOX_ON_GPU ||
+         agent_has_region_back(ep->agent, link->box_id, MAX(until - clock_now(), 0))) &&
         tl_deregister(ep->agent, link->box_id) != TL_ERR_BUSY) {
         ep->machine->give_box(ep, link->box_kind, link->box);
         link->box = NULL;

@@ -8,10 +8,10 @@
  * If the two have not both mapped, a rank whose box is on a GPU replaces it by a pinned one, and
  * they meet again.
  */
+#include "agent/service.h"
 #include "ep/link.h"
 #include "platform/patience.h"
 #include "platform/text.h"
-#include "transfer/peer.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -85,8 +85,9 @@ static tl_status answer_hello(tl_ep *ep, struct link *link, const tl_notificatio
     if (hello.note.from_box == link->their_box_id || hello.note.from_box == link->hello.note.value)
         return TL_OK;
     tl_peer *peer;
-    tl_status status = peer_add_unlisted(ep->agent, (char *)notification->message + sizeof hello,
-                                         notification->size - sizeof hello, &peer);
+    tl_status status =
+        agent_add_unlisted_peer(ep->agent, (char *)notification->message + sizeof hello,
+                                notification->size - sizeof hello, &peer);
     if (status)
         return status;
     forget_peer(ep, link, peer, hello.note.from_box);
@@ -258,11 +259,11 @@ tl_status tl_ep_connect(tl_ep *ep, const int *ranks, tl_peer *const *peers, size
 {
     REQUIRE(ep && patience);
     REQUIRE(ranks || !count);
-    if (!agent_is_ours(ep->agent))
-        return agent_closed_error(ep->agent);
+    if (agent_check_ours(ep->agent))
+        return TL_ERR_CLOSED;
     for (size_t i = 0; peers && i < count; i++) {
-        if (peers[i] && peers[i]->agent != ep->agent)
-            return FAIL(TL_ERR_INVALID, "peer '%s' is another agent's", peers[i]->name);
+        if (peers[i] && !agent_has_peer(ep->agent, peers[i]))
+            return FAIL(TL_ERR_INVALID, "peer '%s' is another agent's", tl_peer_name(peers[i]));
     }
     if (pthread_mutex_lock(&ep->meeting))
         return FAIL(TL_ERR_BUSY, "this thread is connecting already");

@@ -1,7 +1,7 @@
 /* What passes between groups through their agents: messages and stamps for peers that are not
  * mapped, and the news that a peer has gone. */
+#include "agent/service.h"
 #include "ep/link.h"
-#include "transfer/transfer.h"
 
 #include <stdio.h>
 
@@ -37,7 +37,8 @@ static void set_gone(const tl_ep *ep, const struct link *link, enum ep_state how
 static void bury(const tl_ep *ep, const struct link *link, const char *cause)
 {
     if (!ep->site.signals[link->rank].gone)
-        log_write(&ep->agent->log, LOG_WARN, "rank %d is lost: %s", link->rank, cause);
+        log_write(&agent_context(ep->agent)->log, LOG_WARN, "rank %d is lost: %s", link->rank,
+                  cause);
     set_gone(ep, link, EP_DEAD);
 }
 
@@ -52,7 +53,7 @@ static tl_status write_box(const tl_ep *ep, struct link *link, unsigned which, t
     tl_layout *source = NULL, *destination = NULL;
     tl_transfer_release(link->sending[which]);
     link->sending[which] = NULL;
-    tl_status status = tl_layout_create(ep->agent->self, link->box_id, &from, 1, &source);
+    tl_status status = tl_layout_create(tl_agent_self(ep->agent), link->box_id, &from, 1, &source);
     if (!status)
         status = tl_layout_create(link->peer, link->their_box_id, &there, 1, &destination);
     if (!status)
@@ -224,7 +225,7 @@ static void check_link(tl_ep *ep, struct link *link)
         snprintf(peer.explanation, sizeof peer.explanation, "its process has ended");
     }
     for (size_t i = 0; i < COUNT_OF(link->sending) && !is_lost; i++) {
-        if (link->sending[i] && (is_lost = link->sending[i]->status < 0)) {
+        if (link->sending[i] && (is_lost = transfer_has_failed(link->sending[i]))) {
             tl_transfer_wait(link->sending[i], 0);
             snprintf(peer.explanation, sizeof peer.explanation, "%s", tl_last_error());
         }
@@ -245,7 +246,7 @@ void ep_log_losses(tl_ep *ep)
             continue;
         link->known_state = state;
         if (state > EP_MASKED && state < EP_LEFT)
-            log_write(&ep->agent->log, LOG_WARN, "rank %d is masked: %s", rank,
+            log_write(&agent_context(ep->agent)->log, LOG_WARN, "rank %d is masked: %s", rank,
                       ep_cause_of_miss(1 + state));
     }
     pthread_mutex_unlock(&ep->linking);

@@ -1,11 +1,11 @@
 #include "gpu/borrower.h"
 
 #include "gpu/loans.h"
-#include "net/initiator.h"
+#include "platform/containers.h"
+#include "platform/error.h"
 #include "platform/fd.h"
 #include "platform/memfd.h"
 #include "platform/text.h"
-#include "transfer/peer.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -40,7 +40,8 @@ static int open_pair(int ends[2])
     return socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) ? -1 : ends[0];
 }
 
-tl_status borrower_open(struct lane *lane, int64_t patience, struct borrower **result)
+tl_status borrower_open(const tl_transport *transport, tl_stream *stream, int64_t patience,
+                        struct borrower **result)
 {
     struct borrower *borrower = malloc(sizeof *borrower);
     if (!borrower)
@@ -48,7 +49,7 @@ tl_status borrower_open(struct lane *lane, int64_t patience, struct borrower **r
     int ends[2] = {-1, -1};
     *borrower = (struct borrower){.socket = FD_OPEN(open_pair(ends)), .patience = patience};
     tl_status status = TL_OK;
-    if (borrower->socket < 0 || !lane->transport->pass(lane->stream, ends[1])) {
+    if (borrower->socket < 0 || !transport->pass(stream, ends[1])) {
         status = FAIL(TL_ERR_SYSTEM, "cannot pass a socket to the peer: %m");
         borrower_close(borrower);
     } else {
@@ -56,20 +57,6 @@ tl_status borrower_open(struct lane *lane, int64_t patience, struct borrower **r
     }
     if (ends[1] >= 0)
         close(ends[1]);
-    return status;
-}
-
-tl_status borrower_open_to(tl_peer *owner, int64_t patience, struct borrower **borrower)
-{
-    tl_status status = peer_enter(owner);
-    if (status)
-        return status;
-    struct initiator *initiator = owner->session->initiators[0];
-    if (!initiator)
-        status = FAIL(TL_ERR_DISCONNECTED, "the link to '%s' was lost", owner->name);
-    else if (owner->session->transport->pass)
-        status = borrower_open(initiator_lane(initiator), patience, borrower);
-    agent_unlock(owner->agent);
     return status;
 }
 

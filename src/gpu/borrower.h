@@ -3,18 +3,24 @@
  */
 #pragma once
 
-#include "gpu/job.h"
+#include "wire/frames.h"
+
+/* The addresses that a segment may name, and what turns them into this process's. */
+struct window {
+    uint64_t address, size, shift;
+};
+
+static inline bool window_covers(const struct window *window, uint64_t address, uint64_t size)
+{
+    return size <= window->size && address - window->address <= window->size - size;
+}
 
 struct borrower;
-struct lane;
 
-/* Passes the other end of a new socket pair over the lane. Called with the lock held. Each wait for
- * the peer ends after `patience`, or TL_FOREVER. */
-tl_status borrower_open(struct lane *lane, int64_t patience, struct borrower **borrower);
-
-/* The same over the link to a peer, which is up; called without the lock. It leaves `borrower` as
- * it is unless that link is shared memory. Errors: TL_ERR_DISCONNECTED. */
-tl_status borrower_open_to(tl_peer *owner, int64_t patience, struct borrower **borrower);
+/* Passes one end of a new socket pair over the stream, for the peer's lender. Called with the lock
+ * held. Each wait for the peer ends after `patience`, or TL_FOREVER. */
+tl_status borrower_open(const tl_transport *transport, tl_stream *stream, int64_t patience,
+                        struct borrower **borrower);
 
 /* Maps the start of a region of shareable host memory for reading. The mapping is the caller's, for
  * munmap(), and outlives the region. Errors: TL_ERR_STALE, TL_ERR_UNSUPPORTED. */
@@ -23,13 +29,13 @@ tl_status borrower_map_file(struct borrower *borrower, uint64_t key, size_t size
 /* Unmaps everything. NULL does nothing. */
 void borrower_close(struct borrower *borrower);
 
-/* For any thread: ends its waits, now and later. */
+/* Ends the borrower's waits, now and later. Any thread may call it. */
 void borrower_interrupt(struct borrower *borrower);
 
 /* Ends the loans but keeps the mappings, for a view, which the peer has to trust. */
 void borrower_hang_up(struct borrower *borrower);
 
-/* Readable when borrower_settle() has something to do; -1 once it never will. */
+/* Returns a socket that is readable when borrower_settle() has work; -1 once it never will. */
 int borrower_socket(const struct borrower *borrower);
 
 /* Unmaps and returns what was recalled. No kernel may be using any of its mappings. */

@@ -12,47 +12,38 @@ struct gate {
     int gpu;
     uintptr_t stream;
     struct device_event *event;
-    tl_transfer *transfer;
+    tl_transfer *transfer; /* NULL once that has failed */
 };
 
-tl_status gate_open(int gpu, void *stream, struct gate **result)
-{
-    struct gate *gate = malloc(sizeof *gate);
-    if (!gate)
-        return FAIL_NO_MEMORY("waiting for a stream");
-    *gate = (struct gate){.gpu = gpu, .stream = (uintptr_t)stream};
-    tl_status status = device_prepare(gpu);
-    if (!status)
-        status = device_event_open(gpu, &gate->event);
-    if (!status)
-        status = device_event_record(gate->event, stream);
-    if (status)
-        gate_close(gate);
-    else
-        *result = gate;
-    return status;
-}
-
-void gate_close(struct gate *gate)
+/* Called without the lock. */
+static void gate_close(struct gate *gate)
 {
     if (gate->event)
         device_event_close(gate->event);
     free(gate);
 }
 
-void gate_hold(struct gate *gate, tl_transfer *transfer)
+tl_status gate_post(struct gpus *gpus, tl_transfer *transfer, int gpu, void *stream)
 {
-    struct gpus *gpus = &transfer->peer->agent->gpus;
-    gate->transfer = transfer;
-    transfer->gate = gate;
-    DL_APPEND(gpus->gates, gate);
-    gpu_worker_wake(gpus->worker);
-}
-
-void gate_forget(struct gate *gate)
-{
-    gate->transfer->gate = NULL;
-    gate->transfer = NULL;
+    int64_t now = clock_now();
+    if (!context_is_ours(gpus->context))
+        return context_closed_error(gpus->context);
+    struct gate *gate = malloc(sizeof *gate);
+    if (!gate)
+        return FAIL_NO_MEMORY("waiting for a stream");
+    *gate = (struct gate){.gpu = gpu, .stream = (uintptr_t)stream};
+    tl_status status = device_prepare(gpu) ?: device_event_open(gpu, &gate->event)
+                       ?: device_event_record(gate->event, stream) ?: transfer_enter(transfer);
+    if (!status) {
+        if (!(status = gpus_start(gpus, gpu) ?: transfer_post(transfer, now, &gate->transfer))) {
+            DL_APPEND(gpus->gates, gate);
+            gpu_worker_wake(gpus->worker);
+        }
+        context_unlock(gpus->context);
+    }
+    if (status)
+        gate_close(gate);
+    return status;
 }
 
 /* A stream's gates open in order, so its transfers start as they were posted, and a poll asks the
@@ -67,18 +58,18 @@ static bool is_behind(const struct gate *gate, const struct gate *shut)
 }
 
 /* Only this thread takes gates out of the list, so it keeps its place while the lock is dropped. */
-bool gates_poll(tl_agent *agent)
+bool gates_poll(struct gpus *gpus)
 {
     bool worked = false;
-    for (struct gate *gate = agent->gpus.gates, *next, *shut = NULL; gate; gate = next) {
+    for (struct gate *gate = gpus->gates, *next, *shut = NULL; gate; gate = next) {
         next = gate->next;
         if (gate->transfer && is_behind(gate, shut))
             continue;
         tl_status status = TL_OK;
         if (gate->transfer) {
-            agent_unlock(agent);
+            context_unlock(gpus->context);
             status = device_event_query(gate->event);
-            agent_lock(agent);
+            context_lock(gpus->context);
         }
         next = gate->next;
         tl_transfer *transfer = gate->transfer;
@@ -86,16 +77,15 @@ bool gates_poll(tl_agent *agent)
             LL_PREPEND2(shut, gate, next_shut);
             continue;
         }
-        DL_DELETE(agent->gpus.gates, gate);
-        if (transfer)
-            gate_forget(gate);
+        DL_DELETE(gpus->gates, gate);
+
         if (transfer && status)
             transfer_fail(transfer, status, "the work before it failed: %s", tl_last_error());
         else if (transfer)
             transfer_let_go(transfer);
-        agent_unlock(agent);
+        context_unlock(gpus->context);
         gate_close(gate);
-        agent_lock(agent);
+        context_lock(gpus->context);
         worked = true;
     }
     return worked;

@@ -1,18 +1,10 @@
-/* A gate holds a posted transfer back until an event in the caller's stream has happened. */
+/* A gate holds a posted transfer back until an event in the caller's GPU stream has happened. */
 #pragma once
 
-#include "agent/agent.h"
+#include "gpu/gpus.h"
 
-/* Without the lock. Marks what is in the stream now. */
-tl_status gate_open(int gpu, void *stream, struct gate **gate);
-/* Without the lock, for one that holds nothing. */
-void gate_close(struct gate *gate);
+/* tl_transfer_post_after(). Called without the lock. */
+tl_status gate_post(struct gpus *gpus, tl_transfer *transfer, int gpu, void *stream);
 
-/* The gate is the GPU worker's from here on. */
-void gate_hold(struct gate *gate, tl_transfer *transfer);
-
-/* The transfer has its outcome. */
-void gate_forget(struct gate *gate);
-
-/* For the agent's GPU worker: lets a transfer go, if one may. Drops the lock. */
-bool gates_poll(tl_agent *agent);
+/* For the agent's GPU worker: lets go the transfers whose events have happened. Drops the lock. */
+bool gates_poll(struct gpus *gpus);

@@ -1,28 +1,25 @@
 #include "gpu/gpus.h"
 
-#include "exec/gpu/lender.h"
 #include "gpu/worker.h"
 
-tl_status gpus_start(tl_agent *agent, int gpu)
+tl_status gpus_start(struct gpus *gpus, int gpu)
 {
-    struct gpus *gpus = &agent->gpus;
     if (gpus->worker)
         return TL_OK;
     gpus->first_gpu = gpu;
-    return gpu_worker_start(agent, NULL, &gpus->worker);
+    return gpu_worker_start(gpus, NULL, &gpus->worker);
 }
 
-void gpus_close(tl_agent *agent)
+void gpus_close(struct gpus *gpus)
 {
-    struct gpus *gpus = &agent->gpus;
-    lenders_close_all(agent);
+
     if (gpus->worker)
         gpu_worker_retire(gpus->worker);
     gpus->worker = NULL;
-    gpu_workers_join(agent);
+    gpu_workers_join(gpus);
     struct gpu_job *jobs = gpus->spare_jobs;
     gpus->spare_jobs = NULL;
-    agent_unlock(agent);
+    context_unlock(gpus->context);
     jobs_free(jobs, gpus->first_gpu);
-    agent_lock(agent);
+    context_lock(gpus->context);
 }

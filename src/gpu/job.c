@@ -40,45 +40,43 @@ static tl_status make_job(int gpu, struct gpu_job **list)
     return TL_OK;
 }
 
-tl_status jobs_reserve(tl_agent *agent)
+tl_status jobs_reserve(struct gpus *gpus)
 {
-    struct gpus *gpus = &agent->gpus;
     if (gpus->spare_jobs)
         return TL_OK;
     if (!gpus->worker)
-        return FAIL(TL_ERR_INVALID, "agent '%s' has no GPU memory", agent->contact.name);
+        return FAIL(TL_ERR_INVALID, "agent '%s' has no GPU memory", gpus->context->name);
     struct gpu_job *job = NULL;
-    agent_unlock(agent);
+    context_unlock(gpus->context);
     tl_status status = make_job(gpus->first_gpu, &job);
-    agent_lock(agent);
+    context_lock(gpus->context);
     LL_CONCAT(gpus->spare_jobs, job);
     return status;
 }
 
-void jobs_preallocate(tl_agent *agent)
+void jobs_preallocate(struct gpus *gpus)
 {
-    struct gpus *gpus = &agent->gpus;
-    agent_lock(agent);
+    context_lock(gpus->context);
     bool is_due = gpus->worker && !gpus->has_preallocated;
     gpus->has_preallocated |= is_due;
-    agent_unlock(agent);
+    context_unlock(gpus->context);
     if (!is_due)
         return;
     struct gpu_job *jobs = NULL;
     for (int made = 0; made < FIRST_JOBS && !make_job(gpus->first_gpu, &jobs);)
         made++;
-    if (agent_enter(agent)) {
+    if (context_enter(gpus->context)) {
         jobs_free(jobs, gpus->first_gpu);
         return;
     }
     LL_CONCAT(gpus->spare_jobs, jobs);
-    agent_unlock(agent);
+    context_unlock(gpus->context);
 }
 
-struct gpu_job *job_take(tl_agent *agent, enum job_kind kind)
+struct gpu_job *job_take(struct gpus *gpus, enum job_kind kind)
 {
-    struct gpu_job *job = agent->gpus.spare_jobs;
-    agent->gpus.spare_jobs = job->next;
+    struct gpu_job *job = gpus->spare_jobs;
+    gpus->spare_jobs = job->next;
     job->state = JOB_HELD;
     job->kind = kind;
     job->access = &job->own_access;
@@ -90,10 +88,10 @@ struct gpu_job *job_take(tl_agent *agent, enum job_kind kind)
     return job;
 }
 
-void job_release(tl_agent *agent, struct gpu_job *job)
+void job_release(struct gpus *gpus, struct gpu_job *job)
 {
-    access_close(agent, &job->own_access);
-    LL_PREPEND(agent->gpus.spare_jobs, job);
+    access_close(&job->own_access);
+    LL_PREPEND(gpus->spare_jobs, job);
 }
 
 void job_refuse(struct gpu_job *job, enum refusal refusal)
@@ -103,13 +101,15 @@ void job_refuse(struct gpu_job *job, enum refusal refusal)
         snprintf(job->reason, sizeof job->reason, "%.*s", MAX_REASON, tl_last_error());
 }
 
-bool job_open_regions(tl_agent *agent, struct gpu_job *job, unsigned mode, tl_transfer *transfer)
+bool job_open_regions(struct gpus *gpus, struct gpu_job *job, unsigned mode, tl_transfer *transfer)
 {
     const struct pieces *regions = &job->access->pieces;
-    if (!access_open(agent, job->access, mode | ACCESS_GPU, transfer))
+    mode |= ACCESS_GPU;
+    if (transfer ? !transfer_open(transfer, job->access, mode)
+                 : !access_open(gpus->registry, job->access, mode, NULL))
         return false;
     for (size_t i = 0; i < regions->count; i++) {
-        const struct region *region = region_by_key(&agent->regions, regions->at[i].key);
+        const struct region *region = region_by_key(&gpus->registry->regions, regions->at[i].key);
         job->windows[i] = (struct window){region->address, region->size, 0};
     }
     return true;

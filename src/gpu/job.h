@@ -6,9 +6,10 @@
  */
 #pragma once
 
-#include "layout/layout.h"
+#include "gpu/borrower.h"
+#include "gpu/gpus.h"
 #include "memory/device/device.h"
-#include "region/access.h"
+#include "transfer/executor.h"
 
 #define JOB_BYTES MIB
 /* Enough for a launch to dwarf the gap before the next, and few enough to list while one runs. */
@@ -22,16 +23,6 @@ enum job_kind {
                  */
     JOB_MAPPED  /* `segments` go from a peer's regions, in `remote`, to the access's */
 };
-
-/* The addresses that a segment may name, and what turns them into this process's. */
-struct window {
-    uint64_t address, size, shift;
-};
-
-static inline bool window_covers(const struct window *window, uint64_t address, uint64_t size)
-{
-    return size <= window->size && address - window->address <= window->size - size;
-}
 
 struct gpu_job {
     struct gpu_job *prev, *next;           /* with a worker, or spare */
@@ -47,7 +38,7 @@ struct gpu_job {
     struct segment *segments;
     size_t segment_count;
     uint64_t bytes;
-    struct cursor local_start, remote_start; /* an initiator's: where its request was cut */
+    struct cursor local_start, remote_start; /* an initiator's: where its request begins */
     bool is_sent;                            /* its frame has been started */
 
     /* What the GPU or the source's owner refused; the access has its own. */
@@ -59,24 +50,24 @@ struct gpu_job {
     int event_gpu;
     struct access own_access;
     struct pieces remote; /* the peer's side, where the job needs it */
-    bool is_remote_on_gpu;
+
     struct window windows[MAX_PIECES]; /* JOB_MAPPED: of each region in the access */
 };
 
 /* Makes sure of a spare job. Drops the lock if there is none. */
-tl_status jobs_reserve(tl_agent *agent);
+tl_status jobs_reserve(struct gpus *gpus);
 
-/* Without the lock, after a registration. Pinning memory may have to wait for the caller's kernels,
- * which may later be waiting for a transfer, so a first few jobs are made now. */
-void jobs_preallocate(tl_agent *agent);
+/* Called without the lock, after a registration. Pinning memory may have to wait for the caller's
+ * kernels, which may later be waiting for a transfer, so a first few jobs are made now. */
+void jobs_preallocate(struct gpus *gpus);
 
-/* Takes the spare that jobs_reserve() has just made sure of. */
-struct gpu_job *job_take(tl_agent *agent, enum job_kind kind);
+/* Takes the spare job that jobs_reserve() has just made sure of. */
+struct gpu_job *job_take(struct gpus *gpus, enum job_kind kind);
 
-/* It is not running. */
-void job_release(tl_agent *agent, struct gpu_job *job);
+/* Makes a job that is not running a spare again. */
+void job_release(struct gpus *gpus, struct gpu_job *job);
 
-/* Called without the lock, once nothing else can reach them. */
+/* Frees a list of spare jobs. Called without the lock. */
 void jobs_free(struct gpu_job *jobs, int gpu);
 
 static inline enum refusal job_refusal(const struct gpu_job *job)
@@ -84,14 +75,14 @@ static inline enum refusal job_refusal(const struct gpu_job *job)
     return job->access->refusal ? job->access->refusal : job->refusal;
 }
 
-/* The reason is the thread's last error. REFUSAL_NONE has none. */
+/* Records a refusal, if it is one, with the thread's last error as its reason. */
 void job_refuse(struct gpu_job *job, enum refusal refusal);
 
-/* The transfer whose memory it is, unless that has failed. */
+/* The transfer whose memory the job moves, unless that has failed. */
 static inline tl_transfer *job_transfer(const struct gpu_job *job)
 {
-    return job->access->refusal ? NULL : job->access->transfer;
+    return access_transfer(job->access);
 }
 
 /* Opens the access, which lists one byte of each region, and notes their bounds. */
-bool job_open_regions(tl_agent *agent, struct gpu_job *job, unsigned mode, tl_transfer *transfer);
+bool job_open_regions(struct gpus *gpus, struct gpu_job *job, unsigned mode, tl_transfer *transfer);

@@ -160,7 +160,7 @@ static void list_blocks(struct gpu_job *job, struct segment_side to, struct segm
     job->bytes = bytes - left;
 }
 
-/* The same for pieces of shapes and leases, which are listed a batch at a time. */
+/* Reads the pieces of a shape or a lease, which are listed a few hundred at a time. */
 struct piece_reader {
     const tl_layout *layout;
     struct cursor cursor;
@@ -272,7 +272,7 @@ static bool refuse(struct gpu_job *job, const struct piece *region)
     return false;
 }
 
-/* Its size and both regions, as one word. */
+/* The segment's size and both its regions, as one word. */
 static uint64_t kind_of(const struct segment *segment)
 {
     uint64_t kind;

@@ -4,7 +4,7 @@
 #include "gpu/job.h"
 #include "layout/layout.h"
 
-/* Between the job's access and its data. */
+/* Lists the copies between the job's access and its data. */
 void segments_stage(struct gpu_job *job);
 
 /* One side of a mapped transfer. Listing moves the cursor, and fills in the regions. */

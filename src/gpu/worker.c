@@ -17,7 +17,7 @@
 
 struct gpu_worker {
     struct gpu_worker *next; /* among the retired */
-    tl_agent *agent;
+    struct gpus *gpus;
     pthread_t thread;
     int kick;
     bool is_asleep, is_retired, has_ended;
@@ -42,7 +42,8 @@ static tl_status ready_for(struct gpu_worker *worker, struct gpu_job *job, int g
 {
     tl_status status = TL_OK;
     if (!worker->queues[gpu])
-        status = device_queue_open(gpu, worker->agent->options.gpu_share, &worker->queues[gpu]);
+        status =
+            device_queue_open(gpu, worker->gpus->context->options.gpu_share, &worker->queues[gpu]);
     if (job->event && job->event_gpu != gpu) {
         device_event_close(job->event);
         job->event = NULL;
@@ -93,7 +94,7 @@ static struct gpu_job *find_ended(const struct gpu_worker *worker)
     return job;
 }
 
-/* ---- With it ---- */
+/* ---- With the lock ---- */
 
 /* Asking for a loan waits for the peer, and no access may be in use meanwhile. */
 static bool may_start(const struct gpu_worker *worker, const struct gpu_job *job)
@@ -109,7 +110,7 @@ static bool may_start(const struct gpu_worker *worker, const struct gpu_job *job
 
 static bool start_next(struct gpu_worker *worker)
 {
-    tl_agent *agent = worker->agent;
+    struct gpus *gpus = worker->gpus;
     struct gpu_job *job = worker->queued;
     if (!job || !may_start(worker, job))
         return false;
@@ -117,20 +118,20 @@ static bool start_next(struct gpu_worker *worker)
     job->state = JOB_RUNNING;
     struct window sources[MAX_PIECES];
     if (worker->borrower && !job->access->refusal) {
-        agent_unlock(agent);
+        context_unlock(gpus->context);
         job_refuse(job, borrower_map(worker->borrower, &job->remote, job->access->gpu, sources));
-        agent_lock(agent);
+        context_lock(gpus->context);
     }
     if (!job_refusal(job)) {
         access_enter(job->access);
-        agent_unlock(agent);
+        context_unlock(gpus->context);
         bool is_launched = launch(worker, job, sources);
-        agent_lock(agent);
+        context_lock(gpus->context);
         if (is_launched) {
             DL_APPEND(worker->running, job);
             return true;
         }
-        access_leave(agent, job->access);
+        access_leave(job->access);
     }
     finish(job);
     return true;
@@ -140,20 +141,20 @@ static bool finish_next(struct gpu_worker *worker)
 {
     if (!worker->running)
         return false;
-    agent_unlock(worker->agent);
+    context_unlock(worker->gpus->context);
     struct gpu_job *job = find_ended(worker);
-    agent_lock(worker->agent);
+    context_lock(worker->gpus->context);
     if (!job)
         return false;
     DL_DELETE(worker->running, job);
-    access_leave(worker->agent, job->access);
+    access_leave(job->access);
     finish(job);
     return true;
 }
 
 static bool has_events_to_poll(const struct gpu_worker *worker)
 {
-    return worker->running || (!worker->borrower && worker->agent->gpus.gates);
+    return worker->running || (!worker->borrower && worker->gpus->gates);
 }
 
 static void idle(struct gpu_worker *worker, int64_t idle_time)
@@ -162,7 +163,7 @@ static void idle(struct gpu_worker *worker, int64_t idle_time)
     bool is_polling = has_events_to_poll(worker);
     bool sleeps = idle_time >= (is_polling ? BUSY_SPIN_TIME : IDLE_SPIN_TIME);
     worker->is_asleep = sleeps;
-    agent_unlock(worker->agent);
+    context_unlock(worker->gpus->context);
     if (borrower)
         borrower_settle(borrower);
     struct pollfd events[] = {{worker->kick, POLLIN},
@@ -172,7 +173,7 @@ static void idle(struct gpu_worker *worker, int64_t idle_time)
         ppoll(events, COUNT_OF(events), is_polling ? &nap : NULL, NULL);
     else
         sched_yield();
-    agent_lock(worker->agent);
+    context_lock(worker->gpus->context);
     if (sleeps && !worker->is_asleep)
         flag_set(worker->kick, false);
     worker->is_asleep = false;
@@ -181,13 +182,13 @@ static void idle(struct gpu_worker *worker, int64_t idle_time)
 static void *run(void *argument)
 {
     struct gpu_worker *worker = argument;
-    tl_agent *agent = worker->agent;
-    agent_lock(agent);
+    struct gpus *gpus = worker->gpus;
+    context_lock(gpus->context);
     worker->last_active = clock_now();
     for (;;) {
         bool worked = start_next(worker);
         worked |= finish_next(worker);
-        worked |= !worker->borrower && gates_poll(agent);
+        worked |= !worker->borrower && gates_poll(gpus);
         if (worked)
             worker->last_active = clock_now();
         else if (worker->is_retired && !worker->queued && !has_events_to_poll(worker))
@@ -195,24 +196,24 @@ static void *run(void *argument)
         else if (!worker->queued || !may_start(worker, worker->queued))
             idle(worker, clock_now() - worker->last_active);
     }
-    agent_unlock(agent);
+    context_unlock(gpus->context);
     borrower_close(worker->borrower);
     for (size_t gpu = 0; gpu < TL_MAX_GPUS; gpu++) {
         if (worker->queues[gpu])
             device_queue_close(worker->queues[gpu]);
     }
-    agent_lock(agent);
+    context_lock(gpus->context);
     fd_close(&worker->kick);
     worker->has_ended = true;
-    progress_wake_waiters(&agent->progress);
-    agent_unlock(agent);
+    progress_wake_waiters(&gpus->context->progress);
+    context_unlock(gpus->context);
     return NULL;
 }
 
-/* One that has ended needs the lock no more, so joining it under the lock is safe. */
-static void join_ended(tl_agent *agent)
+/* A worker that has ended needs the lock no more, so joining it under the lock is safe. */
+static void join_ended(struct gpus *gpus)
 {
-    for (struct gpu_worker **link = &agent->gpus.retired, *worker; (worker = *link);) {
+    for (struct gpu_worker **link = &gpus->retired, *worker; (worker = *link);) {
         if (worker->has_ended) {
             *link = worker->next;
             pthread_join(worker->thread, NULL);
@@ -223,29 +224,30 @@ static void join_ended(tl_agent *agent)
     }
 }
 
-static bool all_have_ended(void *agent)
+static bool all_have_ended(void *gpus)
 {
     struct gpu_worker *busy;
-    LL_SEARCH_SCALAR(((tl_agent *)agent)->gpus.retired, busy, has_ended, false);
+    LL_SEARCH_SCALAR(((struct gpus *)gpus)->retired, busy, has_ended, false);
     return !busy;
 }
 
-void gpu_workers_join(tl_agent *agent)
+void gpu_workers_join(struct gpus *gpus)
 {
-    progress_sleep(&agent->progress, all_have_ended, agent, NEVER);
-    join_ended(agent);
+    progress_sleep(&gpus->context->progress, all_have_ended, gpus, NEVER);
+    join_ended(gpus);
 }
 
-tl_status gpu_worker_start(tl_agent *agent, struct borrower *borrower, struct gpu_worker **result)
+tl_status gpu_worker_start(struct gpus *gpus, struct borrower *borrower, struct gpu_worker **result)
 {
-    join_ended(agent);
+    join_ended(gpus);
     struct gpu_worker *worker = malloc(sizeof *worker);
     if (!worker)
         return FAIL_NO_MEMORY("a GPU's thread");
-    *worker = (struct gpu_worker){.agent = agent, .kick = flag_open(), .borrower = borrower};
-    tl_status status = worker->kick < 0 ? FAIL(TL_ERR_SYSTEM, "cannot create an eventfd: %m")
-                                        : system_start_thread(&worker->thread,
-                                                              &agent->progress.cores, run, worker);
+    *worker = (struct gpu_worker){.gpus = gpus, .kick = flag_open(), .borrower = borrower};
+    tl_status status =
+        worker->kick < 0
+            ? FAIL(TL_ERR_SYSTEM, "cannot create an eventfd: %m")
+            : system_start_thread(&worker->thread, &gpus->context->progress.cores, run, worker);
     if (status) {
         fd_close(&worker->kick);
         free(worker);
@@ -290,5 +292,5 @@ void gpu_worker_retire(struct gpu_worker *worker)
     if (worker->borrower)
         borrower_interrupt(worker->borrower);
     gpu_worker_wake(worker);
-    LL_PREPEND(worker->agent->gpus.retired, worker);
+    LL_PREPEND(worker->gpus->retired, worker);
 }

@@ -7,12 +7,11 @@
 
 #include "gpu/job.h"
 
-struct borrower;
-
 /* Takes over the borrower, which may be NULL, on success. */
-tl_status gpu_worker_start(tl_agent *agent, struct borrower *borrower, struct gpu_worker **worker);
+tl_status gpu_worker_start(struct gpus *gpus, struct borrower *borrower,
+                           struct gpu_worker **worker);
 
-/* The job's access is open, or refused. Its `done` is called with the lock held. */
+/* Queues a job whose access is open, or refused. Its `done` is called with the lock held. */
 void gpu_worker_submit(struct gpu_worker *worker, struct gpu_job *job);
 
 /* Takes back a job that is still queued. */
@@ -23,8 +22,8 @@ void gpu_worker_wake(struct gpu_worker *worker);
 /* Wakes the worker, if there is one, while its next job is still being listed or received. */
 void gpu_worker_expect(struct gpu_worker *worker);
 
-/* It ends once its jobs have; it no longer waits for a peer. */
+/* Tells the worker to end once its jobs have. It no longer waits for a peer. */
 void gpu_worker_retire(struct gpu_worker *worker);
 
-/* Waits for all that were retired. Drops the lock. */
-void gpu_workers_join(tl_agent *agent);
+/* Waits for every worker that was retired. Drops the lock. */
+void gpu_workers_join(struct gpus *gpus);

@@ -1,7 +1,6 @@
 /* Reading a layout as a stream of bytes. Block numbers become addresses only here, a request's
  * worth at a time, which is why posting costs the same for any number of blocks. */
 #include "layout/layout.h"
-#include "wire/frames.h"
 
 const struct run *run_table_search(const struct run_table *table, uint32_t number,
                                    const struct run *hint)
@@ -215,18 +214,4 @@ uint64_t layout_reach_in_tiles(const tl_layout *layout, struct cursor cursor, ui
 {
     return MIN(MIN(bytes, STAGING_BYTES),
                span(MAX_PIECES, layout->shape->tiles.size, cursor.offset));
-}
-
-void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
-                   struct pieces *scratch, uint8_t **next)
-{
-    const struct shape *shape = layout->shape;
-    if (!shape || !shape->tile.rank || !bytes) {
-        layout_walk(layout, cursor, bytes, scratch);
-        pieces_encode(next, scratch);
-        return;
-    }
-    struct tiling tiling;
-    layout_walk_tiles(layout, cursor, bytes, &tiling, scratch);
-    tiles_encode(next, &tiling, scratch);
 }

@@ -21,6 +21,12 @@ struct grid {
     const struct axis *axes;
 };
 
+/* The absolute value of a stride. */
+static inline uint64_t magnitude(uint64_t stride)
+{
+    return stride < -stride ? stride : -stride;
+}
+
 static inline uint64_t axis_offset(const struct axis *axis, uint64_t position)
 {
     return (axis->ids ? axis->ids[position] : position) * axis->stride;

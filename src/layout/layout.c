@@ -1,16 +1,29 @@
 /* Views of run tables: selections and slices. */
 #include "layout/layout.h"
 
-#include "transfer/peer.h"
+#include "platform/require.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
-tl_layout *layout_new(tl_peer *owner, const struct run_table *table, size_t index_count)
+struct owner *owner_hold(struct owner *owner)
+{
+    atomic_fetch_add_explicit(&owner->references, 1, memory_order_relaxed);
+    return owner;
+}
+
+void owner_release(struct owner *owner)
+{
+    if (atomic_fetch_sub_explicit(&owner->references, 1, memory_order_acq_rel) == 1)
+        owner->destroy(owner);
+}
+
+tl_layout *layout_new(struct owner *owner, const struct run_table *table, size_t index_count)
 {
     tl_layout *layout = malloc(sizeof *layout + index_count * sizeof *layout->indices);
     if (layout)
         *layout = (tl_layout){.references = 1,
-                              .owner = peer_hold(owner),
+                              .owner = owner_hold(owner),
                               .table = *table,
                               .block_size = table->block_size,
                               .step = 1};
@@ -32,7 +45,7 @@ void tl_layout_release(tl_layout *layout)
     else
         free(layout->table.runs);
     shape_release(layout->shape);
-    tl_peer_release(layout->owner);
+    owner_release(layout->owner);
     free(layout);
 }
 
@@ -44,11 +57,6 @@ uint64_t tl_layout_blocks(const tl_layout *layout)
 uint64_t tl_layout_bytes(const tl_layout *layout)
 {
     return layout ? layout->bytes : 0;
-}
-
-tl_peer *tl_layout_owner(const tl_layout *layout)
-{
-    return layout ? layout->owner : NULL;
 }
 
 static tl_layout *view_new(tl_layout *parent, uint64_t blocks, bool is_indexed)

@@ -1,7 +1,7 @@
 /* A layout is a view of a table of strided runs: all of it, a slice, or a list of block numbers.
  * A shape may narrow each block to a grid of pieces. Neither is ever expanded. Layouts are
- * immutable but for the keys of blocks named by address (rebind.c), so reading one needs no lock,
- * and they name regions by key, so they hold no claim on the memory.
+ * immutable but for the keys of blocks named by address (region/rebind.h), so reading one needs no
+ * lock, and they name regions by key, so they hold no claim on the memory.
  */
 #pragma once
 
@@ -21,7 +21,7 @@ struct run {
     uint32_t flags;        /* the region's */
 };
 
-/* Of a table whose addresses are offsets in a lease. */
+/* What a ticket says of its lease, for a table whose addresses are offsets in that lease. */
 struct lease_terms {
     uint64_t key; /* 0 in any other table */
     uint64_t grain;
@@ -44,9 +44,16 @@ struct run_table {
     struct lease_terms lease;
 };
 
+/* Whose memory or items a layout names. It is the part of a peer that this layer knows. */
+struct owner {
+    atomic_uint references;
+    void (*destroy)(struct owner *owner);
+    const char *name;
+};
+
 struct tl_layout {
     atomic_uint references;
-    tl_peer *owner;
+    struct owner *owner;
     tl_layout *base; /* the layout whose table this one views; NULL if the table is its own */
     struct run_table table;
     struct shape *shape; /* NULL for whole blocks */
@@ -63,14 +70,13 @@ struct cursor {
     uint64_t block, offset;
 };
 
+struct owner *owner_hold(struct owner *owner);
+void owner_release(struct owner *owner);
+
 tl_layout *layout_hold(tl_layout *layout);
 
 /* Takes over the table. NULL without memory. */
-tl_layout *layout_new(tl_peer *owner, const struct run_table *table, size_t index_count);
-
-/* By address, but each run must lie within one region, so the time follows their number. */
-tl_status layout_create_unsplit(tl_peer *owner, const tl_run *runs, size_t count,
-                                tl_layout **layout);
+tl_layout *layout_new(struct owner *owner, const struct run_table *table, size_t index_count);
 
 tl_status layout_with_shape(tl_layout *layout, struct shape *shape, tl_layout **result);
 
@@ -84,7 +90,7 @@ static inline bool layout_is_leased(const tl_layout *layout)
     return layout->table.lease.key;
 }
 
-/* Or MIXED_SIZES. */
+/* Returns MIXED_SIZES if the pieces differ. */
 static inline uint64_t layout_piece_size(const tl_layout *layout)
 {
     return layout->shape ? layout->shape->pieces.size : layout->block_size;
@@ -130,14 +136,14 @@ static inline struct cursor layout_seek(const tl_layout *layout, uint64_t positi
     return (struct cursor){position / layout->block_size, position % layout->block_size};
 }
 
-/* Whether all its bytes are on the host, or all on one GPU. */
+/* Whether all the layout's bytes are on the host, or all on one GPU. */
 bool layout_is_in_one_place(const tl_layout *layout);
 
 /* Where the next byte is: a GPU's number, or -1. A table of host memory alone needs no next byte.
  */
 int layout_gpu(const tl_layout *layout, struct cursor cursor);
 
-/* In the rest, at least `bytes` remain after the cursor. */
+/* In the calls below, at least `bytes` remain after the cursor. */
 
 /* How many of the next `bytes` lie within MAX_PIECES pieces, and on the host or on one GPU. Under a
  * lease, the owner's pieces count too. */
@@ -149,13 +155,9 @@ void layout_skip(const tl_layout *layout, struct cursor *cursor, uint64_t bytes)
 void layout_walk(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
                  struct pieces *pieces);
 
-/* The same at the end of a list that has room. It leaves `pieces->bytes` alone. */
+/* Like layout_walk(), but appends to a list that has room, and leaves `pieces->bytes` alone. */
 void layout_append(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
                    struct pieces *pieces);
-
-/* The same as a list for the wire, where a shape takes a few words. `scratch` is overwritten. */
-void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
-                   struct pieces *scratch, uint8_t **next);
 
 /* A lease, or a region that stands in for another, is looked up piece by piece. */
 static inline bool layout_may_be_tiled(const tl_layout *layout)
@@ -163,7 +165,7 @@ static inline bool layout_may_be_tiled(const tl_layout *layout)
     return !layout_is_leased(layout) && !layout->table.last_region && !layout->table.has_gpu;
 }
 
-/* Whether its pieces are better taken as tiles. */
+/* Whether the layout's pieces are so small that they are better taken as tiles. */
 static inline bool layout_is_tiled(const tl_layout *layout)
 {
     const struct shape *shape = layout->shape;

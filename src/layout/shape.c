@@ -3,9 +3,10 @@
 #include "layout/shape.h"
 
 #include "layout/layout.h"
-#include "transfer/peer.h"
+#include "platform/require.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 struct shape *shape_hold(struct shape *shape)
 {
@@ -23,11 +24,6 @@ void shape_release(struct shape *shape)
 static uint64_t chosen_on(const tl_axis *axis)
 {
     return axis->ids ? axis->id_count : axis->count;
-}
-
-static uint64_t magnitude(uint64_t stride)
-{
-    return MIN(stride, -stride);
 }
 
 /* Whole axes count, whatever their ids choose, so that bounds do not depend on a request. */
@@ -175,7 +171,7 @@ bool shapes_swap_transpose(tl_layout *tiled, tl_layout *plain, tl_layout **from_
                            tl_layout **from_plain)
 {
     if (!layout_is_tiled(tiled) || tiled->shape->tiles.rank || !layout_may_be_tiled(plain) ||
-        tiled->owner->is_store || plain->owner->is_store ||
+
         plain->block_size != tiled->block_size || layout_piece_size(plain) != plain->block_size)
         return false;
     const struct grid *grid = &tiled->shape->pieces;

@@ -6,11 +6,6 @@
 
 #include <string.h>
 
-static uint64_t magnitude(uint64_t stride)
-{
-    return MIN(stride, -stride);
-}
-
 bool tiling_measure(const struct tiling *tiling, const struct pieces *tiles, uint64_t *before,
                     uint64_t *after)
 {

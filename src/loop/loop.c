@@ -14,7 +14,7 @@
  * needed, and spinning would use up the thread's share. */
 #define PATIENT_SPIN_TIME (2 * MILLISECOND)
 #define TURN_TIME (100 * MICROSECOND)
-/* While only in-memory tasks are lively, this is how long other events may wait. */
+/* While only polled tasks are awake, this is how long other events may wait. */
 #define EPOLL_INTERVAL (20 * MICROSECOND)
 
 tl_status loop_open(struct loop *loop)
@@ -86,6 +86,7 @@ void watch_stop(struct watch *watch)
 static void enqueue(struct task *task)
 {
     struct loop *loop = task->loop;
+    assert(task->state == TASK_ASLEEP);
     DL_APPEND(loop->queue, task);
     loop->queued++;
     loop->queued_for_events += task->fed_by_events;
@@ -95,7 +96,7 @@ static void enqueue(struct task *task)
 static void dequeue(struct task *task)
 {
     struct loop *loop = task->loop;
-    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a queued task is in this list */
+    assert(task->state == TASK_QUEUED && loop->queue);
     DL_DELETE(loop->queue, task);
     loop->queued--;
     loop->queued_for_events -= task->fed_by_events;
@@ -104,6 +105,7 @@ static void dequeue(struct task *task)
 
 void task_wake(struct task *task)
 {
+    ASSERT_LOCKED(task->loop->progress);
     task->woken = true;
     if (task->state != TASK_ASLEEP)
         return;
@@ -114,6 +116,7 @@ void task_wake(struct task *task)
 
 void task_end(struct task *task)
 {
+    ASSERT_LOCKED(task->loop->progress);
     task->ended = true;
     balance_forget(task);
     if (task->state == TASK_QUEUED)
@@ -142,10 +145,15 @@ static int64_t spin_time(const struct task *task, int64_t now)
 {
     if (task->spin == SPIN_PATIENTLY && now >= task->loop->progress->contention.until)
         return PATIENT_SPIN_TIME;
-    return task->spin == SPIN_NOT ? 0 : SPIN_TIME;
+    return task->spin == SPIN_NOT || task->is_event_driven ? 0 : SPIN_TIME;
 }
 
-/* Leaves the task queued, unless it has ended or has gone to rest. */
+static bool may_sleep(struct task *task)
+{
+    return !task->woken && (!task->ops->arm || task->ops->arm(task));
+}
+
+/* Leaves the task queued, unless it has ended or has gone to sleep. */
 static void run_task(struct task *task, bool brief, int64_t *now)
 {
     struct loop *loop = task->loop;
@@ -169,7 +177,7 @@ static void run_task(struct task *task, bool brief, int64_t *now)
         progress_wake_waiters(loop->progress);
         return;
     }
-    if (task->woken || *now - task->last_active < spin_time(task, *now) || !task->ops->arm(task))
+    if (*now - task->last_active < spin_time(task, *now) || !may_sleep(task))
         enqueue(task);
     if (task->destination)
         task_move(task, task->destination);
@@ -177,15 +185,14 @@ static void run_task(struct task *task, bool brief, int64_t *now)
 
 void task_nudge(struct task *task)
 {
-    int64_t now = task->loop->last_active;
-    if (task->state == TASK_QUEUED && task->loop == task->loop->progress->loops)
-        run_task(task, true, &now);
+    if (task && task->state == TASK_QUEUED && task->loop == task->loop->progress->loops)
+        run_task(task, true, &(int64_t){task->loop->last_active});
 }
 
 bool loop_arm_tasks(struct loop *loop)
 {
     for (struct task *task; (task = loop->queue);) {
-        if (task->woken || !task->ops->arm(task))
+        if (!may_sleep(task))
             return false;
         dequeue(task);
     }

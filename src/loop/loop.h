@@ -1,4 +1,4 @@
-/* What loop.c, which runs tasks, offers progress.c, which decides who runs them. */
+/* A loop's epoll set and its queue of tasks. progress.c decides which thread drives them. */
 #pragma once
 
 #include "loop/progress.h"
@@ -11,14 +11,14 @@
 tl_status loop_open(struct loop *loop);
 void loop_close(struct loop *loop);
 
-/* Gets the thread out of epoll. */
+/* Wakes the loop's thread from epoll_wait(). */
 void loop_kick(struct loop *loop);
 
-/* For the thread alone: sleeps until there is an event. */
+/* Sleeps until there is an event. Only the loop's own thread may. */
 void loop_sleep(struct loop *loop);
 
 /* Handles events and gives queued tasks a turn each, for a bounded time. Keeps `now` current. */
 void loop_turn(struct loop *loop, int64_t *now);
 
-/* False if some task still has work. */
+/* Puts the queued tasks to sleep. False if one still has work. */
 bool loop_arm_tasks(struct loop *loop);

@@ -28,9 +28,15 @@ struct sleeper {
     void *argument;
 };
 
+_Thread_local const struct progress *progress_held;
+
 /* The lock is held for moments, so spinning for it beats sleeping. */
 void progress_lock(struct progress *progress)
 {
+#ifndef NDEBUG
+    assert(!progress_held);
+    progress_held = progress;
+#endif
     if (pthread_mutex_trylock(&progress->mutex) == 0)
         return;
     atomic_fetch_add_explicit(&progress->contenders, 1, memory_order_relaxed);
@@ -372,6 +378,7 @@ bool progress_wait(struct progress *progress, condition_fn *condition, void *arg
 bool progress_sleep(struct progress *progress, condition_fn *condition, void *argument,
                     int64_t until)
 {
+    ASSERT_LOCKED(progress);
     if (condition(argument))
         return true;
     struct sleeper sleeper = {.condition = condition, .argument = argument};
@@ -388,6 +395,7 @@ bool progress_sleep(struct progress *progress, condition_fn *condition, void *ar
 
 void progress_wake_waiters(struct progress *progress)
 {
+    ASSERT_LOCKED(progress);
     struct sleeper *sleeper;
     DL_FOREACH (progress->sleepers, sleeper) {
         if (sleeper->condition(sleeper->argument))

@@ -1,24 +1,25 @@
-/* Who does an agent's work, and when.
+/* The agent's lock, and which thread does its work.
  *
  * One lock guards all of an agent's state, and nothing that can block runs under it: it is dropped
  * to touch users' memory, map or unmap, flush a socket, run TLS or start a thread. Every function
- * here is called with it held, unless it says otherwise.
+ * in this layer and above needs the lock, unless it says otherwise.
  *
- * Work is cut into tasks, and each belongs to one loop: an epoll set with a thread. A task is
- * polled while it is lively, and rests once it has been idle for a while; only an event or
- * task_wake() ends a rest. Callers that post, poll or wait drive the first loop as its callers,
- * and its thread stands aside meanwhile, so that an agent spins on one core, not two.
+ * Work is split into tasks, and each belongs to one loop: an epoll set with a thread. A task is
+ * polled while it has work, and is put to sleep once it has been idle for a while; an event or
+ * task_wake() wakes it. A user's thread that posts, polls or waits is a caller. Callers drive the
+ * first loop, whose thread stands by meanwhile, so that an agent spins on one core, not two.
  *
- * The invariant: while a loop has a task that is not resting, either a caller is inside, or its
+ * The invariant: while a loop has a task that is awake, either a caller is driving it, or its
  * thread is running or will be within STANDBY_MOST.
  */
 #pragma once
 
-#include "agent/options.h"
 #include "loop/contention.h"
+#include "loop/options.h"
 #include "loop/timer.h"
 #include "platform/system.h"
 
+#include <assert.h>
 #include <stdatomic.h>
 
 struct progress;
@@ -35,9 +36,9 @@ struct task;
 
 struct task_ops {
     /* Does a bounded amount of work, and says whether there was any. May drop the lock. A brief
-     * turn is a poster's: it only gets things started. */
+     * turn runs inside a post, and only gets the work started. */
     bool (*run)(struct task *task, bool brief);
-    /* Prepares to be woken by an event. False if there is work after all. */
+    /* Optional. Prepares for sleep, so that an event wakes the task. False if there is work. */
     bool (*arm)(struct task *task);
     void (*destroy)(struct task *task);
 };
@@ -47,13 +48,14 @@ struct task {
     struct loop *loop;
     struct task *prev, *next;
     enum { TASK_ASLEEP, TASK_QUEUED, TASK_RUNNING } state;
-    bool woken;         /* since its latest turn began */
-    bool ended;         /* destroyed as soon as no thread is running it */
-    bool fed_by_events; /* polling it finds nothing that epoll has not reported */
+    bool woken;           /* since its latest turn began */
+    bool ended;           /* destroyed as soon as no thread is running it */
+    bool is_event_driven; /* it is never polled: it has one turn for each time that it is woken */
+    bool fed_by_events;   /* polling it finds nothing that epoll has not reported */
     enum {
         SPIN_BRIEFLY,
-        SPIN_PATIENTLY, /* its peer is known to be at work */
-        SPIN_NOT        /* its peer needs this core */
+        SPIN_PATIENTLY, /* the other process is known to be at work */
+        SPIN_NOT        /* the other process needs this core */
     } spin;
     int64_t last_active;
 
@@ -99,7 +101,7 @@ struct progress {
     bool stopping;
 
     cpu_set_t cores;
-    unsigned core_count;   /* of those, or as many as the cgroup's quota is worth */
+    unsigned core_count;   /* of `cores`, or as many as the cgroup's quota is worth */
     unsigned loop_limit;   /* for one transfer's streams or slices */
     unsigned spread_limit; /* for lanes that are moved */
     struct contention contention;
@@ -123,23 +125,32 @@ struct progress {
 
 typedef bool condition_fn(void *argument);
 
-/* These three are called without the lock. Stop, then destroy, even after a failed start. */
+/* Called without the lock. Stop and then destroy, even after a failed start. */
 tl_status progress_start(struct progress *progress, const struct options *options);
 void progress_stop(struct progress *progress);
 void progress_destroy(struct progress *progress);
+
+/* Whose lock the calling thread holds. Only builds with assertions keep it up. */
+extern _Thread_local const struct progress *progress_held;
+
+#define ASSERT_LOCKED(progress) assert(progress_held == (progress))
 
 void progress_lock(struct progress *progress);
 
 static inline void progress_unlock(struct progress *progress)
 {
+#ifndef NDEBUG
+    ASSERT_LOCKED(progress);
+    progress_held = NULL;
+#endif
     pthread_mutex_unlock(&progress->mutex);
 }
 
-/* Engine `number`, started on first use; the first loop if it cannot be. For the first loop's
- * tasks only. May drop the lock. */
+/* Returns loop `number`, which starts on first use, or the first loop if that fails. For the first
+ * loop's tasks only. May drop the lock. */
 struct loop *progress_loop(struct progress *progress, unsigned number);
 
-/* Whether that loop runs. If not, it is started soon. */
+/* Whether that loop's thread runs. If not, the first loop starts it soon. */
 bool progress_has_loop(struct progress *progress, unsigned number);
 
 /* Whether other work has lately kept the agent's threads off their cores. */
@@ -174,14 +185,15 @@ bool progress_sleep(struct progress *progress, condition_fn *condition, void *ar
 void progress_wake_waiters(struct progress *progress);
 
 tl_status watch_start(struct loop *loop, struct watch *watch, uint32_t events);
-/* After EPOLLONESHOT has fired. What is ready by now gives an event. */
+/* Arms a watch again after EPOLLONESHOT has fired. What is ready already gives an event. */
 void watch_renew(struct watch *watch, uint32_t events);
 void watch_stop(struct watch *watch);
 
 void task_wake(struct task *task);
 void task_end(struct task *task);
-/* Now, or when its turn ends. It stays where it is if the system refuses. */
+/* Moves the task now, or when its turn ends. If epoll refuses, the task stays. */
 void task_move(struct task *task, struct loop *loop);
 
-/* Gives the task a brief turn now, if it is the first loop's and free. For callers only. */
+/* Gives the task a brief turn on the caller's thread, if it is queued on the first loop. Ignores
+ * NULL. Only between progress_enter() and progress_leave(); may drop the lock. */
 void task_nudge(struct task *task);

@@ -1,33 +1,34 @@
 /* A timer that ticks while there is work, for whatever has to notice a stall. */
 #pragma once
 
-#include "agent/agent.h"
+#include "loop/context.h"
 
 #define WATCHDOG_INTERVAL (100 * MILLISECOND)
 
 struct watchdog {
     struct timer timer;
-    int64_t wound_at;
+    int64_t started_at;
 };
 
-static inline int64_t watchdog_interval(const tl_agent *agent)
+static inline int64_t watchdog_interval(const struct context *context)
 {
-    return MIN(WATCHDOG_INTERVAL, agent->options.stall_timeout / 8);
+    return MIN(WATCHDOG_INTERVAL, context->options.stall_timeout / 8);
 }
 
-/* Makes it tick once more, unless it is going to. */
-static inline void watchdog_wind(tl_agent *agent, struct watchdog *watchdog)
+/* Schedules the next tick, unless one is scheduled. */
+static inline void watchdog_start(struct context *context, struct watchdog *watchdog)
 {
     if (watchdog->timer.running)
         return;
-    watchdog->wound_at = clock_now();
-    timer_start(&agent->progress.timers, &watchdog->timer,
-                watchdog->wound_at + watchdog_interval(agent));
+    watchdog->started_at = clock_now();
+    timer_start(&context->progress.timers, &watchdog->timer,
+                watchdog->started_at + watchdog_interval(context));
 }
 
 /* How long this tick counts for. Time for which this process itself was frozen is nobody's stall.
  */
-static inline int64_t watchdog_elapsed(const tl_agent *agent, const struct watchdog *watchdog)
+static inline int64_t watchdog_elapsed(const struct context *context,
+                                       const struct watchdog *watchdog)
 {
-    return MIN(clock_now() - watchdog->wound_at, 2 * watchdog_interval(agent));
+    return MIN(clock_now() - watchdog->started_at, 2 * watchdog_interval(context));
 }

@@ -1,11 +1,11 @@
 #include "metrics/endpoint.h"
 
+#include "agent/service.h"
 #include "discovery/listener/ports.h"
 #include "metrics/server.h"
 #include "platform/fd.h"
 #include "platform/loader.h"
 #include "platform/text.h"
-#include "transfer/counters.h"
 
 #include <stdio.h>
 #include <strings.h>
@@ -13,12 +13,11 @@
 
 #define OPEN_TRIES 16
 
-struct endpoint {
+struct metrics_endpoint {
     struct service service;
     tl_agent *agent;
     uint32_t flags;
     tl_listener ports;
-    uint16_t port;
     int stop_flag;
     const struct server_table *table;
     struct server *server;
@@ -26,7 +25,7 @@ struct endpoint {
     pthread_t thread;
 };
 
-static void destroy(struct endpoint *endpoint)
+static void destroy(struct metrics_endpoint *endpoint)
 {
     if (endpoint->server) {
         fd_delay_forks();
@@ -42,28 +41,22 @@ static void destroy(struct endpoint *endpoint)
 
 static void stop(struct service *service)
 {
-    struct endpoint *endpoint = CONTAINER_OF(service, struct endpoint, service);
+    struct metrics_endpoint *endpoint = CONTAINER_OF(service, struct metrics_endpoint, service);
     flag_set(endpoint->stop_flag, true);
     pthread_join(endpoint->thread, NULL);
     destroy(endpoint);
 }
 
-static uint16_t served_port(const tl_agent *agent)
-{
-    struct service *found = agent_find_service(agent, stop);
-    return found ? CONTAINER_OF(found, struct endpoint, service)->port : 0;
-}
-
 static char *render(void *argument)
 {
-    const struct endpoint *endpoint = argument;
+    const struct metrics_endpoint *endpoint = argument;
     char *text;
     return tl_metrics_text(endpoint->agent, endpoint->flags, &text) ? NULL : text;
 }
 
 static void *run(void *argument)
 {
-    struct endpoint *endpoint = argument;
+    struct metrics_endpoint *endpoint = argument;
     endpoint->table->run(endpoint->server);
     return NULL;
 }
@@ -90,7 +83,7 @@ static tl_status parse_address(char *text, const char **host, uint64_t *first, u
     return status || !dash ? status : text_to_integer(dash + 1, *first, UINT16_MAX, last);
 }
 
-static tl_status open_ports(struct endpoint *endpoint, const char *address)
+static tl_status open_ports(struct metrics_endpoint *endpoint, const char *address)
 {
     char *text = text_trimmed(address);
     if (!text)
@@ -105,7 +98,7 @@ static tl_status open_ports(struct endpoint *endpoint, const char *address)
     for (; status == TL_ERR_SYSTEM && port <= last; port++) {
         char one[TL_MAX_MESSAGE + 1];
         snprintf(one, sizeof one, "%s:%u", host, (unsigned)port);
-        status = ports_open(one, "", &endpoint->ports, &endpoint->port);
+        status = ports_open(one, "", &endpoint->ports, &endpoint->service.port);
     }
     free(text);
     if (status)
@@ -126,7 +119,8 @@ static bool took_pipe(const int forecast[3])
 
 /* libevent does not say which descriptors it opened, so this tries until no other thread has come
  * between the forecast and the call. Forks are delayed. */
-static tl_status open_with_known_pipe(struct endpoint *endpoint, const struct server_setup *setup)
+static tl_status open_with_known_pipe(struct metrics_endpoint *endpoint,
+                                      const struct server_setup *setup)
 {
     const struct server_table *table = endpoint->table;
     for (int tries = 1;; tries++) {
@@ -144,7 +138,7 @@ static tl_status open_with_known_pipe(struct endpoint *endpoint, const struct se
     }
 }
 
-static tl_status open_server(struct endpoint *endpoint)
+static tl_status open_server(struct metrics_endpoint *endpoint)
 {
     const tl_plugin *plugin;
     tl_status status = plugin_load("http", sizeof *endpoint->table, &plugin);
@@ -168,61 +162,43 @@ static tl_status open_server(struct endpoint *endpoint)
     return status;
 }
 
-/* Takes the lock if the agent is open and has no endpoint. */
-static tl_status enter_to_serve(tl_agent *agent)
-{
-    tl_status status = agent_enter(agent);
-    unsigned port = status ? 0 : served_port(agent);
-    if (!port)
-        return status;
-    agent_unlock(agent);
-    return FAIL(TL_ERR_INVALID, "agent '%s' serves metrics on port %u already", agent->contact.name,
-                port);
-}
-
 tl_status tl_metrics_serve(tl_agent *agent, const char *address, uint32_t flags)
 {
     REQUIRE(agent && address);
     REQUIRE(flags <= TL_METRICS_NIXL_NAMES);
-    tl_status status = enter_to_serve(agent);
+    const struct service kind = {stop, "serves metrics"};
+    tl_status status = agent_check_service(agent, &kind);
     if (status)
         return status;
-    agent_unlock(agent); /* looking a name up may block */
-    struct endpoint *endpoint = malloc(sizeof *endpoint);
+    struct metrics_endpoint *endpoint = malloc(sizeof *endpoint);
     if (!endpoint)
         return FAIL_NO_MEMORY("an endpoint");
-    *endpoint = (struct endpoint){{stop}, agent, flags, .stop_flag = -1};
+    *endpoint = (struct metrics_endpoint){kind, agent, flags, .stop_flag = -1};
     status = open_ports(endpoint, address);
     if (!status)
         status = open_server(endpoint);
     if (!status)
-        status = system_start_thread(&endpoint->thread, &agent->progress.cores, run, endpoint);
-    if (status) {
+        status = system_start_thread(&endpoint->thread, &agent_context(agent)->progress.cores, run,
+                                     endpoint);
+    unsigned port = endpoint->service.port;
+    if (status)
         destroy(endpoint);
-    } else if ((status = enter_to_serve(agent))) {
+    else if ((status = agent_add_service(agent, &endpoint->service)))
         stop(&endpoint->service);
-    } else {
-        LL_PREPEND(agent->services, &endpoint->service);
-        log_write(&agent->log, LOG_INFO, "serving metrics on port %u", endpoint->port);
-        agent_unlock(agent);
-    }
+    else
+        log_write(&agent_context(agent)->log, LOG_INFO, "serving metrics on port %u", port);
     return status;
 }
 
 tl_status tl_metrics_port(tl_agent *agent, uint16_t *port)
 {
     REQUIRE(agent && port);
-    tl_status status = agent_enter(agent);
-    if (!status) {
-        *port = served_port(agent);
-        agent_unlock(agent);
-    }
-    return status;
+    return agent_service_port(agent, stop, port);
 }
 
 tl_status endpoint_start_as_configured(tl_agent *agent)
 {
-    const char *address = agent->options.metrics;
+    const char *address = agent_context(agent)->options.metrics;
     bool is_on = address != NULL;
     /* "0" is a port. */
     if (is_on && strcmp(address, "0") != 0 && !text_to_switch(address, &is_on) && is_on)

@@ -1,5 +1,5 @@
 /* Writes an agent's metrics in Prometheus's text format, from a copy and without the lock. */
-#include "transfer/counters.h"
+#include "agent/service.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -247,7 +247,7 @@ static tl_status take_copy(struct page *page, tl_agent *agent)
                                       &page->fallback_count);
     if (!status)
         status = tl_agent_describe(agent, &page->info, sizeof page->info);
-    return status ? status : metrics_totals(agent, &page->totals);
+    return status ? status : agent_totals(agent, &page->totals);
 }
 
 static tl_status render(struct page *page, uint32_t flags, char **result)
@@ -274,7 +274,7 @@ tl_status tl_metrics_text(tl_agent *agent, uint32_t flags, char **text)
     REQUIRE(agent && text);
     REQUIRE(flags <= TL_METRICS_NIXL_NAMES);
     struct page page = {0};
-    quote(agent->contact.name, page.agent);
+    quote(agent_context(agent)->name, page.agent);
     tl_status status = take_copy(&page, agent);
     if (!status)
         status = render(&page, flags, text);

@@ -9,8 +9,8 @@
 #include <stdio.h>
 #include <sys/epoll.h>
 
-/* Past it, the oldest makes way, but not before it has had time to greet: a crowd may be peers that
- * all start at once. The others wait in the kernel's queue. */
+/* Past this many pending connections the oldest makes way, but not before it has had time to send
+ * its hello, since many peers may start at once. The others wait in the kernel's queue. */
 #define MAX_PENDING 256
 #define LEAST_HANDSHAKE_TIME SECOND
 #define CROWDED_RETRY (5 * MILLISECOND)
@@ -22,19 +22,18 @@
 struct listen_socket {
     struct watch watch;
     struct timer retry;
-    tl_agent *agent;
+    struct net *net;
     const tl_transport *transport;
 };
 
 struct pending_connection {
     struct pending_connection *prev, *next;
-    tl_agent *agent;
+    struct net *net;
     struct task task;
     struct watch watch;
     struct timer timer;
     struct connection *connection; /* NULL once a lane has it */
     int64_t accepted_at;
-    bool is_due;
 };
 
 /* How many notifications a link had queued when it closed, for its dialler's next attempt. */
@@ -58,17 +57,17 @@ struct acceptor {
 
 static void end_handshake(struct pending_connection *pending)
 {
-    tl_agent *agent = pending->agent;
-    timer_stop(&agent->progress.timers, &pending->timer);
+    struct net *net = pending->net;
+    timer_stop(&net->context->progress.timers, &pending->timer);
     watch_stop(&pending->watch);
-    DL_DELETE(agent->acceptor->pending, pending);
-    agent->acceptor->pending_count--;
+    DL_DELETE(net->acceptor->pending, pending);
+    net->acceptor->pending_count--;
     task_end(&pending->task);
 }
 
-void acceptor_keep_receipt(tl_agent *agent, const struct hello *hello, uint64_t queued)
+void acceptor_keep_receipt(struct net *net, const struct hello *hello, uint64_t queued)
 {
-    struct acceptor *acceptor = agent->acceptor;
+    struct acceptor *acceptor = net->acceptor;
     if (!acceptor)
         return;
     struct receipt *receipt = &acceptor->receipts[acceptor->receipt_count++ % MAX_RECEIPTS];
@@ -87,10 +86,11 @@ static uint64_t lost_queued(const struct acceptor *acceptor, const struct hello 
     return COUNT_UNKNOWN;
 }
 
-/* TL_PENDING if it has to wait for the fence, or has been dismissed meanwhile. Drops the lock. */
+/* TL_PENDING if the connection has to wait for the fence, or has been closed meanwhile. Drops the
+ * lock. */
 static tl_status admit(struct pending_connection *pending, const struct hello *hello)
 {
-    tl_agent *agent = pending->agent;
+    struct net *net = pending->net;
     struct connection *connection = pending->connection;
     /* A dialler can do without a further stream. */
     if (hello->lane && connections_count() > connections_budget())
@@ -98,14 +98,13 @@ static tl_status admit(struct pending_connection *pending, const struct hello *h
     tl_status status = connection->stream ? TL_OK : target_prepare(connection, hello->lane);
     if (pending->task.ended || status)
         return pending->task.ended ? TL_PENDING : status;
-    enum fence fence = targets_fence(agent, hello);
+    enum fence fence = targets_fence(net, hello);
     if (fence == FENCE_WAIT) {
-        timer_start(&agent->progress.timers, &pending->timer, clock_now() + FENCE_RETRY);
+        timer_start(&net->context->progress.timers, &pending->timer, clock_now() + FENCE_RETRY);
         return TL_PENDING;
     }
-    return fence == FENCE_LATE
-               ? TL_ERR_STALE
-               : target_open(connection, hello, lost_queued(agent->acceptor, hello));
+    return fence == FENCE_LATE ? TL_ERR_STALE
+                               : target_open(connection, hello, lost_queued(net->acceptor, hello));
 }
 
 /* Drops the lock. */
@@ -113,24 +112,24 @@ static void refuse(struct pending_connection *pending, enum answer answer)
 {
     uint8_t bytes[WELCOME_SIZE];
     welcome_encode(bytes, &(struct welcome){(uint8_t)answer});
-    agent_unlock(pending->agent);
+    context_unlock(pending->net->context);
     connection_send(pending->connection, bytes, sizeof bytes);
-    agent_lock(pending->agent);
+    context_lock(pending->net->context);
 }
 
-/* False if the stranger has to wait. Drops the lock. */
+/* False if the connection has to wait. Drops the lock. */
 static bool check_hello(struct pending_connection *pending)
 {
-    tl_agent *agent = pending->agent;
-    const struct identity *identity = &agent->contact.identity;
+    struct net *net = pending->net;
+    const struct identity *identity = &net->contact.identity;
     struct hello hello;
     watch_stop(&pending->watch);
     if (!hello_decode(pending->connection->handshake, &hello)) {
-        log_write(&agent->log, LOG_DEBUG, "closed a connection that does not speak Towline");
+        log_write(&net->context->log, LOG_DEBUG, "closed a connection that does not speak Towline");
     } else if (memcmp(hello.target, identity->incarnation, sizeof hello.target) != 0) {
         refuse(pending, ANSWER_OTHER_AGENT);
     } else if (!token_equal(hello.client_token, identity->client_token)) {
-        log_write(&agent->log, LOG_INFO, "refused '%s': wrong token", hello.name);
+        log_write(&net->context->log, LOG_INFO, "refused '%s': wrong token", hello.name);
         refuse(pending, ANSWER_WRONG_TOKEN);
     } else {
         tl_status status = admit(pending, &hello);
@@ -147,26 +146,20 @@ static bool run_handshake(struct task *task, bool brief)
 {
     (void)brief;
     struct pending_connection *pending = CONTAINER_OF(task, struct pending_connection, task);
-    if (!pending->is_due)
-        return false;
-    pending->is_due = false;
-    agent_unlock(pending->agent);
+
+    context_unlock(pending->net->context);
     tl_status status = connection_receive(pending->connection, HELLO_SIZE);
-    agent_lock(pending->agent);
+    context_lock(pending->net->context);
     if (task->ended)
         return true;
     if (status == TL_ERR_DENIED)
-        log_write(&pending->agent->log, LOG_INFO, "refused a connection: %s", tl_last_error());
+        log_write(&pending->net->context->log, LOG_INFO, "refused a connection: %s",
+                  tl_last_error());
     bool is_over = status ? status < 0 || clock_now() >= pending->accepted_at + HANDSHAKE_TIME
                           : check_hello(pending);
     if (is_over && !task->ended)
         end_handshake(pending);
     return true;
-}
-
-static bool arm_handshake(struct task *task)
-{
-    return !CONTAINER_OF(task, struct pending_connection, task)->is_due;
 }
 
 static void destroy_pending(struct task *task)
@@ -180,7 +173,6 @@ static void pending_ready(struct watch *watch, uint32_t events)
 {
     (void)events;
     struct pending_connection *pending = CONTAINER_OF(watch, struct pending_connection, watch);
-    pending->is_due = true;
     task_wake(&pending->task);
 }
 
@@ -191,10 +183,10 @@ static void pending_timer_fired(struct timer *timer)
 
 static void start_handshake(const struct listen_socket *listener, int socket)
 {
-    static const struct task_ops ops = {run_handshake, arm_handshake, destroy_pending};
-    tl_agent *agent = listener->agent;
-    struct acceptor *acceptor = agent->acceptor;
-    struct connection *connection = connection_new(agent, listener->transport, socket, false);
+    static const struct task_ops ops = {run_handshake, NULL, destroy_pending};
+    struct net *net = listener->net;
+    struct acceptor *acceptor = net->acceptor;
+    struct connection *connection = connection_new(net, listener->transport, socket, false);
     struct pending_connection *pending = connection ? malloc(sizeof *pending) : NULL;
     if (!pending) {
         connection_close(connection);
@@ -202,16 +194,18 @@ static void start_handshake(const struct listen_socket *listener, int socket)
     }
     if (acceptor->pending_count == MAX_PENDING)
         end_handshake(acceptor->pending);
-    *pending = (struct pending_connection){.agent = agent,
-                                           .task = {.ops = &ops, .loop = agent->progress.loops},
-                                           .watch = {.fd = socket, .ready = pending_ready},
-                                           .timer.fire = pending_timer_fired,
-                                           .connection = connection,
-                                           .accepted_at = clock_now()};
+    *pending = (struct pending_connection){
+        .net = net,
+        .task = {.ops = &ops, .is_event_driven = true, .loop = net->context->progress.loops},
+        .watch = {.fd = socket, .ready = pending_ready},
+        .timer.fire = pending_timer_fired,
+        .connection = connection,
+        .accepted_at = clock_now()};
     DL_APPEND(acceptor->pending, pending);
     acceptor->pending_count++;
-    timer_start(&agent->progress.timers, &pending->timer, pending->accepted_at + HANDSHAKE_TIME);
-    if (watch_start(agent->progress.loops, &pending->watch, EPOLLIN | EPOLLOUT))
+    timer_start(&net->context->progress.timers, &pending->timer,
+                pending->accepted_at + HANDSHAKE_TIME);
+    if (watch_start(net->context->progress.loops, &pending->watch, EPOLLIN | EPOLLOUT))
         end_handshake(pending);
 }
 
@@ -221,11 +215,11 @@ static bool is_crowded(const struct acceptor *acceptor)
            clock_now() - acceptor->pending->accepted_at < LEAST_HANDSHAKE_TIME;
 }
 
-/* An in-memory stream arrives as one more descriptor. If sockets took them all, none could ever
- * start. */
+/* Some streams arrive as one more descriptor. If sockets took all descriptors, no such stream could
+ * ever start. */
 static int accept_one(const struct listen_socket *listener)
 {
-    bool needs_spare = listener->transport->flags & TL_TRANSPORT_IN_MEMORY;
+    bool needs_spare = listener->transport->pass;
     int spare = needs_spare ? FD_OPEN(fcntl(listener->watch.fd, F_DUPFD_CLOEXEC, 0)) : -1;
     int socket = FD_OPEN(accept4(listener->watch.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
     fd_close(&spare);
@@ -243,14 +237,15 @@ static void accept_some(struct listen_socket *listener)
 {
     int64_t pause = 0;
     for (int turn = 0; turn < ACCEPTS_PER_TURN && !pause; turn++) {
-        if (is_crowded(listener->agent->acceptor)) {
+        if (is_crowded(listener->net->acceptor)) {
             pause = CROWDED_RETRY;
             break;
         }
         int socket = accept_one(listener);
         if (socket >= 0) {
             start_handshake(listener, socket);
-            /* Far past the budget, a crowd comes in no faster than idle links can be shed. */
+            /* Far past the budget, connections are accepted no faster than idle links can be shed.
+             */
             pause = 2 * connections_count() > 3 * connections_budget() ? DESCRIPTOR_RETRY : 0;
         } else if (errno == EAGAIN) {
             return;
@@ -258,10 +253,10 @@ static void accept_some(struct listen_socket *listener)
             pause = DESCRIPTOR_RETRY;
             if (!has_backlog(listener))
                 return;
-            lanes_shed(listener->agent, true);
+            lanes_shed(listener->net, true);
         }
     }
-    timer_start(&listener->agent->progress.timers, &listener->retry, clock_now() + pause);
+    timer_start(&listener->net->context->progress.timers, &listener->retry, clock_now() + pause);
 }
 
 static void listener_ready(struct watch *watch, uint32_t events)
@@ -277,99 +272,79 @@ static void listener_retry(struct timer *timer)
     accept_some(CONTAINER_OF(timer, struct listen_socket, retry));
 }
 
-static tl_status listen_on(tl_agent *agent, size_t index)
+static tl_status listen_on(struct net *net, size_t index)
 {
-    struct acceptor *acceptor = agent->acceptor;
+    struct acceptor *acceptor = net->acceptor;
     tl_listener bound = {0};
-    tl_status status = known_transports[index]->listen(&agent->site, &bound);
+    tl_status status = known_transports[index]->listen(&net->site, &bound);
     acceptor->transports[index].listening = !status;
     for (size_t i = 0; i < bound.socket_count; i++) {
         struct listen_socket *listener = &acceptor->listeners[acceptor->listener_count++];
         *listener =
             (struct listen_socket){.watch = {.fd = bound.sockets[i], .ready = listener_ready},
                                    .retry.fire = listener_retry,
-                                   .agent = agent,
+                                   .net = net,
                                    .transport = known_transports[index]};
         if (!status)
-            status = watch_start(agent->progress.loops, &listener->watch, EPOLLIN);
+            status = watch_start(net->context->progress.loops, &listener->watch, EPOLLIN);
     }
     snprintf(acceptor->transports[index].detail, sizeof acceptor->transports[index].detail, "%s",
              status ? tl_last_error() : bound.description);
     if (status)
         return FAIL(status, "%s: %s", known_transports[index]->name, tl_last_error());
-    agent->contact.addresses[index].size = bound.address_size;
-    memcpy(agent->contact.addresses[index].bytes, bound.address, bound.address_size);
+    net->contact.addresses[index].size = bound.address_size;
+    memcpy(net->contact.addresses[index].bytes, bound.address, bound.address_size);
     return TL_OK;
 }
 
-tl_status acceptor_start(tl_agent *agent)
+tl_status acceptor_start(struct net *net)
 {
-    agent->acceptor = calloc(1, sizeof *agent->acceptor);
-    if (!agent->acceptor)
+    net->acceptor = calloc(1, sizeof *net->acceptor);
+    if (!net->acceptor)
         return FAIL_NO_MEMORY("an agent");
-    const struct options *options = &agent->options;
-    agent->contact.encrypts = options->encrypt;
+    const struct options *options = &net->context->options;
     bool listening = false;
     for (size_t i = 0; i < options->transport_count; i++) {
-        tl_status status = listen_on(agent, options->transports[i]);
+        tl_status status = listen_on(net, options->transports[i]);
         if (status && (status != TL_ERR_UNSUPPORTED || options->transports_chosen))
             return status;
         if (status)
-            log_write(&agent->log, LOG_WARN, "going without %s", tl_last_error());
+            log_write(&net->context->log, LOG_WARN, "going without %s", tl_last_error());
         listening |= !status;
     }
     return listening ? TL_OK : TL_ERR_UNSUPPORTED;
 }
 
-void acceptor_stop(tl_agent *agent)
+void acceptor_stop(struct net *net)
 {
-    struct acceptor *acceptor = agent->acceptor;
+    struct acceptor *acceptor = net->acceptor;
     if (!acceptor)
         return;
     struct pending_connection *pending, *next;
     DL_FOREACH_SAFE (acceptor->pending, pending, next)
         end_handshake(pending);
     for (size_t i = 0; i < acceptor->listener_count; i++) {
-        timer_stop(&agent->progress.timers, &acceptor->listeners[i].retry);
+        timer_stop(&net->context->progress.timers, &acceptor->listeners[i].retry);
         watch_stop(&acceptor->listeners[i].watch);
     }
-    agent->acceptor = NULL;
-    agent_unlock(agent);
+    net->acceptor = NULL;
+    context_unlock(net->context);
     for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
         if (acceptor->transports[i].listening && known_transports[i]->unlisten)
-            known_transports[i]->unlisten(&agent->site);
+            known_transports[i]->unlisten(&net->site);
     }
     for (size_t i = 0; i < acceptor->listener_count; i++)
         fd_close(&acceptor->listeners[i].watch.fd);
     free(acceptor);
-    agent_lock(agent);
+    context_lock(net->context);
 }
 
-static void describe(const tl_agent *agent, size_t index, tl_transport_info *info)
+void acceptor_describe(const struct net *net, size_t index, tl_transport_info *info)
 {
     info->name = known_transports[index]->name;
-    info->listening = agent->acceptor->transports[index].listening;
+    info->listening = net->acceptor->transports[index].listening;
     snprintf(info->detail, sizeof info->detail, "%s",
-             options_allow(&agent->options, index)
-                 ? agent->acceptor->transports[index].detail
+             options_allow(&net->context->options, index)
+                 ? net->acceptor->transports[index].detail
                  : "left out of `transports` (TOWLINE_TRANSPORTS)");
-}
-
-tl_status tl_agent_transport(tl_agent *agent, size_t index, tl_transport_info *result,
-                             size_t result_size)
-{
-    REQUIRE(agent && result);
-    if (index >= MAX_TRANSPORTS + RDMA_LIBRARIES)
-        return FAIL(TL_ERR_NOT_FOUND, "there are %d transports", MAX_TRANSPORTS + RDMA_LIBRARIES);
-    tl_status status = agent_enter(agent);
-    if (status)
-        return status;
-    tl_transport_info info = {0};
-    if (index < MAX_TRANSPORTS)
-        describe(agent, index, &info);
-    else
-        rdma_describe(agent, index - MAX_TRANSPORTS, &info);
-    agent_unlock(agent);
-    copy_out(result, result_size, &info, sizeof info);
-    return TL_OK;
 }

@@ -1,14 +1,14 @@
-/* Listens on each allowed transport, and lets in those who show the token. Until then a connection
- * gets a few hundred bytes and a few seconds, and no descriptor or ring. */
+/* Listens on each allowed transport, and admits those who show the client token. Until then a
+ * connection gets a few hundred bytes and a few seconds, and no further descriptor or ring. */
 #pragma once
 
-#include "agent/agent.h"
-#include "wire/frames.h"
+#include "net/net.h"
 
-/* Fills in the addresses of the agent's contact. Stop it afterwards, even if this fails. */
-tl_status acceptor_start(tl_agent *agent);
+/* Fills in the addresses of the agent's contact. Stop the acceptor even if this fails. */
+tl_status acceptor_start(struct net *net);
 /* Drops the lock. */
-void acceptor_stop(tl_agent *agent);
+void acceptor_stop(struct net *net);
+void acceptor_describe(const struct net *net, size_t transport, tl_transport_info *info);
 
-/* The lane 0 that began with `hello` has closed, and will queue no more. */
-void acceptor_keep_receipt(tl_agent *agent, const struct hello *hello, uint64_t queued);
+/* Remembers how many notifications a closed lane 0 had queued, for its dialler's next attempt. */
+void acceptor_keep_receipt(struct net *net, const struct hello *hello, uint64_t queued);

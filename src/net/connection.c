@@ -34,14 +34,14 @@ static void destroy(struct cleanup *cleanup)
         connection->transport->close(connection->stream);
     }
     if (connection->tls && !connection->stream_has_tls)
-        connection->agent->options.secret.tls->close(connection->tls);
+        connection->net->context->options.secret.tls->close(connection->tls);
     fd_close(&connection->socket);
     if (connection->pages)
         pages_free(connection->pages, connection->pages_size);
     free(connection);
 }
 
-struct connection *connection_new(tl_agent *agent, const tl_transport *transport, int socket,
+struct connection *connection_new(struct net *net, const tl_transport *transport, int socket,
                                   bool dialled)
 {
     struct connection *connection = malloc(sizeof *connection);
@@ -49,8 +49,9 @@ struct connection *connection_new(tl_agent *agent, const tl_transport *transport
         fd_close(&socket);
         return NULL;
     }
-    *connection = (struct connection){{.run = destroy}, agent, transport, socket, dialled};
-    if (atomic_exchange(&counted_generation, agent->fork_generation) != agent->fork_generation)
+    *connection = (struct connection){{.run = destroy}, net, transport, socket, dialled};
+    if (atomic_exchange(&counted_generation, net->context->fork_generation) !=
+        net->context->fork_generation)
         connection_count = 0;
     connection_count++;
     return connection;
@@ -65,18 +66,17 @@ void connection_close(struct connection *connection)
     if (connection->stream && connection->transport->conceal)
         connection->transport->conceal(connection->stream, TL_EVERY_LOAN);
     connection_count--;
-    progress_defer(&connection->agent->progress, &connection->cleanup);
+    progress_defer(&connection->net->context->progress, &connection->cleanup);
 }
 
 static bool is_encrypted(const struct connection *connection)
 {
-    return connection->agent->options.encrypt &&
-           !(connection->transport->flags & TL_TRANSPORT_IN_MEMORY);
+    return connection->net->context->options.encrypt && connection->transport->encrypt;
 }
 
 static tl_status exchange_encrypted(struct connection *connection, tl_vector *bytes, bool sends)
 {
-    const struct secret *secret = &connection->agent->options.secret;
+    const struct secret *secret = &connection->net->context->options.secret;
     const tl_tls *tls = secret->tls;
     tl_status status = connection->tls ? TL_OK
                                        : tls->open(secret->key, PURPOSE, connection->socket,
@@ -135,21 +135,21 @@ tl_status connection_receive(struct connection *connection, size_t size)
 
 tl_status connection_prepare(struct connection *connection, unsigned lane, size_t pages_size)
 {
-    tl_agent *agent = connection->agent;
+    struct context *context = connection->net->context;
     const tl_transport *transport = connection->transport;
     connection->lane = lane;
     connection->pages_size = pages_size;
-    agent_unlock(agent);
+    context_unlock(context);
     connection->pages = pages_allocate(pages_size);
     tl_status status = connection->pages ? transport->open(connection->socket, connection->dialled,
                                                            &connection->stream)
                                          : FAIL_NO_MEMORY("a connection");
     int cause = errno;
-    agent_lock(agent);
+    context_lock(context);
     /* Lane 0 shares the first loop with the first stream, and each further stream has its own. */
-    bool is_apart = lane && !(transport->flags & TL_TRANSPORT_IN_MEMORY);
+    bool is_apart = lane && transport->needs_control_stream;
     if (!status)
-        connection->loop = progress_loop(&agent->progress, lane - is_apart);
+        connection->loop = progress_loop(&context->progress, lane - is_apart);
     errno = cause;
     return status;
 }

@@ -6,15 +6,14 @@
  */
 #pragma once
 
-#include "agent/agent.h"
-#include "wire/frames.h"
+#include "net/net.h"
 
 /* How often work that waits for a free descriptor tries again. */
 #define DESCRIPTOR_RETRY (20 * MILLISECOND)
 
 struct connection {
     struct cleanup cleanup;
-    tl_agent *agent;
+    struct net *net;
     const tl_transport *transport;
     int socket;
     bool dialled, is_connected, is_secured;
@@ -35,24 +34,26 @@ struct connection {
 };
 
 /* Takes the socket, which is from FD_OPEN, and closes it if there is no memory. */
-struct connection *connection_new(tl_agent *agent, const tl_transport *transport, int socket,
+struct connection *connection_new(struct net *net, const tl_transport *transport, int socket,
                                   bool dialled);
 
 /* The next two are called without the lock. Each gives TL_PENDING until an event on the socket lets
  * it go on. Errors: TL_ERR_UNREACHABLE, and TL_ERR_DENIED for a different secret. */
 
-/* A new socket has room for all of it. It also reports how connecting went. */
+/* Sends a message that a new socket has room for. It also reports how connecting went. */
 tl_status connection_send(struct connection *connection, const void *bytes, size_t size);
-/* Until `handshake` holds that many bytes. */
+/* Receives until `handshake` holds that many bytes. */
 tl_status connection_receive(struct connection *connection, size_t size);
 
 /* Once the other end has been checked: makes the stream and the pages for that lane, and finds its
  * loop. Drops the lock. After TL_ERR_SYSTEM, errno has the cause. */
 tl_status connection_prepare(struct connection *connection, unsigned lane, size_t pages_size);
 
-/* Recalls its loans at once, and leaves the rest to a cleanup. Ignores NULL. */
+/* Withdraws what the other end may map or read, at once, and leaves the rest to a cleanup. Ignores
+ * NULL. */
 void connection_close(struct connection *connection);
 
-/* How many the process has, and how many it aims to stay within: half of its descriptors. */
+/* How many connections the process has, and how many it aims to stay within: half of its
+ * descriptors. */
 long connections_count(void);
 long connections_budget(void);

@@ -16,7 +16,8 @@
  * that drops it looks at `task.ended` before it uses the session again. */
 struct dial {
     struct task task;
-    tl_agent *agent;
+    struct net *net;
+    struct context *context;
     struct session *session;
     struct contact contact; /* a copy, to read without the lock */
     unsigned lane;
@@ -33,7 +34,7 @@ struct dial {
     struct connection *connection; /* NULL between routes */
     struct watch watch;
     struct timer timer;
-    bool is_due, has_sent_hello;
+    bool has_sent_hello;
 };
 
 static void hang_up(struct dial *dial)
@@ -45,7 +46,7 @@ static void hang_up(struct dial *dial)
 
 void dial_cancel(struct dial *dial)
 {
-    timer_stop(&dial->agent->progress.timers, &dial->timer);
+    timer_stop(&dial->context->progress.timers, &dial->timer);
     watch_stop(&dial->watch);
     dial->session->dials[dial->lane] = NULL;
     task_end(&dial->task);
@@ -66,7 +67,7 @@ static void record_failure(struct dial *dial, tl_status status)
               tl_last_error());
     /* A further lane is tried again and again, and costs only speed. */
     if (dial->lane)
-        log_write(&dial->agent->log, LOG_INFO, "going without a stream to '%s' at %s",
+        log_write(&dial->context->log, LOG_INFO, "going without a stream to '%s' at %s",
                   dial->contact.name, tl_last_error());
     else
         explain(dial->session, dial->session->transport, tl_last_error());
@@ -79,32 +80,32 @@ static void record_failure(struct dial *dial, tl_status status)
 /* Lists the routes of a transport, or says why it has none. Drops the lock. */
 static tl_status find_routes(struct dial *dial, size_t index)
 {
-    tl_agent *agent = dial->agent;
+    struct context *context = dial->context;
     const struct contact *contact = &dial->contact;
     const tl_transport *transport = known_transports[index];
     tl_remote remote = {.incarnation = contact->identity.incarnation,
-                        .distance = place_distance(agent->contact.place, contact->place),
+                        .distance = place_distance(dial->net->contact.place, contact->place),
                         .address = contact->addresses[index].bytes,
                         .address_size = contact->addresses[index].size};
     if (!remote.address_size)
         return FAIL(TL_ERR_UNREACHABLE, "the peer does not offer it");
-    bool leaves_host = !(transport->flags & TL_TRANSPORT_IN_MEMORY);
-    if (leaves_host && contact->encrypts != agent->options.encrypt) {
+    bool leaves_host = transport->encrypt;
+    if (leaves_host && contact->encrypts != context->options.encrypt) {
         dial->status = TL_ERR_DENIED;
         return FAIL(
             TL_ERR_DENIED, "`encrypt` (TOWLINE_ENCRYPT) is on %s; it must be the same at both",
-            agent->options.encrypt ? "here, and off at the peer" : "at the peer, and off here");
+            context->options.encrypt ? "here, and off at the peer" : "at the peer, and off here");
     }
-    agent_unlock(agent);
+    context_unlock(context);
     tl_status status =
-        transport->find_routes(&agent->site, &remote, dial->routes, &dial->route_count);
-    agent_lock(agent);
+        transport->find_routes(&dial->net->site, &remote, dial->routes, &dial->route_count);
+    context_lock(context);
     return status;
 }
 
 static void wake_at(struct dial *dial, int64_t when)
 {
-    timer_start(&dial->agent->progress.timers, &dial->timer, when);
+    timer_start(&dial->context->progress.timers, &dial->timer, when);
 }
 
 /* Lane 0 has no way around a shortage of descriptors, so it waits one out. */
@@ -113,7 +114,7 @@ static bool waits_for_descriptor(struct dial *dial, tl_status status)
     bool is_shortage = status == TL_ERR_SYSTEM && (fd_is_shortage(errno) || errno == ETOOMANYREFS);
     if (!is_shortage || dial->lane || clock_now() >= dial->give_up_at)
         return false;
-    lanes_shed(dial->agent, true);
+    lanes_shed(dial->net, true);
     wake_at(dial, clock_now() + DESCRIPTOR_RETRY);
     return true;
 }
@@ -121,7 +122,7 @@ static bool waits_for_descriptor(struct dial *dial, tl_status status)
 /* False if the dial is to wait, or was cancelled. Drops the lock. */
 static bool take_next_transport(struct dial *dial)
 {
-    size_t index = dial->agent->options.transports[dial->next_transport];
+    size_t index = dial->context->options.transports[dial->next_transport];
     dial->next_route = 0;
     tl_status status = find_routes(dial, index);
     if (status)
@@ -138,13 +139,13 @@ static bool take_next_transport(struct dial *dial)
 static tl_status connect_route(struct dial *dial, const tl_route *route)
 {
     struct session *session = dial->session;
-    tl_agent *agent = dial->agent;
+    struct context *context = dial->context;
     dial->first_tried = dial->first_tried ?: session->transport;
     int fd = FD_OPEN(
         socket(route->address.ss_family, route->socket_type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (fd < 0)
         return FAIL(errno == EAFNOSUPPORT ? TL_ERR_UNREACHABLE : TL_ERR_SYSTEM, "%m");
-    if (!(dial->connection = connection_new(agent, session->transport, fd, true)))
+    if (!(dial->connection = connection_new(dial->net, session->transport, fd, true)))
         return FAIL_NO_MEMORY("a connection");
     dial->has_sent_hello = false;
     dial->watch.fd = fd;
@@ -155,26 +156,26 @@ static tl_status connect_route(struct dial *dial, const tl_route *route)
         errno != EINPROGRESS)
         return FAIL(TL_ERR_UNREACHABLE, "%m");
     bool is_last = dial->next_route == dial->route_count &&
-                   dial->next_transport == agent->options.transport_count &&
+                   dial->next_transport == context->options.transport_count &&
                    !(dial->lane && session->paths.count > 1);
     /* Silent routes must leave time for the one that works. */
     int64_t now = clock_now();
     int64_t share = (dial->give_up_at - now) / (int64_t)(dial->route_count - dial->next_route + 1);
     wake_at(dial, is_last ? dial->give_up_at : now + MIN(share, CONNECT_TIME));
-    return watch_start(agent->progress.loops, &dial->watch, EPOLLIN | EPOLLOUT);
+    return watch_start(context->progress.loops, &dial->watch, EPOLLIN | EPOLLOUT);
 }
 
 static void encode_hello(const struct dial *dial, uint8_t bytes[HELLO_SIZE])
 {
     const struct session *session = dial->session;
-    const struct contact *ours = &dial->agent->contact;
+    const struct contact *ours = &dial->net->contact;
     struct hello hello = {
         .attempt = session->attempt,
         .lost_attempt = session->unacknowledged.notifications ? session->unacknowledged.attempt : 0,
         .lane = (uint8_t)dial->lane};
     memcpy(hello.target, dial->contact.identity.incarnation, sizeof hello.target);
     memcpy(hello.client_token, dial->contact.identity.client_token, sizeof hello.client_token);
-    memcpy(hello.dialler, session->is_own ? dial->agent->alias : ours->identity.incarnation,
+    memcpy(hello.dialler, session->is_own ? dial->net->alias : ours->identity.incarnation,
            sizeof hello.dialler);
     memcpy(hello.name, ours->name, sizeof hello.name);
     hello_encode(bytes, &hello);
@@ -200,13 +201,13 @@ static tl_status shake_hands(struct dial *dial, struct welcome *welcome)
     struct connection *connection = dial->connection;
     uint8_t hello[HELLO_SIZE];
     encode_hello(dial, hello);
-    agent_unlock(dial->agent);
+    context_unlock(dial->context);
     tl_status status =
         dial->has_sent_hello ? TL_OK : connection_send(connection, hello, sizeof hello);
     dial->has_sent_hello = !status;
     if (!status)
         status = connection_receive(connection, WELCOME_SIZE) ?: check_welcome(dial, welcome);
-    agent_lock(dial->agent);
+    context_lock(dial->context);
     if (dial->task.ended)
         return TL_PENDING;
     if (status != TL_PENDING)
@@ -221,7 +222,7 @@ static tl_status shake_hands(struct dial *dial, struct welcome *welcome)
     return FAIL(TL_ERR_STALLED,
                 "it took the connection but did not answer in %g s; it may be frozen, or out of "
                 "descriptors",
-                clock_seconds(dial->agent->options.stall_timeout));
+                clock_seconds(dial->context->options.stall_timeout));
 }
 
 /* On success the dial has ended. */
@@ -238,7 +239,7 @@ static tl_status open_lane(struct dial *dial, const struct welcome *welcome)
         return status;
     dial->connection = NULL;
     if (dial->first_tried != session->transport)
-        count_fallback(dial->agent, session->contact.name, FALLBACK_TRANSPORT);
+        count_fallback(dial->net->dispatcher, session->contact.name, FALLBACK_TRANSPORT);
     dial_cancel(dial);
     if (dial->resumes && !session_resolve_unacknowledged(session, welcome->lost_queued))
         session_fail(session, TL_ERR_DISCONNECTED, "%s", session->explanation);
@@ -282,25 +283,18 @@ static bool run(struct task *task, bool brief)
 {
     (void)brief;
     struct dial *dial = CONTAINER_OF(task, struct dial, task);
-    if (!dial->is_due)
-        return false;
-    dial->is_due = false;
+
     /* One try is made however late it is, so that there is a cause to report. */
     for (bool goes_on = true, has_failed = false; goes_on && !task->ended;) {
         bool has_time = !has_failed || clock_now() < dial->give_up_at;
         if (dial->connection || (has_time && dial->next_route < dial->route_count))
             goes_on = has_failed = try_route(dial);
-        else if (has_time && dial->next_transport < dial->agent->options.transport_count)
+        else if (has_time && dial->next_transport < dial->context->options.transport_count)
             goes_on = take_next_transport(dial);
         else
             give_up(dial);
     }
     return true;
-}
-
-static bool arm(struct task *task)
-{
-    return !CONTAINER_OF(task, struct dial, task)->is_due;
 }
 
 static void destroy(struct task *task)
@@ -314,7 +308,6 @@ static void socket_ready(struct watch *watch, uint32_t events)
 {
     (void)events;
     struct dial *dial = CONTAINER_OF(watch, struct dial, watch);
-    dial->is_due = true;
     task_wake(&dial->task);
 }
 
@@ -323,27 +316,29 @@ static void timer_fired(struct timer *timer)
     socket_ready(&CONTAINER_OF(timer, struct dial, timer)->watch, 0);
 }
 
-/* It has no routes yet. NULL without memory. */
+/* Makes a dial that has no routes yet. NULL without memory. */
 static struct dial *dial_new(struct session *session, unsigned lane)
 {
-    static const struct task_ops ops = {run, arm, destroy};
-    tl_agent *agent = session->agent;
+    static const struct task_ops ops = {run, NULL, destroy};
+    struct context *context = session->context;
     struct dial *dial = malloc(sizeof *dial);
     if (!dial) {
         if (!lane)
             session_fail(session, TL_ERR_NO_MEMORY, "out of memory for a connection");
         return NULL;
     }
-    *dial = (struct dial){.task = {.ops = &ops, .loop = agent->progress.loops},
-                          .agent = agent,
-                          .session = session,
-                          .contact = session->contact,
-                          .lane = lane,
-                          .give_up_at = clock_after(clock_now(), agent->options.stall_timeout),
-                          .status = TL_ERR_UNREACHABLE,
-                          .next_transport = agent->options.transport_count,
-                          .watch.ready = socket_ready,
-                          .timer.fire = timer_fired};
+    *dial = (struct dial){
+        .task = {.ops = &ops, .is_event_driven = true, .loop = context->progress.loops},
+        .net = session->net,
+        .context = context,
+        .session = session,
+        .contact = session->contact,
+        .lane = lane,
+        .give_up_at = clock_after(clock_now(), context->options.stall_timeout),
+        .status = TL_ERR_UNREACHABLE,
+        .next_transport = context->options.transport_count,
+        .watch.ready = socket_ready,
+        .timer.fire = timer_fired};
     session->dials[lane] = dial;
     session->lane_count = MAX(session->lane_count, lane + 1);
     socket_ready(&dial->watch, 0);
@@ -352,7 +347,7 @@ static struct dial *dial_new(struct session *session, unsigned lane)
 
 void dial_start(struct session *session, unsigned lane)
 {
-    const struct options *options = &session->agent->options;
+    const struct options *options = &session->context->options;
     struct dial *dial = dial_new(session, lane);
     if (!dial)
         return;

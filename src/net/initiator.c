@@ -1,13 +1,7 @@
 /* An initiator's life, and what its session asks of it. */
-#include "net/initiator_state.h"
+#include "net/initiator.h"
 
 #define MOST_SILENT_ALONE SECOND
-
-static bool may_receive(const struct lane *lane)
-{
-    (void)lane;
-    return true;
-}
 
 static bool is_streaming(const struct lane *lane)
 {
@@ -31,15 +25,16 @@ static void destroy(struct lane *lane)
     struct initiator *initiator = initiator_of(lane);
     struct notification *notification, *next;
     DL_FOREACH_SAFE (initiator->notifications, notification, next)
-        notification_free(lane->agent, notification);
-    free(initiator->map);
+        notification_free(lane->net->dispatcher, notification);
     free(initiator);
 }
 
 bool initiator_close_if_idle(struct lane *lane)
 {
     struct initiator *initiator = initiator_of(lane);
-    return !initiator_awaits_answer(initiator) && !lane->gpu.importer &&
+    const struct lane_extension *keeper;
+    LL_SEARCH_SCALAR(lane->extensions, keeper, keeps_lane, true);
+    return !keeper && !initiator_awaits_answer(initiator) &&
            session_close_idle_lane(initiator->session, initiator->number);
 }
 
@@ -49,9 +44,7 @@ static const struct lane_role role = {.space = WINDOW * sizeof(struct request),
                                       .next_frame = initiator_next_frame,
                                       .has_frame = initiator_has_frame,
                                       .frame_sent = initiator_frame_sent,
-                                      .may_receive = may_receive,
                                       .frame_arrived = initiator_frame_arrived,
-                                      .job_done = initiator_job_done,
                                       .is_streaming = is_streaming,
                                       .lost = lost,
                                       .destroy = destroy};
@@ -79,21 +72,6 @@ tl_status initiator_open(struct session *session, struct connection *connection,
     return status;
 }
 
-bool initiator_is_probing(const struct initiator *initiator)
-{
-    return initiator->is_probing;
-}
-
-void initiator_close(struct initiator *initiator)
-{
-    lane_close(&initiator->lane);
-}
-
-struct lane *initiator_lane(struct initiator *initiator)
-{
-    return &initiator->lane;
-}
-
 void initiator_wake_if_useful(struct initiator *initiator)
 {
     if (initiator_has_frame(&initiator->lane))
@@ -106,7 +84,7 @@ void initiator_orphan(struct initiator *initiator, const tl_transfer *transfer)
         struct request *request = request_at(initiator, i);
         if (request->transfer == transfer) {
             request->transfer = NULL;
-            initiator->session->orphaned_writes += request->is_write;
+            initiator->session->endpoint.outbox->orphaned_writes += request->is_write;
         }
     }
 }
@@ -114,8 +92,7 @@ void initiator_orphan(struct initiator *initiator, const tl_transfer *transfer)
 bool initiator_awaits_answer(const struct initiator *initiator)
 {
     return initiator->answered < initiator->issued || initiator->notifications ||
-           initiator->lane.gpu.jobs ||
-           (initiator_rdma(initiator) && rdma_link_awaits_answer(initiator_rdma(initiator)));
+           lane_has_busy_extension(&initiator->lane);
 }
 
 size_t initiator_unattended_notifications(const struct initiator *initiator)
@@ -135,7 +112,7 @@ void initiator_ping(struct initiator *initiator)
     task_wake(&initiator->lane.task);
 }
 
-void initiator_ask_confirmation(struct initiator *initiator)
+void initiator_request_ack(struct initiator *initiator)
 {
     if (initiator->notifications)
         initiator_ping(initiator);
@@ -145,22 +122,13 @@ int64_t initiator_check(struct initiator *initiator, int64_t elapsed)
 {
     /* A peer that holds notifications back still answers pings, so back-pressure is no stall. */
     if (initiator->ping == PING_NONE)
-        initiator_ask_confirmation(initiator);
-    if ((initiator->owes_tally = initiator->unreported_reads))
-        task_wake(&initiator->lane.task);
+        initiator_request_ack(initiator);
     bool awaits = initiator_awaits_answer(initiator) || initiator->is_probing;
     initiator->silent_time =
         awaits && !initiator->lane.heard ? initiator->silent_time + elapsed : 0;
     /* An idle lane's silence counts from the first check after it gets work. */
     initiator->lane.heard = !awaits;
     return initiator->silent_time;
-}
-
-bool initiator_was_answered(struct initiator *initiator)
-{
-    bool was_answered = initiator->was_answered;
-    initiator->was_answered = false;
-    return was_answered;
 }
 
 /* A path that drops only large packets goes on acknowledging pings, so the kernel sees nothing
@@ -174,18 +142,19 @@ bool initiator_path_is_down(struct initiator *initiator, int64_t elsewhere)
     /* Once may be a probe of the kernel's that is about to be answered. */
     return initiator->down_checks > 1 ||
            initiator->silent_alone >=
-               MIN(MOST_SILENT_ALONE, lane->agent->options.stall_timeout / 3);
+               MIN(MOST_SILENT_ALONE, lane->context->options.stall_timeout / 3);
 }
 
-static void give_back(struct session *session, tl_transfer *transfer, struct byte_range range)
+void initiator_give_back(struct initiator *initiator, tl_transfer *transfer,
+                         struct byte_range range)
 {
-    if (transfer->is_add)
+    if (transfer->payload->is_at_most_once)
         transfer_fail(transfer, TL_ERR_OUTCOME_UNKNOWN,
-                      "a path was lost; outcome unknown: it has added once or not at all");
+                      "a path was lost; outcome unknown: it has taken effect once or not at all");
     else if (transfer_take_back(transfer, range))
         transfer_fail(transfer, TL_ERR_NO_MEMORY, "%s", tl_last_error());
     else if (!transfer->queue)
-        session_resubmit(session, transfer);
+        session_enqueue(initiator->session, transfer, transfer->payload);
 }
 
 void initiator_give_back_requests(struct initiator *initiator)
@@ -198,15 +167,11 @@ void initiator_give_back_requests(struct initiator *initiator)
         tl_transfer *transfer = request->transfer;
         request->transfer = NULL;
         if (transfer && !request->job)
-            give_back(initiator->session, transfer, request->range);
+            initiator_give_back(initiator, transfer, request->range);
     }
-    struct gpu_job *job;
-    DL_FOREACH2 (lane->gpu.jobs, job, lane_next) {
-        tl_transfer *transfer = job_transfer(job);
-        access_abandon(job->access);
-        if (transfer)
-            give_back(initiator->session, transfer,
-                      (struct byte_range){job->local_start, job->remote_start, job->bytes});
+    for (struct lane_extension *at = lane->extensions; at; at = at->next) {
+        if (at->ops->give_back)
+            at->ops->give_back(at);
     }
 }
 

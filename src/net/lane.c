@@ -1,6 +1,5 @@
 #include "net/lane.h"
 
-#include "exec/gpu/lender.h"
 #include "platform/pages.h"
 #include "platform/vector.h"
 
@@ -27,25 +26,21 @@ size_t lane_pages_size(const struct lane_role *role)
     return sizeof(struct lane_space) + role->space;
 }
 
-static bool in_memory(const struct lane *lane)
-{
-    return lane->transport->flags & TL_TRANSPORT_IN_MEMORY;
-}
-
 /* Moves up to `vector->bytes`, and says whether any moved. A failure closes the lane. */
 static bool move(struct lane *lane, tl_vector *vector, bool sending, struct access *access)
 {
     size_t before = vector->bytes;
-    /* An in-memory stream takes all that its other end gives it, so it needs a limit. */
-    size_t withheld = in_memory(lane) ? before - MIN(before, (size_t)MAX(lane->budget, 1)) : 0;
+    /* A polled stream takes all that its other end gives it, so it needs a limit. */
+    size_t withheld =
+        lane->transport->is_polled ? before - MIN(before, (size_t)MAX(lane->budget, 1)) : 0;
     /* One byte of a user's memory can fault, and wait for a disk. */
-    bool unlocks =
-        !in_memory(lane) || (access && access->is_open) || before - withheld >= WORTH_UNLOCKING;
+    bool unlocks = !lane->transport->is_polled || (access && access->is_open) ||
+                   before - withheld >= WORTH_UNLOCKING;
     tl_status status = TL_OK;
     if (access)
         access_enter(access);
     if (unlocks)
-        agent_unlock(lane->agent);
+        context_unlock(lane->context);
     vector->bytes -= withheld;
     if (sending)
         lane->transport->send(lane->stream, vector);
@@ -53,9 +48,9 @@ static bool move(struct lane *lane, tl_vector *vector, bool sending, struct acce
         status = lane->transport->receive(lane->stream, vector);
     vector->bytes += withheld;
     if (unlocks)
-        agent_lock(lane->agent);
+        context_lock(lane->context);
     if (access)
-        access_leave(lane->agent, access);
+        access_leave(access);
     lane->budget -= (int64_t)(before - vector->bytes);
     lane->heard |= !sending && vector->bytes < before;
     if (status && !lane->task.ended)
@@ -80,6 +75,7 @@ static bool move_payload(struct lane *lane, struct access *access, bool sending)
 
 void lane_send(struct lane *lane, struct frame frame, uint8_t *body_end)
 {
+    assert(!lane->out->busy);
     size_t size = body_end ? (size_t)(body_end - lane->out->bytes) : HEADER_SIZE;
     const tl_vector *payload = &lane->out->access.vector;
     /* Bulk data starts on a cache line, so that no copy through a ring splits one. */
@@ -93,6 +89,13 @@ void lane_send(struct lane *lane, struct frame frame, uint8_t *body_end)
     lane->out->busy = true;
 }
 
+void lane_send_private(struct lane *lane, struct frame frame, uint8_t *body_end, void *payload,
+                       size_t size)
+{
+    access_private(&lane->out->access, payload, size);
+    lane_send(lane, frame, body_end);
+}
+
 static bool send_step(struct lane *lane)
 {
     struct access *access = &lane->out->access;
@@ -100,13 +103,13 @@ static bool send_step(struct lane *lane)
     if (!lane->out->busy && !lane->role->next_frame(lane))
         return false;
     if (access->awaits_staging && !lane->task.ended)
-        access_stage(lane->agent, access);
+        access_stage(access);
     if (lane->out->head.bytes && !lane->task.ended)
         moved |= move(lane, &lane->out->head, true, NULL);
     if (!lane->out->head.bytes && access->vector.bytes && !lane->task.ended)
         moved |= move_payload(lane, access, true);
     if (lane->out->busy && !lane->out->head.bytes && !access->vector.bytes && !lane->task.ended) {
-        access_close(lane->agent, access);
+        access_close(access);
         lane->out->busy = false;
         lane->budget -= FRAME_COST;
         if (lane->role->frame_sent)
@@ -138,7 +141,7 @@ static const char *next_stage(struct lane *lane)
         return lane->role->frame_arrived(
             lane, frame, &(struct reader){.next = lane->in->bytes, .left = frame->body_size});
     default:
-        access_close(lane->agent, &lane->in->access);
+        access_close(&lane->in->access);
         lane->budget -= FRAME_COST;
         expect_header(lane);
         if (lane->role->frame_received)
@@ -149,7 +152,8 @@ static const char *next_stage(struct lane *lane)
 
 static bool wants_input(const struct lane *lane)
 {
-    return lane->in->stage == AT_PAYLOAD || lane->role->may_receive(lane);
+    return lane->in->stage == AT_PAYLOAD || !lane->role->may_receive ||
+           lane->role->may_receive(lane);
 }
 
 /* Takes in one frame, or as much of it as has arrived. */
@@ -168,7 +172,7 @@ static bool receive_step(struct lane *lane)
             lane->role->payload_arriving)
             lane->role->payload_arriving(lane);
         if (at_payload && !wanted->bytes && !lane->task.ended)
-            access_stage(lane->agent, &lane->in->access);
+            access_stage(&lane->in->access);
         if (wanted->bytes || lane->task.ended)
             break;
         const char *violation = next_stage(lane);
@@ -184,20 +188,24 @@ static void wake_stream(struct lane *lane)
     uint32_t events = lane->events;
     lane->events = 0;
     lane->needs_wake = false;
-    bool unlocks = in_memory(lane) && events;
+    bool unlocks = lane->transport->is_polled && events;
     if (unlocks)
-        agent_unlock(lane->agent);
+        context_unlock(lane->context);
     bool is_awake = lane->transport->wake(lane->stream, events);
     if (unlocks)
-        agent_lock(lane->agent);
+        context_lock(lane->context);
     if (!is_awake) {
-        timer_start(&lane->agent->progress.timers, &lane->retry_timer,
+        timer_start(&lane->context->progress.timers, &lane->retry_timer,
                     clock_now() + DESCRIPTOR_RETRY);
-        lanes_shed(lane->agent, true);
+        lanes_shed(lane->net, true);
     }
     for (int socket; lane->transport->take_passed &&
-                     (socket = lane->transport->take_passed(lane->stream)) >= 0;)
-        lender_open(lane->agent, socket);
+                     (socket = lane->transport->take_passed(lane->stream)) >= 0;) {
+        struct protocol *protocol = lane->net->protocols;
+        while (!protocol->ops->socket_passed)
+            protocol = protocol->next;
+        protocol->ops->socket_passed(protocol, socket);
+    }
 }
 
 static bool has_news(const struct lane *lane)
@@ -207,7 +215,7 @@ static bool has_news(const struct lane *lane)
 
 static bool is_idle(const struct lane *lane)
 {
-    return !lane->out->busy && lane->in->stage <= AT_HEADER && !lane->gpu.jobs &&
+    return !lane->out->busy && lane->in->stage <= AT_HEADER && !lane_has_busy_extension(lane) &&
            (lane->in->stage == AT_NOTHING || lane->in->head.bytes == HEADER_SIZE) &&
            lane->role->is_idle(lane);
 }
@@ -219,34 +227,56 @@ static bool stays_trimmed(struct lane *lane)
         lane->pages_state = PAGES_IN_USE;
     } else if (lane->pages_state == PAGES_TO_TRIM) {
         lane->pages_state = PAGES_TRIMMED;
-        agent_unlock(lane->agent);
+        context_unlock(lane->context);
         pages_forget(lane->connection->pages, lane->connection->pages_size);
         lane->transport->trim(lane->stream);
-        agent_lock(lane->agent);
+        context_lock(lane->context);
     }
     return lane->pages_state == PAGES_TRIMMED;
 }
 
-static bool run(struct task *task, bool brief)
+/* Runs the role's first step, and sets the buffers up when they are new or have been trimmed. False
+ * while they are to stay trimmed. */
+static bool get_ready(struct lane *lane)
 {
-    struct lane *lane = CONTAINER_OF(task, struct lane, task);
     if (!lane->has_begun && lane->role->begin) {
-        agent_unlock(lane->agent);
+        context_unlock(lane->context);
         lane->role->begin(lane);
-        agent_lock(lane->agent);
+        context_lock(lane->context);
     }
     lane->has_begun = true;
     if (lane->pages_state && stays_trimmed(lane))
         return false;
-    if (lane->needs_wake && !task->ended)
-        wake_stream(lane);
-    lane->budget = brief ? BRIEF_TURN_BYTES : TURN_BYTES;
     if (lane->in->stage == AT_NOTHING) {
         struct lane_space *space = lane->connection->pages;
         lane->out->access.staging = space->staging[0];
         lane->in->access.staging = space->staging[1];
         expect_header(lane);
     }
+    return true;
+}
+
+static void choose_spin(struct lane *lane, bool worked)
+{
+    struct task *task = &lane->task;
+    bool shares_core = lane->transport->shares_core && lane->transport->shares_core(lane->stream);
+    task->loop->holds_up_peer |= shares_core && !worked;
+    if (shares_core && !task->loop->callers)
+        task->spin = SPIN_NOT;
+    else if (lane->transport->is_polled && lane->role->is_streaming(lane))
+        task->spin = SPIN_PATIENTLY;
+    else
+        task->spin = SPIN_BRIEFLY;
+}
+
+static bool run(struct task *task, bool brief)
+{
+    struct lane *lane = CONTAINER_OF(task, struct lane, task);
+    if (!get_ready(lane))
+        return false;
+    if (lane->needs_wake && !task->ended)
+        wake_stream(lane);
+    lane->budget = brief ? BRIEF_TURN_BYTES : TURN_BYTES;
     bool worked = false;
     for (bool moved = true; moved && lane->budget > 0 && !task->ended; worked |= moved) {
         moved = !brief && receive_step(lane);
@@ -254,35 +284,29 @@ static bool run(struct task *task, bool brief)
         moved |= !task->ended && send_step(lane);
     }
     task->woken |= lane->budget <= 0;
-    bool shares_core = lane->transport->shares_core && lane->transport->shares_core(lane->stream);
-    task->loop->holds_up_peer |= shares_core && !worked;
-    if (shares_core && !task->loop->callers)
-        task->spin = SPIN_NOT;
-    else
-        task->spin =
-            in_memory(lane) && lane->role->is_streaming(lane) ? SPIN_PATIENTLY : SPIN_BRIEFLY;
-    bool unlocks = worked || !in_memory(lane);
+    choose_spin(lane, worked);
+    bool unlocks = worked || !lane->transport->is_polled;
     if (unlocks)
-        agent_unlock(lane->agent);
+        context_unlock(lane->context);
     lane->transport->flush(lane->stream);
     if (unlocks)
-        agent_lock(lane->agent);
+        context_lock(lane->context);
     return worked;
 }
 
 static int64_t trim_time(const struct lane *lane)
 {
-    return lane->task.last_active + MIN(TRIM_AFTER, lane->agent->options.stall_timeout);
+    return lane->task.last_active + MIN(TRIM_AFTER, lane->context->options.stall_timeout);
 }
 
-/* A lane that is at work sets the timer again when it next rests. */
+/* A lane that is at work sets the timer again when it next goes to sleep. */
 static void trim(struct timer *timer)
 {
     struct lane *lane = CONTAINER_OF(timer, struct lane, trim_timer);
     if (lane->task.state != TASK_ASLEEP)
         return;
     if (clock_now() < trim_time(lane)) {
-        timer_start(&lane->agent->progress.timers, timer, trim_time(lane));
+        timer_start(&lane->context->progress.timers, timer, trim_time(lane));
         return;
     }
     if (is_idle(lane)) {
@@ -298,7 +322,7 @@ static bool arm(struct task *task)
         return false;
     lane->needs_wake = true;
     if (!lane->trim_timer.running && !lane->pages_state)
-        timer_start(&lane->agent->progress.timers, &lane->trim_timer, trim_time(lane));
+        timer_start(&lane->context->progress.timers, &lane->trim_timer, trim_time(lane));
     bool is_armed = lane->transport->arm(lane->stream, wants_input(lane), lane->out->busy);
     if (!is_armed)
         lane->pages_state = PAGES_IN_USE;
@@ -308,15 +332,19 @@ static bool arm(struct task *task)
 static void destroy(struct task *task)
 {
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
-    timer_stop(&lane->agent->progress.timers, &lane->trim_timer);
-    timer_stop(&lane->agent->progress.timers, &lane->retry_timer);
-    if (!lane_abandon_jobs(lane))
+    timer_stop(&lane->context->progress.timers, &lane->trim_timer);
+    timer_stop(&lane->context->progress.timers, &lane->retry_timer);
+    for (struct lane_extension *extension = lane->extensions, *next; extension; extension = next) {
+        next = extension->next;
+        extension->ops->close(extension);
+    }
+    if (lane->extensions)
         return;
     if (!lane->out->busy && lane->role->last_frame && lane->role->last_frame(lane))
         lane->connection->last_frame = &lane->out->head;
-    access_close(lane->agent, &lane->in->access);
-    access_close(lane->agent, &lane->out->access);
-    DL_DELETE(lane->agent->lanes, lane);
+    access_close(&lane->in->access);
+    access_close(&lane->out->access);
+    DL_DELETE(lane->net->lanes, lane);
     connection_close(lane->connection);
     lane->role->destroy(lane);
 }
@@ -338,32 +366,33 @@ tl_status lane_open(struct lane *lane, const struct lane_role *role, struct conn
 {
     static const struct task_ops ops = {run, arm, destroy};
     struct lane_space *space = connection->pages;
-    tl_agent *agent = connection->agent;
+    struct context *context = connection->net->context;
+    lane->net = connection->net;
     lane->out = &space->out;
     lane->in = &space->in;
     lane->role_space = space->role;
     lane->trim_timer.fire = trim;
     lane->retry_timer.fire = retry;
-    lane->agent = agent;
+    lane->context = context;
     lane->role = role;
     lane->connection = connection;
     lane->transport = connection->transport;
     lane->stream = connection->stream;
     lane->task = (struct task){.ops = &ops,
                                .loop = connection->loop,
-                               .fed_by_events = !in_memory(lane),
+                               .fed_by_events = !lane->transport->is_polled,
                                .home = connection->loop,
                                .watch = &lane->watch};
     lane->watch = (struct watch){.fd = connection->socket, .ready = socket_ready};
-    uint32_t events = EPOLLIN | EPOLLRDHUP | (in_memory(lane) ? 0 : EPOLLOUT);
+    uint32_t events = EPOLLIN | EPOLLRDHUP | (lane->transport->is_polled ? 0 : EPOLLOUT);
     tl_status status = watch_start(lane->task.loop, &lane->watch, events);
     if (status)
         return status;
     if ((connection->stream_has_tls = connection->tls))
-        lane->transport->encrypt(lane->stream, agent->options.secret.tls, connection->tls);
-    DL_APPEND(agent->lanes, lane);
+        lane->transport->encrypt(lane->stream, context->options.secret.tls, connection->tls);
+    DL_APPEND(lane->net->lanes, lane);
     socket_ready(&lane->watch, EPOLLIN);
-    lanes_shed(agent, false);
+    lanes_shed(lane->net, false);
     return TL_OK;
 }
 

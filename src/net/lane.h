@@ -1,59 +1,71 @@
-/* A lane is one authenticated stream, cut into frames. Requests flow one way and answers the
- * other: the dialling end is an initiator and the accepting end a target. An initiator always
- * reads, and a target reads a request only when it has answered the last, or has room for another
- * job, so neither can block the other and a target's memory does not depend on what it is sent.
+/* A lane is one authenticated stream, divided into frames. Requests flow one way and answers the
+ * other: the dialling end is the initiator, and the accepting end the target. An initiator always
+ * reads, and a target reads a request only when it has room to serve it. So neither can block the
+ * other, and a target's memory does not depend on what it is sent.
  *
- * A lane drops the agent's lock to move bytes, and may have been closed when it gets it back. It is
- * then destroyed by the thread that runs it, and its role hears nothing more.
+ * A lane drops the agent's lock to move bytes, and may have been closed when it gets the lock back.
+ * The thread that runs the lane then destroys it, and its role hears nothing more.
  */
 #pragma once
 
-#include "gpu/job.h"
 #include "net/connection.h"
-#include "region/access.h"
 
-#define LANE_JOBS 8
-
-struct lane;
-
+/* What differs between an initiator and a target. */
 struct lane_role {
     size_t space; /* for `role_space`, which holds nothing while the role is idle */
     bool (*is_idle)(const struct lane *lane);
     /* Optional. Runs once, before any frame moves, and without the lock. */
     void (*begin)(struct lane *lane);
-    /* The process has too many connections: closes this idle one, and no other, if that loses
-     * nothing; or asks the other end to. False if it will stay. */
+    /* The process has too many connections. Closes this idle lane, and no other, if that loses
+     * nothing; or asks the other end to. False if the lane will stay. */
     bool (*shed)(struct lane *lane);
 
-    /* Starts a frame with lane_send(), if there is one to send. */
+    /* Starts a frame with lane_send(), or does other work. False if there is neither. */
     bool (*next_frame)(struct lane *lane);
-    /* Whether next_frame() would. */
+    /* Whether next_frame() would start a frame. */
     bool (*has_frame)(const struct lane *lane);
     /* Optional. The whole frame is in the stream. */
     void (*frame_sent)(struct lane *lane);
-    /* Optional. Like next_frame(), as the lane closes; the frame has no payload, and may be lost.
-     */
+    /* Optional. Starts a last frame as the lane closes; it has no payload, and may be lost. */
     bool (*last_frame)(struct lane *lane);
 
+    /* Optional. Whether the next header or body may be read now. */
     bool (*may_receive)(const struct lane *lane);
-    /* If a payload follows, points `lane->in->access` at its place. Returns NULL, or how the peer
-     * has broken the protocol. */
+    /* These two are as in `struct frame_handler`, for every frame. */
     const char *(*frame_arrived)(struct lane *lane, const struct frame *frame, struct reader *body);
+    void (*frame_received)(struct lane *lane, const struct frame *frame);
     /* Optional. Some of the payload has come, and more is due. */
     void (*payload_arriving)(struct lane *lane);
-    /* Optional. The frame and its payload are in. */
-    void (*frame_received)(struct lane *lane, const struct frame *frame);
 
-    /* A job that was submitted has ended. It may be called on any thread. */
-    void (*job_done)(struct lane *lane, struct gpu_job *job);
-
-    /* Whether the other end is copying a large transfer through the stream, or about to. */
+    /* Whether the other end is copying a large transfer through the stream, or is about to. */
     bool (*is_streaming)(const struct lane *lane);
 
-    /* Must close the lane. */
+    /* The stream has failed. Must close the lane. */
     void (*lost)(struct lane *lane, tl_status status, const char *reason);
     /* Frees the structure that holds the lane. */
     void (*destroy)(struct lane *lane);
+};
+
+/* An executor's own state on one lane, which may have frames of its own to send. */
+struct lane_extension {
+    const struct lane_extension_ops *ops;
+    struct lane *lane;
+    struct lane_extension *next;
+    bool keeps_lane; /* the lane is not to be shed, since the state would be lost */
+};
+
+struct lane_extension_ops {
+    bool (*has_frame)(const struct lane_extension *extension);
+    /* Starts that frame with lane_send(), or drops it. */
+    void (*send_frame)(struct lane_extension *extension);
+    /* Optional. Whether the extension awaits answers, owes some, or has work running. */
+    bool (*is_busy)(const struct lane_extension *extension);
+    /* Optional. As initiator_give_back_requests(), for the requests that the extension holds. */
+    void (*give_back)(struct lane_extension *extension);
+    /* The lane has closed. Calls lane_drop_extension(); or, if work is still running, keeps the
+     * lane from being freed by staying, and calls task_end() on the lane's task when that is over.
+     */
+    void (*close)(struct lane_extension *extension);
 };
 
 struct lane_out {
@@ -77,10 +89,12 @@ struct lane {
     struct task task;
     struct watch watch;
     struct lane *prev, *next;
-    tl_agent *agent;
+    struct net *net;
+    struct context *context;
     const struct lane_role *role;
+    struct lane_extension *extensions;
     struct connection *connection;
-    const tl_transport *transport; /* these two are the connection's */
+    const tl_transport *transport; /* this and `stream` are the connection's */
     tl_stream *stream;
     uint32_t events;
     bool is_own; /* a target that the agent has dialled itself */
@@ -99,18 +113,12 @@ struct lane {
     enum { PAGES_IN_USE, PAGES_TO_TRIM, PAGES_TRIMMED } pages_state;
 
     struct timer retry_timer; /* while the stream waits for a free descriptor */
-
-    struct {
-        struct gpu_job *jobs; /* oldest first; at most LANE_JOBS */
-        unsigned job_count;
-        struct gpu_worker *importer; /* runs the mapped ones; started on first use */
-    } gpu;
 };
 
-/* For connection_prepare(). */
+/* The size to give connection_prepare(). */
 size_t lane_pages_size(const struct lane_role *role);
 
-/* `lane` is zeroed, and the connection is prepared. On success the lane owns it. */
+/* Starts a zeroed lane on a prepared connection, which it owns on success. */
 tl_status lane_open(struct lane *lane, const struct lane_role *role, struct connection *connection);
 void lane_close(struct lane *lane);
 
@@ -126,40 +134,40 @@ static inline uint8_t *lane_body(struct lane *lane)
     return lane->out->bytes + HEADER_SIZE;
 }
 
-/* Makes the body that many zeros, and gives its end. */
+/* Makes the body that many zeros, and returns its end. */
 static inline uint8_t *lane_padding(struct lane *lane, size_t size)
 {
     return (uint8_t *)memset(lane_body(lane), 0, size) + size;
 }
 
-/* The payload is whatever `lane->out->access` holds. `body_end` may be NULL. */
+/* Starts a frame whose payload is whatever `lane->out->access` holds. `body_end` may be NULL. */
 void lane_send(struct lane *lane, struct frame frame, uint8_t *body_end);
+/* Starts a frame whose payload is the library's own memory, or nothing. */
+void lane_send_private(struct lane *lane, struct frame frame, uint8_t *body_end, void *payload,
+                       size_t size);
 
-/* shedding.c */
+/* Returns the handler of that type of frame from that end, or NULL. */
+static inline const struct frame_handler *lane_handler(const struct lane *lane, unsigned type,
+                                                       bool is_from_target)
+{
+    const struct frame_handler *handler = type < FRAME_TYPES ? lane->net->handlers[type] : NULL;
+    return handler && handler->is_from_target == is_from_target ? handler : NULL;
+}
+
+/* ---- extensions.c ---- */
+
+/* Returns the lane's extension that has these calls, or NULL. */
+void *lane_extension(const struct lane *lane, const struct lane_extension_ops *ops);
+/* Adds a zeroed structure of that size, which begins with an extension. NULL without memory. */
+void *lane_add_extension(struct lane *lane, const struct lane_extension_ops *ops, size_t size);
+/* Unlinks the extension and frees it. */
+void lane_drop_extension(struct lane_extension *extension);
+/* Returns the first extension that has a frame to send, or NULL. */
+struct lane_extension *lane_ready_extension(const struct lane *lane);
+bool lane_has_busy_extension(const struct lane *lane);
+
+/* ---- shedding.c ---- */
 
 /* Starts closing idle links if the process has too many connections, or if `is_short` says that a
  * link is waiting for a descriptor. */
-void lanes_shed(tl_agent *agent, bool is_short);
-
-/* lending.c: the one-copy path. */
-
-/* Replaces the payload in `lane->out->access` with a list of lent pieces in the body, if it can. */
-bool lane_lend_payload(struct lane *lane, uint8_t **body_end);
-
-/* Copies the lent pieces that `body` lists into `lane->in->access`, which ends up empty, and
- * refused if the copy does not count. False if the list is malformed. */
-bool lane_copy_lent(struct lane *lane, struct reader *body);
-
-/* Lets the peer read the regions of an open access by itself from now on, where that is safe. */
-void lane_expose(struct lane *lane, const struct access *access);
-
-void lanes_recall(tl_agent *agent, const struct region *region);
-
-/* gpu/lane_jobs.c */
-
-struct gpu_job *lane_take_job(struct lane *lane, enum job_kind kind);
-/* One that is refused is done before this returns. */
-void lane_submit_job(struct lane *lane, struct gpu_job *job);
-void lane_release_job(struct lane *lane, struct gpu_job *job);
-/* False while some are still running; the last of those ends the lane's task again. */
-bool lane_abandon_jobs(struct lane *lane);
+void lanes_shed(struct net *net, bool is_short);

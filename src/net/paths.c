@@ -82,8 +82,8 @@ static size_t list_candidates(const struct paths *paths, unsigned lost, bool is_
 static bool start_again(struct session *session, const unsigned *candidates, size_t count,
                         const char *explanation)
 {
-    tl_agent *agent = session->agent;
-    if (!count || agent->state > AGENT_LINGERING ||
+    struct context *context = session->context;
+    if (!count || context->state > CONTEXT_LINGERING ||
         !initiator_give_back_notifications(session->initiators[0], &session->unacknowledged))
         return false;
     snprintf(session->explanation, sizeof session->explanation, "%s", explanation);
@@ -93,7 +93,7 @@ static bool start_again(struct session *session, const unsigned *candidates, siz
     }
     session_close_lanes(session);
     session->state = TL_PEER_CONNECTING;
-    session->attempt = ++agent->last_attempt;
+    session->attempt = ++session->net->last_attempt;
     dial_resume(session, candidates, count);
     return true;
 }
@@ -122,8 +122,11 @@ void session_check_paths(struct session *session, int64_t elapsed, int64_t longe
     struct paths *paths = &session->paths;
     unsigned answering = 0; /* a bit for each path */
     for (unsigned lane = 0; lane < session->lane_count; lane++) {
-        if (session->initiators[lane] && initiator_was_answered(session->initiators[lane]))
+        struct initiator *initiator = session->initiators[lane];
+        if (initiator && initiator->was_answered)
             answering |= 1u << path_of_lane(paths, lane);
+        if (initiator)
+            initiator->was_answered = false;
     }
     int lost = -1;
     for (unsigned lane = 0; lane < session->lane_count; lane++) {
@@ -137,7 +140,7 @@ void session_check_paths(struct session *session, int64_t elapsed, int64_t longe
             initiator_ping(initiator);
         if (!initiator_path_is_down(initiator, answering & ~(1u << path) ? elapsed : 0))
             continue;
-        if (initiator_is_probing(initiator)) {
+        if (initiator->is_probing) {
             session_close_lane(session, lane);
             session_dial_failed(session, lane, TL_ERR_UNREACHABLE);
         } else if (lost < 0) {
@@ -154,7 +157,7 @@ void session_check_paths(struct session *session, int64_t elapsed, int64_t longe
 
 bool session_resolve_unacknowledged(struct session *session, uint64_t queued)
 {
-    tl_agent *agent = session->agent;
+    struct context *context = session->context;
     struct unacknowledged *unacknowledged = &session->unacknowledged;
     struct notification *notification;
     uint64_t count;
@@ -167,16 +170,16 @@ bool session_resolve_unacknowledged(struct session *session, uint64_t queued)
         DL_DELETE(unacknowledged->notifications, notification);
         if (number >= queued && (notification->transfer || notification->unattended)) {
             notification->state = NOTIFICATION_QUEUED;
-            session->notifications_weight += notification_weight(notification);
+            session->outbox.weight += notification_weight(notification);
             DL_APPEND(again, notification);
             continue;
         }
-        notification_confirm(session, notification, session->transport->name);
+        notification_confirm(&session->outbox, notification, session->transport->name);
     }
-    DL_CONCAT(again, session->notifications);
-    session->notifications = again;
-    count_fallback(agent, session->contact.name, FALLBACK_PATH);
-    log_write(&agent->log, LOG_WARN, "going on with '%s' over %s; %s", session->contact.name,
+    DL_CONCAT(again, session->outbox.queued);
+    session->outbox.queued = again;
+    count_fallback(session->net->dispatcher, session->contact.name, FALLBACK_PATH);
+    log_write(&context->log, LOG_WARN, "going on with '%s' over %s; %s", session->contact.name,
               session->paths.count > 1 ? "the other paths" : "a new link", session->explanation);
     return true;
 }

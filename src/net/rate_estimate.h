@@ -5,7 +5,7 @@
 
 #include <stdbool.h>
 
-/* What a lane may have unanswered until its pace is known. */
+/* What a lane may have unanswered until its rate is known. */
 #define RATE_TRIAL_BYTES MIB
 
 struct rate_estimate {

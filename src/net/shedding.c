@@ -9,22 +9,22 @@
  */
 #define NEVER_SHED 16
 
-static long excess_of(const tl_agent *agent)
+static long excess_of(const struct net *net)
 {
     long count = connections_count();
-    long relief = agent->lacks_descriptors ? MIN(count - NEVER_SHED, count / 4) : 0;
+    long relief = net->lacks_descriptors ? MIN(count - NEVER_SHED, count / 4) : 0;
     return MAX(count - connections_budget(), relief);
 }
 
 static void shed(struct timer *timer)
 {
-    tl_agent *agent = CONTAINER_OF(timer, tl_agent, shedding);
+    struct net *net = CONTAINER_OF(timer, struct net, shedding);
     int64_t now = clock_now();
-    long excess = excess_of(agent);
-    agent->lacks_descriptors = false;
+    long excess = excess_of(net);
+    net->lacks_descriptors = false;
     struct lane *lane, *next;
     bool may_shed_later = false;
-    DL_FOREACH_SAFE (agent->lanes, lane, next) {
+    DL_FOREACH_SAFE (net->lanes, lane, next) {
         if (excess <= 0)
             return;
         if (lane->task.state != TASK_ASLEEP || now - lane->task.last_active < IDLE_ENOUGH) {
@@ -35,14 +35,14 @@ static void shed(struct timer *timer)
         }
     }
     if (may_shed_later)
-        lanes_shed(agent, false);
+        lanes_shed(net, false);
 }
 
-void lanes_shed(tl_agent *agent, bool is_short)
+void lanes_shed(struct net *net, bool is_short)
 {
-    agent->lacks_descriptors |= is_short;
-    if (agent->shedding.running || excess_of(agent) <= 0)
+    net->lacks_descriptors |= is_short;
+    if (net->shedding.running || excess_of(net) <= 0)
         return;
-    agent->shedding.fire = shed;
-    timer_start(&agent->progress.timers, &agent->shedding, clock_now() + IDLE_ENOUGH / 4);
+    net->shedding.fire = shed;
+    timer_start(&net->context->progress.timers, &net->shedding, clock_now() + IDLE_ENOUGH / 4);
 }

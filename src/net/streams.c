@@ -5,24 +5,18 @@
 
 #define STREAM_RETRY SECOND
 
-/* For each path. A stream keeps a core busy at each end, and loops need most of theirs. On the
- * one-copy path only one end works, so two cores are enough for two. Rings are what limits shared
- * memory. */
+/* For each path. A stream keeps a core busy at each end, and the inference engine needs most cores.
+ * With one copy only one end works, so two cores are enough for two streams. */
 static unsigned stream_count(const struct session *session, const tl_transfer *transfer)
 {
-    const tl_agent *agent = session->agent;
-    if (!transfer_is_bulk(transfer) || session_can_map(session, transfer))
+    const struct context *context = session->context;
+    if (!transfer_is_bulk(transfer) || transfer->payload->needs_lane_zero)
         return 1;
-    if (agent->options.streams)
-        return agent->options.streams;
-    unsigned cores = agent->progress.core_count;
-    unsigned most = session->transport->flags & TL_TRANSPORT_IN_MEMORY ? 2 : 4;
-    return MIN(session_can_lend(session, transfer) ? cores : MAX(cores / 4, 1), most);
-}
-
-unsigned session_first_stream(const struct session *session)
-{
-    return session->transport->flags & TL_TRANSPORT_IN_MEMORY ? 0 : 1;
+    if (context->options.streams)
+        return context->options.streams;
+    unsigned cores = context->progress.core_count;
+    return MIN(transfer->payload->is_one_copy ? cores : MAX(cores / 4, 1),
+               session->transport->default_streams);
 }
 
 /* The lanes from session_first_stream() up to this one are for the transfer. */
@@ -37,7 +31,7 @@ static bool has_stream_for(const struct session *session, const tl_transfer *tra
 {
     unsigned end = end_of_streams(session, transfer);
     for (unsigned lane = session_first_stream(session); lane < end; lane++) {
-        if (session->initiators[lane] && !initiator_is_probing(session->initiators[lane]))
+        if (session->initiators[lane] && !session->initiators[lane]->is_probing)
             return true;
     }
     return false;
@@ -72,12 +66,6 @@ void session_dial_streams_for(struct session *session, const tl_transfer *transf
 {
     for (unsigned lane = 1, end = end_of_streams(session, transfer); lane < end; lane++)
         dial_stream(session, lane);
-}
-
-void session_dial_streams(struct session *session)
-{
-    if (session->large && session->state == TL_PEER_CONNECTED)
-        session_dial_streams_for(session, session->large);
 }
 
 void session_dial_every_path(struct session *session)
@@ -115,15 +103,15 @@ bool session_stream_lost(struct session *session, unsigned lane, const char *rea
     bool had_work = initiator_awaits_answer(initiator);
     if (had_work && session_resume(session, path_of_lane(&session->paths, lane), false, reason))
         return true;
-    if (had_work && session->agent->state > AGENT_LINGERING)
+    if (had_work && session->context->state > CONTEXT_LINGERING)
         return false;
     /* If the peer has died, lane 0 says so in a moment, after any last confirmations. If it has
      * not, only a new attempt makes sure that nothing from the lost stream lands late. */
     if (had_work) {
         initiator_give_back_requests(initiator);
-        session->orphaned_writes++;
+        session->endpoint.outbox->orphaned_writes++;
         session->stream_lost_at = session->stream_lost_at ?: clock_now();
-        watchdog_wind(session->agent, &session->watchdog);
+        watchdog_start(session->context, &session->watchdog);
     }
     session_close_lane(session, lane);
     if (session->large)
@@ -133,7 +121,7 @@ bool session_stream_lost(struct session *session, unsigned lane, const char *rea
 
 void session_check_streams(struct session *session, int64_t elapsed)
 {
-    int64_t interval = watchdog_interval(session->agent);
+    int64_t interval = watchdog_interval(session->context);
     if (session->stream_lost_at && clock_now() - session->stream_lost_at >= interval) {
         session->streams_retry_at = clock_now() + STREAM_RETRY;
         if (!session_restart(session, "a stream was lost"))
@@ -146,5 +134,6 @@ void session_check_streams(struct session *session, int64_t elapsed)
     session->streamless_time = is_streamless ? session->streamless_time + elapsed : 0;
     if (session->streamless_time > interval + interval / 2)
         do_without(session);
-    session_dial_streams(session);
+    if (session->large)
+        session_dial_streams_for(session, session->large);
 }

@@ -2,12 +2,10 @@
 
 #include "platform/vector.h"
 #include "region/lease.h"
-#include "transfer/transfer.h"
+#include "region/rebind.h"
 
 #include <inttypes.h>
-
-/* A destination of this size is seldom in the cache, and is written faster around it. */
-#define UNCACHED_BYTES (256 * KIB)
+#include <stdio.h>
 
 static enum refusal admit(struct access *access, const struct region *region, unsigned mode)
 {
@@ -22,14 +20,14 @@ static enum refusal admit(struct access *access, const struct region *region, un
     return TL_REGION_GPU(region->flags) == access->gpu ? REFUSAL_NONE : REFUSAL_BOUNDS;
 }
 
-static enum refusal resolve(const tl_agent *agent, struct access *access, unsigned mode)
+static enum refusal resolve(const struct registry *registry, struct access *access, unsigned mode)
 {
     struct iovec *part = access->parts;
     const struct piece *piece = access->pieces.at, *end = piece + access->pieces.count;
     access->gpu = -1;
     while (piece < end) {
         access->refused = *piece;
-        const struct region *region = region_by_key(&agent->regions, piece->key);
+        const struct region *region = region_by_key(&registry->regions, piece->key);
         enum refusal refusal = admit(access, region, mode);
         if (refusal)
             return refusal;
@@ -45,7 +43,8 @@ static enum refusal resolve(const tl_agent *agent, struct access *access, unsign
     return REFUSAL_NONE;
 }
 
-static enum refusal resolve_tiles(const tl_agent *agent, struct access *access, unsigned mode)
+static enum refusal resolve_tiles(const struct registry *registry, struct access *access,
+                                  unsigned mode)
 {
     const struct pieces *tiles = &access->pieces;
     uint64_t before, after;
@@ -55,7 +54,7 @@ static enum refusal resolve_tiles(const tl_agent *agent, struct access *access, 
         return REFUSAL_BOUNDS;
     for (const struct piece *tile = tiles->at; tile < tiles->at + tiles->count; tile++) {
         access->refused = *tile;
-        const struct region *region = region_by_key(&agent->regions, tile->key);
+        const struct region *region = region_by_key(&registry->regions, tile->key);
         enum refusal refusal = admit(access, region, mode);
         if (refusal)
             return refusal;
@@ -66,89 +65,77 @@ static enum refusal resolve_tiles(const tl_agent *agent, struct access *access, 
     return REFUSAL_NONE;
 }
 
-static enum refusal resolve_lease(tl_agent *agent, struct access *access, unsigned mode)
+static enum refusal resolve_lease(struct registry *registry, struct access *access, unsigned mode)
 {
     tl_lease *lease;
     uint32_t rights = mode & ACCESS_WRITE ? TL_LEASE_WRITE : TL_LEASE_READ;
-    enum refusal refusal = lease_find(agent, access->pieces.at->key, rights, &lease);
+    enum refusal refusal = lease_find(registry, access->pieces.at->key, rights, &lease);
     if (refusal)
         return refusal;
     refusal = lease_translate(lease->key, lease->blocks, &access->pieces)
-                  ? resolve(agent, access, mode | ACCESS_TRUSTED)
+                  ? resolve(registry, access, mode | ACCESS_TRUSTED)
                   : REFUSAL_BOUNDS;
     access->refused.key = 0; /* a holder must not learn a region's */
     access->lease = refusal ? NULL : lease;
     return refusal;
 }
 
-/* Of the transfer's layouts, the one that a read or a write of the agent's own memory goes by. */
-static const tl_layout *own_layout(const tl_transfer *transfer, bool writes)
+static enum refusal resolve_rebound(const struct registry *registry, struct access *access,
+                                    unsigned mode)
 {
-    return transfer->kind == TRANSFER_COPY && writes ? transfer->remote : transfer->local;
-}
-
-static enum refusal resolve_again(const tl_agent *agent, struct access *access, unsigned mode,
-                                  const tl_transfer *transfer)
-{
-    const tl_layout *layout = own_layout(transfer, mode & ACCESS_WRITE);
-    int gpu = mode & ACCESS_GPU ? layout->table.gpu : -1;
-    return pieces_rebind(&access->pieces, layout, gpu)
-               ? resolve(agent, access, mode | ACCESS_TRUSTED)
+    int gpu = mode & ACCESS_GPU ? access->layout->table.gpu : -1;
+    return pieces_rebind(&registry->regions, &access->pieces, access->layout, gpu)
+               ? resolve(registry, access, mode)
                : REFUSAL_GONE;
 }
 
-bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer)
+bool access_open(struct registry *registry, struct access *access, unsigned mode,
+                 struct access_owner *owner)
 {
-    access->vector = (tl_vector){.next = access->parts, .bulk = mode & ACCESS_BULK};
-    bool is_tiled = access->awaits_staging = mode & ACCESS_TILED;
-    access->refusal =
-        (is_tiled ? resolve_tiles : resolve)(agent, access, mode | (transfer ? ACCESS_TRUSTED : 0));
+    ASSERT_LOCKED(&registry->context->progress);
+    assert(!access->is_open);
+    mode |= owner ? ACCESS_TRUSTED : 0;
     access->writes = mode & ACCESS_WRITE;
-    if (is_tiled)
+    access->awaits_staging = mode & ACCESS_TILED;
+    if (mode & ACCESS_TILED) {
+        access->refusal = resolve_tiles(registry, access, mode);
         access->vector = vector_of(access->parts, access->staging, access->pieces.bytes);
-    else if (access->refusal == REFUSAL_GONE && transfer)
-        access->refusal = resolve_again(agent, access, mode, transfer);
-    else if (access->refusal == REFUSAL_GONE && access->refused.key == access->pieces.at->key)
-        access->refusal = resolve_lease(agent, access, mode);
-    if (!is_tiled)
+    } else {
+        access->vector = (tl_vector){.next = access->parts, .bulk = mode & ACCESS_BULK};
+        access->refusal = resolve(registry, access, mode);
+        if (access->refusal == REFUSAL_GONE && owner)
+            access->refusal = resolve_rebound(registry, access, mode);
+        else if (access->refusal == REFUSAL_GONE && access->refused.key == access->pieces.at->key)
+            access->refusal = resolve_lease(registry, access, mode);
         access->vector.count = access->pieces.count;
-    access->vector.bytes = access->pieces.bytes;
-    if (access->refusal) {
-        if (transfer)
-            transfer_fail(transfer, TL_ERR_STALE, "its own memory at %#" PRIx64 " was deregistered",
-                          access->refused.address);
-        return false;
+        access->vector.bytes = access->pieces.bytes;
     }
-    access->transfer = transfer;
+    if (access->refusal && owner) {
+        char cause[64];
+        snprintf(cause, sizeof cause, "its own memory at %#" PRIx64 " was deregistered",
+                 access->refused.address);
+        owner->ops->fail(owner, TL_ERR_STALE, cause);
+    }
+    if (access->refusal)
+        return false;
+    access->registry = registry;
+    access->owner = owner;
     access->is_open = true;
-    DL_APPEND(agent->accesses, access);
+    DL_APPEND(registry->accesses, access);
     return true;
 }
 
-bool access_open_side(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer,
-                      const tl_layout *side, struct cursor *cursor, uint64_t bytes)
-{
-    if (transfer_tiles(transfer, side)) {
-        layout_walk_tiles(side, cursor, bytes, &access->tiling, &access->pieces);
-        mode |= ACCESS_TILED;
-    } else {
-        layout_walk(side, cursor, bytes, &access->pieces);
-    }
-    bool is_bulk = transfer->info.bytes >= (mode & ACCESS_WRITE ? UNCACHED_BYTES : BULK_BYTES);
-    return access_open(agent, access, mode | (is_bulk ? ACCESS_BULK : 0), transfer);
-}
-
-void access_stage(tl_agent *agent, struct access *access)
+void access_stage(struct access *access)
 {
     if (!access->awaits_staging || !access->is_open || access->refusal)
         return;
     access->awaits_staging = false;
     access_enter(access);
-    agent_unlock(agent);
+    context_unlock(access->registry->context);
     access->vector.has_faulted = !tiling_copy(&access->tiling, &access->pieces, access->staging,
                                               !access->writes, access->is_file_backed);
-    agent_lock(agent);
-    access_leave(agent, access);
+    context_lock(access->registry->context);
+    access_leave(access);
 }
 
 void access_private(struct access *access, void *bytes, size_t size)
@@ -163,48 +150,47 @@ void access_nothing(struct access *access, size_t size)
     access->refusal = REFUSAL_ABANDONED;
 }
 
-void access_close(tl_agent *agent, struct access *access)
+void access_close(struct access *access)
 {
+    assert(!access->in_use);
     if (access->is_open)
-        DL_DELETE(agent->accesses, access);
+        DL_DELETE(access->registry->accesses, access);
     access->is_open = false;
     access->lease = NULL;
-    access->transfer = NULL;
+    access->owner = NULL;
 }
 
 void access_enter(struct access *access)
 {
+    assert(!access->in_use && !access->refusal);
     access->in_use = true;
-    if (access->transfer)
-        access->transfer->accesses_in_use++;
+    if (access->owner)
+        access->owner->holds++;
     if (access->lease)
         access->lease->accesses_in_use++;
 }
 
-void access_leave(tl_agent *agent, struct access *access)
+void access_leave(struct access *access)
 {
-    tl_transfer *transfer = access->transfer;
+    struct access_owner *owner = access->owner;
     tl_lease *lease = access->lease;
+    assert(access->in_use);
     if (access->vector.has_faulted && !access->refusal) {
         access->refusal = REFUSAL_FAULT;
         access->refused.key = 0;
-        if (transfer)
-            transfer_fail(transfer, TL_ERR_IO, "its own memory " FAULT_CAUSE);
+        if (owner)
+            owner->ops->fail(owner, TL_ERR_IO, "its own memory " FAULT_CAUSE);
     }
     access->in_use = false;
+    if (access->refusal && access->is_open) {
+        access->owner = NULL;
+        access->lease = NULL;
+        progress_wake_waiters(&access->registry->context->progress);
+    }
     if (lease)
-        lease->accesses_in_use--;
-    if (transfer)
-        transfer->accesses_in_use--;
-    if (!access->refusal)
-        return;
-    access->transfer = NULL;
-    access->lease = NULL;
-    if (lease)
-        lease_settle(lease);
-    if (transfer)
-        transfer_settle(transfer);
-    progress_wake_waiters(&agent->progress);
+        lease_release_access(lease);
+    if (owner)
+        owner->ops->release(owner);
 }
 
 static bool touches(const struct access *access, uint64_t key)
@@ -216,59 +202,49 @@ static bool touches(const struct access *access, uint64_t key)
     return false;
 }
 
-struct revocation {
-    const tl_agent *agent;
-    uint64_t key;
-};
-
-static bool is_unused(void *argument)
+bool accesses_use_region(const struct registry *registry, uint64_t key)
 {
-    const struct revocation *revocation = argument;
-    const struct access *access;
-    DL_FOREACH (revocation->agent->accesses, access) {
-        if (access->in_use && touches(access, revocation->key))
-            return false;
-    }
-    return true;
+    const struct access *access = registry->accesses;
+    while (access && !(access->in_use && touches(access, key)))
+        access = access->next;
+    return access;
 }
 
-/* Whether other regions cover the open access. A GPU's job reads the pieces while it is in use. */
-static bool outlives_region(const tl_agent *agent, struct access *access)
+/* Rebinds the access, if other regions cover it. A GPU's job reads the pieces while it is in use.
+ */
+static bool outlives_region(const struct region_table *regions, struct access *access)
 {
-    if (!access->transfer || (access->gpu >= 0 && access->in_use) ||
-        !pieces_rebind(&access->pieces, own_layout(access->transfer, access->writes), access->gpu))
+    if (!access->owner || (access->gpu >= 0 && access->in_use) ||
+        !pieces_rebind(regions, &access->pieces, access->layout, access->gpu))
         return false;
     for (size_t i = 0; access->writes && i < access->pieces.count; i++) {
-        if (region_by_key(&agent->regions, access->pieces.at[i].key)->flags & TL_REGION_READ_ONLY)
+        if (region_by_key(regions, access->pieces.at[i].key)->flags & TL_REGION_READ_ONLY)
             return false;
     }
     return true;
 }
 
-void access_revoke_region(tl_agent *agent, const struct region *region)
+void accesses_revoke_region(struct registry *registry, const struct region *region)
 {
     struct access *access;
-    DL_FOREACH (agent->accesses, access) {
-        if (access->refusal || !touches(access, region->key) || outlives_region(agent, access))
+    DL_FOREACH (registry->accesses, access) {
+        if (access->refusal || !touches(access, region->key) ||
+            outlives_region(&registry->regions, access))
             continue;
         access->refusal = REFUSAL_GONE;
         access->refused.key = access->lease ? 0 : region->key;
-        char text[REGION_TEXT_SIZE];
-        if (access->transfer)
-            transfer_fail(access->transfer, TL_ERR_STALE, "its own memory, %s, was deregistered",
-                          region_format(region, text));
+        char text[REGION_TEXT_SIZE], cause[REGION_TEXT_SIZE + 64];
+        snprintf(cause, sizeof cause, "its own memory, %s, was deregistered",
+                 region_format(region, text));
+        if (access->owner)
+            access->owner->ops->fail(access->owner, TL_ERR_STALE, cause);
     }
 }
 
-void access_await_region(tl_agent *agent, uint64_t key)
-{
-    progress_sleep(&agent->progress, is_unused, &(struct revocation){agent, key}, NEVER);
-}
-
-void access_revoke_lease(tl_agent *agent, const tl_lease *lease, enum refusal refusal)
+void accesses_revoke_lease(struct registry *registry, const tl_lease *lease, enum refusal refusal)
 {
     struct access *access;
-    DL_FOREACH (agent->accesses, access) {
+    DL_FOREACH (registry->accesses, access) {
         if (access->lease != lease)
             continue;
         access->refusal = access->refusal ?: refusal;
@@ -282,14 +258,14 @@ void access_abandon(struct access *access)
 {
     access->refusal = REFUSAL_ABANDONED;
     if (!access->in_use)
-        access->transfer = NULL;
+        access->owner = NULL;
 }
 
-void access_revoke_transfer(tl_agent *agent, const tl_transfer *transfer)
+void accesses_revoke_owner(struct registry *registry, const struct access_owner *owner)
 {
     struct access *access;
-    DL_FOREACH (agent->accesses, access) {
-        if (access->transfer == transfer)
+    DL_FOREACH (registry->accesses, access) {
+        if (access->owner == owner)
             access_abandon(access);
     }
 }

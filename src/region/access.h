@@ -2,28 +2,42 @@
  *
  * Opening an access checks each piece's key, bounds and rights. A peer's pieces may be ranges of a
  * lease instead, which opening replaces by the memory that they stand for. An open access can be
- * revoked at any time; its pointers are used only between access_enter() and access_leave(), around
- * a copy or a non-blocking system call, or a kernel on a GPU. So deregistering and cancelling wait
- * for one such call at most, and never for a peer.
+ * revoked at any time. Its pointers are used only between access_enter() and access_leave(), around
+ * a copy, a non-blocking system call or a GPU kernel. So deregistering and cancelling wait for one
+ * such call at most, and never for a peer.
  */
 #pragma once
 
-#include "agent/agent.h"
-#include "layout/layout.h"
+#include "region/registry.h"
 #include "wire/frames.h"
+
+/* The agent's own transfer, as its accesses see it. */
+struct access_owner {
+    const struct access_owner_ops *ops;
+    unsigned holds; /* the owner cannot end while it has any; each access in use is one */
+};
+
+struct access_owner_ops {
+    /* The owner's memory has gone, or has faulted. May free the owner, unless it is held. */
+    void (*fail)(struct access_owner *owner, tl_status status, const char *cause);
+    /* Ends one hold. May free the owner. */
+    void (*release)(struct access_owner *owner);
+};
 
 struct access {
     struct access *prev, *next;
+    struct registry *registry;
     bool is_open, in_use, writes;
-    tl_transfer *transfer; /* whose local memory it is; NULL for a peer's request */
-    tl_lease *lease;       /* that a peer's request is under, until that refuses it */
-    enum refusal refusal;  /* once set, only `vector.bytes` may be used */
-    struct piece refused;  /* a piece of the region that was refused */
-    int gpu;               /* that all of it is on, or -1; the host must not touch a GPU's */
+    struct access_owner *owner; /* NULL for a peer's request */
+    const tl_layout *layout;    /* the owner's, in case the pieces have to be rebound */
+    tl_lease *lease;            /* that a peer's request is under, until the lease refuses it */
+    enum refusal refusal;       /* once set, only `vector.bytes` may be used */
+    struct piece refused;       /* a piece of the region that was refused */
+    int gpu;                    /* that all pieces are on, or -1; the host must not touch a GPU's */
     /* Under ACCESS_TILED the pieces are tiles, and the vector is the staging buffer. */
     bool awaits_staging, is_file_backed;
     struct tiling tiling;
-    char *staging; /* its holder's, of STAGING_BYTES */
+    char *staging; /* STAGING_BYTES, from whoever embeds the access */
     tl_vector vector;
     struct pieces pieces;
     struct iovec parts[MAX_PIECES];
@@ -33,45 +47,37 @@ enum access_mode {
     ACCESS_WRITE = 1,
     ACCESS_BULK = 2,
     ACCESS_GPU = 4,
-    ACCESS_TRUSTED = 8 /* lease-only regions admit it, as they do the agent's own transfers */
-    ,
+    ACCESS_TRUSTED = 8, /* lease-only regions admit it, as they do the agent's own transfers */
     ACCESS_TILED = 16
 };
 
-/* Resolves `access->pieces`. A refusal fails the transfer, if there is one, and gives false. */
-bool access_open(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer);
-
-/* Opens the next `bytes` of one of the transfer's layouts, and moves the cursor past them. */
-bool access_open_side(tl_agent *agent, struct access *access, unsigned mode, tl_transfer *transfer,
-                      const tl_layout *side, struct cursor *cursor, uint64_t bytes);
+/* Resolves `access->pieces`. A refusal fails the owner, if there is one, and gives false. */
+bool access_open(struct registry *registry, struct access *access, unsigned mode,
+                 struct access_owner *owner);
+void access_close(struct access *access);
 
 /* Packs tiles before the vector is read, or unpacks them after it has been written. Drops the lock
- * if the access is tiled, has not been refused, and has not done so yet. */
-void access_stage(tl_agent *agent, struct access *access);
+ * if the access is tiled, has not been refused, and has not been staged yet. */
+void access_stage(struct access *access);
 
-/* Memory of the library's own, which cannot be revoked and needs no closing. */
+/* Points a closed access at the library's own memory, which cannot be revoked. */
 void access_private(struct access *access, void *bytes, size_t size);
 
-/* Stands for `size` bytes that have nowhere to go. */
+/* Makes a closed access stand for `size` bytes that are to be discarded. */
 void access_nothing(struct access *access, size_t size);
 
-void access_close(tl_agent *agent, struct access *access);
-
-/* The access must not be refused. The caller drops the lock in between. */
+/* Bracket a use of the pointers, with the lock dropped in between. The access must not be refused.
+ * If it has been by the time it is left, leaving may free its owner. */
 void access_enter(struct access *access);
-void access_leave(tl_agent *agent, struct access *access);
+void access_leave(struct access *access);
 
-/* The region has left the table. */
-void access_revoke_region(tl_agent *agent, const struct region *region);
-
-/* Returns once no thread is using the region's memory; drops the lock meanwhile. */
-void access_await_region(tl_agent *agent, uint64_t key);
-
-/* Does not wait: an access in use calls lease_settle() when it is left. */
-void access_revoke_lease(tl_agent *agent, const tl_lease *lease, enum refusal refusal);
-
-/* Its transfer goes on without it, but does not end while it is in use. */
+/* Refuses the access, and detaches it from its owner as soon as it is not in use. */
 void access_abandon(struct access *access);
 
-/* Does not wait: an access in use calls transfer_settle() when it is left. */
-void access_revoke_transfer(tl_agent *agent, const tl_transfer *transfer);
+/* None of these three waits for an access that is in use. */
+void accesses_revoke_region(struct registry *registry, const struct region *region);
+void accesses_revoke_lease(struct registry *registry, const tl_lease *lease, enum refusal refusal);
+void accesses_revoke_owner(struct registry *registry, const struct access_owner *owner);
+
+/* Whether an access to the region is between access_enter() and access_leave(). */
+bool accesses_use_region(const struct registry *registry, uint64_t key);

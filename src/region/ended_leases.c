@@ -1,4 +1,4 @@
-#include "agent/agent.h"
+#include "region/registry.h"
 
 #define KEEP_FOR (60 * SECOND)
 #define EXPIRY_SLACK (5 * SECOND) /* so that one wake-up forgets many */
@@ -19,22 +19,23 @@ static void forget_oldest(struct ended_leases *ended)
 
 static void expire(struct timer *timer)
 {
-    tl_agent *agent = CONTAINER_OF(timer, tl_agent, ended_leases.expiry);
-    struct ended_leases *ended = &agent->ended_leases;
+    struct registry *registry = CONTAINER_OF(timer, struct registry, ended_leases.expiry);
+    struct ended_leases *ended = &registry->ended_leases;
     int64_t now = clock_now();
     while (ended->by_key && now - ended->by_key->released_at >= KEEP_FOR)
         forget_oldest(ended);
     if (ended->by_key)
-        timer_start(&agent->progress.timers, timer,
+        timer_start(&registry->context->progress.timers, timer,
                     ended->by_key->released_at + KEEP_FOR + EXPIRY_SLACK);
 }
 
-void ended_leases_add(tl_agent *agent, uint64_t key, tl_lease_state outcome)
+void ended_leases_add(struct registry *registry, uint64_t key, tl_lease_state outcome)
 {
-    struct ended_leases *ended = &agent->ended_leases;
+    struct ended_leases *ended = &registry->ended_leases;
     if (HASH_COUNT(ended->by_key) >= TL_MAX_LEASES)
         forget_oldest(ended);
-    struct ended_lease *lease = agent->state == AGENT_OPEN ? malloc(sizeof *lease) : NULL;
+    struct ended_lease *lease =
+        registry->context->state == CONTEXT_OPEN ? malloc(sizeof *lease) : NULL;
     if (!lease)
         return;
     *lease = (struct ended_lease){key, clock_now(), outcome};
@@ -46,16 +47,16 @@ void ended_leases_add(tl_agent *agent, uint64_t key, tl_lease_state outcome)
         expire(&ended->expiry);
 }
 
-tl_lease_state ended_leases_find(const tl_agent *agent, uint64_t key)
+tl_lease_state ended_leases_find(const struct registry *registry, uint64_t key)
 {
     const struct ended_lease *lease;
-    HASH_FIND(hh, agent->ended_leases.by_key, &key, sizeof key, lease);
+    HASH_FIND(hh, registry->ended_leases.by_key, &key, sizeof key, lease);
     return lease ? lease->outcome : TL_LEASE_LIVE;
 }
 
-void ended_leases_clear(tl_agent *agent)
+void ended_leases_clear(struct registry *registry)
 {
-    timer_stop(&agent->progress.timers, &agent->ended_leases.expiry);
-    while (agent->ended_leases.by_key)
-        forget_oldest(&agent->ended_leases);
+    timer_stop(&registry->context->progress.timers, &registry->ended_leases.expiry);
+    while (registry->ended_leases.by_key)
+        forget_oldest(&registry->ended_leases);
 }

@@ -5,13 +5,15 @@
 
 #include <towline/towline.h>
 
+struct registry;
+
 struct ended_leases {
     struct ended_lease *by_key; /* iterates from the oldest */
     struct timer expiry;
 };
 
 /* Without memory, the holder only learns that the lease has ended. */
-void ended_leases_add(tl_agent *agent, uint64_t key, tl_lease_state outcome);
-/* TL_LEASE_LIVE if it is not among them. */
-tl_lease_state ended_leases_find(const tl_agent *agent, uint64_t key);
-void ended_leases_clear(tl_agent *agent);
+void ended_leases_add(struct registry *registry, uint64_t key, tl_lease_state outcome);
+/* Returns TL_LEASE_LIVE for a key that is not remembered. */
+tl_lease_state ended_leases_find(const struct registry *registry, uint64_t key);
+void ended_leases_clear(struct registry *registry);

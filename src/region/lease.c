@@ -1,8 +1,5 @@
 #include "region/lease.h"
 
-#include "exec/rdma/lease_map.h"
-#include "transfer/pairing.h"
-#include "transfer/transfer.h"
 #include "wire/ticket.h"
 
 static const char *const endings[] = {[TL_LEASE_USED] = "has been used up",
@@ -14,20 +11,31 @@ static const enum refusal refusals[] = {[TL_LEASE_LIVE] = REFUSAL_GONE, /* nothi
                                         [TL_LEASE_EXPIRED] = REFUSAL_EXPIRED,
                                         [TL_LEASE_REVOKED] = REFUSAL_REVOKED};
 
-static tl_agent *agent_of(const tl_lease *lease)
+static struct context *context_of(const tl_lease *lease)
 {
-    return lease->blocks->owner->agent;
+    return lease->registry->context;
 }
 
 /* ---- Ending ---- */
 
-void lease_settle(tl_lease *lease)
+static bool has_ended(void *argument)
 {
-    if (!lease_has_ended(lease))
+    const tl_lease *lease = argument;
+    return lease->outcome != TL_LEASE_LIVE && !lease->accesses_in_use;
+}
+
+static void publish_if_ended(tl_lease *lease)
+{
+    if (!has_ended(lease))
         return;
-    queue_entries_deliver(lease->queue_entries);
-    lease->queue_entries = NULL;
-    progress_wake_waiters(&agent_of(lease)->progress);
+    completions_deliver(&lease->watchers);
+    progress_wake_waiters(&context_of(lease)->progress);
+}
+
+void lease_release_access(tl_lease *lease)
+{
+    lease->accesses_in_use--;
+    publish_if_ended(lease);
 }
 
 static void end(tl_lease *lease, tl_lease_state outcome)
@@ -35,9 +43,9 @@ static void end(tl_lease *lease, tl_lease_state outcome)
     if (lease->outcome != TL_LEASE_LIVE)
         return;
     lease->outcome = outcome;
-    timer_stop(&agent_of(lease)->progress.timers, &lease->expiry);
-    access_revoke_lease(agent_of(lease), lease, refusals[outcome]);
-    lease_settle(lease);
+    timer_stop(&context_of(lease)->progress.timers, &lease->expiry);
+    accesses_revoke_lease(lease->registry, lease, refusals[outcome]);
+    publish_if_ended(lease);
 }
 
 static void expire(struct timer *timer)
@@ -53,54 +61,60 @@ static bool is_live(tl_lease *lease)
     return lease->outcome == TL_LEASE_LIVE;
 }
 
-static bool has_ended(void *lease)
-{
-    return lease_has_ended(lease);
-}
-
 /* Drops the lock, for one copy or kernel at most. */
 static void await_end(tl_lease *lease)
 {
-    progress_sleep(&agent_of(lease)->progress, has_ended, lease, NEVER);
+    progress_sleep(&context_of(lease)->progress, has_ended, lease, NEVER);
 }
 
-void leases_close_all(tl_agent *agent)
+void leases_close_all(struct registry *registry)
 {
-    for (tl_lease *lease = agent->leases; lease; lease = lease->hh.next)
+    for (tl_lease *lease = registry->leases; lease; lease = lease->hh.next)
         end(lease, TL_LEASE_REVOKED);
-    ended_leases_clear(agent);
+    ended_leases_clear(registry);
 }
 
 /* ---- Requests ---- */
 
-static tl_lease *by_key(const tl_agent *agent, uint64_t key)
+static tl_lease *by_key(const struct registry *registry, uint64_t key)
 {
     tl_lease *lease;
-    HASH_FIND(hh, agent->leases, &key, sizeof key, lease);
+    HASH_FIND(hh, registry->leases, &key, sizeof key, lease);
     return lease;
 }
 
-tl_layout *lease_hold_blocks(tl_agent *agent, uint64_t key)
+tl_layout *lease_hold_blocks(struct registry *registry, uint64_t key)
 {
-    if (agent_enter(agent))
+    if (context_enter(registry->context))
         return NULL;
-    const tl_lease *lease = by_key(agent, key);
+    const tl_lease *lease = by_key(registry, key);
     tl_layout *blocks = lease ? layout_hold(lease->blocks) : NULL;
-    agent_unlock(agent);
+    context_unlock(registry->context);
     return blocks;
 }
 
-enum refusal lease_find(tl_agent *agent, uint64_t key, uint32_t rights, tl_lease **result)
+enum refusal lease_find(struct registry *registry, uint64_t key, uint32_t rights, tl_lease **result)
 {
-    tl_lease *lease = by_key(agent, key);
+    tl_lease *lease = by_key(registry, key);
     if (!lease)
-        return refusals[ended_leases_find(agent, key)];
+        return refusals[ended_leases_find(registry, key)];
     if (!is_live(lease))
         return refusals[lease->outcome];
     if (rights & ~lease->rights)
         return REFUSAL_NOT_LEASED;
     *result = lease;
     return REFUSAL_NONE;
+}
+
+bool lease_has_its_regions(const tl_lease *lease)
+{
+    const struct run_table *table = &lease->blocks->table;
+    for (const struct run *run = table->runs; run < table->runs + table->count; run++) {
+        bool is_new = run == table->runs || run->key != run[-1].key;
+        if (is_new && !region_by_key(&lease->registry->regions, run->key))
+            return false;
+    }
+    return true;
 }
 
 bool lease_translate(uint64_t key, const tl_layout *blocks, struct pieces *pieces)
@@ -134,18 +148,18 @@ bool lease_translate(uint64_t key, const tl_layout *blocks, struct pieces *piece
     return true;
 }
 
-enum refusal lease_count_use(tl_agent *agent, uint64_t key, uint64_t use, bool by_map)
+enum refusal lease_count_use(struct registry *registry, uint64_t key, uint64_t use, bool by_map)
 {
-    tl_lease *lease = by_key(agent, key);
+    tl_lease *lease = by_key(registry, key);
     if (!lease)
-        return refusals[ended_leases_find(agent, key)];
+        return refusals[ended_leases_find(registry, key)];
     for (size_t i = 0; i < MIN(lease->uses, RECENT_USES); i++) {
         if (lease->recent_uses[i] == use)
             return REFUSAL_NONE;
     }
     if (!is_live(lease))
         return refusals[lease->outcome];
-    if (by_map && !lease_map_holds(lease->blocks))
+    if (by_map && !lease_has_its_regions(lease))
         return REFUSAL_UNMAPPED;
     lease->recent_uses[lease->uses++ % RECENT_USES] = use;
     if (lease->uses == lease->most_uses)
@@ -165,7 +179,7 @@ static tl_status check_duration(int64_t duration)
 
 static void run_for(tl_lease *lease, int64_t duration)
 {
-    struct timers *timers = &agent_of(lease)->progress.timers;
+    struct timers *timers = &context_of(lease)->progress.timers;
     lease->expires_at = clock_after(clock_now(), duration);
     if (lease->expires_at == NEVER)
         timer_stop(timers, &lease->expiry);
@@ -173,22 +187,7 @@ static void run_for(tl_lease *lease, int64_t duration)
         timer_start(timers, &lease->expiry, lease->expires_at);
 }
 
-static tl_status check_terms(const tl_layout *blocks, uint32_t rights)
-{
-    if (!rights || rights & ~(uint32_t)(TL_LEASE_READ | TL_LEASE_WRITE))
-        return FAIL(TL_ERR_INVALID, "a lease is for reading, writing or both, and %#x is none",
-                    rights);
-    if (!peer_is_self(blocks->owner) || layout_is_leased(blocks))
-        return FAIL(TL_ERR_INVALID, "an agent leases only memory that it has registered itself");
-    if (blocks->block_size == MIXED_SIZES)
-        return FAIL(TL_ERR_INVALID, "a lease's blocks are of one size; grant one for each size");
-    if (!layout_is_in_one_place(blocks))
-        return FAIL(TL_ERR_INVALID,
-                    "a lease's blocks are all on the host or all on one GPU; grant one for each");
-    return rights & TL_LEASE_WRITE ? pairing_check_writable(blocks) : TL_OK;
-}
-
-static void write_ticket(tl_lease *lease)
+static void write_ticket(tl_lease *lease, const uint8_t *incarnation)
 {
     const tl_layout *blocks = lease->blocks;
     int gpu = blocks->bytes ? layout_gpu(blocks, (struct cursor){0}) : -1;
@@ -199,25 +198,25 @@ static void write_ticket(tl_lease *lease)
                             .flags = TL_REGION_ON_GPU(gpu) |
                                      (blocks->table.has_lease_only ? TL_REGION_LEASE_ONLY : 0) |
                                      (blocks->table.has_unshareable ? 0 : TL_REGION_SHAREABLE)};
-    memcpy(ticket.owner, agent_of(lease)->contact.identity.incarnation, sizeof ticket.owner);
+    memcpy(ticket.owner, incarnation, sizeof ticket.owner);
     ticket_encode(lease->ticket, &ticket);
 }
 
-static tl_status enlist(tl_agent *agent, tl_lease *lease, int64_t duration)
+static tl_status enlist(struct registry *registry, tl_lease *lease, int64_t duration)
 {
-    tl_status status = agent_enter(agent);
+    tl_status status = context_enter(registry->context);
     if (status)
         return status;
-    if (HASH_COUNT(agent->leases) >= TL_MAX_LEASES) {
+    if (HASH_COUNT(registry->leases) >= TL_MAX_LEASES) {
         status = FAIL(TL_ERR_LIMIT, "an agent holds at most %d leases; release those that ended",
                       TL_MAX_LEASES);
     } else {
-        HASH_ADD(hh, agent->leases, key, sizeof lease->key, lease);
+        HASH_ADD(hh, registry->leases, key, sizeof lease->key, lease);
         status = HASH_ADDED(lease, hh) ? TL_OK : FAIL_NO_MEMORY("a lease");
     }
     if (!status)
         run_for(lease, duration);
-    agent_unlock(agent);
+    context_unlock(registry->context);
     return status;
 }
 
@@ -227,25 +226,24 @@ static void destroy(tl_lease *lease)
     free(lease);
 }
 
-tl_status tl_lease_grant(tl_layout *blocks, uint32_t rights, int64_t duration, uint64_t uses,
-                         tl_lease **result)
+tl_status lease_grant(struct registry *registry, const uint8_t *incarnation, tl_layout *blocks,
+                      uint32_t rights, int64_t duration, uint64_t uses, tl_lease **result)
 {
-    REQUIRE(blocks && result);
     uint64_t key;
-    tl_status status =
-        check_duration(duration) ?: check_terms(blocks, rights) ?: region_random_keys(&key, 1);
+    tl_status status = check_duration(duration) ?: region_random_keys(&key, 1);
     if (status)
         return status;
     tl_lease *lease = malloc(sizeof *lease);
     if (!lease)
         return FAIL_NO_MEMORY("a lease");
     *lease = (tl_lease){.key = key,
+                        .registry = registry,
                         .blocks = layout_hold(blocks),
                         .rights = rights,
                         .most_uses = uses,
                         .expiry.fire = expire};
-    write_ticket(lease);
-    if ((status = enlist(agent_of(lease), lease, duration)))
+    write_ticket(lease, incarnation);
+    if ((status = enlist(registry, lease, duration)))
         destroy(lease);
     else
         *result = lease;
@@ -260,7 +258,7 @@ const void *tl_lease_ticket(const tl_lease *lease)
 tl_status tl_lease_renew(tl_lease *lease, int64_t duration)
 {
     REQUIRE(lease);
-    tl_status status = check_duration(duration) ?: agent_enter(agent_of(lease));
+    tl_status status = check_duration(duration) ?: context_enter(context_of(lease));
     if (status)
         return status;
     if (is_live(lease)) {
@@ -269,17 +267,8 @@ tl_status tl_lease_renew(tl_lease *lease, int64_t duration)
         await_end(lease);
         status = FAIL(TL_ERR_LEASE_ENDED, "the lease %s; grant another", endings[lease->outcome]);
     }
-    agent_unlock(agent_of(lease));
+    context_unlock(context_of(lease));
     return status;
-}
-
-/* Unlike agent_enter(), it admits a closed agent, whose leases can still say how they ended. */
-static tl_status enter(const tl_lease *lease)
-{
-    if (!agent_is_ours(agent_of(lease)))
-        return agent_closed_error(agent_of(lease));
-    agent_lock(agent_of(lease));
-    return TL_OK;
 }
 
 static void revoke_now(tl_lease *lease)
@@ -291,50 +280,58 @@ static void revoke_now(tl_lease *lease)
 
 void tl_lease_revoke(tl_lease *lease)
 {
-    if (!lease || enter(lease))
+    if (!lease || context_enter_any(context_of(lease)))
         return;
     revoke_now(lease);
-    agent_unlock(agent_of(lease));
+    context_unlock(context_of(lease));
 }
 
 void tl_lease_release(tl_lease *lease)
 {
-    if (!lease || enter(lease))
+    if (!lease || context_enter_any(context_of(lease)))
         return;
     revoke_now(lease);
-    HASH_DEL(agent_of(lease)->leases, lease);
-    ended_leases_add(agent_of(lease), lease->key, lease->outcome);
-    agent_unlock(agent_of(lease));
+    HASH_DEL(lease->registry->leases, lease);
+    ended_leases_add(lease->registry, lease->key, lease->outcome);
+    context_unlock(context_of(lease));
     destroy(lease);
 }
 
 tl_status tl_lease_wait(tl_lease *lease, int64_t timeout)
 {
     REQUIRE(lease);
-    tl_status status = enter(lease);
+    tl_status status = context_enter_any(context_of(lease));
     if (status)
         return status;
     if (is_live(lease))
-        progress_wait(&agent_of(lease)->progress, has_ended, lease, timeout);
+        progress_wait(&context_of(lease)->progress, has_ended, lease, timeout);
     if (is_live(lease))
         status = TL_PENDING;
     else
         await_end(lease);
-    agent_unlock(agent_of(lease));
+    context_unlock(context_of(lease));
     return status;
 }
 
 tl_status tl_lease_describe(tl_lease *lease, tl_lease_info *result, size_t result_size)
 {
     REQUIRE(lease && result);
-    tl_status status = enter(lease);
+    tl_status status = context_enter_any(context_of(lease));
     if (status)
         return status;
     if (!is_live(lease))
         await_end(lease);
     tl_lease_info info = {lease->outcome, lease->uses, lease->blocks->bytes,
                           lease->expires_at == NEVER ? TL_FOREVER : lease->expires_at};
-    agent_unlock(agent_of(lease));
+    context_unlock(context_of(lease));
     copy_out(result, result_size, &info, sizeof info);
     return TL_OK;
+}
+
+tl_status tl_queue_watch_lease(tl_queue *queue, tl_lease *lease, uint64_t tag)
+{
+    REQUIRE(queue && lease);
+    if (!completion_queue_is_of(queue, context_of(lease)))
+        return FAIL(TL_ERR_INVALID, "a queue watches leases of its own agent");
+    return completion_queue_watch(queue, &lease->watchers, has_ended, lease, tag);
 }

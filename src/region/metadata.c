@@ -1,6 +1,5 @@
 #include "region/metadata.h"
 
-#include "agent/agent.h"
 #include "platform/bytes.h"
 #include "platform/text.h"
 
@@ -52,8 +51,9 @@ static uint8_t width_of(uint64_t value)
     return (uint8_t)(value ? 8 - __builtin_clzll(value) / 8 : 0);
 }
 
-static tl_status encode(tl_agent *agent, bool is_full, const struct region **regions, size_t count,
-                        void **result, size_t *result_size)
+static tl_status encode(struct registry *registry, const struct contact *contact, bool is_full,
+                        const struct region **regions, size_t count, void **result,
+                        size_t *result_size)
 {
     size_t capacity = FIXED_SIZE;
     uint64_t address_bits = 0, size_bits = 0;
@@ -63,17 +63,17 @@ static tl_status encode(tl_agent *agent, bool is_full, const struct region **reg
         size_bits |= regions[i]->size;
     }
     struct widths widths = {width_of(address_bits), width_of(size_bits),
-                            width_of(agent->regions.last_number)};
+                            width_of(registry->regions.last_number)};
     uint8_t *bytes = malloc(capacity), *next = bytes;
     if (!bytes)
         return FAIL_NO_MEMORY("metadata");
     write_bytes(&next, MAGIC, MAGIC_SIZE);
     write_u16(&next, FORMAT_VERSION);
-    write_u16(&next, (is_full ? FLAG_FULL : 0) | (agent->contact.encrypts ? FLAG_ENCRYPTS : 0));
+    write_u16(&next, (is_full ? FLAG_FULL : 0) | (contact->encrypts ? FLAG_ENCRYPTS : 0));
     write_u32(&next, 0);
-    write_contact(&next, &agent->contact);
-    write_u64(&next, agent->snapshot);
-    struct gaps gaps = is_full ? (struct gaps){0} : gaps_take_turn(&agent->gap_ends);
+    write_contact(&next, contact);
+    write_u64(&next, registry->snapshot);
+    struct gaps gaps = is_full ? (struct gaps){0} : gaps_take_turn(&registry->gap_ends);
     write_u8(&next, gaps.count);
     for (size_t i = 0; i < gaps.count; i++) {
         write_u64(&next, gaps.at[i].first);
@@ -97,56 +97,40 @@ static tl_status encode(tl_agent *agent, bool is_full, const struct region **reg
     return TL_OK;
 }
 
-static size_t list_open_regions(const tl_agent *agent, const struct region **regions)
+static size_t list_open_regions(const struct registry *registry, const struct region **regions)
 {
     size_t count = 0;
-    for (const struct region *at = agent->regions.by_key; at; at = at->by_key.next) {
+    for (const struct region *at = registry->regions.by_key; at; at = at->by_key.next) {
         if (!(at->flags & TL_REGION_LEASE_ONLY))
             regions[count++] = at;
     }
     return count;
 }
 
-static tl_status export(tl_agent *agent, bool is_full, const tl_region_id *ids, size_t count,
-                        void **result, size_t *size)
+tl_status metadata_export(struct registry *registry, const struct contact *contact, bool is_full,
+                          const tl_region_id *ids, size_t count, void **result, size_t *size)
 {
-    tl_status status = agent_enter(agent);
+    tl_status status = context_enter(registry->context);
     if (status)
         return status;
-    count = is_full ? region_table_count(&agent->regions) : count;
+    count = is_full ? region_table_count(&registry->regions) : count;
     const struct region **regions = malloc((count + 1) * sizeof(struct region *));
     if (!regions)
         status = FAIL_NO_MEMORY("metadata");
     else if (is_full)
-        count = list_open_regions(agent, regions);
+        count = list_open_regions(registry, regions);
     for (size_t i = 0; i < count && !is_full && !status; i++) {
-        if (!(regions[i] = region_by_key(&agent->regions, ids[i])))
+        if (!(regions[i] = region_by_key(&registry->regions, ids[i])))
             status = FAIL(TL_ERR_NOT_FOUND, "region %zu of those given is not registered", i);
         else if (regions[i]->flags & TL_REGION_LEASE_ONLY)
             status =
                 FAIL(TL_ERR_DENIED, "region %zu of those given is lease-only; grant a lease", i);
     }
     if (!status)
-        status = encode(agent, is_full, regions, count, result, size);
-    agent_unlock(agent);
+        status = encode(registry, contact, is_full, regions, count, result, size);
+    context_unlock(registry->context);
     free(regions);
     return status;
-}
-
-tl_status tl_metadata_export(tl_agent *agent, void **metadata, size_t *size)
-{
-    REQUIRE(agent && metadata && size);
-    return export(agent, true, NULL, 0, metadata, size);
-}
-
-tl_status tl_metadata_export_partial(tl_agent *agent, const tl_region_id *regions, size_t count,
-                                     void **metadata, size_t *size)
-{
-    REQUIRE(agent && metadata && size);
-    REQUIRE(regions || !count);
-    if (count > TL_MAX_REGIONS)
-        return FAIL(TL_ERR_LIMIT, "metadata lists at most %d regions", TL_MAX_REGIONS);
-    return export(agent, false, regions, count, metadata, size);
 }
 
 /* The name may be empty. */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "region/gaps.h"
-#include "region/region_table.h"
+#include "region/registry.h"
 #include "wire/contact.h"
 
 struct metadata {
@@ -13,6 +13,10 @@ struct metadata {
     struct region **regions; /* whoever takes one sets its entry to NULL */
     size_t region_count;
 };
+
+/* Encodes all regions that peers may know of, or else those with the given ids. Takes the lock. */
+tl_status metadata_export(struct registry *registry, const struct contact *contact, bool is_full,
+                          const tl_region_id *ids, size_t count, void **metadata, size_t *size);
 
 /* Checks everything. Free the result afterwards, whether or not this fails. */
 tl_status metadata_parse(struct metadata *metadata, const uint8_t *bytes, size_t size);

@@ -13,7 +13,7 @@ struct series {
     tl_traffic traffic;
 };
 
-struct metrics_row {
+struct counters_row {
     struct series *series[OPERATIONS]; /* one for each transport that has been used */
     bool is_active;                    /* since the last sweep */
     bool is_pinned;                    /* a store's, or the agent's own: neither is in `peers` */
@@ -22,20 +22,20 @@ struct metrics_row {
     char name[TL_MAX_NAME + 1];
 };
 
-struct metrics {
+struct counters {
     struct totals totals;
-    struct metrics_row *rows;
-    struct metrics_row others;
-    struct metrics_row *recent[1 << RECENT_BITS]; /* guesses, by where the caller keeps a name */
+    struct counters_row *rows;
+    struct counters_row others;
+    struct counters_row *recent[1 << RECENT_BITS]; /* guesses, by where the caller keeps a name */
     time_t next_sweep;
 };
 
-tl_status metrics_create(struct metrics **metrics)
+tl_status counters_create(struct counters **counters)
 {
-    return (*metrics = calloc(1, sizeof **metrics)) ? TL_OK : FAIL_NO_MEMORY("metrics");
+    return (*counters = calloc(1, sizeof **counters)) ? TL_OK : FAIL_NO_MEMORY("metrics");
 }
 
-static void free_series(struct metrics_row *row)
+static void free_series(struct counters_row *row)
 {
     for (size_t i = 0; i < OPERATIONS; i++) {
         struct series *series, *next;
@@ -44,81 +44,82 @@ static void free_series(struct metrics_row *row)
     }
 }
 
-static void drop_row(struct metrics *metrics, struct metrics_row *row)
+static void drop_row(struct counters *counters, struct counters_row *row)
 {
-    HASH_DEL(metrics->rows, row); /* NOLINT(clang-analyzer-unix.Malloc) */
+    HASH_DEL(counters->rows, row); /* NOLINT(clang-analyzer-unix.Malloc) */
     free_series(row);
     free(row);
 }
 
-void metrics_destroy(struct metrics *metrics)
+void counters_destroy(struct counters *counters)
 {
-    if (!metrics)
+    if (!counters)
         return;
-    struct metrics_row *row, *next;
-    HASH_ITER (hh, metrics->rows, row, next)
-        drop_row(metrics, row);
-    free_series(&metrics->others);
-    free(metrics);
+    struct counters_row *row, *next;
+    HASH_ITER (hh, counters->rows, row, next)
+        drop_row(counters, row);
+    free_series(&counters->others);
+    free(counters);
 }
 
-void metrics_sweep(tl_agent *agent)
+void counters_sweep(struct dispatcher *dispatcher)
 {
-    struct metrics *metrics = agent->metrics;
-    struct metrics_row *row, *next;
-    HASH_ITER (hh, metrics->rows, row, next) {
+    struct counters *counters = dispatcher->counters;
+    struct counters_row *row, *next;
+    HASH_ITER (hh, counters->rows, row, next) {
         tl_peer *peer;
-        HASH_FIND_STR(agent->peers, row->name, peer);
+        HASH_FIND_STR(dispatcher->peers, row->name, peer);
         if (peer || row->is_pinned || row->is_active)
             row->is_active = false;
         else
-            drop_row(metrics, row);
+            drop_row(counters, row);
     }
-    memset(metrics->recent, 0, sizeof metrics->recent);
+    memset(counters->recent, 0, sizeof counters->recent);
 }
 
-static bool make_room(tl_agent *agent)
+static bool make_room(struct dispatcher *dispatcher)
 {
-    struct metrics *metrics = agent->metrics;
-    if (HASH_COUNT(metrics->rows) < TL_MAX_NAMED_PEERS)
+    struct counters *counters = dispatcher->counters;
+    if (HASH_COUNT(counters->rows) < TL_MAX_NAMED_PEERS)
         return true;
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    if (now.tv_sec < metrics->next_sweep)
+    if (now.tv_sec < counters->next_sweep)
         return false;
-    metrics->next_sweep = now.tv_sec + SWEEP_INTERVAL_SECONDS;
-    metrics_sweep(agent);
-    return HASH_COUNT(metrics->rows) < TL_MAX_NAMED_PEERS;
+    counters->next_sweep = now.tv_sec + SWEEP_INTERVAL_SECONDS;
+    counters_sweep(dispatcher);
+    return HASH_COUNT(counters->rows) < TL_MAX_NAMED_PEERS;
 }
 
-__attribute__((noinline)) static struct metrics_row *row_named(tl_agent *agent, const char *name)
+__attribute__((noinline)) static struct counters_row *row_named(struct dispatcher *dispatcher,
+                                                                const char *name)
 {
-    struct metrics *metrics = agent->metrics;
-    struct metrics_row *row;
-    HASH_FIND_STR(metrics->rows, name, row);
+    struct counters *counters = dispatcher->counters;
+    struct counters_row *row;
+    HASH_FIND_STR(counters->rows, name, row);
     if (row)
         return row;
-    if (!make_room(agent) || !(row = calloc(1, sizeof *row)))
-        return &metrics->others;
+    if (!make_room(dispatcher) || !(row = calloc(1, sizeof *row)))
+        return &counters->others;
     memcpy(row->name, name, strnlen(name, TL_MAX_NAME));
-    HASH_ADD_STR(metrics->rows, name, row);
+    HASH_ADD_STR(counters->rows, name, row);
     if (HASH_ADDED(row, hh))
         return row;
     free(row);
-    return &metrics->others;
+    return &counters->others;
 }
 
-static struct metrics_row *row_of_peer(tl_peer *peer)
+static struct counters_row *row_of_peer(tl_peer *peer)
 {
-    if (!peer->metrics || peer->state != PEER_CURRENT) {
-        peer->metrics = row_named(peer->agent, peer->name);
-        peer->metrics->is_pinned |= peer->is_store || peer_is_self(peer);
+    if (!peer->counters || peer->state != PEER_CURRENT) {
+        peer->counters = row_named(peer->dispatcher, peer->name);
+        peer->counters->is_pinned |= !peer->hh.tbl;
     }
-    return peer->metrics;
+    return peer->counters;
 }
 
 __attribute__((noinline)) static tl_traffic *
-find_or_add(struct metrics_row *row, enum operation operation, const char *transport)
+find_or_add(struct counters_row *row, enum operation operation, const char *transport)
 {
     static const char *const names[] = {
         [TRANSFER_READ] = "read", [TRANSFER_WRITE] = "write",    [TRANSFER_COPY] = "copy",
@@ -143,7 +144,7 @@ find_or_add(struct metrics_row *row, enum operation operation, const char *trans
 }
 
 /* NULL without memory. The series that was used last is first in its list. */
-static inline tl_traffic *traffic_of(struct metrics_row *row, enum operation operation,
+static inline tl_traffic *traffic_of(struct counters_row *row, enum operation operation,
                                      const char *transport)
 {
     row->is_active = true;
@@ -172,8 +173,9 @@ static inline void add_to_totals(struct totals *totals, const tl_transfer *trans
     observe(&totals->posting.histogram, totals->posting.last);
 }
 
-void count_transfer(tl_agent *agent, const tl_transfer *transfer)
+void count_transfer(const tl_transfer *transfer)
 {
+    struct dispatcher *dispatcher = transfer->peer->dispatcher;
     const tl_transfer_info *info = &transfer->info;
     enum operation operation =
         !info->bytes && transfer->message ? NOTIFY : (enum operation)transfer->kind;
@@ -186,45 +188,35 @@ void count_transfer(tl_agent *agent, const tl_transfer *transfer)
         size_t cause = (size_t)-transfer->outcome % TL_CAUSES;
         traffic->failures++;
         traffic->causes[cause]++;
-        agent->metrics->totals.causes[cause]++;
+        dispatcher->counters->totals.causes[cause]++;
         return;
     }
     traffic->bytes += info->bytes;
     observe(&traffic->durations, (uint64_t)info->duration);
     if (operation != NOTIFY)
-        add_to_totals(&agent->metrics->totals, transfer);
+        add_to_totals(&dispatcher->counters->totals, transfer);
 }
 
-void count_served(tl_agent *agent, const char *peer, const char *transport, bool is_write,
-                  uint64_t bytes, bool was_refused)
+void count_served(struct dispatcher *dispatcher, const char *peer, const char *transport,
+                  bool is_write, uint64_t requests, uint64_t bytes, bool were_refused)
 {
     uint64_t scattered = (uintptr_t)peer * UINT64_C(0x9e3779b97f4a7c15);
-    struct metrics_row **guess = &agent->metrics->recent[scattered >> (64 - RECENT_BITS)];
+    struct counters_row **guess = &dispatcher->counters->recent[scattered >> (64 - RECENT_BITS)];
     if (!*guess || strcmp((*guess)->name, peer) != 0)
-        *guess = row_named(agent, peer);
+        *guess = row_named(dispatcher, peer);
     tl_traffic *traffic = traffic_of(*guess, is_write ? SERVED_WRITE : SERVED_READ, transport);
     if (!traffic)
         return;
-    traffic->requests++;
-    if (was_refused)
-        traffic->failures++;
+    traffic->requests += requests;
+    if (were_refused)
+        traffic->failures += requests;
     else
         traffic->bytes += bytes;
 }
 
-void count_served_reads(tl_agent *agent, const char *peer, const char *transport, uint64_t requests,
-                        uint64_t bytes)
+void count_fallback(struct dispatcher *dispatcher, const char *peer, enum fallback fallback)
 {
-    tl_traffic *traffic = traffic_of(row_named(agent, peer), SERVED_READ, transport);
-    if (!traffic)
-        return;
-    traffic->requests += requests;
-    traffic->bytes += bytes;
-}
-
-void count_fallback(tl_agent *agent, const char *peer, enum fallback fallback)
-{
-    struct metrics_row *row = row_named(agent, peer);
+    struct counters_row *row = row_named(dispatcher, peer);
     row->is_active = true;
     row->fallbacks[fallback]++;
 }
@@ -242,7 +234,7 @@ static void list(struct listing *listing, const void *entry, size_t size)
     listing->count++;
 }
 
-static void list_traffic(struct listing *listing, const struct metrics_row *row)
+static void list_traffic(struct listing *listing, const struct counters_row *row)
 {
     for (size_t i = 0; i < OPERATIONS; i++) {
         for (const struct series *series = row->series[i]; series; series = series->next)
@@ -250,7 +242,7 @@ static void list_traffic(struct listing *listing, const struct metrics_row *row)
     }
 }
 
-static void list_fallbacks(struct listing *listing, const struct metrics_row *row)
+static void list_fallbacks(struct listing *listing, const struct counters_row *row)
 {
     static const char *const kinds[FALLBACK_KINDS] = {[FALLBACK_TRANSPORT] = "transport",
                                                       [FALLBACK_RDMA] = "rdma",
@@ -265,45 +257,41 @@ static void list_fallbacks(struct listing *listing, const struct metrics_row *ro
     }
 }
 
-static tl_status list_rows(tl_agent *agent, struct listing listing,
-                           void (*list_row)(struct listing *, const struct metrics_row *),
+static tl_status list_rows(struct dispatcher *dispatcher, struct listing listing,
+                           void (*list_row)(struct listing *, const struct counters_row *),
                            size_t *count)
 {
-    tl_status status = agent_enter(agent);
+    tl_status status = context_enter(dispatcher->context);
     if (status)
         return status;
-    for (const struct metrics_row *row = agent->metrics->rows; row; row = row->hh.next)
+    for (const struct counters_row *row = dispatcher->counters->rows; row; row = row->hh.next)
         list_row(&listing, row);
-    list_row(&listing, &agent->metrics->others);
-    agent_unlock(agent);
+    list_row(&listing, &dispatcher->counters->others);
+    context_unlock(dispatcher->context);
     *count = listing.count;
     return TL_OK;
 }
 
-tl_status tl_metrics_traffic(tl_agent *agent, tl_traffic *entries, size_t entry_size,
-                             size_t capacity, size_t *count)
+tl_status counters_traffic(struct dispatcher *dispatcher, tl_traffic *entries, size_t entry_size,
+                           size_t capacity, size_t *count)
 {
-    REQUIRE(agent && count);
-    REQUIRE(entries || !capacity);
-    return list_rows(agent, (struct listing){(char *)entries, entry_size, capacity}, list_traffic,
-                     count);
+    return list_rows(dispatcher, (struct listing){(char *)entries, entry_size, capacity},
+                     list_traffic, count);
 }
 
-tl_status tl_metrics_fallbacks(tl_agent *agent, tl_fallbacks *entries, size_t entry_size,
-                               size_t capacity, size_t *count)
+tl_status counters_fallbacks(struct dispatcher *dispatcher, tl_fallbacks *entries,
+                             size_t entry_size, size_t capacity, size_t *count)
 {
-    REQUIRE(agent && count);
-    REQUIRE(entries || !capacity);
-    return list_rows(agent, (struct listing){(char *)entries, entry_size, capacity}, list_fallbacks,
-                     count);
+    return list_rows(dispatcher, (struct listing){(char *)entries, entry_size, capacity},
+                     list_fallbacks, count);
 }
 
-tl_status metrics_totals(tl_agent *agent, struct totals *totals)
+tl_status counters_totals(struct dispatcher *dispatcher, struct totals *totals)
 {
-    tl_status status = agent_enter(agent);
+    tl_status status = context_enter(dispatcher->context);
     if (!status) {
-        *totals = agent->metrics->totals;
-        agent_unlock(agent);
+        *totals = dispatcher->counters->totals;
+        context_unlock(dispatcher->context);
     }
     return status;
 }

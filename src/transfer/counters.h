@@ -1,11 +1,11 @@
-/* What the core tells the agent's metrics. Every note is made with the lock held, and is cheap.
+/* The counts behind the agent's metrics. Counting needs the lock, and is cheap.
  *
  * Each peer that has been used has a row, up to a limit. When rows run out, those of peers that are
  * gone and have been silent for a while are dropped, so that churn cannot use them up for good.
  */
 #pragma once
 
-#include "agent/agent.h"
+#include "transfer/dispatcher.h"
 
 #include <towline/metrics.h>
 
@@ -17,17 +17,14 @@ enum fallback {
     FALLBACK_KINDS
 };
 
-/* It has its outcome and its duration. */
-void count_transfer(tl_agent *agent, const tl_transfer *transfer);
+/* Counts a transfer that has its outcome and its duration. */
+void count_transfer(const tl_transfer *transfer);
 
-/* A peer's request has been answered. `transport` is static. */
-void count_served(tl_agent *agent, const char *peer, const char *transport, bool is_write,
-                  uint64_t bytes, bool was_refused);
+/* Counts requests of a peer that have been served, or else refused. `transport` is static. */
+void count_served(struct dispatcher *dispatcher, const char *peer, const char *transport,
+                  bool is_write, uint64_t requests, uint64_t bytes, bool were_refused);
 
-void count_served_reads(tl_agent *agent, const char *peer, const char *transport, uint64_t requests,
-                        uint64_t bytes);
-
-void count_fallback(tl_agent *agent, const char *peer, enum fallback fallback);
+void count_fallback(struct dispatcher *dispatcher, const char *peer, enum fallback fallback);
 
 /* Over all peers, dropped rows included; of the agent's own reads and writes. */
 struct totals {
@@ -41,11 +38,15 @@ struct totals {
     uint64_t causes[TL_CAUSES];
 };
 
-/* Takes the lock. */
-tl_status metrics_totals(tl_agent *agent, struct totals *totals);
+/* These three take the lock. The last two are tl_metrics_traffic() and tl_metrics_fallbacks(). */
+tl_status counters_totals(struct dispatcher *dispatcher, struct totals *totals);
+tl_status counters_traffic(struct dispatcher *dispatcher, tl_traffic *entries, size_t entry_size,
+                           size_t capacity, size_t *count);
+tl_status counters_fallbacks(struct dispatcher *dispatcher, tl_fallbacks *entries,
+                             size_t entry_size, size_t capacity, size_t *count);
 
 /* Drops the rows of absent peers that have been silent since the sweep before. */
-void metrics_sweep(tl_agent *agent);
+void counters_sweep(struct dispatcher *dispatcher);
 
-tl_status metrics_create(struct metrics **metrics);
-void metrics_destroy(struct metrics *metrics);
+tl_status counters_create(struct counters **counters);
+void counters_destroy(struct counters *counters);

@@ -1,8 +1,7 @@
 #include "transfer/inbox.h"
 
-#include "net/session.h"
 #include "platform/fd.h"
-#include "platform/util.h"
+#include "transfer/outbox.h"
 
 #define BACKLOG_BYTES (64 * MIB)
 
@@ -61,18 +60,17 @@ static void free_all(struct inbox_entry *entries)
         release(entry, entry->copies);
 }
 
-static bool is_full(const tl_agent *agent)
+static bool is_full(const struct inbox *inbox)
 {
-    const struct inbox *inbox = &agent->inbox;
-    uint64_t backlog = agent->options.notification_backlog;
+    uint64_t backlog = inbox->context->options.notification_backlog;
     return inbox->is_collected ? inbox->count >= backlog || inbox->bytes >= BACKLOG_BYTES
                                : inbox->count >= MAX(backlog, UNCOLLECTED_COUNT) ||
                                      inbox->bytes >= UNCOLLECTED_MIB * MIB;
 }
 
-bool inbox_pushes_back(const tl_agent *agent)
+bool inbox_pushes_back(const struct inbox *inbox)
 {
-    return agent->inbox.is_collected && is_full(agent);
+    return inbox->is_collected && is_full(inbox);
 }
 
 static void push(struct inbox *inbox, struct inbox_source *source, struct inbox_entry *entry)
@@ -128,16 +126,15 @@ static void start_collecting(struct inbox *inbox)
     }
 }
 
-static bool offer_uncollected(tl_agent *agent, struct inbox_source *source,
+static bool offer_uncollected(struct inbox *inbox, struct inbox_source *source,
                               struct inbox_entry *entry)
 {
-    struct inbox *inbox = &agent->inbox;
     const tl_notification *new = &entry->notification;
     struct latest_entry *latest;
     HASH_FIND_STR(inbox->latest, new->sender, latest);
     bool repeats = latest && latest->entry->notification.size == new->size &&
                    !memcmp(latest->entry->bytes, new->message, new->size);
-    if (!repeats && !is_full(agent)) {
+    if (!repeats && !is_full(inbox)) {
         remember_latest(inbox, latest, entry);
         push(inbox, source, entry);
         return true;
@@ -148,21 +145,20 @@ static bool offer_uncollected(tl_agent *agent, struct inbox_source *source,
         inbox->waiting++;
         source->queued++;
     } else if (!inbox->refused++) {
-        log_write(&agent->log, LOG_WARN,
+        log_write(&inbox->context->log, LOG_WARN,
                   "nothing collects notifications, and %zu wait; refusing more", inbox->count);
     }
     return repeats;
 }
 
-bool inbox_offer(tl_agent *agent, struct inbox_source *source, struct inbox_entry *entry)
+bool inbox_offer(struct inbox *inbox, struct inbox_source *source, struct inbox_entry *entry)
 {
-    struct inbox *inbox = &agent->inbox;
     if (!inbox->is_collected)
-        return offer_uncollected(agent, source, entry);
+        return offer_uncollected(inbox, source, entry);
     /* Sources hold entries only while the inbox is full, so this overtakes none. */
-    if (!is_full(agent)) {
+    if (!is_full(inbox)) {
         push(inbox, source, entry);
-        progress_wake_waiters(&agent->progress);
+        progress_wake_waiters(&inbox->context->progress);
         return true;
     }
     if (!source->held)
@@ -174,10 +170,9 @@ bool inbox_offer(tl_agent *agent, struct inbox_source *source, struct inbox_entr
 }
 
 /* Sources take turns. */
-static void release_held(tl_agent *agent)
+static void release_held(struct inbox *inbox)
 {
-    struct inbox *inbox = &agent->inbox;
-    while (inbox->holding && !is_full(agent)) {
+    while (inbox->holding && !is_full(inbox)) {
         struct inbox_source *source = inbox->holding;
         struct inbox_entry *entry = source->held;
         DL_DELETE(source->held, entry);
@@ -188,7 +183,7 @@ static void release_held(tl_agent *agent)
             DL_APPEND(inbox->holding, source);
         push(inbox, source, entry);
         source->released(source);
-        progress_wake_waiters(&agent->progress);
+        progress_wake_waiters(&inbox->context->progress);
     }
 }
 
@@ -200,12 +195,12 @@ void inbox_withdraw(struct inbox *inbox, struct inbox_source *source)
     source->held = NULL;
 }
 
-void inbox_close(tl_agent *agent)
+void inbox_close(struct inbox *inbox)
 {
-    agent->inbox.is_closed = true;
-    if (agent->inbox.fd >= 0)
-        flag_set(agent->inbox.fd, true);
-    progress_wake_waiters(&agent->progress);
+    inbox->is_closed = true;
+    if (inbox->fd >= 0)
+        flag_set(inbox->fd, true);
+    progress_wake_waiters(&inbox->context->progress);
 }
 
 void inbox_destroy(struct inbox *inbox)
@@ -221,36 +216,30 @@ static bool has_news(void *argument)
     return inbox->entries || inbox->is_closed;
 }
 
-tl_status tl_notification_take(tl_agent *agent, int64_t timeout, tl_notification **taken,
-                               size_t capacity, size_t *count)
+tl_status inbox_take(struct inbox *inbox, struct outbox *local, int64_t timeout,
+                     tl_notification **taken, size_t capacity, size_t *count)
 {
-    REQUIRE(agent && count);
-    REQUIRE(taken || !capacity);
     *count = 0;
-    if (!agent_is_ours(agent))
-        return agent_closed_error(agent);
-    struct inbox *inbox = &agent->inbox;
-    agent_lock(agent);
+    if (context_enter_any(inbox->context))
+        return TL_ERR_CLOSED;
     start_collecting(inbox);
-    progress_wait(&agent->progress, has_news, inbox, timeout);
+    progress_wait(&inbox->context->progress, has_news, inbox, timeout);
     bool has_any = inbox->entries;
     while (*count < capacity && inbox->entries)
         taken[(*count)++] = &pop(inbox)->notification;
     if (*count)
-        own_notifications_resume(agent);
-    release_held(agent);
+        local->wake(local);
+    release_held(inbox);
     bool is_closed = inbox->is_closed;
-    agent_unlock(agent);
-    return has_any ? TL_OK : is_closed ? agent_closed_error(agent) : TL_PENDING;
+    context_unlock(inbox->context);
+    return has_any ? TL_OK : is_closed ? context_closed_error(inbox->context) : TL_PENDING;
 }
 
-tl_status tl_notification_fd(tl_agent *agent, int *fd)
+tl_status inbox_fd(struct inbox *inbox, int *fd)
 {
-    REQUIRE(agent && fd);
-    tl_status status = agent_enter(agent);
+    tl_status status = context_enter(inbox->context);
     if (status)
         return status;
-    struct inbox *inbox = &agent->inbox;
     if (inbox->fd < 0 && (inbox->fd = flag_open()) >= 0 && inbox->entries)
         flag_set(inbox->fd, true);
     if (inbox->fd < 0)
@@ -258,6 +247,6 @@ tl_status tl_notification_fd(tl_agent *agent, int *fd)
     else
         start_collecting(inbox);
     *fd = inbox->fd;
-    agent_unlock(agent);
+    context_unlock(inbox->context);
     return status;
 }

@@ -7,23 +7,25 @@
  */
 #pragma once
 
-#include <stdbool.h>
-#include <towline/towline.h>
+#include "loop/context.h"
 
 #define UNCOLLECTED_COUNT (1 << 20)
 #define UNCOLLECTED_MIB 256
 
 struct inbox_entry;
+struct outbox;
 
+/* One sender's place in the inbox. */
 struct inbox_source {
     struct inbox_source *prev, *next;
     struct inbox_entry *held;
     size_t held_count, held_bytes;
     uint64_t queued; /* how many of its entries have joined the inbox */
-    void (*released)(struct inbox_source *source); /* a held one has */
+    void (*released)(struct inbox_source *source); /* a held entry has joined it */
 };
 
 struct inbox {
+    struct context *context;
     struct inbox_entry *entries;
     size_t count, bytes;         /* of those */
     uint64_t waiting;            /* with their repeats */
@@ -39,13 +41,19 @@ struct inbox_entry *inbox_entry_new(const char *sender, size_t size, void **mess
 void inbox_entry_free(struct inbox_entry *entry);
 
 /* Takes the entry. False if it is refused. */
-bool inbox_offer(tl_agent *agent, struct inbox_source *source, struct inbox_entry *entry);
+bool inbox_offer(struct inbox *inbox, struct inbox_source *source, struct inbox_entry *entry);
 
 /* Whether inbox_offer() would hold an entry at its source. */
-bool inbox_pushes_back(const tl_agent *agent);
+bool inbox_pushes_back(const struct inbox *inbox);
 
-/* Drops what the source holds; its sender was never told that those arrived. */
+/* Drops the entries that the source holds, whose sender was never told that they arrived. */
 void inbox_withdraw(struct inbox *inbox, struct inbox_source *source);
 
-void inbox_close(tl_agent *agent);
+/* tl_notification_take() and tl_notification_fd(), called without the lock. Taking makes room, so
+ * it wakes `local`, the outbox of the agent's notifications to itself. */
+tl_status inbox_take(struct inbox *inbox, struct outbox *local, int64_t timeout,
+                     tl_notification **taken, size_t capacity, size_t *count);
+tl_status inbox_fd(struct inbox *inbox, int *fd);
+
+void inbox_close(struct inbox *inbox);
 void inbox_destroy(struct inbox *inbox);

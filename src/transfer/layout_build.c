@@ -2,9 +2,7 @@
  * joining layouts. Runs that continue one another become one, so an expanded list costs no more to
  * keep than its strided form.
  */
-#include "layout/layout.h"
 #include "transfer/peer.h"
-#include "wire/ticket.h"
 
 #include <inttypes.h>
 
@@ -127,7 +125,7 @@ static tl_status place_by_address(struct builder *builder, tl_run run)
 {
     if (!run.size)
         return append(builder, 0, 0, &run);
-    if (builder->owner->is_store)
+    if (!builder->owner->ops->has_addresses)
         return FAIL(TL_ERR_INVALID, "a store has no addresses; name each block's item");
     if ((unsigned __int128)(run.count - 1) * run.stride > UINT64_MAX - run.start)
         return FAIL(TL_ERR_RANGE, "the run from block %" PRIu64 " passes the last address",
@@ -162,13 +160,13 @@ static tl_status place(struct builder *builder, const tl_run *run)
         status = place_by_address(builder, *run);
     builder->names_regions |= run->count && builder->region;
     builder->table.last_region = builder->names_regions ? 0 : builder->owner->regions->last_number;
-    agent_unlock(builder->owner->agent);
+    context_unlock(builder->owner->context);
     return status;
 }
 
 static tl_status finish(struct builder *builder, tl_status status, tl_layout **result)
 {
-    tl_layout *layout = status ? NULL : layout_new(builder->owner, &builder->table, 0);
+    tl_layout *layout = status ? NULL : layout_new(&builder->owner->owner, &builder->table, 0);
     if (!layout) {
         free(builder->table.runs);
         return status ? status : FAIL_NO_MEMORY("a layout");
@@ -236,7 +234,7 @@ static tl_status place_unsplit(struct builder *builder, const tl_run *run)
     status = region ? append(builder, region->key, region->flags, run)
                     : FAIL(TL_ERR_RANGE, "a run is not inside any one region of '%s'",
                            builder->owner->name);
-    agent_unlock(builder->owner->agent);
+    context_unlock(builder->owner->context);
     return status;
 }
 
@@ -273,7 +271,7 @@ tl_status tl_layout_redeem(tl_peer *owner, const void *bytes, size_t size, const
 static tl_status check_joinable(const struct builder *builder, const tl_layout *layout,
                                 size_t index)
 {
-    if (!layout || layout->owner != builder->owner)
+    if (!layout || layout_peer(layout) != builder->owner)
         return FAIL(TL_ERR_INVALID, "layout %zu does not belong to '%s', as the first does", index,
                     builder->owner->name);
     if (layout->shape)
@@ -308,7 +306,8 @@ static tl_status append_layout(struct builder *builder, const tl_layout *layout)
 tl_status tl_layout_join(tl_layout *const *layouts, size_t count, tl_layout **joined)
 {
     REQUIRE(layouts && count && layouts[0] && joined);
-    struct builder builder = {.owner = layouts[0]->owner, .table.lease = layouts[0]->table.lease};
+    struct builder builder = {.owner = layout_peer(layouts[0]),
+                              .table.lease = layouts[0]->table.lease};
     uint64_t blocks = 0;
     for (size_t i = 0; i < count; i++) {
         if ((blocks += tl_layout_blocks(layouts[i])) > TL_MAX_BLOCKS)

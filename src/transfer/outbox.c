@@ -1,9 +1,10 @@
-/* Sending notifications. */
-#include "net/session.h"
+#include "transfer/outbox.h"
 
-/* What may wait here for one peer that is pushing back. */
+#include "transfer/transfer.h"
+
+/* What may wait here for one receiver that is pushing back. */
 #define BACKLOG_BYTES (64 * MIB)
-#define OWN_NOTIFICATIONS_PER_TURN 64
+#define LOCAL_DELIVERIES_PER_TURN 64
 #define STREAK_GAP (5 * MICROSECOND)
 #define BATCH_FROM 8
 #define BATCH_SIZE 64
@@ -19,44 +20,48 @@ tl_status notification_check_size(size_t size)
                 TL_MAX_NOTIFICATION, size);
 }
 
-tl_status session_make_notification(struct session *session, const void *message, size_t size,
-                                    tl_transfer *transfer, struct notification **result)
+tl_status notification_new(struct outbox *outbox, const void *message, size_t size,
+                           tl_transfer *transfer, struct notification **result)
 {
-    if (session->notifications_weight >= BACKLOG_BYTES)
+    if (outbox->weight >= BACKLOG_BYTES)
         return FAIL(TL_ERR_LIMIT,
                     "%zu MiB of notifications already wait for '%s', which is not collecting them",
-                    BACKLOG_BYTES / MIB, session->contact.name);
+                    BACKLOG_BYTES / MIB, outbox->receiver);
     struct notification *notification = malloc(sizeof *notification + size);
     if (!notification)
         return FAIL_NO_MEMORY("a notification");
     *notification =
         (struct notification){.transfer = transfer, .unattended = !transfer, .size = size};
     memcpy(notification->message, message, size);
-    session->agent->unattended += notification->unattended;
+    outbox->dispatcher->unattended += notification->unattended;
     *result = notification;
     return TL_OK;
 }
 
-void session_unqueue_notification(struct session *session, struct notification *notification)
+void notification_free(struct dispatcher *dispatcher, struct notification *notification)
 {
-    DL_DELETE(session->notifications, notification);
-    session->notifications_weight -= notification_weight(notification);
-}
-
-void notification_free(tl_agent *agent, struct notification *notification)
-{
-    agent->unattended -= notification->unattended;
-    if (notification->unattended && !agent->unattended)
-        progress_wake_waiters(&agent->progress);
+    dispatcher->unattended -= notification->unattended;
+    if (notification->unattended && !dispatcher->unattended)
+        progress_wake_waiters(&dispatcher->context->progress);
     free(notification);
 }
 
-void notification_confirm(struct session *session, struct notification *notification,
+void notification_detach(struct outbox *outbox, struct notification *notification)
+{
+    notification->transfer->notification = NULL;
+    notification->transfer = NULL;
+    if (notification->state == NOTIFICATION_QUEUED)
+        outbox_remove(outbox, notification);
+    if (notification->state != NOTIFICATION_SENT)
+        notification_free(outbox->dispatcher, notification);
+}
+
+void notification_confirm(struct outbox *outbox, struct notification *notification,
                           const char *transport)
 {
     tl_transfer *transfer = notification->transfer;
-    session->refused_at = 0;
-    notification_free(session->agent, notification);
+    outbox->refused_at = 0;
+    notification_free(outbox->dispatcher, notification);
     if (transfer) {
         transfer->notification = NULL;
         transfer->info.transport = transfer->info.transport ?: transport;
@@ -64,144 +69,144 @@ void notification_confirm(struct session *session, struct notification *notifica
     }
 }
 
-void notification_refuse(struct session *session, struct notification *notification)
+void notification_refuse(struct outbox *outbox, struct notification *notification)
 {
-    tl_agent *agent = session->agent;
     tl_transfer *transfer = notification->transfer;
     if (notification->unattended) {
-        agent->unconfirmed++;
-        if (!session->refused_at)
-            log_write(&agent->log, LOG_WARN, "'%s' refuses notifications: " REFUSAL_CAUSE,
-                      session->contact.name);
-        session->refused_at = clock_now();
+        outbox->dispatcher->unconfirmed++;
+        if (!outbox->refused_at)
+            log_write(&outbox->dispatcher->context->log, LOG_WARN,
+                      "'%s' refuses notifications: " REFUSAL_CAUSE, outbox->receiver);
+        outbox->refused_at = clock_now();
     }
-    notification_free(agent, notification);
+    notification_free(outbox->dispatcher, notification);
     if (transfer) {
         transfer->notification = NULL;
         transfer_fail(transfer, TL_ERR_LIMIT, "the notification was refused: " REFUSAL_CAUSE);
     }
 }
 
-/* ---- To the agent itself: no link is needed, so none can fail or delay them ---- */
-
-static bool may_deliver_own(const struct session *session)
+struct task *outbox_add(struct outbox *outbox, struct notification *notification)
 {
-    return session->notifications && !session->orphaned_writes &&
-           !inbox_pushes_back(session->agent);
+    assert(notification->state == NOTIFICATION_HELD);
+    notification->state = NOTIFICATION_QUEUED;
+    DL_APPEND(outbox->queued, notification);
+    outbox->weight += notification_weight(notification);
+    return outbox->wake(outbox);
 }
 
-static void deliver_own(struct session *session, struct notification *notification)
+void outbox_remove(struct outbox *outbox, struct notification *notification)
 {
-    tl_agent *agent = session->agent;
-    void *message;
-    struct inbox_entry *entry =
-        inbox_entry_new(session->contact.name, notification->size, &message);
-    session_unqueue_notification(session, notification);
+    assert(notification->state == NOTIFICATION_QUEUED && outbox->queued);
     notification->state = NOTIFICATION_HELD;
+    DL_DELETE(outbox->queued, notification);
+    outbox->weight -= notification_weight(notification);
+}
+
+/* Where each write is a system call, notifications that come back to back to one receiver are left
+ * for a later call to send together, or for the loop's thread, which looks in soon. */
+tl_status outbox_send(struct outbox *outbox, const void *message, size_t size)
+{
+    struct dispatcher *dispatcher = outbox->dispatcher;
+    struct progress *progress = &dispatcher->context->progress;
+    int64_t now = clock_now();
+    if (outbox->refused_at && now - outbox->refused_at < REFUSAL_MEMORY)
+        return FAIL(TL_ERR_LIMIT, "'%s' refuses notifications: " REFUSAL_CAUSE, outbox->receiver);
+    struct notification *notification;
+    tl_status status = notification_new(outbox, message, size, NULL, &notification);
+    if (status)
+        return status;
+    bool follows = dispatcher->notify_streak.subject == (uintptr_t)outbox &&
+                   outbox->gains_by_batching &&
+                   now - dispatcher->notify_streak.ended_at < STREAK_GAP;
+    progress_enter(progress, now);
+    dispatcher->notify_streak.subject = (uintptr_t)outbox;
+    struct task *sender = outbox_add(outbox, notification);
+    uint64_t streak = follows && sender ? dispatcher->notify_streak.length + 1 : 0;
+    dispatcher->notify_streak.length = streak;
+    if (streak < BATCH_FROM)
+        task_nudge(sender);
+    else
+        progress_batch(progress, now, streak % BATCH_SIZE == 0);
+    progress_leave(progress, dispatcher->notify_streak.ended_at = clock_now());
+    return TL_OK;
+}
+
+size_t outbox_clear(struct outbox *outbox)
+{
+    size_t count = 0;
+    for (struct notification *first; (first = outbox->queued); count++) {
+        outbox_remove(outbox, first);
+        notification_free(outbox->dispatcher, first);
+    }
+    return count;
+}
+
+void outbox_report_lost(struct outbox *outbox, size_t count, const char *cause)
+{
+    outbox->dispatcher->unconfirmed += count;
+    if (count)
+        log_write(&outbox->dispatcher->context->log, LOG_WARN,
+                  "%zu notification(s) to '%s' may not have arrived: %s", count, outbox->receiver,
+                  cause);
+}
+
+/* ---- To the agent itself ---- */
+
+static bool may_deliver(const struct dispatcher *dispatcher)
+{
+    const struct outbox *outbox = &dispatcher->local_outbox;
+    return outbox->queued && !outbox->orphaned_writes && !inbox_pushes_back(&dispatcher->inbox) &&
+           !dispatcher->inbox.is_closed;
+}
+
+static void deliver(struct outbox *outbox, struct notification *notification)
+{
+    struct dispatcher *dispatcher = outbox->dispatcher;
+    void *message;
+    struct inbox_entry *entry = inbox_entry_new(outbox->receiver, notification->size, &message);
+    outbox_remove(outbox, notification);
     if (!entry && notification->transfer) {
         transfer_fail(notification->transfer, TL_ERR_NO_MEMORY,
                       "out of memory for its notification");
     } else if (!entry) {
-        agent->unconfirmed++;
-        notification_free(agent, notification);
+        dispatcher->unconfirmed++;
+        notification_free(dispatcher, notification);
     } else {
         memcpy(message, notification->message, notification->size);
-        if (inbox_offer(agent, &(struct inbox_source){0}, entry))
-            notification_confirm(session, notification, "self");
+        if (inbox_offer(&dispatcher->inbox, &(struct inbox_source){0}, entry))
+            notification_confirm(outbox, notification, "self");
         else
-            notification_refuse(session, notification);
+            notification_refuse(outbox, notification);
     }
 }
 
-static bool run_own(struct task *task, bool brief)
+static bool run(struct task *task, bool brief)
 {
     (void)brief;
-    struct session *session = CONTAINER_OF(task, struct session, own_delivery);
+    struct dispatcher *dispatcher = CONTAINER_OF(task, struct dispatcher, local_delivery);
     unsigned count = 0;
-    for (; count < OWN_NOTIFICATIONS_PER_TURN && may_deliver_own(session); count++)
-        deliver_own(session, session->notifications);
+    for (; count < LOCAL_DELIVERIES_PER_TURN && may_deliver(dispatcher); count++)
+        deliver(&dispatcher->local_outbox, dispatcher->local_outbox.queued);
     return count;
 }
 
-static bool arm_own(struct task *task)
+static bool arm(struct task *task)
 {
-    return !may_deliver_own(CONTAINER_OF(task, struct session, own_delivery));
+    return !may_deliver(CONTAINER_OF(task, struct dispatcher, local_delivery));
 }
 
-static void forget_own(struct task *task)
+static struct task *wake_local(struct outbox *outbox)
 {
-    (void)task; /* it is part of its session */
+    if (may_deliver(outbox->dispatcher))
+        task_wake(&outbox->dispatcher->local_delivery);
+    return &outbox->dispatcher->local_delivery;
 }
 
-const struct task_ops own_delivery_ops = {run_own, arm_own, forget_own};
-
-void own_notifications_resume(tl_agent *agent)
+void outbox_init_local(struct dispatcher *dispatcher)
 {
-    struct session *session = agent->self ? agent->self->session : NULL;
-    if (session && may_deliver_own(session))
-        task_wake(&session->own_delivery);
-}
-
-/* ---- Calls ---- */
-
-static tl_status notify_with_handle(tl_peer *peer, const void *message, size_t size,
-                                    tl_transfer **result)
-{
-    tl_transfer *transfer = NULL;
-    tl_status status = transfer_create_empty(peer, &transfer);
-    if (!status)
-        status = tl_transfer_set_notification(transfer, message, size);
-    if (!status)
-        status = tl_transfer_post(transfer);
-    if (status)
-        tl_transfer_release(transfer);
-    else
-        *result = transfer;
-    return status;
-}
-
-/* A socket takes a system call for each write. So notifications that come back to back to one peer
- * are left for a later call to send together, or for the thread, which looks in soon. */
-static void send_unattended(struct session *session, struct notification *notification)
-{
-    tl_agent *agent = session->agent;
-    int64_t now = clock_now();
-    bool follows = agent->last_notified == (uintptr_t)session && session->initiators[0] &&
-                   !(session->transport->flags & TL_TRANSPORT_IN_MEMORY) &&
-                   now - agent->notified_at < STREAK_GAP;
-    agent->last_notified = (uintptr_t)session;
-    agent->notification_streak = follows ? agent->notification_streak + 1 : 0;
-    progress_enter(&agent->progress, now);
-    session_queue_notification(session, notification);
-    if (agent->notification_streak < BATCH_FROM)
-        session_nudge(session);
-    else
-        progress_batch(&agent->progress, now, agent->notification_streak % BATCH_SIZE == 0);
-    progress_leave(&agent->progress, agent->notified_at = clock_now());
-}
-
-tl_status tl_notify(tl_peer *peer, const void *message, size_t size, tl_transfer **transfer)
-{
-    REQUIRE(peer);
-    REQUIRE(message || !size);
-    message = message ? message : "";
-    if (transfer)
-        return notify_with_handle(peer, message, size, transfer);
-    tl_status status = notification_check_size(size);
-    if (!status)
-        status = peer_enter(peer);
-    if (status)
-        return status;
-    tl_agent *agent = peer->agent;
-    struct session *session = peer->session;
-    struct notification *notification;
-    if (session->refused_at && clock_now() - session->refused_at < REFUSAL_MEMORY)
-        status = FAIL(TL_ERR_LIMIT, "'%s' refuses notifications: " REFUSAL_CAUSE, peer->name);
-    else
-        status = session_make_notification(session, message, size, NULL, &notification);
-    if (!status) {
-        send_unattended(session, notification);
-    }
-    agent_unlock(agent);
-    return status;
+    static const struct task_ops ops = {run, arm};
+    struct context *context = dispatcher->context;
+    dispatcher->local_outbox = (struct outbox){dispatcher, context->name, wake_local};
+    dispatcher->local_delivery = (struct task){.ops = &ops, .loop = context->progress.loops};
 }

@@ -175,7 +175,8 @@ static tl_status check_own_sides_apart(const tl_layout *source, const tl_layout 
     if (!layout_is_leased(redeemed))
         return check_apart(source, destination, NULL);
     /* Without its lease, or outside it, the transfer fails before it moves anything. */
-    tl_layout *leased = lease_hold_blocks(redeemed->owner->agent, redeemed->table.lease.key);
+    tl_layout *leased =
+        lease_hold_blocks(layout_peer(redeemed)->registry, redeemed->table.lease.key);
     tl_status status = leased && redeemed->table.end <= leased->bytes
                            ? check_apart(source, destination, leased)
                            : TL_OK;
@@ -189,7 +190,7 @@ static tl_status check_leases(const tl_layout *source, const tl_layout *destinat
     const tl_layout *leased = reads ? source : destination, *other = reads ? destination : source;
     if (!reads && !writes)
         return TL_OK;
-    if (layout_is_leased(other) || !peer_is_self(other->owner))
+    if (layout_is_leased(other) || !peer_is_self(layout_peer(other)))
         return FAIL(TL_ERR_INVALID,
                     "opposite a lease must be memory that the agent has registered");
     if (!(leased->table.lease.rights & (reads ? TL_LEASE_READ : TL_LEASE_WRITE)))
@@ -200,8 +201,8 @@ static tl_status check_leases(const tl_layout *source, const tl_layout *destinat
 
 tl_status pairing_check(const tl_layout *source, const tl_layout *destination)
 {
-    const tl_peer *from = source->owner, *to = destination->owner;
-    if (from->agent != to->agent)
+    const tl_peer *from = layout_peer(source), *to = layout_peer(destination);
+    if (from->context != to->context)
         return FAIL(TL_ERR_INVALID, "the source and the destination were made by different agents");
     if (!peer_is_self(from) && !peer_is_self(to))
         return FAIL(TL_ERR_INVALID,

@@ -1,6 +1,5 @@
 /* What an agent remembers of a peer's regions. Metadata may arrive in any order; snapshots say
  * which is newer. */
-#include "region/metadata.h"
 #include "transfer/peer.h"
 
 /* Looking for regions that have gone takes a pass over the table, so it waits until this many, and
@@ -11,7 +10,7 @@
 static void discard(tl_peer *peer, struct region *region)
 {
     region_table_remove(&peer->loaded, region);
-    peer->agent->remembered_regions--;
+    peer->dispatcher->remembered_regions--;
     free(region);
 }
 
@@ -35,7 +34,7 @@ static bool merge(tl_peer *peer, struct region **offered)
         discard(peer, table->by_key);
     if (!region_table_add(table, region))
         return false;
-    peer->agent->remembered_regions++;
+    peer->dispatcher->remembered_regions++;
     peer->unswept++;
     *offered = NULL;
     return true;
@@ -57,14 +56,14 @@ static void sweep(tl_peer *peer, const struct metadata *metadata)
 
 static tl_status check_room(const tl_peer *peer, const struct metadata *metadata)
 {
-    const tl_agent *agent = peer->agent;
     size_t replaced = metadata->is_full ? region_table_count(&peer->loaded) : 0;
-    if (agent->remembered_regions - replaced + metadata->region_count <= TL_MAX_PEERS_REGIONS)
+    if (peer->dispatcher->remembered_regions - replaced + metadata->region_count <=
+        TL_MAX_PEERS_REGIONS)
         return TL_OK;
     return FAIL(TL_ERR_LIMIT,
                 "agent '%s' remembers at most %d regions of all its peers, and '%s' would add %zu; "
                 "remove some peers",
-                agent->contact.name, TL_MAX_PEERS_REGIONS, peer->name, metadata->region_count);
+                peer->context->name, TL_MAX_PEERS_REGIONS, peer->name, metadata->region_count);
 }
 
 tl_status peer_merge_regions(tl_peer *peer, struct metadata *metadata)

@@ -1,19 +1,14 @@
-/* Lines of transfers that have bytes left to cut, served so that a wait follows a transfer's size.
+/* Queues of transfers that have bytes left to send, served so that a wait follows a transfer's
+ * size.
  *
  * Transfers whose sizes are within a factor of four form a class, and are served in order, which
  * ends each as early as it can. Classes take turns. In the list each class stands together, and its
  * first transfer knows its last.
  */
-#include "transfer/transfer.h"
+#include "transfer/executor.h"
 
 #define TURN_BYTES (256 * KIB)
 #define REQUEST_COST (4 * KIB) /* so that tiny transfers end a turn too */
-
-static unsigned class_of(const tl_transfer *transfer)
-{
-    uint64_t bytes = transfer->question ? 0 : transfer->info.bytes;
-    return (unsigned)__builtin_clzll(bytes | (REQUEST_COST - 1)) / 2;
-}
 
 static tl_transfer *first_of_class(tl_transfer *first, unsigned size_class)
 {
@@ -27,6 +22,7 @@ void transfer_dequeue(tl_transfer *transfer)
     if (!transfer->queue)
         return;
     tl_transfer *first = first_of_class(*transfer->queue, transfer->size_class);
+    assert(first && transfer->prev);
     if (first->last_of_class == transfer) {
         first->last_of_class = transfer->prev;
     } else if (first == transfer) {
@@ -37,11 +33,11 @@ void transfer_dequeue(tl_transfer *transfer)
     transfer->queue = NULL;
 }
 
-void transfer_enqueue(tl_transfer *transfer, tl_transfer **queue)
+void transfer_enqueue(tl_transfer *transfer, tl_transfer **queue, uint64_t bytes)
 {
     transfer_dequeue(transfer);
     transfer->queue = queue;
-    transfer->size_class = class_of(transfer);
+    transfer->size_class = (unsigned)__builtin_clzll(bytes | (REQUEST_COST - 1)) / 2;
     transfer->turn_bytes = 0;
     tl_transfer *first = first_of_class(*queue, transfer->size_class);
     if (first)

@@ -1,25 +1,41 @@
 #include "transfer/transfer.h"
 
-#include "exec/copy/copy.h"
-#include "exec/group/group.h"
-#include "exec/store/store.h"
-#include "gpu/gate.h"
-#include "net/session.h"
-#include "region/access.h"
 #include "transfer/counters.h"
+#include "transfer/executor.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
-struct returned {
-    struct returned *next;
-    struct byte_range range;
-};
+static void set_phase(tl_transfer *transfer, enum transfer_phase phase)
+{
+#define FROM(phase) (1u << PHASE_##phase)
+    static const unsigned predecessors[] = {
+        [PHASE_GATED] = FROM(NEW) | FROM(DONE),
+        [PHASE_MOVING] = FROM(GATED) | FROM(MOVING) | FROM(CONFIRMING),
+        [PHASE_CONFIRMING] = FROM(MOVING),
+        [PHASE_NOTIFYING] = FROM(MOVING) | FROM(CONFIRMING),
+        [PHASE_DRAINING] = FROM(GATED) | FROM(MOVING) | FROM(CONFIRMING) | FROM(NOTIFYING),
+        [PHASE_DONE] = FROM(DRAINING)};
+    (void)predecessors;
+    ASSERT_LOCKED(&transfer->peer->context->progress);
+    assert(predecessors[phase] & 1u << transfer->phase);
+    atomic_store_explicit(&transfer->phase, phase, memory_order_release);
+}
+
+static bool has_children(const tl_transfer *transfer)
+{
+    return transfer->is_bound && transfer->executor->ops->start_children;
+}
+
+bool transfer_is_idle(void *transfer)
+{
+    return transfer_status(transfer) != TL_PENDING;
+}
 
 void transfer_destroy(tl_transfer *transfer)
 {
-    if (transfer->group)
-        group_destroy(transfer->group);
+    if (has_children(transfer))
+        transfer->executor->ops->destroy_children(transfer);
     tl_layout_release(transfer->local);
     tl_layout_release(transfer->remote);
     free(transfer->message);
@@ -27,71 +43,91 @@ void transfer_destroy(tl_transfer *transfer)
     free(transfer);
 }
 
+/* ---- Ending ---- */
+
+/* The one place where a transfer ends. */
 static void publish(tl_transfer *transfer)
 {
-    tl_agent *agent = transfer->peer->agent;
+    struct dispatcher *dispatcher = transfer->peer->dispatcher;
+    tl_transfer *parent = transfer->parent;
+    bool is_detached = transfer->is_detached;
+    assert(!transfer->queue && !transfer->endpoint && !transfer->notification);
     transfer->info.duration = MAX(clock_now() - transfer->info.posted_at, 1);
-    if (!transfer->group)
-        count_transfer(agent, transfer);
-    if (transfer->member_of) {
-        group_member_ended(transfer->member_of, transfer);
+    if (!has_children(transfer))
+        count_transfer(transfer);
+    dispatcher->ended_candidates += transfer->is_candidate;
+    completions_deliver(&transfer->watchers);
+    /* After this store, whoever has the transfer's handle may free it without the lock. */
+    set_phase(transfer, PHASE_DONE);
+    if (parent) {
+        parent->executor->ops->child_ended(parent, transfer);
         return;
     }
-    agent->live_transfers--;
-    agent->ended_candidates += transfer->is_candidate;
-    queue_entries_deliver(transfer->queue_entries);
-    transfer->queue_entries = NULL;
-    if (transfer->detached) {
+    if (is_detached) {
         if (transfer->failure)
-            log_write(&agent->log, LOG_WARN, "%s", transfer->failure);
-        agent->unattended--;
+            log_write(&dispatcher->context->log, LOG_WARN, "%s", transfer->failure);
+        dispatcher->unattended--;
         transfer_destroy(transfer);
-    } else {
-        /* The last touch: its owner may now free it without the lock. */
-        atomic_store_explicit(&transfer->status, transfer->outcome, memory_order_release);
     }
-    atomic_store_explicit(&agent->ended_transfers, agent->ended_transfers + 1,
+    dispatcher->live_transfers--;
+    atomic_store_explicit(&dispatcher->ended_transfers, dispatcher->ended_transfers + 1,
                           memory_order_release);
-    progress_wake_waiters(&agent->progress);
+    progress_wake_waiters(&dispatcher->context->progress);
 }
 
-void transfer_settle(tl_transfer *transfer)
+bool transfer_unhold(tl_transfer *transfer)
 {
-    if (transfer->outcome != TL_PENDING && !transfer->accesses_in_use)
+    assert(transfer->memory.holds);
+    bool is_active = transfer_is_active(transfer);
+    if (!--transfer->memory.holds && !is_active)
         publish(transfer);
+    return is_active;
 }
 
-static void decide(tl_transfer *transfer, tl_status outcome)
+static void leave_executor(tl_transfer *transfer)
 {
-    tl_agent *agent = transfer->peer->agent;
-    transfer->outcome = outcome;
-    timer_stop(&agent->progress.timers, &transfer->deadline);
+    struct executor *executor = transfer->executor;
     transfer_dequeue(transfer);
-    for (struct returned *returned; (returned = transfer->returned); free(returned))
-        transfer->returned = returned->next;
-    tl_layout_release(transfer->map);
-    transfer->map = NULL;
+    if (executor && executor->ops->cancel)
+        executor->ops->cancel(executor, transfer);
+    if (transfer->is_bound)
+        return;
+    transfer->executor = NULL;
+    memset(transfer->state, 0, sizeof transfer->state);
+}
+
+static void set_outcome(tl_transfer *transfer, tl_status outcome)
+{
+    struct endpoint *endpoint = transfer->endpoint;
+    transfer_hold(transfer);
+    atomic_store_explicit(&transfer->outcome, outcome, memory_order_relaxed);
+    set_phase(transfer, PHASE_DRAINING);
+    timer_stop(&transfer->peer->context->progress.timers, &transfer->deadline);
     if (transfer->gate)
-        gate_forget(transfer->gate);
-    session_forget(transfer);
-    if (transfer->peer->store)
-        store_forget(transfer->peer->store, transfer);
-    if (transfer->group)
-        group_forget(transfer->group);
+        *transfer->gate = NULL;
+    transfer->gate = NULL;
+    leave_executor(transfer);
+    if (transfer->notification)
+        notification_detach(endpoint->outbox, transfer->notification);
+    DL_DELETE2(endpoint->active, transfer, prev_active, next_active);
+    transfer->endpoint = NULL;
+    if (endpoint->ops && endpoint->ops->transfer_stopped)
+        endpoint->ops->transfer_stopped(endpoint, transfer);
     if (outcome)
-        access_revoke_transfer(agent, transfer);
-    transfer_settle(transfer);
+        accesses_revoke_owner(transfer->peer->registry, &transfer->memory);
+    transfer_rewind(transfer);
+    transfer_unhold(transfer);
 }
 
 void transfer_succeed(tl_transfer *transfer)
 {
-    decide(transfer, TL_OK);
+    set_outcome(transfer, TL_OK);
 }
 
 void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, ...)
 {
     static const char *const subjects[] = {"the read from", "the write to", "the copy within"};
-    if (transfer->outcome != TL_PENDING)
+    if (!transfer_is_active(transfer))
         return;
     char cause[TL_MAX_MESSAGE + 1];
     va_list arguments;
@@ -99,14 +135,15 @@ void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, 
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
     bool only_notifies = transfer->message && !transfer->info.bytes;
-    /* A cause with that status has said so already. */
-    bool in_doubt = transfer->group ? status != TL_ERR_OUTCOME_UNKNOWN &&
-                                          group_may_have_notified(transfer->group)
-                                    : transfer_has_sent_notification(transfer);
+    /* A child's cause with that status has said so already. */
+    bool in_doubt = has_children(transfer)
+                        ? status != TL_ERR_OUTCOME_UNKNOWN &&
+                              transfer->executor->ops->may_have_notified(transfer)
+                        : transfer_has_sent_notification(transfer);
     if (asprintf(&transfer->failure, "%s '%s' failed: %s%s",
-                 transfer->group ? "the group of"
-                 : only_notifies ? "the notification to"
-                                 : subjects[transfer->kind],
+                 has_children(transfer) ? "the group of"
+                 : only_notifies        ? "the notification to"
+                                        : subjects[transfer->kind],
                  transfer->peer->name, cause,
                  !in_doubt       ? ""
                  : only_notifies ? "; outcome unknown: it arrives once or not at all"
@@ -114,236 +151,178 @@ void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, 
                                    "arrives once or not at all") < 0)
         transfer->failure = NULL;
     bool link_failed = status != TL_ERR_CANCELLED && status != TL_ERR_DEADLINE;
-    decide(transfer, in_doubt && link_failed ? TL_ERR_OUTCOME_UNKNOWN : status);
+    set_outcome(transfer, in_doubt && link_failed ? TL_ERR_OUTCOME_UNKNOWN : status);
 }
 
-/* False for a refusal that has nothing to do with the lease. */
-static bool refuse_lease(tl_transfer *transfer, enum refusal refusal, uint64_t key)
-{
-    if (refusal == REFUSAL_GONE && key != transfer->remote->table.lease.key)
-        transfer_fail(transfer, TL_ERR_STALE, "the leased memory was deregistered");
-    else if (refusal == REFUSAL_GONE)
-        transfer_fail(transfer, TL_ERR_LEASE_ENDED,
-                      "its lease has ended, and was released too long ago to say how");
-    else if (refusal == REFUSAL_USED_UP)
-        transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease was used up");
-    else if (refusal == REFUSAL_EXPIRED)
-        transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease has expired");
-    else if (refusal == REFUSAL_REVOKED)
-        transfer_fail(transfer, TL_ERR_LEASE_ENDED, "its lease was revoked");
-    else if (refusal == REFUSAL_NOT_LEASED)
-        transfer_fail(transfer, TL_ERR_DENIED, "its lease does not allow that");
-    else if (refusal == REFUSAL_BOUNDS)
-        transfer_fail(transfer, TL_ERR_RANGE, "a block is outside its lease");
-    else
-        return false;
-    return true;
-}
+/* ---- Moving ---- */
 
-void transfer_refuse(tl_transfer *transfer, enum refusal refusal, uint64_t key, const char *reason)
+/* Goes on to the next phase that the transfer needs. Returns the task that will serve it. */
+static struct task *finish_phase(tl_transfer *transfer)
 {
-    if (layout_is_leased(transfer->remote) && refuse_lease(transfer, refusal, key))
-        return;
-    char region[REGION_TEXT_SIZE];
-    region_format(region_by_key(transfer->peer->regions, key), region);
-    switch (refusal) {
-    case REFUSAL_GONE:
-        transfer_fail(transfer, TL_ERR_STALE,
-                      "%s is no longer registered there; load its current metadata", region);
-        break;
-    case REFUSAL_BOUNDS:
-        transfer_fail(transfer, TL_ERR_RANGE, "a block is outside %s", region);
-        break;
-    case REFUSAL_READ_ONLY:
-        transfer_fail(transfer, TL_ERR_DENIED, "%s is read-only", region);
-        break;
-    case REFUSAL_NOT_LEASED:
-        transfer_fail(transfer, TL_ERR_DENIED, "%s is reached only through leases", region);
-        break;
-    case REFUSAL_RECALLED:
-        transfer_fail(transfer, TL_ERR_STALE, "its source was deregistered, or its owner closed");
-        break;
-    case REFUSAL_FAULT:
-        transfer_fail(transfer, TL_ERR_IO, "the memory there " FAULT_CAUSE);
-        break;
-    case REFUSAL_GPU_FAILED:
-        transfer_fail(transfer, TL_ERR_SYSTEM, "a GPU failed: %s", reason);
-        break;
-    default:
-        transfer_fail(transfer, TL_ERR_PROTOCOL, "it was refused for a reason that does not apply");
+    struct endpoint *endpoint = transfer->endpoint;
+    if (transfer->phase == PHASE_MOVING && layout_is_leased(transfer->remote)) {
+        set_phase(transfer, PHASE_CONFIRMING);
+        return endpoint->ops->confirm_lease(endpoint, transfer);
     }
-}
-
-void transfer_issued(tl_transfer *transfer, uint64_t bytes, bool was_last)
-{
-    transfer->bytes_unsent -= bytes;
-    transfer->bytes_at_cursors -= bytes;
-    transfer->unanswered++;
-    transfer_use_turn(transfer, bytes);
-    if (was_last)
-        transfer_dequeue(transfer);
-}
-
-struct byte_range transfer_seek(tl_transfer *transfer)
-{
-    struct returned *returned = transfer->returned;
-    if (returned && !transfer->bytes_at_cursors) {
-        transfer->local_cursor = returned->range.local;
-        transfer->remote_cursor = returned->range.remote;
-        transfer->bytes_at_cursors = returned->range.bytes;
-        transfer->returned = returned->next;
-        free(returned);
+    if (transfer->notification) {
+        set_phase(transfer, PHASE_NOTIFYING);
+        return outbox_add(endpoint->outbox, transfer->notification);
     }
-    return (struct byte_range){transfer->local_cursor, transfer->remote_cursor};
+    transfer_succeed(transfer);
+    return NULL;
 }
 
-tl_status transfer_take_back(tl_transfer *transfer, struct byte_range range)
+/* Submits the transfer to the first executor, from `executor` on, that accepts it. */
+static struct task *submit_from(tl_transfer *transfer, struct executor *executor)
 {
-    if (range.bytes) {
-        struct returned *returned = malloc(sizeof *returned);
-        if (!returned)
-            return FAIL_NO_MEMORY("resuming it");
-        *returned = (struct returned){transfer->returned, range};
-        transfer->returned = returned;
+    for (; executor; executor = executor->next) {
+        if (transfer->is_bound || executor->ops->accepts(executor, transfer)) {
+            transfer->executor = executor;
+            return executor->ops->submit(executor, transfer);
+        }
+        if (executor == transfer->executor)
+            leave_executor(transfer);
     }
-    transfer->bytes_unsent += range.bytes;
-    transfer->unanswered--;
-    return TL_OK;
+    assert(!transfer_needs_requests(transfer));
+    return finish_phase(transfer);
 }
 
-static uint64_t split(tl_transfer *transfer, uint64_t limit, bool tiles_local, bool tiles_remote)
+void transfer_resubmit(tl_transfer *transfer)
 {
-    uint64_t bytes = MIN(transfer->bytes_at_cursors, limit);
-    bytes = (tiles_local ? layout_reach_in_tiles : layout_reach)(transfer->local,
-                                                                 transfer->local_cursor, bytes);
-    bytes = (tiles_remote ? layout_reach_in_tiles : layout_reach)(transfer->remote,
-                                                                  transfer->remote_cursor, bytes);
-    transfer_issued(transfer, bytes, bytes == transfer->bytes_unsent);
-    return bytes;
-}
-
-uint64_t transfer_split(tl_transfer *transfer, uint64_t limit)
-{
-    return split(transfer, limit, false, false);
-}
-
-uint64_t transfer_split_tiled(tl_transfer *transfer, uint64_t limit)
-{
-    return split(transfer, limit, transfer_tiles(transfer, transfer->local),
-                 transfer_tiles(transfer, transfer->remote));
-}
-
-static void data_landed(tl_transfer *transfer)
-{
-    if (layout_is_leased(transfer->remote) && transfer->question != QUESTION_USE) {
-        transfer->question = QUESTION_USE;
-        session_resubmit(transfer->session, transfer);
-    } else if (transfer->notification) {
-        session_queue_notification(transfer->session, transfer->notification);
-    } else {
-        transfer_succeed(transfer);
-    }
-}
-
-static void rewind_transfer(tl_transfer *transfer)
-{
-    transfer->local_cursor = transfer->remote_cursor = (struct cursor){0};
-    transfer->bytes_unsent = transfer->bytes_at_cursors = transfer->info.bytes;
-    transfer->info.bytes_done = transfer->info.bytes_mapped = 0;
-    transfer->unanswered = 0;
-    transfer->starts_over = transfer->has_read_by_map = false;
+    submit_from(transfer, transfer->executor);
 }
 
 void transfer_advance(tl_transfer *transfer, uint64_t bytes)
 {
+    assert(transfer->unanswered && transfer_is_active(transfer));
     transfer->info.bytes_done += bytes;
     if (--transfer->unanswered || transfer->queue)
         return;
-    if (!transfer->starts_over) {
-        data_landed(transfer);
+    if (!transfer->retry) {
+        finish_phase(transfer);
         return;
     }
-    transfer->is_staged = transfer->avoids_mapping;
-    rewind_transfer(transfer);
-    session_resubmit(transfer->session, transfer);
+    struct executor *first = transfer->executor;
+    if (transfer->retry == RETRY_NEXT_EXECUTOR) {
+        first = first->next;
+        leave_executor(transfer);
+    }
+    transfer->retry = RETRY_NONE;
+    transfer->info.bytes_done = transfer->info.bytes_mapped = 0;
+    transfer_rewind(transfer);
+    set_phase(transfer, PHASE_MOVING);
+    submit_from(transfer, first);
 }
 
-void transfer_start_over(tl_transfer *transfer)
+void transfer_retry(tl_transfer *transfer)
 {
-    transfer->starts_over = true;
+    if (!transfer->retry)
+        transfer->retry = RETRY_SAME_EXECUTOR;
     transfer_dequeue(transfer);
     transfer_advance(transfer, 0);
 }
 
-void transfer_start_over_staged(tl_transfer *transfer)
+void transfer_fall_back(tl_transfer *transfer)
 {
-    if (!transfer->starts_over)
-        count_fallback(transfer->peer->agent, transfer->peer->name, FALLBACK_STAGING);
-    transfer->avoids_mapping = true;
-    transfer_start_over(transfer);
+    transfer->retry = RETRY_NEXT_EXECUTOR;
+    transfer_retry(transfer);
 }
 
-/* Everything that can refuse a post comes before anything that has an effect. */
-tl_status transfer_prepare(tl_transfer *transfer)
+/* ---- Posting ---- */
+
+static struct endpoint *endpoint_for(const tl_transfer *transfer)
 {
-    if (transfer->group)
-        return group_prepare(transfer->group);
-    tl_status status = TL_OK;
-    if (transfer->kind == TRANSFER_COPY)
-        status = copier_prepare(transfer->peer->agent);
-    if (!status && transfer->message)
-        status =
-            session_make_notification(transfer->peer->session, transfer->message,
-                                      transfer->message_size, transfer, &transfer->notification);
-    return status;
+    const tl_peer *peer = transfer->peer;
+    return transfer->kind == TRANSFER_COPY ? &peer->dispatcher->local : peer->endpoint;
+}
+
+tl_status transfer_prepare(tl_transfer *transfer, int64_t now)
+{
+    if (has_children(transfer))
+        return transfer->executor->ops->start_children(transfer, now);
+    if (!transfer->message)
+        return TL_OK;
+    return notification_new(endpoint_for(transfer)->outbox, transfer->message,
+                            transfer->message_size, transfer, &transfer->notification);
 }
 
 void transfer_start(tl_transfer *transfer, int64_t now)
 {
-    tl_agent *agent = transfer->peer->agent;
+    set_phase(transfer, PHASE_GATED);
+    atomic_store_explicit(&transfer->outcome, TL_PENDING, memory_order_relaxed);
     free(transfer->failure);
     transfer->failure = NULL;
-    transfer->outcome = TL_PENDING;
-    atomic_store_explicit(&transfer->status, TL_PENDING, memory_order_relaxed);
     transfer->info = (tl_transfer_info){.bytes = transfer->info.bytes, .posted_at = now};
-    transfer->avoids_mapping = transfer->is_staged = transfer->avoids_rdma = false;
-    transfer->avoids_lending = false;
-    transfer->rdma_errors = transfer->retries_after_rebinding = 0;
-    rewind_transfer(transfer);
-    bool only_uses = layout_is_leased(transfer->remote) && !transfer->info.bytes;
-    transfer->question = only_uses ? QUESTION_USE : QUESTION_NONE;
-    transfer->use = ++agent->last_use;
-    agent->live_transfers += !transfer->member_of;
+    transfer->retry = RETRY_NONE;
+    transfer->rebind_retries = 0;
+    transfer->peer->dispatcher->live_transfers += !transfer->parent;
     if (transfer->timeout >= 0)
-        timer_start(&agent->progress.timers, &transfer->deadline,
+        timer_start(&transfer->peer->context->progress.timers, &transfer->deadline,
                     clock_after(now, transfer->timeout));
-    session_adopt(transfer->peer->session, transfer);
-    if (transfer->group)
-        group_start(transfer->group, now);
+    struct endpoint *endpoint = transfer->endpoint = endpoint_for(transfer);
+    DL_APPEND2(endpoint->active, transfer, prev_active, next_active);
+    if (endpoint->ops && endpoint->ops->transfer_started)
+        endpoint->ops->transfer_started(endpoint, transfer);
 }
 
-void transfer_dispatch(tl_transfer *transfer)
+struct task *transfer_dispatch(tl_transfer *transfer)
 {
-    struct session *session = transfer->session;
-    if (transfer->group) {
-        group_dispatch(transfer->group);
-    } else if (transfer->peer->store) {
-        store_submit(transfer->peer->store, transfer);
-    } else if (transfer->notification && !transfer->info.bytes && !transfer->question) {
-        /* An empty transfer makes a round trip, unless its notification does. */
-        data_landed(transfer);
-        session_nudge(session);
-    } else if (transfer->kind == TRANSFER_COPY) {
-        copier_submit(session->agent, transfer);
-    } else {
-        session_submit(session, transfer);
-    }
+    assert(transfer->phase == PHASE_GATED);
+    set_phase(transfer, PHASE_MOVING);
+    return submit_from(transfer, transfer->executor ?: transfer->peer->dispatcher->executors);
+}
+
+tl_status transfer_post(tl_transfer *transfer, int64_t now, tl_transfer **gate)
+{
+    tl_status status = transfer_prepare(transfer, now);
+    if (status)
+        return status;
+    struct progress *progress = &transfer->peer->context->progress;
+    progress_enter(progress, now);
+    transfer_start(transfer, now);
+    if ((transfer->gate = gate))
+        *gate = transfer;
+    else
+        task_nudge(transfer_dispatch(transfer));
+    int64_t end = clock_now();
+    transfer->info.post_duration = MAX(end - now, 1);
+    progress_leave(progress, end);
+    return TL_OK;
 }
 
 void transfer_let_go(tl_transfer *transfer)
 {
-    struct progress *progress = &transfer->peer->agent->progress;
+    struct progress *progress = &transfer->peer->context->progress;
+    *transfer->gate = NULL;
+    transfer->gate = NULL;
     progress_enter(progress, clock_now());
-    transfer_dispatch(transfer);
+    task_nudge(transfer_dispatch(transfer));
     progress_leave(progress, clock_now());
+}
+
+/* ---- Callbacks ---- */
+
+static void deadline_passed(struct timer *timer)
+{
+    tl_transfer *transfer = CONTAINER_OF(timer, tl_transfer, deadline);
+    transfer_fail(transfer, TL_ERR_DEADLINE, "its deadline of %g s passed",
+                  clock_seconds(transfer->timeout));
+}
+
+static void memory_failed(struct access_owner *owner, tl_status status, const char *cause)
+{
+    transfer_fail(CONTAINER_OF(owner, tl_transfer, memory), status, "%s", cause);
+}
+
+static void memory_released(struct access_owner *owner)
+{
+    transfer_unhold(CONTAINER_OF(owner, tl_transfer, memory));
+}
+
+void transfer_init(tl_transfer *transfer)
+{
+    static const struct access_owner_ops memory_ops = {memory_failed, memory_released};
+    transfer->deadline.fire = deadline_passed;
+    transfer->memory.ops = &memory_ops;
+    transfer_rewind(transfer);
 }

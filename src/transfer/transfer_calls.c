@@ -1,34 +1,25 @@
 /* The calls that make, set up, post and release a transfer. transfer.c runs and ends it. */
-#include "exec/group/group.h"
-#include "gpu/gate.h"
-#include "net/session.h"
+#include "transfer/executor.h"
 #include "transfer/pairing.h"
-#include "transfer/transfer.h"
 
-static void deadline_passed(struct timer *timer)
-{
-    tl_transfer *transfer = CONTAINER_OF(timer, tl_transfer, deadline);
-    transfer_fail(transfer, TL_ERR_DEADLINE, "its deadline of %g s passed",
-                  clock_seconds(transfer->timeout));
-}
-
-static tl_status create(tl_layout *local, tl_layout *remote, enum transfer_kind kind,
-                        tl_transfer **result)
+tl_status transfer_new(tl_layout *local, tl_layout *remote, enum transfer_kind kind,
+                       tl_transfer **result)
 {
     tl_transfer *transfer = malloc(sizeof *transfer);
     if (!transfer)
         return FAIL_NO_MEMORY("a transfer");
+    tl_peer *peer = layout_peer(remote);
     tl_layout *own_local, *own_remote;
-    bool are_new = shapes_swap_transpose(local, remote, &own_local, &own_remote) ||
-                   shapes_swap_transpose(remote, local, &own_remote, &own_local);
-    *transfer = (tl_transfer){.peer = remote->owner,
+    bool are_new = peer->ops->has_addresses &&
+                   (shapes_swap_transpose(local, remote, &own_local, &own_remote) ||
+                    shapes_swap_transpose(remote, local, &own_remote, &own_local));
+    *transfer = (tl_transfer){.peer = peer,
                               .local = are_new ? own_local : layout_hold(local),
                               .remote = are_new ? own_remote : layout_hold(remote),
                               .kind = kind,
                               .timeout = TL_FOREVER,
-                              .status = TL_ERR_INVALID,
-                              .deadline.fire = deadline_passed,
                               .info.bytes = local->bytes};
+    transfer_init(transfer);
     *result = transfer;
     return TL_OK;
 }
@@ -39,19 +30,19 @@ tl_status tl_transfer_create(tl_layout *source, tl_layout *destination, tl_trans
     tl_status status = pairing_check(source, destination);
     if (status)
         return status;
-    if (!peer_is_self(destination->owner) || layout_is_leased(destination))
-        return create(source, destination, TRANSFER_WRITE, result);
+    if (!peer_is_self(layout_peer(destination)) || layout_is_leased(destination))
+        return transfer_new(source, destination, TRANSFER_WRITE, result);
     /* Lanes have all that leases and GPU memory need, so the agent reads those from itself. */
-    if (!peer_is_self(source->owner) || layout_is_leased(source) || source->table.has_gpu ||
+    if (!peer_is_self(layout_peer(source)) || layout_is_leased(source) || source->table.has_gpu ||
         destination->table.has_gpu)
-        return create(destination, source, TRANSFER_READ, result);
-    return create(source, destination, TRANSFER_COPY, result);
+        return transfer_new(destination, source, TRANSFER_READ, result);
+    return transfer_new(source, destination, TRANSFER_COPY, result);
 }
 
 tl_status transfer_create_empty(tl_peer *peer, tl_transfer **result)
 {
     tl_layout *local = NULL, *remote = NULL;
-    tl_status status = tl_layout_create(peer->agent->self, TL_BY_ADDRESS, NULL, 0, &local)
+    tl_status status = tl_layout_create(peer->dispatcher->self, TL_BY_ADDRESS, NULL, 0, &local)
                        ?: tl_layout_create(peer, TL_BY_ADDRESS, NULL, 0, &remote)
                        ?: tl_transfer_create(local, remote, result);
     tl_layout_release(local);
@@ -59,23 +50,21 @@ tl_status transfer_create_empty(tl_peer *peer, tl_transfer **result)
     return status;
 }
 
-tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **result)
+tl_status peer_round_trip(tl_peer *peer, int64_t timeout)
 {
-    tl_status status = create(word, word, TRANSFER_WRITE, result);
-    if (!status) {
-        (*result)->is_add = true;
-        (*result)->addend = addend;
-    }
+    tl_transfer *empty = NULL;
+    tl_status status =
+        transfer_create_empty(peer, &empty) ?: tl_transfer_post(empty) ?: tl_transfer_wait(empty, timeout);
+    tl_transfer_release(empty);
     return status;
 }
 
-/* Takes the lock if the transfer may be changed or posted. */
-static tl_status enter_idle(tl_transfer *transfer)
+tl_status transfer_enter(tl_transfer *transfer)
 {
     tl_status status = peer_enter(transfer->peer);
-    if (status || transfer_has_ended(transfer))
+    if (status || transfer_is_idle(transfer))
         return status;
-    agent_unlock(transfer->peer->agent);
+    context_unlock(transfer->peer->context);
     return FAIL(TL_ERR_BUSY, "the transfer with '%s' is still running; wait for it or cancel it",
                 transfer->peer->name);
 }
@@ -92,7 +81,7 @@ tl_status tl_transfer_set_notification(tl_transfer *transfer, const void *messag
         return FAIL_NO_MEMORY("a notification");
     if (message)
         memcpy(copy, message, size);
-    status = enter_idle(transfer);
+    status = transfer_enter(transfer);
     if (status) {
         free(copy);
         return status;
@@ -100,80 +89,43 @@ tl_status tl_transfer_set_notification(tl_transfer *transfer, const void *messag
     free(transfer->message);
     transfer->message = copy;
     transfer->message_size = size;
-    agent_unlock(transfer->peer->agent);
+    context_unlock(transfer->peer->context);
     return TL_OK;
 }
 
 tl_status tl_transfer_set_deadline(tl_transfer *transfer, int64_t timeout)
 {
     REQUIRE(transfer);
-    tl_status status = enter_idle(transfer);
+    tl_status status = transfer_enter(transfer);
     if (status)
         return status;
     transfer->timeout = timeout;
-    agent_unlock(transfer->peer->agent);
+    context_unlock(transfer->peer->context);
     return TL_OK;
-}
-
-/* Takes over the gate, if there is one, on success. */
-static tl_status post(tl_transfer *transfer, int64_t now, struct gate *gate, int gpu)
-{
-    tl_status status = enter_idle(transfer);
-    if (status)
-        return status;
-    tl_agent *agent = transfer->peer->agent;
-    if (gate)
-        status = gpus_start(agent, gpu);
-    if (!status)
-        status = transfer_prepare(transfer);
-    if (!status) {
-        progress_enter(&agent->progress, now);
-        transfer_start(transfer, now);
-        if (gate)
-            gate_hold(gate, transfer);
-        else
-            transfer_dispatch(transfer);
-        int64_t end = clock_now();
-        transfer->info.post_duration = MAX(end - now, 1);
-        progress_leave(&agent->progress, end);
-    }
-    agent_unlock(agent);
-    return status;
 }
 
 tl_status tl_transfer_post(tl_transfer *transfer)
 {
     REQUIRE(transfer);
-    return post(transfer, clock_now(), NULL, -1);
-}
-
-tl_status tl_transfer_post_after(tl_transfer *transfer, int gpu, void *stream)
-{
-    REQUIRE(transfer);
     int64_t now = clock_now();
-    if (!agent_is_ours(transfer->peer->agent))
-        return agent_closed_error(transfer->peer->agent);
-    struct gate *gate;
-    tl_status status = gate_open(gpu, stream, &gate);
-    if (!status && (status = post(transfer, now, gate, gpu)))
-        gate_close(gate);
+    tl_status status = transfer_enter(transfer);
+    if (status)
+        return status;
+    struct context *context = transfer->peer->context;
+    status = transfer_post(transfer, now, NULL);
+    context_unlock(context);
     return status;
-}
-
-static bool has_ended(void *transfer)
-{
-    return transfer_has_ended(transfer);
 }
 
 void tl_transfer_cancel(tl_transfer *transfer)
 {
-    if (!transfer || transfer_has_ended(transfer) || !agent_is_ours(transfer->peer->agent))
+    if (!transfer || transfer_is_idle(transfer) || !context_is_ours(transfer->peer->context))
         return;
-    tl_agent *agent = transfer->peer->agent;
-    agent_lock(agent);
+    struct context *context = transfer->peer->context;
+    context_lock(context);
     transfer_fail(transfer, TL_ERR_CANCELLED, "it was cancelled");
-    progress_sleep(&agent->progress, has_ended, transfer, NEVER);
-    agent_unlock(agent);
+    progress_sleep(&context->progress, transfer_is_idle, transfer, NEVER);
+    context_unlock(context);
 }
 
 void tl_transfer_release(tl_transfer *transfer)
@@ -188,46 +140,99 @@ void tl_transfer_detach(tl_transfer *transfer)
 {
     if (!transfer)
         return;
-    tl_agent *agent = transfer->peer->agent;
+    struct context *context = transfer->peer->context;
     bool runs_on = false;
-    if (!transfer_has_ended(transfer) && agent_is_ours(agent)) {
-        agent_lock(agent);
-        runs_on = transfer->detached = !transfer_has_ended(transfer);
-        agent->unattended += runs_on;
-        agent_unlock(agent);
+    if (!transfer_is_idle(transfer) && context_is_ours(context)) {
+        context_lock(context);
+        runs_on = transfer->is_detached = !transfer_is_idle(transfer);
+        transfer->peer->dispatcher->unattended += runs_on;
+        context_unlock(context);
     }
     if (!runs_on)
         transfer_destroy(transfer);
 }
 
+static tl_status notify_with_handle(tl_peer *peer, const void *message, size_t size,
+                                    tl_transfer **result)
+{
+    tl_transfer *transfer = NULL;
+    tl_status status = transfer_create_empty(peer, &transfer)
+                       ?: tl_transfer_set_notification(transfer, message, size)
+                       ?: tl_transfer_post(transfer);
+    if (status)
+        tl_transfer_release(transfer);
+    else
+        *result = transfer;
+    return status;
+}
+
+tl_status tl_notify(tl_peer *peer, const void *message, size_t size, tl_transfer **transfer)
+{
+    REQUIRE(peer);
+    REQUIRE(message || !size);
+    message = message ? message : "";
+    if (transfer)
+        return notify_with_handle(peer, message, size, transfer);
+    tl_status status = notification_check_size(size) ?: peer_enter(peer);
+    if (status)
+        return status;
+    status = outbox_send(peer->endpoint->outbox, message, size);
+    context_unlock(peer->context);
+    return status;
+}
+
+/* The transfers that carry this one's bytes: its parts, or else itself. */
+static tl_transfer *const *parts_of(const tl_transfer *const *transfer, size_t *count)
+{
+    *count = *transfer != NULL;
+    if (*transfer && (*transfer)->is_bound && (*transfer)->executor->ops->parts)
+        return (*transfer)->executor->ops->parts(*transfer, count);
+    return (tl_transfer *const *)transfer;
+}
+
 tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *result, size_t result_size)
 {
     REQUIRE(transfer && result);
-    tl_agent *agent = transfer->peer->agent;
-    if (!agent_is_ours(agent))
-        return agent_closed_error(agent);
-    agent_lock(agent);
+    tl_status status = context_enter_any(transfer->peer->context);
+    if (status)
+        return status;
     tl_transfer_info info = transfer->info;
-    info.status = transfer->status;
-    if (transfer->group)
-        group_describe(transfer->group, &info);
-    agent_unlock(agent);
+    info.status = transfer_status(transfer);
+    size_t count;
+    tl_transfer *const *parts = parts_of((const tl_transfer **)&transfer, &count);
+    for (size_t i = 0; i < count && parts[i] != transfer; i++) {
+        const tl_transfer_info *part = &parts[i]->info;
+        info.bytes_done += part->bytes_done;
+        info.bytes_mapped += part->bytes_mapped;
+        if (part->transport && info.transport && strcmp(part->transport, info.transport) != 0)
+            info.transport = "mixed";
+        else
+            info.transport = info.transport ?: part->transport;
+    }
+    context_unlock(transfer->peer->context);
     copy_out(result, result_size, &info, sizeof info);
     return TL_OK;
 }
 
 int tl_transfer_gpu(const tl_transfer *transfer)
 {
-    if (transfer && transfer->group)
-        return group_gpu(transfer->group);
-    if (transfer && peer_is_self(transfer->peer) && transfer->remote->table.has_gpu)
-        return transfer->remote->table.gpu;
-    return transfer && transfer->local->table.has_gpu ? transfer->local->table.gpu : -1;
+    size_t count;
+    tl_transfer *const *parts = parts_of(&transfer, &count);
+    for (size_t i = 0; i < count; i++) {
+        if (peer_is_self(parts[i]->peer) && parts[i]->remote->table.has_gpu)
+            return parts[i]->remote->table.gpu;
+        if (parts[i]->local->table.has_gpu)
+            return parts[i]->local->table.gpu;
+    }
+    return -1;
 }
 
 uint64_t tl_transfer_segments(const tl_transfer *transfer)
 {
-    if (transfer && transfer->group)
-        return group_segments(transfer->group);
-    return transfer ? pairing_segments(transfer->local, transfer->remote) : 0;
+    size_t count;
+    tl_transfer *const *parts = parts_of(&transfer, &count);
+    uint64_t segments = 0;
+    for (size_t i = 0; i < count; i++)
+        segments += pairing_segments(parts[i]->local, parts[i]->remote);
+    return segments;
 }

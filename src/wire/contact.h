@@ -1,13 +1,13 @@
-/* What it takes to reach an agent and be let in. It never changes while the agent lives. */
+/* What it takes to reach an agent and be let in. A contact never changes while the agent lives. */
 #pragma once
 
-#include "agent/options.h"
+#include "loop/options.h"
 #include "platform/system.h"
 
 #define TOKEN_SIZE 16
 
-/* The dialler shows one half of the token and the listener answers with the other, so a stranger
- * who has taken over an address cannot pose as the agent. */
+/* The dialler shows the client token and the listener answers with the server token, so a process
+ * that has taken over an address cannot pose as the agent. */
 struct identity {
     uint8_t incarnation[TL_INCARNATION_SIZE];
     uint8_t client_token[TOKEN_SIZE];
@@ -17,8 +17,7 @@ struct identity {
 struct contact {
     char name[TL_MAX_NAME + 1];
     struct identity identity;
-    int64_t
-        started_at; /* on its host's wall clock, so only a first guess at which of two is newer */
+    int64_t started_at; /* on its host's wall clock, so only a guess at which of two is newer */
     struct place place;
     bool encrypts;
     struct {

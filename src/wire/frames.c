@@ -198,3 +198,17 @@ bool token_equal(const uint8_t a[TOKEN_SIZE], const uint8_t b[TOKEN_SIZE])
         difference |= a[i] ^ b[i];
     return !difference;
 }
+
+void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
+                   struct pieces *scratch, uint8_t **next)
+{
+    const struct shape *shape = layout->shape;
+    if (!shape || !shape->tile.rank || !bytes) {
+        layout_walk(layout, cursor, bytes, scratch);
+        pieces_encode(next, scratch);
+        return;
+    }
+    struct tiling tiling;
+    layout_walk_tiles(layout, cursor, bytes, &tiling, scratch);
+    tiles_encode(next, &tiling, scratch);
+}

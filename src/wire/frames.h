@@ -1,9 +1,8 @@
 /* The protocol that every stream carries, and its only parser. docs/protocol.md describes it. */
 #pragma once
 
-#include "layout/tiling.h"
+#include "layout/layout.h"
 #include "platform/bytes.h"
-#include "platform/util.h"
 #include "wire/contact.h"
 
 #define MAX_LANES (1 + 2 * MAX_STREAMS)
@@ -18,7 +17,7 @@
 /* A PING with this much padding needs a packet of the largest size each way, even a jumbo frame. */
 #define PROBE_SIZE (16 * KIB)
 
-#define RKEY_WINDOW 64 /* unanswered ASKs */
+#define RKEY_WINDOW 64 /* unanswered GET_RKEY frames */
 
 #define HELLO_SIZE 328
 #define WELCOME_SIZE 32
@@ -32,7 +31,7 @@ struct hello {
     uint8_t client_token[TOKEN_SIZE];
     uint8_t dialler[TL_INCARNATION_SIZE];
     uint64_t attempt;
-    uint64_t lost_attempt; /* 0, or an earlier one whose notifications are in doubt */
+    uint64_t lost_attempt; /* 0, or an earlier one that has unacknowledged notifications */
     uint8_t lane;
     char name[TL_MAX_NAME + 1];
 };
@@ -47,37 +46,41 @@ struct welcome {
 
 #define COUNT_UNKNOWN UINT64_MAX
 
+/* Requests come from the initiator, and the target answers each with one DONE, in order. */
 enum frame_type {
-    /* From the initiator. Each READ and WRITE is answered by one DONE, in order. */
-    FRAME_READ = 1, /* body: source pieces */
-    FRAME_WRITE,    /* body: destination pieces; then the data */
+    FRAME_READ = 1, /* a request; body: the source's pieces */
+    FRAME_WRITE,    /* a request; body: the destination's pieces; payload: the data */
     FRAME_NOTIFY,   /* payload: the message */
-    FRAME_PING,     /* asks for a ACK with as much padding as its own body */
-    /* From the target. */
-    FRAME_DATA, /* the data of the oldest unanswered READ; DONE says whether it counts */
-    FRAME_DONE, /* value: the key of the region that was refused; body: why a GPU did not serve */
-    FRAME_ACK,  /* value: how many notifications of this lane have been dealt with; a refusal is
-                     of the last one */
+    FRAME_PING,     /* asks for an ACK with as much padding as its own body */
+    FRAME_DATA, /* the data for the oldest unanswered request; its DONE says whether it counts */
+    FRAME_DONE, /* value: the key of the region that was refused; body: why a GPU failed */
+    FRAME_ACK,  /* value: this lane's notifications so far; a refusal is of the last of them */
     /* For RDMA, on lane 0. The value is a region's key, or 0. */
-    FRAME_GET_RKEY,     /* for its NIC key; with 0, for the target's address */
-    FRAME_RKEY,         /* answers the oldest ASK; body: that, or why not */
-    FRAME_RKEY_REVOKED, /* its NIC key is void; with 0, any may be */
-    /* From a lease's holder. The value is its key, and each is answered like a READ. */
+    FRAME_GET_RKEY,     /* with 0, asks for the target's NIC address */
+    FRAME_RKEY,         /* answers the oldest GET_RKEY; body: the rkey or address, or why not */
+    FRAME_RKEY_REVOKED, /* with 0, any rkey may have been */
+    /* Requests from a lease's holder. The value is the lease's key. */
     FRAME_USE,    /* all data has moved; body: a number that is the same if it is sent again */
-    FRAME_LOCATE, /* its DATA is the lease's map; a USE after reading by that is flagged MAPPED */
+    FRAME_LOCATE, /* its DATA is the lease's map */
     FRAME_GOAWAY, /* from a target that has too many connections: close this one if it is idle */
-    FRAME_TALLY,  /* of one-sided reads, for the owner's metrics; value: bytes; body: how many */
+    FRAME_TALLY,  /* one-sided reads, for the target's metrics; value: bytes; body: their number */
+    /* Requests whose pieces are in one GPU's memory. */
+    FRAME_GPU_READ,
+    FRAME_GPU_WRITE,
+    FRAME_GPU_ADD, /* a GPU_WRITE whose 8 bytes are added to the word */
+    FRAME_GPU_MAP, /* asks whether the initiator may read these regions through its own mapping */
+    FRAME_TYPES
 };
 
 enum frame_flag {
     FRAME_BULK = 1,    /* part of a large transfer */
-    FRAME_LENT = 2,    /* the data is a list of lent pieces in the body; on READ, it may be */
-    FRAME_URGENT = 4,  /* someone waits for this notification to be confirmed */
-    FRAME_EXPOSE = 4,  /* on READ: the initiator would read these regions by itself */
+    FRAME_LENT = 2,    /* the body lists lent pieces in place of the data; on READ, it may */
+    FRAME_URGENT = 4,  /* someone waits for this notification's ACK */
     FRAME_MORE = 8,    /* another request of this transfer follows at once */
-    FRAME_GPU = 16,    /* the pieces are in one GPU's memory */
-    FRAME_MAPPED = 32, /* a GPU maps the source; the body lists regions, one byte of each */
-    FRAME_ADD = 64,    /* the WRITE's 8 bytes are added to the word */
+    FRAME_EXPOSE = 16, /* the initiator would like to read these regions one-sidedly */
+    /* On a GPU's request: the body lists regions, and the payload is a list of segments for a
+     * kernel. On USE: the data was read by the lease's map. */
+    FRAME_MAPPED = 32,
     FRAME_TILED = 128, /* the list is of tiles, which need not expand to MAX_PIECES or fewer */
 };
 
@@ -126,8 +129,13 @@ bool tiles_decode(struct reader *reader, uint64_t bytes, struct tiling *tiling,
 /* Takes either sort of list, and expands tiles. The pieces must add up to `bytes`. */
 bool pieces_decode(struct reader *reader, uint64_t bytes, struct pieces *pieces);
 
-/* A list with one byte of each region. */
+/* Encodes the layout's next `bytes`, where a shape takes a few words, and moves the cursor past
+ * them. `scratch` is overwritten. */
+void layout_encode(const tl_layout *layout, struct cursor *cursor, uint64_t bytes,
+                   struct pieces *scratch, uint8_t **next);
+
+/* Decodes a list that names one byte of each region. */
 bool regions_decode(struct reader *reader, struct pieces *regions);
 
-/* Takes the same time wherever they differ. */
+/* Compares in constant time. */
 bool token_equal(const uint8_t a[TOKEN_SIZE], const uint8_t b[TOKEN_SIZE]);

@@ -1,6 +1,8 @@
 #include "wire/ticket.h"
 
-#include "net/session.h"
+#include "platform/bytes.h"
+#include "platform/containers.h"
+#include "platform/error.h"
 
 #define MAGIC "TWLT"
 #define MAGIC_SIZE 4
@@ -21,7 +23,7 @@ void ticket_encode(uint8_t bytes[TL_TICKET_SIZE], const struct ticket *ticket)
     write_u64(&next, XXH3_64bits(bytes, CHECKED_SIZE));
 }
 
-static tl_status decode(const uint8_t *bytes, size_t size, struct ticket *ticket)
+tl_status ticket_decode(const uint8_t *bytes, size_t size, struct ticket *ticket)
 {
     if (size != TL_TICKET_SIZE || memcmp(bytes, MAGIC, MAGIC_SIZE) != 0)
         return FAIL(TL_ERR_METADATA, "these %zu bytes are not a lease's ticket, which has %d", size,
@@ -45,34 +47,5 @@ static tl_status decode(const uint8_t *bytes, size_t size, struct ticket *ticket
         ticket->flags &
             ~(uint32_t)(TL_REGION_SHAREABLE | TL_REGION_LEASE_ONLY | TL_REGION_ON_ANY_GPU))
         return FAIL(TL_ERR_METADATA, "the ticket is malformed");
-    return TL_OK;
-}
-
-tl_status ticket_read(tl_peer *owner, const void *bytes, size_t size, struct ticket *ticket)
-{
-    tl_status status = decode(bytes, size, ticket) ?: peer_enter(owner);
-    if (status)
-        return status;
-    const struct identity *identity = &owner->session->contact.identity;
-    if (owner->is_store || memcmp(ticket->owner, identity->incarnation, sizeof ticket->owner) != 0)
-        status = FAIL(TL_ERR_STALE,
-                      "the ticket is not from '%s' as its loaded metadata describes it: it is "
-                      "another agent's, or that one has restarted",
-                      owner->name);
-    agent_unlock(owner->agent);
-    return status;
-}
-
-tl_status tl_ticket_describe(tl_peer *owner, const void *bytes, size_t size, tl_ticket_info *result,
-                             size_t result_size)
-{
-    REQUIRE(owner && result);
-    REQUIRE(bytes || !size);
-    struct ticket ticket;
-    tl_status status = ticket_read(owner, bytes, size, &ticket);
-    if (status)
-        return status;
-    tl_ticket_info info = {ticket.bytes, ticket.rights, TL_REGION_GPU(ticket.flags)};
-    copy_out(result, result_size, &info, sizeof info);
     return TL_OK;
 }

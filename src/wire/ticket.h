@@ -1,5 +1,5 @@
 /* What a lease's holder is told; docs/protocol.md lays it out. Like metadata, it is advice, for
- * early errors and for cutting requests. Only the owner's lease decides an access. */
+ * early errors and for splitting requests. Only the owner's lease decides an access. */
 #pragma once
 
 #include <towline/plugin.h>
@@ -14,5 +14,5 @@ struct ticket {
 
 void ticket_encode(uint8_t bytes[TL_TICKET_SIZE], const struct ticket *ticket);
 
-/* Checks everything, and that it is this peer's. Called without the lock. */
-tl_status ticket_read(tl_peer *owner, const void *bytes, size_t size, struct ticket *ticket);
+/* Checks everything but the owner. */
+tl_status ticket_decode(const uint8_t *bytes, size_t size, struct ticket *ticket);

@@ -10,14 +10,14 @@
 
 tl_status directory_enter(tl_directory *directory)
 {
-    if (!agent_is_ours(directory->agent))
-        return agent_closed_error(directory->agent);
+    if (agent_check_ours(directory->agent))
+        return TL_ERR_CLOSED;
     pthread_mutex_lock(&directory->lock);
     if (!directory->is_closed)
         return TL_OK;
     pthread_mutex_unlock(&directory->lock);
     return FAIL(TL_ERR_CLOSED, "the directory of agent '%s' is closed",
-                directory->agent->contact.name);
+                agent_context(directory->agent)->name);
 }
 
 static tl_status check_open(tl_directory *directory)
@@ -32,8 +32,8 @@ tl_status directory_start(tl_directory *directory, struct worker *worker, void *
 {
     if (worker->has_started)
         return TL_OK;
-    tl_status status =
-        system_start_thread(&worker->thread, &directory->agent->progress.cores, run, directory);
+    tl_status status = system_start_thread(
+        &worker->thread, &agent_context(directory->agent)->progress.cores, run, directory);
     worker->has_started = !status;
     return status;
 }
@@ -73,10 +73,10 @@ void directory_report(tl_directory *directory, struct worker *worker, tl_status 
     if (status == TL_ERR_CANCELLED || status == TL_ERR_CLOSED)
         return;
     if (status && !worker->is_troubled)
-        log_write(&directory->agent->log, LOG_WARN, "%s is interrupted, and will resume: %s",
-                  activity, tl_last_error());
+        log_write(&agent_context(directory->agent)->log, LOG_WARN,
+                  "%s is interrupted, and will resume: %s", activity, tl_last_error());
     else if (!status && worker->is_troubled)
-        log_write(&directory->agent->log, LOG_INFO, "%s has resumed", activity);
+        log_write(&agent_context(directory->agent)->log, LOG_INFO, "%s has resumed", activity);
     worker->is_troubled = status != TL_OK;
 }
 
@@ -100,7 +100,7 @@ static void shut_down(tl_directory *directory)
 
 void tl_directory_release(tl_directory *directory)
 {
-    if (!directory || !agent_is_ours(directory->agent) ||
+    if (!directory || agent_check_ours(directory->agent) ||
         atomic_fetch_sub_explicit(&directory->references, 1, memory_order_acq_rel) > 1)
         return;
     entries_free(directory);
@@ -113,7 +113,7 @@ void tl_directory_release(tl_directory *directory)
     pthread_cond_destroy(&directory->changed);
     pthread_mutex_destroy(&directory->lock);
     pthread_mutex_destroy(&directory->closing);
-    agent_drop(directory->agent);
+    context_drop(agent_context(directory->agent));
     free(directory);
 }
 
@@ -126,19 +126,10 @@ static void stop(struct service *service)
 
 void tl_directory_close(tl_directory *directory)
 {
-    if (!directory || !agent_is_ours(directory->agent))
+    if (!directory || agent_check_ours(directory->agent))
         return;
     shut_down(directory);
-    tl_agent *agent = directory->agent;
-    agent_lock(agent);
-    struct service **link = &agent->services;
-    while (*link && *link != &directory->service)
-        link = &(*link)->next;
-    bool is_listed = *link;
-    if (is_listed)
-        *link = directory->service.next;
-    agent_unlock(agent);
-    if (is_listed)
+    if (agent_remove_service(directory->agent, &directory->service))
         tl_directory_release(directory);
 }
 
@@ -164,24 +155,23 @@ tl_status tl_directory_open(tl_agent *agent, const tl_option *options, size_t op
 {
     REQUIRE(agent && result);
     REQUIRE(options || !option_count);
-    if (!agent_is_ours(agent))
-        return agent_closed_error(agent);
+    if (agent_check_ours(agent))
+        return TL_ERR_CLOSED;
     tl_directory *directory = malloc(sizeof *directory);
     if (!directory)
         return FAIL_NO_MEMORY("a directory");
     *directory = (tl_directory){{stop}, 1, agent, .stop_flag = -1, .doorbell = -1};
-    agent_hold(agent);
+    context_hold(agent_context(agent));
     pthread_mutex_init(&directory->closing, NULL);
     pthread_mutex_init(&directory->lock, NULL);
     condition_init(&directory->changed);
     tl_status status = set_up(directory, options, option_count);
-    if (status || (status = agent_enter(agent))) {
+    directory->references++; /* the agent's */
+    if (status || (status = agent_add_service(agent, &directory->service))) {
+        directory->references--;
         tl_directory_release(directory);
         return status;
     }
-    directory->references++;
-    LL_PREPEND(agent->services, &directory->service);
-    agent_unlock(agent);
     *result = directory;
     return TL_OK;
 }

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/service.h"
 #include "discovery/directory/settings.h"
 #include "platform/loader.h"
 

@@ -4,8 +4,8 @@
  * predecessor. A predecessor's last request can do the same, late. So the keeper checks that every
  * entry is still there, and puts it back unless an incarnation that started later holds its key.
  */
+#include "agent/service.h"
 #include "discovery/directory/directory.h"
-#include "region/metadata.h"
 
 #define TURN_PAUSE (2 * MILLISECOND)
 #define LAST_WORD_TIME SECOND
@@ -106,10 +106,10 @@ static tl_status displace(tl_directory *directory, const struct limits *limits,
     tl_status status = ETCD(directory, get, directory->client, limits, record->key, &value, &size);
     if (status || !value)
         return status ? status : TL_ERR_BUSY;
-    struct metadata holder;
-    bool is_predecessor = !metadata_parse(&holder, value, size) &&
-                          holder.contact.started_at < directory->agent->contact.started_at;
-    metadata_free(&holder);
+    struct contact holder;
+    bool is_predecessor = !metadata_contact(value, size, &holder) &&
+                          holder.started_at < agent_contact(directory->agent)->started_at;
+
     free(value);
     return is_predecessor ? ETCD(directory, put, directory->client, limits, record) : TL_ERR_BUSY;
 }
@@ -195,8 +195,8 @@ static tl_status publish(tl_directory *directory, const char *label, void *metad
         return FAIL_NO_MEMORY("an entry");
     }
     entry->record = (struct record){entry->key, metadata, size, directory->lease};
-    tl_status status =
-        settings_key(&directory->settings, directory->agent->contact.name, label, entry->key);
+    tl_status status = settings_key(&directory->settings, agent_context(directory->agent)->name,
+                                    label, entry->key);
     if (!status && !(status = directory_enter(directory))) {
         status = directory_start(directory, &directory->keeper, keep);
         pthread_mutex_unlock(&directory->lock);
@@ -250,7 +250,7 @@ tl_status tl_directory_withdraw(tl_directory *directory, const char *label,
     REQUIRE(directory && patience);
     char key[KEY_SIZE];
     tl_status status =
-        settings_key(&directory->settings, directory->agent->contact.name, label, key);
+        settings_key(&directory->settings, agent_context(directory->agent)->name, label, key);
     return status ? status
                   : directory_persist(directory, patience, try_to_withdraw, label ? key : NULL);
 }
@@ -262,6 +262,6 @@ void entries_revoke(tl_directory *directory)
     pthread_mutex_unlock(&directory->lock);
     struct limits limits = {clock_now() + LAST_WORD_TIME, -1};
     if (is_needed && ETCD(directory, revoke, directory->client, &limits, directory->lease))
-        log_write(&directory->agent->log, LOG_INFO, "its entries are left to expire: %s",
-                  tl_last_error());
+        log_write(&agent_context(directory->agent)->log, LOG_INFO,
+                  "its entries are left to expire: %s", tl_last_error());
 }

@@ -7,10 +7,9 @@
  * after a break, in which they put them back, a missing entry proves nothing. Nor does it
  * after an older incarnation has written over the entry, and taken it along when it went.
  */
+#include "agent/service.h"
 #include "discovery/directory/directory.h"
 #include "platform/fd.h"
-#include "region/metadata.h"
-#include "transfer/peer.h"
 
 #include <stdio.h>
 
@@ -45,15 +44,15 @@ struct vigil {
 /* Whoever wrote the key must not be able to displace some other peer with it. */
 static tl_status load(tl_agent *agent, const char *name, struct lookup *lookup, tl_peer **peer)
 {
-    struct metadata metadata;
-    tl_status status = metadata_parse(&metadata, lookup->value, lookup->size);
-    if (!status && strcmp(metadata.contact.name, name) != 0)
-        status = FAIL(TL_ERR_METADATA, "the metadata is that of '%s'", metadata.contact.name);
+    struct contact contact;
+    tl_status status = metadata_contact(lookup->value, lookup->size, &contact);
+    if (!status && strcmp(contact.name, name) != 0)
+        status = FAIL(TL_ERR_METADATA, "the metadata is that of '%s'", contact.name);
     if (!status)
-        memcpy(lookup->incarnation, metadata.contact.identity.incarnation, TL_INCARNATION_SIZE);
-    metadata_free(&metadata);
+        memcpy(lookup->incarnation, contact.identity.incarnation, TL_INCARNATION_SIZE);
+
     if (!status)
-        status = peer_add(agent, lookup->value, lookup->size, peer);
+        status = agent_add_peer(agent, lookup->value, lookup->size, peer);
     return status ? FAIL(status, "cannot load %s from etcd: %s", lookup->key, tl_last_error())
                   : TL_OK;
 }
@@ -113,8 +112,8 @@ static void entry_is_gone(tl_directory *directory, struct interest *watch)
     while (other && !keeps_peer(other, watch))
         other = other->hh.next;
     if (!other)
-        peer_withdraw(directory->agent, watch->metadata, watch->size);
-    log_write(&directory->agent->log, LOG_INFO, "%s has gone from etcd", watch->key);
+        agent_withdraw_peer(directory->agent, watch->metadata, watch->size);
+    log_write(&agent_context(directory->agent)->log, LOG_INFO, "%s has gone from etcd", watch->key);
     note_change(directory, watch, NULL, 0);
 }
 
@@ -156,7 +155,7 @@ static tl_status entry_is_there(tl_directory *directory, struct interest *watch,
         lookup->value = NULL;
         end_doubt(watch);
     } else if (!peer && status != TL_ERR_CLOSED && !(status == TL_ERR_STALE && watch->is_usurped)) {
-        log_write(&directory->agent->log, LOG_WARN, "%s", tl_last_error());
+        log_write(&agent_context(directory->agent)->log, LOG_WARN, "%s", tl_last_error());
     }
     watch->is_usurped = status == TL_ERR_STALE;
     if (watch->is_usurped) /* the winner may die, and the loser live */

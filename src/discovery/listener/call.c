@@ -4,7 +4,7 @@
  * so a connection that is refused or lost is tried again until the timeout. Waits are cut into
  * slices, between which the call sees whether the agent has closed or its caller has lost interest.
  */
-#include "agent/agent.h"
+#include "agent/service.h"
 #include "discovery/listener/channel.h"
 #include "discovery/listener/door.h"
 #include "discovery/listener/ports.h"
@@ -35,10 +35,7 @@ static tl_status check_still_wanted(const struct call *call)
 {
     if (patience_is_interrupted(call->patience))
         return FAIL(TL_ERR_CANCELLED, "the call was interrupted");
-    tl_status status = agent_enter(call->agent);
-    if (!status)
-        agent_unlock(call->agent);
-    return status;
+    return agent_check_open(call->agent);
 }
 
 /* Waits for the channel, if it is open. TL_PENDING when `limit` or the call's deadline passes. */
@@ -58,7 +55,7 @@ static tl_status await(struct call *call, int64_t limit)
 
 static tl_status await_listener(struct call *call)
 {
-    tl_status status = await(call, call->agent->options.stall_timeout);
+    tl_status status = await(call, agent_context(call->agent)->options.stall_timeout);
     return status == TL_PENDING ? FAIL(TL_ERR_UNREACHABLE, "the listener did not answer in time")
                                 : status;
 }
@@ -116,7 +113,8 @@ static tl_status hear_greeting(struct call *call, struct greeting *greeting)
             return TL_ERR_PROTOCOL;
         if (status != TL_PENDING)
             return status;
-        status = await(call, MIN(INTRODUCTION_TIME, call->agent->options.stall_timeout));
+        status =
+            await(call, MIN(INTRODUCTION_TIME, agent_context(call->agent)->options.stall_timeout));
         if (status == TL_PENDING)
             return FAIL(TL_ERR_UNREACHABLE,
                         "the port is open but silent, so its process is frozen or out of file "
@@ -147,7 +145,7 @@ static tl_status go_to_door(struct call *call, const struct greeting *greeting)
 
 static tl_status authenticate(struct call *call, const struct greeting *greeting)
 {
-    const struct secret *secret = &call->agent->options.secret;
+    const struct secret *secret = &agent_context(call->agent)->options.secret;
     if (greeting->has_secret != (secret->key != NULL))
         return FAIL(TL_ERR_DENIED, "%s has a secret and %s has none; " SECRET_REMEDY,
                     secret->key ? "this agent" : "the listener",

@@ -1,7 +1,7 @@
 /* One connection between a caller and a listener, plain or under TLS. No call blocks. */
 #pragma once
 
-#include "agent/secret.h"
+#include "agent/service.h"
 
 struct channel {
     int fd;        /* from FD_OPEN, or -1 */

@@ -20,7 +20,6 @@
 struct listener {
     struct service service;
     struct host host;
-    uint16_t port;
     int door; /* -1 if there is a secret */
     int stop_flag;
     int spare; /* given up to accept a caller when the process has no other descriptor; or -1 */
@@ -59,7 +58,7 @@ static void admit(struct listener *listener, int socket, bool is_trusted)
 static void meet_at_port(struct listener *listener, int socket)
 {
     ssize_t sent = send(socket, listener->greeting, GREETING_SIZE, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (sent == GREETING_SIZE && listener->host.agent->options.secret.key)
+    if (sent == GREETING_SIZE && agent_context(listener->host.agent)->options.secret.key)
         admit(listener, socket, false);
     else
         fd_close(&socket);
@@ -72,7 +71,8 @@ static void meet_at_door(struct listener *listener, int socket)
         admit(listener, socket, true);
         return;
     }
-    log_write(&listener->host.agent->log, LOG_INFO, "refused a caller: %s", tl_last_error());
+    log_write(&agent_context(listener->host.agent)->log, LOG_INFO, "refused a caller: %s",
+              tl_last_error());
     fd_close(&socket);
 }
 
@@ -191,10 +191,10 @@ static tl_status open_door(struct listener *listener, uint8_t id[DOOR_ID_SIZE])
 
 static tl_status open_sockets(struct listener *listener, const char *address)
 {
-    const tl_agent *agent = listener->host.agent;
-    struct greeting greeting = {.has_secret = agent->options.secret.key != NULL};
-    tl_status status =
-        ports_open(address, agent->site.interfaces, &listener->host.ports, &listener->port);
+    const struct options *options = &agent_context(listener->host.agent)->options;
+    struct greeting greeting = {.has_secret = options->secret.key != NULL};
+    tl_status status = ports_open(address, options->interfaces ?: "", &listener->host.ports,
+                                  &listener->service.port);
     if (!status && !greeting.has_secret)
         status = open_door(listener, greeting.door);
     if (!status &&
@@ -205,41 +205,27 @@ static tl_status open_sockets(struct listener *listener, const char *address)
     return status;
 }
 
-/* Takes the lock if the agent is open and has no listener. */
-static tl_status enter_to_listen(tl_agent *agent)
-{
-    tl_status status = agent_enter(agent);
-    struct service *found = status ? NULL : agent_find_service(agent, stop);
-    if (!found)
-        return status;
-    unsigned port = CONTAINER_OF(found, struct listener, service)->port;
-    agent_unlock(agent);
-    return FAIL(TL_ERR_INVALID, "agent '%s' listens on port %u already", agent->contact.name, port);
-}
-
 tl_status tl_agent_listen(tl_agent *agent, const char *address, uint16_t *port)
 {
     REQUIRE(agent);
-    tl_status status = enter_to_listen(agent);
+    const struct service kind = {stop, "listens"};
+    tl_status status = agent_check_service(agent, &kind);
     if (status)
         return status;
-    agent_unlock(agent); /* looking a name up may block */
     struct listener *listener = malloc(sizeof *listener);
     if (!listener)
         return FAIL_NO_MEMORY("a listener");
-    *listener = (struct listener){
-        {stop}, .host = {agent, .loaded_flag = -1}, .door = -1, .stop_flag = -1, .spare = -1};
+    *listener = (struct listener){kind, .host = {agent, .loaded_flag = -1}, .door = -1,
+                                  .stop_flag = -1, .spare = -1};
     status = open_sockets(listener, address ? address : "");
-    uint16_t bound = listener->port;
+    uint16_t bound = listener->service.port;
     if (!status)
-        status = system_start_thread(&listener->thread, &agent->progress.cores, run, listener);
+        status = system_start_thread(&listener->thread, &agent_context(agent)->progress.cores, run,
+                                     listener);
     if (status) {
         destroy(listener);
-    } else if ((status = enter_to_listen(agent))) {
+    } else if ((status = agent_add_service(agent, &listener->service))) {
         stop(&listener->service);
-    } else {
-        LL_PREPEND(agent->services, &listener->service);
-        agent_unlock(agent);
     }
     if (!status && port)
         *port = bound;

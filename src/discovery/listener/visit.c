@@ -1,9 +1,9 @@
 #include "discovery/listener/visit.h"
 
+#include "agent/service.h"
 #include "discovery/listener/door.h"
 #include "platform/fd.h"
 #include "platform/vector.h"
-#include "transfer/peer.h"
 
 #include <poll.h>
 
@@ -22,7 +22,7 @@ struct visit *visit_begin(struct host *host, int socket, bool is_trusted)
         fd_close(&socket);
         return NULL;
     }
-    int64_t allowed = MIN(INTRODUCTION_TIME, host->agent->options.stall_timeout);
+    int64_t allowed = MIN(INTRODUCTION_TIME, agent_context(host->agent)->options.stall_timeout);
     *visit = (struct visit){.host = host,
                             .channel = {.fd = socket, .awaited = POLLIN},
                             .deadline = clock_now() + allowed,
@@ -69,7 +69,7 @@ static tl_status expect_content(struct visit *visit)
 static void *load(void *argument)
 {
     struct visit *visit = argument;
-    visit->outcome = peer_add(visit->host->agent, visit->content, visit->content_size, NULL);
+    visit->outcome = agent_add_peer(visit->host->agent, visit->content, visit->content_size, NULL);
     visit->failure = visit->outcome ? strdup(tl_last_error()) : NULL;
     visit->is_loaded = true;
     flag_set(visit->host->loaded_flag, true);
@@ -97,12 +97,12 @@ static tl_status serve(struct visit *visit, void **reply, size_t *reply_size)
     case REQUEST_FETCH:
         return tl_metadata_export(agent, reply, reply_size);
     case REQUEST_ANNOUNCE:
-        if (system_start_thread(&visit->loader, &agent->progress.cores, load, visit))
-            return peer_add(agent, visit->content, visit->content_size, NULL);
+        if (system_start_thread(&visit->loader, &agent_context(agent)->progress.cores, load, visit))
+            return agent_add_peer(agent, visit->content, visit->content_size, NULL);
         visit->stage = VISIT_LOADING;
         return TL_PENDING;
     case REQUEST_WITHDRAW:
-        return peer_withdraw(agent, visit->content, visit->content_size);
+        return agent_withdraw_peer(agent, visit->content, visit->content_size);
     default:
         return FAIL(TL_ERR_PROTOCOL, "there is no request %u", visit->request.code);
     }
@@ -134,7 +134,7 @@ bool visit_advance(struct visit *visit)
     tl_agent *agent = visit->host->agent;
     tl_status status = visit->stage == VISIT_LOADING ? prepare_reply(visit) : TL_OK;
     if (visit->stage == VISIT_STRANGER &&
-        !(status = channel_secure(&visit->channel, &agent->options.secret, false)))
+        !(status = channel_secure(&visit->channel, &agent_context(agent)->options.secret, false)))
         expect_request(visit);
     if (!status && visit->stage == VISIT_ENVELOPE &&
         !(status = channel_receive(&visit->channel, &visit->rest)))
@@ -145,13 +145,13 @@ bool visit_advance(struct visit *visit)
     if (!status)
         status = channel_send(&visit->channel, &visit->rest);
     if (status < 0)
-        log_write(&agent->log, LOG_INFO, "hung up on a caller from %s: %s", visit->caller,
-                  tl_last_error());
+        log_write(&agent_context(agent)->log, LOG_INFO, "hung up on a caller from %s: %s",
+                  visit->caller, tl_last_error());
     /* A stranger gains no time by trickling. */
     if (visit->stage == VISIT_LOADING)
         visit->deadline = NEVER;
     else if (visit->stage != VISIT_STRANGER)
-        visit->deadline = clock_after(clock_now(), agent->options.stall_timeout);
+        visit->deadline = clock_after(clock_now(), agent_context(agent)->options.stall_timeout);
     return status == TL_PENDING;
 }
 

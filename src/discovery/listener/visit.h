@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "agent/agent.h"
+#include "agent/service.h"
 #include "discovery/listener/channel.h"
 #include "discovery/listener/messages.h"
 

@@ -1,11 +1,17 @@
-/* Transfers within the agent's own memory. They are copied a slice at a time, like any other work,
- * so posting one returns at once and cancelling one works. */
+/* The executor for copies within the agent's host memory. A copy is split into slices, like any
+ * other work, so posting one returns at once and cancelling one works. A task on the first loop
+ * copies them, and a large copy gets help from tasks on other loops. */
 #pragma once
 
-#include "agent/agent.h"
+#include "transfer/executor.h"
 
-tl_status copier_prepare(tl_agent *agent);
-void copier_submit(tl_agent *agent, tl_transfer *transfer);
+#define MOST_COPY_WORKERS 4 /* more gain little against the memory's bandwidth */
 
-/* Every transfer has its outcome by now. */
-void copier_close(tl_agent *agent);
+struct copier {
+    struct executor executor;
+    struct context *context;
+    tl_transfer *queue;
+    struct copy_worker *workers[MOST_COPY_WORKERS]; /* each is made on first use */
+};
+
+struct executor *copier_init(struct copier *copier, struct context *context);

@@ -1,75 +1,95 @@
-/* A lane's jobs. One that is running when its lane closes keeps the lane from being destroyed, so
+/* A lane's jobs. A job that is running when its lane closes keeps the lane from being destroyed, so
  * that a newer link waits for it. */
-#include "gpu/borrower.h"
+#include "exec/gpu/gpu.h"
 #include "gpu/worker.h"
-#include "net/lane.h"
+
+tl_status lane_jobs_reserve(struct lane *lane, const struct lane_extension_ops *ops,
+                            void (*job_done)(struct lane_jobs *, struct gpu_job *))
+{
+    struct lane_jobs *jobs = lane_extension(lane, ops);
+    if (!jobs && (jobs = lane_add_extension(lane, ops, sizeof *jobs))) {
+        jobs->gpus = gpu_executor_of(lane->net)->gpus;
+        jobs->job_done = job_done;
+    }
+    return jobs ? jobs_reserve(jobs->gpus) : FAIL_NO_MEMORY("a GPU's job");
+}
 
 static void job_done(struct gpu_job *job)
 {
-    struct lane *lane = job->owner;
+    struct lane_jobs *jobs = job->owner;
+    struct lane *lane = jobs->extension.lane;
     if (lane->task.ended) {
-        tl_agent *agent = lane->agent;
+        struct context *context = lane->context;
         task_end(&lane->task);
-        progress_wake_waiters(&agent->progress);
+        progress_wake_waiters(&context->progress);
         return;
     }
     lane->heard = true;
     task_wake(&lane->task);
-    lane->role->job_done(lane, job);
+    jobs->job_done(jobs, job);
 }
 
-struct gpu_job *lane_take_job(struct lane *lane, enum job_kind kind)
+struct gpu_job *lane_jobs_take(struct lane_jobs *jobs, enum job_kind kind)
 {
-    struct gpu_job *job = job_take(lane->agent, kind);
-    job->owner = lane;
+    struct gpu_job *job = job_take(jobs->gpus, kind);
+    job->owner = jobs;
     job->done = job_done;
-    DL_APPEND2(lane->gpu.jobs, job, lane_prev, lane_next);
-    lane->gpu.job_count++;
+    DL_APPEND2(jobs->list, job, lane_prev, lane_next);
+    jobs->count++;
     return job;
 }
 
-static tl_status start_importer(struct lane *lane)
+static tl_status start_importer(struct lane_jobs *jobs)
 {
+    const struct lane *lane = jobs->extension.lane;
     struct borrower *borrower;
-    tl_status status = borrower_open(lane, TL_FOREVER, &borrower);
-    if (!status && (status = gpu_worker_start(lane->agent, borrower, &lane->gpu.importer)))
+    tl_status status = borrower_open(lane->transport, lane->stream, TL_FOREVER, &borrower);
+    if (!status && (status = gpu_worker_start(jobs->gpus, borrower, &jobs->importer)))
         borrower_close(borrower);
+    jobs->extension.keeps_lane = !status;
     return status;
 }
 
-void lane_submit_job(struct lane *lane, struct gpu_job *job)
+void lane_jobs_submit(struct lane_jobs *jobs, struct gpu_job *job)
 {
     bool maps = job->kind == JOB_MAPPED;
-    if (!job_refusal(job) && maps && !lane->gpu.importer && start_importer(lane))
+    if (!job_refusal(job) && maps && !jobs->importer && start_importer(jobs))
         job_refuse(job, REFUSAL_UNMAPPED);
     if (!job_refusal(job) && job->kind != JOB_LOCATE) {
-        gpu_worker_submit(maps ? lane->gpu.importer : lane->agent->gpus.worker, job);
+        gpu_worker_submit(maps ? jobs->importer : jobs->gpus->worker, job);
         return;
     }
     job->state = JOB_DONE;
     job_done(job);
 }
 
-void lane_release_job(struct lane *lane, struct gpu_job *job)
+void lane_jobs_release(struct lane_jobs *jobs, struct gpu_job *job)
 {
-    DL_DELETE2(lane->gpu.jobs, job, lane_prev, lane_next);
-    lane->gpu.job_count--;
-    job_release(lane->agent, job);
+    DL_DELETE2(jobs->list, job, lane_prev, lane_next);
+    jobs->count--;
+    job_release(jobs->gpus, job);
 }
 
-bool lane_abandon_jobs(struct lane *lane)
+bool lane_jobs_are_busy(const struct lane_extension *extension)
 {
+    return ((const struct lane_jobs *)extension)->list;
+}
+
+void lane_jobs_close(struct lane_extension *extension)
+{
+    struct lane_jobs *jobs = (struct lane_jobs *)extension;
     struct gpu_job *job, *next;
-    DL_FOREACH_SAFE2 (lane->gpu.jobs, job, next, lane_next) {
+    DL_FOREACH_SAFE2 (jobs->list, job, next, lane_next) {
         if (job->state == JOB_QUEUED)
             gpu_worker_withdraw(job);
         if (job->state != JOB_RUNNING)
-            lane_release_job(lane, job);
+            lane_jobs_release(jobs, job);
         else if (!job->access->refusal)
             job->access->refusal = REFUSAL_ABANDONED;
     }
-    if (lane->gpu.importer)
-        gpu_worker_retire(lane->gpu.importer);
-    lane->gpu.importer = NULL;
-    return !lane->gpu.jobs;
+    if (jobs->importer)
+        gpu_worker_retire(jobs->importer);
+    jobs->importer = NULL;
+    if (!jobs->list)
+        lane_drop_extension(extension);
 }

@@ -1,8 +1,6 @@
-#include "exec/gpu/lender.h"
-
+#include "exec/gpu/gpu.h"
 #include "gpu/loans.h"
 #include "platform/fd.h"
-#include "region/access.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -26,7 +24,7 @@ struct lender {
     struct task task;
     struct watch watch;
     struct lender *prev, *next;
-    tl_agent *agent;
+    struct gpu_executor *gpu;
     struct loan *loans, *due;
 
     /* The part of the latest offer whose chunks have not been sent. */
@@ -93,9 +91,10 @@ static tl_status describe(struct lender *lender, bool wants_chunk, int gpu)
 
 static void answer(struct lender *lender, const struct loan_message *question)
 {
-    tl_agent *agent = lender->agent;
+    struct context *context = lender->gpu->net->context;
+    struct registry *registry = lender->gpu->net->registry;
     struct access *access = &lender->access;
-    const struct region *region = region_by_key(&agent->regions, question->key);
+    const struct region *region = region_by_key(&registry->regions, question->key);
     lender->answer = (struct loan_message){LOAN_GONE, question->key};
     if (!region)
         return;
@@ -103,7 +102,7 @@ static void answer(struct lender *lender, const struct loan_message *question)
     lender->answer.size = region->size;
     access->pieces.at[0] = (struct piece){region->key, region->address, 1};
     access->pieces.bytes = access->pieces.count = 1;
-    if (!access_open(agent, access, ACCESS_GPU | ACCESS_TRUSTED, NULL))
+    if (!access_open(registry, access, ACCESS_GPU | ACCESS_TRUSTED, NULL))
         return;
     /* Even a refusal is a loan, so that the borrower hears when to forget it. */
     tl_status status = note_loan(lender, region->key);
@@ -111,13 +110,13 @@ static void answer(struct lender *lender, const struct loan_message *question)
         status = FAIL(TL_ERR_UNSUPPORTED, "%s", region->unshareable);
     if (!status) {
         access_enter(access);
-        agent_unlock(agent);
+        context_unlock(context);
         status = describe(lender, question->kind == LOAN_ASK_CHUNK, access->gpu);
-        agent_lock(agent);
-        access_leave(agent, access);
+        context_lock(context);
+        access_leave(access);
         loan_of(lender, question->key)->was_offered |= !status;
     }
-    access_close(agent, access);
+    access_close(access);
     if (status)
         snprintf(lender->answer.reason, sizeof lender->answer.reason, "%.*s", MAX_REASON,
                  tl_last_error());
@@ -128,7 +127,7 @@ static void answer(struct lender *lender, const struct loan_message *question)
 
 static void answer_with_file(struct lender *lender, uint64_t key)
 {
-    const struct region *region = region_by_key(&lender->agent->regions, key);
+    const struct region *region = region_by_key(&lender->gpu->net->registry->regions, key);
     if (region && region->loan.id && !region->loan.file_offset)
         lender->answer_fd = FD_OPEN(fcntl(region->loan.fd, F_DUPFD_CLOEXEC, 0));
     lender->answer = (struct loan_message){lender->answer_fd < 0 ? LOAN_GONE : LOAN_FILE, key};
@@ -163,7 +162,7 @@ static void take_back(struct lender *lender, uint64_t key)
         LL_DELETE2(lender->due, loan, next_due);
     HASH_DEL(lender->loans, loan);
     free(loan);
-    progress_wake_waiters(&lender->agent->progress);
+    progress_wake_waiters(&lender->gpu->net->context->progress);
 }
 
 static bool receive_next(struct lender *lender)
@@ -196,16 +195,10 @@ static bool run(struct task *task, bool brief)
     return worked;
 }
 
-static bool arm(struct task *task)
-{
-    (void)task;
-    return true;
-}
-
 static void destroy(struct task *task)
 {
     struct lender *lender = CONTAINER_OF(task, struct lender, task);
-    struct gpus *gpus = &lender->agent->gpus;
+    struct gpu_executor *gpu = lender->gpu;
     watch_stop(&lender->watch);
     fd_close(&lender->watch.fd);
     fd_close(&lender->answer_fd);
@@ -215,8 +208,8 @@ static void destroy(struct task *task)
         next = loan->hh.next;
         free(loan);
     }
-    DL_DELETE(gpus->lenders, lender);
-    gpus->lender_count--;
+    DL_DELETE(gpu->lenders, lender);
+    gpu->lender_count--;
     free(lender);
 }
 
@@ -226,29 +219,29 @@ static void socket_ready(struct watch *watch, uint32_t events)
     task_wake(&CONTAINER_OF(watch, struct lender, watch)->task);
 }
 
-void lender_open(tl_agent *agent, int socket)
+void lender_open(struct gpu_executor *gpu, int socket)
 {
-    static const struct task_ops ops = {run, arm, destroy};
-    struct gpus *gpus = &agent->gpus;
-    struct lender *lender = gpus->lender_count < MAX_LENDERS ? calloc(1, sizeof *lender) : NULL;
+    static const struct task_ops ops = {run, NULL, destroy};
+    struct lender *lender = gpu->lender_count < MAX_LENDERS ? calloc(1, sizeof *lender) : NULL;
     if (!lender) {
         fd_close(&socket);
         return;
     }
-    lender->agent = agent;
+    lender->gpu = gpu;
     lender->answer_fd = -1;
-    lender->task = (struct task){.ops = &ops, .loop = agent->progress.loops, .fed_by_events = true};
+    lender->task = (struct task){
+        .ops = &ops, .loop = gpu->net->context->progress.loops, .fed_by_events = true};
     lender->watch = (struct watch){.fd = socket, .ready = socket_ready};
-    DL_APPEND(gpus->lenders, lender);
-    gpus->lender_count++;
+    DL_APPEND(gpu->lenders, lender);
+    gpu->lender_count++;
     if (watch_start(lender->task.loop, &lender->watch, EPOLLIN | EPOLLOUT | EPOLLRDHUP))
         task_end(&lender->task);
 }
 
-void lenders_recall(tl_agent *agent, uint64_t key)
+void lenders_recall(struct gpu_executor *gpu, uint64_t key)
 {
     struct lender *lender;
-    DL_FOREACH (agent->gpus.lenders, lender) {
+    DL_FOREACH (gpu->lenders, lender) {
         struct loan *loan = loan_of(lender, key);
         if (!loan)
             continue;
@@ -259,7 +252,7 @@ void lenders_recall(tl_agent *agent, uint64_t key)
 }
 
 struct recall {
-    const tl_agent *agent;
+    const struct gpu_executor *gpu;
     uint64_t key;
 };
 
@@ -267,7 +260,7 @@ static bool is_returned(void *argument)
 {
     const struct recall *recall = argument;
     const struct lender *lender;
-    DL_FOREACH (recall->agent->gpus.lenders, lender) {
+    DL_FOREACH (recall->gpu->lenders, lender) {
         const struct loan *loan = loan_of(lender, recall->key);
         if (loan && loan->was_offered)
             return false;
@@ -275,15 +268,16 @@ static bool is_returned(void *argument)
     return true;
 }
 
-bool lenders_have_back(tl_agent *agent, uint64_t key, int64_t patience)
+bool lenders_have_back(struct gpu_executor *gpu, uint64_t key, int64_t patience)
 {
-    return progress_wait(&agent->progress, is_returned, &(struct recall){agent, key}, patience);
+    return progress_wait(&gpu->net->context->progress, is_returned, &(struct recall){gpu, key},
+                         patience);
 }
 
-tl_status lenders_await(tl_agent *agent, uint64_t key)
+tl_status lenders_await(struct gpu_executor *gpu, uint64_t key)
 {
-    int64_t patience = MIN(RECALL_TIME, agent->options.stall_timeout);
-    if (lenders_have_back(agent, key, patience))
+    int64_t patience = MIN(RECALL_TIME, gpu->net->context->options.stall_timeout);
+    if (lenders_have_back(gpu, key, patience))
         return TL_OK;
     return FAIL(TL_ERR_BUSY,
                 "a peer on this host has had that GPU memory mapped for %g s since it was "
@@ -291,19 +285,19 @@ tl_status lenders_await(tl_agent *agent, uint64_t key)
                 clock_seconds(patience));
 }
 
-static bool has_no_lenders(void *agent)
+static bool has_no_lenders(void *gpu)
 {
-    return !((tl_agent *)agent)->gpus.lenders;
+    return !((struct gpu_executor *)gpu)->lenders;
 }
 
-void lenders_close_all(tl_agent *agent)
+void lenders_close_all(struct gpu_executor *gpu)
 {
     struct lender *lender, *next;
-    DL_FOREACH (agent->gpus.lenders, lender)
+    DL_FOREACH (gpu->lenders, lender)
         shutdown(lender->watch.fd, SHUT_WR);
-    progress_wait(&agent->progress, has_no_lenders, agent,
-                  MIN(RECALL_TIME, agent->options.stall_timeout));
-    DL_FOREACH_SAFE (agent->gpus.lenders, lender, next)
+    progress_wait(&gpu->net->context->progress, has_no_lenders, gpu,
+                  MIN(RECALL_TIME, gpu->net->context->options.stall_timeout));
+    DL_FOREACH_SAFE (gpu->lenders, lender, next)
         task_end(&lender->task);
-    progress_sleep(&agent->progress, has_no_lenders, agent, NEVER);
+    progress_sleep(&gpu->net->context->progress, has_no_lenders, gpu, NEVER);
 }

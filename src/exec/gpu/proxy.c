@@ -5,7 +5,6 @@
  * puts before it, whichever streams carried them.
  */
 #include "exec/gpu/view.h"
-#include "transfer/transfer.h"
 
 #include <inttypes.h>
 
@@ -120,7 +119,7 @@ static tl_status make_puts(struct proxy *proxy, tl_peer *owner, struct command_e
     tl_run_columns there = {{&row[KEY], step}, {&row[OFFSET], step}, here.size, {&zero}, {&one}};
     tl_layout *source = NULL, *destination = NULL;
     if (!status)
-        status = tl_layout_from_columns(owner->agent->self, &here, count, &source);
+        status = tl_layout_from_columns(owner->dispatcher->self, &here, count, &source);
     if (!status)
         status = tl_layout_from_columns(owner, &there, count, &destination);
     if (!status)
@@ -150,7 +149,7 @@ static tl_status start_wave(struct proxy *proxy, struct command_queue *queue)
 static void fail_queue(const struct proxy *proxy, struct command_queue *queue)
 {
     queue->has_failed = true;
-    log_write(&proxy->view->agent->log, LOG_WARN, "a view can no longer reach '%s': %s",
+    log_write(&proxy->view->context->log, LOG_WARN, "a view can no longer reach '%s': %s",
               queue->peer->owner->name, tl_last_error());
 }
 
@@ -244,7 +243,7 @@ tl_status proxy_start(tl_view *view, tl_device_view *shared)
         }
     }
     if (!status)
-        status = system_start_thread(&proxy->thread, &view->agent->progress.cores, run, proxy);
+        status = system_start_thread(&proxy->thread, &view->context->progress.cores, run, proxy);
     if (status)
         destroy(proxy);
     else

@@ -1,112 +1,278 @@
-#include "exec/gpu/request.h"
-
+/* The initiator's side of requests whose local memory is on a GPU. A payload only prepares a job;
+ * the lane's extension sends its frame once the job is ready. */
+#include "exec/gpu/gpu.h"
 #include "gpu/segments.h"
 #include "gpu/worker.h"
+#include "transfer/counters.h"
+
+#include <stdio.h>
 
 #define FIRST_MAPPED_BYTES (32 * MIB)
 
-static void prepare_staged(struct lane *lane, tl_transfer *transfer, uint64_t most_bytes)
+static const struct lane_extension_ops extension_ops;
+
+static struct lane_jobs *jobs_of(const struct initiator *initiator)
 {
-    bool is_write = transfer->kind == TRANSFER_WRITE;
-    struct gpu_job *job = lane_take_job(lane, is_write ? JOB_PACK : JOB_UNPACK);
-    job->local_start = transfer->local_cursor;
-    job->remote_start = transfer->remote_cursor;
-    job->is_remote_on_gpu = layout_gpu(transfer->remote, transfer->remote_cursor) >= 0;
-    job->bytes = transfer_split(transfer, MIN(JOB_BYTES, most_bytes));
-    layout_skip(transfer->remote, &transfer->remote_cursor, job->bytes);
-    layout_walk(transfer->local, &transfer->local_cursor, job->bytes, &job->access->pieces);
-    if (!access_open(lane->agent, job->access, ACCESS_GPU | (is_write ? 0 : ACCESS_WRITE),
-                     transfer))
-        lane_release_job(lane, job);
-    else if (is_write)
-        lane_submit_job(lane, job);
+    return lane_extension(&initiator->lane, &extension_ops);
 }
 
-/* The GPU idles until the first list has been made, sent and checked. So that one is short, and
- * each later one is about as long as the work that it has to hide behind. */
-static uint64_t bytes_to_list(const struct lane *lane, const tl_transfer *transfer)
-{
-    uint64_t ahead = 0, split = transfer->info.bytes - transfer->bytes_unsent;
-    const struct gpu_job *job;
-    DL_FOREACH2 (lane->gpu.jobs, job, lane_next)
-        ahead += job->bytes;
-    return MIN(transfer->bytes_unsent, MAX(MAX(ahead, split), FIRST_MAPPED_BYTES));
-}
+/* ---- Ending ---- */
 
-/* Listing takes as long as the copy, so it is done without the lock. Only this lane cuts the
- * transfer, which can meanwhile neither end nor start over. */
-static void prepare_mapped(struct lane *lane, tl_transfer *transfer)
+static void conclude(struct lane_jobs *jobs, tl_transfer *transfer, bool is_mapped, uint64_t bytes,
+                     enum refusal refusal, uint64_t key, const char *reason)
 {
-    uint64_t unsent = transfer->bytes_unsent, bytes = bytes_to_list(lane, transfer);
-    struct gpu_job *job = lane_take_job(lane, JOB_MAPPED);
-    bool is_write = transfer->kind == TRANSFER_WRITE;
-    struct segment_side local = {transfer->local, &transfer->local_cursor, &job->access->pieces};
-    struct segment_side remote = {transfer->remote, &transfer->remote_cursor, &job->remote};
-    if (!is_write)
-        gpu_worker_expect(lane->gpu.importer);
-    transfer->accesses_in_use++;
-    transfer->unanswered++;
-    agent_unlock(lane->agent);
-    segments_list(job, is_write ? remote : local, is_write ? local : remote, bytes);
-    agent_lock(lane->agent);
-    transfer->accesses_in_use--;
-    transfer->unanswered--;
-    bool is_open = transfer->outcome == TL_PENDING;
-    if (is_open) {
-        transfer_issued(transfer, job->bytes, job->bytes == unsent);
-        is_open = job_open_regions(lane->agent, job, is_write ? 0 : ACCESS_WRITE, transfer);
-    } else {
-        transfer_settle(transfer);
-    }
-    if (!is_open)
-        lane_release_job(lane, job);
-}
-
-void request_prepare(struct lane *lane, struct session *session, tl_transfer *transfer,
-                     uint64_t most_staged)
-{
-    if (!lane->agent->gpus.spare_jobs) {
-        tl_status status = jobs_reserve(lane->agent);
-        if (status && !lane->task.ended)
-            session_fail(session, status, "%s", tl_last_error());
-        lane->budget = 0;
+    if (is_mapped && refusal == REFUSAL_UNMAPPED) {
+        snprintf(jobs->staging_reason, sizeof jobs->staging_reason, "%s", reason);
+        transfer_fall_back(transfer);
         return;
     }
-    transfer->info.transport = lane->transport->name;
-    if (session_can_map(session, transfer))
-        prepare_mapped(lane, transfer);
-    else
-        prepare_staged(lane, transfer, most_staged);
+    transfer->info.bytes_mapped += is_mapped && !refusal ? bytes : 0;
+    transfer_answered(transfer, bytes, refusal, key, reason);
 }
 
-struct gpu_job *request_ready(const struct lane *lane)
+static void job_done(struct lane_jobs *jobs, struct gpu_job *job)
 {
-    struct gpu_job *job;
-    DL_FOREACH2 (lane->gpu.jobs, job, lane_next) {
-        if (!job->is_sent && (job->state == JOB_HELD || job->state == JOB_DONE))
-            break;
-    }
-    return job;
+    if (job->kind == JOB_PACK && !job_refusal(job))
+        return;
+    tl_transfer *transfer = job_transfer(job);
+    /* A spare job keeps its contents for as long as the lock is held. */
+    lane_jobs_release(jobs, job);
+    if (transfer)
+        conclude(jobs, transfer, job->kind == JOB_MAPPED, job->bytes, job->refusal,
+                 job->refused_key, job->reason);
 }
 
-bool request_locates(const struct gpu_job *job)
+void report_staging(struct session *session)
 {
-    const tl_transfer *transfer = job_transfer(job);
-    return job->kind == JOB_MAPPED && transfer->kind == TRANSFER_READ &&
-           layout_is_leased(transfer->remote);
+    struct lane_jobs *jobs = session->initiators[0] ? jobs_of(session->initiators[0]) : NULL;
+    count_fallback(session->net->dispatcher, session->contact.name, FALLBACK_STAGING);
+    if (!jobs || !*jobs->staging_reason || jobs->has_reported_staging)
+        return;
+    jobs->has_reported_staging = true;
+    char text[MAX_REASON + 64];
+    snprintf(text, sizeof text, "GPU memory is staged through the host: %s", jobs->staging_reason);
+    session_explain(session, text);
+    log_write(&session->context->log, LOG_WARN,
+              "GPU memory is staged through the host for '%s', which is slow: %s",
+              session->contact.name, jobs->staging_reason);
 }
 
-const char *request_places_arrived(struct lane *lane, struct gpu_job *job,
-                                   const struct frame *frame, struct reader *body)
+/* ---- Preparing ---- */
+
+static bool has_room(const struct initiator *initiator, const tl_transfer *transfer)
 {
-    if (frame->value != job->segment_count * sizeof *job->segments ||
-        !regions_decode(body, &job->remote))
-        return "it sent a malformed list of leased blocks";
-    access_private(&lane->in->access, job->segments + JOB_SEGMENTS, frame->value);
+    (void)transfer;
+    const struct lane_jobs *jobs = jobs_of(initiator);
+    return !jobs || jobs->count < LANE_JOBS;
+}
+
+/* NULL if there was no spare job. Making one drops the lock, so the turn then ends. */
+static struct lane_jobs *reserve(struct initiator *initiator)
+{
+    struct lane_jobs *jobs = jobs_of(initiator);
+    if (jobs && jobs->gpus->spare_jobs)
+        return jobs;
+    struct lane *lane = &initiator->lane;
+    tl_status status = lane_jobs_reserve(lane, &extension_ops, job_done);
+    if (status && !lane->task.ended)
+        session_fail(initiator->session, status, "%s", tl_last_error());
+    lane->budget = 0;
     return NULL;
 }
 
-void request_take_places(struct gpu_job *job)
+static void prepare_staged(struct initiator *initiator, tl_transfer *transfer)
+{
+    struct byte_range start = transfer_seek(transfer);
+    if (layout_gpu(transfer->local, start.local) < 0) {
+        initiator->lane.net->host_payload->send(initiator, transfer);
+        return;
+    }
+    struct lane_jobs *jobs = reserve(initiator);
+    if (!jobs)
+        return;
+    bool is_write = transfer->kind == TRANSFER_WRITE;
+    struct gpu_job *job = lane_jobs_take(jobs, is_write ? JOB_PACK : JOB_UNPACK);
+    job->local_start = start.local;
+    job->remote_start = start.remote;
+    job->bytes =
+        transfer_split(transfer, MIN(JOB_BYTES, initiator_request_limit(initiator, transfer)));
+    transfer->info.transport = initiator->lane.transport->name;
+    layout_skip(transfer->remote, &transfer->remote_cursor, job->bytes);
+    layout_walk(transfer->local, &transfer->local_cursor, job->bytes, &job->access->pieces);
+    if (!transfer_open(transfer, job->access, ACCESS_GPU | (is_write ? 0 : ACCESS_WRITE)))
+        lane_jobs_release(jobs, job);
+    else if (is_write)
+        lane_jobs_submit(jobs, job);
+}
+
+/* The GPU idles until the first list has been made, sent and checked. So that list is short, and
+ * each later one is about as long as the work that it has to hide behind. */
+static uint64_t bytes_to_list(const struct lane_jobs *jobs, const tl_transfer *transfer)
+{
+    uint64_t ahead = 0, sent = transfer->info.bytes - transfer->bytes_unsent;
+    const struct gpu_job *job;
+    DL_FOREACH2 (jobs->list, job, lane_next)
+        ahead += job->bytes;
+    return MIN(transfer->bytes_at_cursors, MAX(MAX(ahead, sent), FIRST_MAPPED_BYTES));
+}
+
+/* Listing takes as long as the copy, so it is done without the lock. Only this lane splits the
+ * transfer, which can meanwhile neither end nor start again. */
+static void prepare_mapped(struct initiator *initiator, tl_transfer *transfer)
+{
+    struct lane_jobs *jobs = reserve(initiator);
+    if (!jobs)
+        return;
+    struct byte_range at = transfer_seek(transfer);
+    uint64_t bytes = bytes_to_list(jobs, transfer);
+    struct gpu_job *job = lane_jobs_take(jobs, JOB_MAPPED);
+    job->local_start = at.local;
+    job->remote_start = at.remote;
+    bool is_write = transfer->kind == TRANSFER_WRITE;
+    struct segment_side local = {transfer->local, &at.local, &job->access->pieces};
+    struct segment_side remote = {transfer->remote, &at.remote, &job->remote};
+    if (!is_write)
+        gpu_worker_expect(jobs->importer);
+    transfer->info.transport = initiator->lane.transport->name;
+    transfer_hold(transfer);
+    transfer->unanswered++;
+    context_unlock(initiator->lane.context);
+    segments_list(job, is_write ? remote : local, is_write ? local : remote, bytes);
+    context_lock(initiator->lane.context);
+    bool is_open = transfer_unhold(transfer);
+    if (is_open) {
+        transfer->unanswered--;
+        transfer->local_cursor = at.local;
+        transfer->remote_cursor = at.remote;
+        transfer_issued(transfer, job->bytes, job->bytes == transfer->bytes_unsent);
+        is_open = job_open_regions(jobs->gpus, job, is_write ? 0 : ACCESS_WRITE, transfer);
+    }
+    if (!is_open)
+        lane_jobs_release(jobs, job);
+}
+
+/* ---- Sending ---- */
+
+/* The oldest job that is ready for its frame, or is to be dropped since its transfer has failed. */
+static struct gpu_job *next_to_send(const struct lane_extension *extension)
+{
+    struct gpu_job *job = ((const struct lane_jobs *)extension)->list;
+    while (job && (job->is_sent || (job->state != JOB_HELD && job->state != JOB_DONE)))
+        job = job->lane_next;
+    const tl_transfer *transfer = job ? job_transfer(job) : NULL;
+    return !transfer || initiator_may_issue(initiator_of(extension->lane), transfer) ? job : NULL;
+}
+
+static bool has_frame(const struct lane_extension *extension)
+{
+    return next_to_send(extension);
+}
+
+static struct frame mapped_frame(struct gpu_job *job, const struct request *request, uint8_t **body)
+{
+    pieces_encode(body, &job->remote);
+    if (request->is_write)
+        pieces_encode(body, &job->access->pieces);
+    else if (!request->awaits_data)
+        return (struct frame){FRAME_GPU_MAP, .value = job->remote.bytes};
+    return (struct frame){request->is_write ? FRAME_GPU_WRITE : FRAME_GPU_READ, FRAME_MAPPED,
+                          .value = job->segment_count * sizeof *job->segments};
+}
+
+static struct frame staged_frame(struct gpu_job *job, const struct request *request, uint8_t **body)
+{
+    const tl_transfer *transfer = request->transfer;
+    struct cursor start = job->remote_start;
+    struct frame frame = {request->is_write ? FRAME_WRITE : FRAME_READ,
+                          transfer_is_bulk(transfer) ? FRAME_BULK : 0, .value = job->bytes};
+    if (layout_gpu(transfer->remote, start) >= 0)
+        frame.type = request->is_write ? FRAME_GPU_WRITE : FRAME_GPU_READ;
+    transfer_encode_remote(transfer, &start, job->bytes, &job->remote, body);
+    return frame;
+}
+
+static void send_frame(struct lane_extension *extension)
+{
+    struct lane *lane = extension->lane;
+    struct gpu_job *job = next_to_send(extension);
+    tl_transfer *transfer = job_transfer(job);
+    if (!transfer) {
+        lane_jobs_release((struct lane_jobs *)extension, job);
+        return;
+    }
+    bool is_write = transfer->kind == TRANSFER_WRITE, is_mapped = job->kind == JOB_MAPPED;
+    struct request request = {transfer,
+                              is_mapped ? &mapped_payload : &staged_payload,
+                              {job->local_start, job->remote_start, job->bytes},
+                              job,
+                              .is_write = is_write,
+                              .awaits_data =
+                                  !is_write && (!is_mapped || layout_is_leased(transfer->remote))};
+    uint8_t *body = lane_body(lane);
+    struct frame frame = (is_mapped ? mapped_frame : staged_frame)(job, &request, &body);
+    size_t size = is_write || (frame.flags & FRAME_MAPPED) ? frame.value : 0;
+    request.weight = (uint32_t)frame.value;
+    job->is_sent = true;
+    initiator_issue(initiator_of(lane), request);
+    lane_send_private(lane, frame, body, is_mapped ? (void *)job->segments : job->data, size);
+    /* The end of a turn flushes the frame, so that the copy starts before the next list is made.
+     * The turn has to last for the whole frame, or its tail would wait for that list. */
+    if (is_mapped)
+        lane->budget = MIN(lane->budget, (int64_t)(lane->out->head.bytes + size));
+}
+
+static void release_if_written(struct initiator *initiator, struct request *request)
+{
+    if (!request->is_write)
+        return;
+    lane_jobs_release(jobs_of(initiator), request->job);
+    request->job = NULL;
+}
+
+static void give_back(struct lane_extension *extension)
+{
+    struct gpu_job *job;
+    DL_FOREACH2 (((struct lane_jobs *)extension)->list, job, lane_next) {
+        tl_transfer *transfer = job_transfer(job);
+        access_abandon(job->access);
+        if (transfer)
+            initiator_give_back(
+                initiator_of(extension->lane), transfer,
+                (struct byte_range){job->local_start, job->remote_start, job->bytes});
+    }
+}
+
+static const struct lane_extension_ops extension_ops = {has_frame, send_frame, lane_jobs_are_busy,
+                                                        give_back, lane_jobs_close};
+
+/* ---- Answers ---- */
+
+static const char *receive_staged(struct initiator *initiator, struct request *request,
+                                  const struct frame *frame, struct reader *body)
+{
+    (void)body;
+    struct access *access = &initiator->lane.in->access;
+    if (frame->value != request->range.bytes || (frame->flags & FRAME_LENT))
+        return "it sent data that was not asked for";
+    access_private(access, ((struct gpu_job *)request->job)->data, frame->value);
+    access->vector.bulk = request->transfer && transfer_is_bulk(request->transfer);
+    return NULL;
+}
+
+/* The list comes back behind the job's own, with its sources filled in. */
+static const char *receive_sources(struct initiator *initiator, struct request *request,
+                                   const struct frame *frame, struct reader *body)
+{
+    struct gpu_job *job = request->job;
+    if (frame->value != job->segment_count * sizeof *job->segments ||
+        !regions_decode(body, &job->remote))
+        return "it sent a malformed list of leased blocks";
+    access_private(&initiator->lane.in->access, job->segments + JOB_SEGMENTS, frame->value);
+    return NULL;
+}
+
+/* Only the sources are taken from that list: the peer has no say in where the bytes go. */
+static void take_sources(struct gpu_job *job)
 {
     for (struct segment *at = job->segments; at < job->segments + job->segment_count; at++) {
         at->from = at[JOB_SEGMENTS].from;
@@ -114,34 +280,34 @@ void request_take_places(struct gpu_job *job)
     }
 }
 
-uint32_t request_send(struct lane *lane, struct gpu_job *job)
+static void finish(struct initiator *initiator, const struct request *request,
+                   const struct frame *frame, const char *reason)
 {
-    const tl_transfer *transfer = job_transfer(job);
-    bool is_write = transfer->kind == TRANSFER_WRITE, is_mapped = job->kind == JOB_MAPPED;
-    bool sends_list = is_mapped && (is_write || request_locates(job));
-    struct frame frame = {is_write ? FRAME_WRITE : FRAME_READ};
-    uint8_t *body = lane_body(lane);
-    if (is_mapped) {
-        pieces_encode(&body, &job->remote);
-        if (is_write)
-            pieces_encode(&body, &job->access->pieces);
-        /* Without a list it only asks the owner's leave, which takes no job there. */
-        frame.flags = FRAME_MAPPED | (sends_list ? FRAME_GPU : 0);
-        frame.value = sends_list ? job->segment_count * sizeof *job->segments : job->remote.bytes;
-    } else {
-        struct cursor start = job->remote_start;
-        transfer_encode_remote(transfer, &start, job->bytes, &job->remote, &body);
-        frame.flags =
-            (job->is_remote_on_gpu ? FRAME_GPU : 0) | (transfer_is_bulk(transfer) ? FRAME_BULK : 0);
-        frame.value = job->bytes;
+    struct lane_jobs *jobs = jobs_of(initiator);
+    tl_transfer *transfer = request->transfer;
+    bool is_mapped = request->payload == &mapped_payload;
+    if (request->job && transfer && !frame->refusal) {
+        if (is_mapped && layout_is_leased(transfer->remote))
+            take_sources(request->job);
+        lane_jobs_submit(jobs, request->job);
+        return;
     }
-    size_t payload = is_write || sends_list ? frame.value : 0;
-    access_private(&lane->out->access, is_mapped ? (void *)job->segments : job->data, payload);
-    job->is_sent = true;
-    lane_send(lane, frame, body);
-    /* The end of a turn sends it on, so that the copy starts before the next list is made. The turn
-     * has to last for the whole frame, or its tail would wait for that list. */
-    if (is_mapped)
-        lane->budget = MIN(lane->budget, (int64_t)(lane->out->head.bytes + payload));
-    return (uint32_t)frame.value;
+    if (request->job)
+        lane_jobs_release(jobs, request->job);
+    if (transfer)
+        conclude(jobs, transfer, is_mapped, request->range.bytes, frame->refusal, frame->value,
+                 reason);
 }
+
+const struct payload mapped_payload = {.needs_lane_zero = true,
+                                       .may_send = has_room,
+                                       .send = prepare_mapped,
+                                       .sent = release_if_written,
+                                       .receive = receive_sources,
+                                       .finish = finish};
+
+const struct payload staged_payload = {.may_send = has_room,
+                                       .send = prepare_staged,
+                                       .sent = release_if_written,
+                                       .receive = receive_staged,
+                                       .finish = finish};

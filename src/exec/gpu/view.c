@@ -1,9 +1,6 @@
 /* Making and releasing views. A view is immutable, and the caller's thread does all the waiting. */
 #include "exec/gpu/view.h"
 
-#include "layout/layout.h"
-#include "transfer/transfer.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -43,32 +40,20 @@ static tl_status add_element(tl_view *view, struct view_peer *peer, struct piece
 
 static tl_status add_layout(tl_view *view, const tl_layout *layout)
 {
-    if (layout->owner->agent != view->agent)
+    if (layout_peer(layout)->context != view->context)
         return FAIL(TL_ERR_INVALID, "the blocks of '%s' were made by another agent",
                     layout->owner->name);
     if (layout->shape || layout_is_leased(layout))
         return FAIL(TL_ERR_INVALID,
                     "a view takes whole blocks of regions, not resharded or leased ones");
-    struct view_peer *peer = peer_for(view, layout->owner);
-    tl_status status = peer ? peer_enter(layout->owner) : FAIL_NO_MEMORY("a view");
+    struct view_peer *peer = peer_for(view, layout_peer(layout));
+    tl_status status = peer ? peer_enter(layout_peer(layout)) : FAIL_NO_MEMORY("a view");
     if (status)
         return status;
     const struct run *run = layout->table.runs;
     for (uint64_t block = 0; block < layout->blocks && !status; block++)
         status = add_element(view, peer, layout_block(layout, block, &run));
-    agent_unlock(view->agent);
-    return status;
-}
-
-static tl_status make_round_trip(tl_peer *owner)
-{
-    tl_transfer *empty = NULL;
-    tl_status status = transfer_create_empty(owner, &empty);
-    if (!status)
-        status = tl_transfer_post(empty);
-    if (!status)
-        status = tl_transfer_wait(empty, TL_FOREVER);
-    tl_transfer_release(empty);
+    context_unlock(view->context);
     return status;
 }
 
@@ -77,8 +62,8 @@ static tl_status connect_to(struct view_peer *peer)
     tl_peer *owner = peer->owner;
     if (peer_is_self(owner))
         return TL_OK;
-    return make_round_trip(owner)
-               ?: borrower_open_to(owner, owner->agent->options.stall_timeout, &peer->borrower);
+    return peer_round_trip(owner, TL_FOREVER)
+               ?: borrower_open_to(owner, owner->context->options.stall_timeout, &peer->borrower);
 }
 
 /* REFUSAL_UNMAPPED, with the reason as the last error, leaves it to the proxy. Unless `may_ask`, it
@@ -196,23 +181,21 @@ static void destroy(tl_view *view)
         tl_peer_release(peer->owner);
         free(peer);
     }
-    agent_drop(view->agent);
+    context_drop(view->context);
     free(view->elements);
     free(view);
 }
 
-tl_status tl_view_create(tl_agent *agent, int gpu, tl_layout *const *layouts, size_t count,
-                         tl_view **result)
+tl_status view_create(struct context *context, int gpu, tl_layout *const *layouts, size_t count,
+                      tl_view **result)
 {
-    REQUIRE(agent && result);
-    REQUIRE(layouts || !count);
-    if (!agent_is_ours(agent))
-        return agent_closed_error(agent);
+    if (!context_is_ours(context))
+        return context_closed_error(context);
     tl_view *view = calloc(1, sizeof *view);
     if (!view)
         return FAIL_NO_MEMORY("a view");
-    agent_hold(agent);
-    view->agent = agent;
+    context_hold(context);
+    view->context = context;
     view->info.gpu = gpu;
     tl_status status = build(view, layouts, count);
     if (status)
@@ -231,6 +214,6 @@ tl_status tl_view_describe(const tl_view *view, tl_view_info *info, size_t info_
 
 void tl_view_release(tl_view *view)
 {
-    if (view && agent_is_ours(view->agent))
+    if (view && context_is_ours(view->context))
         destroy(view);
 }

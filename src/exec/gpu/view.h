@@ -1,8 +1,7 @@
 /* A view's elements as the host knows them. towline/device/view_layout.h has the kernels' side. */
 #pragma once
 
-#include "gpu/borrower.h"
-#include "transfer/peer.h"
+#include "exec/gpu/gpu.h"
 
 #include <towline/device/view_layout.h>
 
@@ -21,12 +20,16 @@ struct view_element {
 };
 
 struct tl_view {
-    tl_agent *agent;
+    struct context *context;
     struct view_peer *peers;
     struct view_element *elements;
     struct proxy *proxy;
     tl_view_info info;
 };
+
+/* tl_view_create(). */
+tl_status view_create(struct context *context, int gpu, tl_layout *const *layouts, size_t count,
+                      tl_view **view);
 
 /* proxy.c: carries out the commands for elements that are not mapped. */
 

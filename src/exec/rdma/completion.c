@@ -64,13 +64,12 @@ static void conclude(struct rdma_link *link, struct rdma_batch *batch)
         link->errors_in_a_row = 0;
     else if (status != TL_ERR_CANCELLED && !link->error)
         link->error = batch->posted.reason;
-    transfer->accesses_in_use--;
-    if (transfer->outcome != TL_PENDING) {
+    if (!transfer_unhold(transfer)) {
         link->abandoned_time = 0;
-        transfer_settle(transfer);
     } else if (status) {
-        transfer->rdma_errors += link->error && !transfer->starts_over;
-        transfer_start_over(transfer);
+        if (transfer->executor == &link->rdma->executor->executor)
+            rdma_state_of(transfer)->link_errors += link->error && !transfer->retry;
+        transfer_retry(transfer);
     } else {
         transfer_advance(transfer, batch->bytes);
     }
@@ -95,11 +94,11 @@ static void check_clocks(struct rdma_link *link)
     int64_t elapsed = link->batches ? MIN(now - link->progressed_at, WATCHDOG_INTERVAL) : 0;
     link->progressed_at = now;
     const struct rdma_batch *abandoned = link->batches;
-    while (abandoned && abandoned->transfer->outcome == TL_PENDING)
+    while (abandoned && transfer_is_active(abandoned->transfer))
         abandoned = abandoned->next;
     link->abandoned_time = abandoned ? link->abandoned_time + elapsed : 0;
     link->silent_time += elapsed;
-    int64_t patience = MIN(link->rdma->agent->options.stall_timeout / 2, LONGEST_SILENCE);
+    int64_t patience = MIN(link->rdma->context->options.stall_timeout / 2, LONGEST_SILENCE);
     if (link->silent_time >= MAX(patience, SHORTEST_SILENCE))
         link->error = "it made no progress";
     link->must_reconnect |= link->error || link->abandoned_time >= DRAIN_TIME;
@@ -108,9 +107,9 @@ static void check_clocks(struct rdma_link *link)
 static void disconnect(struct rdma_link *link)
 {
     struct rdma *rdma = link->rdma;
-    agent_unlock(rdma->agent);
+    context_unlock(rdma->context);
     rdma->backend.table->disconnect(link->endpoint);
-    agent_lock(rdma->agent);
+    context_lock(rdma->context);
     link->endpoint = NULL;
     link->has_posted = false;
     reap(link);
@@ -129,17 +128,17 @@ static void start_afresh(struct rdma_link *link)
     if (error && ++link->errors_in_a_row == MOST_ERRORS_IN_A_ROW)
         link_give_up(link, true, "a transfer failed twice: %s", error);
     else
-        link_ask(link);
+        rkey_client_wake(link);
 }
 
 static void dial(struct rdma_link *link)
 {
     struct backend *backend = &link->rdma->backend;
     void *endpoint = NULL;
-    agent_unlock(link->rdma->agent);
+    context_unlock(link->rdma->context);
     tl_status status =
         BACKEND(backend, connect, backend->engine, link->address, link->address_size, &endpoint);
-    agent_lock(link->rdma->agent);
+    context_lock(link->rdma->context);
     link->endpoint = endpoint;
     if (status && link->session)
         link_give_up(link, true, "cannot reach the peer's NICs: %s", tl_last_error());

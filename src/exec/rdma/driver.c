@@ -15,9 +15,9 @@ void driver_wake(struct rdma *rdma)
 
 bool driver_poll(struct rdma *rdma)
 {
-    agent_unlock(rdma->agent);
+    context_unlock(rdma->context);
     bool has_moved = rdma->backend.table->poll(rdma->backend.engine);
-    agent_lock(rdma->agent);
+    context_lock(rdma->context);
     return has_moved;
 }
 
@@ -61,7 +61,7 @@ static bool arm(struct task *task)
     if (rest == TL_RDMA_POLLED && rdma->mrs)
         when = now + MIN((now - rdma->last_active) / 4, LONGEST_NAP);
     if (when != NEVER && (!rdma->timer.running || when < rdma->timer.when))
-        timer_start(&rdma->agent->progress.timers, &rdma->timer, when);
+        timer_start(&rdma->context->progress.timers, &rdma->timer, when);
     return true;
 }
 
@@ -83,16 +83,17 @@ static void timer_rang(struct timer *timer)
     driver_wake(CONTAINER_OF(timer, struct rdma, timer));
 }
 
-struct rdma *driver_new(tl_agent *agent, const struct nics *nics)
+struct rdma *driver_new(struct rdma_executor *executor, const struct nics *nics)
 {
     static const struct task_ops ops = {run, arm, destroy};
     struct rdma *rdma = calloc(1, sizeof *rdma);
     if (!rdma)
         return NULL;
-    rdma->agent = agent;
+    rdma->executor = executor;
+    rdma->context = executor->net->context;
     rdma->nics = *nics;
     rdma->opening = TL_PENDING;
-    rdma->task = (struct task){.ops = &ops, .loop = agent->progress.loops};
+    rdma->task = (struct task){.ops = &ops, .loop = rdma->context->progress.loops};
     rdma->timer.fire = timer_rang;
     condition_init(&rdma->handed_over);
     return rdma;

@@ -18,18 +18,12 @@ static size_t size_of(const tl_layout *blocks)
     return size;
 }
 
-bool lease_map_holds(const tl_layout *blocks)
+bool lease_has_map(const tl_lease *lease)
 {
-    const struct run_table *table = &blocks->table;
-    if (!blocks->bytes || table->has_lease_only || table->block_size == MIXED_SIZES ||
-        size_of(blocks) > MAX_MAP_SIZE)
-        return false;
-    for (const struct run *run = table->runs; run < table->runs + table->count; run++) {
-        bool is_new = run == table->runs || run->key != run[-1].key;
-        if (is_new && !region_by_key(blocks->owner->regions, run->key))
-            return false;
-    }
-    return true;
+    const tl_layout *blocks = lease->blocks;
+    return blocks->bytes && !blocks->table.has_lease_only &&
+           blocks->table.block_size != MIXED_SIZES && size_of(blocks) <= MAX_MAP_SIZE &&
+           lease_has_its_regions(lease);
 }
 
 static void write_ids(uint8_t **next, const uint32_t *ids, uint64_t count)

@@ -4,15 +4,16 @@
  */
 #pragma once
 
-#include "layout/layout.h"
+#include "region/lease.h"
 
 #define MAX_MAP_SIZE (4 * MIB)
 
-/* Whether the blocks have a map, and all memory in it is still registered. With the lock. */
-bool lease_map_holds(const tl_layout *blocks);
+/* Whether the lease's blocks can be told as a map, and all memory in that is still registered. */
+bool lease_has_map(const tl_lease *lease);
 
-/* For blocks whose map holds. Free it. NULL without memory. */
+/* Encodes the blocks of a lease that has a map, for the caller to free. NULL without memory. */
 uint8_t *lease_map_encode(const tl_layout *blocks, size_t *size);
 
-/* Without the lock. NULL if it is malformed, or outside the regions that are known of the owner. */
+/* NULL if the map is malformed, or lies outside the regions that are known of the owner. Called
+ * without the lock. */
 tl_layout *lease_map_decode(tl_peer *owner, const uint8_t *bytes, size_t size);

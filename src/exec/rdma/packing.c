@@ -49,7 +49,7 @@ bool link_prefers_packing(struct rdma_link *link, const tl_transfer *transfer)
 }
 
 /* The best recent rate counts: a slow one may have waited in line, or for a connection. */
-void rdma_link_learn(struct rdma_link *link, const tl_transfer *transfer)
+void link_record_rate(struct rdma_link *link, const tl_transfer *transfer)
 {
     struct trials *trials = link->is_strict ? NULL : trials_of(link, transfer);
     if (!trials)

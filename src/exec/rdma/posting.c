@@ -2,6 +2,7 @@
  * here, so that a bad block gives the error that a lane would, and breaks no endpoint. */
 #include "exec/rdma/link.h"
 #include "region/lease.h"
+#include "region/rebind.h"
 
 #include <inttypes.h>
 
@@ -17,7 +18,7 @@ enum readiness { READY, WAITING, SETTLED };
 static enum readiness find_mr(struct rdma_link *link, tl_transfer *transfer,
                               const struct piece *piece, void **handle)
 {
-    const struct region *region = region_by_key(&link->rdma->agent->regions, piece->key);
+    const struct region *region = region_by_key(&transfer->peer->registry->regions, piece->key);
     if (!region) {
         transfer_fail(transfer, TL_ERR_STALE, "its own memory at %#" PRIx64 " was deregistered",
                       piece->address);
@@ -70,7 +71,7 @@ static enum readiness find_key(struct rdma_link *link, tl_transfer *transfer,
     } else if (offset > rkey->size || piece->size > rkey->size - offset) {
         refusal = REFUSAL_BOUNDS;
     }
-    if (refusal && transfer->map)
+    if (refusal && rdma_state_of(transfer)->map)
         link_fall_back(link, transfer, "the metadata for a lease's memory is out of date");
     else if (refusal == REFUSAL_GONE && transfer_rebind(transfer, piece->key))
         link->is_due = true;
@@ -109,33 +110,34 @@ static enum readiness pair_up(struct rdma_link *link, tl_transfer *transfer,
 static void post(struct rdma_link *link, struct rdma_batch *batch)
 {
     struct rdma *rdma = link->rdma;
-    batch->transfer->accesses_in_use++;
+    transfer_hold(batch->transfer);
     batch->transfer->info.transport = rdma_names[rdma->library];
     DL_APPEND(link->batches, batch);
     link->has_posted = true;
     link->batch_count++;
     link->operation_count += batch->posted.count;
     link->bytes_in_flight += batch->bytes;
-    agent_unlock(rdma->agent);
+    context_unlock(rdma->context);
     rdma->backend.table->post(link->endpoint, &batch->posted);
-    agent_lock(rdma->agent);
+    context_lock(rdma->context);
 }
 
 bool link_post_next(struct rdma_link *link, tl_transfer *transfer)
 {
     struct rdma *rdma = link->rdma;
-    if (transfer->rdma_errors >= MOST_LINK_ERRORS) {
+    if (rdma_state_of(transfer)->link_errors >= MOST_LINK_ERRORS) {
         link_fall_back(link, transfer, "one transfer failed %d times, while others worked",
                        MOST_LINK_ERRORS);
         return true;
     }
     /* A failed WRITE that went through the lanes may still be landing. */
     if (transfer->kind == TRANSFER_WRITE &&
-        (link->session->orphaned_writes || link->session->state != TL_PEER_CONNECTED)) {
+        (session_has_orphaned_writes(link->session) || link->session->state != TL_PEER_CONNECTED)) {
         link->is_due = true;
         return false;
     }
-    if (transfer->map && transfer->unsent_at_locate - transfer->bytes_unsent >= LOCATE_EVERY) {
+    if (rdma_state_of(transfer)->map &&
+        rdma_state_of(transfer)->unsent_at_locate - transfer->bytes_unsent >= LOCATE_EVERY) {
         link_locate(link, transfer);
         return true;
     }
@@ -144,13 +146,14 @@ bool link_post_next(struct rdma_link *link, tl_transfer *transfer)
     bytes = layout_reach(transfer->remote, remote, bytes);
     layout_walk(transfer->local, &local, bytes, &rdma->local);
     layout_walk(transfer->remote, &remote, bytes, &rdma->remote);
-    pieces_rebind(&rdma->local, transfer->local,
+    pieces_rebind(&transfer->peer->registry->regions, &rdma->local, transfer->local,
                   layout_gpu(transfer->local, transfer->local_cursor));
     if (transfer->rebinds_pieces)
-        pieces_rebind(&rdma->remote, transfer->remote,
+        pieces_rebind(transfer->peer->regions, &rdma->remote, transfer->remote,
                       layout_gpu(transfer->remote, transfer->remote_cursor));
-    if (transfer->map &&
-        !lease_translate(transfer->remote->table.lease.key, transfer->map, &rdma->remote)) {
+    if (rdma_state_of(transfer)->map &&
+        !lease_translate(transfer->remote->table.lease.key, rdma_state_of(transfer)->map,
+                         &rdma->remote)) {
         transfer_refuse(transfer, REFUSAL_BOUNDS, 0, "");
         return true;
     }
@@ -176,7 +179,7 @@ bool link_post_next(struct rdma_link *link, tl_transfer *transfer)
     }
     transfer->local_cursor = local;
     transfer->remote_cursor = remote;
-    transfer->has_read_by_map = transfer->map;
+    transfer->has_read_by_map = rdma_state_of(transfer)->map;
     transfer_issued(transfer, bytes, bytes == transfer->bytes_unsent);
     post(link, batch);
     return true;

@@ -1,6 +1,5 @@
 /* A region is pinned when a transfer or a peer first needs it, and stays so until it is
  * deregistered. So memory that never leaves the host is never locked. */
-#include "exec/rdma/driver.h"
 #include "exec/rdma/link.h"
 #include "memory/device/device.h"
 
@@ -68,9 +67,9 @@ static tl_status register_with_nearest_nics(struct registration *registration)
 static void hold(struct rdma *rdma, struct mr *mr)
 {
     struct registration registration = {rdma, mr->memory};
-    agent_unlock(rdma->agent);
+    context_unlock(rdma->context);
     tl_status status = register_with_nearest_nics(&registration);
-    agent_lock(rdma->agent);
+    context_lock(rdma->context);
     size_t size = status ? strlen(tl_last_error()) + 1 : rdma->key.size;
     if ((mr->packed = malloc(size))) {
         memcpy(mr->packed, status ? (const void *)tl_last_error() : rdma->key.bytes, size);
@@ -90,16 +89,16 @@ const char *mr_failure(const struct mr *mr)
 
 static void release(struct rdma *rdma, struct mr *mr)
 {
-    agent_unlock(rdma->agent);
+    context_unlock(rdma->context);
     if (mr->handle)
         rdma->backend.table->unpin(rdma->backend.engine, mr->handle);
-    agent_lock(rdma->agent);
+    context_lock(rdma->context);
     if (mr->is_revoked || mr->state == MR_REQUESTED)
         DL_DELETE(rdma->pending_mrs, mr);
     HASH_DEL(rdma->mrs, mr);
     free(mr->packed);
     free(mr);
-    progress_wake_waiters(&rdma->agent->progress);
+    progress_wake_waiters(&rdma->context->progress);
 }
 
 struct mr *mrs_next_pending(const struct rdma *rdma)
@@ -121,9 +120,9 @@ void mrs_release_all(struct rdma *rdma)
         release(rdma, rdma->mrs); /* NOLINT(clang-analyzer-unix.Malloc): it leaves the table */
 }
 
-void rdma_revoke_region(tl_agent *agent, const struct region *region)
+void mr_revoke(struct region_observer *observer, const struct region *region)
 {
-    struct rdma *rdma = agent->rdma.running;
+    struct rdma *rdma = CONTAINER_OF(observer, struct rdma_executor, observer)->running;
     struct mr *mr = mr_find(rdma, region->key);
     if (!mr)
         return;
@@ -137,18 +136,7 @@ void rdma_revoke_region(tl_agent *agent, const struct region *region)
     driver_wake(rdma);
 }
 
-struct awaited_mr {
-    const tl_agent *agent;
-    uint64_t key;
-};
-
-static bool is_released(void *argument)
+bool mr_is_released(const struct region_observer *observer, uint64_t key)
 {
-    const struct awaited_mr *awaited = argument;
-    return !mr_find(awaited->agent->rdma.running, awaited->key);
-}
-
-void rdma_await_region(tl_agent *agent, uint64_t key)
-{
-    progress_sleep(&agent->progress, is_released, &(struct awaited_mr){agent, key}, NEVER);
+    return !mr_find(CONTAINER_OF(observer, struct rdma_executor, observer)->running, key);
 }

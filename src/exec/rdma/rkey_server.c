@@ -1,52 +1,32 @@
-/* The target's side: answers one target's ASKs in order, and tells it of revoked keys. */
+/* The target's side: answers one lane's requests for rkeys in order, tells it of those that are
+ * revoked, and gives it the maps of leases. */
 #include "exec/rdma/driver.h"
-#include "net/lane.h"
+#include "exec/rdma/lease_map.h"
+#include "net/target.h"
 
 struct rkey_server {
+    struct lane_extension extension;
     struct rkey_server *prev, *next;
-    struct lane *lane;
     struct rdma *rdma; /* NULL if the agent runs none */
     uint64_t asks[RKEY_WINDOW], asked, answered;
     uint64_t revocations_told;
-    /* The address is given only after this lull. So what an earlier endpoint of the peer's has left
-     * in a software provider's buffers cannot overtake what the next one sends. */
+    /* The address is given only after this drain. So what an earlier endpoint of the peer's has
+     * left in a software provider's buffers cannot overtake what the next one sends. */
     uint64_t drain;
+
+    uint8_t *map; /* for the LOCATE that is being answered */
+    size_t map_size;
+    enum refusal map_refusal;
 };
 
-/* NULL if it is gone, or lease-only. Nothing is ever asked of an empty one. */
+/* NULL if the region is gone, or lease-only. Nothing is ever asked of an empty region. */
 static const struct region *region_for(const struct rkey_server *server, uint64_t key)
 {
-    const struct region *region = region_by_key(&server->lane->agent->regions, key);
-    bool is_hidden = region && (region->flags & TL_REGION_LEASE_ONLY) && !server->lane->is_own;
+    const struct region *region =
+        region_by_key(&server->extension.lane->net->registry->regions, key);
+    bool is_hidden =
+        region && (region->flags & TL_REGION_LEASE_ONLY) && !server->extension.lane->is_own;
     return region && region->size && !is_hidden ? region : NULL;
-}
-
-const char *rkey_server_hear(struct rkey_server **slot, struct lane *lane,
-                             const struct frame *frame)
-{
-    struct rkey_server *server = *slot;
-    struct rdma *rdma = lane->agent->rdma.running;
-    if (!server) {
-        if (!(server = *slot = calloc(1, sizeof *server)))
-            return "there is no memory for its request";
-        *server = (struct rkey_server){.lane = lane, .rdma = rdma};
-        if (rdma) {
-            server->revocations_told = rdma->revocations;
-            DL_APPEND(rdma->servers, server);
-        }
-    }
-    if (server->asked - server->answered == RKEY_WINDOW)
-        return "it asked for too many keys at once";
-    server->asks[server->asked++ % RKEY_WINDOW] = frame->value;
-    const struct region *region = region_for(server, frame->value);
-    if (rdma && region) {
-        mr_request(rdma, region);
-    } else if (rdma && !frame->value) {
-        server->drain = rdma->drains + 1;
-        rdma->wants_drain = true;
-        driver_wake(rdma);
-    }
-    return NULL;
 }
 
 static bool has_revocation(const struct rkey_server *server)
@@ -54,8 +34,9 @@ static bool has_revocation(const struct rkey_server *server)
     return server->rdma && server->revocations_told != server->rdma->revocations;
 }
 
-bool rkey_server_has_frame(const struct rkey_server *server)
+static bool has_frame(const struct lane_extension *extension)
 {
+    const struct rkey_server *server = (const struct rkey_server *)extension;
     if (has_revocation(server))
         return true;
     if (server->answered == server->asked || !server->rdma)
@@ -103,39 +84,115 @@ static void send_revocation(struct rkey_server *server)
         server->revocations_told = rdma->revocations;
     else
         frame.value = rdma->revoked[server->revocations_told++ % RECENT_REVOCATIONS];
-    lane_send(server->lane, frame, NULL);
+    lane_send_private(server->extension.lane, frame, NULL, NULL, 0);
 }
 
-void rkey_server_send(struct rkey_server *server)
+static void send_frame(struct lane_extension *extension)
 {
-    access_private(&server->lane->out->access, NULL, 0);
+    struct rkey_server *server = (struct rkey_server *)extension;
     if (has_revocation(server)) {
         send_revocation(server);
         return;
     }
     uint64_t key = server->asks[server->answered++ % RKEY_WINDOW];
-    uint8_t *body = lane_body(server->lane);
+    uint8_t *body = lane_body(server->extension.lane);
     char reasons[MAX_REASON + 1];
     if (!server->rdma)
-        rdma_explain(server->lane->agent, reasons, sizeof reasons);
+        rdma_explain(rdma_executor_of(server->extension.lane->net), reasons, sizeof reasons);
     enum refusal refusal = !server->rdma ? decline(&body, reasons)
                            : key         ? write_key(server, key, &body)
                                          : write_address(server->rdma, &body);
-    lane_send(server->lane, (struct frame){FRAME_RKEY, .refusal = refusal, .value = key}, body);
+    lane_send_private(server->extension.lane,
+                      (struct frame){FRAME_RKEY, .refusal = refusal, .value = key}, body, NULL, 0);
 }
 
-void rkey_server_close(struct rkey_server *server)
+static void close_server(struct lane_extension *extension)
 {
-    if (server && server->rdma)
+    struct rkey_server *server = (struct rkey_server *)extension;
+    if (server->rdma)
         DL_DELETE(server->rdma->servers, server);
-    free(server);
+    free(server->map);
+    lane_drop_extension(extension);
+}
+
+/* The lane's server is made on first use. NULL without memory. */
+static struct rkey_server *server_of(struct lane *lane)
+{
+    static const struct lane_extension_ops ops = {has_frame, send_frame, .close = close_server};
+    struct rkey_server *server = lane_extension(lane, &ops);
+    if (server || !(server = lane_add_extension(lane, &ops, sizeof *server)))
+        return server;
+    if ((server->rdma = rdma_executor_of(lane->net)->running)) {
+        server->revocations_told = server->rdma->revocations;
+        DL_APPEND(server->rdma->servers, server);
+    }
+    return server;
 }
 
 void rkey_servers_wake(struct rdma *rdma)
 {
     struct rkey_server *server;
     DL_FOREACH (rdma->servers, server) {
-        if (rkey_server_has_frame(server))
-            task_wake(&server->lane->task);
+        if (has_frame(&server->extension))
+            task_wake(&server->extension.lane->task);
     }
+}
+
+const char *rkey_request_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
+{
+    (void)body;
+    struct rkey_server *server = server_of(lane);
+    if (!server)
+        return "there is no memory for its request";
+    if (server->asked - server->answered == RKEY_WINDOW)
+        return "it asked for too many keys at once";
+    server->asks[server->asked++ % RKEY_WINDOW] = frame->value;
+    struct rdma *rdma = server->rdma;
+    const struct region *region = region_for(server, frame->value);
+    if (rdma && region) {
+        mr_request(rdma, region);
+    } else if (rdma && !frame->value) {
+        server->drain = rdma->drains + 1;
+        rdma->wants_drain = true;
+        driver_wake(rdma);
+    }
+    return NULL;
+}
+
+/* ---- Maps of leases ---- */
+
+static void finish_locate(struct lane *lane)
+{
+    struct rkey_server *server = server_of(lane);
+    free(server->map);
+    server->map = NULL;
+    struct frame frame = {FRAME_DONE, .refusal = (uint8_t)server->map_refusal,
+                          .value = lane->in->frame.value};
+    lane_send_private(lane, frame, NULL, NULL, 0);
+}
+
+static void send_map(struct lane *lane)
+{
+    struct rkey_server *server = server_of(lane);
+    lane_send_private(lane, (struct frame){FRAME_DATA, .value = server->map_size}, NULL,
+                      server->map, server->map_size);
+    target_owe(lane, finish_locate);
+}
+
+const char *locate_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
+{
+    struct rkey_server *server = server_of(lane);
+    if (!server)
+        return "there is no memory for its request";
+    if (body->left)
+        return "it sent a malformed question about a lease";
+    tl_lease *lease;
+    enum refusal refusal = lease_find(lane->net->registry, frame->value, TL_LEASE_READ, &lease);
+    if (!refusal && lease_has_map(lease))
+        server->map = lease_map_encode(lease->blocks, &server->map_size);
+    server->map_refusal = refusal || server->map ? refusal : REFUSAL_UNMAPPED;
+    lane->budget =
+        MIN(lane->budget, 1); /* a map takes a pass over every run, so a flood must yield */
+    target_owe(lane, server->map ? send_map : finish_locate);
+    return NULL;
 }

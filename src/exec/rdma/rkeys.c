@@ -1,6 +1,5 @@
 /* Asking the peer for its address and keys, and forgetting those that it revokes. */
 #include "exec/rdma/link.h"
-#include "net/lane.h"
 #include "platform/text.h"
 
 static struct rkey *find(const struct rdma_link *link, uint64_t key)
@@ -22,7 +21,7 @@ struct rkey *rkey_request(struct rdma_link *link, uint64_t key)
         return NULL;
     }
     DL_APPEND(link->wanted, rkey);
-    link_ask(link);
+    rkey_client_wake(link);
     return rkey;
 }
 
@@ -64,31 +63,30 @@ void rkeys_drop_all(struct rdma_link *link)
     rkeys_drop_retired(link);
 }
 
-void rkeys_renew(struct rdma_link *link)
-{
-    rkeys_retire_answered(link);
-    for (struct rkey *rkey = link->rkeys; rkey; rkey = rkey->hh.next) {
-        if (rkey->state == RKEY_REQUESTED)
-            DL_APPEND(link->wanted, rkey);
-        rkey->state = RKEY_WANTED;
-    }
-    link->keys_asked = 0;
-    if (link->state == LINK_ASKED)
-        link->state = LINK_IDLE;
-}
-
 static bool needs_address(const struct rdma_link *link)
 {
     return link->state == LINK_IDLE && (link->small || link->large);
 }
 
-bool rdma_link_has_ask(const struct rdma_link *link)
+static bool has_question(const struct rdma_link *link)
 {
     return needs_address(link) || (link->wanted && link->keys_asked < RKEY_WINDOW - 1);
 }
 
-void rdma_link_send_ask(struct rdma_link *link, struct lane *lane)
+void rkey_client_wake(struct rdma_link *link)
 {
+    if (has_question(link))
+        session_wake_lanes(link->session);
+}
+
+static bool has_frame(const struct lane_extension *extension)
+{
+    return has_question(((const struct rkey_client *)extension)->link);
+}
+
+static void send_question(struct lane_extension *extension)
+{
+    struct rdma_link *link = ((struct rkey_client *)extension)->link;
     struct frame frame = {FRAME_GET_RKEY};
     if (needs_address(link)) {
         link->state = LINK_ASKED;
@@ -99,13 +97,47 @@ void rdma_link_send_ask(struct rdma_link *link, struct lane *lane)
         link->keys_asked++;
         frame.value = rkey->key;
     }
-    access_private(&lane->out->access, NULL, 0);
-    lane_send(lane, frame, NULL);
+    lane_send_private(extension->lane, frame, NULL, NULL, 0);
 }
 
-bool rdma_link_awaits_answer(const struct rdma_link *link)
+static bool awaits_answer(const struct lane_extension *extension)
 {
+    const struct rdma_link *link = ((const struct rkey_client *)extension)->link;
     return link->state == LINK_ASKED || link->keys_asked;
+}
+
+/* The link may have been freed by now. */
+static void close_client(struct lane_extension *extension)
+{
+    free(((struct rkey_client *)extension)->map);
+    lane_drop_extension(extension);
+}
+
+static const struct lane_extension_ops client_ops = {has_frame, send_question, awaits_answer,
+                                                     .close = close_client};
+
+struct rkey_client *rkey_client_of(const struct lane *lane)
+{
+    return lane_extension(lane, &client_ops);
+}
+
+bool rkey_client_open(struct rdma_link *link, struct lane *lane)
+{
+    struct rkey_client *client = lane_add_extension(lane, &client_ops, sizeof *client);
+    if (!client)
+        return false;
+    client->link = link;
+    client->extension.keeps_lane = true;
+    rkeys_retire_answered(link);
+    for (struct rkey *rkey = link->rkeys; rkey; rkey = rkey->hh.next) {
+        if (rkey->state == RKEY_REQUESTED)
+            DL_APPEND(link->wanted, rkey);
+        rkey->state = RKEY_WANTED;
+    }
+    link->keys_asked = 0;
+    if (link->state == LINK_ASKED)
+        link->state = LINK_IDLE;
+    return true;
 }
 
 /* The rest of the body, with a zero after it. NULL without memory. */
@@ -163,10 +195,12 @@ static const char *key_arrived(struct rdma_link *link, struct rkey *rkey, const 
     return NULL;
 }
 
-const char *rdma_link_hear(struct rdma_link *link, const struct frame *frame, struct reader *body)
+const char *rkey_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
 {
-    if (!link)
+    const struct rkey_client *client = rkey_client_of(lane);
+    if (!client)
         return "it spoke of RDMA unasked";
+    struct rdma_link *link = client->link;
     struct rkey *rkey = find(link, frame->value);
     if (frame->type == FRAME_RKEY_REVOKED) {
         if (!frame->value)

@@ -27,17 +27,17 @@ static void do_slow_work(struct rdma *rdma)
 
 static void close_down(struct rdma *rdma)
 {
-    tl_agent *agent = rdma->agent;
+    struct context *context = rdma->context;
     watch_stop(&rdma->watch);
-    timer_stop(&agent->progress.timers, &rdma->timer);
+    timer_stop(&context->progress.timers, &rdma->timer);
     while (rdma->busy_links) {
         bool has_moved = driver_poll(rdma);
         if (!links_progress(rdma) && !has_moved && rdma->busy_links)
-            condition_wait(&rdma->handed_over, &agent->progress.mutex, clock_now() + MILLISECOND);
+            condition_wait(&rdma->handed_over, &context->progress.mutex, clock_now() + MILLISECOND);
     }
-    agent_unlock(agent);
+    context_unlock(context);
     rdma->backend.table->stop(rdma->backend.engine);
-    agent_lock(agent);
+    context_lock(context);
     mrs_release_all(rdma);
 }
 
@@ -45,7 +45,7 @@ static void serve(struct rdma *rdma)
 {
     for (;;) {
         while (!rdma->is_on_thread)
-            condition_wait(&rdma->handed_over, &rdma->agent->progress.mutex, NEVER);
+            condition_wait(&rdma->handed_over, &rdma->context->progress.mutex, NEVER);
         if (rdma->is_stopping)
             return;
         do_slow_work(rdma);
@@ -58,16 +58,16 @@ static void serve(struct rdma *rdma)
 void *slow_path_run(void *argument)
 {
     struct rdma *rdma = argument;
-    tl_agent *agent = rdma->agent;
+    struct context *context = rdma->context;
     tl_status status = choice_open_backend(rdma);
-    agent_lock(agent);
+    context_lock(context);
     rdma->opening = status;
-    progress_wake_waiters(&agent->progress);
+    progress_wake_waiters(&context->progress);
     if (!status) {
         serve(rdma);
         close_down(rdma);
     }
-    agent_unlock(agent);
+    context_unlock(context);
     if (!status)
         backend_close(&rdma->backend);
     return NULL;

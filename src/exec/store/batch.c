@@ -201,7 +201,7 @@ static bool grow(struct store_batch *batch)
 }
 
 /* TL_PENDING if an access has failed the transfer. */
-static tl_status open_accesses(tl_agent *agent, struct store_batch *batch, tl_transfer *transfer)
+static tl_status open_accesses(struct store_batch *batch, tl_transfer *transfer)
 {
     uint64_t left = batch->bytes;
     do {
@@ -213,7 +213,7 @@ static tl_status open_accesses(tl_agent *agent, struct store_batch *batch, tl_tr
                                       is_on_gpu ? MIN(left, GPU_ACCESS_BYTES) : left);
         layout_walk(transfer->local, &transfer->local_cursor, bytes, &access->pieces);
         unsigned mode = (batch->is_write ? 0 : ACCESS_WRITE) | (is_on_gpu ? ACCESS_GPU : 0);
-        if (!access_open(agent, access, mode, transfer))
+        if (!transfer_open(transfer, access, mode))
             return TL_PENDING;
         left -= bytes;
     } while (left);
@@ -221,16 +221,16 @@ static tl_status open_accesses(tl_agent *agent, struct store_batch *batch, tl_tr
 }
 
 /* The list can be large enough to be a mapping of its own, so this drops the lock to replace it. */
-static tl_status reserve_parts(tl_agent *agent, struct store_batch *batch)
+static tl_status reserve_parts(struct context *context, struct store_batch *batch)
 {
     size_t most = batch->access_count * MAX_PIECES + batch->count;
     if (most <= batch->part_capacity)
         return TL_OK;
-    agent_unlock(agent);
+    context_unlock(context);
     free(batch->parts);
     batch->parts = malloc(most * sizeof *batch->parts);
     batch->part_capacity = batch->parts ? most : 0;
-    agent_lock(agent);
+    context_lock(context);
     return batch->parts ? TL_OK : FAIL_NO_MEMORY("a batch");
 }
 
@@ -261,14 +261,14 @@ bool batch_take(struct store *store, const struct store_queue *queue, struct sto
     if (!status) {
         transfer_issued(transfer, batch->bytes,
                         transfer->remote_cursor.block == transfer->remote->blocks);
-        status = open_accesses(store->agent, batch, transfer);
+        status = open_accesses(batch, transfer);
         store->access_count += batch->access_count;
     }
     if (!status) {
         store_pass_on(store);
         status = batch_stage(store, batch);
         if (!status)
-            status = reserve_parts(store->agent, batch);
+            status = reserve_parts(store->context, batch);
         if (!(transfer = batch_transfer(batch)))
             return false;
     }
@@ -281,8 +281,7 @@ bool batch_take(struct store *store, const struct store_queue *queue, struct sto
 
 tl_transfer *batch_transfer(const struct store_batch *batch)
 {
-    return batch->access_count && !batch->accesses[0]->refusal ? batch->accesses[0]->transfer
-                                                               : NULL;
+    return batch->access_count ? access_transfer(batch->accesses[0]) : NULL;
 }
 
 static void free_lists(struct store_batch *batch)
@@ -297,7 +296,7 @@ static void free_lists(struct store_batch *batch)
 void batch_clear(struct store *store, struct store_batch *batch)
 {
     for (size_t i = 0; i < batch->access_count; i++)
-        access_close(store->agent, batch->accesses[i]);
+        access_close(batch->accesses[i]);
     for (size_t i = 0; i < batch->count; i++)
         batch->items[i]->users--;
     if (batch->draft)
@@ -309,19 +308,19 @@ void batch_clear(struct store *store, struct store_batch *batch)
     if (batch->is_fence) {
         batch->is_fence = false;
         store->fences--;
-        stores_unpark(store->agent);
+        stores_unpark(store->stores);
     }
     batch_unstage(store, batch);
-    progress_wake_waiters(&store->agent->progress);
+    progress_wake_waiters(&store->context->progress);
 }
 
 void batch_trim(struct store *store, struct store_batch *batch)
 {
     if (batch->access_capacity <= BATCH_PIECES / MAX_PIECES + 1)
         return;
-    agent_unlock(store->agent);
+    context_unlock(store->context);
     free_lists(batch);
-    agent_lock(store->agent);
+    context_lock(store->context);
 }
 
 void batch_free(struct store_batch *batch)

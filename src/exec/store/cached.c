@@ -34,10 +34,10 @@ static bool read_batch(struct store *store, struct store_batch *batch)
     batch_deal_parts(batch);
     store->callers++;
     access_enter(batch->accesses[0]);
-    agent_unlock(store->agent);
+    context_unlock(store->context);
     bool is_done = store->backend->read_cached(batch->extents, batch->count);
-    agent_lock(store->agent);
-    access_leave(store->agent, batch->accesses[0]);
+    context_lock(store->context);
+    access_leave(batch->accesses[0]);
     store->callers--;
     return is_done;
 }
@@ -61,8 +61,8 @@ bool store_read_cached(struct store *store, tl_transfer *transfer)
         batch.access_count = 1;
         store->access_count++;
         /* A fault in a mapping of a file may wait for its disk. */
-        is_done = access_open(store->agent, &access, ACCESS_WRITE, transfer) &&
-                  !access.vector.is_file_backed && read_batch(store, &batch);
+        is_done = transfer_open(transfer, &access, ACCESS_WRITE) && !access.vector.is_file_backed &&
+                  read_batch(store, &batch);
         transfer = batch_transfer(&batch);
     }
     batch_clear(store, &batch);

@@ -11,11 +11,11 @@
 /* Takes the lock, and keeps the store from being freed until leave(), even while it is dropped. */
 static tl_status enter(tl_peer *peer, struct store **store)
 {
-    if (!peer->is_store)
+    if (peer->ops != &store_peer_ops)
         return FAIL(TL_ERR_INVALID, "'%s' is not a store", peer->name);
     tl_status status = peer_enter(peer);
     if (!status) {
-        *store = peer->store;
+        *store = CONTAINER_OF(peer->endpoint, struct store, endpoint);
         (*store)->callers++;
     }
     return status;
@@ -23,11 +23,11 @@ static tl_status enter(tl_peer *peer, struct store **store)
 
 static void leave(struct store *store)
 {
-    tl_agent *agent = store->agent;
+    struct context *context = store->context;
     store->callers--;
     bool is_last = store->is_dismantled && !store->detached_callers;
-    progress_wake_waiters(&agent->progress);
-    agent_unlock(agent);
+    progress_wake_waiters(&context->progress);
+    context_unlock(context);
     if (is_last)
         store_free(store);
 }
@@ -37,13 +37,13 @@ static void detach_caller(struct store *store)
 {
     store->callers--;
     store->detached_callers++;
-    progress_wake_waiters(&store->agent->progress);
-    agent_unlock(store->agent);
+    progress_wake_waiters(&store->context->progress);
+    context_unlock(store->context);
 }
 
 static void attach_caller(struct store *store)
 {
-    agent_lock(store->agent);
+    context_lock(store->context);
     store->detached_callers--;
     store->callers++;
 }
@@ -67,7 +67,7 @@ void query_give_up(struct store *store, struct query *query, tl_status status, c
     char message[TL_MAX_MESSAGE + 1];
     snprintf(message, sizeof message, "the query of '%s' failed: %.600s", store->peer->name, cause);
     query_fail(query, status, message);
-    progress_wake_waiters(&store->agent->progress);
+    progress_wake_waiters(&store->context->progress);
 }
 
 static bool is_answered(void *argument)
@@ -92,7 +92,7 @@ static tl_status ask(struct store *store, const char *const *names, size_t count
     struct query query = {.names = names, .sizes = sizes, .count = count};
     DL_APPEND(store->queries, &query);
     store_wake_worker(store);
-    progress_sleep(&store->agent->progress, is_answered, &query, NEVER);
+    progress_sleep(&store->context->progress, is_answered, &query, NEVER);
     DL_DELETE(store->queries, &query);
     return query.status ? FAIL(query.status, "%s", query.failure) : TL_OK;
 }
@@ -131,9 +131,9 @@ static tl_status join_target(struct store *store, struct item *item, const char 
     return TL_OK;
 }
 
-void target_note_replaced(tl_agent *agent, const struct item_target *replaced)
+void target_note_replaced(struct stores *stores, const struct item_target *replaced)
 {
-    for (struct store *store = agent->stores; store; store = store->next) {
+    for (struct store *store = stores->list; store; store = store->next) {
         struct item_target *target;
         HASH_FIND_STR(store->targets, replaced->name, target);
         if (target)
@@ -152,13 +152,13 @@ static void close_item(struct store *store, struct item *item, bool is_caller)
     if (is_caller)
         detach_caller(store);
     else
-        agent_unlock(store->agent);
+        context_unlock(store->context);
     store->backend->close_item(item->handle);
     free(item);
     if (is_caller)
         attach_caller(store);
     else
-        agent_lock(store->agent);
+        context_lock(store->context);
 }
 
 /* Closes the item, or leaves that to the last of its drafts in doubt. May drop the lock. */
@@ -315,7 +315,7 @@ tl_status tl_store_deregister(tl_peer *peer, tl_region_id id)
         if (item->users)
             fail_users(store, item);
         store_fail_waits_for(store, item);
-        progress_sleep(&store->agent->progress, is_unused, item, NEVER);
+        progress_sleep(&store->context->progress, is_unused, item, NEVER);
         retire_item(store, item, true);
     } else {
         status = FAIL(TL_ERR_NOT_FOUND, "that item is not registered with '%s'", peer->name);

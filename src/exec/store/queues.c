@@ -54,7 +54,8 @@ void store_enqueue(struct store *store, tl_transfer *transfer, bool spans_disks)
     unsigned kind = transfer->kind == TRANSFER_READ ? QUEUE_READS
                     : item && item->is_durable      ? QUEUE_DURABLE_WRITES
                                                     : QUEUE_WRITES;
-    transfer_enqueue(transfer, &disk->queues[kind + transfer_is_bulk(transfer)].transfers);
+    transfer_enqueue(transfer, &disk->queues[kind + transfer_is_bulk(transfer)].transfers,
+                     transfer->info.bytes);
 }
 
 struct query *store_open_query(const struct store *store)

@@ -15,7 +15,7 @@ struct stage {
 
 static void free_stage(const struct store *store, struct stage *stage)
 {
-    device_free_pinned(store->agent->gpus.first_gpu, stage->bytes);
+    device_free_pinned(store->stores->gpus->first_gpu, stage->bytes);
     free(stage);
 }
 
@@ -43,9 +43,9 @@ static tl_status make_stage(struct store *store, size_t size, struct stage **res
         return FAIL_NO_MEMORY("a batch");
     void *pinned;
     store->staged_bytes += size;
-    agent_unlock(store->agent);
-    tl_status status = device_alloc_pinned(store->agent->gpus.first_gpu, size, &pinned);
-    agent_lock(store->agent);
+    context_unlock(store->context);
+    tl_status status = device_alloc_pinned(store->stores->gpus->first_gpu, size, &pinned);
+    context_lock(store->context);
     if (status) {
         store->staged_bytes -= size;
         free(stage);
@@ -61,7 +61,7 @@ static tl_status take_stage(struct store *store, struct store_batch *batch, size
 {
     struct need need = {store, batch, roundup(bytes, store->traits.batch_bytes)};
     for (;;) {
-        progress_sleep(&store->agent->progress, can_go_on, &need, NEVER);
+        progress_sleep(&store->context->progress, can_go_on, &need, NEVER);
         struct stage *spare = store->spare_stages;
         if (!batch_transfer(batch))
             return TL_PENDING;
@@ -73,9 +73,9 @@ static tl_status take_stage(struct store *store, struct store_batch *batch, size
             return TL_OK;
         }
         store->staged_bytes -= spare->size;
-        agent_unlock(store->agent);
+        context_unlock(store->context);
         free_stage(store, spare);
-        agent_lock(store->agent);
+        context_lock(store->context);
     }
 }
 
@@ -124,21 +124,21 @@ static bool is_done(void *job)
     return ((struct gpu_job *)job)->state == JOB_DONE;
 }
 
-static tl_status run_job(tl_agent *agent, enum job_kind kind, struct access *access, char *data)
+static tl_status run_job(struct gpus *gpus, enum job_kind kind, struct access *access, char *data)
 {
-    tl_status status = jobs_reserve(agent);
+    tl_status status = jobs_reserve(gpus);
     if (status)
         return status;
-    struct gpu_job *job = job_take(agent, kind);
+    struct gpu_job *job = job_take(gpus, kind);
     job->access = access;
     job->data = data;
-    job->owner = &agent->progress;
+    job->owner = &gpus->context->progress;
     job->done = announce_done;
-    gpu_worker_submit(agent->gpus.worker, job);
-    progress_sleep(&agent->progress, is_done, job, NEVER);
+    gpu_worker_submit(gpus->worker, job);
+    progress_sleep(&gpus->context->progress, is_done, job, NEVER);
     if (job->refusal)
         status = FAIL(TL_ERR_SYSTEM, "a GPU failed: %s", job->reason);
-    job_release(agent, job);
+    job_release(gpus, job);
     return status;
 }
 
@@ -150,7 +150,8 @@ tl_status batch_move_staged(struct store *store, struct store_batch *batch)
         struct access *access = batch->accesses[i];
         if (access->gpu < 0)
             continue;
-        status = run_job(store->agent, batch->is_write ? JOB_PACK : JOB_UNPACK, access, next);
+        status =
+            run_job(store->stores->gpus, batch->is_write ? JOB_PACK : JOB_UNPACK, access, next);
         next += access->pieces.bytes;
     }
     return status;

@@ -1,25 +1,28 @@
 /* Opening and closing a store, and giving it work. */
 #include "exec/store/store.h"
 
-#include "net/session.h"
 #include "platform/loader.h"
 #include "platform/text.h"
 #include "storage/file/file.h"
 
+#include <stdio.h>
 #include <strings.h>
 
+/* Any other kind NAME is looked for in the plugin towline-store_NAME.so. */
 static const struct kind {
     const char *name;
-    const char *plugin; /* NULL for the one that is built in */
+    const char *plugin; /* NULL for the kind that is built in */
 } kinds[] = {{"file", NULL}, {"s3", "objects"}, {"azure", "objects"}};
+
+static struct store *store_of(const struct endpoint *endpoint)
+{
+    return CONTAINER_OF(endpoint, struct store, endpoint);
+}
 
 static void fail_everything(struct store *store, tl_status status, const char *cause)
 {
-    tl_transfer *transfer, *next;
-    DL_FOREACH_SAFE2 (store->peer->session->live, transfer, next, next_live) {
-        if (transfer->peer == store->peer)
-            transfer_fail(transfer, status, "%s", cause);
-    }
+    while (store->endpoint.active)
+        transfer_fail(store->endpoint.active, status, "%s", cause);
     struct query *query;
     DL_FOREACH (store->queries, query)
         query_give_up(store, query, status, cause);
@@ -31,7 +34,7 @@ void store_wake_worker(struct store *store)
         return;
     if (!store->watchdog.timer.running) {
         store->progressed = true;
-        watchdog_wind(store->agent, &store->watchdog);
+        watchdog_start(store->context, &store->watchdog);
     }
     /* A worker that is on its way to the queues gets the next one going. */
     unsigned on_their_way =
@@ -47,28 +50,39 @@ void store_wake_worker(struct store *store)
     }
 }
 
-void store_submit(struct store *store, tl_transfer *transfer)
+static bool accepts(struct executor *executor, const tl_transfer *transfer)
 {
+    (void)executor;
+    return transfer->peer->ops == &store_peer_ops;
+}
+
+static struct task *submit(struct executor *executor, tl_transfer *transfer)
+{
+    (void)executor;
+    struct store *store = store_of(transfer->endpoint);
     transfer->info.transport = store->kind;
-    if (store_read_cached(store, transfer))
-        return;
-    store_enqueue(store, transfer, false);
-    store_wake_worker(store);
+    if (!store_read_cached(store, transfer)) {
+        store_enqueue(store, transfer, false);
+        store_wake_worker(store);
+    }
+    return NULL;
 }
 
 static void raise_fences(struct store *store, const tl_transfer *transfer)
 {
     for (unsigned i = 0; i < store->worker_count; i++) {
         struct store_batch *batch = &store->workers[i]->batch;
-        if (batch->may_land && !batch->is_fence && batch->accesses[0]->transfer == transfer) {
+        if (batch->may_land && !batch->is_fence && batch->accesses[0]->owner == &transfer->memory) {
             batch->is_fence = true;
             store->fences++;
         }
     }
 }
 
-void store_forget(struct store *store, tl_transfer *transfer)
+static void cancel(struct executor *executor, tl_transfer *transfer)
 {
+    (void)executor;
+    struct store *store = store_of(transfer->endpoint);
     versions_forget(transfer);
     if (store->waits)
         store_forget_wait(store, transfer);
@@ -86,27 +100,37 @@ void store_forget(struct store *store, tl_transfer *transfer)
         store_wake_worker(store);
 }
 
-static tl_status open_backend(struct store *store, const char *name, const tl_option *options,
+static tl_status find_backend(struct store *store, const char *name, const tl_plugin **table)
+{
+    for (const struct kind *kind = kinds; kind < kinds + COUNT_OF(kinds); kind++) {
+        if (strcasecmp(name, kind->name) != 0)
+            continue;
+        store->kind = kind->name;
+        *table = &file_backend.plugin;
+        return kind->plugin ? plugin_load(kind->plugin, sizeof(tl_store_backend), table) : TL_OK;
+    }
+    char plugin[32];
+    if (name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_")] ||
+        snprintf(plugin, sizeof plugin, "store_%s", name) >= (int)sizeof plugin ||
+        plugin_load(plugin, sizeof(tl_store_backend), table))
+        return FAIL(TL_ERR_INVALID, "there is no store '%s'; choose from file, s3, azure", name);
+    store->kind = ((const tl_store_backend *)*table)->kind;
+    return TL_OK;
+}
+
+static tl_status open_backend(struct store *store, const char *kind, const tl_option *options,
                               size_t count)
 {
-    char *trimmed = text_trimmed(name);
-    if (!trimmed)
-        return FAIL_NO_MEMORY("a store");
-    const struct kind *kind = kinds;
-    while (kind < kinds + COUNT_OF(kinds) && strcasecmp(trimmed, kind->name) != 0)
-        kind++;
+    const tl_plugin *table;
+    char *trimmed = text_trimmed(kind);
+    tl_status status = trimmed ? find_backend(store, trimmed, &table) : FAIL_NO_MEMORY("a store");
     free(trimmed);
-    if (kind == kinds + COUNT_OF(kinds))
-        return FAIL(TL_ERR_INVALID, "there is no store '%s'; choose from file, s3, azure", name);
-    const tl_plugin *table = &file_backend.plugin;
-    tl_status status =
-        kind->plugin ? plugin_load(kind->plugin, sizeof(tl_store_backend), &table) : TL_OK;
     if (status)
         return status;
-    store->kind = kind->name;
     store->backend = (const tl_store_backend *)table;
-    status = store->backend->open(kind->name, options, count, store->agent->options.stall_timeout,
-                                  &store->traits, &store->handle);
+    status =
+        store->backend->open(store->kind, options, count, store->context->options.stall_timeout,
+                             &store->traits, &store->handle);
     store->traits.workers = MIN(MAX(store->traits.workers, 1), MAX_WORKERS / 2);
     return plugin_result(table, status);
 }
@@ -140,28 +164,28 @@ static void stop_threads(struct store *store)
 /* Drops the lock. The store stays listed meanwhile, so that closing the agent waits for it. */
 static void destroy(struct store *store)
 {
-    tl_agent *agent = store->agent;
+    struct context *context = store->context;
     store->is_lingering = false;
-    agent_unlock(agent);
+    context_unlock(context);
     dismantle(store);
-    agent_lock(agent);
-    DL_DELETE(agent->stores, store);
+    context_lock(context);
+    DL_DELETE(store->stores->list, store);
     store->is_dismantled = true;
-    progress_wake_waiters(&agent->progress);
+    progress_wake_waiters(&context->progress);
     if (store->detached_callers)
         return;
-    agent_unlock(agent);
+    context_unlock(context);
     store_free(store);
-    agent_lock(agent);
+    context_lock(context);
 }
 
 /* Frees the closed stores whose drafts have settled since. May drop the lock. */
-static void destroy_settled(tl_agent *agent)
+static void destroy_settled(struct stores *stores)
 {
-    for (struct store *store = agent->stores; store;) {
+    for (struct store *store = stores->list; store;) {
         if (store->is_lingering && !store->fences) { /* NOLINT(clang-analyzer-unix.Malloc) */
             destroy(store);
-            store = agent->stores;
+            store = stores->list;
         } else {
             store = store->next;
         }
@@ -170,35 +194,35 @@ static void destroy_settled(tl_agent *agent)
 
 static tl_status enlist(struct store *store, tl_peer **result)
 {
-    tl_agent *agent = store->agent;
-    tl_status status = agent_enter(agent);
+    struct context *context = store->context;
+    tl_status status = context_enter(context);
     if (status)
         return status;
-    store->peer = peer_create_for_store(agent, store, store->traits.name);
+    store->peer =
+        peer_new(store->stores->dispatcher, &store_peer_ops, &store->endpoint, store->traits.name);
     if (store->peer) {
-        DL_APPEND(agent->stores, store);
+        DL_APPEND(store->stores->list, store);
         *result = peer_hold(store->peer);
-        destroy_settled(agent);
+        destroy_settled(store->stores);
     } else {
         status = FAIL_NO_MEMORY("a store");
     }
-    agent_unlock(agent);
+    context_unlock(context);
     return status;
 }
 
-tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_option *options,
-                        size_t option_count, tl_peer **result)
+tl_status stores_open(struct stores *stores, const char *kind, const tl_option *options,
+                      size_t option_count, tl_peer **result)
 {
-    REQUIRE(agent && kind && result);
-    REQUIRE(options || !option_count);
-    for (size_t i = 0; i < option_count; i++)
-        REQUIRE(options[i].name && options[i].value);
-    if (!agent_is_ours(agent))
-        return agent_closed_error(agent);
+    struct context *context = stores->dispatcher->context;
+    if (!context_is_ours(context))
+        return context_closed_error(context);
     struct store *store = calloc(1, sizeof *store);
     if (!store)
         return FAIL_NO_MEMORY("a store");
-    store->agent = agent;
+    store->endpoint.outbox = &stores->dispatcher->local_outbox;
+    store->stores = stores;
+    store->context = context;
     store->tick = 1; /* so that a new item has not moved */
     store->watchdog.timer.fire = store_check;
     disk_add(store, &store->any_disk, 0);
@@ -206,12 +230,12 @@ tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_option *opti
     condition_init(&store->vacancy);
     tl_status status = open_backend(store, kind, options, option_count);
     if (!status)
-        status =
-            system_start_thread(&store->supervisor, &agent->progress.cores, store_supervise, store);
+        status = system_start_thread(&store->supervisor, &context->progress.cores, store_supervise,
+                                     store);
     if (!status && (status = enlist(store, result))) {
-        agent_lock(agent);
+        context_lock(context);
         stop_threads(store);
-        agent_unlock(agent);
+        context_unlock(context);
         dismantle(store);
     }
     if (status)
@@ -228,32 +252,62 @@ static bool is_quiet(void *argument)
 
 /* A server's answer can take minutes, and closing does not wait for it. The store then stays in the
  * agent's list, where its fences still hold back the writes of other stores. */
-void store_close(struct store *store)
+static void store_close(struct store *store)
 {
-    tl_agent *agent = store->agent;
+    struct context *context = store->context;
     store->peer->state = PEER_REMOVED;
     stop_threads(store);
-    timer_stop(&agent->progress.timers, &store->watchdog.timer);
+    timer_stop(&context->progress.timers, &store->watchdog.timer);
     fail_everything(store, TL_ERR_CLOSED, "the store was closed");
-    progress_sleep(&agent->progress, is_quiet, store, NEVER);
+    progress_sleep(&context->progress, is_quiet, store, NEVER);
     store_close_items(store);
-    peer_end_store(store->peer);
+    peer_detach(store->peer);
+    tl_peer_release(store->peer);
     store->peer = NULL;
     store->is_lingering = true;
-    progress_wake_waiters(&agent->progress);
-    destroy_settled(agent);
+    progress_wake_waiters(&context->progress);
+    destroy_settled(store->stores);
 }
 
-static bool first_store_is_unattended(void *agent)
+static bool first_store_is_unattended(void *stores)
 {
-    const struct store *first = ((tl_agent *)agent)->stores;
+    const struct store *first = ((struct stores *)stores)->list;
     return !first || !first->is_closing || first->is_lingering;
 }
 
-void stores_close_all(tl_agent *agent)
+static void close_all(struct executor *executor)
 {
-    /* Another thread may be in the middle of closing one. */
-    while (progress_sleep(&agent->progress, first_store_is_unattended, agent, NEVER) &&
-           agent->stores)
-        (agent->stores->is_lingering ? destroy : store_close)(agent->stores);
+    struct stores *stores = CONTAINER_OF(executor, struct stores, executor);
+    struct progress *progress = &stores->dispatcher->context->progress;
+    /* Another thread may be in the middle of closing a store. */
+    while (progress_sleep(progress, first_store_is_unattended, stores, NEVER) && stores->list)
+        (stores->list->is_lingering ? destroy : store_close)(stores->list);
+}
+
+static tl_status gone_error(const tl_peer *peer)
+{
+    return FAIL(TL_ERR_CLOSED, "store '%s' is closed", peer->name);
+}
+
+static void describe(const tl_peer *peer, tl_peer_info *info)
+{
+    const struct store *store = store_of(peer->endpoint);
+    info->state = TL_PEER_CONNECTED;
+    info->transport = store->kind;
+    memcpy(info->explanation, store->traits.detail, sizeof info->explanation);
+}
+
+static void remove_peer(tl_peer *peer)
+{
+    store_close(store_of(peer->endpoint));
+}
+
+const struct peer_ops store_peer_ops = {false, false, gone_error, describe, remove_peer};
+
+struct executor *stores_init(struct stores *stores, struct dispatcher *dispatcher,
+                             struct gpus *gpus)
+{
+    static const struct executor_ops ops = {accepts, submit, cancel, close_all, .needs_core = true};
+    *stores = (struct stores){{&ops}, dispatcher, gpus};
+    return &stores->executor;
 }

@@ -1,15 +1,13 @@
 /* A store: a back end, the items registered with it, and the threads that call it.
  *
- * To the rest of the core it is a peer whose regions are items, each with addresses from 0. Its
- * transfers belong to the agent's own session, which delivers their notifications. Workers start
- * as work appears, and sleep when there is none. Calls that may block are made without the lock,
- * and so a supervisor thread starts the workers.
+ * To the layers below, a store is a peer whose regions are items, each with addresses from 0.
+ * Workers start as work appears, and sleep when there is none. Starting a thread may block, so a
+ * supervisor thread starts the workers.
  */
 #pragma once
 
+#include "exec/store/stores.h"
 #include "loop/watchdog.h"
-#include "region/access.h"
-#include "transfer/transfer.h"
 
 #include <towline/store.h>
 
@@ -136,8 +134,10 @@ struct store_worker {
 };
 
 struct store {
+    struct endpoint endpoint;
     struct store *prev, *next;
-    tl_agent *agent;
+    struct stores *stores;
+    struct context *context;
     tl_peer *peer; /* NULL once it is closed */
     const char *kind;
     const tl_store_backend *backend;
@@ -182,20 +182,19 @@ struct store {
     int64_t starved_time; /* since a starved worker last got a descriptor */
 };
 
+/* The executor's state for a transfer. */
+struct store_state {
+    struct version *versions; /* of the items that the transfer has read from */
+};
+
 /* store.c */
-/* May drop the lock. */
-void store_submit(struct store *store, tl_transfer *transfer);
-/* Unhooks a transfer that has its outcome. */
-void store_forget(struct store *store, tl_transfer *transfer);
+extern const struct peer_ops store_peer_ops;
 /* Gets a worker going if some work has a place, and watches for a stall. */
 void store_wake_worker(struct store *store);
-/* These two drop the lock. */
-void store_close(struct store *store);
-void stores_close_all(tl_agent *agent);
 /* Called without the lock, once the store is dismantled and has no callers. */
 void store_free(struct store *store);
 
-/* store_queues.c */
+/* queues.c */
 void disk_add(struct store *store, struct disk *disk, uint64_t id);
 /* Adds the disk if it is new. NULL without memory. */
 struct disk *disk_find(struct store *store, uint64_t id);
@@ -214,18 +213,18 @@ void worker_leave_place(struct store_worker *worker);
 /* Counts a worker that has become stuck (-1) or is so no longer (1). */
 void worker_count_call(const struct store_worker *worker, int change);
 
-/* store_items.c */
+/* items.c */
 /* Every worker is idle or settling. Drops the lock. */
 void store_close_items(struct store *store);
 /* Ends a draft's use of the item. May drop the lock. */
 void item_release(struct store *store, struct item *item);
 /* Tells the items that are written in place, in all of the agent's stores. */
-void target_note_replaced(tl_agent *agent, const struct item_target *target);
+void target_note_replaced(struct stores *stores, const struct item_target *target);
 void query_fail(struct query *query, tl_status status, const char *message);
 /* The same with the store's name before the cause. */
 void query_give_up(struct store *store, struct query *query, tl_status status, const char *cause);
 
-/* store_batch.c */
+/* batch.c */
 /* Cuts the next batch from the first transfer in the queue. False if that has failed, been parked
  * or changed its queue instead. May drop the lock. */
 bool batch_take(struct store *store, const struct store_queue *queue, struct store_batch *batch);
@@ -241,17 +240,17 @@ void batch_clear(struct store *store, struct store_batch *batch);
 void batch_trim(struct store *store, struct store_batch *batch);
 void batch_free(struct store_batch *batch);
 
-/* store_cached.c */
+/* cached.c */
 /* False if the transfer is left as it was posted, for the workers. May drop the lock. */
 bool store_read_cached(struct store *store, tl_transfer *transfer);
 
-/* store_rows.c */
+/* rows.c */
 /* Fills an empty batch with the rows that begin at `first`, the piece at the transfer's cursor,
  * which is not empty. False if there are too few. */
 bool batch_take_rows(struct store_batch *batch, tl_transfer *transfer, struct item *item,
                      struct piece first, uint64_t most_bytes);
 
-/* store_stage.c */
+/* stage.c */
 /* Points the accesses to GPU memory at a buffer, unless the store takes them as they are. May drop
  * the lock, and gives TL_PENDING if the transfer has failed meanwhile. */
 tl_status batch_stage(struct store *store, struct store_batch *batch);
@@ -260,11 +259,11 @@ tl_status batch_move_staged(struct store *store, struct store_batch *batch);
 void batch_unstage(struct store *store, struct store_batch *batch);
 void store_free_stages(struct store *store);
 
-/* store_versions.c */
+/* versions.c */
 tl_status versions_note(tl_transfer *transfer, const void *item, const char *name);
 void versions_forget(tl_transfer *transfer);
 
-/* store_waits.c */
+/* waits.c */
 /* Whether a transfer's next batch can have anything to wait for. */
 bool store_has_obstacles(const struct store *store);
 /* Whether the transfer must wait before it uses the item, which is NULL for a write of nothing. */
@@ -274,17 +273,17 @@ bool store_must_wait(const struct store *store, const tl_transfer *transfer,
 tl_status store_park(struct store *store, tl_transfer *transfer, const struct item *item);
 void store_forget_wait(struct store *store, const tl_transfer *transfer);
 /* Puts back in line the transfers that can go on, in all of the agent's stores. */
-void stores_unpark(tl_agent *agent);
+void stores_unpark(struct stores *stores);
 /* Fails the parked transfers that have waited for the stall timeout. */
 void store_age_waits(struct store *store, int64_t elapsed, bool has_starved);
 void store_fail_waits_for(struct store *store, const struct item *item);
 
-/* store_watchdog.c */
+/* watchdog.c */
 void store_check(struct timer *watchdog);
 void worker_set_stuck(struct store_worker *worker, bool is_stuck);
 void worker_note_progress(struct store_worker *worker);
 
-/* store_worker.c */
+/* worker.c */
 /* Work spreads one worker at a time: each that takes some gets another going for the rest. */
 void store_pass_on(struct store *store);
 /* The supervisor's thread. It ends once the store is closing and every worker has ended. */

@@ -11,8 +11,9 @@ struct version {
 
 tl_status versions_note(tl_transfer *transfer, const void *item, const char *name)
 {
+    struct store_state *state = EXECUTOR_STATE(transfer, struct store_state);
     struct version *version;
-    HASH_FIND_PTR(transfer->versions, &item, version);
+    HASH_FIND_PTR(state->versions, &item, version);
     if (version)
         return strcmp(version->name, name) ? TL_ERR_STALE : TL_OK;
     size_t size = strlen(name) + 1;
@@ -20,7 +21,7 @@ tl_status versions_note(tl_transfer *transfer, const void *item, const char *nam
         return TL_ERR_NO_MEMORY;
     version->item = item;
     memcpy(version->name, name, size);
-    HASH_ADD_PTR(transfer->versions, item, version);
+    HASH_ADD_PTR(state->versions, item, version);
     if (HASH_ADDED(version, hh))
         return TL_OK;
     free(version);
@@ -29,8 +30,9 @@ tl_status versions_note(tl_transfer *transfer, const void *item, const char *nam
 
 void versions_forget(tl_transfer *transfer)
 {
-    struct version *version = transfer->versions;
-    HASH_CLEAR(hh, transfer->versions);
+    struct store_state *state = EXECUTOR_STATE(transfer, struct store_state);
+    struct version *version = state->versions;
+    HASH_CLEAR(hh, state->versions);
     for (struct version *next; version; version = next) {
         next = version->hh.next;
         free(version);

@@ -19,7 +19,7 @@ struct wait {
 
 bool store_has_obstacles(const struct store *store)
 {
-    for (const struct store *each = store->agent->stores; each; each = each->next) {
+    for (const struct store *each = store->stores->list; each; each = each->next) {
         if (each->fences)
             return true;
     }
@@ -54,7 +54,7 @@ static bool fences_item(const struct store *store, const struct item *item)
 
 static bool is_fenced(const struct store *store, const struct item *item)
 {
-    for (const struct store *each = store->agent->stores; each; each = each->next) {
+    for (const struct store *each = store->stores->list; each; each = each->next) {
         if (each->fences &&
             (item ? fences_item(each, item) : !strcmp(each->traits.name, store->traits.name)))
             return true;
@@ -114,7 +114,7 @@ tl_status store_park(struct store *store, tl_transfer *transfer, const struct it
         free(wait);
         return FAIL_NO_MEMORY("a transfer that must wait");
     }
-    transfer_enqueue(transfer, &store->parked);
+    transfer_enqueue(transfer, &store->parked, transfer->info.bytes);
     return TL_PENDING;
 }
 
@@ -127,9 +127,9 @@ void store_forget_wait(struct store *store, const tl_transfer *transfer)
     free(wait);
 }
 
-void stores_unpark(tl_agent *agent)
+void stores_unpark(struct stores *stores)
 {
-    for (struct store *store = agent->stores; store; store = store->next) {
+    for (struct store *store = stores->list; store; store = store->next) {
         tl_transfer *transfer, *next;
         struct wait *wait;
         bool has_freed = false;
@@ -166,7 +166,7 @@ static void give_up(tl_transfer *transfer, const struct item *item, enum obstacl
 /* Failing a transfer can fail others of its group, so the search starts again after each. */
 void store_age_waits(struct store *store, int64_t elapsed, bool has_starved)
 {
-    int64_t timeout = store->agent->options.stall_timeout;
+    int64_t timeout = store->context->options.stall_timeout;
     for (struct wait *wait = store->waits; wait; wait = wait->hh.next) {
         bool is_starved =
             has_starved && find_obstacle(store, wait->transfer, wait->item) == OBSTACLE_SHORTAGE;

@@ -18,7 +18,7 @@ void worker_set_stuck(struct store_worker *worker, bool is_stuck)
     worker_count_call(worker, is_stuck ? -1 : 1);
     if (!is_stuck) {
         store->stuck_workers--;
-        stores_unpark(store->agent);
+        stores_unpark(store->stores);
         return;
     }
     store->stuck_workers++;
@@ -59,7 +59,7 @@ static void check_worker(struct store_worker *worker, int64_t elapsed, const cha
         return;
     }
     worker->silent_time += elapsed;
-    int64_t timeout = store->agent->options.stall_timeout;
+    int64_t timeout = store->context->options.stall_timeout;
     if (worker->silent_time >= timeout / 4)
         worker_set_stuck(worker, true);
     /* A store on a network tries a silent request again, and ends it by itself if others move. */
@@ -82,7 +82,7 @@ static bool check_disk(struct store *store, struct disk *disk, int64_t elapsed, 
     bool has_queued = disk_first_queued(disk) || (has_queries && unasked_query(store));
     disk->held_up_time = has_queued && !disk->has_progressed ? disk->held_up_time + elapsed : 0;
     disk->has_progressed = !has_queued; /* work that comes later has not waited for a whole tick */
-    if (disk->held_up_time < store->agent->options.stall_timeout)
+    if (disk->held_up_time < store->context->options.stall_timeout)
         return has_queued;
     disk->held_up_time = 0;
     for (tl_transfer *transfer; (transfer = disk_first_queued(disk));)
@@ -97,8 +97,8 @@ static bool check_disk(struct store *store, struct disk *disk, int64_t elapsed, 
 void store_check(struct timer *watchdog)
 {
     struct store *store = CONTAINER_OF(watchdog, struct store, watchdog.timer);
-    int64_t timeout = store->agent->options.stall_timeout;
-    int64_t elapsed = watchdog_elapsed(store->agent, &store->watchdog);
+    int64_t timeout = store->context->options.stall_timeout;
+    int64_t elapsed = watchdog_elapsed(store->context, &store->watchdog);
     char silence[64], cause[sizeof silence + sizeof store->start_failure + sizeof FD_SHORTAGE];
     snprintf(silence, sizeof silence, "it made no progress for %g s", clock_seconds(timeout));
     const char *reason = store->starved_workers ? FD_SHORTAGE : store->start_failure;
@@ -124,5 +124,5 @@ void store_check(struct timer *watchdog)
     store->tick++;
 
     if (store->busy_workers > store->settling_workers || has_work)
-        watchdog_wind(store->agent, &store->watchdog);
+        watchdog_start(store->context, &store->watchdog);
 }

@@ -19,12 +19,12 @@
 static void begin_call(struct store_worker *worker)
 {
     worker->is_in_call = true;
-    agent_unlock(worker->store->agent);
+    context_unlock(worker->store->context);
 }
 
 static void end_call(struct store_worker *worker, tl_status status)
 {
-    agent_lock(worker->store->agent);
+    context_lock(worker->store->context);
     worker->is_in_call = false;
     worker->silent_time = 0;
     if (status == TL_ERR_CANCELLED)
@@ -41,48 +41,48 @@ static struct store_worker *worker_of(tl_job *job)
 static bool is_abandoned(const struct store_worker *worker)
 {
     if (worker->settling)
-        return worker->store->agent->state >= AGENT_STOPPING;
+        return worker->store->context->state >= CONTEXT_STOPPING;
     return worker->query ? worker->query->status != TL_OK : !batch_transfer(&worker->batch);
 }
 
 static bool job_is_cancelled(tl_job *job)
 {
     struct store_worker *worker = worker_of(job);
-    agent_lock(worker->store->agent);
+    context_lock(worker->store->context);
     bool cancelled = is_abandoned(worker);
-    agent_unlock(worker->store->agent);
+    context_unlock(worker->store->context);
     return cancelled;
 }
 
 static bool job_enter(tl_job *job)
 {
     struct store_worker *worker = worker_of(job);
-    agent_lock(worker->store->agent);
+    context_lock(worker->store->context);
     bool allowed = !is_abandoned(worker);
     for (size_t i = 0; allowed && i < worker->batch.access_count; i++)
         access_enter(worker->batch.accesses[i]);
-    agent_unlock(worker->store->agent);
+    context_unlock(worker->store->context);
     return allowed;
 }
 
 static void job_leave(tl_job *job)
 {
     struct store_worker *worker = worker_of(job);
-    tl_agent *agent = worker->store->agent;
-    agent_lock(agent);
+    struct context *context = worker->store->context;
+    context_lock(context);
     worker_note_progress(worker);
     for (size_t i = 0; i < worker->batch.access_count; i++)
-        access_leave(agent, worker->batch.accesses[i]);
-    agent_unlock(agent);
+        access_leave(worker->batch.accesses[i]);
+    context_unlock(context);
 }
 
 static tl_status job_note_version(tl_job *job, const void *item, const char *version)
 {
     struct store_worker *worker = worker_of(job);
-    agent_lock(worker->store->agent);
+    context_lock(worker->store->context);
     tl_transfer *transfer = batch_transfer(&worker->batch);
     tl_status status = transfer ? versions_note(transfer, item, version) : TL_OK;
-    agent_unlock(worker->store->agent);
+    context_unlock(worker->store->context);
     return status;
 }
 
@@ -90,38 +90,38 @@ static void job_set_starved(tl_job *job, bool is_starved)
 {
     struct store_worker *worker = worker_of(job);
     struct store *store = worker->store;
-    agent_lock(store->agent);
+    context_lock(store->context);
     worker->is_starved = is_starved;
     store->starved_workers += is_starved ? 1 : -1U;
     /* Workers that take turns with a few descriptors are slow, and not stalled. */
     if (!is_starved && !is_abandoned(worker))
         store->starved_time = 0;
     worker_set_stuck(worker, is_starved && !store->traits.needs_connection);
-    progress_wake_waiters(&store->agent->progress);
-    agent_unlock(store->agent);
+    progress_wake_waiters(&store->context->progress);
+    context_unlock(store->context);
 }
 
 static void job_note_doubt(tl_job *job)
 {
     struct store_worker *worker = worker_of(job);
-    agent_lock(worker->store->agent);
+    context_lock(worker->store->context);
     struct draft *draft = worker->batch.draft;
     if (!draft->is_in_doubt) {
         draft->is_in_doubt = true;
         draft->item->unacknowledged_drafts++;
         worker->store->fences++;
     }
-    agent_unlock(worker->store->agent);
+    context_unlock(worker->store->context);
 }
 
 static void job_note_fault(tl_job *job)
 {
     struct store_worker *worker = worker_of(job);
-    agent_lock(worker->store->agent);
+    context_lock(worker->store->context);
     tl_transfer *transfer = batch_transfer(&worker->batch);
     if (transfer)
         transfer_fail(transfer, TL_ERR_IO, "its own memory " FAULT_CAUSE);
-    agent_unlock(worker->store->agent);
+    context_unlock(worker->store->context);
 }
 
 void store_pass_on(struct store *store)
@@ -147,7 +147,7 @@ static void answer(struct store_worker *worker, struct query *query)
     worker->query = NULL;
     query->unanswered--;
     worker_leave_place(worker);
-    progress_wake_waiters(&worker->store->agent->progress);
+    progress_wake_waiters(&worker->store->context->progress);
 }
 
 /* Waits until the draft can no longer land. That may take long, so the worker gives up its place.
@@ -158,10 +158,10 @@ static void settle(struct store_worker *worker, struct draft *draft)
     worker->settling = draft;
     store->settling_workers++;
     worker_set_stuck(worker, true);
-    progress_wake_waiters(&store->agent->progress);
-    agent_unlock(store->agent);
+    progress_wake_waiters(&store->context->progress);
+    context_unlock(store->context);
     store->backend->settle(worker->handle, &worker->job, draft->handle);
-    agent_lock(store->agent);
+    context_lock(store->context);
     worker->settling = NULL;
     store->settling_workers--;
     store->fences--;
@@ -184,7 +184,7 @@ static void end_draft(struct store_worker *worker, struct draft *draft)
     item_release(store, draft->item);
     free(draft);
     worker_leave_place(worker);
-    progress_wake_waiters(&store->agent->progress);
+    progress_wake_waiters(&store->context->progress);
 }
 
 static bool has_begun(void *worker)
@@ -201,17 +201,17 @@ static bool has_begun_or_starves(void *worker)
 static void await_beginning(struct store_worker *worker)
 {
     struct store *store = worker->store;
-    progress_sleep(&store->agent->progress, has_begun_or_starves, worker, NEVER);
+    progress_sleep(&store->context->progress, has_begun_or_starves, worker, NEVER);
     if (!has_begun(worker) && !store->traits.needs_connection)
         worker_set_stuck(worker, true);
-    progress_sleep(&store->agent->progress, has_begun, worker, NEVER);
+    progress_sleep(&store->context->progress, has_begun, worker, NEVER);
     worker_set_stuck(worker, false);
 }
 
 /* The first worker on a draft begins it, and the last one commits it. */
 static tl_status write_part(struct store_worker *worker, struct draft *draft)
 {
-    struct progress *progress = &worker->store->agent->progress;
+    struct progress *progress = &worker->store->context->progress;
     tl_extent *extent = worker->batch.extents;
     tl_status status = TL_OK;
     if (draft->state == DRAFT_NEW) {
@@ -233,7 +233,7 @@ static tl_status write_part(struct store_worker *worker, struct draft *draft)
         return status;
     worker->batch.may_land = true;
     CALL(worker, status, commit(worker->handle, &worker->job, draft->handle));
-    target_note_replaced(worker->store->agent, draft->item->target);
+    target_note_replaced(worker->store->stores, draft->item->target);
     draft->transfer = NULL;
     return status;
 }
@@ -315,7 +315,7 @@ static void *run(void *argument)
 {
     struct store_worker *worker = argument;
     struct store *store = worker->store;
-    agent_lock(store->agent);
+    context_lock(store->context);
     /* Listed only now, so that the supervisor has nothing to undo if the thread cannot start. */
     store->workers[store->worker_count++] = worker;
     store->wants_worker = false;
@@ -326,12 +326,12 @@ static void *run(void *argument)
         if (store->is_closing)
             break;
         store->idle_workers++;
-        condition_wait(&store->work, &store->agent->progress.mutex, NEVER);
+        condition_wait(&store->work, &store->context->progress.mutex, NEVER);
         store->idle_workers--;
         store->wake_ups -= store->wake_ups > 0;
     }
-    progress_wake_waiters(&store->agent->progress);
-    agent_unlock(store->agent);
+    progress_wake_waiters(&store->context->progress);
+    context_unlock(store->context);
     store->backend->stop_worker(worker->handle);
     batch_free(&worker->batch);
     return NULL;
@@ -355,8 +355,8 @@ static tl_status start_worker(struct store *store)
         worker->batch.extents && worker->batch.items
             ? plugin_result(&backend->plugin, backend->start_worker(store->handle, &worker->handle))
             : FAIL_NO_MEMORY("a worker");
-    if (!status &&
-        (status = system_start_thread(&worker->thread, &store->agent->progress.cores, run, worker)))
+    if (!status && (status = system_start_thread(&worker->thread, &store->context->progress.cores,
+                                                 run, worker)))
         backend->stop_worker(worker->handle);
     if (status) {
         batch_free(&worker->batch);
@@ -369,27 +369,27 @@ static tl_status start_worker(struct store *store)
 void *store_supervise(void *argument)
 {
     struct store *store = argument;
-    tl_agent *agent = store->agent;
+    struct context *context = store->context;
     unsigned started = 0;
-    agent_lock(agent);
+    context_lock(context);
     while (!store->is_closing || store->worker_count < started) {
         if (store->worker_count < started || !store->wants_worker || started == MAX_WORKERS) {
-            condition_wait(&store->vacancy, &agent->progress.mutex, NEVER);
+            condition_wait(&store->vacancy, &context->progress.mutex, NEVER);
             continue;
         }
-        agent_unlock(agent);
+        context_unlock(context);
         tl_status status = start_worker(store);
-        agent_lock(agent);
+        context_lock(context);
         started += !status;
         snprintf(store->start_failure, sizeof store->start_failure, "%s",
                  status ? tl_last_error() : "");
         if (status && !store->is_closing) {
-            condition_wait(&store->vacancy, &agent->progress.mutex, clock_now() + START_RETRY);
+            condition_wait(&store->vacancy, &context->progress.mutex, clock_now() + START_RETRY);
             store->wants_worker =
                 store->busy_workers == store->worker_count && store_next_queue(store);
         }
     }
-    agent_unlock(agent);
+    context_unlock(context);
     for (unsigned i = 0; i < started; i++)
         pthread_join(store->workers[i]->thread, NULL);
     return NULL;

@@ -1,18 +1,84 @@
 /* One-sided READs, for busy cores. There the owner's thread may wait a whole time slice for a core,
  * so the initiator copies what the owner has exposed by itself. */
-#include "net/initiator_state.h"
+#include "exec/stream/stream.h"
 
 #define CMA_BYTES (256 * KIB) /* in one call, which a cancel waits for */
+#define TALLY_DELAY (100 * MILLISECOND)
 
-bool initiator_prefers_cma(const struct initiator *initiator, const tl_transfer *transfer)
+/* One-sided reads that the owner has yet to be told of, for its metrics. */
+struct tally {
+    struct lane_extension extension;
+    struct timer timer;
+    uint64_t reads, bytes;
+};
+
+static bool is_due(const struct lane_extension *extension)
 {
-    const tl_agent *agent = initiator->lane.agent;
-    enum cma cma = agent->options.cma;
-    return (cma == CMA_ON || (cma == CMA_AUTO && progress_is_contended(&agent->progress))) &&
-           initiator->lane.transport->read && transfer->kind == TRANSFER_READ &&
-           transfer->bytes_unsent && !transfer->avoids_lending && !transfer->rebinds_pieces &&
-           !layout_is_leased(transfer->remote) && !initiator->session->is_own &&
+    const struct tally *tally = (const struct tally *)extension;
+    return tally->reads && !tally->timer.running;
+}
+
+static void send_tally(struct lane_extension *extension)
+{
+    struct tally *tally = (struct tally *)extension;
+    uint8_t *body = lane_body(extension->lane);
+    write_u64(&body, tally->reads);
+    lane_send_private(extension->lane, (struct frame){FRAME_TALLY, .value = tally->bytes}, body,
+                      NULL, 0);
+    tally->reads = tally->bytes = 0;
+}
+
+static void close_tally(struct lane_extension *extension)
+{
+    timer_stop(&extension->lane->context->progress.timers, &((struct tally *)extension)->timer);
+    lane_drop_extension(extension);
+}
+
+static void wake_lane(struct timer *timer)
+{
+    task_wake(&CONTAINER_OF(timer, struct tally, timer)->extension.lane->task);
+}
+
+/* Without memory, the owner's metrics miss the read. */
+static void count_read(struct lane *lane, uint64_t bytes)
+{
+    static const struct lane_extension_ops ops = {is_due, send_tally, .close = close_tally};
+    struct tally *tally =
+        lane_extension(lane, &ops) ?: lane_add_extension(lane, &ops, sizeof *tally);
+    if (!tally)
+        return;
+    tally->timer.fire = wake_lane;
+    if (!tally->reads++)
+        timer_start(&lane->context->progress.timers, &tally->timer, clock_now() + TALLY_DELAY);
+    tally->bytes += bytes;
+}
+
+/* A fault in a mapping of a file could hold the reader up for as long as that disk hangs. */
+void cma_expose(struct lane *lane, const struct access *access)
+{
+    if (!lane->transport->expose || lane->context->options.cma == CMA_OFF || access->lease ||
+        access->vector.is_file_backed || lane->is_own)
+        return;
+    for (size_t i = 0; i < access->pieces.count; i++) {
+        uint64_t key = access->pieces.at[i].key;
+        if (i && key == access->pieces.at[i - 1].key)
+            continue;
+        struct region *region = region_by_key(&lane->net->registry->regions, key);
+        region->was_exposed = true;
+        lane->transport->expose(lane->stream, key, region->address, region->size);
+    }
+}
+
+bool cma_suits(const struct initiator *initiator, const tl_transfer *transfer)
+{
+    const struct context *context = initiator->lane.context;
+    enum cma cma = context->options.cma;
+    return (cma == CMA_ON || (cma == CMA_AUTO && progress_is_contended(&context->progress))) &&
+           initiator->lane.transport->read && !initiator->session->is_own &&
+           transfer->kind == TRANSFER_READ && transfer->bytes_unsent &&
            !transfer->local->table.has_gpu && !transfer->remote->table.has_gpu &&
+           !EXECUTOR_STATE(transfer, struct stream_state)->avoids_one_copy &&
+           !transfer->rebinds_pieces && !layout_is_leased(transfer->remote) &&
            !layout_is_tiled(transfer->local) && !layout_is_tiled(transfer->remote);
 }
 
@@ -41,7 +107,7 @@ static bool copy(const struct lane *lane, const tl_vector *into, const struct pi
            are_exposed(lane, source);
 }
 
-bool initiator_read_by_cma(struct initiator *initiator, tl_transfer *transfer)
+bool cma_read(struct initiator *initiator, tl_transfer *transfer)
 {
     struct lane *lane = &initiator->lane;
     struct access *access = &lane->out->access;
@@ -57,22 +123,22 @@ bool initiator_read_by_cma(struct initiator *initiator, tl_transfer *transfer)
     transfer->info.transport = lane->transport->name;
     transfer_issued(transfer, bytes, bytes == transfer->bytes_unsent);
     lane->budget -= (int64_t)bytes;
-    if (access_open_side(lane->agent, access, ACCESS_WRITE, transfer, transfer->local,
-                         &transfer->local_cursor, bytes)) {
+    if (transfer_open_next(transfer, access, ACCESS_WRITE, transfer->local, &transfer->local_cursor,
+                           bytes)) {
         access_enter(access);
-        agent_unlock(lane->agent);
+        context_unlock(lane->context);
         bool is_read = copy(lane, &access->vector, &source);
-        agent_lock(lane->agent);
-        access_leave(lane->agent, access);
-        access_close(lane->agent, access);
-        initiator->unreported_reads += is_read;
-        initiator->unreported_bytes += is_read ? bytes : 0;
+        context_lock(lane->context);
+        access_leave(access);
+        access_close(access);
+        if (is_read)
+            count_read(lane, bytes);
         if (!access->refusal && is_read) {
             transfer_advance(transfer, bytes);
         } else if (!access->refusal) {
             /* The owner's answer to an ordinary READ says what is wrong, if anything is. */
-            transfer->avoids_lending = true;
-            transfer_start_over(transfer);
+            EXECUTOR_STATE(transfer, struct stream_state)->avoids_one_copy = true;
+            transfer_retry(transfer);
         }
     }
     access_private(access, NULL, 0);

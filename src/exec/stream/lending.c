@@ -1,6 +1,6 @@
 /* The one-copy path: where the source is shareable, a frame lists it instead of carrying it. In the
  * list, a loan's id stands in for the region's key, which must stay secret. */
-#include "net/lane.h"
+#include "exec/stream/stream.h"
 #include "platform/copy.h"
 
 #include <sys/epoll.h>
@@ -16,7 +16,7 @@ bool lane_lend_payload(struct lane *lane, uint8_t **body_end)
     for (size_t i = 0; i < lent.count; i++) {
         const struct piece piece = access->pieces.at[i];
         if (piece.key != key) {
-            const struct region *region = region_by_key(&lane->agent->regions, piece.key);
+            const struct region *region = region_by_key(&lane->net->registry->regions, piece.key);
             if (!region->loan.id || !lane->transport->lend(lane->stream, &region->loan))
                 return false;
             key = piece.key;
@@ -25,7 +25,7 @@ bool lane_lend_payload(struct lane *lane, uint8_t **body_end)
         lent.at[i] = (struct piece){loan, piece.address, piece.size};
     }
     pieces_encode(body_end, &lent);
-    access_close(lane->agent, access);
+    access_close(access);
     access->vector.bytes = 0;
     return true;
 }
@@ -84,40 +84,13 @@ bool lane_copy_lent(struct lane *lane, struct reader *body)
     lane->budget -= (int64_t)lent.bytes;
     if (!access->refusal) {
         access_enter(access);
-        agent_unlock(lane->agent);
+        context_unlock(lane->context);
         enum refusal refusal = copy_borrowed(lane, &lent, &access->vector);
-        agent_lock(lane->agent);
-        access_leave(lane->agent, access);
+        context_lock(lane->context);
+        access_leave(access);
         access->refusal = access->refusal ? access->refusal : refusal;
     }
-    access_close(lane->agent, access);
+    access_close(access);
     access->vector.bytes = 0;
     return true;
-}
-
-void lanes_recall(tl_agent *agent, const struct region *region)
-{
-    struct lane *lane;
-    DL_FOREACH (agent->lanes, lane) {
-        if (lane->transport->recall && region->loan.id)
-            lane->transport->recall(lane->stream, region->loan.id);
-        if (lane->transport->conceal && region->was_exposed)
-            lane->transport->conceal(lane->stream, region->key);
-    }
-}
-
-/* A fault in a mapping of a file could hold the reader up for as long as that disk hangs. */
-void lane_expose(struct lane *lane, const struct access *access)
-{
-    if (!lane->transport->expose || lane->agent->options.cma == CMA_OFF || access->lease ||
-        access->vector.is_file_backed || lane->is_own)
-        return;
-    for (size_t i = 0; i < access->pieces.count; i++) {
-        uint64_t key = access->pieces.at[i].key;
-        if (i && key == access->pieces.at[i - 1].key)
-            continue;
-        struct region *region = region_by_key(&lane->agent->regions, key);
-        region->was_exposed = true;
-        lane->transport->expose(lane->stream, key, region->address, region->size);
-    }
 }

@@ -16,8 +16,8 @@
 /* Streaming stores also cost the reader a trip to memory, so they have to win clearly. */
 #define STREAMING_PERCENT 125
 
-/* An end that goes to rest stores its flag and then reads our positions; we store our positions and
- * then read its flag. With full barriers on both sides, at least one sees the other. */
+/* An end that goes to sleep stores its flag and then reads our positions; we store our positions
+ * and then read its flag. With full barriers on both sides, at least one sees the other. */
 void shm_flush(tl_stream *stream)
 {
     uint32_t news = (stream->produced != stream->announced_produced ? SLEEPING_FOR_INPUT : 0) |

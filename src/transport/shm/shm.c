@@ -163,7 +163,8 @@ static tl_status shm_find_routes(const tl_site *site, const tl_remote *remote, t
 const tl_transport shm_transport = {
     .size = sizeof(tl_transport),
     .name = "shm",
-    .flags = TL_TRANSPORT_IN_MEMORY,
+    .is_polled = true,
+    .default_streams = 2,
     .chunk_bytes = 1 * MIB,
     .window_bytes = 4 * MIB,
     .listen = shm_listen,

@@ -374,6 +374,8 @@ static void tcp_trim(tl_stream *stream)
 const tl_transport tcp_transport = {
     .size = sizeof(tl_transport),
     .name = "tcp",
+    .needs_control_stream = true,
+    .default_streams = 4,
     .chunk_bytes = 1 * MIB,
     .window_bytes = 16 * MIB,
     .listen = tcp_listen,

@@ -250,7 +250,7 @@ TEST(a_holder_reaches_nothing_beside_its_lease_and_learns_no_key)
         write.header.body_size = (uint32_t)(next - write.body);
         assert_int_equal(refusal_of_write(&link, &write), REFUSAL_BOUNDS);
     }
-    struct raw_frame as_if_on_a_gpu = {{FRAME_READ, FRAME_MAPPED, .value = 1}};
+    struct raw_frame as_if_on_a_gpu = {{FRAME_GPU_MAP, .value = 1}};
     raw_add_piece(&as_if_on_a_gpu,
                   (struct piece){key_in(peer, child_grant(&them, (struct terms){{0, 8, 0, 1},
                                                                                 TL_LEASE_READ,

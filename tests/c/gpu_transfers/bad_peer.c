@@ -48,21 +48,21 @@ TEST(a_malformed_request_ends_the_link)
 {
     enum { SEGMENT = sizeof(struct segment) };
     static const struct {
-        uint8_t flags, lists;
+        uint8_t type, flags, lists;
         uint64_t value, offset, size;
     } cases[] = {
-        {FRAME_GPU, 0, 0},
-        {FRAME_GPU, 1, JOB_BYTES + 1, 0, JOB_BYTES + 1},
-        {FRAME_GPU | FRAME_ADD, 1, 4, 5, 4},
-        {FRAME_GPU | FRAME_ADD, 1, 8, 0, 8}, /* the pool is unaligned */
-        {FRAME_GPU | FRAME_MAPPED, 1, SEGMENT, 0, 1},
-        {FRAME_GPU | FRAME_MAPPED, 2, SEGMENT + 1, 0, 1},
-        {FRAME_GPU | FRAME_MAPPED, 2, (uint64_t)SEGMENT * (JOB_SEGMENTS + 1), 0, 1},
+        {FRAME_GPU_WRITE, 0, 0, 0},
+        {FRAME_GPU_WRITE, 0, 1, JOB_BYTES + 1, 0, JOB_BYTES + 1},
+        {FRAME_GPU_ADD, 0, 1, 4, 5, 4},
+        {FRAME_GPU_ADD, 0, 1, 8, 0, 8}, /* the pool is unaligned */
+        {FRAME_GPU_WRITE, FRAME_MAPPED, 1, SEGMENT, 0, 1},
+        {FRAME_GPU_WRITE, FRAME_MAPPED, 2, SEGMENT + 1, 0, 1},
+        {FRAME_GPU_WRITE, FRAME_MAPPED, 2, (uint64_t)SEGMENT * (JOB_SEGMENTS + 1), 0, 1},
     };
     connect_pair();
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct raw_link link = dial();
-        struct raw_frame write = {{FRAME_WRITE, cases[i].flags, .value = cases[i].value}};
+        struct raw_frame write = {{cases[i].type, cases[i].flags, .value = cases[i].value}};
         for (int list = 0; list < cases[i].lists; list++)
             raw_add_piece(&write, piece_of_main(cases[i].offset, cases[i].size));
         raw_send_frame(&link, &write);
@@ -79,7 +79,7 @@ TEST(an_addition_under_a_lease_needs_an_aligned_word_behind_it)
         struct stub ticket =
             child_grant(&them, (struct terms){words[i], TL_LEASE_WRITE, TL_FOREVER});
         struct raw_link link = dial();
-        struct raw_frame add = {{FRAME_WRITE, FRAME_GPU | FRAME_ADD, .value = 8}};
+        struct raw_frame add = {{FRAME_GPU_ADD, .value = 8}};
         raw_add_piece(&add, (struct piece){key_in(peer, ticket), 0, 8});
         raw_send_frame(&link, &add);
         raw_send(&link, "12345678", 8);
@@ -100,7 +100,7 @@ static struct loan_message next_message(int socket)
 static void send_list(struct raw_link *link, struct piece to, const struct segment *list,
                       size_t size)
 {
-    struct raw_frame write = {{FRAME_WRITE, FRAME_GPU | FRAME_MAPPED, .value = size}};
+    struct raw_frame write = {{FRAME_GPU_WRITE, FRAME_MAPPED, .value = size}};
     raw_add_piece(&write, to);
     raw_add_piece(&write, (struct piece){us.main.id, us.main.address, 1});
     raw_send_frame(link, &write);
@@ -162,7 +162,7 @@ TEST(a_list_that_strays_from_its_lease_is_refused_whole)
         /* Only a lease is located. */
         bool names_region = i == COUNT_OF(strays);
         struct segment list[] = {{0, 0, 8}, strays[i % COUNT_OF(strays)]};
-        struct raw_frame read = {{FRAME_READ, FRAME_GPU | FRAME_MAPPED, .value = sizeof list}};
+        struct raw_frame read = {{FRAME_GPU_READ, FRAME_MAPPED, .value = sizeof list}};
         raw_add_piece(&read, names_region ? piece_of_main(0, 1) : leased);
         raw_send_frame(&link, &read);
         raw_send(&link, list, sizeof list);

@@ -1,6 +1,6 @@
 #include "support/usage.h"
 
-#include "net/lane.h"
+#include "exec/gpu/gpu.h"
 #include "standin/control.h"
 
 #include <dirent.h>

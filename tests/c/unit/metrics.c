@@ -27,16 +27,16 @@ static tl_traffic traffic(const char *name, const char *operation)
 
 static void serve_one(const char *name, uint64_t bytes)
 {
-    agent_lock(us.agent);
-    count_served(us.agent, name, "tcp", true, bytes, !bytes);
-    agent_unlock(us.agent);
+    context_lock(self->context);
+    count_served(self->dispatcher, name, "tcp", true, 1, bytes, !bytes);
+    context_unlock(self->context);
 }
 
 static void sweep(void)
 {
-    agent_lock(us.agent);
-    metrics_sweep(us.agent);
-    agent_unlock(us.agent);
+    context_lock(self->context);
+    counters_sweep(self->dispatcher);
+    context_unlock(self->context);
 }
 
 TEST(transfers_are_counted)
@@ -67,9 +67,9 @@ TEST(a_duration_falls_in_the_first_bucket_that_holds_it)
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         uint64_t before = traffic(us.config.name, "copy").durations.buckets[cases[i].bucket];
         ended.info.duration = cases[i].duration;
-        agent_lock(us.agent);
-        count_transfer(us.agent, &ended);
-        agent_unlock(us.agent);
+        context_lock(self->context);
+        count_transfer(&ended);
+        context_unlock(self->context);
         assert_int_equal(traffic(us.config.name, "copy").durations.buckets[cases[i].bucket],
                          before + 1);
     }
@@ -110,9 +110,9 @@ TEST(any_name_stays_one_label)
     };
     open_us("", 4 * KIB);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        agent_lock(us.agent);
-        count_fallback(us.agent, cases[i][0], FALLBACK_RDMA);
-        agent_unlock(us.agent);
+        context_lock(self->context);
+        count_fallback(self->dispatcher, cases[i][0], FALLBACK_RDMA);
+        context_unlock(self->context);
         char *text;
         assert_ok(tl_metrics_text(us.agent, TL_METRICS_NIXL_NAMES, &text));
         assert_contains(text, cases[i][1]);

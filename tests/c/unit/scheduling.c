@@ -1,6 +1,6 @@
 /* Whose bytes go next, on which loop, and how many cores there are, on made-up machines. */
 #include "loop/balance.h"
-#include "transfer/transfer.h"
+#include "transfer/executor.h"
 
 #include "platform/cores.h"
 #include "support/fixture.h"
@@ -10,8 +10,9 @@
 
 static void join(tl_transfer *transfer, uint64_t bytes, tl_transfer **queue)
 {
-    transfer->info.bytes = transfer->bytes_unsent = bytes;
-    transfer_enqueue(transfer, queue);
+    transfer->info.bytes = transfer->bytes_unsent = transfer->bytes_at_cursors = bytes;
+    transfer->phase = PHASE_MOVING;
+    transfer_enqueue(transfer, queue, bytes);
 }
 
 static uint64_t serve(tl_transfer *transfer)

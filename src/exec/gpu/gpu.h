@@ -1,0 +1,87 @@
+/* The executors for transfers whose local memory is on a GPU, and the target's side of requests for
+ * GPU memory. Each request is a job of its lane, so the GPU works on some while the stream carries
+ * others.
+ *
+ *   mapped WRITE  the job's list of segments is sent, and the target's GPU copies
+ *   mapped READ   the source's regions are sent; after the answer, the job copies
+ *   staged WRITE  the job packs into pinned memory, which is then sent
+ *   staged READ   the request is sent; its data arrives in the job, which unpacks after the answer
+ *
+ * A transfer that cannot be mapped falls back on staging. Under a lease, only the owner knows where
+ * the blocks are, so a mapped READ sends its list too, and gets it back with the sources filled in.
+ */
+#pragma once
+
+#include "gpu/job.h"
+#include "net/initiator.h"
+
+#define LANE_JOBS 8
+
+struct gpu_executor {
+    struct executor mapped, staged;
+    struct protocol protocol;
+    struct region_observer observer;
+    struct net *net;
+    struct gpus *gpus;
+    struct lender *lenders;
+    size_t lender_count;
+};
+
+/* Returns the first of two executors, which are linked already. */
+struct executor *gpu_executor_init(struct gpu_executor *gpu, struct net *net, struct gpus *gpus);
+struct gpu_executor *gpu_executor_of(const struct net *net);
+
+/* Opens a borrower over the link to a peer, which is up; called without the lock. It leaves
+ * `borrower` as it is unless that link can pass descriptors. Errors: TL_ERR_DISCONNECTED. */
+tl_status borrower_open_to(tl_peer *owner, int64_t patience, struct borrower **borrower);
+
+/* add.c: makes a transfer that adds to an aligned word of GPU memory. Called without the lock. */
+tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **transfer);
+
+/* ---- lane_jobs.c ---- */
+
+struct lane_jobs {
+    struct lane_extension extension;
+    struct gpus *gpus;
+    void (*job_done)(struct lane_jobs *jobs, struct gpu_job *job); /* on any thread */
+    struct gpu_job *list; /* oldest first; at most LANE_JOBS */
+    unsigned count;
+    struct gpu_worker *importer;         /* runs the mapped jobs; started on first use */
+    char staging_reason[MAX_REASON + 1]; /* an initiator's: why mapping last failed */
+    bool has_reported_staging;
+};
+
+/* Finds or adds the lane's jobs, and makes sure of a spare job. Drops the lock if there was no
+ * spare. */
+tl_status lane_jobs_reserve(struct lane *lane, const struct lane_extension_ops *ops,
+                            void (*job_done)(struct lane_jobs *, struct gpu_job *));
+struct gpu_job *lane_jobs_take(struct lane_jobs *jobs, enum job_kind kind);
+/* A job that has been refused is done before this returns. */
+void lane_jobs_submit(struct lane_jobs *jobs, struct gpu_job *job);
+void lane_jobs_release(struct lane_jobs *jobs, struct gpu_job *job);
+/* Two calls of their extension. */
+bool lane_jobs_are_busy(const struct lane_extension *extension);
+void lane_jobs_close(struct lane_extension *extension);
+
+/* ---- request.c and serve.c ---- */
+
+extern const struct payload mapped_payload, staged_payload;
+/* Counts a transfer that was staged because mapping failed, and says why, once for each link. */
+void report_staging(struct session *session);
+
+extern const struct frame_handler gpu_handlers[];
+
+/* ---- lender.c: a lender exports the agent's GPU memory to one borrower, and knows what that has
+ * mapped. It outlives the lane that brought its socket, since only the borrower can say that its
+ * mappings are gone. ---- */
+
+/* Takes over the socket, which came from a peer and may be anything. */
+void lender_open(struct gpu_executor *gpu, int socket);
+/* Asks every borrower to unmap a region that has left the table. */
+void lenders_recall(struct gpu_executor *gpu, uint64_t key);
+/* Whether no borrower has the region mapped, by the end of that wait. Drops the lock. */
+bool lenders_have_back(struct gpu_executor *gpu, uint64_t key, int64_t patience);
+/* Waits for the region's borrowers to unmap it. Drops the lock. Errors: TL_ERR_BUSY. */
+tl_status lenders_await(struct gpu_executor *gpu, uint64_t key);
+/* Recalls everything, and gives the borrowers a moment to unmap it. Drops the lock. */
+void lenders_close_all(struct gpu_executor *gpu);
