@@ -1,11 +1,11 @@
 #include "metrics/endpoint.h"
 
 #include "agent/service.h"
-#include "discovery/listener/ports.h"
 #include "metrics/server.h"
 #include "platform/fd.h"
 #include "platform/loader.h"
 #include "platform/text.h"
+#include "transport/tcp/ports.h"
 
 #include <stdio.h>
 #include <strings.h>

@@ -7,11 +7,11 @@
 #include "agent/service.h"
 #include "discovery/listener/channel.h"
 #include "discovery/listener/door.h"
-#include "discovery/listener/ports.h"
 #include "platform/fd.h"
 #include "platform/patience.h"
 #include "platform/text.h"
 #include "platform/vector.h"
+#include "transport/tcp/ports.h"
 
 #include <errno.h>
 #include <poll.h>

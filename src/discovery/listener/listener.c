@@ -5,9 +5,9 @@
  * their time are bounded.
  */
 #include "discovery/listener/door.h"
-#include "discovery/listener/ports.h"
 #include "discovery/listener/visit.h"
 #include "platform/fd.h"
+#include "transport/tcp/ports.h"
 
 #include <errno.h>
 #include <poll.h>

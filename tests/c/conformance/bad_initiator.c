@@ -227,7 +227,7 @@ TEST(a_grid_that_strays_is_refused_whole)
 static uint64_t lease_bytes_apart(uint64_t uses)
 {
     struct terms terms = {{0, 1, 2, SMALL_POOL / 2}, TL_LEASE_WRITE, TL_FOREVER, uses};
-    return key_in(peer, child_grant(&them, terms));
+    return key_in(child_grant(&them, terms));
 }
 
 TEST(a_holder_reaches_nothing_beside_its_lease_and_learns_no_key)
@@ -251,11 +251,11 @@ TEST(a_holder_reaches_nothing_beside_its_lease_and_learns_no_key)
         assert_int_equal(refusal_of_write(&link, &write), REFUSAL_BOUNDS);
     }
     struct raw_frame as_if_on_a_gpu = {{FRAME_GPU_MAP, .value = 1}};
-    raw_add_piece(&as_if_on_a_gpu,
-                  (struct piece){key_in(peer, child_grant(&them, (struct terms){{0, 8, 0, 1},
-                                                                                TL_LEASE_READ,
-                                                                                TL_FOREVER})),
-                                 0, 1});
+    raw_add_piece(
+        &as_if_on_a_gpu,
+        (struct piece){
+            key_in(child_grant(&them, (struct terms){{0, 8, 0, 1}, TL_LEASE_READ, TL_FOREVER})), 0,
+            1});
     raw_send_frame(&link, &as_if_on_a_gpu);
     struct frame answer = raw_receive_frame(&link);
     require(answer.refusal == REFUSAL_BOUNDS && !answer.value);
@@ -304,7 +304,7 @@ TEST(a_map_is_given_only_to_a_reader_of_open_memory_and_holds_no_key)
     struct terms terms = {{0, 8, 16, 100}, TL_LEASE_READ, TL_FOREVER};
     assert_int_equal(refusal_of_locate(&link, them.node.main.id), REFUSAL_GONE);
     assert_int_equal(refusal_of_locate(&link, lease_bytes_apart(0)), REFUSAL_NOT_LEASED);
-    uint64_t key = key_in(peer, child_grant(&them, terms));
+    uint64_t key = key_in(child_grant(&them, terms));
     assert_int_equal(refusal_of_locate(&link, key), REFUSAL_NONE);
 
     DO(&them, make_main_lease_only);
@@ -312,7 +312,7 @@ TEST(a_map_is_given_only_to_a_reader_of_open_memory_and_holds_no_key)
                    &(struct raw_frame){{FRAME_USE, FRAME_MAPPED, .body_size = 8, .value = key}});
     assert_int_equal(raw_receive_frame(&link).refusal, REFUSAL_UNMAPPED);
     assert_int_equal(child_lease_info(&them).uses, 0);
-    key = key_in(peer, child_grant(&them, terms));
+    key = key_in(child_grant(&them, terms));
     assert_int_equal(refusal_of_locate(&link, key), REFUSAL_UNMAPPED);
     raw_send_frame(&link, &(struct raw_frame){{FRAME_LOCATE, .body_size = 1, .value = key}});
     assert_hung_up(&link);
@@ -324,7 +324,7 @@ TEST(a_holder_that_stops_half_way_holds_up_no_revocation)
     open_target("");
     struct terms terms = {{0, SMALL_POOL, 0, 1}, TL_LEASE_WRITE, TL_FOREVER};
     struct raw_frame write = {{FRAME_WRITE, .value = SMALL_POOL}};
-    raw_add_piece(&write, (struct piece){key_in(peer, child_grant(&them, terms)), 0, SMALL_POOL});
+    raw_add_piece(&write, (struct piece){key_in(child_grant(&them, terms)), 0, SMALL_POOL});
     struct raw_link link = dial(0);
     raw_send_frame(&link, &write);
     raw_send(&link, us.main.bytes, SMALL_POOL / 2);
@@ -412,7 +412,7 @@ TEST(mutated_frames_change_nothing_outside_their_region)
 {
     open_target("");
     struct terms terms = {{0, 16, 32, SMALL_POOL / 32}, TL_LEASE_READ | TL_LEASE_WRITE, TL_FOREVER};
-    uint64_t lease_key = key_in(peer, child_grant(&them, terms));
+    uint64_t lease_key = key_in(child_grant(&them, terms));
     for (int round = 0; round < ROUNDS(400, 100); round++) {
         struct raw_link link = dial(0);
         for (int frames = 0; frames < 6; frames++)

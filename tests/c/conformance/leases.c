@@ -329,7 +329,7 @@ TEST(an_owner_that_was_frozen_past_the_expiry_serves_nothing)
 static struct stub forged(struct stub honest, uint32_t rights, uint64_t bytes, uint64_t grain)
 {
     struct ticket ticket;
-    assert_ok(ticket_read(peer, honest.bytes, sizeof honest.bytes, &ticket));
+    assert_ok(ticket_decode(honest.bytes, sizeof honest.bytes, &ticket));
     ticket.rights = rights;
     ticket.bytes = bytes;
     ticket.grain = grain;

@@ -80,7 +80,7 @@ TEST(an_addition_under_a_lease_needs_an_aligned_word_behind_it)
             child_grant(&them, (struct terms){words[i], TL_LEASE_WRITE, TL_FOREVER});
         struct raw_link link = dial();
         struct raw_frame add = {{FRAME_GPU_ADD, .value = 8}};
-        raw_add_piece(&add, (struct piece){key_in(peer, ticket), 0, 8});
+        raw_add_piece(&add, (struct piece){key_in(ticket), 0, 8});
         raw_send_frame(&link, &add);
         raw_send(&link, "12345678", 8);
         assert_target_is_unharmed();
@@ -156,7 +156,7 @@ TEST(a_list_that_strays_from_its_lease_is_refused_whole)
         {1000, 1000, 1}, {95, 95, 6}, {UINT64_MAX - 3, UINT64_MAX - 3, 8}, {0, 0, UINT32_MAX}};
     connect_pair();
     struct terms terms = {{0, 100, 200, 10}, TL_LEASE_READ | TL_LEASE_WRITE, TL_FOREVER};
-    struct piece leased = {key_in(peer, child_grant(&them, terms)), 0, 1};
+    struct piece leased = {key_in(child_grant(&them, terms)), 0, 1};
     struct raw_link link = dial();
     for (size_t i = 0; i <= COUNT_OF(strays); i++) {
         /* Only a lease is located. */

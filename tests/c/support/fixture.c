@@ -11,6 +11,7 @@
 static const struct setup setups[] = {
     {"shm", "", "shm"},
     {"shm_mapped", "", "shm", {SHAREABLE}, {SHAREABLE}, true},
+    {"shm_cma", "cma=on", "shm"},
     {"tcp", "transports=tcp", "tcp"},
     {"tcp_streams", "transports=tcp streams=4", "tcp"},
     {"tls", "transports=tcp streams=2 encrypt=on secret=correct-horse-battery-staple", "tcp"},

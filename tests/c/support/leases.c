@@ -75,10 +75,10 @@ tl_layout *redeem(tl_peer *owner, struct stub ticket, tl_run run)
     return keep_layout(layout);
 }
 
-uint64_t key_in(tl_peer *owner, struct stub ticket)
+uint64_t key_in(struct stub ticket)
 {
     struct ticket read;
-    assert_ok(ticket_read(owner, ticket.bytes, sizeof ticket.bytes, &read));
+    assert_ok(ticket_decode(ticket.bytes, sizeof ticket.bytes, &read));
     return read.key;
 }
 

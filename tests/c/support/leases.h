@@ -30,7 +30,7 @@ tl_lease_info child_lease_info(struct child *child);
 /* The layout is kept until the test ends. */
 tl_layout *redeem(tl_peer *owner, struct stub ticket, tl_run run);
 
-uint64_t key_in(tl_peer *owner, struct stub ticket);
+uint64_t key_in(struct stub ticket);
 
 /* For DO(). */
 child_fn revoke_and_refill, make_main_lease_only;

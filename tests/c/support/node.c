@@ -9,7 +9,9 @@
 tl_status agent_create(const char *name, const char *options, tl_agent **agent)
 {
     char text[512], *rest = text;
-    snprintf(text, sizeof text, "interfaces=lo log=error %s", options);
+    /* Tests freeze a peer to keep a READ running, which must not depend on how busy the machine is.
+     */
+    snprintf(text, sizeof text, "interfaces=lo log=error cma=off %s", options);
     tl_option parsed[MAX_OPTIONS];
     size_t count = 0;
     for (char *item; (item = strsep(&rest, " "));) {

@@ -1,7 +1,9 @@
 /* The owner's calls on a lease, and bad input to leases and tickets. */
-#include "support/leases.h"
 #include "exec/rdma/lease_map.h"
+#include "transfer/peer.h"
+
 #include "support/arrays.h"
+#include "support/leases.h"
 
 #define BOTH (TL_LEASE_READ | TL_LEASE_WRITE)
 
@@ -151,7 +153,8 @@ TEST(a_map_comes_back_whole_and_a_damaged_one_stays_in_bounds)
         assert_ok(round % 2 ? tl_layout_select(blocks, (uint64_t[]){last, 0}, 2, TL_UINT64, &chosen)
                             : tl_layout_slice(blocks, last, last + 1, -1, &chosen));
         blocks = round % 3 ? array_layout(pair, keep_layout(chosen)) : keep_layout(chosen);
-        require(lease_map_holds(blocks));
+        require(lease_has_map(
+            &(tl_lease){.registry = layout_peer(blocks)->registry, .blocks = blocks}));
         size_t size;
         uint8_t *bytes = lease_map_encode(blocks, &size);
         tl_layout *map = keep_layout(lease_map_decode(self, bytes, size));

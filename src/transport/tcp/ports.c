@@ -1,4 +1,4 @@
-#include "discovery/listener/ports.h"
+#include "transport/tcp/ports.h"
 
 #include "platform/fd.h"
 #include "platform/text.h"

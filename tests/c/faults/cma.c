@@ -1,0 +1,129 @@
+/* One-sided reads on one host: they need no thread of the owner's, and keep the contract. */
+#include "support/fixture.h"
+
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <towline/metrics.h>
+#include <unistd.h>
+
+#define SIZE (600 * KIB)
+#define A_WHILE (50 * MILLISECOND)
+
+static void assert_has_read(void)
+{
+    uint8_t *theirs = pool_pattern(&them.node.main);
+    assert_same_bytes(us.main.bytes, theirs + GUARD, SIZE);
+    free(theirs);
+    memset(us.main.bytes, 0, SIZE);
+}
+
+/* The first read goes through the owner, which exposes the region. */
+static tl_transfer *read_once(const char *their_options)
+{
+    open_pair("cma=on", their_options, POOL_SIZE);
+    uint8_t byte;
+    struct iovec here = {&byte, 1}, there = {them.node.main.bytes, 1};
+    if (process_vm_readv(them.pid, &here, 1, &there, 1, 0) < 0)
+        skip_because("this system denies process_vm_readv");
+    tl_transfer *read = main_transfer(READ, 0, SIZE);
+    assert_ok(run(read));
+    assert_has_read();
+    return read;
+}
+
+TEST(a_read_needs_no_thread_of_the_owner)
+{
+    tl_transfer *read = read_once("cma=auto");
+    child_freeze(&them);
+    assert_ok(run(read));
+    assert_has_read();
+    assert_guards_untouched(&us.main);
+    child_thaw(&them);
+}
+
+TEST(an_owner_may_decline)
+{
+    tl_transfer *read = read_once("cma=off");
+    child_freeze(&them);
+    assert_ok(tl_transfer_post(read));
+    assert_status(tl_transfer_wait(read, A_WHILE), TL_PENDING);
+    child_thaw(&them);
+    assert_ends(read, TL_OK);
+    assert_has_read();
+}
+
+TEST(no_read_succeeds_after_a_deregistration_a_close_or_a_death)
+{
+    child_fn *const endings[] = {deregister_main, close_node, NULL};
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
+        tl_transfer *read = read_once("cma=auto");
+        if (endings[i])
+            DO(&them, endings[i]);
+        else
+            child_kill(&them);
+        tl_status status = run(read);
+        require(i ? status < 0 : status == TL_ERR_STALE);
+        start_over();
+    }
+}
+
+static void count_served_bytes(struct node *node, void *result)
+{
+    tl_traffic traffic;
+    size_t count;
+    assert_ok(tl_metrics_traffic(node->agent, &traffic, sizeof traffic, 1, &count));
+    require(count == 1 && !strcmp(traffic.operation, "served_read"));
+    *(uint64_t *)result = traffic.bytes;
+}
+
+TEST(the_owner_counts_them)
+{
+    tl_transfer *read = read_once("cma=auto");
+    assert_ok(run(read));
+    assert_ok(run(read));
+    uint64_t bytes;
+    assert_eventually((CALL(&them, count_served_bytes, &bytes), bytes == 3 * SIZE));
+}
+
+static void read_in_a_sandbox(struct node *node, void *metadata)
+{
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    struct sock_fprog program = {COUNT_OF(filter), filter};
+    /* An emulator has no seccomp, and no process_vm_readv either. */
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program);
+    require(process_vm_readv(getpid(), NULL, 0, NULL, 0, 0) < 0);
+    const struct blob *blob = metadata;
+    tl_peer *owner;
+    assert_ok(tl_peer_add(node->agent, blob->bytes, blob->size, &owner));
+    for (int round = 0; round < 3; round++)
+        assert_works(node, owner);
+    tl_peer_release(owner);
+}
+
+TEST(a_sandbox_that_denies_the_call_costs_only_speed)
+{
+    open_pair("cma=auto", "cma=on", POOL_SIZE);
+    struct blob metadata = agent_metadata(us.agent);
+    CALL(&them, read_in_a_sandbox, &metadata);
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(a_read_needs_no_thread_of_the_owner),
+        CASE(an_owner_may_decline),
+        CASE(no_read_succeeds_after_a_deregistration_a_close_or_a_death),
+        CASE(the_owner_counts_them),
+        CASE(a_sandbox_that_denies_the_call_costs_only_speed),
+    };
+    return RUN_SUITE(tests, "shm");
+}

@@ -1,0 +1,99 @@
+/* An executor that is added from outside the library, as docs/architecture.md describes. */
+#include "agent/service.h"
+#include "transfer/executor.h"
+
+#include "support/fixture.h"
+
+#define FILLED_SIZE 1000
+
+/* Takes READs of one size, and fills their destination with 'x' instead of reading. */
+static struct filler {
+    struct executor executor;
+    enum { FILL, FALL_BACK, HOLD } mood;
+    struct access access;
+    unsigned cancels;
+} filler;
+
+static bool accepts(struct executor *executor, const tl_transfer *transfer)
+{
+    (void)executor;
+    return transfer->kind == TRANSFER_READ && transfer->info.bytes == FILLED_SIZE;
+}
+
+static struct task *submit(struct executor *executor, tl_transfer *transfer)
+{
+    (void)executor;
+    struct access *access = &filler.access;
+    require(!(*EXECUTOR_STATE(transfer, int))++);
+    uint64_t bytes = transfer_split(transfer, FILLED_SIZE);
+    if (filler.mood == FALL_BACK) {
+        transfer_fall_back(transfer);
+    } else if (filler.mood == FILL &&
+               transfer_open_next(transfer, access, ACCESS_WRITE, transfer->local,
+                                  &transfer->local_cursor, bytes)) {
+        memset(access->vector.next->iov_base, 'x', bytes);
+        access_close(access);
+        transfer->info.transport = "filler";
+        transfer_advance(transfer, bytes);
+    }
+    return NULL;
+}
+
+static void cancel(struct executor *executor, tl_transfer *transfer)
+{
+    (void)executor;
+    require(*EXECUTOR_STATE(transfer, int) == 1);
+    filler.cancels++;
+}
+
+static tl_transfer *set_up(int mood)
+{
+    static const struct executor_ops ops = {accepts, submit, cancel};
+    filler = (struct filler){{&ops}, mood};
+    open_pair("", "", 4 * KIB);
+    agent_add_executor(us.agent, &filler.executor);
+    return main_transfer(READ, 0, FILLED_SIZE);
+}
+
+TEST(it_gets_what_it_accepts_and_the_rest_of_a_transfers_life_comes_free)
+{
+    tl_transfer *read = set_up(FILL);
+    assert_ok(tl_transfer_set_notification(read, "filled", 6));
+    for (unsigned post = 1; post <= 2; post++) {
+        assert_ok(run(read));
+        assert_string_equal(transfer_info(read).transport, "filler");
+        assert_child_notified(&them, "us", "filled");
+        assert_int_equal(filler.cancels, post);
+    }
+    require(us.main.bytes[0] == 'x' && us.main.bytes[FILLED_SIZE - 1] == 'x');
+    assert_string_equal(assert_works(&us, peer), "shm");
+}
+
+TEST(a_fallback_goes_to_the_next_executor)
+{
+    tl_transfer *read = set_up(FALL_BACK);
+    assert_ok(run(read));
+    assert_string_equal(transfer_info(read).transport, "shm");
+    assert_int_equal(filler.cancels, 1);
+    uint8_t *theirs = pool_pattern(&them.node.main);
+    assert_same_bytes(us.main.bytes, theirs + GUARD, FILLED_SIZE);
+    free(theirs);
+}
+
+TEST(a_deadline_ends_what_it_holds)
+{
+    tl_transfer *read = set_up(HOLD);
+    assert_ok(tl_transfer_set_deadline(read, MILLISECOND));
+    assert_status(run(read), TL_ERR_DEADLINE);
+    assert_int_equal(filler.cancels, 1);
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(it_gets_what_it_accepts_and_the_rest_of_a_transfers_life_comes_free),
+        CASE(a_fallback_goes_to_the_next_executor),
+        CASE(a_deadline_ends_what_it_holds),
+    };
+    return RUN_SUITE(tests, "shm");
+}
