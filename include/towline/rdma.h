@@ -38,7 +38,7 @@ typedef struct tl_rdma_blob {
 typedef struct tl_rdma_traits {
     char version[32];
     tl_rdma_blob address;
-    int fd; /* what to wait on after `rest` */
+    int fd; /* what to wait on after `arm` */
 } tl_rdma_traits;
 
 typedef enum tl_rdma_place { TL_RDMA_HOST, TL_RDMA_CUDA, TL_RDMA_HIP } tl_rdma_place;
@@ -52,8 +52,8 @@ typedef struct tl_rdma_memory {
 } tl_rdma_memory;
 
 typedef struct tl_rdma_operation {
-    void *pin, *key;
-    uint64_t near, far, size;
+    void *registration, *key; /* of the local memory, and of the remote */
+    uint64_t local, remote, size;
 } tl_rdma_operation;
 
 typedef struct tl_rdma_batch tl_rdma_batch;
@@ -70,16 +70,16 @@ struct tl_rdma_batch {
 
     struct { /* the back end's own state; the core zeroes it */
         tl_rdma_batch *prev, *next;
-        void *link;
+        void *endpoint;
         size_t issued, outstanding;
     } own;
 };
 
-typedef enum tl_rdma_rest {
+typedef enum tl_rdma_arm_result {
     TL_RDMA_BUSY,  /* there is work after all */
     TL_RDMA_ARMED, /* the descriptor becomes readable when there is more */
     TL_RDMA_POLLED /* nothing will announce it, so poll again soon */
-} tl_rdma_rest;
+} tl_rdma_arm_result;
 
 typedef struct tl_rdma {
     tl_plugin plugin;
@@ -104,10 +104,10 @@ typedef struct tl_rdma {
     void (*close)(void *worker);
 
     /* Registers memory and packs its rkey, which is slow. Errors: TL_ERR_UNSUPPORTED. */
-    tl_status (*pin)(void *worker, const tl_rdma_memory *memory, tl_rdma_blob *key,
-                     void **registration);
+    tl_status (*register_memory)(void *worker, const tl_rdma_memory *memory, tl_rdma_blob *key,
+                                 void **registration);
     /* Ends a registration that no batch uses. When this returns, the NICs refuse its rkey. */
-    void (*unpin)(void *worker, void *registration);
+    void (*deregister_memory)(void *worker, void *registration);
 
     /* Creates an endpoint to a peer's worker. Errors: TL_ERR_UNREACHABLE, TL_ERR_PROTOCOL. */
     tl_status (*connect)(void *worker, const void *address, size_t size, void **endpoint);
@@ -125,7 +125,7 @@ typedef struct tl_rdma {
     /* Moves batches on and serves peers. False if there was nothing to do. */
     bool (*poll)(void *worker);
     /* Asks for the descriptor to signal the next event, before the caller sleeps. */
-    tl_rdma_rest (*rest)(void *worker);
+    tl_rdma_arm_result (*arm)(void *worker);
 } tl_rdma;
 
 #ifdef __cplusplus

@@ -77,7 +77,7 @@ static tl_status start(struct backend *backend, const char *name)
 
 static tl_status open_worker(struct backend *backend, const struct nics *nics)
 {
-    return BACKEND(backend, open, nics->at, nics->count, &backend->traits, &backend->engine);
+    return BACKEND(backend, open, nics->at, nics->count, &backend->traits, &backend->worker);
 }
 
 static tl_status open_as_preferred(struct backend *backend, const struct nics *nics)
@@ -102,8 +102,8 @@ static tl_status check_keys_are_fresh(struct backend *backend)
     void *registrations[2];
     size_t count = 0;
     tl_status status = TL_OK;
-    while (count < 2 && !(status = BACKEND(backend, pin, backend->engine, &memory, &keys[count],
-                                           &registrations[count])))
+    while (count < 2 && !(status = BACKEND(backend, register_memory, backend->worker, &memory,
+                                           &keys[count], &registrations[count])))
         count++;
     if (status)
         status = FAIL(TL_ERR_UNSUPPORTED, "%s; check `ulimit -l`", tl_last_error());
@@ -113,7 +113,7 @@ static tl_status check_keys_are_fresh(struct backend *backend)
                       "with FI_MR_CACHE_MAX_COUNT=0 and UCX_RCACHE_ENABLE=n",
                       backend->path);
     while (count)
-        backend->table->unpin(backend->engine, registrations[--count]);
+        backend->table->deregister_memory(backend->worker, registrations[--count]);
     free(keys);
     return status;
 }
@@ -131,7 +131,7 @@ tl_status backend_open(struct backend *backend, const char *name, const struct n
     workers_generation = fd_fork_generation();
     open_workers++;
     if (nics->at->kind != TL_NIC_TCP && (status = check_keys_are_fresh(backend))) {
-        backend->table->stop(backend->engine);
+        backend->table->stop(backend->worker);
         backend_close(backend);
     }
     return status;
@@ -139,6 +139,6 @@ tl_status backend_open(struct backend *backend, const char *name, const struct n
 
 void backend_close(struct backend *backend)
 {
-    backend->table->close(backend->engine);
+    backend->table->close(backend->worker);
     open_workers--;
 }

@@ -11,7 +11,7 @@
 
 struct backend {
     const tl_rdma *table;
-    void *engine;
+    void *worker;
     const char *path; /* of the library */
     tl_rdma_traits traits;
 };

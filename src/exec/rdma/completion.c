@@ -16,7 +16,7 @@
 static bool batch_uses(const struct rdma_batch *batch, const void *handle)
 {
     for (size_t i = 0; i < batch->posted.count; i++) {
-        if (batch->operations[i].pin == handle || batch->operations[i].key == handle)
+        if (batch->operations[i].registration == handle || batch->operations[i].key == handle)
             return true;
     }
     return false;
@@ -137,7 +137,7 @@ static void dial(struct rdma_link *link)
     void *endpoint = NULL;
     context_unlock(link->rdma->context);
     tl_status status =
-        BACKEND(backend, connect, backend->engine, link->address, link->address_size, &endpoint);
+        BACKEND(backend, connect, backend->worker, link->address, link->address_size, &endpoint);
     context_lock(link->rdma->context);
     link->endpoint = endpoint;
     if (status && link->session)

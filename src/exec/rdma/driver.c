@@ -16,7 +16,7 @@ void driver_wake(struct rdma *rdma)
 bool driver_poll(struct rdma *rdma)
 {
     context_unlock(rdma->context);
-    bool has_moved = rdma->backend.table->poll(rdma->backend.engine);
+    bool has_moved = rdma->backend.table->poll(rdma->backend.worker);
     context_lock(rdma->context);
     return has_moved;
 }
@@ -52,13 +52,13 @@ static bool arm(struct task *task)
     struct rdma *rdma = CONTAINER_OF(task, struct rdma, task);
     if (rdma->is_on_thread)
         return true;
-    tl_rdma_rest rest = rdma->backend.table->rest(rdma->backend.engine);
-    if (rest == TL_RDMA_BUSY)
+    tl_rdma_arm_result armed = rdma->backend.table->arm(rdma->backend.worker);
+    if (armed == TL_RDMA_BUSY)
         return false;
     watch_renew(&rdma->watch, ONE_EVENT);
     int64_t now = clock_now(), when = rdma->busy_links ? now + TICK : NEVER;
     /* Until something is pinned, no peer has a reason to come. */
-    if (rest == TL_RDMA_POLLED && rdma->mrs)
+    if (armed == TL_RDMA_POLLED && rdma->mrs)
         when = now + MIN((now - rdma->last_active) / 4, LONGEST_NAP);
     if (when != NEVER && (!rdma->timer.running || when < rdma->timer.when))
         timer_start(&rdma->context->progress.timers, &rdma->timer, when);

@@ -41,8 +41,8 @@ static tl_status call_register(void *argument)
 {
     struct registration *registration = argument;
     struct backend *backend = &registration->rdma->backend;
-    return BACKEND(backend, pin, backend->engine, &registration->memory, &registration->rdma->key,
-                   &registration->handle);
+    return BACKEND(backend, register_memory, backend->worker, &registration->memory,
+                   &registration->rdma->key, &registration->handle);
 }
 
 static tl_status register_with_nearest_nics(struct registration *registration)
@@ -91,7 +91,7 @@ static void release(struct rdma *rdma, struct mr *mr)
 {
     context_unlock(rdma->context);
     if (mr->handle)
-        rdma->backend.table->unpin(rdma->backend.engine, mr->handle);
+        rdma->backend.table->deregister_memory(rdma->backend.worker, mr->handle);
     context_lock(rdma->context);
     if (mr->is_revoked || mr->state == MR_REQUESTED)
         DL_DELETE(rdma->pending_mrs, mr);

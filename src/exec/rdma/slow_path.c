@@ -8,7 +8,7 @@ static void drain(struct rdma *rdma)
     const struct backend *backend = &rdma->backend;
     rdma->wants_drain = false;
     for (int64_t until = clock_now() + LONGEST_DRAIN; clock_now() < until;) {
-        if (!driver_poll(rdma) && backend->table->rest(backend->engine) != TL_RDMA_BUSY)
+        if (!driver_poll(rdma) && backend->table->arm(backend->worker) != TL_RDMA_BUSY)
             break;
     }
     rdma->drains++;
@@ -36,7 +36,7 @@ static void close_down(struct rdma *rdma)
             condition_wait(&rdma->handed_over, &context->progress.mutex, clock_now() + MILLISECOND);
     }
     context_unlock(context);
-    rdma->backend.table->stop(rdma->backend.engine);
+    rdma->backend.table->stop(rdma->backend.worker);
     context_lock(context);
     mrs_release_all(rdma);
 }

@@ -66,7 +66,7 @@ tl_status peer_import_key(void *peer, const void *bytes, size_t size, void **res
 
 static void end_batch(struct fabric_worker *worker, tl_rdma_batch *batch, tl_status status)
 {
-    ((struct fabric_peer *)batch->own.link)->batches--;
+    ((struct fabric_peer *)batch->own.endpoint)->batches--;
     worker->unissued -= batch->own.issued < batch->count;
     DL_DELETE2(worker->batches, batch, own.prev, own.next);
     batch->status = status;
@@ -76,7 +76,7 @@ static void end_batch(struct fabric_worker *worker, tl_rdma_batch *batch, tl_sta
 static void fail_batch(struct fabric_worker *worker, tl_rdma_batch *batch, int error)
 {
     batch->reason = batch->reason ?: fabric.fi_strerror(error);
-    ((struct fabric_peer *)batch->own.link)->has_failed = true;
+    ((struct fabric_peer *)batch->own.endpoint)->has_failed = true;
     worker->unissued -= batch->own.issued < batch->count;
     batch->own.issued = batch->count;
 }
@@ -90,7 +90,7 @@ static void end_if_over(struct fabric_worker *worker, tl_rdma_batch *batch)
 static ssize_t issue_one(struct fabric_peer *peer, tl_rdma_batch *batch)
 {
     const tl_rdma_operation *operation = &batch->operations[batch->own.issued];
-    const struct registration *registration = operation->pin;
+    const struct registration *registration = operation->registration;
     const struct key *key = operation->key;
     size_t local = peer->turn % registration->count, remote = peer->turn % key->count;
     struct rail *rail = &peer->worker->rails[registration->on[local].rail];
@@ -107,11 +107,11 @@ static ssize_t issue_one(struct fabric_peer *peer, tl_rdma_batch *batch)
     }
     void *descriptor = fi_mr_desc(registration->on[local].region);
     struct fi_msg_rma message = {
-        .msg_iov = &(struct iovec){(void *)(uintptr_t)operation->near, operation->size},
+        .msg_iov = &(struct iovec){(void *)(uintptr_t)operation->local, operation->size},
         .desc = &descriptor,
         .iov_count = 1,
         .addr = *entry,
-        .rma_iov = &(struct fi_rma_iov){operation->far - key->origin, operation->size,
+        .rma_iov = &(struct fi_rma_iov){operation->remote - key->origin, operation->size,
                                         key->on[remote].value},
         .rma_iov_count = 1,
         .context = batch};
@@ -123,7 +123,7 @@ static ssize_t issue_one(struct fabric_peer *peer, tl_rdma_batch *batch)
 /* Issues the batch's operations until a send queue is full. False if none was issued. */
 static bool issue(struct fabric_worker *worker, tl_rdma_batch *batch)
 {
-    struct fabric_peer *peer = batch->own.link;
+    struct fabric_peer *peer = batch->own.endpoint;
     size_t first = batch->own.issued;
     while (batch->own.issued < batch->count && !peer->got_eagain) {
         ssize_t result = issue_one(peer, batch);
@@ -147,7 +147,7 @@ static bool issue_all(struct fabric_worker *worker)
     bool has_moved = false;
     tl_rdma_batch *batch, *next;
     DL_FOREACH2 (worker->batches, batch, own.next)
-        ((struct fabric_peer *)batch->own.link)->got_eagain = false;
+        ((struct fabric_peer *)batch->own.endpoint)->got_eagain = false;
     DL_FOREACH_SAFE2 (worker->batches, batch, next, own.next)
         has_moved |= issue(worker, batch);
     return has_moved;
@@ -156,7 +156,7 @@ static bool issue_all(struct fabric_worker *worker)
 void peer_post(void *argument, tl_rdma_batch *batch)
 {
     struct fabric_peer *peer = argument;
-    batch->own.link = peer;
+    batch->own.endpoint = peer;
     peer->batches++;
     peer->worker->unissued++;
     DL_APPEND2(peer->worker->batches, batch, own.prev, own.next);

@@ -159,11 +159,11 @@ static tl_status register_memory(void *argument, const tl_rdma_memory *memory, t
     return TL_OK;
 }
 
-static tl_rdma_rest worker_arm(void *argument)
+static tl_rdma_arm_result worker_arm(void *argument)
 {
     struct fabric_worker *worker = argument;
     /* Nothing announces that a connection which held operations back has been made. */
-    tl_rdma_rest state = worker->unissued ? TL_RDMA_POLLED : TL_RDMA_ARMED;
+    tl_rdma_arm_result state = worker->unissued ? TL_RDMA_POLLED : TL_RDMA_ARMED;
     for (struct rail *rail = worker->rails; rail < worker->rails + worker->rail_count; rail++) {
         for (struct endpoint *end = rail->endpoints; end < rail->endpoints + ENDPOINTS; end++) {
             if (!end->handle)
@@ -200,13 +200,13 @@ TL_PLUGIN_EXPORT const tl_rdma tl_libfabric_plugin = {
     .open = worker_open,
     .stop = worker_stop,
     .close = worker_close,
-    .pin = register_memory,
-    .unpin = deregister_memory,
+    .register_memory = register_memory,
+    .deregister_memory = deregister_memory,
     .connect = peer_connect,
     .disconnect = peer_disconnect,
     .import_key = peer_import_key,
     .drop_key = free,
     .post = peer_post,
     .poll = worker_poll,
-    .rest = worker_arm,
+    .arm = worker_arm,
 };

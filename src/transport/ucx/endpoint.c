@@ -78,7 +78,7 @@ void endpoint_drop_key(void *key)
 
 static void complete_one(tl_rdma_batch *batch, ucs_status_t result)
 {
-    struct ucx_endpoint *endpoint = batch->own.link;
+    struct ucx_endpoint *endpoint = batch->own.endpoint;
     if (result && !batch->reason)
         batch->reason = ucx.ucs_status_string(result);
     if (--batch->own.outstanding)
@@ -109,7 +109,7 @@ void endpoint_post(void *argument, tl_rdma_batch *batch)
 {
     struct ucx_endpoint *endpoint = argument;
     endpoint->references++;
-    batch->own.link = endpoint;
+    batch->own.endpoint = endpoint;
     batch->own.outstanding = 1; /* until every operation is issued */
     const ucp_request_param_t tracked = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
                                                          UCP_OP_ATTR_FIELD_USER_DATA,
@@ -121,13 +121,13 @@ void endpoint_post(void *argument, tl_rdma_batch *batch)
     bool is_ok = !endpoint->failure;
     for (size_t i = 0; i < batch->count && is_ok; i++) {
         const tl_rdma_operation *operation = &batch->operations[i];
-        void *local = (void *)(uintptr_t)operation->near;
-        each.memh = operation->pin;
-        is_ok =
-            track(batch, batch->is_write ? ucx.ucp_put_nbx(endpoint->handle, local, operation->size,
-                                                           operation->far, operation->key, &each)
-                                         : ucx.ucp_get_nbx(endpoint->handle, local, operation->size,
-                                                           operation->far, operation->key, &each));
+        void *local = (void *)(uintptr_t)operation->local;
+        each.memh = operation->registration;
+        is_ok = track(batch, batch->is_write
+                                 ? ucx.ucp_put_nbx(endpoint->handle, local, operation->size,
+                                                   operation->remote, operation->key, &each)
+                                 : ucx.ucp_get_nbx(endpoint->handle, local, operation->size,
+                                                   operation->remote, operation->key, &each));
     }
     if (is_ok && batch->is_write)
         track(batch, ucx.ucp_ep_flush_nbx(endpoint->handle, &tracked));

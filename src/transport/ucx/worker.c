@@ -210,7 +210,7 @@ static bool worker_poll(void *worker)
     return ucx.ucp_worker_progress(((struct ucx_worker *)worker)->handle);
 }
 
-static tl_rdma_rest worker_arm(void *worker)
+static tl_rdma_arm_result worker_arm(void *worker)
 {
     ucs_status_t result = ucx.ucp_worker_arm(((struct ucx_worker *)worker)->handle);
     return result == UCS_OK         ? TL_RDMA_ARMED
@@ -233,13 +233,13 @@ TL_PLUGIN_EXPORT const tl_rdma tl_ucx_plugin = {
     .open = worker_open,
     .stop = worker_stop,
     .close = worker_close,
-    .pin = register_memory,
-    .unpin = deregister_memory,
+    .register_memory = register_memory,
+    .deregister_memory = deregister_memory,
     .connect = endpoint_connect,
     .disconnect = endpoint_disconnect,
     .import_key = endpoint_import_key,
     .drop_key = endpoint_drop_key,
     .post = endpoint_post,
     .poll = worker_poll,
-    .rest = worker_arm,
+    .arm = worker_arm,
 };

@@ -30,7 +30,7 @@ static void open_end(struct node *node, void *argument)
     assert_ok(backend_open(&backend, end->library, &nics));
     pool_map(&end->pool, POOL_SIZE, (struct placement){HOST});
     tl_rdma_memory memory = {end->pool.address, POOL_SIZE, .nearest = nics_near_node(&nics, -1)};
-    assert_ok(BACKEND(&backend, pin, backend.engine, &memory, &end->key, &pin));
+    assert_ok(BACKEND(&backend, register_memory, backend.worker, &memory, &end->key, &pin));
     end->address = backend.traits.address;
     ours = *end;
 }
@@ -39,13 +39,13 @@ static void unpin(struct node *node, void *argument)
 {
     (void)node, (void)argument;
     if (pin)
-        backend.table->unpin(backend.engine, pin);
+        backend.table->deregister_memory(backend.worker, pin);
     pin = NULL;
 }
 
 static void close_end(struct node *node, void *argument)
 {
-    backend.table->stop(backend.engine);
+    backend.table->stop(backend.worker);
     unpin(node, argument);
     backend_close(&backend);
     pool_unmap(&ours.pool);
@@ -54,13 +54,13 @@ static void close_end(struct node *node, void *argument)
 /* Sleeps whenever the plugin lets it, so a lost wake-up fails the test. */
 static void work(int other_fd)
 {
-    tl_rdma_rest rest = TL_RDMA_BUSY;
-    if (!backend.table->poll(backend.engine))
-        rest = backend.table->rest(backend.engine);
+    tl_rdma_arm_result armed = TL_RDMA_BUSY;
+    if (!backend.table->poll(backend.worker))
+        armed = backend.table->arm(backend.worker);
     struct pollfd waited[] = {{backend.traits.fd, POLLIN}, {other_fd, POLLIN}};
-    if (rest != TL_RDMA_BUSY)
-        require(poll(waited, 2, rest == TL_RDMA_POLLED ? 1 : PATIENCE / MILLISECOND) > 0 ||
-                rest == TL_RDMA_POLLED);
+    if (armed != TL_RDMA_BUSY)
+        require(poll(waited, 2, armed == TL_RDMA_POLLED ? 1 : PATIENCE / MILLISECOND) > 0 ||
+                armed == TL_RDMA_POLLED);
 }
 
 static void serve_until_next_call(struct node *node, void *argument)
@@ -81,7 +81,7 @@ static void call_them(child_fn *function, void *argument, size_t size)
 
 static void connect_to_them(void)
 {
-    assert_ok(BACKEND(&backend, connect, backend.engine, theirs.address.bytes, theirs.address.size,
+    assert_ok(BACKEND(&backend, connect, backend.worker, theirs.address.bytes, theirs.address.size,
                       &link_to_them));
     assert_ok(
         BACKEND(&backend, import_key, link_to_them, theirs.key.bytes, theirs.key.size, &their_key));
@@ -143,8 +143,8 @@ static void assert_moves(enum direction direction)
     const tl_rdma_batch *batch = post(direction);
     assert_ok(finish(batch));
     for (const tl_rdma_operation *at = batch->operations; at < batch->operations + BLOCKS; at++) {
-        uint8_t *here = near + GUARD + (at->near - ours.pool.address);
-        uint8_t *there = far + GUARD + (at->far - theirs.pool.address);
+        uint8_t *here = near + GUARD + (at->local - ours.pool.address);
+        uint8_t *there = far + GUARD + (at->remote - theirs.pool.address);
         memcpy(direction == READ ? here : there, direction == READ ? there : here, at->size);
     }
     check_holds(NULL, near);
@@ -174,7 +174,7 @@ TEST(disconnecting_takes_back_a_read_from_a_frozen_peer)
     pool_fill(&ours.pool, random_next());
     child_thaw(&them);
     for (int64_t until = clock_now() + 100 * MILLISECOND; clock_now() < until;)
-        backend.table->poll(backend.engine);
+        backend.table->poll(backend.worker);
     assert_pool_untouched(&ours.pool);
     connect_to_them();
     assert_moves(READ);
@@ -187,7 +187,7 @@ TEST(disconnecting_while_it_connects_is_harmless)
     for (int turns = 0; turns < 300; turns += 1 + turns) {
         const tl_rdma_batch *batch = post(READ);
         for (int turn = 0; turn < turns; turn++) {
-            backend.table->poll(backend.engine);
+            backend.table->poll(backend.worker);
             pause_for(200 * MICROSECOND);
         }
         backend.table->disconnect(link_to_them);
@@ -226,7 +226,7 @@ TEST(a_revoked_key_is_refused)
 TEST(a_short_address_or_key_is_refused)
 {
     void *result;
-    require(BACKEND(&backend, connect, backend.engine, "", 0, &result) < 0);
+    require(BACKEND(&backend, connect, backend.worker, "", 0, &result) < 0);
     assert_fails(BACKEND(&backend, import_key, link_to_them, theirs.key.bytes, 7, &result),
                  TL_ERR_PROTOCOL, "its key");
 }
