@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from harness.rounds import verify
+from harness.table import conclude, heading, judged, row
 from mpi4py import MPI
 
 import nixl_ep
@@ -131,8 +133,8 @@ def towline_layer(store: Any, tokens: int, over_tcp: bool) -> Layer:
 
 def check(result: Tensor, x: Tensor, weights: Tensor) -> None:
     """Within three roundings to bf16."""
-    if not torch.allclose(result.float(), x.float() * weights.sum(1, keepdim=True), 2**-6, 0):
-        raise RuntimeError("WRONG RESULT")
+    expected = x.float() * weights.sum(1, keepdim=True)
+    verify(torch.allclose(result.float(), expected, 2**-6, 0), "RESULT")
 
 
 def take_turn(layer: Layer, tokens: int, turn: int) -> list[tuple[float, float]]:
@@ -171,27 +173,26 @@ def measure(store: Any, tokens: int) -> dict[str, list[float]]:
 
 def main() -> int:
     torch.set_num_threads(1)
-    lines, missed = [], 0
     with tempfile.TemporaryDirectory() as folder:
         store = dist.FileStore(f"{WORLD.bcast(folder)}/store", WORLD.size)
         dist.init_process_group("gloo", store=store, rank=WORLD.rank, world_size=WORLD.size)
-        for tokens in (1, 16, 128):
-            times, line = measure(store, tokens), f"| {tokens} |"
-            for ours, theirs, target in (("mapped", "mpi", 3), ("tcp", "gloo", 2)):
-                (time_ours, _), (whole, exchanges) = times[ours], times[theirs]
-                missed += (is_missed := whole / time_ours < target)
-                line += f" {time_ours:.3f} | {whole:.3f} ({exchanges:.3f}) |"
-                line += f" {whole / time_ours:.1f}{' MISSED' * is_missed} |"
-            lines.append(line)
+        results = {tokens: measure(store, tokens) for tokens in (1, 16, 128)}
         dist.destroy_process_group()
         WORLD.Barrier()
+    if WORLD.rank:
+        return 0
+    on_one_host = "One host, ms", "MPI (its exchanges)", "Times as fast"
+    heading("Tokens", *on_one_host, "TCP, ms", "gloo (its exchanges)", "Times as fast")
+    for tokens, times in results.items():
+        cells = []
+        for ours, theirs, target in (("mapped", "mpi", 3), ("tcp", "gloo", 2)):
+            (own, _), (whole, exchanges) = times[ours], times[theirs]
+            ratio = judged(f"{whole / own:.1f}", whole / own < target)
+            cells += [f"{own:.3f}", f"{whole:.3f} ({exchanges:.3f})", ratio]
+        row(tokens, *cells)
     size = nixl_ep.Buffer.get_rdma_size_hint(128, HIDDEN, 32, 256)
-    if WORLD.rank == 0:
-        print("| Tokens | One host, ms | MPI (its exchanges) | Times as fast ", end="")
-        print("| TCP, ms | gloo (its exchanges) | Times as fast |\n|---" + "|--:" * 6 + "|")
-        print(*lines, sep="\n")
-        print(f"\nThe buffer for 128 tokens, 256 experts and 32 ranks: {size / 1e6:.0f} MB")
-    return bool(missed)
+    print(f"\nThe buffer for 128 tokens, 256 experts and 32 ranks: {size / 1e6:.0f} MB")
+    return conclude()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from harness.rounds import verify
+from harness.table import conclude, heading, judged, row
 
 from towline.ep import Group
 
@@ -55,8 +57,7 @@ def measure(group: Group, host: Group, tokens: int) -> list[tuple[str, float, in
         ),
     ]
     results = [(name, microseconds(call), size * x.numel()) for name, call, size in calls]
-    if not out.cpu().equal(expected):
-        raise RuntimeError("WRONG RESULT")
+    verify(out.cpu().equal(expected), "RESULT")
     return results
 
 
@@ -64,18 +65,17 @@ def main() -> int:
     word, pool = torch.zeros(1).cuda(), torch.zeros(2, 1 << 30, dtype=torch.uint8, device="cuda")
     launches = KERNELS_IN_A_CALL * microseconds(word.zero_)
     per_byte = microseconds(lambda: pool[0].copy_(pool[1])) / pool.numel()
-    print(f"Memory: {1e-3 / per_byte:.0f} GB/s. Launches: {launches:.1f} µs a call.\n")
-    print("| Tokens | Call | µs | Floor | Target |\n|---|---|--:|--:|--:|")
-    missed = 0
+    print(f"Memory: {1e-3 / per_byte:.0f} GB/s. Launches: {launches:.1f} µs a call.")
+    heading("Tokens", "Call", "µs", "Floor", "Target")
     sizes: dict[str, Any] = {"max_tokens": 1024, "hidden": HIDDEN, "interfaces": "lo"}
     with Group(0, 1, EXPERTS, gpu=0, **sizes) as group, Group(0, 1, EXPERTS, **sizes) as host:
         for tokens in (16, 128, 1024):
             for name, time, size in measure(group, host, tokens):
                 floor = size * per_byte
-                missed += (is_missed := time > 2 * floor + launches)
-                figures = f"{time:.1f}{' MISSED' * is_missed} | {floor:.1f}"
-                print(f"| {tokens} | {name} | {figures} | {2 * floor + launches:.1f} |")
-    return bool(missed)
+                target = 2 * floor + launches
+                verdict = judged(f"{time:.1f}", time > target)
+                row(tokens, name, verdict, f"{floor:.1f}", f"{target:.1f}")
+    return conclude()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from harness.table import size_label
+
 TITLES = {"host": "Between processes on one host", "tcp": "Over TCP (loopback)"}
 COLOURS = {
     "Towline": "#0b6bcb",
@@ -9,13 +11,6 @@ COLOURS = {
     "Mooncake": "#8a63b8",
     "Plain socket": "#b4b9c0",
 }
-
-
-def size_label(size: int) -> str:
-    for unit, factor in (("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if size % factor == 0:
-            return f"{size // factor} {unit}"
-    return f"{size:,} B"
 
 
 def draw(speeds: dict[str, dict[str, dict[int, float]]], path: Path) -> None:

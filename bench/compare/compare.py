@@ -7,25 +7,20 @@ Towline runs on its defaults; NIXL gets the better of its default and tuned set-
 runs in a network namespace that has only loopback. Exits with 1 if a target is missed.
 """
 
-import argparse
 import sys
+from functools import partial
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))  # for the harness
 
 import serving
 from chart import draw
-from turns import (
-    LINKS,
-    NIXL_TUNING,
-    Entry,
-    Seconds,
-    best_by_column,
-    block_size,
-    cell,
-    gb_per_second,
-    label,
-)
+from contestants import Mooncake, NixlApi, PlainSocket
+from harness.rounds import KIB, MIB
+from harness.table import conclude, heading, judged, row
+from measure_bulk import block_size, bulk_cases, cell, gb_per_second, label
+from turns import LINKS, NIXL_TUNING, Column, Entry, make_parser, take_turns
 
-KIB, MIB = 1 << 10, 1 << 20
 SIZES = [128, 512, 1000, 4 * KIB, 10_001, 32 * KIB, 256 * KIB, 256 * MIB]
 # The least speed-up over NIXL: for blocks up to each size, and for the other cases if not 1.
 BY_SIZE = {
@@ -45,20 +40,25 @@ MOONCAKE_TUNING = {
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
 }
 
-ENTRIES = [
-    Entry("Towline", False, ["nixl"], {}),
-    Entry("NIXL", True, ["nixl"], {}),
-    Entry("NIXL", True, ["--polled", "nixl"], NIXL_TUNING),
-    Entry("Mooncake", True, ["mooncake"], MOONCAKE_TUNING, ("tcp",)),
-    Entry("Plain socket", False, ["socket"], {}, ("tcp",)),
-]
+
+def entries(link: str, rivals: str, sizes: list[int]) -> list[Entry]:
+    ours, polled, mooncake, socket = (
+        partial(bulk_cases, make, sizes, True)
+        for make in (NixlApi, partial(NixlApi, polled=True), Mooncake, PlainSocket)
+    )
+    libraries = Path(rivals).absolute().parents[1].glob("system/**/*-linux-gnu")
+    for_mooncake = MOONCAKE_TUNING | {"LD_LIBRARY_PATH": ":".join(map(str, libraries))}
+    over_tcp = [Entry("Mooncake", mooncake, rivals, for_mooncake), Entry("Plain socket", socket)]
+    return [
+        Entry("Towline", ours),
+        Entry("NIXL", ours, rivals),
+        Entry("NIXL", polled, rivals, NIXL_TUNING),
+        *(over_tcp if link == "tcp" else []),
+    ]
 
 
-def report(link: str, columns: dict[str, Seconds]) -> int:
-    """Prints a Markdown table, and returns how many targets were missed."""
-    print(f"\n| {link} | {' | '.join(columns)} | Over NIXL | Target |")
-    print("|---" + "|--:" * (len(columns) + 2) + "|")
-    missed = 0
+def report(link: str, columns: dict[str, Column]) -> None:
+    heading(link, *columns, "Over NIXL", "Target")
     for case, ours in columns["Towline"].items():
         size, nixl = block_size(case), columns["NIXL"][case]
         target = BY_CASE[link].get(case, 1)
@@ -69,19 +69,13 @@ def report(link: str, columns: dict[str, Seconds]) -> int:
         if socket and nixl / target < socket / ENOUGH_OF_A_SOCKET:
             target = nixl / (socket / ENOUGH_OF_A_SOCKET)
             verdict += f", or {target:.2f} for {ENOUGH_OF_A_SOCKET} x the socket"
-        if nixl / ours < target:
-            missed, verdict = missed + 1, verdict + " MISSED"
-        cells = " | ".join(cell(case, column.get(case)) for column in columns.values())
-        print(f"| {label(case)} | {cells} | {nixl / ours:.2f} | {verdict} |", flush=True)
-    return missed
+        cells = (cell(case, column.get(case)) for column in columns.values())
+        row(label(case), *cells, nixl / ours, judged(verdict, nixl / ours < target))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rivals", required=True, help="a Python that has NIXL and Mooncake")
+    parser = make_parser(__doc__, SIZES)
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
-    parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
-    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the READ speeds")
     parser.add_argument("--only", choices=("bulk", "serving"), help="run just those cases")
     serving.add_flags(parser)
@@ -90,22 +84,21 @@ def main() -> int:
         if options.only == "bulk":
             parser.error("the serving cases' flags do not go with --only bulk")
         options.only = "serving"
-    missed, speeds = 0, {}
+    speeds = {}
     for link in options.links:
         if options.only != "bulk":
-            missed += serving.compare(link, options)
+            serving.compare(link, options)
         if options.only == "serving":
             continue
-        columns = best_by_column(ENTRIES, link, options)
-        missed += report(link, columns)
+        columns = take_turns(entries(link, options.rivals, options.sizes), options.runs, link)
+        report(link, columns)
         speeds[link] = {
             name: {size: gb_per_second(size, column[f"{size} READ"]) for size in options.sizes}
             for name, column in columns.items()
         }
-    if options.chart and speeds:
+    if options.chart and speeds and options.sizes:
         draw(speeds, options.chart)
-    print(f"\n{missed} missed" if missed else "\nEvery target met.")
-    return bool(missed)
+    return conclude()
 
 
 if __name__ == "__main__":

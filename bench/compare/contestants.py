@@ -1,24 +1,33 @@
 """The libraries that are compared, behind one small interface. Each process runs one of them."""
 
 import mmap
+import os
 import socket
 import zlib
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
+from harness.partner import Partner
+from harness.rounds import GIB, MIB, digest
 from numpy.typing import NDArray
 
-MIB, POOL_SIZE = 1 << 20, 1 << 30
+POOL_SIZE = GIB
 Indices = NDArray[np.int32]
 # Moves the given blocks, ours and theirs, and returns when they have arrived.
 Move = Callable[[str, Indices, Indices], None]
 
 
 class Contestant:
-    """A pool of random bytes in ordinary private pages, and a way to reach another's."""
+    """A pool of random bytes in ordinary private pages, and a way to reach another's.
 
-    def __init__(self, name: str, polled: bool, pool_size: int = POOL_SIZE) -> None:
+    A `polled` contestant has no progress thread, and is pinned to a core of its own.
+    """
+
+    def __init__(self, name: str, polled: bool = False, pool_size: int = POOL_SIZE) -> None:
+        if polled:
+            os.sched_setaffinity(0, [(max if name == "target" else min)(os.sched_getaffinity(0))])
         self.random = np.random.default_rng(zlib.crc32(name.encode()))
         self.pool = np.frombuffer(mmap.mmap(-1, pool_size, mmap.MAP_PRIVATE), np.uint8)
         for words in self.pool.view(np.uint64).reshape(-1, MIB):
@@ -36,10 +45,7 @@ class Contestant:
         self.blocks(size)[indices, -8:] = self.random.integers(256, size=(len(indices), 8))
 
     def digest(self, size: int, indices: Indices) -> int:
-        blocks, crc = self.blocks(size), 0
-        for index in indices.tolist():
-            crc = zlib.crc32(blocks[index], crc)
-        return crc
+        return digest(self.pool, size, indices)
 
     def introduce(self) -> Any:
         raise NotImplementedError
@@ -50,15 +56,25 @@ class Contestant:
     def prepare(self, size: int) -> Move:
         raise NotImplementedError
 
-    def poll(self) -> None:
-        """What a target without a progress thread has to keep calling."""
+
+Kind = TypeVar("Kind", bound=Contestant)
+
+
+def meet(make: Callable[[str], Kind]) -> tuple[Kind, Partner]:
+    """Makes the initiator here and the target in a new process, and introduces them."""
+    target = Partner().hold(partial(make, "target"))
+    ours = make("initiator")
+    theirs = target.call("introduce")
+    target.call("meet", ours.introduce())
+    ours.meet(theirs)
+    return ours, target
 
 
 class NixlApi(Contestant):
     """Whichever package provides `nixl` in this interpreter."""
 
     def __init__(
-        self, name: str, polled: bool, pool_size: int = POOL_SIZE, threaded: bool = False
+        self, name: str, polled: bool = False, pool_size: int = POOL_SIZE, threaded: bool = False
     ) -> None:
         from nixl._api import nixl_agent, nixl_agent_config, nixl_thread_sync_t
 
@@ -69,6 +85,8 @@ class NixlApi(Contestant):
         self.agent.register_memory([(self.base, pool_size, 0, "")], "DRAM")
         self.other = ""
         self.early: list[bytes] = []
+        if polled:  # otherwise the target makes no library call while it is read and written
+            self.idle = self.poll
 
     def introduce(self) -> Any:
         return self.agent.get_agent_metadata(), self.base
@@ -92,16 +110,17 @@ class NixlApi(Contestant):
         row = np.array([[base, size, 0, size, len(self.pool) // size]], np.uint64)
         return self.agent.prep_xfer_dlist(owner, row, "DRAM")
 
-    def prepare(self, size: int) -> Move:
+    def move(self, local: Any, remote: Any, operation: str, here: Indices, there: Indices) -> None:
+        handle = self.agent.make_prepped_xfer(operation, local, here, remote, there)
+        self.complete(handle)
+        handle.release()
+
+    def both_prepared(self, size: int) -> tuple[Any, Any]:
         ours = self.prepared("NIXL_INIT_AGENT", self.base, size)
-        theirs = self.prepared(self.other, self.other_base, size)
+        return ours, self.prepared(self.other, self.other_base, size)
 
-        def move(operation: str, here: Indices, there: Indices) -> None:
-            handle = self.agent.make_prepped_xfer(operation, ours, here, theirs, there)
-            self.complete(handle)
-            handle.release()
-
-        return move
+    def prepare(self, size: int) -> Move:
+        return partial(self.move, *self.both_prepared(size))
 
     def small_write(self) -> Callable[[], None]:
         sides = (
@@ -126,10 +145,10 @@ class NixlApi(Contestant):
 
 
 class Mooncake(Contestant):
-    def __init__(self, name: str, polled: bool) -> None:
+    def __init__(self, name: str) -> None:
         from mooncake.engine import TransferEngine
 
-        super().__init__(name, polled)
+        super().__init__(name)
         self.engine = TransferEngine()
         if self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""):
             raise RuntimeError("Mooncake did not start")
@@ -189,10 +208,3 @@ class PlainSocket(Contestant):
                 self.outgoing.recv(1)
 
         return move
-
-
-CONTESTANTS: dict[str, type[Contestant]] = {
-    "nixl": NixlApi,
-    "mooncake": Mooncake,
-    "socket": PlainSocket,
-}

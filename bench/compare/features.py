@@ -6,8 +6,9 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from contestants import MIB, Indices, NixlApi
-from measure import Target
+from contestants import Indices, NixlApi
+from harness.partner import Partner
+from harness.rounds import MIB, verify
 
 import towline
 
@@ -18,8 +19,8 @@ SHAPES = [(5 * HEADS * HEAD_SIZE, 3, 20), (25 * HEADS * HEAD_SIZE, 603, 1)]
 
 
 class Host(NixlApi):
-    def __init__(self, name: str, polled: bool) -> None:
-        super().__init__(name, polled, pool_size=256 * MIB)
+    def __init__(self, name: str) -> None:
+        super().__init__(name, pool_size=256 * MIB)
         self.engine: towline.Agent = self.agent.agent.engine
         self.region = self.engine.register(self.pool, "pool")
         self.leases: list[towline.Lease] = []
@@ -48,25 +49,19 @@ class Host(NixlApi):
 
 
 class Feature:
-    """A round is some requests in turn. Only they are timed, not drawing or checking them."""
+    """A round is some requests in turn. Only they are timed, not drawing or checking them.
+
+    A subclass makes one request in a method `through_NAME` for each of its interfaces.
+    """
 
     name: str
     interfaces: Sequence[str] = INTERFACES
 
-    def __init__(self, ours: Host, target: Target) -> None:
+    def __init__(self, ours: Host, target: Partner) -> None:
         self.ours, self.target, self.engine = ours, target, ours.engine
         self.peer = ours.engine.peer(ours.other)
 
     def draw(self) -> list[Any]:
-        raise NotImplementedError
-
-    def through_towline(self, request: Any) -> None:
-        raise NotImplementedError
-
-    async def through_asyncio(self, request: Any) -> None:
-        raise NotImplementedError
-
-    def through_nixl(self, request: Any) -> None:
         raise NotImplementedError
 
     def check(self) -> None:
@@ -93,11 +88,11 @@ class Feature:
 class Read(Feature):
     kind = "READ"
 
-    def __init__(self, ours: Host, target: Target, size: int, blocks: int, requests: int) -> None:
+    def __init__(self, ours: Host, target: Partner, size: int, blocks: int, requests: int) -> None:
         super().__init__(ours, target)
         self.name = f"{self.kind}, {blocks} x {size:,} B"
         self.size, self.shape = size, (requests, blocks)
-        self.near, self.far = ours.region.blocks(size), self.peer["pool"].blocks(size)
+        self.local, self.remote = ours.region.blocks(size), self.peer["pool"].blocks(size)
         self.move = ours.prepare(size)
 
     def draw(self) -> list[Any]:
@@ -108,7 +103,7 @@ class Read(Feature):
         return list(zip(self.here.reshape(self.shape), self.there.reshape(self.shape), strict=True))
 
     def start(self, here: Indices, there: Any) -> towline.Transfer:
-        return self.engine.read(self.far[there], into=self.near[here])
+        return self.engine.read(self.remote[there], into=self.local[here])
 
     def through_towline(self, request: Any) -> None:
         self.start(*request).wait()
@@ -127,7 +122,7 @@ class Write(Read):
     kind = "WRITE"
 
     def start(self, here: Indices, there: Any) -> towline.Transfer:
-        return self.engine.write(self.near[here], into=self.far[there])
+        return self.engine.write(self.local[here], into=self.remote[there])
 
 
 class LeasedRead(Read):
@@ -139,7 +134,7 @@ class LeasedRead(Read):
         return list(zip(ours, tickets, strict=True))
 
     def start(self, here: Indices, there: Any) -> towline.Transfer:
-        return self.engine.read(self.peer.redeem(there), into=self.near[here])
+        return self.engine.read(self.peer.redeem(there), into=self.local[here])
 
 
 class GroupRead(Read):
@@ -149,8 +144,8 @@ class GroupRead(Read):
         return [[list(side.reshape(PARTS, -1)) for side in sides] for sides in super().draw()]
 
     def start(self, here: Indices, there: Any) -> towline.Transfer:
-        sources = [self.far[part] for part in there]
-        return self.engine.read(sources, into=[self.near[part] for part in here])
+        sources = [self.remote[part] for part in there]
+        return self.engine.read(sources, into=[self.local[part] for part in here])
 
 
 class ReshardedRead(Read):
@@ -158,26 +153,24 @@ class ReshardedRead(Read):
 
     kind, interfaces = "resharded READ", INTERFACES[:2]
 
-    def __init__(self, ours: Host, target: Target, size: int, blocks: int, requests: int) -> None:
+    def __init__(self, ours: Host, target: Partner, size: int, blocks: int, requests: int) -> None:
         super().__init__(ours, target, size, blocks, requests)
-        count, tokens = len(self.near), size // (HEADS * HEAD_SIZE)
-        near, far = (
+        count, tokens = len(self.local), size // (HEADS * HEAD_SIZE)
+        local, remote = (
             pool.tensor(-1, 1)[: count * size] for pool in (ours.region, self.peer["pool"])
         )
-        self.by_head = near.reshape(count, HEADS, tokens, HEAD_SIZE)
-        self.by_token = far.reshape(count, tokens, HEADS, HEAD_SIZE)
+        self.by_head = local.reshape(count, HEADS, tokens, HEAD_SIZE)
+        self.by_token = remote.reshape(count, tokens, HEADS, HEAD_SIZE)
 
     def start(self, here: Indices, there: Any) -> towline.Transfer:
         return self.engine.read(self.by_token[there], into=self.by_head[here].swapaxes(1, 2))
 
     def check(self) -> None:
-        self.target.begin("digest_by_head", self.size, self.there)
-        if self.ours.digest(self.size, self.here) != self.target.pipe.recv():
-            raise RuntimeError(f"WRONG BYTES after a {self.name}")
+        self.target.check(self.ours, self.size, self.here, self.there, "digest_by_head")
 
 
 class RoundTrip(Feature):
-    def __init__(self, ours: Host, target: Target, size: int) -> None:
+    def __init__(self, ours: Host, target: Partner, size: int) -> None:
         super().__init__(ours, target)
         self.name, self.size = f"notification round trip, {size:,} B", size
 
@@ -202,15 +195,14 @@ class RoundTrip(Feature):
         self.echoed += arrived[self.ours.other]
 
     def check(self) -> None:
-        self.target.pipe.recv()
-        if self.echoed != self.sent:
-            raise RuntimeError("WRONG notifications")
+        self.target.finish()
+        verify(self.echoed == self.sent, "notifications")
 
 
 class Discovery(Feature):
     """Fetching metadata by address. It has no coroutine, so asyncio runs it on a thread."""
 
-    def __init__(self, ours: Host, target: Target, regions: int) -> None:
+    def __init__(self, ours: Host, target: Partner, regions: int) -> None:
         super().__init__(ours, target)
         self.name, self.regions = f"fetching {regions:,} regions", regions
         self.owner = f"owner-of-{regions}"
@@ -233,11 +225,10 @@ class Discovery(Feature):
     def check(self) -> None:
         with self.engine.peer(self.owner) as peer:
             starts = sorted(region.address - self.ours.other_base for region in peer.regions)
-        if starts != list(range(0, 1024 * self.regions, 1024)):
-            raise RuntimeError(f"WRONG regions after {self.name}")
+        verify(starts == list(range(0, 1024 * self.regions, 1024)), f"regions after {self.name}")
 
 
-def features(ours: Host, target: Target) -> Iterator[Feature]:
+def features(ours: Host, target: Partner) -> Iterator[Feature]:
     for kind in (Read, Write, LeasedRead, GroupRead, ReshardedRead):
         yield from (kind(ours, target, *shape) for shape in SHAPES)
     yield from (RoundTrip(ours, target, size) for size in (37, 50_001))

@@ -8,16 +8,19 @@ import argparse
 import asyncio
 import os
 import secrets
-import statistics
-import time
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
-import load
+sys.path.append(str(Path(__file__).parents[1]))  # for the harness
+
+from contestants import meet
 from features import INTERFACES, Feature, Host, features
-from measure import Target
-from turns import cell
+from harness import load
+from harness.rounds import medians, repeat
+from harness.table import heading, row, time_label
 
 LINKS = {
     "shm": {"TOWLINE_TRANSPORTS": "shm", "TOWLINE_ENCRYPT": "off"},
@@ -39,12 +42,11 @@ Times = dict[Key, float]
 
 def measure(feature: Feature, runner: asyncio.Runner, budget: float) -> dict[str, float]:
     """The interfaces take turns, so that all see the same machine. The first round warms up."""
-    rounds: list[list[float]] = []
-    end = time.perf_counter() + budget
-    while len(rounds) <= LEAST_ROUNDS or time.perf_counter() < end:
-        rounds.append([feature.round(interface, runner) for interface in feature.interfaces])
-    medians = map(statistics.median, zip(*rounds[1:], strict=True))
-    return dict(zip(feature.interfaces, medians, strict=True))
+    names = feature.interfaces
+    rounds = repeat(
+        lambda: [feature.round(name, runner) for name in names], LEAST_ROUNDS, 1, budget
+    )
+    return dict(zip(names, medians(rounds), strict=True))
 
 
 def measure_link(link: str, options: argparse.Namespace) -> Iterator[tuple[Key, float]]:
@@ -52,11 +54,8 @@ def measure_link(link: str, options: argparse.Namespace) -> Iterator[tuple[Key, 
     os.environ.pop("TOWLINE_SECRET", None)
     if link == "tls":
         os.environ["TOWLINE_SECRET"] = secrets.token_hex(32)
-    with ExitStack() as stack:
-        target, runner = Target(Host, polled=False), stack.enter_context(asyncio.Runner())
-        stack.callback(target.process.kill)
-        ours = target.meet(Host, polled=False)
-        stack.callback(ours.engine.close)
+    ours, target = meet(Host)
+    with target, ours.engine, asyncio.Runner() as runner, ExitStack() as stack:
         chosen = [each for each in features(ours, target) if options.cases in each.name]
         for is_busy in (False, True):
             if is_busy:
@@ -68,19 +67,17 @@ def measure_link(link: str, options: argparse.Namespace) -> Iterator[tuple[Key, 
 
 def print_times(link: str, times: Times) -> None:
     columns = [(interface, is_busy) for is_busy in (False, True) for interface in INTERFACES]
-    headings = (interface + ", busy" * is_busy for interface, is_busy in columns)
-    print(f"\n| {link} | {' | '.join(headings)} |\n|---" + "|--:" * len(columns) + "|")
+    heading(link, *(interface + ", busy" * is_busy for interface, is_busy in columns))
     for case in dict.fromkeys(key.case for key in times):
-        cells = (cell("", times.get(Key(link, case, *column))) for column in columns)
-        print(f"| {case} | {' | '.join(cells)} |", flush=True)
+        row(case, *(time_label(times.get(Key(link, case, *column))) for column in columns))
 
 
 def print_gaps(title: str, times: Times, base: Callable[[Key], Key], count: int) -> None:
     gaps = [(times[key] / times[base(key)], key) for key in times if base(key) != key]
-    print(f"\n| {title} | Time | Beside | Gap |\n|---|--:|--:|--:|")
+    heading(title, "Time", "Beside", "Gap")
     for gap, key in sorted(gaps, reverse=True)[:count]:
         name = f"{key.case}; {key.link}, {key.interface}{', busy' * key.is_busy}"
-        print(f"| {name} | {cell('', times[key])} | {cell('', times[base(key)])} | {gap:.2f} |")
+        row(name, time_label(times[key]), time_label(times[base(key)]), gap)
 
 
 def main() -> None:

@@ -1,23 +1,21 @@
-"""What a serving engine asks of the `nixl` API, as JSON: {case: seconds for one request}."""
+"""What a serving engine asks of the `nixl` API: each case, and the seconds for one request."""
 
 import argparse
-import json
 import math
 import os
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import load
-from contestants import MIB, Indices, NixlApi
-from measure import Figures, Target, timed
+from contestants import Indices, NixlApi, meet
+from harness import load
+from harness.partner import Partner
+from harness.rounds import KIB, MIB, repeat, timed, verify
+from measure_bulk import Figures
 
-KIB = 1 << 10
 THREADS, NOTIFICATIONS = 4, 10_000
 MATMUL_CASE = "the matmul's slowdown"
 # Makes the requests, one for each row of ours and theirs, and gives the case's seconds.
@@ -25,10 +23,7 @@ Pattern = Callable[[Indices, Indices], float]
 
 
 class Server(NixlApi):
-    """The target, which also counts its CPU time and takes a stream of notifications."""
-
-    def cpu_seconds(self) -> float:
-        return time.process_time()
+    """The target, which also takes a stream of notifications."""
 
     def receive(self, count: int) -> None:
         while len(self.early) < count:
@@ -42,13 +37,12 @@ class Server(NixlApi):
 class Requests:
     """The ways in which an engine reads blocks of one size."""
 
-    def __init__(self, ours: Server, target: Target, size: int) -> None:
+    def __init__(self, ours: Server, target: Partner, size: int) -> None:
         self.ours, self.agent, self.target, self.size = ours, ours.agent, target, size
-        self.near = ours.prepared("NIXL_INIT_AGENT", ours.base, size)
-        self.far = ours.prepared(ours.other, ours.other_base, size)
+        self.local, self.remote = ours.both_prepared(size)
 
     def make(self, here: Indices, there: Indices) -> Any:
-        return self.agent.make_prepped_xfer("READ", self.near, here, self.far, there)
+        return self.agent.make_prepped_xfer("READ", self.local, here, self.remote, there)
 
     def in_turn(self, here: Indices, there: Indices) -> float:
         rows, start = list(zip(here, there, strict=True)), time.perf_counter()
@@ -75,8 +69,8 @@ class Requests:
 
         ours, size = self.ours, self.size
         rows, start = list(zip(here.tolist(), there.tolist(), strict=True)), time.perf_counter()
-        for near, far in rows:
-            sides = describe(ours.base, near), describe(ours.other_base, far)
+        for local, remote in rows:
+            sides = describe(ours.base, local), describe(ours.other_base, remote)
             handle = self.agent.initialize_xfer("READ", *sides, ours.other)
             ours.complete(handle)
             handle.release()
@@ -112,29 +106,30 @@ class Requests:
             time.sleep(max(start + number * interval - time.perf_counter(), 0))
 
     def cpu_for_a_gigabyte(self, here: Indices, there: Indices) -> float:
-        """Of both processes."""
-        before: float = self.target.call("cpu_seconds") + time.process_time()
+        """The CPU time of both processes."""
+        before: float = self.target.call(time.process_time) + time.process_time()
         self.paced(here, there, 0)
-        after: float = time.process_time() + self.target.call("cpu_seconds")
+        after: float = time.process_time() + self.target.call(time.process_time)
         return (after - before) * 1e9 / (here.size * self.size)
 
 
 class Session:
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, polled: bool) -> None:
         self.options = options
         pool_size = 256 * MIB * math.ceil(options.scale)
-        make = partial(Server, pool_size=pool_size, threaded=True)
-        self.target = Target(make, options.polled)
-        self.ours = self.target.meet(make, options.polled)
+        self.ours, self.target = meet(
+            partial(Server, polled=polled, pool_size=pool_size, threaded=True)
+        )
         self.small, self.medium, self.large = (
             Requests(self.ours, self.target, max(round(size * KIB * options.scale), 8))
             for size in (4, 16, 32)
         )
 
     def summary(self, one_round: Callable[[], float]) -> float:
-        """The first round warms up. A median would hide the pauses that a quota makes."""
-        figures = [one_round() for _ in range(1 + self.options.rounds)][1:]
-        return statistics.mean(figures) if self.options.mean else statistics.median(figures)
+        """A median would hide the pauses that a quota makes."""
+        if self.options.quota:
+            return statistics.mean(repeat(one_round, 6))
+        return statistics.median(repeat(one_round, 3))
 
     def checked(self, size: int, pattern: Pattern, requests: int, blocks: int) -> float:
         here, there = (self.ours.choose(size, requests * blocks) for _ in range(2))
@@ -158,9 +153,8 @@ class Session:
         while not self.target.pipe.poll():
             agent.get_new_notifs()  # without a progress thread, this is what sends them
         seconds = time.perf_counter() - start
-        self.target.pipe.recv()
-        if sorted(self.target.call("received")) != sorted(messages):
-            raise RuntimeError("WRONG notifications")
+        self.target.finish()
+        verify(sorted(self.target.call("received")) == sorted(messages), "notifications")
         return seconds / len(messages)
 
     def idle_cases(self) -> Figures:
@@ -190,32 +184,17 @@ class Session:
         return self.summary(partial(self.checked, self.large.size, pattern, 24, 256))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--polled", action="store_true", help="no progress threads; pinned cores")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies each block size")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--mean", action="store_true", help="of the rounds, and not their median")
-    parser.add_argument("--spinners", type=int, default=1, help="on each core, in the busy cases")
-    parser.add_argument("--matmul", help="a Python with torch, to run in place of the spinners")
-    options = parser.parse_args()
-    cores = os.sched_getaffinity(0)
-    with ExitStack() as stack:
-        if options.matmul:
-            seconds_during = stack.enter_context(load.matmul(options.matmul))
+def serving_cases(options: argparse.Namespace, polled: bool) -> Figures:
+    """The options are those of serving.add_flags()."""
+    cores = os.sched_getaffinity(0)  # before a polled contestant pins this process
+    if options.matmul:
+        with load.matmul(options.matmul) as seconds_during:
             alone = seconds_during(partial(time.sleep, 1.5))  # before any agent can spin
-            session = Session(options)
-            figures = {MATMUL_CASE: session.matmul_seconds(seconds_during) / alone}
-        else:
-            session = Session(options)
-            figures = dict(session.idle_cases())
-            stack.enter_context(load.spinners(cores, options.spinners))
-        figures.update(session.busy_cases())
-    options.output.write_text(json.dumps(figures))
-    session.target.process.kill()
-    os._exit(0)  # some contestants take long to close
-
-
-if __name__ == "__main__":
-    main()
+            session = Session(options, polled)
+            yield MATMUL_CASE, session.matmul_seconds(seconds_during) / alone
+            yield from session.busy_cases()
+    else:
+        session = Session(options, polled)
+        yield from session.idle_cases()
+        with load.spinners(cores, options.spinners):
+            yield from session.busy_cases()

@@ -1,20 +1,21 @@
-"""One rank's shards along dimension 1 of a cached safetensors file, as JSON: {case: GB/s}.
+"""One rank's shards along dimension 1 of a cached safetensors file: each case, and its GB/s.
 
 Each round opens the file, reads the shard of every tensor and closes it. `safe_open` gives numpy
 new arrays, and torch a view to be copied into resident memory; Towline does each of the two.
 """
 
 import json
-import statistics
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from harness.rounds import median_of, verify
+from measure_bulk import Figures
 from measure_storage import settle_cache
 from numpy.typing import NDArray
 
@@ -72,7 +73,19 @@ def with_safe_open(path: Path, columns: slice, into: list[Array] | None) -> list
     return into or shards
 
 
-def figures(folder: Path, load: Loader, fills: bool) -> Iterator[tuple[str, float]]:
+def one_round(load: Callable[[list[Array] | None], list[Array]], into: Any, expected: Any) -> float:
+    for array in into or []:
+        array.fill(0)
+    start = time.perf_counter()
+    shards = load(into)
+    seconds = time.perf_counter() - start
+    verify(np.array_equal(np.stack(shards).view(np.uint16), expected), "BYTES in a shard")
+    return seconds
+
+
+def shard_cases(folder: Path, is_towline: bool) -> Figures:
+    load = with_towline() if is_towline else with_safe_open
+    fills = is_towline or bool(find_spec("torch"))
     path, random = folder / "model.safetensors", np.random.default_rng(0)
     for rows, width, ranks in SHAPES:
         weights = random.integers(0, 1 << 16, (TENSORS, rows, width), np.uint16).view(np.float16)
@@ -82,25 +95,7 @@ def figures(folder: Path, load: Loader, fills: bool) -> Iterator[tuple[str, floa
         expected = weights[:, :, columns].view(np.uint16)
         for memory in ["new", "resident"][: 1 + fills]:
             into = list(np.empty(expected.shape, np.float16)) if memory == "resident" else None
-            times = []
-            for _ in range(1 + ROUNDS):
-                for array in into or []:
-                    array.fill(0)
-                start = time.perf_counter()
-                shards = load(path, columns, into)
-                times.append(time.perf_counter() - start)
-                if not np.array_equal(np.stack(shards).view(np.uint16), expected):
-                    raise RuntimeError("WRONG BYTES in a shard")
-                del shards
+            loading = partial(one_round, partial(load, path, columns), into, expected)
             case = f"1/{ranks} of {rows} x {width}, {memory} memory"
-            yield case, expected.nbytes / statistics.median(times[1:]) / 1e9
+            yield case, expected.nbytes / median_of(loading, ROUNDS) / 1e9
     path.unlink()
-
-
-if __name__ == "__main__":
-    job = json.loads(sys.argv[1])
-    is_ours = job["loader"] == "towline"
-    loader = with_towline() if is_ours else with_safe_open
-    print(
-        json.dumps(dict(figures(Path(job["folder"]), loader, is_ours or bool(find_spec("torch")))))
-    )

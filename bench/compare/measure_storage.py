@@ -1,29 +1,25 @@
-"""Storage figures for whichever package provides `nixl`, as JSON: {case: GB/s}."""
+"""Storage figures for whichever package provides `nixl`: each case, and its GB/s."""
 
-import json
 import os
-import statistics
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contestants import MIB, POOL_SIZE, Indices, NixlApi
-from measure import timed
+from contestants import POOL_SIZE, Indices, NixlApi
+from harness.rounds import MIB, median_of, medians, repeat, timed, verify
+from measure_bulk import Figures
 
 FILE_SIZE = POOL_SIZE
 NEW_FILES = 128
 ROUNDS = 4
-Figures = Iterator[tuple[str, float]]
 
 
 def request_bytes(size: int) -> int:
     return max(64 * MIB // size, 1) * size
 
 
-def settle_cache(path: str | Path, mode: str) -> None:
+def settle_cache(path: Path, mode: str) -> None:
     """The same start for everyone: nothing dirty, and for buffered I/O the file freshly read."""
     os.sync()
     with open(path, "rb", buffering=0) as file:
@@ -36,31 +32,32 @@ class Storing(NixlApi):
     def __init__(self, backend: str, parameters: dict[str, str]) -> None:
         from nixl._api import nixl_agent, nixl_agent_config
 
-        super(NixlApi, self).__init__("storing", polled=False)
+        super(NixlApi, self).__init__("storing")
         self.agent = nixl_agent("storing", nixl_agent_config(False, backends=[]))
         self.agent.create_backend(backend, parameters)
         self.agent.register_memory([(self.base, POOL_SIZE, 0, "")], "DRAM")
 
-    def move(self, operation: str, ours: Any, here: Indices, theirs: Any, there: Indices) -> None:
-        handle = self.agent.make_prepped_xfer(operation, ours, here, theirs, there)
-        self.complete(handle)
-        handle.release()
-
     def write_and_read(self, case: str, size: int, theirs: Any, places: int, count: int) -> Figures:
         """Each round reads back what it wrote, into other blocks, and compares."""
-        ours, writes, reads = self.prepared("", self.base, size), [], []
-        for _ in range(1 + ROUNDS):
+        ours = self.prepared("", self.base, size)
+
+        def one_round() -> list[float]:
             source, destination = self.choose(size, 2 * count).reshape(2, -1)
             there = self.random.choice(places, count, replace=False).astype(np.int32)
             self.spoil(size, destination)
-            writes.append(timed(self.move, "WRITE", ours, source, theirs, there))
-            reads.append(timed(self.move, "READ", ours, destination, theirs, there))
-            if self.digest(size, source) != self.digest(size, destination):
-                raise RuntimeError(f"WRONG BYTES from {case}")
-        for operation, times in (("WRITE", writes), ("READ", reads)):
-            yield f"{case} {operation}", size * count / statistics.median(times[1:]) / 1e9
+            writing = timed(self.move, ours, theirs, "WRITE", source, there)
+            reading = timed(self.move, ours, theirs, "READ", destination, there)
+            verify(
+                self.digest(size, source) == self.digest(size, destination), f"BYTES from {case}"
+            )
+            return [writing, reading]
 
-    def blocks_of_a_file(self, path: str, mode: str, sizes: list[int]) -> Figures:
+        for name, seconds in zip(
+            ("WRITE", "READ"), medians(repeat(one_round, ROUNDS)), strict=True
+        ):
+            yield f"{case} {name}", size * count / seconds / 1e9
+
+    def blocks_of_a_file(self, path: Path, mode: str, sizes: list[int]) -> Figures:
         fd = os.open(path, os.O_RDWR | (os.O_DIRECT if mode == "direct" else 0))
         registration = self.agent.register_memory([(0, FILE_SIZE, fd, "")], "FILE")
         for size in sizes:
@@ -86,18 +83,17 @@ class Storing(NixlApi):
         agent.deregister_memory(registration)
 
     def new_files(self, parent: Path, mode: str) -> Figures:
-        size, times = 4 * MIB, []
-        for _ in range(1 + ROUNDS):
-            blocks = self.choose(size, NEW_FILES)
+        def one_round() -> float:
+            blocks = self.choose(4 * MIB, NEW_FILES)
             os.sync()
             with tempfile.TemporaryDirectory(dir=parent) as folder:
-                times.append(
-                    timed(self.save_new_files, folder, ",direct" * (mode == "direct"), blocks)
-                )
+                seconds = timed(self.save_new_files, folder, ",direct" * (mode == "direct"), blocks)
                 for number, block in enumerate(blocks):
-                    if Path(folder, str(number)).read_bytes() != self.blocks(size)[block].tobytes():
-                        raise RuntimeError("WRONG BYTES in a new file")
-        yield f"{mode} new files", size * NEW_FILES / statistics.median(times[1:]) / 1e9
+                    saved = Path(folder, str(number)).read_bytes()
+                    verify(saved == self.blocks(4 * MIB)[block].tobytes(), "BYTES in a new file")
+            return seconds
+
+        yield f"{mode} new files", 4 * MIB * NEW_FILES / median_of(one_round, ROUNDS) / 1e9
 
     def objects(self, size: int) -> Figures:
         count = request_bytes(size) // size
@@ -108,18 +104,16 @@ class Storing(NixlApi):
         self.agent.deregister_memory(registration)
 
 
-def figures(job: dict[str, Any]) -> Figures:
-    if job["sizes"]:
-        files = Storing("POSIX", job["posix"])
+def storage_cases(
+    path: Path, sizes: list[int], posix: dict[str, str], s3: dict[str, str] | None
+) -> Figures:
+    """`posix` and `s3` are the backends' parameters."""
+    if sizes:
+        files = Storing("POSIX", posix)
         for mode in ("buffered", "direct"):
-            yield from files.blocks_of_a_file(job["path"], mode, job["sizes"])
-            yield from files.new_files(Path(job["path"]).parent, mode)
-    if job["s3"]:
-        bucket = Storing("OBJ", job["s3"])
+            yield from files.blocks_of_a_file(path, mode, sizes)
+            yield from files.new_files(path.parent, mode)
+    if s3:
+        bucket = Storing("OBJ", s3)
         for size in (MIB // 4, 4 * MIB, 64 * MIB):
             yield from bucket.objects(size)
-
-
-if __name__ == "__main__":
-    print(json.dumps(dict(figures(json.loads(sys.argv[1])))), flush=True)
-    os._exit(0)

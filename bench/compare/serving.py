@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 from contextlib import ExitStack
+from functools import partial
 
-import load
-from measure_serving import MATMUL_CASE
-from turns import NIXL_TUNING, Entry, best_by_column, cell
+from harness import load
+from harness.table import heading, judged, row, time_label
+from measure_serving import MATMUL_CASE, serving_cases
+from turns import NIXL_TUNING, Entry, take_turns
 
 # The least speed-up over NIXL: for most cases, and for those that differ.
 USUAL_TARGET = {"host": 2, "tcp": 1.5}
@@ -57,22 +59,12 @@ def is_customised(options: argparse.Namespace) -> bool:
     return options.scale != 1 or bool(harder_settings(options))
 
 
-def entries(options: argparse.Namespace) -> list[Entry]:
-    flags = [f"--scale={options.scale}", f"--spinners={options.spinners}"]
-    if options.matmul:
-        flags += ["--matmul", options.matmul]
-    if options.quota:
-        flags += ["--mean", "--rounds=6"]
-    program = "measure_serving.py"
-    return [
-        Entry("Towline", False, flags, {}, program=program),
-        Entry("NIXL", True, flags, {}, program=program),
-        Entry("NIXL", True, ["--polled", *flags], NIXL_TUNING, program=program),
+def compare(link: str, options: argparse.Namespace) -> None:
+    entries = [
+        Entry("Towline", partial(serving_cases, options, False)),
+        Entry("NIXL", partial(serving_cases, options, False), options.rivals),
+        Entry("NIXL", partial(serving_cases, options, True), options.rivals, NIXL_TUNING),
     ]
-
-
-def compare(link: str, options: argparse.Namespace) -> int:
-    """Prints a Markdown table, and returns how many targets were missed."""
     with ExitStack() as stack:
         if options.one_core:
             stack.callback(os.sched_setaffinity, 0, cores := os.sched_getaffinity(0))
@@ -80,22 +72,15 @@ def compare(link: str, options: argparse.Namespace) -> int:
         if options.quota:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the cgroup is removed
             stack.enter_context(load.cpu_quota(options.quota))
-        turns = argparse.Namespace(rivals=options.rivals, runs=options.runs, sizes=[])
-        columns = best_by_column(entries(options), link, turns)
+        columns = take_turns(entries, options.runs, link)
     harder = harder_settings(options)
     scale = [f"block sizes x {options.scale:g}"] if options.scale != 1 else []
-    print(
-        f"\n| {', '.join([link, 'serving', *scale, *harder])} | Towline | NIXL | Over NIXL", end=""
-    )
-    print(" | Target |\n|---" + "|--:" * 4 + "|")
-    missed = 0
+    heading(", ".join([link, "serving", *scale, *harder]), *columns, "Over NIXL", "Target")
     for case, ours in columns["Towline"].items():
         nixl = columns["NIXL"][case]
         if case == MATMUL_CASE:
-            print(f"| {case} | {ours:.2f} x | {nixl:.2f} x | {nixl / ours:.2f} | |")
+            row(case, f"{ours:.2f} x", f"{nixl:.2f} x", nixl / ours, "")
             continue
         target = HARDER_TARGET if harder else TARGETS[link].get(case, USUAL_TARGET[link])
-        missed += (is_missed := nixl / ours < target)
-        cells = f"{cell(case, ours)} | {cell(case, nixl)} | {nixl / ours:.2f}"
-        print(f"| {case} | {cells} | {target:g}{' MISSED' * is_missed} |", flush=True)
-    return missed
+        verdict = judged(f"{target:g}", nixl / ours < target)
+        row(case, time_label(ours), time_label(nixl), nixl / ours, verdict)

@@ -9,38 +9,29 @@ if the rivals' Python has it, torch. Exits with 1 if a target is missed.
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
-from chart import size_label
-from measure_storage import FILE_SIZE, NEW_FILES, request_bytes, settle_cache
-from objects_s3 import minio
+sys.path.append(str(Path(__file__).parents[1]))  # for the harness
 
-KIB, MIB = 1 << 10, 1 << 20
+from harness.rounds import KIB, MIB
+from harness.table import conclude, heading, judged, row
+from measure_bulk import Figures, label
+from measure_shards import shard_cases
+from measure_storage import FILE_SIZE, NEW_FILES, request_bytes, settle_cache, storage_cases
+from objects_s3 import minio
+from turns import Column, Entry, make_parser, take_turns
+
 SIZES = [4 * KIB, 32 * KIB, 256 * KIB, 4 * MIB]
 FIO_ENGINES = [("io_uring", 64), ("libaio", 64), ("psync", 1)]
-ISOLATED = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR", "AWS_EC2_METADATA_DISABLED": "true"}
-Speeds = dict[str, float]  # GB/s, by case
 
 
-def measure(script: str, python: str, job: dict[str, object]) -> Speeds:
-    command = [python, str(Path(__file__).with_name(script)), json.dumps(job)]
-    output = subprocess.check_output(command, env=os.environ | ISOLATED, timeout=900)
-    speeds: Speeds = json.loads(output.splitlines()[-1])
-    return speeds
-
-
-def through_nixl_api(python: str, job: dict[str, object]) -> Speeds:
-    return measure("measure_storage.py", python, job)
-
-
-def through_fio(path: Path, sizes: list[int], engine: str, depth: int) -> Speeds:
+def through_fio(path: Path, sizes: list[int], engine: str, depth: int) -> Figures:
     """From buffers as large as its queue, which stay in the caches; the others' are 1 GiB."""
-    speeds = {}
     for mode in ("buffered", "direct"):
         for size in sizes:
             settle_cache(path, mode)
@@ -60,60 +51,37 @@ def through_fio(path: Path, sizes: list[int], engine: str, depth: int) -> Speeds
                 }
                 flags = (f"--{name}={value}" for name, value in settings.items())
                 job = json.loads(subprocess.check_output(["fio", *flags]))["jobs"][0]
-                speeds[f"{mode} {size} {operation.upper()}"] = job[operation]["bw_bytes"] / 1e9
-    return speeds
+                yield f"{mode} {size} {operation.upper()}", job[operation]["bw_bytes"] / 1e9
 
 
-def best_of(set_ups: list[list[Speeds]]) -> Speeds:
-    """Each set-up has one result for each run."""
-    return {
-        case: max(statistics.median(run[case] for run in runs) for runs in set_ups)
-        for case in set_ups[0][0]
-    }
-
-
-def report(columns: dict[str, Speeds]) -> int:
-    print("| GB/s | Towline | NIXL | fio | Over NIXL | Over fio |\n|---|--:|--:|--:|--:|--:|")
-    missed = 0
+def report(columns: dict[str, Column]) -> None:
+    heading("GB/s", *columns, "Over NIXL", "Over fio")
     for case, ours in columns["Towline"].items():
-        words = case.split()
-        is_small = words[1] == str(4 * KIB)
-        least = (
-            {"NIXL": 2 if words[0] == "buffered" else 0, "fio": 0}
-            if is_small
-            else {"NIXL": 1, "fio": 0.9}
+        mode, size, _ = case.split()
+        least = (2 if mode == "buffered" else 0, 0) if size == str(4 * KIB) else (1, 0.9)
+        speeds = [columns[name].get(case) for name in ("NIXL", "fio")]
+        ratios = (
+            theirs and judged(f"{ours / theirs:.2f}", ours / theirs < bound)
+            for theirs, bound in zip(speeds, least, strict=True)
         )
-        cells, ratios = [f"{ours:.2f}"], []
-        for name in ("NIXL", "fio"):
-            theirs = columns[name].get(case)
-            is_missed = bool(theirs and ours / theirs < least[name])
-            missed += is_missed
-            cells.append(f"{theirs:.2f}" if theirs else "")
-            ratios.append(f"{ours / theirs:.2f}{' MISSED' * is_missed}" if theirs else "")
-        label = " ".join(size_label(int(word)) if word.isdigit() else word for word in words)
-        print(f"| {label} | {' | '.join(cells + ratios)} |")
-    return missed
+        row(label(case), ours, *speeds, *ratios)
 
 
-def compare_shards(folder: str, rivals: str, runs: int) -> int:
+def compare_shards(folder: Path, rivals: str, runs: int) -> None:
     if subprocess.call([rivals, "-c", "import safetensors"], stderr=subprocess.DEVNULL):
-        print(f"\nNo shards were read: {rivals} has no safetensors.")
-        return 1
-    results: dict[str, list[Speeds]] = {"towline": [], "safe_open": []}
-    for _ in range(runs):
-        for loader, python in (("towline", sys.executable), ("safe_open", rivals)):
-            job: dict[str, object] = {"loader": loader, "folder": folder}
-            results[loader].append(measure("measure_shards.py", python, job))
-    ours, theirs = (best_of([speeds]) for speeds in results.values())
-    print("\n| Shard, GB/s | Towline | `safe_open` | Over it |\n|---|--:|--:|--:|")
+        print(judged(f"\nNo shards were read: {rivals} has no safetensors.", True))
+        return
+    entries = [
+        Entry("Towline", partial(shard_cases, folder, True)),
+        Entry("`safe_open`", partial(shard_cases, folder, False), rivals),
+    ]
+    ours, theirs = (columns := take_turns(entries, runs, None, max)).values()
+    heading("Shard, GB/s", *columns, "Over it")
     for case, speed in theirs.items():
-        ratio = f"{ours[case] / speed:.2f}{' MISSED' * (ours[case] < speed)}"
-        print(f"| {case} | {ours[case]:.2f} | {speed:.2f} | {ratio} |")
-    return sum(ours[case] < speed for case, speed in theirs.items())
+        row(case, ours[case], speed, judged(f"{ours[case] / speed:.2f}", ours[case] < speed))
 
 
-def compare_blocks(options: argparse.Namespace) -> int:
-    results: dict[str, dict[object, list[Speeds]]] = {"Towline": {}, "NIXL": {}, "fio": {}}
+def compare_blocks(options: argparse.Namespace) -> None:
     server = nullcontext() if options.no_s3 else minio(options.dir)
     with tempfile.TemporaryDirectory(dir=options.dir) as folder, server as bucket:
         path = Path(folder, "pool")
@@ -125,36 +93,27 @@ def compare_blocks(options: argparse.Namespace) -> int:
             "region": "us-east-1",
             "req_checksum": "required",
         }
-        job = {"path": str(path), "sizes": options.sizes, "s3": s3}
-        for _ in range(options.runs):
-            ours = through_nixl_api(sys.executable, job | {"posix": {}})
-            results["Towline"].setdefault(None, []).append(ours)
-            for queue in ("use_uring", "use_aio"):
-                theirs = through_nixl_api(options.rivals, job | {"posix": {queue: "true"}})
-                results["NIXL"].setdefault(queue, []).append(theirs)
-            for engine in FIO_ENGINES:
-                results["fio"].setdefault(engine, []).append(
-                    through_fio(path, options.sizes, *engine)
-                )
-    missed = report({name: best_of(list(set_ups.values())) for name, set_ups in results.items()})
+        job = partial(storage_cases, path, options.sizes, s3=s3)
+        entries = [Entry("Towline", partial(job, {}))]
+        for queue in ("use_uring", "use_aio"):
+            entries.append(Entry("NIXL", partial(job, {queue: "true"}), options.rivals))
+        for engine in FIO_ENGINES:
+            entries.append(Entry("fio", partial(through_fio, path, options.sizes, *engine)))
+        report(take_turns(entries, options.runs, None, max))
     print(f"\nNew files: {NEW_FILES} of 4 MiB, each time registered, written and deregistered.")
-    return missed
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rivals", required=True, help="a Python that has NIXL")
+    parser = make_parser(__doc__, SIZES)
     parser.add_argument("--dir", type=Path, default=Path("build"), help="where to put the files")
-    parser.add_argument("--sizes", nargs="*", type=int, default=SIZES, help="in bytes")
     parser.add_argument("--no-s3", action="store_true")
     parser.add_argument("--only-shards", action="store_true")
-    parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    missed = 0 if options.only_shards else compare_blocks(options)
+    if not options.only_shards:
+        compare_blocks(options)
     with tempfile.TemporaryDirectory(dir=options.dir) as folder:
-        missed += compare_shards(folder, options.rivals, options.runs)
-    print(f"{missed} missed" if missed else "Every target met.")
-    return bool(missed)
+        compare_shards(Path(folder), options.rivals, options.runs)
+    return conclude()
 
 
 if __name__ == "__main__":

@@ -1,95 +1,76 @@
-"""One contestant's turn, in a namespace of its own, and how its figures are shown."""
+"""Contestants take turns, each in a process of its own."""
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from chart import size_label
-from measure import blocks_per_request
+from harness.partner import BENCH, Partner
 
-ON_LOOPBACK = Path(__file__).parents[2] / "tools/on-loopback"
-
-QUIET = {"NIXL_LOG_LEVEL": "ERROR", "MC_LOG_LEVEL": "ERROR", "OPENBLAS_NUM_THREADS": "1"}
+COMMON = {
+    "NIXL_LOG_LEVEL": "ERROR",
+    "MC_LOG_LEVEL": "ERROR",
+    "OPENBLAS_NUM_THREADS": "1",
+    "UCX_NET_DEVICES": "lo",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 LINKS = {"host": {}, "tcp": {"UCX_TLS": "tcp", "TOWLINE_TRANSPORTS": "tcp"}}
 NIXL_TUNING = {"UCX_CMA_TX_QUOTA": "64", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
 
-Seconds = dict[str, float]  # by case
+Job = Callable[[], Iterable[tuple[str, float]]]
+Column = dict[str, float]  # by case
 
 
 class Entry(NamedTuple):
+    """One set-up of a contestant. Entries of one `column` compete, and the best counts."""
+
     column: str
-    is_rival: bool
-    arguments: list[str]
-    environment: dict[str, str]
-    links: tuple[str, ...] = ("host", "tcp")
-    program: str = "measure.py"
+    job: Job
+    python: str = sys.executable
+    environment: dict[str, str] | None = None
 
 
-def measure(entry: Entry, link: str, options: argparse.Namespace) -> Seconds:
-    python = options.rivals if entry.is_rival else sys.executable
-    environment = os.environ | QUIET | {"UCX_NET_DEVICES": "lo"} | LINKS[link] | entry.environment
-    if entry.column == "Mooncake":
-        libraries = Path(python).absolute().parents[1].glob("system/**/*-linux-gnu")
-        environment["LD_LIBRARY_PATH"] = ":".join(map(str, libraries))
-    with tempfile.NamedTemporaryFile() as output:
-        command = [python, Path(__file__).with_name(entry.program), *entry.arguments, output.name]
-        done = subprocess.run(
-            [ON_LOOPBACK, *command, *map(str, options.sizes)],
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=900,
-        )
-        if done.returncode:
-            sys.exit(f"{entry.column} failed over {link}:\n{done.stderr[-2000:]}")
-        seconds: Seconds = json.load(output)
-        return seconds
+def make_parser(description: str | None, sizes: list[int]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rivals", required=True, help="a Python that has the other libraries")
+    parser.add_argument("--sizes", nargs="*", type=int, default=sizes, help="of blocks, in bytes")
+    parser.add_argument("--runs", type=int, default=3)
+    return parser
 
 
-def take_turns(entries: list[Entry], link: str, options: argparse.Namespace) -> list[Seconds]:
-    """For each entry and case, the median over the runs."""
-    runs = [[measure(entry, link, options) for entry in entries] for _ in range(options.runs)]
-    return [
-        {case: statistics.median(sample[case] for sample in samples) for case in samples[0]}
-        for samples in zip(*runs, strict=True)
-    ]
+def collect(job: Job) -> Column:
+    return dict(job())
 
 
-def best_by_column(
-    entries: list[Entry], link: str, options: argparse.Namespace
-) -> dict[str, Seconds]:
-    """For each column and case: the median over the runs, of the better set-up."""
-    entries = [entry for entry in entries if link in entry.links]
-    columns: dict[str, Seconds] = {}
-    for entry, medians in zip(entries, take_turns(entries, link, options), strict=True):
-        best = columns.setdefault(entry.column, {})
-        for case, median in medians.items():
-            best[case] = min(median, best.get(case, median))
+def take_turn(entry: Entry, link: str | None) -> Column:
+    """With a `link`, the turn has a network namespace of its own, which has only loopback."""
+    command: list[str | Path] = [BENCH.parent / "tools/on-loopback"] if link else []
+    environment = os.environ | COMMON | LINKS[link or "host"] | (entry.environment or {})
+    with tempfile.TemporaryFile() as log:
+        with (
+            suppress(EOFError, OSError),
+            Partner([*command, entry.python], environment, log) as its,
+        ):
+            column: Column = its.call(collect, entry.job)
+            return column
+        log.seek(0)
+        sys.exit(f"{entry.column} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+
+
+def take_turns(
+    entries: list[Entry], runs: int, link: str | None, best: Callable[[float, float], float] = min
+) -> dict[str, Column]:
+    """For each column and case: the median over the runs, of the best entry."""
+    results = [[take_turn(entry, link) for entry in entries] for _ in range(runs)]
+    columns: dict[str, Column] = {}
+    for entry, samples in zip(entries, zip(*results, strict=True), strict=True):
+        column = columns.setdefault(entry.column, {})
+        for case in samples[0]:
+            median = statistics.median(sample[case] for sample in samples)
+            column[case] = best(median, column.get(case, median))
     return columns
-
-
-def block_size(case: str) -> int | None:
-    size, _, operation = case.partition(" ")
-    return int(size) if operation in ("READ", "WRITE") else None
-
-
-def gb_per_second(size: int, seconds: float) -> float:
-    return size * blocks_per_request(size) / seconds / 1e9
-
-
-def label(case: str) -> str:
-    return f"{size_label(size)} {case.split()[1]}" if (size := block_size(case)) else case
-
-
-def cell(case: str, seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    if size := block_size(case):
-        return f"{gb_per_second(size, seconds):.2f} GB/s"
-    return f"{seconds * 1e3:.2f} ms" if seconds > 1e-3 else f"{seconds * 1e6:.1f} us"

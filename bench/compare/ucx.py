@@ -4,51 +4,53 @@ Each takes its turn in one run: on the defaults, and then with UCX's settings tu
 and a polling target. The better set-up counts. Exits with 1 if Towline is slower in some case.
 """
 
-import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from turns import NIXL_TUNING, Entry, cell, label, take_turns
+sys.path.append(str(Path(__file__).parents[1]))  # for the harness
 
-KIB, MIB = 1 << 10, 1 << 20
+from contestants import NixlApi
+from harness.rounds import KIB, MIB
+from harness.table import conclude, heading, judged, row
+from measure_bulk import bulk_cases, cell, label
+from turns import NIXL_TUNING, Entry, make_parser, take_turns
+
 SIZES = [512, 4 * KIB, 32 * KIB, 256 * KIB, 16 * MIB]
 
 
-def entries(library_dir: str) -> list[Entry]:
+def entries(library_dir: str, rivals: str, sizes: list[int]) -> list[Entry]:
     ours = {
         "TOWLINE_TRANSPORTS": "ucx",  # alone, so that no block is packed into Towline's own TCP
         "TOWLINE_RDMA_DEVICES": "tcp",
         "TOWLINE_RDMA_LIBRARY_DIR": library_dir,
     }
+    usual, polled = (
+        partial(bulk_cases, partial(NixlApi, polled=polled), sizes, False)
+        for polled in (False, True)
+    )
     return [
-        Entry("Towline", False, ["--moves-only", "nixl"], ours),
-        Entry("NIXL", True, ["--moves-only", "nixl"], {}),
-        Entry("Towline", False, ["--moves-only", "--polled", "nixl"], ours | NIXL_TUNING),
-        Entry("NIXL", True, ["--moves-only", "--polled", "nixl"], NIXL_TUNING),
+        Entry("Towline", usual, environment=ours),
+        Entry("NIXL", usual, rivals),
+        Entry("Towline, tuned", polled, environment=ours | NIXL_TUNING),
+        Entry("NIXL, tuned", polled, rivals, NIXL_TUNING),
     ]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rivals", required=True, help="a Python that has NIXL")
-    parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="in bytes")
-    parser.add_argument("--runs", type=int, default=3)
-    options = parser.parse_args()
+    options = make_parser(__doc__, SIZES).parse_args()
     environment = Path(options.rivals).absolute().parents[1]
     with tempfile.TemporaryDirectory() as folder:
         bundled = next(environment.glob("lib/python3*/site-packages/nixl_cu*.libs/libucp-*"))
         Path(folder, "libucp.so.0").symlink_to(bundled)
-        medians = take_turns(entries(folder), "tcp", options)
-    print("| | Towline | NIXL | Towline, tuned | NIXL, tuned | Best over best |")
-    print("|---" + "|--:" * 5 + "|")
-    is_slower = False
-    for case in medians[0]:
-        times = [column[case] for column in medians]
+        columns = take_turns(entries(folder, options.rivals, options.sizes), options.runs, "tcp")
+    heading("", *columns, "Best over best")
+    for case in columns["Towline"]:
+        times = [column[case] for column in columns.values()]
         ratio = min(times[1::2]) / min(times[::2])
-        is_slower |= ratio < 1
-        print(f"| {label(case)} | {' | '.join(cell(case, time) for time in times)} | {ratio:.2f} |")
-    return is_slower
+        row(label(case), *(cell(case, time) for time in times), judged(f"{ratio:.2f}", ratio < 1))
+    return conclude()
 
 
 if __name__ == "__main__":

@@ -1,58 +1,47 @@
 """What makes a machine hard to be fast on: spinners, a CPU quota, and a running matmul."""
 
 import os
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+
+from harness.partner import Partner
 
 CGROUPS = Path("/sys/fs/cgroup")
 QUOTA_PERIOD = 100_000  # microseconds, as Docker and Kubernetes set it
 
-# Both programs end by themselves if their parent is killed.
-SPINNER = """
-import os, sys
-parent, core = map(int, sys.argv[1:])
-os.sched_setaffinity(0, [core])
-print(flush=True)
-while os.getppid() == parent:
-    sum(range(100_000))
-"""
-MATMUL = """
-import os, sys, time, torch
-torch.set_num_threads(len(os.sched_getaffinity(0)))
-left, right, product = torch.rand(3, 768, 768)
-torch.matmul(left, right, out=product)
-print(flush=True)
-with open(sys.argv[2], "w", buffering=1) as ends:
-    while os.getppid() == int(sys.argv[1]):
-        torch.matmul(left, right, out=product)
-        print(time.monotonic(), file=ends)
-"""
 
-
-@contextmanager
-def running(python: str, program: str, arguments: Iterable[object]) -> Iterator[None]:
-    """Runs one process for each argument, and enters once each has printed a line."""
-    environment = {name: text for name, text in os.environ.items() if "_NUM_THREADS" not in name}
-    with ExitStack() as stack:
-        for argument in arguments:
-            command = [python, "-c", program, str(os.getpid()), str(argument)]
-            process = subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            if not process.stdout or not process.stdout.readline():
-                sys.exit(f"{python} could not run the background load")
-        yield
+class Spinner:
+    def idle(self) -> None:
+        sum(range(100_000))
 
 
 @contextmanager
 def spinners(cores: Iterable[int], per_core: int = 1) -> Iterator[None]:
-    with running(sys.executable, SPINNER, list(cores) * per_core):
+    with ExitStack() as stack:
+        for core in list(cores) * per_core:
+            stack.enter_context(Partner()).hold(Spinner).call(os.sched_setaffinity, 0, [core])
         yield
+
+
+class Matmul:
+    def __init__(self) -> None:
+        import torch
+
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        left, right, product = torch.rand(3, 768, 768)
+        self.multiply = partial(torch.matmul, left, right, out=product)
+        self.ends: list[float] = []
+
+    def idle(self) -> None:
+        self.multiply()
+        self.ends.append(time.monotonic())
+
+    def products(self, start: float, stop: float) -> int:
+        return sum(start < end <= stop for end in self.ends)
 
 
 @contextmanager
@@ -63,10 +52,11 @@ def matmul(python: str) -> Iterator[Callable[[Callable[[], object]], float]]:
         start = time.monotonic()
         action()
         stop = time.monotonic()
-        lines = Path(log.name).read_text().split("\n")[:-1]
-        return (stop - start) / max(sum(start < float(line) <= stop for line in lines), 1)
+        return (stop - start) / max(int(partner.call("products", start, stop)), 1)
 
-    with tempfile.NamedTemporaryFile() as log, running(python, MATMUL, [log.name]):
+    environment = {name: text for name, text in os.environ.items() if "_NUM_THREADS" not in name}
+    with Partner([python], environment) as partner:
+        partner.hold(Matmul).call("idle")
         yield seconds_during
 
 

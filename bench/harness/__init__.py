@@ -1,0 +1,1 @@
+"""What the benchmarks share. Rivals' Pythons import it, so only `pair` needs another package."""
