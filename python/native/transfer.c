@@ -84,51 +84,6 @@ static PyObject *wait(PyObject *self, PyObject *const *args, Py_ssize_t count, P
     return ok ? Py_NewRef(self) : NULL;
 }
 
-struct choice {
-    tl_transfer **transfers;
-    size_t count, index;
-};
-
-static tl_status attempt_any(void *argument, int64_t timeout)
-{
-    struct choice *choice = argument;
-    return tl_transfer_wait_any(choice->transfers, choice->count, timeout, &choice->index);
-}
-
-static PyObject *choose(PyObject *objects, struct choice *choice, PyObject *seconds)
-{
-    for (size_t i = 0; i < choice->count; i++) {
-        PyObject *object = PyTuple_GetItem(objects, (Py_ssize_t)i);
-        if (Py_TYPE(object) != transfer_type)
-            return PyErr_Format(PyExc_TypeError, "expected a Transfer, not %R", Py_TYPE(object));
-        choice->transfers[i] = HANDLE(object)->as_transfer;
-    }
-    if (!choice->count)
-        return raise_as(TL_ERR_INVALID, "there are no transfers to wait for");
-    int64_t timeout;
-    tl_status status;
-    if (!parse_timeout(seconds, &timeout) ||
-        !wait_interruptibly(attempt_any, choice, timeout, &status))
-        return NULL;
-    if (status == TL_PENDING)
-        return raise_as(status, "all %zu transfers are still running after %S s", choice->count,
-                        seconds);
-    return status ? raise_status(status)
-                  : Py_NewRef(PyTuple_GetItem(objects, (Py_ssize_t)choice->index));
-}
-
-PyObject *transfer_wait_any(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyObject *objects, *seconds;
-    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &objects, &seconds))
-        return NULL;
-    struct choice choice = {.count = (size_t)PyTuple_Size(objects)};
-    choice.transfers = PyMem_Calloc(choice.count, sizeof(tl_transfer *));
-    PyObject *ended = choice.transfers ? choose(objects, &choice, seconds) : PyErr_NoMemory();
-    PyMem_Free(choice.transfers);
-    return ended;
-}
-
 static tl_status run_cancel(void *transfer, tl_region_id Py_UNUSED(none))
 {
     tl_transfer_cancel(transfer);

@@ -247,4 +247,4 @@ class Agent(_native.Agent, Regions):
 
 def wait_any(transfers: Iterable[Transfer], timeout: float | None = None) -> Transfer:
     """Return a transfer that has ended, well or badly. All must belong to one agent."""
-    return _native.wait_any(tuple(transfers), timeout)
+    return _native.wait_any(transfers, timeout)
