@@ -181,12 +181,30 @@ void background_tidy(void)
     free_retired_runners();
 }
 
+/* Lets the runner make a short call while the caller stays runnable. A caller that slept would be
+ * woken on another, idle core, which costs several such calls. If the yield takes long, it has
+ * given a time slice to some other thread, so for a while callers sleep at once. */
+static void hand_over_core(void)
+{
+    static int64_t contended_until; /* only the main thread comes here */
+    int64_t start = clock_now();
+    if (start < contended_until)
+        return;
+    sched_yield();
+    if (clock_now() - start > MILLISECOND / 2)
+        contended_until = start + SECOND;
+}
+
 /* False with the exception of a signal's handler. A call is given one whole interval, so that an
  * interrupt abandons only a slow one. */
 static bool await_result(struct runner *runner)
 {
     int64_t patient_until = clock_now() + INTERRUPT_INTERVAL;
     sem_t *has_result = &runner->has_result;
+    if (!sem_trywait(has_result))
+        return true;
+    if (!runner->call.keeps_gil)
+        RUN_WITHOUT_GIL(hand_over_core());
     while (!(runner->call.keeps_gil ? await(has_result, INTERRUPT_INTERVAL)
                                     : WITHOUT_GIL(await(has_result, INTERRUPT_INTERVAL)))) {
         if (clock_now() >= patient_until && PyErr_CheckSignals())

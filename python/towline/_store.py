@@ -64,8 +64,9 @@ class Store:
         replaces it whole, as with every object). `direct` bypasses the page cache. With `sync`, a
         write succeeds only once it is on the disk. The item stays open until it is deregistered.
         """
-        chosen = (write, create, atomic, direct, sync, no_atime)  # in the order of TL_ITEM_*
-        flags = sum(1 << bit for bit, is_set in enumerate(chosen) if is_set)
+        flags = 0
+        for is_set in (no_atime, sync, direct, atomic, create, write):  # TL_ITEM_*, highest first
+            flags = 2 * flags + (1 if is_set else 0)
         if size is not None and not 0 <= size < 1 << 63:
             raise InvalidError(f"{size} is not a size")
         if isinstance(item, int):
