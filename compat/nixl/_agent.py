@@ -11,7 +11,13 @@ from typing import Any
 import towline
 from nixl import _settings, _telemetry
 from nixl._backends import PLUGINS, describe_plugin, storage_for
-from nixl._background import DEFAULT_COMM_PORT, BackgroundCalls, address_of
+from nixl._background import (
+    DEFAULT_COMM_PORT,
+    MOST_REMEMBERED,
+    BackgroundCalls,
+    Fetches,
+    address_of,
+)
 from nixl._descs import as_name, nixlRegDList, nixlRemoteDList, nixlXferDList, table_words
 from nixl._enums import nixl_mem_t, nixl_status_t, nixl_thread_sync_t, nixl_xfer_op_t
 from nixl._errors import (
@@ -26,7 +32,7 @@ from nixl._errors import (
     translated,
 )
 from nixl._etcd import Etcd
-from nixl._handles import Backend, PreparedList, Request, new_backend, new_list, new_request
+from nixl._handles import Backend, ListNumber, PreparedList, Request, RequestNumber
 from nixl._registrations import Registrations
 from nixl._storage import STORES, Storage
 from nixl._views import make_view
@@ -39,7 +45,6 @@ SUCCESS, IN_PROGRESS = nixl_status_t.NIXL_SUCCESS, nixl_status_t.NIXL_IN_PROG
 READ = nixl_xfer_op_t.NIXL_READ  # an enumeration's attributes are slow to look up
 LOCAL_SIDE = ("", "NIXL_INIT_AGENT")
 OWN_ENTRIES = "etcd"  # the background queue that keeps publishing and withdrawing in order
-MOST_REMEMBERED = 65536  # peers; those that others remove would otherwise pile up
 DRAM, VRAM = nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG
 
 
@@ -75,6 +80,8 @@ def _released(what: str) -> Exception:
 
 def _blocks(owner: towline.Agent | towline.Peer, words: Any, width: int) -> towline.Blocks:
     """From rows of (address, length, device), and in a width of 5, (stride, count) too."""
+    if len(words) == 3:
+        return owner.blocks_at(words[0], words[1])
     with memoryview(words) as view:
         if width == 3:
             return owner.blocks_at(view[::3], view[1::3])
@@ -104,7 +111,7 @@ class nixlAgent:
         self._background = BackgroundCalls()
         self._opened_etcd: Etcd | None = None
         self._etcd_timeout = config.etcdWatchTimeout.total_seconds()
-        self._failed_fetches: dict[str, Exception] = {}
+        self._fetches = Fetches()
         if config.useListenThread:
             self._start({})
 
@@ -174,7 +181,9 @@ class nixlAgent:
                 storage = Storage(engine, name, parameters) if name in STORES else None
             except TowlineError as error:
                 raise nixlBackendError.because(error) from None
-            self._backends[name] = new_backend(name, dict(parameters), storage)
+            self._backends[name] = Backend.new(
+                name=name, parameters=dict(parameters), storage=storage
+            )
             return self._backends[name]
 
     # Memory
@@ -233,11 +242,13 @@ class nixlAgent:
         try:
             owner = None if name in LOCAL_SIDE else self._peer(name)
             if mem_type in (DRAM, VRAM):
-                return new_list(owner, _blocks(owner or self.engine, words, width), None)
+                blocks = _blocks(owner or self.engine, words, width)
+                return ListNumber.new(_owner=owner, _blocks=blocks, _store=None)
             backend, storage = storage_for(mem_type, backends or self._backends.values())
             if owner and not owner.is_self:
                 raise nixlNotSupportedError.because("storage is reached under the agent's own name")
-            return new_list(owner, storage.blocks(words, width), backend)
+            blocks = storage.blocks(words, width)
+            return ListNumber.new(_owner=owner, _blocks=blocks, _store=backend)
         except TowlineError as error:
             raise translated(error) from None
 
@@ -258,36 +269,35 @@ class nixlAgent:
             name, nixl_mem_t(given[0]), table_words(given[1], width), width, backend
         )
 
-    def _request(
+    def _fill_request(
         self,
+        request: Request,
         operation: nixl_xfer_op_t,
         local: PreparedList,
+        here: Any,
         remote: PreparedList,
+        there: Any,
         message: Text,
-        indices: tuple[Any, Any] | None = None,
-    ) -> Request:
-        ours, theirs, peer = local.blocks, remote.blocks, remote.owner
+    ) -> None:
+        """`here` and `there` are indices into the two lists, or `...` for all of each."""
+        ours, theirs, peer = local._blocks, remote._blocks, remote._owner
         if ours is None or theirs is None:
             raise _released("list")
-        if local.owner is not None or peer is None:
+        if local._owner is not None or peer is None:
             raise nixlInvalidParamError.because(
                 "the local list must be prepared for NIXL_INIT_AGENT, and the remote one for a name"
             )
+        engine, notify = self._started or self.engine, message or None
         try:
-            if indices:
-                ours, theirs = ours[indices[0]], theirs[indices[1]]
-        except (TowlineError, TypeError) as error:
+            if operation == READ:
+                request._transfer = engine._prepare_chosen(theirs, there, ours, here, notify)
+            else:
+                request._transfer = engine._prepare_chosen(ours, here, theirs, there, notify)
+        except (towline.RangeError, TypeError) as error:
             raise nixlInvalidParamError.because(error) from None
-        if len(ours) != len(theirs):
-            raise nixlInvalidParamError.because(
-                f"there are {len(ours)} local descriptors and {len(theirs)} remote ones"
-            )
-        source, into = (theirs, ours) if operation == READ else (ours, theirs)
-        try:
-            transfer = (self._started or self.engine).prepare(source, into, message or None)
         except TowlineError as error:
             raise translated(error) from None
-        return new_request(peer, transfer, remote.store or local.store)
+        request._peer, request._store = peer, remote._store or local._store
 
     def makeXferReq(
         self,
@@ -300,8 +310,10 @@ class nixlAgent:
         backend: Backends = (),
         skip_desc_merg: bool = False,
     ) -> Request:
-        indices = local_indices, remote_indices
-        return self._request(operation, local_side, remote_side, notif_msg, indices)
+        request = RequestNumber.new()
+        sides = local_side, local_indices, remote_side, remote_indices
+        self._fill_request(request, operation, *sides, notif_msg)
+        return request
 
     def createXferReq(
         self,
@@ -312,16 +324,17 @@ class nixlAgent:
         notif_msg: Text = "",
         backend: Backends = (),
     ) -> Request:
-        sides = []
+        request, sides = RequestNumber.new(), []
         for name, descs in (("", local_descs), (as_name(remote_agent), remote_descs)):
             if not isinstance(descs, nixlXferDList):
                 raise TypeError(f"expected a nixlXferDList, not {type(descs).__name__}")
-            sides.append(self._prepare(name, descs.getType(), descs._words, 3, backend))
-        return self._request(operation, sides[0], sides[1], notif_msg)
+            sides.append(self._prepare(name, descs._type, descs._words, 3, backend))
+        self._fill_request(request, operation, sides[0], ..., sides[1], ..., notif_msg)
+        return request
 
     def postXferReq(self, reqh: Request, notif_msg: Text = "") -> nixl_status_t:
         """Always "in progress", which some clients assert; the outcome comes from the status."""
-        if (transfer := reqh.transfer) is None:
+        if (transfer := reqh._transfer) is None:
             raise _released("request")
         try:
             # NIXL's clients order transfers with their streams themselves.
@@ -334,7 +347,7 @@ class nixlAgent:
         return IN_PROGRESS
 
     def getXferStatus(self, reqh: Request, /) -> nixl_status_t:
-        if (transfer := reqh.transfer) is None:
+        if (transfer := reqh._transfer) is None:
             raise _released("request")
         try:
             return SUCCESS if transfer.poll() else IN_PROGRESS
@@ -343,18 +356,18 @@ class nixlAgent:
         except TowlineError as error:
             if transfer.state == "new":
                 raise nixlNotPostedError.because(error) from None
-            if reqh.store:
+            if reqh._store:
                 raise nixlBackendError.because(error) from None
-            if _forget_if_lost(reqh.peer):
+            if _forget_if_lost(reqh._peer):
                 raise nixlRemoteDisconnectError.because(error) from None
             raise translated(error) from None
 
     def getXferTelemetry(self, reqh: Request) -> nixlXferTelemetry:
         # vLLM's object tier asks after each transfer, unguarded, without turning telemetry on.
-        if not self._has_telemetry and not reqh.store:
+        if not self._has_telemetry and not reqh._store:
             raise nixlNoTelemetryError.because("create the agent with capture_telemetry=True")
         self.getXferStatus(reqh)
-        if (transfer := reqh.transfer) is None:
+        if (transfer := reqh._transfer) is None:
             raise _released("request")
         start = transfer.posted_at or 0
         # Clients divide by the durations, so they are never zero.
@@ -369,16 +382,16 @@ class nixlAgent:
         return 0, 0, -1
 
     def queryXferBackend(self, reqh: Request, /) -> Backend:
-        return reqh.store or self._backends.get("UCX") or next(iter(self._backends.values()))
+        return reqh._store or self._backends.get("UCX") or next(iter(self._backends.values()))
 
     def releaseXferReq(self, reqh: Request, /) -> nixl_status_t:
-        if (transfer := reqh.transfer) is not None:
+        if (transfer := reqh._transfer) is not None:
             transfer.cancel()
-        reqh.transfer = None
+        reqh._transfer = None
         return SUCCESS
 
     def releasedDlistH(self, prepared: PreparedList, /) -> nixl_status_t:
-        prepared.blocks = None
+        prepared._blocks = None
         return SUCCESS
 
     # Notifications
@@ -441,7 +454,7 @@ class nixlAgent:
         text = as_name(name)
         for key in (text, text.encode()):
             self._notifiers.pop(key, None)
-        self._failed_fetches.pop(text, None)
+        self._fetches.failures.pop(text, None)
         try:
             if self._opened_etcd:
                 self._opened_etcd.forget(text)
@@ -459,8 +472,9 @@ class nixlAgent:
         except (towline.NotFoundError, towline.RangeError, towline.StaleError):
             pass
         # Clients poll this with no deadline, so a fetch that has failed must end the loop.
-        if failure := self._failed_fetches.pop(as_name(name), None):
+        if failure := self._fetches.failures.pop(as_name(name), None):
             raise translated(failure)
+        self._fetches.pause_if_spinning(name)
         return nixl_status_t.NIXL_ERR_NOT_FOUND
 
     def makeConnection(self, name: Text, backends: Backends = (), /) -> nixl_status_t:
@@ -516,20 +530,9 @@ class nixlAgent:
         else:
             self._etcd.want(name, label)
             queue, fetch = f"{name}\n{label}", partial(self._etcd.follow, name, label)
-        self._failed_fetches.pop(name, None)
-        self._background.start(queue, partial(_record_failure, fetch, name, self._failed_fetches))
+        self._background.start(queue, self._fetches.track(name, fetch))
 
 
 def _fetch(engine: towline.Agent, address: str, name: str) -> None:
     if (found := engine.fetch(address).name) != name:
         raise towline.NotFoundError(f"the agent at {address} is {found!r}, not {name!r}")
-
-
-def _record_failure(fetch: Callable[[], None], name: str, failures: dict[str, Exception]) -> None:
-    try:
-        fetch()
-    except Exception as error:
-        if len(failures) >= MOST_REMEMBERED:
-            failures.clear()
-        failures[name] = error
-        raise

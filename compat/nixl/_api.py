@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import threading
-from typing import Any
+from typing import Any, Self
 
 from nixl import _bindings as nixlBind
 from nixl._agent import SUCCESS, Text, nixlAgent
@@ -31,44 +31,49 @@ __all__ = [
 ]
 
 nixl_backend_handle = int
+_allocate = object.__new__  # without __init__, whose call is a tenth of a small request's cost
 
 
 class _OwnedHandle:
-    """Released when collected. It holds the lower agent, so it may outlive its `nixl_agent`."""
+    """Holds the lower agent, so the handle may outlive its `nixl_agent`."""
 
-    __slots__ = ("_agent", "_handle", "_released")
+    __slots__ = ("_agent",)
     _agent: nixlAgent
-    _handle: Any
 
-    def __init__(self, agent: nixlAgent, value: PreparedList | Request) -> None:
-        self._agent, self._handle, self._released = agent, value, False
-
-    def release(self) -> None:
-        raise NotImplementedError
-
-    def __del__(self) -> None:
-        if not self._released:
-            self.release()
+    @property
+    def _handle(self) -> Self:
+        """What NIXL's own handles pass to the lower agent."""
+        return self
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._handle:#x}, released={self._released})"
+        return f"{type(self).__name__}({id(self):#x})"
 
 
-class nixl_prepped_dlist_handle(_OwnedHandle):
-    __slots__ = ()
+class nixl_prepped_dlist_handle(_OwnedHandle, PreparedList):
+    __slots__ = ("_blocks", "_owner", "_store")
+
+    def __init__(self, agent: nixlAgent, value: PreparedList) -> None:
+        self._agent = agent
+        self._blocks, self._owner, self._store = value._blocks, value._owner, value._store
 
     def release(self) -> None:
-        self._agent.releasedDlistH(self._handle)
-        self._released = True
+        self._blocks = None
 
 
-class nixl_xfer_handle(_OwnedHandle):
-    __slots__ = ()
+class nixl_xfer_handle(_OwnedHandle, Request):
+    __slots__ = ("_peer", "_store", "_transfer")
+
+    def __init__(self, agent: nixlAgent, value: Request) -> None:
+        self._agent = agent
+        self._transfer, self._peer, self._store = value._transfer, value._peer, value._store
 
     def release(self) -> None:
         """Cancels the transfer if it is running. Afterwards nothing touches its local memory."""
-        self._agent.releaseXferReq(self._handle)
-        self._released = True
+        if (transfer := self._transfer) is not None:
+            transfer.cancel()
+            self._transfer = None
+
+    __del__ = release
 
 
 class nixl_agent_config:
@@ -233,17 +238,20 @@ class nixl_agent:
         backends: list[str] = [],
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
-        request = self.agent.makeXferReq(
+        if backends:
+            self._handles(backends)  # refuses unknown names; the lists have chosen the backend
+        handle = _allocate(nixl_xfer_handle)
+        handle._transfer, handle._agent = None, (agent := self.agent)
+        agent._fill_request(
+            handle,
             self.nixl_ops[operation],
-            local_xfer_side._handle,
+            local_xfer_side,
             local_indices,
-            remote_xfer_side._handle,
+            remote_xfer_side,
             remote_indices,
             notif_msg,
-            self._handles(backends) if backends else (),
-            skip_desc_merge,
         )
-        return nixl_xfer_handle(self.agent, request)
+        return handle
 
     def initialize_xfer(
         self,
@@ -261,21 +269,22 @@ class nixl_agent:
         return nixl_xfer_handle(self.agent, request)
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Text = b"") -> str:
-        return "DONE" if self.agent.postXferReq(handle._handle, notif_msg) is SUCCESS else "PROC"
+        self.agent.postXferReq(handle, notif_msg)
+        return "PROC"
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
         """Gives "DONE" or "PROC", and raises if the transfer failed."""
-        return "DONE" if self.agent.getXferStatus(handle._handle) is SUCCESS else "PROC"
+        return "DONE" if self.agent.getXferStatus(handle) is SUCCESS else "PROC"
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlBind.nixlXferTelemetry:
-        return self.agent.getXferTelemetry(handle._handle)
+        return self.agent.getXferTelemetry(handle)
 
     def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
-        duration, margin, _ = self.agent.estimateXferCost(req_handle._handle)
+        duration, margin, _ = self.agent.estimateXferCost(req_handle)
         return duration, margin, "UNKNOWN"
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
-        return self.agent.queryXferBackend(handle._handle).name
+        return self.agent.queryXferBackend(handle).name
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
         handle.release()

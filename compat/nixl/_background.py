@@ -5,11 +5,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from time import monotonic
 
 import towline
 from nixl._errors import logger
 
 DEFAULT_COMM_PORT = 8888
+MOST_REMEMBERED = 65536  # peers; those that others remove would otherwise pile up
+_SPINNING_GAP, _LONGEST_PAUSE = 100e-6, 1e-3  # seconds
 
 
 def address_of(host: str, port: int) -> str:
@@ -52,3 +56,36 @@ class BackgroundCalls:
                 with suppress(BaseException):  # an application's log handler can raise too
                     is_expected = isinstance(error, towline.TowlineError)
                     logger.error("%s", error, exc_info=not is_expected)
+
+
+class Fetches:
+    """The outcomes of background fetches, which clients poll for."""
+
+    def __init__(self) -> None:
+        self.failures: dict[str, Exception] = {}  # by the peer's name
+        self._one_has_ended = threading.Event()
+        self._one_has_ended.set()
+        self._last_poll: tuple[object, float] = None, 0
+
+    def track(self, name: str, fetch: Call) -> Call:
+        self.failures.pop(name, None)
+        self._one_has_ended.clear()
+        return partial(self._run, name, fetch)
+
+    def _run(self, name: str, fetch: Call) -> None:
+        try:
+            fetch()
+        except Exception as error:
+            if len(self.failures) >= MOST_REMEMBERED:
+                self.failures.clear()
+            self.failures[name] = error
+            raise
+        finally:
+            self._one_has_ended.set()
+
+    def pause_if_spinning(self, name: object) -> None:
+        """A client that polls for one peer back to back takes the fetch's core, and the GIL."""
+        last_name, last_time = self._last_poll
+        if name == last_name and monotonic() - last_time < _SPINNING_GAP:
+            self._one_has_ended.wait(_LONGEST_PAUSE)
+        self._last_poll = name, monotonic()

@@ -156,8 +156,8 @@ class _DescList:
 
     @classmethod
     def _of(cls, mem_type: nixl_mem_t, words: "array[int]", texts: list[bytes]) -> Self:
-        made = cls(mem_type)
-        made._words, made._texts = words, texts
+        made = object.__new__(cls)
+        made._type, made._words, made._texts = mem_type, words, texts
         return made
 
 

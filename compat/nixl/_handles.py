@@ -1,48 +1,51 @@
-"""The bindings' handles. They are integers, as in NIXL, that carry their object with them: there is
-no table to search on each poll, or to leak from. Functions make them, because a __new__ and an
-__init__ in Python would cost a microsecond for each request."""
+"""The lower layer's handles are integers, as in NIXL, that carry their object with them: there is
+no table to search on each poll, or to leak from.
+
+An integer's attributes are slow to set and to look up. So the upper layer's handles have the same
+fields in slots, and the lower layer takes either kind.
+"""
 
 import itertools
+from typing import Self
 
 import towline
 from nixl._storage import Storage
 
 _numbers = itertools.count(1)
+_NO_SLOTS = ()  # as a literal, mypy would refuse the fields that only subclasses have room for
 
 
-class Backend(int):
+class _Number(int):
+    @classmethod
+    def new(cls, **fields: object) -> Self:
+        handle = cls(next(_numbers))
+        handle.__dict__ = fields
+        return handle
+
+
+class Backend(_Number):
     storage: Storage | None
     name: str
     parameters: dict[str, str]
 
 
-class PreparedList(int):
-    store: Backend | None  # None for memory
-    owner: towline.Peer | None  # None for the local side
-    blocks: towline.Blocks | None  # None once released
+class PreparedList:
+    __slots__ = _NO_SLOTS
+    _store: Backend | None  # None for memory
+    _owner: towline.Peer | None  # None for the local side
+    _blocks: towline.Blocks | None  # None once released
 
 
-class Request(int):
-    store: Backend | None
-    peer: towline.Peer
-    transfer: towline.Transfer | None  # None once released
+class Request:
+    __slots__ = _NO_SLOTS
+    _store: Backend | None
+    _peer: towline.Peer
+    _transfer: towline.Transfer | None  # None once released
 
 
-def new_backend(name: str, parameters: dict[str, str], storage: Storage | None) -> Backend:
-    handle = Backend(next(_numbers))
-    handle.name, handle.parameters, handle.storage = name, parameters, storage
-    return handle
+class ListNumber(_Number, PreparedList):
+    pass
 
 
-def new_list(
-    owner: towline.Peer | None, blocks: towline.Blocks, store: Backend | None
-) -> PreparedList:
-    handle = PreparedList(next(_numbers))
-    handle.owner, handle.blocks, handle.store = owner, blocks, store
-    return handle
-
-
-def new_request(peer: towline.Peer, transfer: towline.Transfer, store: Backend | None) -> Request:
-    handle = Request(next(_numbers))
-    handle.peer, handle.transfer, handle.store = peer, transfer, store
-    return handle
+class RequestNumber(_Number, Request):
+    pass

@@ -46,7 +46,8 @@ class Registrations:
         added: list[Iterable[Row]] = []
         try:
             with self._lock:
-                if self._on_gpu or not self._add_together(descs.trim(), added):
+                is_list = descs.descCount() > 1 and not self._on_gpu
+                if not (is_list and self._add_together(descs.trim(), added)):
                     self._add_singly(list(descs._rows()), added)
         except BaseException:
             with self._lock:

@@ -64,10 +64,15 @@ class _Binding:
         self.ranges: Counter[tuple[int, int]] = Counter()
         self.items: dict[int, towline.Region] = {}  # by size
 
-    def extent(self) -> tuple[int, int]:
-        """A length of 0 registers all that follows."""
-        ends = (start + (length or _ANY_SIZE) for start, length in self.ranges)
-        return min(start for start, _ in self.ranges), max(ends)
+    def covers(self, start: int, end: int) -> bool:
+        """Whether the bytes lie within the ranges' extent. A length of 0 takes all that follows."""
+        has_start = has_end = False
+        for first, length in self.ranges:
+            has_start |= first <= start
+            has_end |= end <= first + (length or _ANY_SIZE)
+            if has_start and has_end:
+                return True
+        return False
 
 
 class Storage:
@@ -158,8 +163,7 @@ class Storage:
         if len(bindings) > 1:
             names = " and ".join(repr(binding.name) for binding in bindings)
             raise nixlInvalidParamError.because(f"id {number} is registered for both {names}")
-        least, most = bindings[0].extent() if bindings else (0, -1)
-        if start < least or end > most:
+        if not (bindings and bindings[0].covers(start, end)):
             raise nixlNotFoundError.because(
                 f"bytes {start} to {end} of id {number} are not registered"
             )
@@ -171,6 +175,10 @@ class Storage:
 
     def blocks(self, words: Any, width: int) -> towline.Blocks:
         """From rows of (offset, length, id), and in a width of 5, (stride, count) too."""
+        if len(words) == 3:  # one range, as in most small requests
+            start, length, number = words
+            with self._lock:
+                return self._item(number, start, start + length).ranges(start, length)
         with memoryview(words) as view:
             starts, lengths, numbers, *strided = (view[at::width].tolist() for at in range(width))
         ends = [start + length for start, length in zip(starts, lengths, strict=True)]

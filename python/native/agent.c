@@ -192,6 +192,7 @@ static PyMethodDef methods[] = {
      "`duration` seconds, after `uses` transfers, or when it is revoked or dropped."},
     {"fileno", inbox_descriptor, METH_NOARGS,
      "fileno($self)\n--\n\nA descriptor for select(), readable while notifications wait."},
+    {"_prepare_chosen", METHOD(posting_prepare_chosen), METH_FASTCALL},
     {"_open", open_agent, METH_VARARGS},
     {"_close", close_agent, METH_NOARGS},
     {"_as_owner", as_owner, METH_NOARGS},

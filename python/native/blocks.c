@@ -65,6 +65,18 @@ static PyObject *item(PyObject *self, Py_ssize_t index)
     return slice(self, index, 1, 1);
 }
 
+tl_layout *blocks_select(PyObject *self, PyObject *numbers)
+{
+    struct integers indices;
+    tl_layout *layout = NULL;
+    if (indices_read(numbers, &indices))
+        succeeded(WITHOUT_GIL_IF_LONG(
+            indices.count, tl_layout_select(HANDLE(self)->as_layout, indices.first,
+                                            (size_t)indices.count, indices.type, &layout)));
+    integers_release(&indices);
+    return layout;
+}
+
 static PyObject *subscript(PyObject *self, PyObject *key)
 {
     if (PySlice_Check(key)) {
@@ -76,16 +88,8 @@ static PyObject *subscript(PyObject *self, PyObject *key)
     }
     if (is_one_integer(key) && !PyBool_Check(key))
         return one(self, key);
-    struct integers indices;
-    PyObject *selection = NULL;
-    if (indices_read(key, &indices)) {
-        tl_layout *layout = NULL;
-        tl_status status = WITHOUT_GIL(tl_layout_select(
-            HANDLE(self)->as_layout, indices.first, (size_t)indices.count, indices.type, &layout));
-        selection = blocks_wrap(HANDLE(self)->agent, status, layout);
-    }
-    integers_release(&indices);
-    return selection;
+    tl_layout *layout = blocks_select(self, key);
+    return layout ? blocks_wrap(HANDLE(self)->agent, TL_OK, layout) : NULL;
 }
 
 static PyObject *get_nbytes(PyObject *self, void *Py_UNUSED(unused))

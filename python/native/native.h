@@ -82,6 +82,10 @@ struct agent {
         call_result;                           \
     })
 
+/* For a call that takes no lock, and works through `blocks` blocks. Releasing the GIL would cost
+ * more than a few of them do, and far more if another thread wants it. */
+#define WITHOUT_GIL_IF_LONG(blocks, call) ((blocks) > 256 ? WITHOUT_GIL(call) : (call))
+
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
     *pin_type, *shared_type, *view_type, *directory_type, *group_type, *pooled_type, *awaiting_type,
     *notification_type;
@@ -281,6 +285,9 @@ PyObject *directory_open(PyObject *agent, PyObject *pairs);
 typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t count,
                               PyObject *keywords);
 fast_method posting_read, posting_write, posting_copy, posting_prepare;
+/* For the nixl package: prepare(source[source_indices], into[into_indices], notify) in one call,
+ * for as many blocks on each side. `...` as the indices takes all blocks. */
+PyObject *posting_prepare_chosen(PyObject *agent, PyObject *const *args, Py_ssize_t count);
 
 /* An argument is NULL if it was not given; a `message` of None removes the notification. */
 bool posting_repost(tl_transfer *transfer, PyObject *message, PyObject *after);
@@ -327,6 +334,8 @@ PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed);
 PyObject *blocks_wrap(PyObject *agent, tl_status status, tl_layout *layout);
 /* A new reference to Blocks, from Blocks, a Region or a Tensor. */
 PyObject *blocks_from(PyObject *object);
+/* A new layout of the blocks with those numbers, or NULL with an exception. */
+tl_layout *blocks_select(PyObject *blocks, PyObject *numbers);
 PyObject *blocks_concat(PyObject *module, PyObject *parts);
 PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer);
 PyObject *transfer_wait_any(PyObject *module, PyObject *args);
