@@ -186,7 +186,7 @@ static PyMethodDef methods[] = {
     {"prepare", METHOD(posting_prepare), FAST_WITH_KEYWORDS,
      "prepare($self, source, into, notify=None, deadline=None)\n--\n\n"
      "Make a read, write or copy, to start with Transfer.post()."},
-    {"lease", METHOD(lease_grant), FAST_WITH_KEYWORDS,
+    {"lease", METHOD(lease_create), FAST_WITH_KEYWORDS,
      "lease($self, blocks, duration, mode='r', uses=None)\n--\n\nLet the holders of a ticket read "
      "('r'), write ('w') or do both ('rw') to this agent's blocks.\n\nThe lease ends after "
      "`duration` seconds, after `uses` transfers, or when it is revoked or dropped."},
@@ -201,7 +201,7 @@ static PyMethodDef methods[] = {
     {"_register_many", registration_add_many, METH_VARARGS},
     {"_undo_registration", registration_undo, METH_O},
     {"_deregister", registration_remove, METH_O},
-    {"_take_notifications", METHOD(inbox_take), METH_FASTCALL},
+    {"_take_notifications", METHOD(inbox_take_into), METH_FASTCALL},
     {"_put_back", inbox_put_back, METH_O},
     {"_export_metadata", export_metadata, METH_O},
     {"_add_peer", add_peer, METH_O},

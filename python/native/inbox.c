@@ -171,7 +171,7 @@ static bool take_all(PyObject *agent, PyObject *list, int64_t timeout)
     }
 }
 
-PyObject *inbox_take(PyObject *agent, PyObject *const *args, Py_ssize_t count)
+PyObject *inbox_take_into(PyObject *agent, PyObject *const *args, Py_ssize_t count)
 {
     int64_t timeout;
     if (count != 2 || !PyList_Check(args[0]))

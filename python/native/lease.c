@@ -38,7 +38,7 @@ static bool parse_uses(PyObject *object, uint64_t *uses)
     return count > 0 || raise_as(TL_ERR_INVALID, "`uses` is at least 1, or None; not %R", object);
 }
 
-PyObject *lease_grant(PyObject *agent, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+PyObject *lease_create(PyObject *agent, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     static const char *const names[] = {"blocks", "duration", "mode", "uses", NULL};
     PyObject *values[4] = {0}, *blocks;

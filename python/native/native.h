@@ -239,7 +239,7 @@ PyObject *registration_remove(PyObject *agent, PyObject *id);
 
 /* Appends notifications to the caller's list, which it gives to inbox_put_back() on any exception.
  */
-PyObject *inbox_take(PyObject *agent, PyObject *const *args, Py_ssize_t count);
+PyObject *inbox_take_into(PyObject *agent, PyObject *const *args, Py_ssize_t count);
 PyObject *inbox_put_back(PyObject *agent, PyObject *list);
 PyObject *inbox_descriptor(PyObject *agent, PyObject *unused);
 void inbox_free(PyObject *agent);
@@ -294,7 +294,7 @@ bool posting_repost(tl_transfer *transfer, PyObject *message, PyObject *after);
 
 /* ---- lease.c: a method of an agent, and two of an owner ---- */
 
-fast_method lease_grant;
+fast_method lease_create;
 PyObject *ticket_describe(PyObject *owner, PyObject *args);
 PyObject *ticket_redeem(PyObject *owner, PyObject *args);
 
