@@ -32,7 +32,7 @@ from nixl._errors import (
     translated,
 )
 from nixl._etcd import Etcd
-from nixl._handles import Backend, ListNumber, PreparedList, Request, RequestNumber
+from nixl._handles import Backend, PreparedList, Request, new_handle, release_request
 from nixl._registrations import Registrations
 from nixl._storage import STORES, Storage
 from nixl._views import make_view
@@ -181,7 +181,7 @@ class nixlAgent:
                 storage = Storage(engine, name, parameters) if name in STORES else None
             except TowlineError as error:
                 raise nixlBackendError.because(error) from None
-            self._backends[name] = Backend.new(
+            self._backends[name] = new_handle(
                 name=name, parameters=dict(parameters), storage=storage
             )
             return self._backends[name]
@@ -239,16 +239,17 @@ class nixlAgent:
     def _prepare(
         self, name: str, mem_type: nixl_mem_t, words: Any, width: int, backends: Backends
     ) -> PreparedList:
+        prepared: PreparedList = new_handle(_store=None)
         try:
-            owner = None if name in LOCAL_SIDE else self._peer(name)
+            owner = prepared._owner = None if name in LOCAL_SIDE else self._peer(name)
             if mem_type in (DRAM, VRAM):
-                blocks = _blocks(owner or self.engine, words, width)
-                return ListNumber.new(_owner=owner, _blocks=blocks, _store=None)
-            backend, storage = storage_for(mem_type, backends or self._backends.values())
+                prepared._blocks = _blocks(owner or self.engine, words, width)
+                return prepared
+            prepared._store, storage = storage_for(mem_type, backends or self._backends.values())
             if owner and not owner.is_self:
                 raise nixlNotSupportedError.because("storage is reached under the agent's own name")
-            blocks = storage.blocks(words, width)
-            return ListNumber.new(_owner=owner, _blocks=blocks, _store=backend)
+            prepared._blocks = storage.blocks(words, width)
+            return prepared
         except TowlineError as error:
             raise translated(error) from None
 
@@ -310,7 +311,7 @@ class nixlAgent:
         backend: Backends = (),
         skip_desc_merg: bool = False,
     ) -> Request:
-        request = RequestNumber.new()
+        request: Request = new_handle()
         sides = local_side, local_indices, remote_side, remote_indices
         self._fill_request(request, operation, *sides, notif_msg)
         return request
@@ -324,13 +325,12 @@ class nixlAgent:
         notif_msg: Text = "",
         backend: Backends = (),
     ) -> Request:
-        request, sides = RequestNumber.new(), []
+        sides = []
         for name, descs in (("", local_descs), (as_name(remote_agent), remote_descs)):
             if not isinstance(descs, nixlXferDList):
                 raise TypeError(f"expected a nixlXferDList, not {type(descs).__name__}")
             sides.append(self._prepare(name, descs._type, descs._words, 3, backend))
-        self._fill_request(request, operation, sides[0], ..., sides[1], ..., notif_msg)
-        return request
+        return self.makeXferReq(operation, sides[0], ..., sides[1], ..., notif_msg)
 
     def postXferReq(self, reqh: Request, notif_msg: Text = "") -> nixl_status_t:
         """Always "in progress", which some clients assert; the outcome comes from the status."""
@@ -385,9 +385,7 @@ class nixlAgent:
         return reqh._store or self._backends.get("UCX") or next(iter(self._backends.values()))
 
     def releaseXferReq(self, reqh: Request, /) -> nixl_status_t:
-        if (transfer := reqh._transfer) is not None:
-            transfer.cancel()
-        reqh._transfer = None
+        release_request(reqh)
         return SUCCESS
 
     def releasedDlistH(self, prepared: PreparedList, /) -> nixl_status_t:
@@ -485,8 +483,7 @@ class nixlAgent:
         return SUCCESS
 
     def sendLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
-        if ip_addr.strip():
-            address = address_of(ip_addr, port)
+        if address := address_of(ip_addr, port):
             self._background.start(address, partial(self.engine.announce, address))
         else:
             self._background.start(OWN_ENTRIES, self._etcd.directory.publish)
@@ -501,8 +498,7 @@ class nixlAgent:
         label: str = "",
     ) -> None:
         regions = self._registered(descs.getType()).regions_of(descs)
-        if ip_addr.strip():
-            address = address_of(ip_addr, port)
+        if address := address_of(ip_addr, port):
             self._background.start(address, partial(self.engine.announce, address, regions))
         elif label:
             self._background.start(
@@ -514,8 +510,7 @@ class nixlAgent:
             )
 
     def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
-        if ip_addr.strip():
-            address = address_of(ip_addr, port)
+        if address := address_of(ip_addr, port):
             self._background.start(address, partial(self.engine.withdraw, address))
         else:
             self._background.start(OWN_ENTRIES, self._etcd.directory.withdraw)
@@ -524,8 +519,7 @@ class nixlAgent:
         self, remote_agent: Text, ip_addr: str = "", port: int = 0, label: str = ""
     ) -> None:
         name = as_name(remote_agent)
-        if ip_addr.strip():
-            queue = address_of(ip_addr, port)
+        if queue := address_of(ip_addr, port):
             fetch = partial(_fetch, self.engine, queue, name)
         else:
             self._etcd.want(name, label)

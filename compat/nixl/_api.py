@@ -16,7 +16,7 @@ from nixl._convert import MEMORY_TYPES, convert, convert_or_none
 from nixl._descs import as_bytes, as_name, deserialize, is_table
 from nixl._enums import nixl_thread_sync_t
 from nixl._errors import logger
-from nixl._handles import Backend, PreparedList, Request
+from nixl._handles import Backend, PreparedList, Request, release_request
 
 __all__ = [
     "DEFAULT_COMM_PORT",
@@ -49,7 +49,7 @@ class _OwnedHandle:
         return f"{type(self).__name__}({id(self):#x})"
 
 
-class nixl_prepped_dlist_handle(_OwnedHandle, PreparedList):
+class nixl_prepped_dlist_handle(_OwnedHandle):
     __slots__ = ("_blocks", "_owner", "_store")
 
     def __init__(self, agent: nixlAgent, value: PreparedList) -> None:
@@ -60,20 +60,14 @@ class nixl_prepped_dlist_handle(_OwnedHandle, PreparedList):
         self._blocks = None
 
 
-class nixl_xfer_handle(_OwnedHandle, Request):
+class nixl_xfer_handle(_OwnedHandle):
     __slots__ = ("_peer", "_store", "_transfer")
 
     def __init__(self, agent: nixlAgent, value: Request) -> None:
         self._agent = agent
         self._transfer, self._peer, self._store = value._transfer, value._peer, value._store
 
-    def release(self) -> None:
-        """Cancels the transfer if it is running. Afterwards nothing touches its local memory."""
-        if (transfer := self._transfer) is not None:
-            transfer.cancel()
-            self._transfer = None
-
-    __del__ = release
+    release = __del__ = release_request
 
 
 class nixl_agent_config:
@@ -242,15 +236,8 @@ class nixl_agent:
             self._handles(backends)  # refuses unknown names; the lists have chosen the backend
         handle = _allocate(nixl_xfer_handle)
         handle._transfer, handle._agent = None, (agent := self.agent)
-        agent._fill_request(
-            handle,
-            self.nixl_ops[operation],
-            local_xfer_side,
-            local_indices,
-            remote_xfer_side,
-            remote_indices,
-            notif_msg,
-        )
+        local, remote, op = local_xfer_side, remote_xfer_side, self.nixl_ops[operation]
+        agent._fill_request(handle, op, local, local_indices, remote, remote_indices, notif_msg)
         return handle
 
     def initialize_xfer(

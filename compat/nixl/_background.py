@@ -17,8 +17,9 @@ _SPINNING_GAP, _LONGEST_PAUSE = 100e-6, 1e-3  # seconds
 
 
 def address_of(host: str, port: int) -> str:
+    """Empty without a host, which stands for etcd."""
     host, port = host.strip().strip("[]"), port or DEFAULT_COMM_PORT
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return host and (f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
 
 
 Call = Callable[[], object]

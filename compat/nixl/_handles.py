@@ -6,46 +6,44 @@ fields in slots, and the lower layer takes either kind.
 """
 
 import itertools
-from typing import Self
+from typing import Any, Protocol
 
 import towline
 from nixl._storage import Storage
 
 _numbers = itertools.count(1)
-_NO_SLOTS = ()  # as a literal, mypy would refuse the fields that only subclasses have room for
 
 
-class _Number(int):
-    @classmethod
-    def new(cls, **fields: object) -> Self:
-        handle = cls(next(_numbers))
-        handle.__dict__ = fields
-        return handle
-
-
-class Backend(_Number):
+class Backend(Protocol):
     storage: Storage | None
     name: str
     parameters: dict[str, str]
 
 
-class PreparedList:
-    __slots__ = _NO_SLOTS
+class PreparedList(Protocol):
     _store: Backend | None  # None for memory
     _owner: towline.Peer | None  # None for the local side
     _blocks: towline.Blocks | None  # None once released
 
 
-class Request:
-    __slots__ = _NO_SLOTS
+class Request(Protocol):
     _store: Backend | None
     _peer: towline.Peer
     _transfer: towline.Transfer | None  # None once released
 
 
-class ListNumber(_Number, PreparedList):
+class _Number(int):
     pass
 
 
-class RequestNumber(_Number, Request):
-    pass
+def new_handle(**fields: object) -> Any:
+    handle = _Number(next(_numbers))
+    handle.__dict__ = fields
+    return handle
+
+
+def release_request(self: Request) -> None:
+    """Cancels the transfer if it is running. Afterwards nothing touches its local memory."""
+    if (transfer := self._transfer) is not None:
+        transfer.cancel()
+        self._transfer = None

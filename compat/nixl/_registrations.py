@@ -80,13 +80,6 @@ class Registrations:
             if self._on_gpu:
                 self._warn_of_wrong_device(row)
 
-    def _register_on_gpu(self, address: int, length: int, device: int) -> towline.Region:
-        """Some clients give their rank as the device, which NIXL lets pass."""
-        try:
-            return self._engine.register_address(address, length, gpu=device)
-        except towline.InvalidError:
-            return self._engine.register_address(address, length, gpu="any")
-
     def _warn_of_wrong_device(self, row: Row) -> None:
         regions, at = self._places[row]
         if not self._has_warned and (gpu := regions[at].gpu) != row[2]:
@@ -94,13 +87,16 @@ class Registrations:
             logger.warning("VRAM given as device %d is on GPU %d; using that", row[2], gpu)
 
     def _register(self, address: int, length: int, device: int) -> towline.Region:
-        """NIXL's callers cannot say that memory is read-only, as a mapped file of weights is."""
+        register = self._engine.register_address
         if self._on_gpu:
-            return self._register_on_gpu(address, length, device)
+            try:
+                return register(address, length, gpu=device)
+            except towline.InvalidError:  # some clients give their rank, which NIXL lets pass
+                return register(address, length, gpu="any")
         try:
-            return self._engine.register_address(address, length)
-        except towline.DeniedError:
-            return self._engine.register_address(address, length, read_only=True)
+            return register(address, length)
+        except towline.DeniedError:  # clients cannot say that memory, as of weights, is read-only
+            return register(address, length, read_only=True)
 
     def remove(self, descs: nixlRegDList) -> None:
         """Deregisters all rows, or none, even after an interrupt: the memory is about to go."""

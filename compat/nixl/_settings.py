@@ -9,6 +9,8 @@ from pathlib import Path
 import towline
 from nixl._errors import logger
 
+YES = ("1", "y", "yes", "on", "true", "enable")
+NO = ("0", "n", "no", "off", "false", "disable")
 RDMA_DEVICES = Path("/sys/class/infiniband")
 # NIXL's INFO is its quiet default in most deployments, so it does not turn Towline's on.
 _LOG_LEVELS = {"TRACE": "debug", "DEBUG": "debug", "ERROR": "error", "FATAL": "off"}

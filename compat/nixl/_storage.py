@@ -15,14 +15,11 @@ import towline
 from nixl._descs import nixlRegDList
 from nixl._enums import nixl_mem_t
 from nixl._errors import logger, nixlInvalidParamError, nixlNotFoundError
+from nixl._settings import YES
 
 _PATH_MODE = re.compile(rb"(ro|rw)((?:,(?:direct|sync|noatime|create))*):(.+)", re.DOTALL)
 _ANY_SIZE = 1 << 62
 Options = dict[str, str | None]
-
-
-def _is_true(value: str) -> bool:
-    return value.strip().lower() in ("1", "true", "yes", "on")
 
 
 def _s3_options(given: Mapping[str, str]) -> Options:
@@ -34,7 +31,7 @@ def _s3_options(given: Mapping[str, str]) -> Options:
         endpoint = f"{given.get('scheme') or 'https'}://{endpoint}"
     options["endpoint"] = endpoint or None
     if addressing := given.get("use_virtual_addressing"):
-        options["addressing"] = "virtual" if _is_true(addressing) else "path"
+        options["addressing"] = "virtual" if addressing.strip().lower() in YES else "path"
     return options
 
 

@@ -4,9 +4,7 @@ import os
 
 import towline
 from nixl._errors import logger
-
-_YES = ("1", "y", "yes", "on", "true", "enable")
-_NO = ("0", "n", "no", "off", "false", "disable")
+from nixl._settings import NO, YES
 
 
 def _setting(name: str) -> str:
@@ -14,18 +12,18 @@ def _setting(name: str) -> str:
 
 
 def is_on() -> bool:
-    return _setting("ENABLE") in _YES
+    return _setting("ENABLE") in YES
 
 
 def _address() -> str | None:
     if own := os.environ.get("TOWLINE_METRICS", "").strip():
-        return None if own.lower() in _NO and own != "0" else own
+        return None if own.lower() in NO and own != "0" else own
     if not is_on() or not (exporter := _setting("EXPORTER")):
         return None
     if exporter != "prometheus":
         logger.warning("NIXL_TELEMETRY_EXPORTER: there is only 'prometheus', not %r", exporter)
         return None
-    host = "0.0.0.0" if _setting("PROMETHEUS_LOCAL") in _NO else ""
+    host = "0.0.0.0" if _setting("PROMETHEUS_LOCAL") in NO else ""
     return f"{host}:{_setting('PROMETHEUS_PORT') or 9090}"
 
 

@@ -2,67 +2,73 @@
 
 from _thread import get_ident
 
+_BY_STATUS: dict[str, type[Exception]] = {}
+
 
 class TowlineError(Exception):
     """The base of every error that Towline raises."""
 
+    def __init_subclass__(cls, status: str | None = None) -> None:
+        if status:
+            _BY_STATUS[status] = cls
 
-class InvalidError(TowlineError, ValueError):
+
+class InvalidError(TowlineError, ValueError, status="invalid"):
     """A bad argument or option."""
 
 
-class MetadataError(TowlineError, ValueError):
+class MetadataError(TowlineError, ValueError, status="metadata"):
     """Damaged or foreign metadata, or such a ticket."""
 
 
-class RangeError(TowlineError, IndexError):
+class RangeError(TowlineError, IndexError, status="range"):
     """Outside registered memory, or an index out of range."""
 
 
-class NotFoundError(TowlineError, KeyError):
+class NotFoundError(TowlineError, KeyError, status="not_found"):
     """No such region, or the peer was removed."""
 
     def __str__(self) -> str:
         return Exception.__str__(self)  # KeyError would put it in quotes
 
 
-class DeniedError(TowlineError, PermissionError):
+class DeniedError(TowlineError, PermissionError, status="denied"):
     """A wrong token or secret, an untrusted listener, or a write to read-only memory."""
 
 
-class StaleError(TowlineError):
+class StaleError(TowlineError, status="stale"):
     """The region was deregistered, or the peer has restarted."""
 
 
-class LeaseEndedError(StaleError):
+class LeaseEndedError(StaleError, status="lease_ended"):
     """The lease has expired, was revoked or is used up."""
 
 
-class BusyError(TowlineError):
+class BusyError(TowlineError, status="busy"):
     """The transfer is still running, or a peer still has the GPU memory mapped."""
 
 
-class LimitError(TowlineError):
+class LimitError(TowlineError, status="limit"):
     """Past a stated limit."""
 
 
-class UnsupportedError(TowlineError):
+class UnsupportedError(TowlineError, status="unsupported"):
     """Not available on this machine, or in this version."""
 
 
-class ClosedError(TowlineError):
+class ClosedError(TowlineError, status="closed"):
     """The agent is closed, or belongs to the parent process."""
 
 
-class OutOfMemoryError(TowlineError, MemoryError):
+class OutOfMemoryError(TowlineError, MemoryError, status="no_memory"):
     """An allocation failed."""
 
 
-class SystemCallError(TowlineError, OSError):
+class SystemCallError(TowlineError, OSError, status="system"):
     """A system call failed."""
 
 
-class StorageError(TowlineError, OSError):
+class StorageError(TowlineError, OSError, status="io"):
     """A file, a disk or an object store failed."""
 
 
@@ -70,62 +76,36 @@ class LinkError(TowlineError, ConnectionError):
     """The base of the errors that a dead, frozen or unreachable peer causes."""
 
 
-class UnreachableError(LinkError):
+class UnreachableError(LinkError, status="unreachable"):
     """No allowed transport reaches the peer."""
 
 
-class DisconnectedError(LinkError):
+class DisconnectedError(LinkError, status="disconnected"):
     """The link was lost."""
 
 
-class StalledError(LinkError):
+class StalledError(LinkError, status="stalled"):
     """The peer made no progress for `stall_timeout`."""
 
 
-class ProtocolError(LinkError):
+class ProtocolError(LinkError, status="protocol"):
     """The peer broke the protocol."""
 
 
-class OutcomeUnknownError(LinkError):
+class OutcomeUnknownError(LinkError, status="outcome_unknown"):
     """The data landed, but the link was lost; the notification came once or not at all."""
 
 
-class TransferCancelledError(TowlineError):
+class TransferCancelledError(TowlineError, status="cancelled"):
     """The transfer was cancelled."""
 
 
-class DeadlineError(TowlineError, TimeoutError):
+class DeadlineError(TowlineError, TimeoutError, status="deadline"):
     """The transfer's own deadline passed, which ended it."""
 
 
-class WaitTimeoutError(TowlineError, TimeoutError):
+class WaitTimeoutError(TowlineError, TimeoutError, status="pending"):
     """A wait's timeout passed. The transfer is still running."""
-
-
-_BY_STATUS: dict[str, type[TowlineError]] = {
-    "pending": WaitTimeoutError,
-    "invalid": InvalidError,
-    "no_memory": OutOfMemoryError,
-    "system": SystemCallError,
-    "limit": LimitError,
-    "unsupported": UnsupportedError,
-    "not_found": NotFoundError,
-    "range": RangeError,
-    "denied": DeniedError,
-    "stale": StaleError,
-    "metadata": MetadataError,
-    "busy": BusyError,
-    "unreachable": UnreachableError,
-    "disconnected": DisconnectedError,
-    "stalled": StalledError,
-    "deadline": DeadlineError,
-    "cancelled": TransferCancelledError,
-    "outcome_unknown": OutcomeUnknownError,
-    "protocol": ProtocolError,
-    "closed": ClosedError,
-    "io": StorageError,
-    "lease_ended": LeaseEndedError,
-}
 
 
 _exiting_thread: int | None = None

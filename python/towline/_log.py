@@ -17,15 +17,11 @@ def use_logging(enabled: bool = True) -> None:
     """
     import logging  # noqa: F401 - before the handler below, which then runs before logging's own
 
-    atexit.unregister(_stop)
+    # No thread may enter an interpreter that is ending, so later lines go to standard error.
+    atexit.unregister(_native.forward_log)
     if enabled:
-        atexit.register(_stop)
+        atexit.register(_native.forward_log, False)
     _native.forward_log(bool(enabled))
-
-
-def _stop() -> None:
-    """Later lines go to standard error, since no thread may enter an interpreter that is ending."""
-    _native.forward_log(False)
 
 
 def emit(level: int, agent: str, message: str) -> None:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from towline import _native
 from towline._agent import Agent
@@ -59,14 +59,8 @@ class Group(LowLatency, Bulk):
         self._arrays, self._unreceived, self._connecting = {}, [], threading.RLock()
         self.agent = Agent(_rendezvous.agent_name(rank), **options)
         try:
-            settings: list[Any] = [
-                region_flags(False, gpu),
-                buffer_size,
-                timeout,
-                allow_missing_ranks,
-                threads or 0,
-            ]
-            handle = _native.Group(self.agent, rank, ranks, experts, *settings)
+            shape = rank, ranks, experts, region_flags(False, gpu), buffer_size
+            handle = _native.Group(self.agent, *shape, timeout, allow_missing_ranks, threads or 0)
         except BaseException:
             self.agent.close()
             raise

@@ -1,6 +1,6 @@
 """How ranks learn each other's contacts: from a torch store, from etcd, or from the caller."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
@@ -21,17 +21,10 @@ def agent_name(rank: int) -> str:
     return f"rank-{rank}"
 
 
-def _load(agent: Agent, contact: bytes | None) -> Peer | None:
-    """A contact may be a dead rank's. Its successor then finds us instead."""
+def _load(load: Callable[..., Peer], source: object, *rest: object) -> Peer | None:
+    """A contact or an entry may be a dead rank's. Its successor then finds us instead."""
     try:
-        return None if contact is None else agent.connect(contact)
-    except StaleError:
-        return None
-
-
-def _fetch(directory: Directory, rank: int, until: float) -> Peer | None:
-    try:
-        return directory.fetch(agent_name(rank), _LABEL, max(until - monotonic(), 0))
+        return None if source is None else load(source, *rest)
     except StaleError:
         return None
 
@@ -46,11 +39,12 @@ def find(
 ) -> Iterator[Peers]:
     """Gives the ranks' agents. Ours stays published until the `with` block ends."""
     if isinstance(meeting, Mapping):
-        yield {rank: _load(agent, meeting.get(rank)) for rank in ranks}
+        yield {rank: _load(agent.connect, meeting.get(rank)) for rank in ranks}
     elif isinstance(meeting, Directory):
         until = monotonic() + timeout
         meeting.publish([], _LABEL, timeout)
-        yield {rank: _fetch(meeting, rank, until) for rank in ranks}
+        left = (max(until - monotonic(), 0) for _ in ranks)
+        yield {rank: _load(meeting.fetch, agent_name(rank), _LABEL, next(left)) for rank in ranks}
     elif hasattr(meeting, "multi_get"):
         keys = list(map(_key, ranks))
         meeting.set(_key(own), agent.metadata([]))
@@ -62,7 +56,7 @@ def find(
                 problem = f"not all of ranks {ranks} came to the store within {timeout:g} s"
                 raise UnreachableError(f"{problem}: {error}") from error
             contacts = map(bytes, meeting.multi_get(keys))
-            yield {rank: _load(agent, next(contacts)) for rank in ranks}
+            yield {rank: _load(agent.connect, next(contacts)) for rank in ranks}
         finally:
             meeting.delete_key(_key(own))
     else:
