@@ -5,7 +5,7 @@ import os
 import towline
 from nixl._errors import nixlNotSupportedError, translated
 
-LEAST_TIMEOUT = 30.0  # seconds
+PATIENCE = 30.0  # seconds
 
 
 def setting(name: str) -> str:
@@ -26,7 +26,7 @@ class Etcd:
             self.directory = open_directory(engine)
         except towline.TowlineError as error:
             raise translated(error) from None
-        self._timeout = max(timeout, LEAST_TIMEOUT)
+        self._timeout = max(timeout, PATIENCE)
         self._labels: dict[str, set[str]] = {}
 
     def want(self, name: str, label: str) -> None:
