@@ -43,7 +43,7 @@ TL_API void tl_directory_release(tl_directory *directory);
  * and puts it back if etcd loses it. Errors: TL_ERR_LIMIT if it is too large for etcd. */
 TL_API tl_status tl_directory_publish(tl_directory *directory, const tl_patience *patience);
 
-/* The same for the given regions alone, under a label. Errors: TL_ERR_NOT_FOUND. */
+/* Publishes only the given regions, under a label. Errors: TL_ERR_NOT_FOUND. */
 TL_API tl_status tl_directory_publish_partial(tl_directory *directory, const char *label,
                                               const tl_region_id *regions, size_t count,
                                               const tl_patience *patience);

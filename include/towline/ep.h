@@ -74,12 +74,12 @@ typedef enum tl_ep_state {
     TL_EP_ABSENT, /* not connected */
     TL_EP_ACTIVE,
     TL_EP_MASKED, /* by the caller, or connected and never unmasked */
-    /* These work again once both ranks have unmasked each other. */
+    /* The next four states end once both ranks have unmasked each other. */
     TL_EP_TIMED_OUT,
     TL_EP_GAVE_UP,     /* it has given up on this rank */
     TL_EP_OUT_OF_STEP, /* it made another kind of call */
     TL_EP_INTERRUPTED,
-    /* These have to be disconnected, and connected again. */
+    /* A rank in the last two states has to be disconnected, and connected again. */
     TL_EP_LEFT,
     TL_EP_DEAD /* or the link to it was lost */
 } tl_ep_state;
@@ -89,16 +89,16 @@ typedef struct tl_ep_rank_info {
     const char *transport; /* "self", "mapped", or what carries its messages; NULL if absent */
 } tl_ep_rank_info;
 
-/* Meets ranks that make the same call and name this one, and leaves them masked. It may run beside
- * any other call. A peer is the rank's agent; it may be NULL, or a dead one, if that rank has ours.
- * Ranks that are connected already are skipped, and those that were met stay so after an error.
- * Errors: TL_ERR_UNREACHABLE, TL_ERR_INVALID if their configurations differ, TL_ERR_BUSY for a rank
- * that is dead or has left, TL_ERR_CANCELLED. */
+/* Connects to ranks that make the same call and name this one, and leaves them masked. It may run
+ * beside any other call. A peer is the rank's agent; it may be NULL, or a dead one, if that rank
+ * has ours. Ranks that are connected already are skipped, and those that did connect stay connected
+ * after an error. Errors: TL_ERR_UNREACHABLE, TL_ERR_INVALID if their configurations differ,
+ * TL_ERR_BUSY for a rank that is dead or has left, TL_ERR_CANCELLED. */
 TL_API tl_status tl_ep_connect(tl_ep *ep, const int *ranks, tl_peer *const *peers, size_t count,
                                const tl_patience *patience);
 
-/* Needs nothing from that rank. It waits for `stream`, which must follow all earlier calls.
- * Errors: TL_ERR_NOT_FOUND, TL_ERR_BUSY while a receive from that rank is pending. */
+/* Needs nothing from that rank. Waits for `stream`, which must follow all earlier calls. Errors:
+ * TL_ERR_NOT_FOUND, TL_ERR_BUSY while a receive from that rank is pending. */
 TL_API tl_status tl_ep_disconnect(tl_ep *ep, int rank, void *stream);
 
 /* Calls neither send to a masked rank nor wait for it, so mask at both ends between the same calls.
@@ -178,7 +178,7 @@ TL_API tl_status tl_ep_combine(tl_ep *ep, const tl_ep_combine_args *args, size_t
 /* Ends a call that had TL_EP_SEND_ONLY. Only its tokens or rows may have changed meanwhile. */
 TL_API tl_status tl_ep_receive(tl_ep *ep, void *stream);
 
-/* Meets every active rank. One that it loses is reported by the next dispatch or combine. */
+/* Waits for every active rank. A rank lost here is reported by the next dispatch or combine. */
 TL_API tl_status tl_ep_barrier(tl_ep *ep, void *stream);
 
 /* Gives, once, the latest error that the kernels have found so far. Never waits. */

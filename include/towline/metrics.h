@@ -30,7 +30,7 @@ typedef struct tl_traffic {
     uint64_t requests; /* that have ended, well or badly */
     uint64_t failures;
     uint64_t bytes; /* of those that succeeded */
-    /* These two cover the agent's own transfers only. */
+    /* `causes` and `durations` cover the agent's own transfers only. */
     uint64_t causes[TL_CAUSES]; /* failures, indexed by the negated tl_status */
     tl_histogram durations;     /* of successes, from posting to the end */
 } tl_traffic;

@@ -124,9 +124,8 @@ typedef struct tl_agent_info {
     uint64_t regions;
     uint64_t peers;
     uint64_t live_transfers;
-    uint64_t notifications_waiting; /* received and not yet taken */
-    uint64_t
-        notifications_dropped; /* refused, to their senders' knowledge, before any was asked for */
+    uint64_t notifications_waiting;     /* received and not yet taken */
+    uint64_t notifications_dropped;     /* refused because the agent has never taken any */
     uint64_t notifications_unconfirmed; /* sent without a handle, and the link was lost first */
     const char *copy_kernel;            /* "avx512", "avx2", "neon" or "portable" */
 } tl_agent_info;
@@ -195,7 +194,8 @@ TL_API tl_status tl_memory_free(void *address);
 TL_API tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flags,
                              const char *name, tl_region_id *region);
 
-/* Registers nameless regions, all or none, much faster than one by one. The errors are the same. */
+/* Registers nameless regions, all or none, much faster than one by one. Errors: as
+ * tl_register(). */
 TL_API tl_status tl_register_many(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
                                   size_t count, uint32_t flags, tl_region_id *regions);
 
@@ -303,7 +303,7 @@ TL_API tl_status tl_peer_fetch(tl_agent *agent, const char *address, const tl_pa
 TL_API tl_status tl_agent_announce(tl_agent *agent, const char *address,
                                    const tl_patience *patience);
 
-/* The same for the given regions alone. Errors: TL_ERR_NOT_FOUND. */
+/* Announces only the given regions. Errors: TL_ERR_NOT_FOUND. */
 TL_API tl_status tl_agent_announce_partial(tl_agent *agent, const char *address,
                                            const tl_region_id *regions, size_t count,
                                            const tl_patience *patience);
@@ -337,7 +337,8 @@ TL_API tl_status tl_store_open(tl_agent *agent, const char *kind, const tl_optio
 TL_API tl_status tl_store_register(tl_peer *store, const char *name, uint32_t flags, int64_t size,
                                    tl_region_info *info, size_t info_size);
 
-/* The same for an open file. The descriptor stays the caller's, and its own flags apply. */
+/* Like tl_store_register(), for an open file. The caller keeps the descriptor, whose flags
+ * apply. */
 TL_API tl_status tl_store_register_fd(tl_peer *store, int fd, int64_t size, tl_region_info *info,
                                       size_t info_size);
 
@@ -389,7 +390,7 @@ typedef enum tl_index_type {
 TL_API tl_status tl_layout_create(tl_peer *owner, tl_region_id region, const tl_run *runs,
                                   size_t count, tl_layout **layout);
 
-/* The same, for runs that the caller already holds in some other table, each with its region. */
+/* Like tl_layout_create(), for runs in the caller's own arrays, each with its region. */
 TL_API tl_status tl_layout_from_columns(tl_peer *owner, const tl_run_columns *columns, size_t count,
                                         tl_layout **layout);
 
@@ -463,7 +464,7 @@ TL_API tl_status tl_lease_grant(tl_layout *blocks, uint32_t rights, int64_t dura
 /* TL_TICKET_SIZE bytes, borrowed from the lease. They are a secret, like metadata. */
 TL_API const void *tl_lease_ticket(const tl_lease *lease);
 
-/* It now expires `duration` from now. The ticket stays the same. Errors: TL_ERR_LEASE_ENDED. */
+/* Makes the lease expire `duration` from now, with the same ticket. Errors: TL_ERR_LEASE_ENDED. */
 TL_API tl_status tl_lease_renew(tl_lease *lease, int64_t duration);
 
 /* When this returns the lease has ended. It never waits for a peer. */
@@ -477,8 +478,7 @@ TL_API tl_status tl_lease_describe(tl_lease *lease, tl_lease_info *info, size_t 
 /* Revokes the lease, and gives up the handle. */
 TL_API void tl_lease_release(tl_lease *lease);
 
-/* For a holder. Errors: TL_ERR_METADATA, TL_ERR_STALE if it is not this peer's, TL_ERR_NOT_FOUND.
- */
+/* Decodes a ticket. Errors: TL_ERR_METADATA, TL_ERR_STALE if not this peer's, TL_ERR_NOT_FOUND. */
 TL_API tl_status tl_ticket_describe(tl_peer *owner, const void *ticket, size_t size,
                                     tl_ticket_info *info, size_t info_size);
 
@@ -598,7 +598,7 @@ TL_API int tl_queue_fd(const tl_queue *queue);
 /* Puts `tag` in the queue, once, when the posted transfer ends; at once if it already has. */
 TL_API tl_status tl_queue_watch(tl_queue *queue, tl_transfer *transfer, uint64_t tag);
 
-/* The same for the end of a lease. */
+/* Puts `tag` in the queue, once, when the lease ends. */
 TL_API tl_status tl_queue_watch_lease(tl_queue *queue, tl_lease *lease, uint64_t tag);
 
 /* Takes the oldest tag, or gives TL_PENDING. Never waits. */

@@ -7,9 +7,9 @@ static tl_status begin(const tl_ep *ep, struct ep_call *call, enum ep_operation 
                        const tl_ep_plan *plan)
 {
     *call = (struct ep_call){
-        .site = ep->site,
-        .terms = {operation, [EP_EXPERTS] = (tl_u32)plan->experts},
-        .ranks = ep->site.ranks,
+        .context = ep->context,
+        .params = {operation, [EP_EXPERTS] = (tl_u32)plan->experts},
+        .ranks = ep->context.ranks,
         .tokens = (tl_u32)plan->tokens,
         .is_in_rank = plan->is_in_rank,
         .per_rank = plan->per_rank,
@@ -43,7 +43,7 @@ static tl_status make_plan(tl_ep *ep, const tl_ep_routing *routing, const tl_ep_
     if ((status = begin(ep, &call, EP_NO_OPERATION, plan)) || (status = check_counts(ep, plan)) ||
         (status = take_routing(ep, &call, routing)))
         return status;
-    return ep->machine->run(ep, EP_STEP_make_plan, &call, stream) ?: ep_outcome(ep);
+    return ep->backend->run(ep, EP_STEP_make_plan, &call, stream) ?: ep_outcome(ep);
 }
 
 tl_status tl_ep_make_plan(tl_ep *ep, const tl_ep_routing *routing, const tl_ep_plan *plan,
@@ -65,23 +65,23 @@ static tl_status count(tl_ep *ep, const tl_ep_plan *plan, tl_ep_bulk_handle *han
     call.ends = handle->ends;
     call.starts_over = ep->has_reported_loss;
     /* Waiting first refuses a stream that is being captured, before anything is sent. */
-    if ((status = ep->machine->await_stream(ep, stream)) || (status = ep_take_fault(ep)) ||
+    if ((status = ep->backend->await_stream(ep, stream)) || (status = ep_take_fault(ep)) ||
         (status = ep_run_whole(ep, &call, stream)) ||
-        (status = ep->machine->await_stream(ep, stream)) || (status = ep_outcome(ep)) ||
+        (status = ep->backend->await_stream(ep, stream)) || (status = ep_outcome(ep)) ||
         (status = ep_take_fault(ep)))
         return status;
     uint64_t rows = 0, most_tokens = 0;
     for (int rank = 0; rank < ep->config.ranks; rank++) {
-        rows += ep->site.signals[rank].total;
-        most_tokens = MAX(most_tokens, ep->site.signals[rank].tokens);
+        rows += ep->context.signals[rank].total;
+        most_tokens = MAX(most_tokens, ep->context.signals[rank].tokens);
     }
     if (MAX(rows, most_tokens) > INT32_MAX)
         return FAIL(TL_ERR_LIMIT, "%" PRIu64 " rows are too many for one call", rows);
     handle->rows = (int)rows;
     handle->most_tokens = (int)most_tokens;
-    memcpy(per_expert, ep->site.tallies, (size_t)plan->experts * sizeof *per_expert);
-    /* A loss is left to the dispatch that follows, unless some peer will not be making that. */
-    return ep_was_left_behind(ep) ? ep_take_missed(ep) : TL_OK;
+    memcpy(per_expert, ep->context.expert_counts, (size_t)plan->experts * sizeof *per_expert);
+    /* The next dispatch reports a lost rank, unless a peer has started over and will skip it. */
+    return ep_peer_started_over(ep) ? ep_take_missed(ep) : TL_OK;
 }
 
 tl_status tl_ep_bulk_count(tl_ep *ep, const tl_ep_plan *plan, tl_ep_bulk_handle *handle,
@@ -115,19 +115,19 @@ static tl_status run_rounds(tl_ep *ep, struct ep_call *call, const tl_ep_bulk_ha
         (status = ep_check_array(ep, "sources", handle->sources, handle->rows, 4)))
         return status;
     uint64_t most = MAX(call->tokens, (uint64_t)MAX(handle->most_tokens, 1));
-    uint64_t room = ep->site.slot_size - ep_rows_offset(call->terms[EP_EXPERTS]);
-    call->window = (tl_u32)MIN(room / ep_row_room(call->terms, call->picks), EP_WINDOW);
+    uint64_t room = ep->context.slot_size - ep_rows_offset(call->params[EP_EXPERTS]);
+    call->window = (tl_u32)MIN(room / ep_row_room(call->params, call->picks), EP_WINDOW);
     if (!call->window)
         return FAIL(TL_ERR_LIMIT, "one row of %u bytes needs a buffer of %" PRIu64 " bytes",
-                    call->terms[EP_ROW_SIZE],
-                    roundup(ep_message_size(call->terms, call->picks, 1), 128) *
-                        (2 * ep->site.ranks - 1));
-    call->terms[EP_BULK_TOP_K] = call->picks;
-    call->input_stride = call->terms[EP_ROW_SIZE];
+                    call->params[EP_ROW_SIZE],
+                    roundup(ep_message_size(call->params, call->picks, 1), 128) *
+                        (2 * ep->context.ranks - 1));
+    call->params[EP_BULK_TOP_K] = call->picks;
+    call->input_stride = call->params[EP_ROW_SIZE];
     call->rows = (tl_u32)handle->rows;
     call->ends = handle->ends;
     call->sources = handle->sources;
-    call->starts_over = ep->has_reported_loss && call->terms[EP_OPERATION] != EP_BULK_COMBINE;
+    call->starts_over = ep->has_reported_loss && call->params[EP_OPERATION] != EP_BULK_COMBINE;
     status = run_windows(ep, *call, most, stream);
     if (!status && call->starts_over)
         status = run_windows(ep, ep_repeat_of(call), most, stream);
@@ -137,7 +137,7 @@ static tl_status run_rounds(tl_ep *ep, struct ep_call *call, const tl_ep_bulk_ha
 static tl_status take_scales(const tl_ep *ep, struct ep_call *call,
                              const tl_ep_bulk_dispatch_args *args)
 {
-    call->terms[EP_SCALES] = (tl_u32)args->scales_per_token;
+    call->params[EP_SCALES] = (tl_u32)args->scales_per_token;
     call->input_scales = args->scales;
     call->token_stride = args->token_stride;
     call->scale_stride = args->scale_stride;
@@ -178,7 +178,7 @@ static tl_status dispatch(tl_ep *ep, const tl_ep_bulk_dispatch_args *args, void 
         (args->scales_per_token && (status = take_scales(ep, &call, args))) ||
         (args->routing.top_k && (status = take_picks(ep, &call, args))))
         return status;
-    call.terms[EP_ROW_SIZE] = (tl_u32)args->row_size;
+    call.params[EP_ROW_SIZE] = (tl_u32)args->row_size;
     call.input = args->tokens;
     call.output = args->rows;
     call.keeps_own_rows = !args->scales_per_token;
@@ -211,7 +211,7 @@ static tl_status combine(tl_ep *ep, const tl_ep_bulk_combine_args *args, void *s
         return status;
     for (size_t i = 0; i < COUNT_OF(args->biases) && !status; i++)
         status = ep_check_array(ep, "biases", args->biases[i], !!args->biases[i], ROW_ALIGNMENT);
-    call.terms[EP_ROW_SIZE] = 2 * (tl_u32)args->hidden;
+    call.params[EP_ROW_SIZE] = 2 * (tl_u32)args->hidden;
     call.picks = (tl_u32)top_k;
     call.input = args->rows;
     call.weights = args->row_weights;

@@ -6,34 +6,34 @@
 #define NO_STEP EP_STEP_COUNT
 
 static const struct {
-    enum ep_step open, hear, last;
+    enum ep_step open, recv, last;
 } steps[] = {
-    [EP_BARRIER] = {EP_STEP_open_barrier, EP_STEP_hear_barrier, NO_STEP},
-    [EP_DISPATCH] = {EP_STEP_open_dispatch, EP_STEP_hear_dispatch, EP_STEP_unpack},
-    [EP_COMBINE] = {EP_STEP_open_combine, EP_STEP_hear_combine, EP_STEP_sum},
-    [EP_BULK_COUNT] = {EP_STEP_open_count, EP_STEP_hear_count, NO_STEP},
-    [EP_BULK_DISPATCH] = {EP_STEP_open_bulk_dispatch, EP_STEP_hear_bulk_dispatch,
+    [EP_BARRIER] = {EP_STEP_open_barrier, EP_STEP_recv_barrier, NO_STEP},
+    [EP_DISPATCH] = {EP_STEP_open_dispatch, EP_STEP_recv_dispatch, EP_STEP_unpack},
+    [EP_COMBINE] = {EP_STEP_open_combine, EP_STEP_recv_combine, EP_STEP_sum},
+    [EP_BULK_COUNT] = {EP_STEP_open_count, EP_STEP_recv_count, NO_STEP},
+    [EP_BULK_DISPATCH] = {EP_STEP_open_bulk_dispatch, EP_STEP_recv_bulk_dispatch,
                           EP_STEP_bulk_unpack},
-    [EP_BULK_COMBINE] = {EP_STEP_open_bulk_combine, EP_STEP_hear_bulk_combine, EP_STEP_sum},
+    [EP_BULK_COMBINE] = {EP_STEP_open_bulk_combine, EP_STEP_recv_bulk_combine, EP_STEP_sum},
 };
 
 tl_status ep_run_send(tl_ep *ep, const struct ep_call *call, void *stream)
 {
-    tl_status status = ep->machine->run(ep, steps[call->terms[EP_OPERATION]].open, call, stream);
+    tl_status status = ep->backend->run(ep, steps[call->params[EP_OPERATION]].open, call, stream);
     /* Nothing has been sent yet, so on the host a bad argument has no effect. */
     if (!status && ep->gpu < 0 && !call->first && !call->is_repeat)
         status = ep_take_fault(ep);
     if (status)
         return status;
     ep->has_reported_loss = false;
-    return ep->machine->run(ep, EP_STEP_send, call, stream);
+    return ep->backend->run(ep, EP_STEP_send, call, stream);
 }
 
 tl_status ep_run_receive(tl_ep *ep, const struct ep_call *call, void *stream)
 {
-    enum ep_step last = steps[call->terms[EP_OPERATION]].last;
-    tl_status status = ep->machine->run(ep, steps[call->terms[EP_OPERATION]].hear, call, stream);
-    return status || last == NO_STEP ? status : ep->machine->run(ep, last, call, stream);
+    enum ep_step last = steps[call->params[EP_OPERATION]].last;
+    tl_status status = ep->backend->run(ep, steps[call->params[EP_OPERATION]].recv, call, stream);
+    return status || last == NO_STEP ? status : ep->backend->run(ep, last, call, stream);
 }
 
 struct ep_call ep_repeat_of(const struct ep_call *call)
@@ -76,11 +76,11 @@ static tl_status run(tl_ep *ep, struct ep_call *call, uint32_t flags, void *stre
 {
     if (flags & ~(uint32_t)TL_EP_SEND_ONLY)
         return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for a call", flags);
-    call->keeps_own_rows = !flags && call->terms[EP_FORMAT] == EP_PLAIN;
-    call->starts_over = ep->has_reported_loss && call->terms[EP_OPERATION] != EP_COMBINE;
+    call->keeps_own_rows = !flags && call->params[EP_FORMAT] == EP_PLAIN;
+    call->starts_over = ep->has_reported_loss && call->params[EP_OPERATION] != EP_COMBINE;
     tl_status status = ep_check_nothing_pending(ep);
     if (!status && flags && call->starts_over)
-        status = ep->machine->run(ep, EP_STEP_keep_tokens, call, stream);
+        status = ep->backend->run(ep, EP_STEP_keep_tokens, call, stream);
     if (status || (status = ep_run_send(ep, call, stream)))
         return status;
     /* A call that fails leaves nothing pending: its caller is about to free the outputs. */
@@ -120,28 +120,29 @@ tl_status ep_take_routing(const tl_ep *ep, struct ep_call *call, const tl_ep_rou
 static tl_status check_room(const tl_ep *ep, const tl_ep_handle *handle, int top_k)
 {
     uint64_t slot = ep_slot_for(ep->config.experts, handle->max_tokens, handle->hidden, top_k);
-    if (slot <= ep->site.slot_size)
+    if (slot <= ep->context.slot_size)
         return TL_OK;
     return FAIL(TL_ERR_LIMIT,
                 "%d tokens with a hidden size of %d and top-%d need a buffer of %" PRIu64
                 " bytes, and the group has %" PRIu64,
-                handle->max_tokens, handle->hidden, top_k, slot * (2 * ep->site.ranks - 1),
+                handle->max_tokens, handle->hidden, top_k, slot * (2 * ep->context.ranks - 1),
                 ep->config.buffer_size);
 }
 
-/* What dispatch and combine have in common. */
+/* Fills in and checks the arguments that dispatch and combine share. */
 static tl_status begin(const tl_ep *ep, struct ep_call *call, enum ep_operation operation,
-                       const tl_ep_handle *handle, const tl_ep_routing *routing)
+                       const tl_ep_handle *handle, const tl_ep_routing *routing, int64_t *waits)
 {
     *call = (struct ep_call){
-        .site = ep->site,
-        .terms = {operation, [EP_ROW_SIZE] = 2 * (tl_u32)handle->hidden,
-                  [EP_MAX_TOKENS] = (tl_u32)handle->max_tokens,
-                  [EP_EXPERTS] = (tl_u32)ep->config.experts},
+        .context = ep->context,
+        .params = {operation, [EP_ROW_SIZE] = 2 * (tl_u32)handle->hidden,
+                   [EP_MAX_TOKENS] = (tl_u32)handle->max_tokens,
+                   [EP_EXPERTS] = (tl_u32)ep->config.experts},
         .ranks = (tl_u32)handle->ranks,
         .input_stride = 2 * (tl_u64)handle->hidden,
         .sources = handle->sources,
         .ranges = (long long *)handle->ranges,
+        .waits = (long long *)waits,
     };
     tl_status status;
     if ((status = ep_take_routing(ep, call, routing)) ||
@@ -163,7 +164,7 @@ static tl_status begin(const tl_ep *ep, struct ep_call *call, enum ep_operation 
         return FAIL(TL_ERR_LIMIT, "the experts of a rank have room for at most 2^31 rows");
     return check_room(ep, handle, routing->top_k)
                ?: ep_check_array(ep, "sources", handle->sources, handle->max_tokens, 4)
-               ?: ep_check_array(ep, "ranges", handle->ranges, 1, 8);
+               ?: ep_check_array(ep, "ranges", handle->ranges, 1, 8) ?: ep_check_array(ep, "waits", waits, !!waits, 8);
 }
 
 /* ---- Calls ---- */
@@ -171,7 +172,7 @@ static tl_status begin(const tl_ep *ep, struct ep_call *call, enum ep_operation 
 static tl_status dispatch(tl_ep *ep, const tl_ep_dispatch_args *args, void *stream)
 {
     struct ep_call call;
-    tl_status status = begin(ep, &call, EP_DISPATCH, &args->handle, &args->routing);
+    tl_status status = begin(ep, &call, EP_DISPATCH, &args->handle, &args->routing, args->waits);
     if (status)
         return status;
     if ((unsigned)args->format > TL_EP_FP8_UE8M0)
@@ -185,18 +186,16 @@ static tl_status dispatch(tl_ep *ep, const tl_ep_dispatch_args *args, void *stre
         (status = ep_check_array(ep, "rows", args->rows, rows, ROW_ALIGNMENT)) ||
         (status = ep_check_array(ep, "scales", args->scales, args->format ? rows : 0, 4)) ||
         (status = ep_check_array(ep, "counts", args->counts, 1, 4)) ||
-        (status = ep_check_array(ep, "totals", args->totals, !!args->totals, 4)) ||
-        (status = ep_check_array(ep, "waits", args->waits, !!args->waits, 8)))
+        (status = ep_check_array(ep, "totals", args->totals, !!args->totals, 4)))
         return status;
-    call.terms[EP_FORMAT] = args->format;
-    call.terms[EP_SCALES] = args->format ? (tl_u32)args->handle.hidden / EP_GROUP : 0;
+    call.params[EP_FORMAT] = args->format;
+    call.params[EP_SCALES] = args->format ? (tl_u32)args->handle.hidden / EP_GROUP : 0;
     call.picks = call.top_k;
     call.input = args->tokens;
     call.output = args->rows;
     call.output_scales = args->scales;
     call.counts = args->counts;
     call.totals = args->totals;
-    call.waits = (long long *)args->waits;
     return run(ep, &call, args->flags, stream);
 }
 
@@ -211,12 +210,11 @@ tl_status tl_ep_dispatch(tl_ep *ep, const tl_ep_dispatch_args *given, size_t siz
 static tl_status combine(tl_ep *ep, const tl_ep_combine_args *args, void *stream)
 {
     struct ep_call call;
-    tl_status status = begin(ep, &call, EP_COMBINE, &args->handle, &args->routing);
+    tl_status status = begin(ep, &call, EP_COMBINE, &args->handle, &args->routing, args->waits);
     if (status ||
         (status = ep_check_array(ep, "rows", args->rows, args->handle.max_tokens, ROW_ALIGNMENT)) ||
         (status = ep_check_array(ep, "weights", args->weights, call.tokens, 4)) ||
-        (status = ep_check_array(ep, "sums", args->sums, call.tokens, ROW_ALIGNMENT)) ||
-        (status = ep_check_array(ep, "waits", args->waits, !!args->waits, 8)))
+        (status = ep_check_array(ep, "sums", args->sums, call.tokens, ROW_ALIGNMENT)))
         return status;
     if (args->row_stride && (args->row_stride < call.input_stride ||
                              (ep->gpu >= 0 && args->row_stride % ROW_ALIGNMENT)))
@@ -229,7 +227,6 @@ static tl_status combine(tl_ep *ep, const tl_ep_combine_args *args, void *stream
     call.input_stride = args->row_stride ?: call.input_stride;
     call.weights = args->weights;
     call.output = args->sums;
-    call.waits = (long long *)args->waits;
     return run(ep, &call, args->flags, stream);
 }
 
@@ -244,10 +241,10 @@ tl_status tl_ep_combine(tl_ep *ep, const tl_ep_combine_args *given, size_t size,
 static tl_status receive(tl_ep *ep, void *stream)
 {
     struct ep_call call = ep->pending;
-    if (!call.terms[EP_OPERATION])
+    if (!call.params[EP_OPERATION])
         return FAIL(TL_ERR_INVALID, "no call is waiting to be received; a hook is called once");
-    ep->pending.terms[EP_OPERATION] = 0;
-    return finish(ep, &call, ep->site.kept_tokens, stream) ?: ep_outcome(ep) ?: ep_take_missed(ep);
+    ep->pending.params[EP_OPERATION] = 0;
+    return finish(ep, &call, ep->context.kept_tokens, stream) ?: ep_outcome(ep) ?: ep_take_missed(ep);
 }
 
 tl_status tl_ep_receive(tl_ep *ep, void *stream)
@@ -259,7 +256,8 @@ tl_status tl_ep_receive(tl_ep *ep, void *stream)
 tl_status tl_ep_barrier(tl_ep *ep, void *stream)
 {
     REQUIRE(ep);
-    struct ep_call call = {.site = ep->site, .terms = {EP_BARRIER}, .ranks = ep->site.ranks};
+    struct ep_call call = {
+        .context = ep->context, .params = {EP_BARRIER}, .ranks = ep->context.ranks};
     return ep_enter(ep) ?: ep_leave(ep, run(ep, &call, 0, stream));
 }
 

@@ -22,32 +22,32 @@ static const char *format_name(unsigned format)
     return format < COUNT_OF(names) ? names[format] : "an unknown format";
 }
 
-static tl_status disagreement(enum ep_term term, int rank, unsigned peer, unsigned ours,
+static tl_status disagreement(enum ep_param param, int rank, unsigned peer, unsigned ours,
                               unsigned theirs)
 {
-    static const char *const names[EP_TERMS] = {
+    static const char *const names[EP_PARAMS] = {
         [EP_ROW_SIZE] = "the bytes in a row, which follow the hidden size",
         [EP_SCALES] = "the scales in a row",
         [EP_MAX_TOKENS] = "the most tokens in a call",
         [EP_BULK_TOP_K] = "top-k",
         [EP_EXPERTS] = "the experts on a rank",
     };
-    if (term == EP_OPERATION)
+    if (param == EP_OPERATION)
         return FAIL(TL_ERR_INVALID,
                     "rank %d made %s while rank %u made %s, so they have masked each other", rank,
                     operation_name(ours), peer, operation_name(theirs));
-    if (term == EP_FORMAT)
+    if (param == EP_FORMAT)
         return FAIL(TL_ERR_INVALID, "rank %d sends %s, and rank %u %s; they must agree", rank,
                     format_name(ours), peer, format_name(theirs));
     return FAIL(TL_ERR_INVALID, "ranks %d and %u disagree on %s: %u and %u", rank, peer,
-                names[term], ours, theirs);
+                names[param], ours, theirs);
 }
 
 tl_status ep_take_fault(tl_ep *ep)
 {
-    if (!__atomic_load_n(ep->site.fault, __ATOMIC_RELAXED))
+    if (!__atomic_load_n(ep->context.fault, __ATOMIC_RELAXED))
         return TL_OK;
-    tl_u64 word = __atomic_exchange_n(ep->site.fault, 0, __ATOMIC_ACQUIRE);
+    tl_u64 word = __atomic_exchange_n(ep->context.fault, 0, __ATOMIC_ACQUIRE);
     unsigned fault = word & 15, peer = word >> 4 & 0xfff;
     unsigned ours = word >> 16 & EP_FAULT_MOST, theirs = word >> 40;
     switch (fault) {
@@ -87,29 +87,29 @@ const char *ep_cause_of_miss(tl_u64 missed)
     return causes[missed];
 }
 
-bool ep_was_left_behind(const tl_ep *ep)
+bool ep_peer_started_over(const tl_ep *ep)
 {
     for (int rank = 0; rank < ep->config.ranks; rank++) {
-        if (__atomic_load_n(&ep->site.signals[rank].missed, __ATOMIC_ACQUIRE) == EP_STARTED_OVER)
+        if (__atomic_load_n(&ep->context.signals[rank].missed, __ATOMIC_ACQUIRE) == EP_STARTED_OVER)
             return true;
     }
     return false;
 }
 
-/* Steps only see that such a rank has never been active. */
+/* Steps cannot tell a rank that was never unmasked from one that was never connected. */
 static bool is_connected_but_masked(tl_ep *ep, int rank)
 {
-    return ep->wishes[rank] == EP_ABSENT && link_of(ep, rank);
+    return ep->requested_states[rank] == EP_ABSENT && connected_link(ep, rank);
 }
 
 tl_status ep_take_missed(tl_ep *ep)
 {
-    if (!__atomic_load_n(ep->site.has_missed, __ATOMIC_RELAXED) ||
-        !__atomic_exchange_n(ep->site.has_missed, 0, __ATOMIC_ACQUIRE))
+    if (!__atomic_load_n(ep->context.has_missed, __ATOMIC_RELAXED) ||
+        !__atomic_exchange_n(ep->context.has_missed, 0, __ATOMIC_ACQUIRE))
         return TL_OK;
     char ranks[384] = "";
     for (int rank = 0; rank < ep->config.ranks; rank++) {
-        tl_u64 *word = &ep->site.signals[rank].missed;
+        tl_u64 *word = &ep->context.signals[rank].missed;
         tl_u64 missed = __atomic_load_n(word, __ATOMIC_RELAXED)
                             ? __atomic_exchange_n(word, 0, __ATOMIC_RELAXED)
                             : 0;

@@ -20,7 +20,7 @@ tl_status ep_enter(tl_ep *ep)
 {
     if (agent_check_ours(ep->agent))
         return TL_ERR_CLOSED;
-    if (pthread_mutex_lock(&ep->calling))
+    if (pthread_mutex_lock(&ep->call_lock))
         return FAIL(TL_ERR_BUSY, "this thread is inside another call of the group");
     if (ep->is_closing)
         return ep_leave(ep, ep_closed_error(ep));
@@ -30,7 +30,7 @@ tl_status ep_enter(tl_ep *ep)
 
 tl_status ep_leave(tl_ep *ep, tl_status status)
 {
-    pthread_mutex_unlock(&ep->calling);
+    pthread_mutex_unlock(&ep->call_lock);
     return status;
 }
 
@@ -41,53 +41,56 @@ static void *carve(char *memory, size_t *used, size_t size)
     return (void *)((uintptr_t)memory + offset);
 }
 
-/* Gives the size. With NULL, only that means anything. */
+/* Returns the workspace's size. Pass NULL for `memory` to learn only that. */
 static size_t lay_out_workspace(tl_ep *ep, char *memory)
 {
-    struct ep_site *site = &ep->site;
-    size_t ranks = site->ranks, experts = (size_t)ep->config.experts, used = 0;
-    size_t tokens = MAX(MIN(site->most_rows, TL_EP_MAX_TOKENS), EP_WINDOW);
+    struct ep_context *context = &ep->context;
+    size_t ranks = context->ranks, experts = (size_t)ep->config.experts, used = 0;
+    size_t tokens = MAX(MIN(context->most_rows, TL_EP_MAX_TOKENS), EP_WINDOW);
     size_t addends = MAX(tokens * TL_EP_MAX_TOP_K, EP_WINDOW * (EP_BIASES + ranks));
-    site->pairs = carve(memory, &used, ranks * sizeof *site->pairs);
-    site->blocks_done = carve(memory, &used, sizeof *site->blocks_done);
-    site->must_repeat = carve(memory, &used, sizeof *site->must_repeat);
-    site->starts = carve(memory, &used, (ranks + 1) * sizeof *site->starts);
-    site->expert_starts = carve(memory, &used, ranks * experts * sizeof *site->expert_starts);
-    site->marks = carve(memory, &used, ranks * (1 + experts) * (tokens / 32 + 1) * sizeof(tl_u64));
-    site->addends = carve(memory, &used, addends * sizeof *site->addends);
-    site->origins = carve(memory, &used, ranks * site->most_rows * sizeof *site->origins);
-    site->kept_tokens = carve(memory, &used, site->allow_missing_ranks ? 0 : site->slot_size);
+    context->pairs = carve(memory, &used, ranks * sizeof *context->pairs);
+    context->blocks_done = carve(memory, &used, sizeof *context->blocks_done);
+    context->must_repeat = carve(memory, &used, sizeof *context->must_repeat);
+    context->starts = carve(memory, &used, (ranks + 1) * sizeof *context->starts);
+    context->expert_starts = carve(memory, &used, ranks * experts * sizeof *context->expert_starts);
+    context->bitmaps =
+        carve(memory, &used, ranks * (1 + experts) * (tokens / 32 + 1) * sizeof(tl_u64));
+    context->addends = carve(memory, &used, addends * sizeof *context->addends);
+    context->origins = carve(memory, &used, ranks * context->most_rows * sizeof *context->origins);
+    context->kept_tokens =
+        carve(memory, &used, context->allow_missing_ranks ? 0 : context->slot_size);
     return used;
 }
 
-static size_t lay_out_signals(struct ep_site *site, char *memory)
+static size_t lay_out_signals(struct ep_context *context, char *memory)
 {
     size_t used = 0;
-    site->signals = carve(memory, &used, site->ranks * sizeof *site->signals);
-    site->fault = carve(memory, &used, sizeof *site->fault);
-    site->has_missed = carve(memory, &used, sizeof *site->has_missed);
-    site->tallies = carve(memory, &used, TL_EP_MAX_EXPERTS * sizeof *site->tallies);
+    context->signals = carve(memory, &used, context->ranks * sizeof *context->signals);
+    context->fault = carve(memory, &used, sizeof *context->fault);
+    context->has_missed = carve(memory, &used, sizeof *context->has_missed);
+    context->expert_counts =
+        carve(memory, &used, TL_EP_MAX_EXPERTS * sizeof *context->expert_counts);
     return used;
 }
 
 static tl_status allocate_all(tl_ep *ep)
 {
-    const struct machine *machine = ep->machine;
-    size_t ranks = ep->site.ranks;
-    ep->wishes = calloc(ranks, sizeof *ep->wishes);
-    ep->links = calloc(ranks, sizeof(struct link *));
+    const struct ep_backend *backend = ep->backend;
+    size_t ranks = ep->context.ranks;
+    ep->requested_states = calloc(ranks, sizeof *ep->requested_states);
+    ep->links = calloc(ranks, sizeof(struct ep_link *));
     ep->hellos = calloc(ranks, sizeof(tl_notification *));
-    if (!ep->wishes || !ep->links || !ep->hellos)
+    if (!ep->requested_states || !ep->links || !ep->hellos)
         return FAIL_NO_MEMORY("a group");
-    struct ep_site sizing = ep->site;
+    struct ep_context sizing = ep->context;
     void *signals;
-    tl_status status = machine->allocate(ep, lay_out_signals(&sizing, NULL), true, &signals);
+    tl_status status = backend->allocate(ep, lay_out_signals(&sizing, NULL), true, &signals);
     if (status)
         return status;
-    lay_out_signals(&ep->site, signals);
-    status = machine->allocate(ep, lay_out_workspace(ep, NULL), false, &ep->workspace);
+    lay_out_signals(&ep->context, signals);
+    status = backend->allocate(ep, lay_out_workspace(ep, NULL), false, &ep->workspace);
     lay_out_workspace(ep, ep->workspace);
-    return status ?: machine->allocate(ep, ep->site.slot_size, false, &ep->own_slot);
+    return status ?: backend->allocate(ep, ep->context.slot_size, false, &ep->own_slot);
 }
 
 static tl_status read_config(tl_ep *ep)
@@ -106,7 +109,7 @@ static tl_status read_config(tl_ep *ep)
         return FAIL(TL_ERR_INVALID, "%#x is neither 0 nor TL_REGION_ON_GPU()", config->memory);
     uint64_t most_rows =
         (uint64_t)TL_EP_MAX_TOKENS * (uint64_t)MIN(config->experts, TL_EP_MAX_TOP_K);
-    ep->site = (struct ep_site){
+    ep->context = (struct ep_context){
         .rank = (tl_u32)config->rank,
         .ranks = (tl_u32)config->ranks,
         .timeout = (tl_u64)config->timeout,
@@ -115,7 +118,7 @@ static tl_status read_config(tl_ep *ep)
         .allow_missing_ranks = config->allow_missing_ranks != 0,
         .group = ep,
     };
-    ep->machine = ep->gpu < 0 ? &cpu_machine : &gpu_machine;
+    ep->backend = ep->gpu < 0 ? &ep_cpu_backend : &ep_gpu_backend;
     return TL_OK;
 }
 
@@ -125,10 +128,10 @@ static void init_locks(tl_ep *ep)
     pthread_mutexattr_t checked;
     pthread_mutexattr_init(&checked);
     pthread_mutexattr_settype(&checked, PTHREAD_MUTEX_ERRORCHECK);
-    pthread_mutex_init(&ep->calling, &checked);
-    pthread_mutex_init(&ep->meeting, &checked);
+    pthread_mutex_init(&ep->call_lock, &checked);
+    pthread_mutex_init(&ep->connect_lock, &checked);
     pthread_mutexattr_destroy(&checked);
-    pthread_mutex_init(&ep->linking, NULL);
+    pthread_mutex_init(&ep->link_lock, NULL);
 }
 
 tl_status tl_ep_create(tl_agent *agent, const tl_ep_config *config, size_t config_size,
@@ -151,7 +154,7 @@ tl_status tl_ep_create(tl_agent *agent, const tl_ep_config *config, size_t confi
     ep->cores = agent_context(agent)->progress.cores;
     ep->core_count = agent_context(agent)->progress.core_count;
     init_locks(ep);
-    if ((status = allocate_all(ep)) || (status = ep->machine->open(ep))) {
+    if ((status = allocate_all(ep)) || (status = ep->backend->open(ep))) {
         char cause[TL_MAX_MESSAGE + 1];
         snprintf(cause, sizeof cause, "%s", tl_last_error());
         tl_ep_release(ep);
@@ -163,22 +166,22 @@ tl_status tl_ep_create(tl_agent *agent, const tl_ep_config *config, size_t confi
 
 static void free_all(tl_ep *ep)
 {
-    /* GPUs first, all at once, because peers that close too are waiting for that. */
-    pthread_mutex_lock(&ep->linking);
+    /* Unmaps all peers' GPU buffers first, because peers that are closing too wait for that. */
+    pthread_mutex_lock(&ep->link_lock);
     for (int rank = 0; ep->links && ep->gpu >= 0 && rank < ep->config.ranks; rank++) {
-        if (ep->links[rank] && ep->links[rank]->their_box)
-            link_release_loan(ep->links[rank]);
+        if (ep->links[rank] && ep->links[rank]->remote_buffer)
+            link_close_borrower(ep->links[rank]);
     }
-    pthread_mutex_unlock(&ep->linking);
+    pthread_mutex_unlock(&ep->link_lock);
     for (int rank = 0; ep->links && rank < ep->config.ranks; rank++)
         link_retire(ep, rank);
     links_close(ep);
-    ep->machine->close(ep);
+    ep->backend->close(ep);
     for (int rank = 0; ep->hellos && rank < ep->config.ranks; rank++)
         tl_notification_release(ep->hellos[rank]);
-    ep->machine->free(ep, false, ep->own_slot);
-    ep->machine->free(ep, false, ep->workspace);
-    ep->machine->free(ep, true, ep->site.signals);
+    ep->backend->free(ep, false, ep->own_slot);
+    ep->backend->free(ep, false, ep->workspace);
+    ep->backend->free(ep, true, ep->context.signals);
 }
 
 void tl_ep_close(tl_ep *ep)
@@ -186,15 +189,15 @@ void tl_ep_close(tl_ep *ep)
     if (!ep || agent_check_ours(ep->agent))
         return;
     ep->is_closing = true;
-    if (pthread_mutex_lock(&ep->meeting) == EDEADLK)
+    if (pthread_mutex_lock(&ep->connect_lock) == EDEADLK)
         return;
-    if (pthread_mutex_lock(&ep->calling) != EDEADLK) {
+    if (pthread_mutex_lock(&ep->call_lock) != EDEADLK) {
         if (!ep->is_closed)
             free_all(ep);
         ep->is_closed = true;
-        pthread_mutex_unlock(&ep->calling);
+        pthread_mutex_unlock(&ep->call_lock);
     }
-    pthread_mutex_unlock(&ep->meeting);
+    pthread_mutex_unlock(&ep->connect_lock);
 }
 
 void tl_ep_release(tl_ep *ep)
@@ -202,11 +205,11 @@ void tl_ep_release(tl_ep *ep)
     if (!ep || agent_check_ours(ep->agent))
         return;
     tl_ep_close(ep);
-    pthread_mutex_destroy(&ep->calling);
-    pthread_mutex_destroy(&ep->meeting);
-    pthread_mutex_destroy(&ep->linking);
+    pthread_mutex_destroy(&ep->call_lock);
+    pthread_mutex_destroy(&ep->connect_lock);
+    pthread_mutex_destroy(&ep->link_lock);
     context_drop(agent_context(ep->agent));
-    free(ep->wishes);
+    free(ep->requested_states);
     free(ep->links);
     free(ep->hellos);
     free(ep);

@@ -11,7 +11,7 @@ tl_status ep_check_rank(const tl_ep *ep, int rank)
 
 tl_status ep_check_nothing_pending(const tl_ep *ep)
 {
-    if (ep->pending.terms[EP_OPERATION])
+    if (ep->pending.params[EP_OPERATION])
         return FAIL(TL_ERR_BUSY, "the last call has only been sent; call its hook, or receive it, "
                                  "first");
     return TL_OK;
@@ -20,21 +20,23 @@ tl_status ep_check_nothing_pending(const tl_ep *ep)
 static struct ep_route own_route(const tl_ep *ep)
 {
     char *slot = ep->own_slot;
-    tl_u64 *word = &ep->site.signals[ep->config.rank].in_word;
+    tl_u64 *word = &ep->context.signals[ep->config.rank].in_word;
     return (struct ep_route){{slot, slot}, {slot, slot}, word, word};
 }
 
 tl_status ep_set_state(tl_ep *ep, int rank, enum ep_state state, void *stream)
 {
-    struct ep_call call = {.site = ep->site, .ranks = 1, .peer = (tl_u32)rank, .state = state};
+    struct ep_call call = {
+        .context = ep->context, .ranks = 1, .peer = (tl_u32)rank, .state = state};
     if (state == EP_ACTIVE)
-        call.route = rank == ep->config.rank ? own_route(ep) : link_route(ep, link_of(ep, rank));
-    tl_status status = ep->machine->run(ep, EP_STEP_set_state, &call, stream);
+        call.route =
+            rank == ep->config.rank ? own_route(ep) : link_route(ep, connected_link(ep, rank));
+    tl_status status = ep->backend->run(ep, EP_STEP_set_state, &call, stream);
     if (status)
         return status;
-    ep->wishes[rank] = (uint8_t)state;
+    ep->requested_states[rank] = (uint8_t)state;
     int span = ep->config.ranks;
-    while (span && ep->wishes[span - 1] != EP_ACTIVE)
+    while (span && ep->requested_states[span - 1] != EP_ACTIVE)
         span--;
     ep->span = span;
     return TL_OK;
@@ -50,9 +52,9 @@ static tl_status set_masked(tl_ep *ep, int rank, bool is_masked, void *stream)
     if (rank == ep->config.rank)
         return is_masked ? FAIL(TL_ERR_INVALID, "rank %d cannot mask itself", rank) : TL_OK;
     if (is_masked)
-        return ep_set_state(ep, rank, ep->wishes[rank] == EP_ABSENT ? EP_ABSENT : EP_MASKED,
-                            stream);
-    if (!link_of(ep, rank))
+        return ep_set_state(
+            ep, rank, ep->requested_states[rank] == EP_ABSENT ? EP_ABSENT : EP_MASKED, stream);
+    if (!connected_link(ep, rank))
         return not_connected(rank);
     ep_check_links(ep);
     return ep_set_state(ep, rank, EP_ACTIVE, stream);
@@ -71,16 +73,15 @@ static tl_status disconnect(tl_ep *ep, int rank, void *stream)
 {
     if (rank == ep->config.rank)
         return FAIL(TL_ERR_INVALID, "rank %d cannot disconnect itself", rank);
-    if (!link_of(ep, rank))
+    if (!connected_link(ep, rank))
         return not_connected(rank);
-    tl_status status = ep->machine->await_stream(ep, stream);
+    tl_status status = ep->backend->await_stream(ep, stream);
     ep_log_losses(ep);
-    /* One that the steps have dropped has no part in a pending call, which may be another thread's.
-     */
-    if (!status && __atomic_load_n(&ep->site.signals[rank].state, __ATOMIC_ACQUIRE) == EP_ACTIVE)
+    /* A rank that the steps have dropped has no part in a pending call, so need not wait for it. */
+    if (!status && __atomic_load_n(&ep->context.signals[rank].state, __ATOMIC_ACQUIRE) == EP_ACTIVE)
         status = ep_check_nothing_pending(ep);
     if (status || (status = ep_set_state(ep, rank, EP_ABSENT, stream)) ||
-        (status = ep->machine->await_stream(ep, stream)))
+        (status = ep->backend->await_stream(ep, stream)))
         return status;
     link_retire(ep, rank);
     /* Briefly: if that rank is frozen, the others must not time out on this one. */
@@ -103,34 +104,34 @@ tl_status tl_ep_write_mask(tl_ep *ep, int32_t *mask, void *stream)
         return status;
     if (ep->gpu < 0)
         ep_check_links(ep);
-    struct ep_call call = {.site = ep->site, .ranks = 1};
+    struct ep_call call = {.context = ep->context, .ranks = 1};
     call.counts = mask;
-    return ep_leave(ep, ep->machine->run(ep, EP_STEP_write_mask, &call, stream));
+    return ep_leave(ep, ep->backend->run(ep, EP_STEP_write_mask, &call, stream));
 }
 
-/* On the host, before a call has found it out. */
+/* Whether the peer has started a new epoch that no call has noticed yet. CPU only. */
 static bool has_given_up(const struct ep_pair *pair)
 {
-    return ep_epoch_start(__atomic_load_n(pair->route.in_word, __ATOMIC_RELAXED)) > pair->stamp;
+    return ep_epoch_start(__atomic_load_n(pair->route.in_word, __ATOMIC_RELAXED)) > pair->sequence;
 }
 
 static tl_ep_rank_info describe(tl_ep *ep, int rank)
 {
     if (rank == ep->config.rank)
         return (tl_ep_rank_info){TL_EP_ACTIVE, "self"};
-    const struct link *link = link_of(ep, rank);
+    const struct ep_link *link = connected_link(ep, rank);
     if (!link)
         return (tl_ep_rank_info){TL_EP_ABSENT};
     ep_check_links(ep);
-    const struct ep_signals *signals = &ep->site.signals[rank];
+    const struct ep_signals *signals = &ep->context.signals[rank];
     tl_u64 state = __atomic_load_n(&signals->gone, __ATOMIC_RELAXED)
                        ?: __atomic_load_n(&signals->state, __ATOMIC_RELAXED);
-    if (state == EP_ACTIVE && ep->gpu < 0 && has_given_up(&ep->site.pairs[rank]))
+    if (state == EP_ACTIVE && ep->gpu < 0 && has_given_up(&ep->context.pairs[rank]))
         state = EP_GAVE_UP;
     tl_peer_info peer = {0};
     tl_peer_describe(link->peer, &peer, sizeof peer);
     return (tl_ep_rank_info){state == EP_ABSENT ? TL_EP_MASKED : (tl_ep_state)state,
-                             link->their_box ? "mapped" : peer.transport};
+                             link->remote_buffer ? "mapped" : peer.transport};
 }
 
 tl_status tl_ep_describe_rank(tl_ep *ep, int rank, tl_ep_rank_info *result, size_t result_size)

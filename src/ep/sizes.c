@@ -1,6 +1,4 @@
-/* How much memory calls need, and how a buffer is divided: two slots for each peer, one for
- * oneself.
- */
+/* Message sizes, and the division of `buffer_size`: two slots for each peer, one for this rank. */
 #include "ep/link.h"
 
 #include <inttypes.h>
@@ -18,17 +16,18 @@ tl_status ep_check_limit(const char *what, int64_t value, int64_t least, int64_t
                 most);
 }
 
-uint64_t ep_message_size(const tl_u32 *terms, uint32_t picks, uint64_t rows)
+uint64_t ep_message_size(const tl_u32 *params, uint32_t picks, uint64_t rows)
 {
-    return ep_rows_offset(terms[EP_EXPERTS]) + rows * ep_row_room(terms, picks);
+    return ep_rows_offset(params[EP_EXPERTS]) + rows * ep_row_room(params, picks);
 }
 
 /* FP8 rows are never larger than bf16 ones. */
 uint64_t ep_slot_for(int experts, int max_tokens, int hidden, int top_k)
 {
-    tl_u32 terms[EP_TERMS] = {[EP_ROW_SIZE] = 2 * (tl_u32)hidden, [EP_EXPERTS] = (tl_u32)experts};
-    uint64_t out = ep_message_size(terms, (uint32_t)top_k, (uint64_t)max_tokens);
-    uint64_t back = ep_message_size(terms, 1, (uint64_t)max_tokens * (uint64_t)MIN(top_k, experts));
+    tl_u32 params[EP_PARAMS] = {[EP_ROW_SIZE] = 2 * (tl_u32)hidden, [EP_EXPERTS] = (tl_u32)experts};
+    uint64_t out = ep_message_size(params, (uint32_t)top_k, (uint64_t)max_tokens);
+    uint64_t back =
+        ep_message_size(params, 1, (uint64_t)max_tokens * (uint64_t)MIN(top_k, experts));
     return roundup(MAX(MAX(out, back), LEAST_SLOT), SLOT_GRAIN);
 }
 

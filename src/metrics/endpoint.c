@@ -108,7 +108,7 @@ static tl_status open_ports(struct metrics_endpoint *endpoint, const char *addre
     return status;
 }
 
-/* Whether the two descriptors that were next have become one pipe, and the third is still next. */
+/* Whether the first two predicted descriptors are now one pipe, and the third is still free. */
 static bool took_pipe(const int forecast[3])
 {
     struct stat ends[2];

@@ -1,4 +1,4 @@
-/* The Prometheus endpoint: its sockets, and the thread that lends itself to the http plugin. */
+/* The Prometheus endpoint: its sockets, and the thread that runs the http plugin. */
 #pragma once
 
 #include <towline/towline.h>

@@ -260,8 +260,8 @@ static tl_status render(struct page *page, uint32_t flags, char **result)
     put_state(page);
     if (flags & TL_METRICS_NIXL_NAMES)
         put_nixl(page);
-    bool is_cut = ferror(page->out);
-    if (fclose(page->out) || is_cut) {
+    bool is_truncated = ferror(page->out);
+    if (fclose(page->out) || is_truncated) {
         free(text);
         return FAIL_NO_MEMORY("metrics");
     }

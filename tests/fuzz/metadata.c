@@ -57,7 +57,7 @@ static void decode_greetings(struct reader input)
     hello_decode(bytes, &(struct hello){0});
     welcome_decode(bytes, &(struct welcome){0});
     greeting_decode(bytes, MIN(size, GREETING_SIZE), &(struct greeting){0});
-    envelope_decode(bytes, &(struct envelope){0});
+    message_header_decode(bytes, &(struct message_header){0});
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)

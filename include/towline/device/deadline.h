@@ -58,8 +58,8 @@ TL_DEVICE tl_poll tl_poll_until(tl_deadline deadline)
     return poll;
 }
 
-/* It gives up one turn after reaching its verdict. A thread that was switched out until past its
- * deadline thus sees what came meanwhile. */
+/* Gives up one poll after the deadline or abort, so that a thread that was preempted past its
+ * deadline still sees what arrived meanwhile. */
 TL_DEVICE bool tl_poll_again(tl_poll *poll)
 {
     if (poll->verdict != TL_DEVICE_PENDING)

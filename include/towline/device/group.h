@@ -24,7 +24,7 @@ typedef struct tl_group {
     tl_u32 place;        /* this group, among those of its block */
 } tl_group;
 
-/* Cuts each block into groups of `size` threads, of which the last may be smaller. */
+/* Splits each block into groups of `size` threads, of which the last may be smaller. */
 TL_DEVICE tl_group tl_cut_block(tl_scope scope, tl_u32 size)
 {
     tl_u32 per_block = (tl_block_size() + size - 1) / size;

@@ -39,7 +39,7 @@ TL_DEVICE tl_part tl_partition(tl_group group, tl_u32 parts)
     return tl_make_part(longer + rest / each, group, rest % each, each);
 }
 
-/* Deals the groups out in turn. */
+/* Assigns the groups to parts round-robin. */
 TL_DEVICE tl_part tl_partition_interleaved(tl_group group, tl_u32 parts)
 {
     if (parts == 0 || parts > group.count)

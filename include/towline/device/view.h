@@ -68,7 +68,7 @@ TL_DEVICE tl_request tl_request_ended(tl_device_status status)
     return request;
 }
 
-/* TL_DEVICE_PENDING until it has ended. A put's source must not change until then. */
+/* TL_DEVICE_PENDING until the request has ended. A put's source must not change until then. */
 TL_DEVICE tl_device_status tl_request_status(tl_group group, tl_request request)
 {
     tl_device_status status = request.status;
@@ -107,7 +107,7 @@ TL_DEVICE tl_request tl_view_post(tl_group group, tl_u32 operation, tl_view_plac
 
 /* ---- Operations. The deadline bounds the wait for room in the ring. ---- */
 
-/* Sees what the group wrote before. The peer learns of it from a later add. */
+/* The put includes the group's earlier writes. The peer learns of it from a later add. */
 TL_DEVICE tl_request tl_view_put(tl_group group, tl_view_place to, const void *from, tl_u64 size,
                                  tl_deadline deadline)
 {

@@ -52,13 +52,13 @@ struct client_table {
     tl_status (*get)(struct client *, const struct limits *, const char *key, void **value,
                      size_t *size);
 
-    /* The keys that change from now on, below a prefix that ends in a slash. One thread at a time
-     * uses a feed. It is tied to one endpoint, and after any error it can only be closed. */
+    /* A feed is an etcd watch on a prefix that ends in a slash. One thread at a time uses it. It is
+     * tied to one endpoint, and after any error it can only be closed. */
     tl_status (*feed_open)(struct client *, const struct limits *, const char *prefix,
                            struct feed **feed);
     /* TL_PENDING at the limits. */
     tl_status (*feed_next)(struct feed *feed, const struct limits *, char key[KEY_SIZE]);
-    /* A feed is silent too if its endpoint is frozen or cut off from the others, so ask it. */
+    /* Probes the feed's endpoint, because a frozen or partitioned one just sends nothing. */
     tl_status (*feed_check)(struct feed *feed, const struct limits *);
     void (*feed_close)(struct feed *feed);
 };

@@ -28,7 +28,8 @@ static tl_status check_open(tl_directory *directory)
     return status;
 }
 
-tl_status directory_start(tl_directory *directory, struct worker *worker, void *(*run)(void *))
+tl_status directory_start(tl_directory *directory, struct directory_thread *worker,
+                          void *(*run)(void *))
 {
     if (worker->has_started)
         return TL_OK;
@@ -50,9 +51,9 @@ tl_status directory_pause(const struct limits *limits, int64_t duration)
     return TL_OK;
 }
 
-tl_status directory_persist(tl_directory *directory, const tl_patience *patience,
-                            tl_status (*attempt)(tl_directory *, const struct limits *, void *),
-                            void *argument)
+tl_status directory_retry(tl_directory *directory, const tl_patience *patience,
+                          tl_status (*attempt)(tl_directory *, const struct limits *, void *),
+                          void *argument)
 {
     int64_t deadline = clock_after(clock_now(), patience->timeout);
     struct limits limits = {deadline, directory->stop_flag, patience};
@@ -67,17 +68,17 @@ tl_status directory_persist(tl_directory *directory, const tl_patience *patience
     return status == TL_ERR_CANCELLED && check_open(directory) ? TL_ERR_CLOSED : status;
 }
 
-void directory_report(tl_directory *directory, struct worker *worker, tl_status status,
+void directory_report(tl_directory *directory, struct directory_thread *worker, tl_status status,
                       const char *activity)
 {
     if (status == TL_ERR_CANCELLED || status == TL_ERR_CLOSED)
         return;
-    if (status && !worker->is_troubled)
+    if (status && !worker->is_failing)
         log_write(&agent_context(directory->agent)->log, LOG_WARN,
                   "%s is interrupted, and will resume: %s", activity, tl_last_error());
-    else if (!status && worker->is_troubled)
+    else if (!status && worker->is_failing)
         log_write(&agent_context(directory->agent)->log, LOG_INFO, "%s has resumed", activity);
-    worker->is_troubled = status != TL_OK;
+    worker->is_failing = status != TL_OK;
 }
 
 static void shut_down(tl_directory *directory)
@@ -89,8 +90,8 @@ static void shut_down(tl_directory *directory)
         flag_set(directory->stop_flag, true);
         flag_set(directory->doorbell, true);
         pthread_mutex_unlock(&directory->lock);
-        if (directory->keeper.has_started)
-            pthread_join(directory->keeper.thread, NULL);
+        if (directory->renewer.has_started)
+            pthread_join(directory->renewer.thread, NULL);
         if (directory->watcher.has_started)
             pthread_join(directory->watcher.thread, NULL);
         entries_revoke(directory);

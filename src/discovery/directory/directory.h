@@ -12,10 +12,10 @@
 
 #include <towline/directory.h>
 
-struct worker {
+struct directory_thread {
     bool has_started;
     pthread_t thread;
-    bool is_troubled; /* the thread's own; an outage is logged once */
+    bool is_failing; /* the thread's own; an outage is logged once */
 };
 
 struct tl_directory {
@@ -32,16 +32,16 @@ struct tl_directory {
     pthread_cond_t changed;
     bool is_closed;
 
-    struct worker keeper;
+    struct directory_thread renewer;
     int64_t lease;         /* our own choice, and so the same after etcd has lost it */
     bool is_writing;       /* one thread at a time writes to etcd, and it alone uses `entries` */
-    bool has_entries;      /* for threads whose turn it is not */
+    bool has_entries;      /* readable without being the writer */
     struct entry *entries; /* by key */
 
-    struct worker watcher;
+    struct directory_thread watcher;
     int doorbell;
-    struct interest *watches; /* by key */
-    struct interest *changes; /* oldest first */
+    struct directory_watch *watches; /* by key */
+    struct directory_watch *changes; /* oldest first */
 };
 
 /* Calls into the plugin. */
@@ -52,18 +52,19 @@ struct tl_directory {
 tl_status directory_enter(tl_directory *directory);
 
 /* With the lock. Does nothing if the thread runs already. */
-tl_status directory_start(tl_directory *directory, struct worker *worker, void *(*run)(void *));
+tl_status directory_start(tl_directory *directory, struct directory_thread *worker,
+                          void *(*run)(void *));
 
 /* Sleeps. Errors: TL_ERR_CANCELLED, as for a call to etcd. */
 tl_status directory_pause(const struct limits *limits, int64_t duration);
 
 /* Repeats the attempt while it gives TL_ERR_UNREACHABLE or TL_PENDING, and patience lasts. */
-tl_status directory_persist(tl_directory *directory, const tl_patience *patience,
-                            tl_status (*attempt)(tl_directory *, const struct limits *, void *),
-                            void *argument);
+tl_status directory_retry(tl_directory *directory, const tl_patience *patience,
+                          tl_status (*attempt)(tl_directory *, const struct limits *, void *),
+                          void *argument);
 
-/* Logs when a thread's trouble begins, with this thread's last error, and when it ends. */
-void directory_report(tl_directory *directory, struct worker *worker, tl_status status,
+/* Logs the start of a thread's outage, with this thread's last error, and its end. */
+void directory_report(tl_directory *directory, struct directory_thread *worker, tl_status status,
                       const char *activity);
 
 /* Each is called once, after the threads have ended. */

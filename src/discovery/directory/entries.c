@@ -1,13 +1,14 @@
-/* The agent's own entries, which all hang on one lease.
+/* The agent's own entries, which all share one etcd lease.
  *
  * A caller's publish replaces whatever holds the key, because a restarted agent must displace its
- * predecessor. A predecessor's last request can do the same, late. So the keeper checks that every
- * entry is still there, and puts it back unless an incarnation that started later holds its key.
+ * predecessor. A predecessor's last request can do the same, late. So the renewal thread checks
+ * that every entry is still there, and puts it back unless an incarnation that started later holds
+ * its key.
  */
 #include "agent/service.h"
 #include "discovery/directory/directory.h"
 
-#define TURN_PAUSE (2 * MILLISECOND)
+#define WRITER_POLL (2 * MILLISECOND)
 #define LAST_WORD_TIME SECOND
 
 struct entry {
@@ -43,7 +44,7 @@ void entries_free(tl_directory *directory)
     }
 }
 
-/* Whoever has the turn may be waiting for etcd, so the wait for it has limits too. */
+/* The current writer may be blocked on etcd, so waiting for it obeys `limits` too. */
 static tl_status begin_writing(tl_directory *directory, const struct limits *limits)
 {
     for (tl_status status;;) {
@@ -57,7 +58,7 @@ static tl_status begin_writing(tl_directory *directory, const struct limits *lim
         if (clock_now() >= limits->deadline)
             return FAIL(TL_ERR_UNREACHABLE, "etcd at %s has yet to answer an earlier request",
                         directory->settings.client.endpoints);
-        if ((status = directory_pause(limits, TURN_PAUSE)))
+        if ((status = directory_pause(limits, WRITER_POLL)))
             return status;
     }
 }
@@ -71,7 +72,7 @@ static void end_writing(tl_directory *directory)
     pthread_mutex_unlock(&directory->lock);
 }
 
-static void doubt_all(tl_directory *directory)
+static void mark_all_missing(tl_directory *directory)
 {
     for (struct entry *entry = directory->entries; entry; entry = entry->hh.next)
         entry->is_missing = true;
@@ -79,7 +80,7 @@ static void doubt_all(tl_directory *directory)
 
 static tl_status take_new_lease(tl_directory *directory, const struct limits *limits)
 {
-    doubt_all(directory);
+    mark_all_missing(directory);
     return ETCD(directory, grant, directory->client, limits, directory->lease,
                 directory->settings.lease / SECOND);
 }
@@ -93,7 +94,7 @@ static tl_status check_entries(tl_directory *directory, const struct limits *lim
     tl_status status =
         ETCD(directory, count_keys, directory->client, limits, directory->lease, &found);
     if (!status && found < expected)
-        doubt_all(directory);
+        mark_all_missing(directory);
     return status;
 }
 
@@ -114,7 +115,8 @@ static tl_status displace(tl_directory *directory, const struct limits *limits,
     return is_predecessor ? ETCD(directory, put, directory->client, limits, record) : TL_ERR_BUSY;
 }
 
-static tl_status put_back(tl_directory *directory, const struct limits *limits, bool has_lease)
+static tl_status restore_entries(tl_directory *directory, const struct limits *limits,
+                                 bool has_lease)
 {
     tl_status status = begin_writing(directory, limits);
     if (status)
@@ -144,7 +146,7 @@ static bool wait_for_entries(tl_directory *directory)
     return is_open;
 }
 
-static void *keep(void *argument)
+static void *run_renewer(void *argument)
 {
     tl_directory *directory = argument;
     const struct settings *settings = &directory->settings;
@@ -156,8 +158,8 @@ static void *keep(void *argument)
         /* What does not fit in before the next renewal is due is left for later. */
         struct limits brief = {clock_now() + settings->lease / 2, directory->stop_flag};
         if (!status || status == TL_ERR_STALE)
-            status = put_back(directory, &brief, !status);
-        directory_report(directory, &directory->keeper, status, "publishing");
+            status = restore_entries(directory, &brief, !status);
+        directory_report(directory, &directory->renewer, status, "publishing");
     }
     return NULL;
 }
@@ -198,11 +200,11 @@ static tl_status publish(tl_directory *directory, const char *label, void *metad
     tl_status status = settings_key(&directory->settings, agent_context(directory->agent)->name,
                                     label, entry->key);
     if (!status && !(status = directory_enter(directory))) {
-        status = directory_start(directory, &directory->keeper, keep);
+        status = directory_start(directory, &directory->renewer, run_renewer);
         pthread_mutex_unlock(&directory->lock);
     }
     if (!status)
-        status = directory_persist(directory, patience, try_to_publish, entry);
+        status = directory_retry(directory, patience, try_to_publish, entry);
     if (status)
         entry_free(entry);
     return status;
@@ -252,7 +254,7 @@ tl_status tl_directory_withdraw(tl_directory *directory, const char *label,
     tl_status status =
         settings_key(&directory->settings, agent_context(directory->agent)->name, label, key);
     return status ? status
-                  : directory_persist(directory, patience, try_to_withdraw, label ? key : NULL);
+                  : directory_retry(directory, patience, try_to_withdraw, label ? key : NULL);
 }
 
 void entries_revoke(tl_directory *directory)

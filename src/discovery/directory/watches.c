@@ -1,11 +1,11 @@
 /* Other agents' entries: fetched once, or watched.
  *
- * One feed covers the namespace, and only says which entries to read again; after any break, all
- * are read. So no history is needed, and it does not matter whether etcd kept any.
+ * One feed covers the namespace, and only says which entries to read again. After a reconnect all
+ * are read, so nothing depends on etcd's history.
  *
- * An etcd that was away may have lost or expired the entries of living agents. So for one lease
- * after a break, in which they put them back, a missing entry proves nothing. Nor does it
- * after an older incarnation has written over the entry, and taken it along when it went.
+ * An outage may lose or expire the entries of live agents, which then republish. So a missing entry
+ * is ignored for a grace period of one lease after a reconnect, and after an older incarnation has
+ * overwritten the entry and then expired.
  */
 #include "agent/service.h"
 #include "discovery/directory/directory.h"
@@ -13,17 +13,17 @@
 
 #include <stdio.h>
 
-struct interest {
+struct directory_watch {
     tl_directory_change change;
     int64_t read_at; /* NEVER while it is up to date */
     void *metadata;  /* what was loaded last, or NULL */
     size_t size;
-    uint8_t incarnation[TL_INCARNATION_SIZE]; /* of that */
-    bool is_usurped;                          /* the entry holds metadata that lost to another's */
-    int64_t doubt_until;                      /* for the winner to put its entry back */
-    bool is_loading; /* one thread at a time loads it, without the lock; meanwhile it stays */
+    uint8_t incarnation[TL_INCARNATION_SIZE]; /* of `metadata` */
+    bool is_superseded;                       /* the entry holds an older incarnation's metadata */
+    int64_t grace_until;                      /* for the newer incarnation to republish */
+    bool is_loading; /* a thread is loading it without the lock; do not free */
     UT_hash_handle hh;
-    struct interest *prev, *next; /* in `changes` if `prev` is set */
+    struct directory_watch *prev, *next; /* in `changes` if `prev` is set */
     char key[];
 };
 
@@ -35,10 +35,10 @@ struct lookup {
     uint8_t incarnation[TL_INCARNATION_SIZE]; /* of the value, once that has been loaded */
 };
 
-struct vigil {
+struct watcher {
     tl_directory *directory;
     struct feed *feed;
-    int64_t check_at, doubt_until;
+    int64_t check_at, grace_until;
 };
 
 /* Whoever wrote the key must not be able to displace some other peer with it. */
@@ -73,14 +73,14 @@ static tl_status try_to_find(tl_directory *directory, const struct limits *limit
     return lookup->was_missing ? TL_PENDING : status;
 }
 
-static struct interest *find(const tl_directory *directory, const char *key)
+static struct directory_watch *find(const tl_directory *directory, const char *key)
 {
-    struct interest *watch;
+    struct directory_watch *watch;
     HASH_FIND_STR(directory->watches, key, watch);
     return watch;
 }
 
-static void leave_changes(tl_directory *directory, struct interest *watch)
+static void unlist_change(tl_directory *directory, struct directory_watch *watch)
 {
     if (watch->prev)
         DL_DELETE(directory->changes, watch);
@@ -88,27 +88,27 @@ static void leave_changes(tl_directory *directory, struct interest *watch)
 }
 
 /* Takes the metadata, which is NULL for an entry that has gone. */
-static void note_change(tl_directory *directory, struct interest *watch, void *metadata,
+static void note_change(tl_directory *directory, struct directory_watch *watch, void *metadata,
                         size_t size)
 {
     free(watch->metadata);
     watch->metadata = metadata;
     watch->size = size;
     watch->change.is_present = metadata != NULL;
-    leave_changes(directory, watch);
+    unlist_change(directory, watch);
     DL_APPEND(directory->changes, watch);
     pthread_cond_broadcast(&directory->changed);
 }
 
-static bool keeps_peer(const struct interest *other, const struct interest *gone)
+static bool keeps_peer(const struct directory_watch *other, const struct directory_watch *gone)
 {
     return other != gone && other->metadata &&
            !memcmp(other->incarnation, gone->incarnation, TL_INCARNATION_SIZE);
 }
 
-static void entry_is_gone(tl_directory *directory, struct interest *watch)
+static void entry_is_gone(tl_directory *directory, struct directory_watch *watch)
 {
-    const struct interest *other = directory->watches;
+    const struct directory_watch *other = directory->watches;
     while (other && !keeps_peer(other, watch))
         other = other->hh.next;
     if (!other)
@@ -117,22 +117,22 @@ static void entry_is_gone(tl_directory *directory, struct interest *watch)
     note_change(directory, watch, NULL, 0);
 }
 
-/* The same as find(), once no thread is loading the watch. May drop the lock. */
-static struct interest *find_at_rest(tl_directory *directory, const char *key)
+/* Like find(), but waits until no thread is loading the watch. May drop the lock. */
+static struct directory_watch *find_idle(tl_directory *directory, const char *key)
 {
-    struct interest *watch;
+    struct directory_watch *watch;
     while ((watch = find(directory, key)) && watch->is_loading)
         condition_wait(&directory->changed, &directory->lock, NEVER);
     return watch;
 }
 
-static void end_doubt(struct interest *watch)
+static void end_grace(struct directory_watch *watch)
 {
-    watch->is_usurped = false;
-    watch->doubt_until = 0;
+    watch->is_superseded = false;
+    watch->grace_until = 0;
 }
 
-static bool is_known(const struct interest *watch, const struct lookup *lookup)
+static bool is_known(const struct directory_watch *watch, const struct lookup *lookup)
 {
     return watch->metadata && watch->size == lookup->size &&
            !memcmp(watch->metadata, lookup->value, lookup->size);
@@ -140,7 +140,7 @@ static bool is_known(const struct interest *watch, const struct lookup *lookup)
 
 /* Takes the value on success. A failure is logged unless the caller asks for the peer. Drops the
  * lock, because loading can take seconds, in which our own lease must be renewed. */
-static tl_status entry_is_there(tl_directory *directory, struct interest *watch,
+static tl_status entry_is_there(tl_directory *directory, struct directory_watch *watch,
                                 struct lookup *lookup, tl_peer **peer)
 {
     watch->is_loading = true;
@@ -153,41 +153,43 @@ static tl_status entry_is_there(tl_directory *directory, struct interest *watch,
         memcpy(watch->incarnation, lookup->incarnation, TL_INCARNATION_SIZE);
         note_change(directory, watch, lookup->value, lookup->size);
         lookup->value = NULL;
-        end_doubt(watch);
-    } else if (!peer && status != TL_ERR_CLOSED && !(status == TL_ERR_STALE && watch->is_usurped)) {
+        end_grace(watch);
+    } else if (!peer && status != TL_ERR_CLOSED &&
+               !(status == TL_ERR_STALE && watch->is_superseded)) {
         log_write(&agent_context(directory->agent)->log, LOG_WARN, "%s", tl_last_error());
     }
-    watch->is_usurped = status == TL_ERR_STALE;
-    if (watch->is_usurped) /* the winner may die, and the loser live */
+    watch->is_superseded = status == TL_ERR_STALE;
+    if (watch->is_superseded) /* retry: the newer incarnation may die first */
         watch->read_at = MIN(watch->read_at, clock_now() + directory->settings.lease);
     return peer ? status : TL_OK;
 }
 
-static void entry_is_missing(struct vigil *vigil, struct interest *watch)
+static void entry_is_missing(struct watcher *watcher, struct directory_watch *watch)
 {
-    tl_directory *directory = vigil->directory;
-    if (watch->is_usurped)
-        watch->doubt_until = clock_now() + directory->settings.lease;
-    watch->is_usurped = false;
-    int64_t doubt_until = MAX(vigil->doubt_until, watch->doubt_until);
-    if (watch->metadata && clock_now() < doubt_until)
-        watch->read_at = doubt_until;
+    tl_directory *directory = watcher->directory;
+    if (watch->is_superseded)
+        watch->grace_until = clock_now() + directory->settings.lease;
+    watch->is_superseded = false;
+    int64_t grace_until = MAX(watcher->grace_until, watch->grace_until);
+    if (watch->metadata && clock_now() < grace_until)
+        watch->read_at = grace_until;
     else if (watch->metadata)
         entry_is_gone(directory, watch);
 }
 
-static tl_status refresh(struct vigil *vigil, const struct limits *limits, struct lookup *lookup)
+static tl_status refresh(struct watcher *watcher, const struct limits *limits,
+                         struct lookup *lookup)
 {
-    tl_directory *directory = vigil->directory;
+    tl_directory *directory = watcher->directory;
     tl_status status = try_to_read(directory, limits, lookup);
-    if (!status && !lookup->value) /* the cause may be a break that the feed has yet to show */
-        status = ETCD(directory, feed_check, vigil->feed, limits);
+    if (!status && !lookup->value) /* the feed may not have noticed an outage yet */
+        status = ETCD(directory, feed_check, watcher->feed, limits);
     if (!status && !(status = directory_enter(directory))) {
-        struct interest *watch = find_at_rest(directory, lookup->key);
+        struct directory_watch *watch = find_idle(directory, lookup->key);
         if (watch && !lookup->value)
-            entry_is_missing(vigil, watch);
+            entry_is_missing(watcher, watch);
         else if (watch && is_known(watch, lookup))
-            end_doubt(watch);
+            end_grace(watch);
         else if (watch)
             entry_is_there(directory, watch, lookup, NULL);
         pthread_mutex_unlock(&directory->lock);
@@ -200,29 +202,29 @@ static tl_status refresh(struct vigil *vigil, const struct limits *limits, struc
 static void mark_unread(tl_directory *directory, const char *key)
 {
     pthread_mutex_lock(&directory->lock);
-    struct interest *watch = key ? find(directory, key) : directory->watches;
+    struct directory_watch *watch = key ? find(directory, key) : directory->watches;
     for (; watch; watch = key ? NULL : watch->hh.next)
         watch->read_at = 0;
     pthread_mutex_unlock(&directory->lock);
 }
 
 /* Does one thing: checks the feed, reads an entry, or waits for news. */
-static tl_status take_turn(struct vigil *vigil)
+static tl_status watch_once(struct watcher *watcher)
 {
-    tl_directory *directory = vigil->directory;
+    tl_directory *directory = watcher->directory;
     struct limits limits = {NEVER, directory->stop_flag};
     int64_t now = clock_now();
-    if (now >= vigil->check_at) {
-        vigil->check_at = now + directory->settings.beat;
-        return ETCD(directory, feed_check, vigil->feed, &limits);
+    if (now >= watcher->check_at) {
+        watcher->check_at = now + directory->settings.beat;
+        return ETCD(directory, feed_check, watcher->feed, &limits);
     }
     tl_status status = directory_enter(directory);
     if (status)
         return status;
     flag_set(directory->doorbell, false);
-    struct limits news = {vigil->check_at, directory->doorbell};
+    struct limits news = {watcher->check_at, directory->doorbell};
     struct lookup lookup = {0};
-    struct interest *watch = directory->watches;
+    struct directory_watch *watch = directory->watches;
     for (; watch && watch->read_at > now; watch = watch->hh.next)
         news.deadline = MIN(news.deadline, watch->read_at);
     if (watch) {
@@ -231,49 +233,49 @@ static tl_status take_turn(struct vigil *vigil)
     }
     pthread_mutex_unlock(&directory->lock);
     if (*lookup.key)
-        return refresh(vigil, &limits, &lookup);
-    if (!(status = ETCD(directory, feed_next, vigil->feed, &news, lookup.key)))
+        return refresh(watcher, &limits, &lookup);
+    if (!(status = ETCD(directory, feed_next, watcher->feed, &news, lookup.key)))
         mark_unread(directory, lookup.key);
     return status == TL_PENDING ? TL_OK : status;
 }
 
-static void *keep_watch(void *argument)
+static void *run_watcher(void *argument)
 {
     tl_directory *directory = argument;
     const struct settings *settings = &directory->settings;
     struct limits limits = {NEVER, directory->stop_flag};
-    int64_t doubt = 0;
+    int64_t grace = 0;
     do {
-        struct vigil vigil = {directory};
+        struct watcher watcher = {directory};
         tl_status status =
-            ETCD(directory, feed_open, directory->client, &limits, settings->prefix, &vigil.feed);
+            ETCD(directory, feed_open, directory->client, &limits, settings->prefix, &watcher.feed);
         if (!status) {
             directory_report(directory, &directory->watcher, TL_OK, "watching");
-            vigil.check_at = clock_now() + settings->beat;
-            vigil.doubt_until = clock_now() + doubt;
+            watcher.check_at = clock_now() + settings->beat;
+            watcher.grace_until = clock_now() + grace;
             mark_unread(directory, NULL);
         }
         while (!status)
-            status = take_turn(&vigil);
+            status = watch_once(&watcher);
         directory_report(directory, &directory->watcher, status, "watching");
-        directory->etcd->feed_close(vigil.feed);
-        doubt = settings->lease;
+        directory->etcd->feed_close(watcher.feed);
+        grace = settings->lease;
     } while (!directory_pause(&limits, settings->beat / 4));
     return NULL;
 }
 
-static void remove_watch(tl_directory *directory, struct interest *watch)
+static void remove_watch(tl_directory *directory, struct directory_watch *watch)
 {
-    leave_changes(directory, watch);
+    unlist_change(directory, watch);
     HASH_DEL(directory->watches, watch); /* NOLINT(clang-analyzer-unix.Malloc) */
     free(watch->metadata);
     free(watch);
 }
 
-static struct interest *add_watch(tl_directory *directory, const char *name, const char *label,
-                                  const char *key)
+static struct directory_watch *add_watch(tl_directory *directory, const char *name,
+                                         const char *label, const char *key)
 {
-    struct interest *watch = calloc(1, sizeof *watch + strlen(key) + 1);
+    struct directory_watch *watch = calloc(1, sizeof *watch + strlen(key) + 1);
     if (!watch)
         return NULL;
     memcpy(watch->key, key, strlen(key) + 1);
@@ -289,8 +291,8 @@ static struct interest *add_watch(tl_directory *directory, const char *name, con
 static tl_status begin_watch(tl_directory *directory, const char *name, const char *label,
                              struct lookup *lookup, tl_peer **peer)
 {
-    struct interest *known = find_at_rest(directory, lookup->key);
-    struct interest *watch = known ? known : add_watch(directory, name, label, lookup->key);
+    struct directory_watch *known = find_idle(directory, lookup->key);
+    struct directory_watch *watch = known ? known : add_watch(directory, name, label, lookup->key);
     if (!watch)
         return FAIL_NO_MEMORY("a watch");
     watch->read_at = 0; /* it may have changed since it was read */
@@ -314,7 +316,7 @@ static tl_status load_and_watch(tl_directory *directory, struct request *request
     tl_status status = directory_enter(directory);
     if (status)
         return status;
-    status = directory_start(directory, &directory->watcher, keep_watch);
+    status = directory_start(directory, &directory->watcher, run_watcher);
     if (!status)
         status = begin_watch(directory, request->name, label_or_full(request->label),
                              &request->lookup, request->peer);
@@ -346,7 +348,7 @@ static tl_status serve_request(tl_directory *directory, struct request request,
     char *key = request.lookup.key;
     tl_status status = settings_key(&directory->settings, request.name, request.label, key);
     if (!status)
-        status = directory_persist(directory, patience, try_request, &request);
+        status = directory_retry(directory, patience, try_request, &request);
     if (status != TL_PENDING)
         return status;
     if (*request.refusal)
@@ -377,7 +379,7 @@ tl_status tl_directory_unwatch(tl_directory *directory, const char *name, const 
     tl_status status = settings_key(&directory->settings, name, label, key);
     if (status || (status = directory_enter(directory)))
         return status;
-    struct interest *watch = find_at_rest(directory, key);
+    struct directory_watch *watch = find_idle(directory, key);
     if (watch)
         remove_watch(directory, watch);
     pthread_mutex_unlock(&directory->lock);
@@ -386,7 +388,7 @@ tl_status tl_directory_unwatch(tl_directory *directory, const char *name, const 
 
 void watches_free(tl_directory *directory)
 {
-    struct interest *watch, *next;
+    struct directory_watch *watch, *next;
     HASH_ITER (hh, directory->watches, watch, next)
         remove_watch(directory, watch);
 }
@@ -398,11 +400,11 @@ tl_status tl_directory_next_change(tl_directory *directory, int64_t timeout,
     int64_t deadline = clock_after(clock_now(), timeout);
     tl_status status;
     while (!(status = directory_enter(directory))) {
-        struct interest *watch = directory->changes;
+        struct directory_watch *watch = directory->changes;
         bool is_late = clock_now() >= deadline;
         if (watch) {
             copy_out(change, change_size, &watch->change, sizeof watch->change);
-            leave_changes(directory, watch);
+            unlist_change(directory, watch);
         } else if (!is_late) {
             condition_wait(&directory->changed, &directory->lock, deadline);
         }

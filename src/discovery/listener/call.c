@@ -1,12 +1,11 @@
 /* Calls a listener, on the caller's own thread.
  *
- * Nothing is sent until the listener has proved itself. Every request can be repeated harmlessly,
- * so a connection that is refused or lost is tried again until the timeout. Waits are cut into
- * slices, between which the call sees whether the agent has closed or its caller has lost interest.
+ * Nothing is sent until the listener has authenticated itself. Every request can be repeated
+ * harmlessly, so a connection that is refused or lost is tried again until the timeout. Waits wake
+ * periodically, to check whether the agent has closed or the call was interrupted.
  */
-#include "agent/service.h"
 #include "discovery/listener/channel.h"
-#include "discovery/listener/door.h"
+#include "discovery/listener/peercred.h"
 #include "platform/fd.h"
 #include "platform/patience.h"
 #include "platform/text.h"
@@ -25,7 +24,7 @@ struct call {
     const tl_patience *patience;
     int64_t deadline;
     struct channel channel;
-    struct envelope request;
+    struct message_header request;
     void *content;
     char *reply;
     size_t reply_size;
@@ -64,9 +63,10 @@ static tl_status move_all(struct call *call, tl_status (*move)(struct channel *,
                           void *bytes, size_t size)
 {
     struct iovec storage;
-    tl_vector rest = vector_of(&storage, bytes, size);
+    tl_vector remaining = vector_of(&storage, bytes, size);
     tl_status status;
-    while ((status = move(&call->channel, &rest)) == TL_PENDING && !(status = await_listener(call)))
+    while ((status = move(&call->channel, &remaining)) == TL_PENDING &&
+           !(status = await_listener(call)))
         continue;
     return status;
 }
@@ -102,19 +102,19 @@ static tl_status dial(struct call *call, const union ip_address *address)
     return error || status ? FAIL(TL_ERR_DISCONNECTED, "%m") : TL_OK;
 }
 
-static tl_status hear_greeting(struct call *call, struct greeting *greeting)
+static tl_status receive_greeting(struct call *call, struct greeting *greeting)
 {
     uint8_t bytes[GREETING_SIZE] = {0};
     struct iovec storage;
-    tl_vector rest = vector_of(&storage, bytes, sizeof bytes);
+    tl_vector remaining = vector_of(&storage, bytes, sizeof bytes);
     for (;;) {
-        tl_status status = channel_receive(&call->channel, &rest);
-        if (greeting_decode(bytes, sizeof bytes - rest.bytes, greeting))
+        tl_status status = channel_receive(&call->channel, &remaining);
+        if (greeting_decode(bytes, sizeof bytes - remaining.bytes, greeting))
             return TL_ERR_PROTOCOL;
         if (status != TL_PENDING)
             return status;
         status =
-            await(call, MIN(INTRODUCTION_TIME, agent_context(call->agent)->options.stall_timeout));
+            await(call, MIN(HANDSHAKE_TIME, agent_context(call->agent)->options.stall_timeout));
         if (status == TL_PENDING)
             return FAIL(TL_ERR_UNREACHABLE,
                         "the port is open but silent, so its process is frozen or out of file "
@@ -125,18 +125,18 @@ static tl_status hear_greeting(struct call *call, struct greeting *greeting)
     }
 }
 
-static tl_status go_to_door(struct call *call, const struct greeting *greeting)
+static tl_status connect_unix_socket(struct call *call, const struct greeting *greeting)
 {
-    tl_status status = door_find_dialled(call->channel.fd, &call->request.dialled);
+    tl_status status = dialled_address_find(call->channel.fd, &call->request.dialled);
     if (status)
         return status;
     channel_close(&call->channel);
     struct sockaddr_un address;
-    socklen_t size = door_address(greeting->door, &address);
+    socklen_t size = unix_socket_address(greeting->unix_socket, &address);
     int fd = FD_OPEN(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     call->channel.fd = fd;
     if (fd >= 0 && connect(fd, (struct sockaddr *)&address, size) == 0)
-        return door_check_user(fd);
+        return peercred_check_user(fd);
     if (errno != ECONNREFUSED)
         return FAIL(TL_ERR_DISCONNECTED, "cannot reach the listener's Unix socket: %m");
     return FAIL(TL_ERR_DENIED, "the listener is behind a forwarded port, or has just closed; to "
@@ -151,7 +151,7 @@ static tl_status authenticate(struct call *call, const struct greeting *greeting
                     secret->key ? "this agent" : "the listener",
                     secret->key ? "the listener" : "this agent");
     if (!secret->key)
-        return go_to_door(call, greeting);
+        return connect_unix_socket(call, greeting);
     tl_status status;
     while ((status = channel_secure(&call->channel, secret, true)) == TL_PENDING &&
            !(status = await_listener(call)))
@@ -178,16 +178,16 @@ static tl_status refusal(const struct call *call, unsigned code)
 
 static tl_status exchange(struct call *call)
 {
-    uint8_t bytes[ENVELOPE_SIZE];
-    struct envelope reply;
-    envelope_encode(bytes, &call->request);
+    uint8_t bytes[MESSAGE_HEADER_SIZE];
+    struct message_header reply;
+    message_header_encode(bytes, &call->request);
     tl_status status = move_all(call, channel_send, bytes, sizeof bytes);
     if (!status)
         status = move_all(call, channel_send, call->content, call->request.size);
     if (!status)
         status = move_all(call, channel_receive, bytes, sizeof bytes);
     if (!status)
-        status = envelope_decode(bytes, &reply);
+        status = message_header_decode(bytes, &reply);
     if (status)
         return status;
     free(call->reply);
@@ -204,7 +204,7 @@ static tl_status attempt(struct call *call, const union ip_address *address)
     struct greeting greeting = {0};
     tl_status status = dial(call, address);
     if (!status)
-        status = hear_greeting(call, &greeting);
+        status = receive_greeting(call, &greeting);
     if (!status)
         status = authenticate(call, &greeting);
     if (!status)
@@ -236,7 +236,7 @@ static tl_status resolve(const char *text, union ip_address addresses[TL_MAX_ROU
     return status;
 }
 
-static tl_status persist(struct call *call, const char *address)
+static tl_status call_with_retries(struct call *call, const char *address)
 {
     union ip_address addresses[TL_MAX_ROUTES];
     size_t count = 0;
@@ -269,7 +269,7 @@ tl_status tl_peer_fetch(tl_agent *agent, const char *address, const tl_patience 
 {
     REQUIRE(agent && address && patience && peer);
     struct call call = {.agent = agent, .patience = patience, .request.code = REQUEST_FETCH};
-    tl_status status = persist(&call, address);
+    tl_status status = call_with_retries(&call, address);
     if (!status)
         status = tl_peer_add(agent, call.reply, call.reply_size, peer);
     return finish(&call, status, "fetch metadata from", address);
@@ -283,9 +283,9 @@ static tl_status push(tl_agent *agent, const char *address, enum request request
     tl_status status =
         is_full ? tl_metadata_export(agent, &call.content, &size)
                 : tl_metadata_export_partial(agent, regions, count, &call.content, &size);
-    call.request = (struct envelope){.code = request, .size = (uint32_t)size};
+    call.request = (struct message_header){.code = request, .size = (uint32_t)size};
     if (!status)
-        status = persist(&call, address);
+        status = call_with_retries(&call, address);
     return finish(&call, status, request == REQUEST_ANNOUNCE ? "announce to" : "withdraw from",
                   address);
 }

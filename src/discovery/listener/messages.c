@@ -12,7 +12,7 @@ void greeting_encode(uint8_t bytes[GREETING_SIZE], const struct greeting *greeti
     write_bytes(&bytes, MAGIC, MAGIC_SIZE);
     write_u16(&bytes, PROTOCOL_VERSION);
     write_u16(&bytes, greeting->has_secret);
-    write_bytes(&bytes, greeting->door, DOOR_ID_SIZE);
+    write_bytes(&bytes, greeting->unix_socket, SOCKET_ID_SIZE);
 }
 
 tl_status greeting_decode(const uint8_t *bytes, size_t size, struct greeting *greeting)
@@ -30,26 +30,27 @@ tl_status greeting_decode(const uint8_t *bytes, size_t size, struct greeting *gr
                     "version on both ends",
                     version, PROTOCOL_VERSION);
     greeting->has_secret = read_u16(&reader) != 0;
-    read_bytes(&reader, greeting->door, DOOR_ID_SIZE);
+    read_bytes(&reader, greeting->unix_socket, SOCKET_ID_SIZE);
     return TL_OK;
 }
 
-void envelope_encode(uint8_t bytes[ENVELOPE_SIZE], const struct envelope *envelope)
+void message_header_encode(uint8_t bytes[MESSAGE_HEADER_SIZE], const struct message_header *header)
 {
-    write_u16(&bytes, envelope->code);
-    write_u32(&bytes, envelope->size);
-    write_u16(&bytes, ntohs(envelope->dialled.sin6_port));
-    write_bytes(&bytes, &envelope->dialled.sin6_addr, sizeof envelope->dialled.sin6_addr);
+    write_u16(&bytes, header->code);
+    write_u32(&bytes, header->size);
+    write_u16(&bytes, ntohs(header->dialled.sin6_port));
+    write_bytes(&bytes, &header->dialled.sin6_addr, sizeof header->dialled.sin6_addr);
 }
 
-tl_status envelope_decode(const uint8_t bytes[ENVELOPE_SIZE], struct envelope *envelope)
+tl_status message_header_decode(const uint8_t bytes[MESSAGE_HEADER_SIZE],
+                                struct message_header *header)
 {
-    struct reader reader = {.next = bytes, .left = ENVELOPE_SIZE};
-    envelope->code = read_u16(&reader);
-    envelope->size = read_u32(&reader);
-    envelope->dialled.sin6_port = htons(read_u16(&reader));
-    read_bytes(&reader, &envelope->dialled.sin6_addr, sizeof envelope->dialled.sin6_addr);
-    if (envelope->size > MAX_CONTENT_SIZE)
-        return FAIL(TL_ERR_PROTOCOL, "%u bytes are more than any metadata has", envelope->size);
+    struct reader reader = {.next = bytes, .left = MESSAGE_HEADER_SIZE};
+    header->code = read_u16(&reader);
+    header->size = read_u32(&reader);
+    header->dialled.sin6_port = htons(read_u16(&reader));
+    read_bytes(&reader, &header->dialled.sin6_addr, sizeof header->dialled.sin6_addr);
+    if (header->size > MAX_CONTENT_SIZE)
+        return FAIL(TL_ERR_PROTOCOL, "%u bytes are more than any metadata has", header->size);
     return TL_OK;
 }

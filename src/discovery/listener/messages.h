@@ -10,25 +10,25 @@
 
 #include <towline/towline.h>
 
-#define DOOR_ID_SIZE 16
-#define GREETING_SIZE (8 + DOOR_ID_SIZE)
-#define ENVELOPE_SIZE 24
+#define SOCKET_ID_SIZE 16
+#define GREETING_SIZE (8 + SOCKET_ID_SIZE)
+#define MESSAGE_HEADER_SIZE 24
 #define MAX_CONTENT_SIZE ((size_t)TL_MAX_METADATA)
 
-/* How long each end waits to hear who the other is, unless `stall_timeout` is shorter. */
-#define INTRODUCTION_TIME (10 * SECOND)
+/* How long each end waits for the handshake, unless `stall_timeout` is shorter. */
+#define HANDSHAKE_TIME (10 * SECOND)
 
 #define SECRET_REMEDY "set TOWLINE_SECRET to the same value on both ends"
 
 struct greeting {
     bool has_secret;
-    uint8_t door[DOOR_ID_SIZE]; /* without a secret, where to go on */
+    uint8_t unix_socket[SOCKET_ID_SIZE]; /* its id; used only without a secret */
 };
 
 enum request { REQUEST_FETCH = 1, REQUEST_ANNOUNCE, REQUEST_WITHDRAW };
 
 /* Comes before the content of a request or a reply. */
-struct envelope {
+struct message_header {
     uint16_t code; /* a request, or a reply's status, negated */
     uint32_t size;
     struct sockaddr_in6 dialled; /* in a request, the address that the caller reached */
@@ -38,5 +38,6 @@ void greeting_encode(uint8_t bytes[GREETING_SIZE], const struct greeting *greeti
 /* Checks the `size` bytes that have come, and fills `greeting` once they are all there. */
 tl_status greeting_decode(const uint8_t *bytes, size_t size, struct greeting *greeting);
 
-void envelope_encode(uint8_t bytes[ENVELOPE_SIZE], const struct envelope *envelope);
-tl_status envelope_decode(const uint8_t bytes[ENVELOPE_SIZE], struct envelope *envelope);
+void message_header_encode(uint8_t bytes[MESSAGE_HEADER_SIZE], const struct message_header *header);
+tl_status message_header_decode(const uint8_t bytes[MESSAGE_HEADER_SIZE],
+                                struct message_header *header);

@@ -55,8 +55,8 @@ TL_DEVICE float fuse(float weight, tl_u32 bits, float addend, bool has_instructi
                            : fuse_in_doubles(weight, ep_float(bits), addend);
 }
 
-/* The sums start from the first row that is there, because zeroing them takes as long as the rest
- * does: GCC uses a string instruction. */
+/* The sums start from the first row present. Zeroing them would double the time, because GCC uses a
+ * string instruction. */
 TL_DEVICE void add_stretch(char *to, const char *const *rows, const float *weights, uint32_t first,
                            uint32_t count, size_t offset, size_t pairs, bool has_fma)
 {

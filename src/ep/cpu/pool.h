@@ -18,7 +18,7 @@ struct pool_job {
     uint64_t work; /* in bytes moved; with 0, it is one block */
 };
 
-struct pool {
+struct ep_pool {
     const cpu_set_t *cores; /* NULL until pool_init() */
     pthread_t workers[TL_EP_MAX_THREADS - 1];
     unsigned started;
@@ -27,17 +27,17 @@ struct pool {
     atomic_bool is_stopping;
 
     /* Semaphores, because signalling a condition variable can wait for an earlier waiter to run. */
-    sem_t invitations, all_left;
-    atomic_uint attendance; /* the workers that have joined the job, and whether more may */
+    sem_t wakeups, all_left;
+    atomic_uint joined;                   /* workers in the job, and the IS_OPEN bit */
     atomic_uint taken[TL_EP_MAX_THREADS]; /* blocks of each share */
     const struct pool_job *job;
     unsigned shares, share_blocks;
 };
 
-void pool_init(struct pool *pool, const cpu_set_t *cores);
-void pool_destroy(struct pool *pool);
+void pool_init(struct ep_pool *pool, const cpu_set_t *cores);
+void pool_destroy(struct ep_pool *pool);
 
-/* Cuts the job into blocks, and runs them on up to `threads` threads, the caller's included.
- * Workers start when first needed; the job goes without any that cannot. One thread at a time calls
- * this. */
-void pool_run(struct pool *pool, const struct pool_job *job, unsigned threads);
+/* Splits the job into blocks, and runs them on up to `threads` threads, the caller's included.
+ * Workers start when first needed; the job runs without any that fail to start. One thread at a
+ * time calls this. */
+void pool_run(struct ep_pool *pool, const struct pool_job *job, unsigned threads);

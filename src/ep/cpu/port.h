@@ -40,6 +40,6 @@ typedef struct tl_word {
 static _Thread_local __attribute__((unused)) tl_scratch block_scratch[1];
 
 /* The block that this thread is running. Outside a pool's job it is the grid's only one. */
-static _Thread_local __attribute__((unused)) struct grid_place {
+static _Thread_local __attribute__((unused)) struct grid_position {
     tl_u32 index, count;
 } current_block = {0, 1};

@@ -7,12 +7,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Where the kernel has no such lists, a death shows only when the sockets close. */
+/* Without robust lists in the kernel, peers learn of a death when the sockets close. */
 static void *run(void *argument)
 {
     struct sentinel *sentinel = argument;
     sentinel->id = (unsigned)syscall(SYS_gettid);
-    syscall(SYS_set_robust_list, &sentinel->signs, sizeof sentinel->signs);
+    syscall(SYS_set_robust_list, &sentinel->futexes, sizeof sentinel->futexes);
     sem_post(&sentinel->has_started);
     while (sem_wait(&sentinel->may_end))
         ;
@@ -21,8 +21,8 @@ static void *run(void *argument)
 
 tl_status sentinel_start(struct sentinel *sentinel, const cpu_set_t *cores)
 {
-    sentinel->signs =
-        (struct robust_list_head){{&sentinel->signs.list}, offsetof(struct life_sign, owner)};
+    sentinel->futexes =
+        (struct robust_list_head){{&sentinel->futexes.list}, offsetof(struct robust_futex, owner)};
     sem_init(&sentinel->has_started, 0, 0);
     sem_init(&sentinel->may_end, 0, 0);
     tl_status status = system_start_thread(&sentinel->thread, cores, run, sentinel);
@@ -41,26 +41,27 @@ void sentinel_stop(struct sentinel *sentinel)
 
 /* The kernel may walk the list at any moment, so each change is one store. */
 
-void sentinel_add(struct sentinel *sentinel, struct life_sign *sign)
+void sentinel_add(struct sentinel *sentinel, struct robust_futex *futex)
 {
     if (sentinel->count == COUNT_OF(sentinel->listed)) /* the kernel reads no more */
         return;
-    sentinel->listed[sentinel->count++] = sign;
-    sign->owner = sentinel->id;
-    sign->entry.next = sentinel->signs.list.next;
-    __atomic_store_n(&sentinel->signs.list.next, &sign->entry, __ATOMIC_RELEASE);
+    sentinel->listed[sentinel->count++] = futex;
+    futex->owner = sentinel->id;
+    futex->entry.next = sentinel->futexes.list.next;
+    __atomic_store_n(&sentinel->futexes.list.next, &futex->entry, __ATOMIC_RELEASE);
 }
 
-void sentinel_remove(struct sentinel *sentinel, const struct life_sign *sign)
+void sentinel_remove(struct sentinel *sentinel, const struct robust_futex *futex)
 {
-    struct life_sign **listed = sentinel->listed;
-    size_t place = 0;
-    while (place < sentinel->count && listed[place] != sign)
-        place++;
-    if (place == sentinel->count)
+    struct robust_futex **listed = sentinel->listed;
+    size_t position = 0;
+    while (position < sentinel->count && listed[position] != futex)
+        position++;
+    if (position == sentinel->count)
         return;
-    size_t newer = --sentinel->count - place;
-    struct robust_list *head = &sentinel->signs.list;
-    (newer ? &listed[place + 1]->entry : head)->next = place ? &listed[place - 1]->entry : head;
-    memmove(listed + place, listed + place + 1, newer * sizeof(struct life_sign *));
+    size_t newer = --sentinel->count - position;
+    struct robust_list *head = &sentinel->futexes.list;
+    (newer ? &listed[position + 1]->entry : head)->next =
+        position ? &listed[position - 1]->entry : head;
+    memmove(listed + position, listed + position + 1, newer * sizeof(struct robust_futex *));
 }

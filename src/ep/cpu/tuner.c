@@ -2,16 +2,16 @@
 
 #include "platform/util.h"
 
-#define TRIALS 4u         /* the best way so far, then that with each choice reversed */
-#define TRIAL_CALLS 6u    /* the calls before the first trial are as many, and touch fresh pages */
-#define SETTLING_CALLS 2u /* of a trial, which find the caches as the last way left them */
+#define TRIALS 4u         /* the best strategy so far, then each of its flags flipped */
+#define TRIAL_CALLS 6u    /* as many untimed calls come first, to touch fresh pages */
+#define SETTLING_CALLS 2u /* untimed, while the caches forget the last strategy */
 #define ROUND_CALLS 32u   /* rounds begin at multiples of this, on all ranks alike */
 #define LEAST_TUNED_SIZE (512 * KIB)
 #define MARGIN 0.97
 
 _Static_assert((1 + TRIALS) * TRIAL_CALLS < ROUND_CALLS, "a round ends before the next begins");
 
-/* The least cost counts, because losing the core only ever adds to one. */
+/* Keeps the minimum, because preemption only ever adds time. */
 static void end_call(struct tuner *tuner)
 {
     double *least = &tuner->costs[tuner->is_combine];
@@ -35,8 +35,8 @@ static bool has_won(const struct tuner *tuner)
 
 static void end_trial(struct tuner *tuner)
 {
-    if (tuner->trial_way == tuner->on_trial->best || has_won(tuner)) {
-        tuner->on_trial->best = tuner->trial_way;
+    if (tuner->trial_strategy == tuner->on_trial->best || has_won(tuner)) {
+        tuner->on_trial->best = tuner->trial_strategy;
         memcpy(tuner->best_costs, tuner->costs, sizeof tuner->costs);
     }
     memset(tuner->costs, 0, sizeof tuner->costs);
@@ -56,7 +56,7 @@ static void begin_trial(struct tuner *tuner, unsigned trial)
 {
     if (trial > 1)
         end_trial(tuner);
-    tuner->trial_way = tuner->on_trial->best ^ (trial > 1 ? 1u << (trial - 2) : 0);
+    tuner->trial_strategy = tuner->on_trial->best ^ (trial > 1 ? 1u << (trial - 2) : 0);
     if (trial > TRIALS)
         tuner->on_trial = NULL;
 }
@@ -74,7 +74,7 @@ void tuner_begin_call(struct tuner *tuner, bool is_combine, uint64_t size)
     if (tuner->on_trial && call && call % TRIAL_CALLS == 0)
         begin_trial(tuner, call / TRIAL_CALLS);
     bool is_trial = sizes && sizes == tuner->on_trial && call >= TRIAL_CALLS;
-    tuner->way = is_trial ? tuner->trial_way : sizes ? sizes->best : 0;
+    tuner->strategy = is_trial ? tuner->trial_strategy : sizes ? sizes->best : 0;
     tuner->is_timed = is_trial && call % TRIAL_CALLS >= SETTLING_CALLS;
     tuner->is_combine = is_combine;
 }

@@ -1,42 +1,41 @@
-/* Finding the quickest way to move a low-latency call's rows, by trying each now and then.
+/* Finds the fastest strategy for copying a low-latency call's rows, by timing each periodically.
  *
- * Which is quickest depends on whether the ranks and their threads share a cache, and on what else
- * fills it; a virtual machine cannot even know the first. Every way gives the same bits. Ranks
- * count the same calls, so those that began together try a way together, and see its cost to the
- * reader.
+ * The winner depends on which caches the ranks and their threads share, which a virtual machine
+ * cannot query. Results are identical under every strategy. Unlike transport/trial.h, trials follow
+ * the call count, so that all ranks try a strategy together and see its cost to readers.
  */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A way is a set of these. */
+/* A strategy is a set of these flags. */
 enum {
-    WAY_STREAMS_MESSAGES = 1, /* around the caches, where the reader has none in common with us */
-    WAY_CACHES_OUTPUT = 2,    /* however large */
-    WAY_ONE_THREAD = 4,
+    STRATEGY_STREAMS_MESSAGES = 1, /* non-temporal stores, for a reader with other caches */
+    STRATEGY_CACHES_OUTPUT = 2,    /* ordinary stores, however large the output */
+    STRATEGY_ONE_THREAD = 4,
 };
 
 #define TUNER_PERIOD 512u /* calls in which each class of sizes gets one round of trials */
 #define SIZE_CLASSES 3u
 
-/* It starts zeroed. */
+/* Starts zeroed. */
 struct tuner {
     unsigned calls;
     struct size_class {
-        unsigned best, tried_in; /* a way, and the period of its latest round, from 1 */
+        unsigned best, tried_in; /* a strategy; the period of its latest round, from 1 */
     } classes[SIZE_CLASSES], *on_trial;
-    unsigned trial_way;
+    unsigned trial_strategy;
     /* The current call's. */
-    unsigned way;
+    unsigned strategy;
     bool is_combine, is_timed;
     uint64_t work, time;
     /* The least time for a byte, in dispatch and in combine; 0 if none was timed. */
     double costs[2], best_costs[2];
 };
 
-/* Ends the last call's timing, and sets `way` and `is_timed` for the next, whose rows come to about
- * `size` bytes. */
+/* Ends the last call's timing, and sets `strategy` and `is_timed` for the next, whose rows come to
+ * about `size` bytes. */
 void tuner_begin_call(struct tuner *tuner, bool is_combine, uint64_t size);
 
 /* Counts a step of a call that is timed. */

@@ -15,23 +15,22 @@
 #define EP_ROWS_IN_FLIGHT 8u
 #define EP_RECORDS_IN_FLIGHT 4u
 #define EP_THREADS_PER_TOKEN 4u
-#define EP_NEAR_CELLS 2048u
+#define EP_SHARED_CELLS 2048u
 
 #if defined(TL_DEVICE_PORT)
 #define ep_set_bits(word, bits) ((void)__atomic_fetch_or(word, bits, __ATOMIC_RELAXED))
 #define ep_count_one(count) ((void)__atomic_fetch_add(count, 1, __ATOMIC_RELAXED))
 #define ep_fused(a, b, c) __builtin_fmaf(a, b, c)
-#define ep_near_cells() ((tl_u64 *)0)
+#define ep_shared_cells() ((tl_u64 *)0)
 #else
 #define ep_set_bits(word, bits) ((void)atomicOr((tl_u32 *)(word), bits))
 #define ep_count_one(count) ((void)atomicAdd(count, 1))
 #define ep_fused(a, b, c) fmaf(a, b, c)
 
-/* EP_NEAR_CELLS words that are the block's own, and quicker to reach than the workspace; or null.
- */
-TL_DEVICE tl_u64 *ep_near_cells(void)
+/* EP_SHARED_CELLS words of the block's shared memory. Null in the emulation. */
+TL_DEVICE tl_u64 *ep_shared_cells(void)
 {
-    __shared__ tl_u64 cells[EP_NEAR_CELLS];
+    __shared__ tl_u64 cells[EP_SHARED_CELLS];
     return cells;
 }
 #endif
@@ -66,19 +65,20 @@ TL_DEVICE void ep_put(const struct ep_call *call, tl_group warp, char *to,
     }
 }
 
-TL_DEVICE void ep_publish(const struct ep_site *site, tl_u32 peer, tl_u64 stamp)
+TL_DEVICE void ep_publish(const struct ep_context *context, tl_u32 peer, tl_u64 sequence)
 {
-    tl_store_release(site->pairs[peer].route.out_word, stamp);
+    tl_store_release(context->pairs[peer].route.out_word, sequence);
 }
 
-/* 0 once the peer's stamp is at least `wanted`; otherwise, why it is lost. */
-TL_DEVICE tl_u32 ep_await(const struct ep_site *site, tl_u32 peer, tl_u64 wanted, tl_u64 until)
+/* 0 once the peer's sequence number reaches `wanted`; otherwise the state of the lost peer. */
+TL_DEVICE tl_u32 ep_await(const struct ep_context *context, tl_u32 peer, tl_u64 wanted,
+                          tl_u64 until)
 {
-    const tl_u64 *word = site->pairs[peer].route.in_word;
-    tl_deadline deadline = {until, &site->signals[peer].gone};
+    const tl_u64 *word = context->pairs[peer].route.in_word;
+    tl_deadline deadline = {until, &context->signals[peer].gone};
     if (tl_signal_wait(tl_thread_group(), word, TL_CMP_GE, wanted, deadline) == TL_DEVICE_OK)
         return 0;
-    /* Its last message may have come just before it went. */
+    /* The peer's last message may have arrived just before it left or died. */
     tl_u32 gone = (tl_u32)tl_load_acquire(deadline.abort);
     return tl_load_acquire(word) >= wanted ? 0 : gone ? gone : (tl_u32)EP_TIMED_OUT;
 }

@@ -26,7 +26,7 @@ TL_DEVICE tl_share ep_rows_from(const struct ep_call *call, tl_u32 peer)
 TL_DEVICE void ep_step_make_plan(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u32 experts = call->terms[EP_EXPERTS];
+    tl_u32 experts = call->params[EP_EXPERTS];
     ep_check_experts(call);
     EP_FOR_EACH_RANK (peer, block, call) {
         int *per_expert = call->per_expert + peer * experts;
@@ -53,7 +53,7 @@ TL_DEVICE void ep_step_make_plan(const struct ep_call *call)
 TL_DEVICE void ep_step_open_count(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
-    tl_u32 experts = call->terms[EP_EXPERTS];
+    tl_u32 experts = call->params[EP_EXPERTS];
     tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         char *message = ep_open(call, block, peer, start);
@@ -70,30 +70,31 @@ TL_DEVICE void ep_step_open_count(const struct ep_call *call)
     ep_conclude(call, block, true);
 }
 
-TL_DEVICE void ep_step_hear_count(const struct ep_call *call)
+TL_DEVICE void ep_step_recv_count(const struct ep_call *call)
 {
-    const struct ep_site *site = &call->site;
+    const struct ep_context *context = &call->context;
     tl_group block = tl_block_group();
     tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
         const struct ep_header *header =
-            (const struct ep_header *)ep_hear(call, block, peer, start);
+            (const struct ep_header *)ep_recv(call, block, peer, start);
         if (tl_group_is_leader(block)) {
             tl_u32 tokens = header ? header->tokens : 0;
             tl_u32 total = header ? (tl_u32)tl_min(header->total, tokens) : 0;
-            site->signals[peer].tokens = tokens;
-            site->signals[peer].total = total;
+            context->signals[peer].tokens = tokens;
+            context->signals[peer].total = total;
             call->ends[peer] = (int)total;
         }
     }
     if (!ep_conclude(call, block, false))
         return;
-    EP_FOR_EACH (expert, block, call->terms[EP_EXPERTS]) {
+    EP_FOR_EACH (expert, block, call->params[EP_EXPERTS]) {
         tl_u32 sum = 0;
         for (tl_u32 peer = 0; peer < call->ranks; peer++)
-            sum +=
-                site->pairs[peer].incoming ? ep_counts_in(site->pairs[peer].incoming)[expert] : 0;
-        site->tallies[expert] = sum;
+            sum += context->pairs[peer].incoming
+                       ? ep_counts_in(context->pairs[peer].incoming)[expert]
+                       : 0;
+        context->expert_counts[expert] = sum;
     }
     for (tl_u32 peer = 1; tl_group_is_leader(block) && peer < call->ranks; peer++)
         call->ends[peer] = (int)((tl_u32)call->ends[peer] + (tl_u32)call->ends[peer - 1]);
@@ -106,14 +107,14 @@ TL_DEVICE void ep_list_window(const struct ep_call *call, tl_group block, tl_u32
     tl_u64 *list = ep_lists_for(call, block, peer, 1);
     EP_FOR_EACH (token, block, call->tokens) {
         if (ep_goes_to(call, token, peer))
-            ep_mark(list, token);
+            ep_add_token(list, token);
     }
     ep_number_lists(call, block, list, 1);
     EP_FOR_EACH (token, block, call->tokens) {
-        if (!ep_is_marked(list, token))
+        if (!ep_has_token(list, token))
             continue;
         tl_u32 origin = call->first + token;
-        struct ep_pick *picks = ep_add_row(call, peer, ep_place_in(list, token), origin, origin);
+        struct ep_pick *picks = ep_add_row(call, peer, ep_index_in(list, token), origin, origin);
         for (tl_u32 column = 0; column < call->picks; column++) {
             tl_u64 index = (tl_u64)origin * call->picks + column;
             struct ep_pick pick = {ep_expert_at(call, index, peer), 0};
@@ -122,7 +123,7 @@ TL_DEVICE void ep_list_window(const struct ep_call *call, tl_group block, tl_u32
             picks[column] = pick;
         }
     }
-    ep_write_header(call, block, peer, ep_place_in(list, call->tokens));
+    ep_write_header(call, block, peer, ep_index_in(list, call->tokens));
 }
 
 TL_DEVICE void ep_check_window_unused(const struct ep_call *call, tl_group block, tl_u32 peer)
@@ -148,7 +149,7 @@ TL_DEVICE void ep_step_open_bulk_dispatch(const struct ep_call *call)
 
 TL_DEVICE void ep_place_window(const struct ep_call *call, tl_u32 peer)
 {
-    struct ep_pair *pair = &call->site.pairs[peer];
+    struct ep_pair *pair = &call->context.pairs[peer];
     tl_share rows = ep_rows_from(call, peer);
     tl_u64 expected = rows.end - rows.begin;
     pair->rows_before = pair->rows_so_far;
@@ -159,16 +160,16 @@ TL_DEVICE void ep_place_window(const struct ep_call *call, tl_u32 peer)
     pair->rows_so_far += pair->rows_in;
     bool is_lost = pair->loss || pair->state != EP_ACTIVE || pair->is_skipped;
     if (call->is_final && pair->rows_so_far != expected && !is_lost &&
-        !tl_load_relaxed(call->site.fault))
+        !tl_load_relaxed(call->context.fault))
         ep_report(call, EP_BAD_HANDLE, peer, 0, 0);
 }
 
-TL_DEVICE void ep_step_hear_bulk_dispatch(const struct ep_call *call)
+TL_DEVICE void ep_step_recv_bulk_dispatch(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
     tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
-        ep_hear(call, block, peer, start);
+        ep_recv(call, block, peer, start);
         if (tl_group_is_leader(block))
             ep_place_window(call, peer);
     }
@@ -189,8 +190,8 @@ TL_DEVICE void ep_write_pick(const struct ep_call *call, tl_u64 index, struct ep
 TL_DEVICE void ep_blank_missing_rows(const struct ep_call *call, tl_group warp, tl_u32 peer)
 {
     tl_share rows = ep_rows_from(call, peer);
-    tl_u64 first = tl_min(rows.begin + call->site.pairs[peer].rows_so_far, rows.end);
-    tl_u32 size = call->terms[EP_ROW_SIZE], scales = call->terms[EP_SCALES];
+    tl_u64 first = tl_min(rows.begin + call->context.pairs[peer].rows_so_far, rows.end);
+    tl_u32 size = call->params[EP_ROW_SIZE], scales = call->params[EP_SCALES];
     struct ep_pick none = {-1, 0};
     TL_FOR_EACH_STRIDED (number, warp, rows.end - first) {
         tl_u64 row = first + number;
@@ -208,13 +209,13 @@ TL_DEVICE void ep_blank_missing_rows(const struct ep_call *call, tl_group warp, 
 TL_DEVICE void ep_step_bulk_unpack(const struct ep_call *call)
 {
     tl_group warp = tl_warp_group();
-    tl_u32 size = call->terms[EP_ROW_SIZE], scales = call->terms[EP_SCALES];
+    tl_u32 size = call->params[EP_ROW_SIZE], scales = call->params[EP_SCALES];
     tl_u64 tiles = ep_all_tiles(call, size, EP_COPY_TILE);
     TL_FOR_EACH_STRIDED (number, warp, tiles) {
         struct ep_tile tile = ep_find_tile(call, number, size, EP_COPY_TILE);
         struct ep_arrival arrival = ep_arrival_from(call, tile.peer, tile.row);
-        tl_u64 row = ep_rows_from(call, tile.peer).begin + call->site.pairs[tile.peer].rows_before +
-                     tile.row;
+        tl_u64 row = ep_rows_from(call, tile.peer).begin +
+                     call->context.pairs[tile.peer].rows_before + tile.row;
         ep_copy_out(call, warp, call->output + row * size + tile.offset, arrival.data + tile.offset,
                     tile.size);
         if (tile.offset)
@@ -268,7 +269,7 @@ TL_DEVICE void ep_step_open_bulk_combine(const struct ep_call *call)
     TL_FOR_EACH_STRIDED (cell, tl_thread_group(), call->tokens * columns) {
         tl_u32 column = (tl_u32)cell % columns, token = call->first + (tl_u32)cell / columns;
         const char *bias = column == 0 ? call->bias : column == 1 ? call->second_bias : 0;
-        call->site.addends[cell] = bias ? bias + (tl_u64)token * call->terms[EP_ROW_SIZE] : 0;
+        call->context.addends[cell] = bias ? bias + (tl_u64)token * call->params[EP_ROW_SIZE] : 0;
     }
     EP_FOR_EACH_RANK (peer, block, call) {
         if (ep_open(call, block, peer, start))
@@ -277,16 +278,16 @@ TL_DEVICE void ep_step_open_bulk_combine(const struct ep_call *call)
     ep_conclude(call, block, true);
 }
 
-TL_DEVICE void ep_step_hear_bulk_combine(const struct ep_call *call)
+TL_DEVICE void ep_step_recv_bulk_combine(const struct ep_call *call)
 {
     tl_group block = tl_block_group();
     tl_u32 columns = ep_columns(call);
     tl_u64 start = ep_start_time(block);
     EP_FOR_EACH_RANK (peer, block, call) {
-        if (!ep_hear(call, block, peer, start))
+        if (!ep_recv(call, block, peer, start))
             continue;
-        const char **column = call->site.addends + EP_BIASES + peer;
-        EP_FOR_EACH (row, block, call->site.pairs[peer].rows_in) {
+        const char **column = call->context.addends + EP_BIASES + peer;
+        EP_FOR_EACH (row, block, call->context.pairs[peer].rows_in) {
             struct ep_arrival arrival = ep_arrival_from(call, peer, row);
             tl_u32 token = arrival.record->token - call->first;
             tl_compiler_barrier();

@@ -1,8 +1,8 @@
 /* What the steps of a call, the host's code and a peer agree on. It compiles as C, CUDA and HIP.
  *
- * In each call, a rank sends every active peer one message and hears one from it. A pair shares no
- * memory with any other pair, and has two slots each way, used in turn: nobody can begin message
- * n + 2 before hearing n + 1, which its peer sent after reading n.
+ * In each call, a rank sends every active peer one message and receives one from it. A pair shares
+ * no memory with any other pair, and has two slots each way, used in turn: nobody can begin message
+ * n + 2 before receiving n + 1, which its peer sent after reading n.
  */
 #pragma once
 
@@ -16,7 +16,7 @@
 #define EP_SHARED static inline
 #endif
 
-/* ---- Stamps ----
+/* ---- Sequence numbers ----
  *
  * A rank tells a peer everything through one word that only grows: an epoch, the number of its
  * latest message in that epoch, and whether it is being held up by a third rank. Giving up on a
@@ -24,18 +24,18 @@
  * late reader or writer of the old one does no harm.
  */
 
-#define EP_HELD_UP 1ull
+#define EP_DELAYED 1ull
 #define EP_NEXT_MESSAGE 2ull
 #define EP_NEXT_EPOCH (1ull << 40)
 
-EP_SHARED tl_u64 ep_epoch_start(tl_u64 stamp)
+EP_SHARED tl_u64 ep_epoch_start(tl_u64 sequence)
 {
-    return stamp & ~(EP_NEXT_EPOCH - 1);
+    return sequence & ~(EP_NEXT_EPOCH - 1);
 }
 
-EP_SHARED tl_u32 ep_slot_of(tl_u64 stamp)
+EP_SHARED tl_u32 ep_slot_of(tl_u64 sequence)
 {
-    return stamp >> 1 & 1;
+    return sequence >> 1 & 1;
 }
 
 /* ---- Messages: a header, a count for each local expert, the rows' records, then their data ----
@@ -54,7 +54,7 @@ enum ep_operation {
 enum ep_format { EP_PLAIN, EP_FP8, EP_FP8_ROUNDED, EP_FP8_UE8M0 };
 
 /* What the two ranks of a call must have in common. */
-enum ep_term {
+enum ep_param {
     EP_OPERATION,
     EP_FORMAT,
     EP_ROW_SIZE, /* in bytes, before quantising */
@@ -62,11 +62,11 @@ enum ep_term {
     EP_MAX_TOKENS,
     EP_BULK_TOP_K,
     EP_EXPERTS,
-    EP_TERMS
+    EP_PARAMS
 };
 
 struct ep_header {
-    tl_u32 terms[EP_TERMS];
+    tl_u32 params[EP_PARAMS];
     tl_u32 rows, picks; /* picks in each row */
     tl_u32 is_last;     /* of the sender's rounds */
     tl_u32 tokens, total;
@@ -81,8 +81,8 @@ struct ep_record {
 };
 
 struct ep_pick {
-    int expert;    /* at the rank that holds it, or -1 */
-    tl_u32 detail; /* its place among the sender's rows for that expert, or a weight's bits */
+    int expert;    /* the local number at the receiver, or -1 */
+    tl_u32 detail; /* its index among the sender's rows for that expert, or a weight's bits */
 };
 
 #define EP_GROUP 128u   /* channels that share a scale */
@@ -104,20 +104,20 @@ EP_SHARED tl_u32 ep_record_stride(tl_u32 picks)
     return (tl_u32)(sizeof(struct ep_record) + picks * sizeof(struct ep_pick));
 }
 
-EP_SHARED tl_u32 ep_data_size(const tl_u32 *terms)
+EP_SHARED tl_u32 ep_data_size(const tl_u32 *params)
 {
-    return terms[EP_FORMAT] == EP_PLAIN ? terms[EP_ROW_SIZE] : terms[EP_ROW_SIZE] / 2;
+    return params[EP_FORMAT] == EP_PLAIN ? params[EP_ROW_SIZE] : params[EP_ROW_SIZE] / 2;
 }
 
-EP_SHARED tl_u32 ep_data_stride(const tl_u32 *terms)
+EP_SHARED tl_u32 ep_data_stride(const tl_u32 *params)
 {
-    return ep_padded(ep_data_size(terms) + 4 * terms[EP_SCALES]);
+    return ep_padded(ep_data_size(params) + 4 * params[EP_SCALES]);
 }
 
 /* The most that a row adds to a message. */
-EP_SHARED tl_u32 ep_row_room(const tl_u32 *terms, tl_u32 picks)
+EP_SHARED tl_u32 ep_row_room(const tl_u32 *params, tl_u32 picks)
 {
-    return ep_padded(ep_record_stride(picks)) + ep_data_stride(terms);
+    return ep_padded(ep_record_stride(picks)) + ep_data_stride(params);
 }
 
 /* ---- A rank's own state ---- */
@@ -135,7 +135,7 @@ enum ep_state {
     EP_DEAD
 };
 
-/* Where a pair's messages and stamps lie. */
+/* Where a pair's messages and sequence numbers lie. */
 struct ep_route {
     char *out[2];
     const char *in[2];
@@ -143,12 +143,12 @@ struct ep_route {
     const tl_u64 *in_word;
 };
 
-/* Only steps touch it, so a graph that is replayed finds the membership of the moment. */
+/* A peer's state. Only steps touch it, so a replayed graph sees the current membership. */
 struct ep_pair {
     struct ep_route route;
-    tl_u64 stamp; /* ours, without EP_HELD_UP */
+    tl_u64 sequence; /* ours, without EP_DELAYED */
     tl_u32 state;
-    tl_u32 is_excused; /* the caller knows that calls go without it */
+    tl_u32 is_known_missing; /* the caller knows that calls go without this peer */
     /* The rest describes the current call. */
     tl_u32 loss;    /* 0, or the state that it is about to get */
     char *outgoing; /* null unless it takes part */
@@ -159,9 +159,9 @@ struct ep_pair {
     tl_u32 is_skipped; /* its message was for another call; see ep_skip_pair() */
 };
 
-/* For each rank, where both the host and the steps can reach it. */
+/* Per-rank words that both the host and the steps access. */
 struct ep_signals {
-    tl_u64 in_word; /* the two stamps, unless the pair has mapped each other's slots */
+    tl_u64 in_word; /* this and `out_word` serve only an unmapped peer */
     tl_u64 gone;    /* 0, EP_LEFT or EP_DEAD */
     tl_u64 reserved[6];
     tl_u64 out_word;
@@ -176,7 +176,7 @@ struct ep_signals {
 
 /* An error is one word, so that it is never seen half written. */
 enum ep_fault {
-    EP_NO_SUCH_EXPERT = EP_TERMS + 1, /* below it, 1 + the term that differs */
+    EP_NO_SUCH_EXPERT = EP_PARAMS + 1, /* below it, 1 + the term that differs */
     EP_BAD_HANDLE,
     EP_DAMAGED,
     EP_ROW_MISSING
@@ -184,32 +184,32 @@ enum ep_fault {
 
 #define EP_FAULT_MOST 0xffffffull
 
-struct ep_site {
+struct ep_context {
     tl_u32 rank, ranks;
     tl_u64 timeout, slot_size;
     tl_u32 most_rows; /* in any message */
     tl_u32 allow_missing_ranks;
     struct ep_signals *signals;
     tl_u64 *fault;
-    tl_u64 *has_missed; /* whether any rank's `missed` may be set */
-    tl_u32 *tallies;    /* for the host, from the latest count */
-    void *group;        /* for steps that run on the host */
+    tl_u64 *has_missed;    /* whether any rank's `missed` may be set */
+    tl_u32 *expert_counts; /* for the host, from the latest count */
+    void *group;           /* for steps that run on the host */
 
     struct ep_pair *pairs;
     tl_u64 *blocks_done, *must_repeat;
     tl_u32 *starts;        /* [ranks + 1]: each pair's first among the rows that a step moves */
     tl_u32 *origins;       /* [ranks][most_rows]: which row of the input each outgoing one is */
     tl_u32 *expert_starts; /* [ranks][experts] */
-    tl_u64 *marks;         /* see marks.h */
+    tl_u64 *bitmaps;       /* see marks.h */
     const char **addends;  /* [tokens][columns]: the rows to sum */
-    char *kept_tokens;     /* for repeating a dispatch whose tokens the caller has had back */
+    char *kept_tokens;     /* a copy of the input, to repeat a send-only dispatch */
 };
 
 /* The one argument of every step. A field that a call has no use for is zero. */
 struct ep_call {
-    struct ep_site site;
-    tl_u32 terms[EP_TERMS];
-    tl_u32 ranks; /* those from here up take no part */
+    struct ep_context context;
+    tl_u32 params[EP_PARAMS];
+    tl_u32 ranks; /* ranks from this number up take no part */
     tl_u32 picks;
     tl_u32 keeps_own_rows;         /* they are read from the input, not sent */
     tl_u32 starts_over, is_repeat; /* see ep_skip_pair() */
@@ -256,12 +256,12 @@ struct ep_call {
     X(open_bulk_dispatch, 1) \
     X(open_bulk_combine, 1)  \
     X(send, 0)               \
-    X(hear_barrier, 1)       \
-    X(hear_dispatch, 1)      \
-    X(hear_combine, 1)       \
-    X(hear_count, 1)         \
-    X(hear_bulk_dispatch, 1) \
-    X(hear_bulk_combine, 1)  \
+    X(recv_barrier, 1)       \
+    X(recv_dispatch, 1)      \
+    X(recv_combine, 1)       \
+    X(recv_count, 1)         \
+    X(recv_bulk_dispatch, 1) \
+    X(recv_bulk_combine, 1)  \
     X(unpack, 0)             \
     X(bulk_unpack, 0)        \
     X(sum, 0)

@@ -1,7 +1,8 @@
 /* Numbering tokens in order, without a sort or a sequence of atomic counters.
  *
- * A list has a cell for every 32 tokens: a bit for each that is in it, and above those, how many
- * came before. Each rank has a list of the tokens that go to it, then one for each of its experts.
+ * A list is a bitmap with a 64-bit cell for every 32 tokens: their bits, and in the high half the
+ * count of bits set in earlier cells. Each rank has a list of the tokens that go to it, then one
+ * for each of its experts.
  */
 #pragma once
 
@@ -15,21 +16,21 @@ TL_DEVICE tl_u32 ep_cells(const struct ep_call *call)
 TL_DEVICE tl_u64 *ep_lists_for(const struct ep_call *call, tl_group block, tl_u32 peer,
                                tl_u32 lists)
 {
-    tl_u64 *cells = ep_near_cells();
-    if (!cells || lists * ep_cells(call) > EP_NEAR_CELLS)
-        cells = call->site.marks + (tl_u64)peer * lists * ep_cells(call);
+    tl_u64 *cells = ep_shared_cells();
+    if (!cells || lists * ep_cells(call) > EP_SHARED_CELLS)
+        cells = call->context.bitmaps + (tl_u64)peer * lists * ep_cells(call);
     EP_FOR_EACH (cell, block, lists * ep_cells(call))
         cells[cell] = 0;
     tl_group_sync(block);
     return cells;
 }
 
-TL_DEVICE void ep_mark(tl_u64 *list, tl_u32 token)
+TL_DEVICE void ep_add_token(tl_u64 *list, tl_u32 token)
 {
     ep_set_bits(&list[token / 32], 1u << token % 32);
 }
 
-TL_DEVICE bool ep_is_marked(const tl_u64 *list, tl_u32 token)
+TL_DEVICE bool ep_has_token(const tl_u64 *list, tl_u32 token)
 {
     return list[token / 32] >> token % 32 & 1;
 }
@@ -57,7 +58,7 @@ TL_DEVICE void ep_number_lists(const struct ep_call *call, tl_group block, tl_u6
 }
 
 /* How many come before that token. The token after the last gives the list's length. */
-TL_DEVICE tl_u32 ep_place_in(const tl_u64 *list, tl_u32 token)
+TL_DEVICE tl_u32 ep_index_in(const tl_u64 *list, tl_u32 token)
 {
     tl_u64 cell = list[token / 32];
     return (tl_u32)(cell >> 32) + ep_bits_set((tl_u32)cell & ((1u << token % 32) - 1));

@@ -1,4 +1,4 @@
-/* Cutting a transfer into batches. Neighbouring blocks of one item become one extent, however the
+/* Splitting a transfer into batches. Neighbouring blocks of one item become one extent, however the
  * local memory behind them is scattered. An atomic item's parts each get a batch to themselves. */
 #include "exec/store/store.h"
 #include "platform/vector.h"
@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 #define GPU_ACCESS_BYTES (64 * MIB) /* so that one job can list it */
-/* Listing a piece of memory takes some 80 bytes. A part of an atomic item cannot be cut short. */
+/* Listing a piece of memory takes some 80 bytes. A part of an atomic item cannot be split. */
 #define BATCH_PIECES 16384
 #define MOST_PART_PIECES 524288
 
@@ -30,7 +30,7 @@ static uint64_t bytes_of_pieces(const tl_transfer *transfer, uint64_t count, uin
 }
 
 /* Moves past up to `limit` bytes that continue at `start`, and returns how many there were. */
-static uint64_t take_neighbours(const tl_layout *layout, struct cursor *cursor, struct piece start,
+static uint64_t take_contiguous(const tl_layout *layout, struct cursor *cursor, struct piece start,
                                 uint64_t limit, const struct run **run)
 {
     uint64_t taken = 0;
@@ -46,15 +46,6 @@ static uint64_t take_neighbours(const tl_layout *layout, struct cursor *cursor, 
         layout_pass(layout, cursor, piece);
     }
     return taken;
-}
-
-void batch_add_extent(struct store_batch *batch, struct item *item, uint64_t offset, uint64_t size)
-{
-    item->users++;
-    batch->has_replaced_item |= item_is_replaced(item);
-    batch->items[batch->count] = item;
-    batch->extents[batch->count++] = (tl_extent){item->handle, .offset = offset, .size = size};
-    batch->bytes += size;
 }
 
 struct draft *draft_in_progress(const struct store *store, const tl_transfer *transfer)
@@ -73,7 +64,7 @@ static tl_status start_draft(struct store *store, tl_transfer *transfer,
     struct cursor cursor = transfer->remote_cursor;
     const struct run *run = transfer->remote->table.runs;
     if (first.address ||
-        take_neighbours(transfer->remote, &cursor, first, UINT64_MAX, &run) != region->size)
+        take_contiguous(transfer->remote, &cursor, first, UINT64_MAX, &run) != region->size)
         return FAIL(TL_ERR_RANGE,
                     "'%s' is written whole, so the blocks must cover its %" PRIu64
                     " bytes in order",
@@ -109,7 +100,7 @@ static tl_status add_part(struct store *store, struct store_batch *batch, tl_tra
                     region->label, draft->part_size, MOST_PART_PIECES);
     const struct run *run = transfer->remote->table.runs;
     uint64_t size =
-        take_neighbours(transfer->remote, &transfer->remote_cursor, first, draft->part_size, &run);
+        take_contiguous(transfer->remote, &transfer->remote_cursor, first, draft->part_size, &run);
     batch_add_extent(batch, draft->item, first.address, size);
     draft->bytes_issued += size;
     draft->workers++;
@@ -135,7 +126,7 @@ static tl_status add_extents(struct store *store, const struct disk *disk,
     struct cursor *cursor = &transfer->remote_cursor;
     const struct region *region = NULL;
     const tl_store_traits *traits = &store->traits;
-    bool is_sorted = false, may_wait = store_has_obstacles(store);
+    bool is_sorted = false, may_wait = store_has_blockers(store);
     uint64_t most =
         bytes_of_pieces(transfer, BATCH_PIECES, traits->batch_bytes + SORTED_BATCH_BYTES);
     while (cursor->block < remote->blocks && batch->bytes < most &&
@@ -152,7 +143,7 @@ static tl_status add_extents(struct store *store, const struct disk *disk,
             return FAIL(TL_ERR_STALE, "the item of block %" PRIu64 " was deregistered",
                         cursor->block);
         struct item *item = region->item;
-        /* A call that hangs on one disk must not take a place of another. */
+        /* A call that hangs on one disk must not hold a slot of another. */
         if (item->disk != disk && disk != &store->any_disk) {
             store_enqueue(store, transfer, true);
             return batch->count ? TL_OK : TL_PENDING;
@@ -177,7 +168,7 @@ static tl_status add_extents(struct store *store, const struct disk *disk,
         uint64_t room =
             MIN(traits->batch_bytes - (is_sorted ? 0 : batch->bytes), most - batch->bytes);
         batch_add_extent(batch, item, piece.address,
-                         take_neighbours(remote, cursor, piece, room, &run));
+                         take_contiguous(remote, cursor, piece, room, &run));
     }
     bool is_empty = !batch->count && !transfer->info.bytes;
     if (may_wait && is_empty && store_must_wait(store, transfer, NULL))
@@ -234,7 +225,7 @@ static tl_status reserve_parts(struct context *context, struct store_batch *batc
     return batch->parts ? TL_OK : FAIL_NO_MEMORY("a batch");
 }
 
-void batch_deal_parts(struct store_batch *batch)
+void batch_assign_parts(struct store_batch *batch)
 {
     struct iovec *next = batch->parts;
     struct access **access = batch->accesses;
@@ -265,7 +256,7 @@ bool batch_take(struct store *store, const struct store_queue *queue, struct sto
         store->access_count += batch->access_count;
     }
     if (!status) {
-        store_pass_on(store);
+        store_wake_next(store);
         status = batch_stage(store, batch);
         if (!status)
             status = reserve_parts(store->context, batch);
@@ -273,15 +264,10 @@ bool batch_take(struct store *store, const struct store_queue *queue, struct sto
             return false;
     }
     if (!status)
-        batch_deal_parts(batch);
+        batch_assign_parts(batch);
     if (status < 0 && transfer)
         transfer_fail(transfer, status, "%s", tl_last_error());
     return !status;
-}
-
-tl_transfer *batch_transfer(const struct store_batch *batch)
-{
-    return batch->access_count ? access_transfer(batch->accesses[0]) : NULL;
 }
 
 static void free_lists(struct store_batch *batch)

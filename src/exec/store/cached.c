@@ -15,7 +15,7 @@ static bool list_pieces(const tl_layout *layout, struct pieces *pieces)
     return pieces->count <= MOST_PIECES;
 }
 
-/* False if a piece is not one for this thread. */
+/* False if a piece's item is gone, uncached or replaced, and so needs a worker. */
 static bool add_extents(const struct store *store, struct store_batch *batch,
                         const struct pieces *pieces)
 {
@@ -31,7 +31,7 @@ static bool add_extents(const struct store *store, struct store_batch *batch,
 /* Drops the lock meanwhile. */
 static bool read_batch(struct store *store, struct store_batch *batch)
 {
-    batch_deal_parts(batch);
+    batch_assign_parts(batch);
     store->callers++;
     access_enter(batch->accesses[0]);
     context_unlock(store->context);

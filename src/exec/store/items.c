@@ -8,7 +8,7 @@
 #define WRITING (TL_ITEM_WRITE | TL_ITEM_CREATE | TL_ITEM_ATOMIC)
 #define ALL_FLAGS (WRITING | TL_ITEM_DIRECT | TL_ITEM_SYNC | TL_ITEM_NO_ATIME)
 
-/* Takes the lock, and keeps the store from being freed until leave(), even while it is dropped. */
+/* Takes the lock, and keeps the store allocated until leave(), even across unlocked calls. */
 static tl_status enter(tl_peer *peer, struct store **store)
 {
     if (peer->ops != &store_peer_ops)
@@ -25,7 +25,7 @@ static void leave(struct store *store)
 {
     struct context *context = store->context;
     store->callers--;
-    bool is_last = store->is_dismantled && !store->detached_callers;
+    bool is_last = store->has_no_threads && !store->detached_callers;
     progress_wake_waiters(&context->progress);
     context_unlock(context);
     if (is_last)
@@ -161,7 +161,7 @@ static void close_item(struct store *store, struct item *item, bool is_caller)
         context_lock(store->context);
 }
 
-/* Closes the item, or leaves that to the last of its drafts in doubt. May drop the lock. */
+/* Closes the item, or leaves that to the last of its unacknowledged drafts. May drop the lock. */
 static void retire_item(struct store *store, struct item *item, bool is_caller)
 {
     item->is_orphan = true;
@@ -226,7 +226,7 @@ static tl_status open_item(struct store *store, tl_item *spec, struct item **res
         return FAIL_NO_MEMORY("an item");
     if (spec->target)
         status = join_target(store, item, spec->target);
-    item->replacements -= commits != store->commits; /* perhaps just after it was opened */
+    item->replacements -= commits != store->commits; /* a commit may have followed the open */
     if (!status && spec->size == TL_ITEM_SIZE)
         status = ask(store, &spec->name, 1, &spec->size);
     if (!status && spec->size < 0)

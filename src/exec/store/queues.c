@@ -1,8 +1,8 @@
-/* Sharing a store's workers, so that work waits only for work of its own kind.
+/* Schedules a store's workers, so that work waits only for work of its own kind.
  *
- * Each disk has `traits.workers` places, and a queue for each kind of work. A free place goes to
- * the queue with the fewest calls in flight. A queue with no call in flight may always start one,
- * because a call that has a place may sync a file or move megabytes before it gives that back.
+ * Each disk has `traits.workers` slots, and a queue for each kind of work. A free slot goes to the
+ * queue with the fewest calls in flight. A queue with no call in flight may always start one,
+ * because a call may sync a file or move megabytes before it frees its slot.
  */
 #include "exec/store/store.h"
 
@@ -58,7 +58,7 @@ void store_enqueue(struct store *store, tl_transfer *transfer, bool spans_disks)
                      transfer->info.bytes);
 }
 
-struct query *store_open_query(const struct store *store)
+struct query *store_next_query(const struct store *store)
 {
     struct query *query;
     DL_FOREACH (store->queries, query) {
@@ -68,18 +68,18 @@ struct query *store_open_query(const struct store *store)
     return query;
 }
 
-/* Those in doubt come last, because each keeps its worker for long. */
+/* Unacknowledged drafts come last, because each occupies a worker for a long time. */
 struct draft *store_finished_draft(const struct store *store)
 {
-    struct draft *draft, *in_doubt = NULL;
+    struct draft *draft, *unacknowledged = NULL;
     DL_FOREACH (store->drafts, draft) {
         if (draft->transfer || draft->workers)
             continue;
-        if (!draft->is_in_doubt)
+        if (!draft->is_unacknowledged)
             return draft;
-        in_doubt = draft;
+        unacknowledged = draft;
     }
-    return in_doubt;
+    return unacknowledged;
 }
 
 static bool has_work(const struct store *store, const struct store_queue *queue)
@@ -88,10 +88,10 @@ static bool has_work(const struct store *store, const struct store_queue *queue)
         return queue->transfers;
     if (queue->disk != &store->any_disk)
         return false;
-    return queue->kind == QUEUE_QUERIES ? !!store_open_query(store) : !!store_finished_draft(store);
+    return queue->kind == QUEUE_QUERIES ? !!store_next_query(store) : !!store_finished_draft(store);
 }
 
-static bool has_place(const struct store *store, const struct store_queue *queue)
+static bool has_slot(const struct store *store, const struct store_queue *queue)
 {
     const struct disk *disk = queue->disk;
     if (disk->workers >= MOST_WORKERS_OF_DISK && queue->workers)
@@ -116,7 +116,7 @@ struct store_queue *store_next_queue(const struct store *store)
     for (struct disk *disk = store->disks; disk; disk = disk->next) {
         for (struct store_queue *queue = disk->queues; queue < disk->queues + QUEUE_KINDS;
              queue++) {
-            if (has_work(store, queue) && has_place(store, queue) &&
+            if (has_work(store, queue) && has_slot(store, queue) &&
                 (!best || comes_before(queue, best)))
                 best = queue;
         }
@@ -149,14 +149,14 @@ static void count_worker(const struct store_worker *worker, int change)
     worker->store->busy_workers += (unsigned)change;
 }
 
-void worker_take_place(struct store_worker *worker, struct store_queue *queue)
+void worker_take_slot(struct store_worker *worker, struct store_queue *queue)
 {
     worker->queue = queue;
     queue->last_turn = ++worker->store->turns;
     count_worker(worker, 1);
 }
 
-void worker_leave_place(struct store_worker *worker)
+void worker_leave_slot(struct store_worker *worker)
 {
     worker_set_stuck(worker, false);
     count_worker(worker, -1);

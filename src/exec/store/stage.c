@@ -7,38 +7,35 @@
 /* For all of a store's buffers together, unless one part of an object is larger. */
 #define STAGE_BUDGET (48 * MIB)
 
-struct stage {
-    struct stage *next;
+struct staging_buffer {
+    struct staging_buffer *next;
     char *bytes;
     size_t size;
 };
 
-static void free_stage(const struct store *store, struct stage *stage)
+static void free_stage(const struct store *store, struct staging_buffer *stage)
 {
     device_free_pinned(store->stores->gpus->first_gpu, stage->bytes);
     free(stage);
 }
 
-struct need {
+struct staging_request {
     const struct store *store;
     const struct store_batch *batch;
     size_t size;
 };
 
-static bool fits_budget(const struct need *need)
-{
-    return !need->store->staged_bytes || need->store->staged_bytes + need->size <= STAGE_BUDGET;
-}
-
 static bool can_go_on(void *argument)
 {
-    const struct need *need = argument;
-    return need->store->spare_stages || fits_budget(need) || !batch_transfer(need->batch);
+    const struct staging_request *need = argument;
+    size_t staged = need->store->staged_bytes;
+    return need->store->spare_stages || !staged || staged + need->size <= STAGE_BUDGET ||
+           !batch_transfer(need->batch);
 }
 
-static tl_status make_stage(struct store *store, size_t size, struct stage **result)
+static tl_status make_stage(struct store *store, size_t size, struct staging_buffer **result)
 {
-    struct stage *stage = malloc(sizeof *stage);
+    struct staging_buffer *stage = malloc(sizeof *stage);
     if (!stage)
         return FAIL_NO_MEMORY("a batch");
     void *pinned;
@@ -51,7 +48,7 @@ static tl_status make_stage(struct store *store, size_t size, struct stage **res
         free(stage);
         return status;
     }
-    *stage = (struct stage){.bytes = pinned, .size = size};
+    *stage = (struct staging_buffer){.bytes = pinned, .size = size};
     *result = stage;
     return TL_OK;
 }
@@ -59,10 +56,10 @@ static tl_status make_stage(struct store *store, size_t size, struct stage **res
 /* TL_PENDING if the transfer has failed meanwhile. */
 static tl_status take_stage(struct store *store, struct store_batch *batch, size_t bytes)
 {
-    struct need need = {store, batch, roundup(bytes, store->traits.batch_bytes)};
+    struct staging_request need = {store, batch, roundup(bytes, store->traits.batch_bytes)};
     for (;;) {
         progress_sleep(&store->context->progress, can_go_on, &need, NEVER);
-        struct stage *spare = store->spare_stages;
+        struct staging_buffer *spare = store->spare_stages;
         if (!batch_transfer(batch))
             return TL_PENDING;
         if (!spare)
@@ -79,8 +76,8 @@ static tl_status take_stage(struct store *store, struct store_batch *batch, size
     }
 }
 
-/* The GPU that the store can reach in place, or -1. Small parts would cost it a call each. */
-static int gpu_in_place(const struct store *store, const struct store_batch *batch)
+/* The GPU whose memory the back end accesses directly, or -1. Small pieces cost a call each. */
+static int direct_gpu(const struct store *store, const struct store_batch *batch)
 {
     int gpu = batch->accesses[0]->gpu;
     size_t pieces = 0;
@@ -98,7 +95,7 @@ tl_status batch_stage(struct store *store, struct store_batch *batch)
     size_t bytes = 0;
     for (size_t i = 0; i < batch->access_count; i++)
         bytes += batch->accesses[i]->gpu >= 0 ? batch->accesses[i]->pieces.bytes : 0;
-    if (!bytes || (batch->gpu = gpu_in_place(store, batch)) >= 0)
+    if (!bytes || (batch->gpu = direct_gpu(store, batch)) >= 0)
         return TL_OK;
     tl_status status = take_stage(store, batch, bytes);
     if (status || !batch_transfer(batch))
@@ -166,7 +163,7 @@ void batch_unstage(struct store *store, struct store_batch *batch)
 
 void store_free_stages(struct store *store)
 {
-    struct stage *stage, *next;
+    struct staging_buffer *stage, *next;
     LL_FOREACH_SAFE(store->spare_stages, stage, next)
     free_stage(store, stage);
 }

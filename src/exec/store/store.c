@@ -36,17 +36,17 @@ void store_wake_worker(struct store *store)
         store->progressed = true;
         watchdog_start(store->context, &store->watchdog);
     }
-    /* A worker that is on its way to the queues gets the next one going. */
-    unsigned on_their_way =
+    /* A worker that is starting or waking will wake the next one. */
+    unsigned starting =
         store->worker_count - store->busy_workers - store->idle_workers + store->wake_ups;
-    if (on_their_way >= store->traits.workers || !store_next_queue(store))
+    if (starting >= store->traits.workers || !store_next_queue(store))
         return;
     if (store->wake_ups < store->idle_workers) {
         store->wake_ups++;
         pthread_cond_signal(&store->work);
-    } else if (!store->wants_worker && !on_their_way) {
+    } else if (!store->wants_worker && !starting) {
         store->wants_worker = true;
-        pthread_cond_signal(&store->vacancy);
+        pthread_cond_signal(&store->supervisor_wakeup);
     }
 }
 
@@ -136,7 +136,7 @@ static tl_status open_backend(struct store *store, const char *kind, const tl_op
 }
 
 /* Called without the lock, once the store is closing. */
-static void dismantle(struct store *store)
+static void join_threads(struct store *store)
 {
     pthread_join(store->supervisor, NULL);
     store_free_stages(store);
@@ -150,7 +150,7 @@ void store_free(struct store *store)
     while (store->worker_count)
         free(store->workers[--store->worker_count]);
     pthread_cond_destroy(&store->work);
-    pthread_cond_destroy(&store->vacancy);
+    pthread_cond_destroy(&store->supervisor_wakeup);
     free(store);
 }
 
@@ -158,7 +158,7 @@ static void stop_threads(struct store *store)
 {
     store->is_closing = true;
     pthread_cond_broadcast(&store->work);
-    pthread_cond_signal(&store->vacancy);
+    pthread_cond_signal(&store->supervisor_wakeup);
 }
 
 /* Drops the lock. The store stays listed meanwhile, so that closing the agent waits for it. */
@@ -167,10 +167,10 @@ static void destroy(struct store *store)
     struct context *context = store->context;
     store->is_lingering = false;
     context_unlock(context);
-    dismantle(store);
+    join_threads(store);
     context_lock(context);
     DL_DELETE(store->stores->list, store);
-    store->is_dismantled = true;
+    store->has_no_threads = true;
     progress_wake_waiters(&context->progress);
     if (store->detached_callers)
         return;
@@ -192,7 +192,7 @@ static void destroy_settled(struct stores *stores)
     }
 }
 
-static tl_status enlist(struct store *store, tl_peer **result)
+static tl_status add_store(struct store *store, tl_peer **result)
 {
     struct context *context = store->context;
     tl_status status = context_enter(context);
@@ -227,23 +227,23 @@ tl_status stores_open(struct stores *stores, const char *kind, const tl_option *
     store->watchdog.timer.fire = store_check;
     disk_add(store, &store->any_disk, 0);
     condition_init(&store->work);
-    condition_init(&store->vacancy);
+    condition_init(&store->supervisor_wakeup);
     tl_status status = open_backend(store, kind, options, option_count);
     if (!status)
         status = system_start_thread(&store->supervisor, &context->progress.cores, store_supervise,
                                      store);
-    if (!status && (status = enlist(store, result))) {
+    if (!status && (status = add_store(store, result))) {
         context_lock(context);
         stop_threads(store);
         context_unlock(context);
-        dismantle(store);
+        join_threads(store);
     }
     if (status)
         store_free(store);
     return status;
 }
 
-/* Whether nothing is left but drafts in doubt, each with the worker that settles it. */
+/* Whether only unacknowledged drafts are left, each with the worker that settles it. */
 static bool is_quiet(void *argument)
 {
     const struct store *store = argument;
@@ -269,7 +269,7 @@ static void store_close(struct store *store)
     destroy_settled(store->stores);
 }
 
-static bool first_store_is_unattended(void *stores)
+static bool can_close_first_store(void *stores)
 {
     const struct store *first = ((struct stores *)stores)->list;
     return !first || !first->is_closing || first->is_lingering;
@@ -280,7 +280,7 @@ static void close_all(struct executor *executor)
     struct stores *stores = CONTAINER_OF(executor, struct stores, executor);
     struct progress *progress = &stores->dispatcher->context->progress;
     /* Another thread may be in the middle of closing a store. */
-    while (progress_sleep(progress, first_store_is_unattended, stores, NEVER) && stores->list)
+    while (progress_sleep(progress, can_close_first_store, stores, NEVER) && stores->list)
         (stores->list->is_lingering ? destroy : store_close)(stores->list);
 }
 

@@ -12,7 +12,7 @@
 #include <towline/store.h>
 
 #define MAX_WORKERS 512
-/* For an item that is written in turn, while the mean extent is below the last. */
+/* Batches for a `writes_in_turn` item, while the mean extent is below SORTED_EXTENT_BYTES. */
 #define SORTED_BATCH_EXTENTS 16384
 #define SORTED_BATCH_BYTES (64 * MIB)
 #define SORTED_EXTENT_BYTES (128 * KIB)
@@ -34,7 +34,7 @@ struct store_queue {
     struct disk *disk;
     enum queue_kind kind;
     tl_transfer *transfers;
-    unsigned workers, calls; /* that serve it, and those of them that are not stuck */
+    unsigned workers, calls; /* workers that serve it, and those that are not stuck */
     uint64_t last_turn;
 };
 
@@ -44,11 +44,11 @@ struct disk {
     uint64_t id;
     unsigned workers, calls; /* of all its queues */
     bool has_progressed;     /* since the watchdog's last tick */
-    int64_t held_up_time;    /* with work in line and no call moving */
+    int64_t stalled_time;    /* how long work has been queued with no call moving */
     struct store_queue queues[QUEUE_KINDS];
 };
 
-/* The place that writable items stand for, shared by those of one store. */
+/* The file or object behind writable items, shared by all such items of one store. */
 struct item_target {
     unsigned items;
     uint64_t replacements; /* how often a draft of this agent's may have replaced it */
@@ -64,8 +64,7 @@ struct item {
     int64_t progress_tick;      /* the watchdog's, when a call for it last moved */
     bool is_atomic, is_durable, is_cached, writes_in_turn, takes_gpu_memory;
     unsigned users;                 /* batches and drafts; it is closed only when there are none */
-    unsigned unacknowledged_drafts; /* those of them that are drafts in doubt, which deregistering
-                                       does not await */
+    unsigned unacknowledged_drafts; /* users that deregistering does not wait for */
     bool is_orphan;                 /* deregistered, so its last user closes it */
     char label[];
 };
@@ -75,7 +74,7 @@ static inline bool item_is_replaced(const struct item *item)
     return item->target && !item->is_atomic && item->replacements != item->target->replacements;
 }
 
-/* One write of an atomic item, from its first part being cut until the back end has ended it. */
+/* One write of an atomic item, from its first part being issued until the back end has ended it. */
 struct draft {
     struct draft *prev, *next;
     struct item *item;
@@ -83,7 +82,7 @@ struct draft {
     uint64_t size, part_size, bytes_issued;
     unsigned workers;
     enum { DRAFT_NEW, DRAFT_BEGINNING, DRAFT_OPEN, DRAFT_REFUSED } state;
-    bool is_in_doubt; /* a request of it may land with no call in flight */
+    bool is_unacknowledged; /* a request got no answer, and may still land */
     void *handle;
 };
 
@@ -96,7 +95,7 @@ struct query {
     char failure[TL_MAX_MESSAGE + 1];
 };
 
-/* What one worker has cut from one transfer. Its arrays grow as needed, and are reused. */
+/* One worker's share of one transfer. The arrays grow as needed, and are reused. */
 struct store_batch {
     tl_extent *extents;
     struct item **items; /* of each extent */
@@ -105,10 +104,10 @@ struct store_batch {
     bool is_write;
     bool has_replaced_item;
     bool may_land; /* the call in flight changes what its targets hold */
-    bool is_fence; /* and its transfer has failed, so later writes wait for that call */
+    bool is_fence; /* the transfer failed during such a call, so later writes wait */
     struct draft *draft;
-    struct stage *stage; /* stands in for its GPU memory */
-    int gpu;             /* or the one that the store reaches in place; else -1 */
+    struct staging_buffer *stage; /* stands in for its GPU memory */
+    int gpu;                      /* the GPU that the back end accesses directly, or -1 */
 
     /* The first is always open while there is a batch, and says whether the transfer still lives.
      */
@@ -118,6 +117,22 @@ struct store_batch {
     size_t part_capacity;
 };
 
+static inline void batch_add_extent(struct store_batch *batch, struct item *item, uint64_t offset,
+                                    uint64_t size)
+{
+    item->users++;
+    batch->has_replaced_item |= item_is_replaced(item);
+    batch->items[batch->count] = item;
+    batch->extents[batch->count++] = (tl_extent){item->handle, .offset = offset, .size = size};
+    batch->bytes += size;
+}
+
+/* The batch's transfer, or NULL if that has failed since. */
+static inline tl_transfer *batch_transfer(const struct store_batch *batch)
+{
+    return batch->access_count ? access_transfer(batch->accesses[0]) : NULL;
+}
+
 struct store_worker {
     tl_job job;
     struct store *store;
@@ -126,7 +141,7 @@ struct store_worker {
     struct store_queue *queue; /* that it serves, or NULL */
     bool is_in_call, has_progressed;
     bool is_starved; /* of descriptors */
-    bool is_stuck;   /* in a call that is going nowhere, so another worker takes its place */
+    bool is_stuck;   /* its call makes no progress, so another worker takes its slot */
     int64_t silent_time;
     struct store_batch batch;
     struct query *query;
@@ -145,24 +160,24 @@ struct store {
     tl_store_traits traits;
 
     struct disk *disks;
-    /* The first of them: for queries, for transfers that span disks, and for a store without. */
+    /* The first of `disks`: for queries, transfers that span disks, and stores without disks. */
     struct disk any_disk;
     uint64_t turns;
-    tl_transfer *parked; /* out of the line, each with an entry in `waits` */
-    struct wait *waits;
+    tl_transfer *parked; /* blocked transfers, each with an entry in `waits` */
+    struct store_wait *waits;
     struct item_target *targets;
     uint64_t commits; /* by any store of the agent */
-    unsigned fences;  /* batches that are, and drafts in doubt */
+    unsigned fences;  /* batches with `is_fence`, and unacknowledged drafts */
     struct draft *drafts;
     struct query *queries;
-    struct stage *spare_stages;
+    struct staging_buffer *spare_stages;
     size_t staged_bytes;
     size_t access_count; /* of all batches */
     unsigned callers;    /* users' threads that are inside, without the lock */
     /* Callers in a back-end call that may hang on a disk, and that uses no memory of the agent's.
      * Closing does not wait for them; the last one frees the store. */
     unsigned detached_callers;
-    bool is_closing, is_dismantled;
+    bool is_closing, has_no_threads;
     bool is_lingering; /* closed, and for any thread to free once it has no fences */
 
     struct store_worker *workers[MAX_WORKERS];
@@ -171,7 +186,7 @@ struct store {
     pthread_cond_t work;
 
     pthread_t supervisor;
-    pthread_cond_t vacancy;
+    pthread_cond_t supervisor_wakeup;
     bool wants_worker;
     char start_failure[256]; /* why the last worker could not start, or "" */
 
@@ -189,7 +204,7 @@ struct store_state {
 
 /* store.c */
 extern const struct peer_ops store_peer_ops;
-/* Gets a worker going if some work has a place, and watches for a stall. */
+/* Wakes or starts a worker if some work has a free slot, and starts the watchdog. */
 void store_wake_worker(struct store *store);
 /* Called without the lock, once the store is dismantled and has no callers. */
 void store_free(struct store *store);
@@ -200,41 +215,38 @@ void disk_add(struct store *store, struct disk *disk, uint64_t id);
 struct disk *disk_find(struct store *store, uint64_t id);
 void store_free_disks(struct store *store);
 tl_transfer *disk_first_queued(const struct disk *disk);
-/* Puts the transfer in the queue for its kind and its next item's disk. The caller rouses. */
+/* Queues the transfer by its kind and its next item's disk. The caller wakes a worker. */
 void store_enqueue(struct store *store, tl_transfer *transfer, bool spans_disks);
 /* The queue that a free worker should serve, or NULL. */
 struct store_queue *store_next_queue(const struct store *store);
 /* A query with a name that has not been asked about. */
-struct query *store_open_query(const struct store *store);
+struct query *store_next_query(const struct store *store);
 /* A draft that is committed, or whose transfer has failed, and that no worker is writing. */
 struct draft *store_finished_draft(const struct store *store);
-void worker_take_place(struct store_worker *worker, struct store_queue *queue);
-void worker_leave_place(struct store_worker *worker);
+void worker_take_slot(struct store_worker *worker, struct store_queue *queue);
+void worker_leave_slot(struct store_worker *worker);
 /* Counts a worker that has become stuck (-1) or is so no longer (1). */
 void worker_count_call(const struct store_worker *worker, int change);
 
 /* items.c */
-/* Every worker is idle or settling. Drops the lock. */
+/* Closes every item. Every worker must be idle or settling. Drops the lock. */
 void store_close_items(struct store *store);
 /* Ends a draft's use of the item. May drop the lock. */
 void item_release(struct store *store, struct item *item);
-/* Tells the items that are written in place, in all of the agent's stores. */
+/* Makes the target's non-atomic items, in all of the agent's stores, reopen it. */
 void target_note_replaced(struct stores *stores, const struct item_target *target);
 void query_fail(struct query *query, tl_status status, const char *message);
-/* The same with the store's name before the cause. */
+/* Like query_fail(), but names the store and wakes the waiting caller. */
 void query_give_up(struct store *store, struct query *query, tl_status status, const char *cause);
 
 /* batch.c */
-/* Cuts the next batch from the first transfer in the queue. False if that has failed, been parked
+/* Takes the next batch from the first transfer in the queue. False if that has failed, been parked
  * or changed its queue instead. May drop the lock. */
 bool batch_take(struct store *store, const struct store_queue *queue, struct store_batch *batch);
-void batch_add_extent(struct store_batch *batch, struct item *item, uint64_t offset, uint64_t size);
-/* Deals the memory of the open accesses out to the extents. */
-void batch_deal_parts(struct store_batch *batch);
+/* Divides the memory of the open accesses among the extents. */
+void batch_assign_parts(struct store_batch *batch);
 /* The draft that the transfer's next part belongs to, if that is not its first. */
 struct draft *draft_in_progress(const struct store *store, const tl_transfer *transfer);
-/* The transfer, unless it has failed since. */
-tl_transfer *batch_transfer(const struct store_batch *batch);
 void batch_clear(struct store *store, struct store_batch *batch);
 /* Frees the lists of an empty batch if they have grown long. May drop the lock. */
 void batch_trim(struct store *store, struct store_batch *batch);
@@ -265,14 +277,14 @@ void versions_forget(tl_transfer *transfer);
 
 /* waits.c */
 /* Whether a transfer's next batch can have anything to wait for. */
-bool store_has_obstacles(const struct store *store);
+bool store_has_blockers(const struct store *store);
 /* Whether the transfer must wait before it uses the item, which is NULL for a write of nothing. */
 bool store_must_wait(const struct store *store, const tl_transfer *transfer,
                      const struct item *item);
-/* Takes the transfer out of line until it need not wait. Gives TL_PENDING, or an error. */
+/* Dequeues the transfer until nothing blocks it. Gives TL_PENDING, or an error. */
 tl_status store_park(struct store *store, tl_transfer *transfer, const struct item *item);
 void store_forget_wait(struct store *store, const tl_transfer *transfer);
-/* Puts back in line the transfers that can go on, in all of the agent's stores. */
+/* Requeues the transfers that are no longer blocked, in all of the agent's stores. */
 void stores_unpark(struct stores *stores);
 /* Fails the parked transfers that have waited for the stall timeout. */
 void store_age_waits(struct store *store, int64_t elapsed, bool has_starved);
@@ -284,7 +296,7 @@ void worker_set_stuck(struct store_worker *worker, bool is_stuck);
 void worker_note_progress(struct store_worker *worker);
 
 /* worker.c */
-/* Work spreads one worker at a time: each that takes some gets another going for the rest. */
-void store_pass_on(struct store *store);
+/* Wakes one more worker if work is left. Each worker calls this after it takes work. */
+void store_wake_next(struct store *store);
 /* The supervisor's thread. It ends once the store is closing and every worker has ended. */
 void *store_supervise(void *store);

@@ -1,23 +1,23 @@
-/* Transfers that must wait, and stand aside so that they hold up no worker and no other transfer.
+/* Blocked transfers, which are parked so that they hold up no worker and no other transfer.
  *
  * A write that has failed may still land, from a call in flight or a request without an answer. It
  * is then a fence: in every store of the agent, later writes to its target wait for it. A write of
- * nothing has no target, and waits for all the fences of its store and that store's namesakes.
+ * nothing has no target, and waits for all the fences of all stores of its store's name.
  */
 #include "exec/store/store.h"
 #include "platform/fd.h"
 
-/* Of several, the last is the one to report. */
-enum obstacle { OBSTACLE_NONE, OBSTACLE_STUCK_CALL, OBSTACLE_SHORTAGE, OBSTACLE_FENCE };
+/* In rising order of priority for error messages. */
+enum blocker { BLOCKER_NONE, BLOCKER_STUCK_CALL, BLOCKER_SHORTAGE, BLOCKER_FENCE };
 
-struct wait {
+struct store_wait {
     tl_transfer *transfer;
     const struct item *item;
     int64_t time;
     UT_hash_handle hh;
 };
 
-bool store_has_obstacles(const struct store *store)
+bool store_has_blockers(const struct store *store)
 {
     for (const struct store *each = store->stores->list; each; each = each->next) {
         if (each->fences)
@@ -35,7 +35,7 @@ static bool fences_item(const struct store *store, const struct item *item)
 {
     const struct draft *draft;
     DL_FOREACH (store->drafts, draft) {
-        if (draft->is_in_doubt && shares_target(draft->item, item))
+        if (draft->is_unacknowledged && shares_target(draft->item, item))
             return true;
     }
     for (unsigned i = 0; i < store->worker_count; i++) {
@@ -68,46 +68,46 @@ static bool has_open_draft(const struct store *store, const tl_transfer *transfe
     return draft && draft->state == DRAFT_OPEN;
 }
 
-/* A starved worker shows that a new draft would starve too. A silent one shows that its transfer's
- * other batches would hang, and those of its item, if it has just one. */
-static enum obstacle obstacle_in(const struct store_worker *worker, const tl_transfer *transfer,
-                                 const struct item *item)
+/* A worker that lacks a descriptor shows that a new draft would lack one too. A hung worker shows
+ * that its transfer's other batches would hang, and its item's, if the batch has one item. */
+static enum blocker blocker_in(const struct store_worker *worker, const tl_transfer *transfer,
+                               const struct item *item)
 {
     const struct store_batch *batch = &worker->batch;
     if (!worker->is_stuck || !batch->count)
-        return OBSTACLE_NONE;
+        return BLOCKER_NONE;
     bool writes = transfer->kind == TRANSFER_WRITE;
     bool has_item = batch->items[0] == item && batch->items[batch->count - 1] == item;
     if (!worker->is_starved)
-        return has_item || batch_transfer(batch) == transfer ? OBSTACLE_STUCK_CALL : OBSTACLE_NONE;
+        return has_item || batch_transfer(batch) == transfer ? BLOCKER_STUCK_CALL : BLOCKER_NONE;
     bool needs_descriptor = item->is_atomic ? !has_open_draft(worker->store, transfer) : has_item;
-    return writes && needs_descriptor ? OBSTACLE_SHORTAGE : OBSTACLE_NONE;
+    return writes && needs_descriptor ? BLOCKER_SHORTAGE : BLOCKER_NONE;
 }
 
-static enum obstacle find_obstacle(const struct store *store, const tl_transfer *transfer,
-                                   const struct item *item)
+static enum blocker find_blocker(const struct store *store, const tl_transfer *transfer,
+                                 const struct item *item)
 {
     if (transfer->kind == TRANSFER_WRITE && is_fenced(store, item))
-        return OBSTACLE_FENCE;
-    enum obstacle obstacle = OBSTACLE_NONE;
+        return BLOCKER_FENCE;
+    enum blocker blocker = BLOCKER_NONE;
     for (unsigned i = 0; item && store->stuck_workers && i < store->worker_count; i++) {
-        enum obstacle found = obstacle_in(store->workers[i], transfer, item);
-        obstacle = MAX(obstacle, found);
+        enum blocker found = blocker_in(store->workers[i], transfer, item);
+        blocker = MAX(blocker, found);
     }
-    return obstacle;
+    return blocker;
 }
 
 bool store_must_wait(const struct store *store, const tl_transfer *transfer,
                      const struct item *item)
 {
-    return find_obstacle(store, transfer, item) != OBSTACLE_NONE;
+    return find_blocker(store, transfer, item) != BLOCKER_NONE;
 }
 
 tl_status store_park(struct store *store, tl_transfer *transfer, const struct item *item)
 {
-    struct wait *wait = malloc(sizeof *wait);
+    struct store_wait *wait = malloc(sizeof *wait);
     if (wait) {
-        *wait = (struct wait){transfer, item};
+        *wait = (struct store_wait){transfer, item};
         HASH_ADD_PTR(store->waits, transfer, wait);
     }
     if (!wait || !HASH_ADDED(wait, hh)) {
@@ -120,7 +120,7 @@ tl_status store_park(struct store *store, tl_transfer *transfer, const struct it
 
 void store_forget_wait(struct store *store, const tl_transfer *transfer)
 {
-    struct wait *wait;
+    struct store_wait *wait;
     HASH_FIND_PTR(store->waits, &transfer, wait);
     if (wait)
         HASH_DEL(store->waits, wait);
@@ -131,7 +131,7 @@ void stores_unpark(struct stores *stores)
 {
     for (struct store *store = stores->list; store; store = store->next) {
         tl_transfer *transfer, *next;
-        struct wait *wait;
+        struct store_wait *wait;
         bool has_freed = false;
         DL_FOREACH_SAFE (store->parked, transfer, next) {
             HASH_FIND_PTR(store->waits, &transfer, wait);
@@ -146,14 +146,14 @@ void stores_unpark(struct stores *stores)
     }
 }
 
-static void give_up(tl_transfer *transfer, const struct item *item, enum obstacle obstacle,
+static void give_up(tl_transfer *transfer, const struct item *item, enum blocker blocker,
                     int64_t timeout)
 {
     const char *label = item ? item->label : transfer->peer->name;
-    if (obstacle == OBSTACLE_SHORTAGE)
+    if (blocker == BLOCKER_SHORTAGE)
         transfer_fail(transfer, TL_ERR_STALLED, "'%s' waited for %g s, and " FD_SHORTAGE, label,
                       clock_seconds(timeout));
-    else if (obstacle == OBSTACLE_FENCE)
+    else if (blocker == BLOCKER_FENCE)
         transfer_fail(transfer, TL_ERR_STALLED,
                       "an earlier write to '%s' has had no answer for %g s, and could land after "
                       "this one; post it again later",
@@ -167,17 +167,17 @@ static void give_up(tl_transfer *transfer, const struct item *item, enum obstacl
 void store_age_waits(struct store *store, int64_t elapsed, bool has_starved)
 {
     int64_t timeout = store->context->options.stall_timeout;
-    for (struct wait *wait = store->waits; wait; wait = wait->hh.next) {
+    for (struct store_wait *wait = store->waits; wait; wait = wait->hh.next) {
         bool is_starved =
-            has_starved && find_obstacle(store, wait->transfer, wait->item) == OBSTACLE_SHORTAGE;
+            has_starved && find_blocker(store, wait->transfer, wait->item) == BLOCKER_SHORTAGE;
         wait->time = is_starved ? timeout : wait->time + elapsed;
     }
-    for (struct wait *wait = store->waits; wait;) {
+    for (struct store_wait *wait = store->waits; wait;) {
         if (wait->time < timeout) {
             wait = wait->hh.next;
             continue;
         }
-        give_up(wait->transfer, wait->item, find_obstacle(store, wait->transfer, wait->item),
+        give_up(wait->transfer, wait->item, find_blocker(store, wait->transfer, wait->item),
                 timeout);
         wait = store->waits;
     }
@@ -185,7 +185,7 @@ void store_age_waits(struct store *store, int64_t elapsed, bool has_starved)
 
 void store_fail_waits_for(struct store *store, const struct item *item)
 {
-    for (struct wait *wait = store->waits; wait;) {
+    for (struct store_wait *wait = store->waits; wait;) {
         if (wait->item != item) {
             wait = wait->hh.next;
             continue;

@@ -1,8 +1,8 @@
 /* Noticing stalls, so that each fails only what it holds up.
  *
  * A call is silent while neither it nor any other call for its item moves. After a quarter of the
- * stall timeout another worker takes its place, and after the whole its transfer fails. What is
- * still in line fails only if its disk as a whole, with those new workers, is silent that long.
+ * stall timeout another worker takes its slot, and after the whole timeout its transfer fails.
+ * Queued work fails only if its disk as a whole, with those new workers, is silent that long.
  */
 #include "exec/store/store.h"
 #include "platform/fd.h"
@@ -22,7 +22,7 @@ void worker_set_stuck(struct store_worker *worker, bool is_stuck)
         return;
     }
     store->stuck_workers++;
-    store_pass_on(store);
+    store_wake_next(store);
 }
 
 void worker_note_progress(struct store_worker *worker)
@@ -68,23 +68,18 @@ static void check_worker(struct store_worker *worker, int64_t elapsed, const cha
         fail_call(worker, silence);
 }
 
-static struct query *unasked_query(const struct store *store)
-{
-    struct query *query;
-    DL_SEARCH_SCALAR(store->queries, query, asked, 0);
-    return query;
-}
-
 /* Returns whether work is waiting for the disk. */
 static bool check_disk(struct store *store, struct disk *disk, int64_t elapsed, const char *cause)
 {
+    struct query *unasked;
+    DL_SEARCH_SCALAR(store->queries, unasked, asked, 0);
     bool has_queries = disk == &store->any_disk;
-    bool has_queued = disk_first_queued(disk) || (has_queries && unasked_query(store));
-    disk->held_up_time = has_queued && !disk->has_progressed ? disk->held_up_time + elapsed : 0;
+    bool has_queued = disk_first_queued(disk) || (has_queries && unasked);
+    disk->stalled_time = has_queued && !disk->has_progressed ? disk->stalled_time + elapsed : 0;
     disk->has_progressed = !has_queued; /* work that comes later has not waited for a whole tick */
-    if (disk->held_up_time < store->context->options.stall_timeout)
+    if (disk->stalled_time < store->context->options.stall_timeout)
         return has_queued;
-    disk->held_up_time = 0;
+    disk->stalled_time = 0;
     for (tl_transfer *transfer; (transfer = disk_first_queued(disk));)
         transfer_fail(transfer, TL_ERR_STALLED, "%s", cause);
     for (struct query *query = store->queries; query && has_queries; query = query->next) {
@@ -115,7 +110,7 @@ void store_check(struct timer *watchdog)
     store_age_waits(store, elapsed, has_starved);
     if (has_starved)
         store->starved_time = 0;
-    /* Where every call needs a descriptor, those in line would starve in their turn. */
+    /* Where every call needs a descriptor, queued transfers would fail to get one too. */
     int64_t waited = has_starved && store->traits.needs_connection ? timeout : elapsed;
     bool has_work = store->parked || store_next_queue(store);
     for (struct disk *disk = store->disks; disk; disk = disk->next)

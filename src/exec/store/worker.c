@@ -106,8 +106,8 @@ static void job_note_doubt(tl_job *job)
     struct store_worker *worker = worker_of(job);
     context_lock(worker->store->context);
     struct draft *draft = worker->batch.draft;
-    if (!draft->is_in_doubt) {
-        draft->is_in_doubt = true;
+    if (!draft->is_unacknowledged) {
+        draft->is_unacknowledged = true;
         draft->item->unacknowledged_drafts++;
         worker->store->fences++;
     }
@@ -124,7 +124,7 @@ static void job_note_fault(tl_job *job)
     context_unlock(worker->store->context);
 }
 
-void store_pass_on(struct store *store)
+void store_wake_next(struct store *store)
 {
     if (store_next_queue(store))
         store_wake_worker(store);
@@ -138,7 +138,7 @@ static void answer(struct store_worker *worker, struct query *query)
     worker->query = query;
     DL_DELETE(worker->store->queries, query);
     DL_APPEND(worker->store->queries, query);
-    store_pass_on(worker->store);
+    store_wake_next(worker->store);
     tl_status status;
     CALL(worker, status,
          query(worker->handle, &worker->job, query->names[index], &query->sizes[index]));
@@ -146,12 +146,11 @@ static void answer(struct store_worker *worker, struct query *query)
         query_fail(query, status, tl_last_error());
     worker->query = NULL;
     query->unanswered--;
-    worker_leave_place(worker);
+    worker_leave_slot(worker);
     progress_wake_waiters(&worker->store->context->progress);
 }
 
-/* Waits until the draft can no longer land. That may take long, so the worker gives up its place.
- */
+/* Waits until the draft can no longer land. That may take long, so the worker gives up its slot. */
 static void settle(struct store_worker *worker, struct draft *draft)
 {
     struct store *store = worker->store;
@@ -173,8 +172,8 @@ static void end_draft(struct store_worker *worker, struct draft *draft)
 {
     struct store *store = worker->store;
     DL_DELETE(store->drafts, draft);
-    store_pass_on(store);
-    if (draft->is_in_doubt)
+    store_wake_next(store);
+    if (draft->is_unacknowledged)
         settle(worker, draft);
     if (draft->state == DRAFT_OPEN) {
         begin_call(worker);
@@ -183,7 +182,7 @@ static void end_draft(struct store_worker *worker, struct draft *draft)
     }
     item_release(store, draft->item);
     free(draft);
-    worker_leave_place(worker);
+    worker_leave_slot(worker);
     progress_wake_waiters(&store->context->progress);
 }
 
@@ -223,7 +222,7 @@ static tl_status write_part(struct store_worker *worker, struct draft *draft)
         progress_wake_waiters(progress);
     }
     await_beginning(worker);
-    /* Whoever was refused has failed the transfer before anyone else gets the lock. */
+    /* If begin() failed, its worker has failed the transfer before any other gets the lock. */
     if (status || !draft->transfer)
         return status;
     extent->draft = draft->handle;
@@ -277,7 +276,7 @@ static void serve_queue(struct store_worker *worker)
 {
     struct store_batch *batch = &worker->batch;
     tl_status status = batch_take(worker->store, worker->queue, batch) ? move_batch(worker) : TL_OK;
-    worker_leave_place(worker);
+    worker_leave_slot(worker);
     tl_transfer *transfer = batch_transfer(batch);
     uint64_t bytes = batch->bytes;
     if (transfer && !status && batch->gpu >= 0)
@@ -301,11 +300,11 @@ static bool work(struct store_worker *worker)
         queue = &store->any_disk.queues[QUEUE_FINISHED_DRAFTS];
     if (!queue)
         return false;
-    worker_take_place(worker, queue);
+    worker_take_slot(worker, queue);
     if (queue->kind == QUEUE_FINISHED_DRAFTS)
         end_draft(worker, store_finished_draft(store));
     else if (queue->kind == QUEUE_QUERIES)
-        answer(worker, store_open_query(store));
+        answer(worker, store_next_query(store));
     else
         serve_queue(worker);
     return true;
@@ -319,7 +318,7 @@ static void *run(void *argument)
     /* Listed only now, so that the supervisor has nothing to undo if the thread cannot start. */
     store->workers[store->worker_count++] = worker;
     store->wants_worker = false;
-    pthread_cond_signal(&store->vacancy);
+    pthread_cond_signal(&store->supervisor_wakeup);
     for (;;) {
         while (work(worker))
             continue;
@@ -365,7 +364,7 @@ static tl_status start_worker(struct store *store)
     return status;
 }
 
-/* A worker that cannot start is done without, and tried again while there is work for it. */
+/* If a worker cannot start, the store runs without it, and retries while there is work. */
 void *store_supervise(void *argument)
 {
     struct store *store = argument;
@@ -374,7 +373,7 @@ void *store_supervise(void *argument)
     context_lock(context);
     while (!store->is_closing || store->worker_count < started) {
         if (store->worker_count < started || !store->wants_worker || started == MAX_WORKERS) {
-            condition_wait(&store->vacancy, &context->progress.mutex, NEVER);
+            condition_wait(&store->supervisor_wakeup, &context->progress.mutex, NEVER);
             continue;
         }
         context_unlock(context);
@@ -384,7 +383,8 @@ void *store_supervise(void *argument)
         snprintf(store->start_failure, sizeof store->start_failure, "%s",
                  status ? tl_last_error() : "");
         if (status && !store->is_closing) {
-            condition_wait(&store->vacancy, &context->progress.mutex, clock_now() + START_RETRY);
+            condition_wait(&store->supervisor_wakeup, &context->progress.mutex,
+                           clock_now() + START_RETRY);
             store->wants_worker =
                 store->busy_workers == store->worker_count && store_next_queue(store);
         }

@@ -37,7 +37,7 @@ static tl_status open_driver(void *library)
     } needed[] = {DRIVER_CALLS(COMMON) CUDA_CALLS(OWN)}, optional[] = {CUDA_OPTIONAL_CALLS(OWN)};
     driver.names = (struct driver_names){DRIVER_CALLS(NAME)};
 
-    /* Without its number, the name may be the toolkit's stub. */
+    /* Without the version suffix, the name may resolve to the toolkit's stub. */
     const char *problem, *const names[] = {"libcuda.so.1", NULL};
     if (!library && !(library = library_load(names, &problem)))
         return FAIL(TL_ERR_UNSUPPORTED, "NVIDIA's driver is missing (%s)", problem);

@@ -12,11 +12,11 @@
 
 #define SETTING "TOWLINE_GPU_RUNTIME"
 
-enum standing { ABSENT, LOADED, STARTED };
+enum runtime_state { ABSENT, LOADED, STARTED };
 
 struct candidate {
     const struct runtime *runtime;
-    enum standing standing;
+    enum runtime_state state;
     void *library, *evidence;
 };
 
@@ -25,12 +25,12 @@ struct driver driver;
 static pthread_once_t handler_installed = PTHREAD_ONCE_INIT;
 static pthread_mutex_t choosing = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_open;
-static const char *_Atomic retirement;
+static const char *_Atomic disabled_reason;
 static char why_chosen[2 * REASON_SIZE];
 
 void runtime_retire(const char *reason)
 {
-    retirement = reason;
+    disabled_reason = reason;
 }
 
 /* A driver's threads and locks do not survive a fork. */
@@ -55,7 +55,7 @@ static struct candidate consider(const struct runtime *runtime)
     if (!candidate.library && runtime->companion)
         candidate.evidence = library_loaded(runtime->companion);
     if (candidate.evidence)
-        candidate.standing =
+        candidate.state =
             candidate.library && runtime->is_started(candidate.library) ? STARTED : LOADED;
     return candidate;
 }
@@ -64,7 +64,7 @@ static struct candidate consider(const struct runtime *runtime)
 static void rank(struct candidate candidates[2])
 {
     struct candidate cuda = consider(&cuda_runtime), hip = consider(&hip_runtime);
-    bool hip_leads = hip.standing != ABSENT && hip.standing >= cuda.standing;
+    bool hip_leads = hip.state != ABSENT && hip.state >= cuda.state;
     candidates[0] = hip_leads ? hip : cuda;
     candidates[1] = hip_leads ? cuda : hip;
 }
@@ -149,7 +149,7 @@ static tl_status choose(void)
 
 tl_status runtime_open(void)
 {
-    const char *reason = retirement;
+    const char *reason = disabled_reason;
     if (reason)
         return FAIL(TL_ERR_UNSUPPORTED, "the GPU runtime cannot be used: %s", reason);
     if (is_open)
@@ -163,16 +163,15 @@ tl_status runtime_open(void)
 
 bool runtime_open_if_started(void)
 {
-    if (retirement || is_open)
-        return !retirement;
+    if (disabled_reason || is_open)
+        return !disabled_reason;
     struct candidate candidates[2];
     rank(candidates);
-    return candidates[0].standing == STARTED && runtime_open() == TL_OK;
+    return candidates[0].state == STARTED && runtime_open() == TL_OK;
 }
 
-/* Preparing a GPU would cost it a context, so this speaks of those that are ready, and of the
- * worst off among them. */
-static const struct gpu *telling_gpu(void)
+/* The prepared GPU with the worst copy path. Others are skipped: preparing one makes a context. */
+static const struct gpu *slowest_ready_gpu(void)
 {
     const struct gpu *found = NULL;
     for (const struct gpu *gpu = driver.gpus; gpu < driver.gpus + driver.count; gpu++) {
@@ -191,7 +190,7 @@ tl_status tl_gpu_describe(tl_gpu_info *result, size_t result_size)
         return status;
     tl_gpu_info info = {driver.runtime->name, driver.major, driver.minor, driver.count, ""};
     text_append(info.explanation, sizeof info.explanation, "%s; ", why_chosen);
-    driver.runtime->explain_copies(telling_gpu(), info.explanation, sizeof info.explanation);
+    driver.runtime->explain_copies(slowest_ready_gpu(), info.explanation, sizeof info.explanation);
     copy_out(result, result_size, &info, sizeof info);
     return TL_OK;
 }

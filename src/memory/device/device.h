@@ -63,7 +63,7 @@ struct device_event;
 
 /* Slow. Its kernels use at most `share` percent of the GPU's multiprocessors. */
 tl_status device_queue_open(int gpu, unsigned share, struct device_queue **queue);
-/* Slow. Its work has ended, or failed. */
+/* Slow. The queue's work must have ended or failed. */
 void device_queue_close(struct device_queue *queue);
 
 /* One launch, or one batched copy where our kernels cannot be loaded. The list is in pinned memory,
@@ -82,9 +82,9 @@ void device_event_close(struct device_event *event);
  * happened, that work's writes are visible to the host and to other processes.
  * Errors: TL_ERR_INVALID if the stream is another GPU's, or is being captured. */
 tl_status device_event_record(struct device_event *event, void *stream);
-/* TL_OK once it has happened, TL_PENDING until then, or the error that ended the work. */
+/* TL_OK once the event has completed, TL_PENDING until then, or the error that ended the work. */
 tl_status device_event_query(struct device_event *event);
-/* Slow. Sleeps until it has happened. */
+/* Slow. Sleeps until the event has completed. */
 tl_status device_event_wait(struct device_event *event);
 
 /* ---- Kernels of other parts of the library ---- */
@@ -145,7 +145,7 @@ tl_status device_import_chunk(struct device_mapping *mapping, struct device_chun
 /* Where the offer's base is here, in a complete mapping. All of the offer's size is mapped. */
 uint64_t device_mapping_base(const struct device_mapping *mapping);
 
-/* Complete or not. No kernel uses it any more. */
+/* Closes a mapping, complete or not. No kernel may still use it. */
 void device_mapping_close(struct device_mapping *mapping);
 
 /* ---- GPUDirect Storage, through cuFile. Every call is slow. ---- */

@@ -13,7 +13,7 @@ extern const struct embedded_file kernel_sources[];
 /* The fat binary, named for its toolkit's version, such as "12.9". Empty without nvcc. */
 extern const struct embedded_file cuda_images[];
 
-/* The same two for expert parallelism. */
+/* The sources and the fat binary of the expert-parallel kernels. */
 extern const struct embedded_file ep_kernel_sources[], ep_cuda_images[];
 
 /* The add alone, in PTX that any driver compiles. */

@@ -1,9 +1,9 @@
 /* The gather kernel's logic. It compiles as CUDA, as HIP, and as C for the host's emulation.
  *
  * Each block takes an equal stretch of the list, in runs. The list lies across PCIe, so a run is
- * fetched as neighbouring words, a run ahead of the copy. A run is cut into tiles, each of which a
- * warp holds in its registers at once; that keeps 64 KiB in flight on a multiprocessor, and spreads
- * even a short list over enough warps to fill PCIe.
+ * fetched as neighbouring words, a run ahead of the copy. A run is split into tiles, each of which
+ * a warp holds in its registers at once; that keeps 64 KiB in flight on a multiprocessor, and
+ * spreads even a short list over enough warps to fill PCIe.
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The importer's half of sharing device memory. Nothing in an offer is taken on trust. */
+/* The importer's half of sharing device memory. Every field of an offer is checked. */
 #include "memory/device/runtime.h"
 #include "platform/containers.h"
 #include "platform/util.h"
@@ -11,8 +11,8 @@
 #define CHUNK_ALIGNMENT (2 * MIB)
 
 /* An IPC handle that is open on one GPU. Many tensors lie in one allocation. */
-struct opening {
-    struct opening_key {
+struct ipc_mapping {
+    struct ipc_key {
         struct ipc_handle handle;
         int gpu;
     } key;
@@ -30,68 +30,68 @@ struct device_mapping {
     int gpu;
     uint64_t owners_base, base, size;
     uint64_t mapped; /* bytes, from the base */
-    struct opening *opening;
+    struct ipc_mapping *ipc;
     bool is_reserved;
     struct mapped_chunk *chunks;
 };
 
 /* Held across the driver's calls, so that a handle is never opened while it is being closed. */
-static pthread_mutex_t openings_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct opening *openings;
+static pthread_mutex_t ipc_mappings_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct ipc_mapping *ipc_mappings;
 
-static tl_status add_opening(const struct opening_key *key, struct opening **result)
+static tl_status add_ipc_mapping(const struct ipc_key *key, struct ipc_mapping **result)
 {
-    struct opening *opening = calloc(1, sizeof *opening);
-    if (!opening)
+    struct ipc_mapping *ipc = calloc(1, sizeof *ipc);
+    if (!ipc)
         return FAIL_NO_MEMORY("a mapping of GPU memory");
-    opening->key = *key;
-    tl_status status = DRIVER(ipc_open, &opening->base, key->handle, IPC_ENABLE_PEER_ACCESS);
+    ipc->key = *key;
+    tl_status status = DRIVER(ipc_open, &ipc->base, key->handle, IPC_ENABLE_PEER_ACCESS);
     if (!status) {
         uint64_t base;
         size_t size;
-        bool is_known = !DRIVER_QUIETLY(find_allocation, &base, &size, opening->base);
-        opening->size = is_known ? base + size - opening->base : UINT64_MAX;
-        HASH_ADD(hh, openings, key, sizeof *key, opening);
-        if (HASH_ADDED(opening, hh)) {
-            *result = opening;
+        bool is_known = !DRIVER_QUIETLY(find_allocation, &base, &size, ipc->base);
+        ipc->size = is_known ? base + size - ipc->base : UINT64_MAX;
+        HASH_ADD(hh, ipc_mappings, key, sizeof *key, ipc);
+        if (HASH_ADDED(ipc, hh)) {
+            *result = ipc;
             return TL_OK;
         }
-        DRIVER_QUIETLY(ipc_close, opening->base);
+        DRIVER_QUIETLY(ipc_close, ipc->base);
         status = FAIL_NO_MEMORY("a mapping of GPU memory");
     }
-    free(opening);
+    free(ipc);
     return status;
 }
 
 static tl_status open_handle(const struct device_offer *offer, struct device_mapping *mapping)
 {
-    struct opening_key key = {.gpu = mapping->gpu};
+    struct ipc_key key = {.gpu = mapping->gpu};
     memcpy(&key.handle, offer->handle, sizeof key.handle);
-    pthread_mutex_lock(&openings_lock);
-    HASH_FIND(hh, openings, &key, sizeof key, mapping->opening);
-    tl_status status = mapping->opening ? TL_OK : add_opening(&key, &mapping->opening);
+    pthread_mutex_lock(&ipc_mappings_lock);
+    HASH_FIND(hh, ipc_mappings, &key, sizeof key, mapping->ipc);
+    tl_status status = mapping->ipc ? TL_OK : add_ipc_mapping(&key, &mapping->ipc);
     if (!status)
-        mapping->opening->users++;
-    pthread_mutex_unlock(&openings_lock);
+        mapping->ipc->users++;
+    pthread_mutex_unlock(&ipc_mappings_lock);
     if (status)
         return status;
-    if (offer->size > mapping->opening->size)
+    if (offer->size > mapping->ipc->size)
         return FAIL(TL_ERR_PROTOCOL, "the offer is of %" PRIu64 " bytes, its memory of %" PRIu64,
-                    offer->size, mapping->opening->size);
-    mapping->base = mapping->opening->base;
+                    offer->size, mapping->ipc->size);
+    mapping->base = mapping->ipc->base;
     mapping->mapped = offer->size;
     return TL_OK;
 }
 
-static void close_handle(struct opening *opening)
+static void close_handle(struct ipc_mapping *ipc)
 {
-    pthread_mutex_lock(&openings_lock);
-    if (--opening->users == 0) {
-        DRIVER_QUIETLY(ipc_close, opening->base);
-        HASH_DEL(openings, opening);
-        free(opening);
+    pthread_mutex_lock(&ipc_mappings_lock);
+    if (--ipc->users == 0) {
+        DRIVER_QUIETLY(ipc_close, ipc->base);
+        HASH_DEL(ipc_mappings, ipc);
+        free(ipc);
     }
-    pthread_mutex_unlock(&openings_lock);
+    pthread_mutex_unlock(&ipc_mappings_lock);
 }
 
 static tl_status enable_peer(int peer)
@@ -122,7 +122,7 @@ static tl_status begin(const struct device_offer *offer, struct device_mapping *
     if ((!has_chunks && offer->sharing != SHARED_BY_HANDLE) || !offer->base || !offer->size ||
         offer->size > UINT64_MAX - offer->base)
         return FAIL(TL_ERR_PROTOCOL, "the offer is malformed");
-    /* Peer access does not reach chunks, and who may reach the owner's range is its own affair. */
+    /* Peer access does not cover VMM chunks, and we must not change the owner's access rights. */
     if (offer->process == driver.process && (!has_chunks || offer->gpu == mapping->gpu))
         return use_in_place(offer, mapping);
     if (!has_chunks)
@@ -208,8 +208,8 @@ void device_mapping_close(struct device_mapping *mapping)
             DRIVER_QUIETLY(unmap, chunk->address, chunk->size);
         if (mapping->is_reserved)
             DRIVER_QUIETLY(unreserve, mapping->base, mapping->size);
-        if (mapping->opening)
-            close_handle(mapping->opening);
+        if (mapping->ipc)
+            close_handle(mapping->ipc);
         gpu_leave(TL_OK);
     }
     for (struct mapped_chunk *chunk; (chunk = mapping->chunks); free(chunk))

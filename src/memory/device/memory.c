@@ -111,10 +111,8 @@ tl_status device_alloc_pinned(int gpu, size_t size, void **address)
 void device_free_pinned(int gpu, void *address)
 {
     /* A driver that has shut down has unmapped the memory, and cannot be entered. */
-    if (address && gpu_enter(gpu) == TL_OK) {
-        DRIVER_QUIETLY(free_pinned, ((void **)address)[-1]);
-        gpu_leave(TL_OK);
-    }
+    if (address)
+        RELEASE_ON_GPU(gpu, free_pinned, ((void **)address)[-1]);
 }
 
 tl_status device_alloc(int gpu, size_t size, uint64_t *address)
@@ -127,10 +125,8 @@ tl_status device_alloc(int gpu, size_t size, uint64_t *address)
 
 void device_free(int gpu, uint64_t address)
 {
-    if (address && gpu_enter(gpu) == TL_OK) {
-        DRIVER_QUIETLY(free_device, address);
-        gpu_leave(TL_OK);
-    }
+    if (address)
+        RELEASE_ON_GPU(gpu, free_device, address);
 }
 
 /* The synchronous copy would wait for the default stream, and may return before the bytes land. */

@@ -103,10 +103,8 @@ tl_status device_event_open(int gpu, struct device_event **result)
 
 void device_event_close(struct device_event *event)
 {
-    if (event && gpu_enter(event->gpu) == TL_OK) {
-        DRIVER_QUIETLY(event_destroy, event->handle);
-        gpu_leave(TL_OK);
-    }
+    if (event)
+        RELEASE_ON_GPU(event->gpu, event_destroy, event->handle);
     free(event);
 }
 

@@ -22,7 +22,7 @@ struct gpu {
     void *context;               /* CUDA's */
     char *code;                  /* HIP's, which reads it for as long as the module is loaded */
     void *gather, *add;          /* the kernels; either may be missing */
-    char no_gather[REASON_SIZE]; /* why */
+    char no_gather[REASON_SIZE]; /* why `gather` is missing */
 };
 
 enum residence { IN_HOST_MEMORY, IN_MANAGED_MEMORY, IN_GPU_MEMORY };
@@ -84,7 +84,7 @@ extern struct driver {
 
 /* Cheap once it has succeeded. A failure is not remembered: the process may yet load a runtime. */
 tl_status runtime_open(void);
-/* Opens it only if that starts nothing. */
+/* Opens the runtime only if the process has already started it. */
 bool runtime_open_if_started(void);
 /* Refuses every later call, for a reason that is static. */
 void runtime_retire(const char *reason);
@@ -105,6 +105,8 @@ void runtime_unrelax(void);
 
 /* Prepares the GPU if need be, and evaluates `work` relaxed, with that GPU current. */
 #define ON_GPU(number, work) (gpu_enter(number) ?: gpu_leave(work))
+/* Makes a driver call that frees something, unless the driver has shut down. */
+#define RELEASE_ON_GPU(number, ...) ON_GPU(number, (DRIVER_QUIETLY(__VA_ARGS__), TL_OK))
 
 tl_status gpu_enter(int number);
 tl_status gpu_leave(tl_status status);

@@ -97,12 +97,12 @@ static int64_t count_driver_work(void)
 /* The application may hold the driver's lock for as long as a step waits. */
 TEST(a_peer_that_is_not_mapped_is_reached_without_the_driver)
 {
-    ranks_without_ipc = 4; /* rank 2 can map rank 0's box, but not the reverse */
+    ranks_without_ipc = 4; /* rank 2 can map rank 0's buffer, but not the reverse */
     open_all(ALL, PATIENCE);
     ranks_without_ipc = 0;
     int64_t before = count_driver_work();
     run_and_compare(ALL, bf16_layer, 0);
-    run_and_compare(ALL, meet, 0);
+    run_and_compare(ALL, run_barrier, 0);
     assert_int_equal(count_driver_work(), before);
     close_all();
 }
@@ -113,7 +113,7 @@ static void capture_layer(struct rank *rank)
         return;
     standin_stream_capture(rank->stream, true);
     bf16_layer(rank);
-    meet(rank); /* an odd number of calls */
+    run_barrier(rank); /* an odd number of calls */
     standin_stream_capture(rank->stream, false);
 }
 
@@ -123,7 +123,7 @@ static void replay_layer(struct rank *rank)
         standin_stream_replay(rank->stream);
     } else {
         bf16_layer(rank);
-        meet(rank);
+        run_barrier(rank);
     }
 }
 
@@ -163,10 +163,10 @@ TEST(a_graph_stays_valid_while_ranks_join_die_and_are_replaced)
 TEST(a_silent_rank_is_masked_and_rejoins_once_both_unmask)
 {
     open_all(5, ROUNDS(2, 4) * SECOND);
-    on_ranks(ranks, 1, meet);
+    on_ranks(ranks, 1, run_barrier);
     assert_int_equal(state_of(&ranks[0], 2), TL_EP_TIMED_OUT);
-    on_ranks(ranks, 4, meet);
-    on_ranks(ranks, 4, meet);
+    on_ranks(ranks, 4, run_barrier);
+    on_ranks(ranks, 4, run_barrier);
     assert_int_equal(state_of(&ranks[2], 0), TL_EP_GAVE_UP);
     on_ranks(ranks, 5, unmask_all);
     run_and_compare(5, bf16_layer, 4);

@@ -117,7 +117,7 @@ TEST(every_way_gives_the_same_bits)
     open_all(twins, "shm");
     for (int number = 0; number < RANKS; number++)
         twins[number].ep->tuner.classes[0].best =
-            WAY_STREAMS_MESSAGES | WAY_CACHES_OUTPUT | WAY_ONE_THREAD;
+            STRATEGY_STREAMS_MESSAGES | STRATEGY_CACHES_OUTPUT | STRATEGY_ONE_THREAD;
     assert_twins_agree();
     close_twins();
 }
@@ -128,12 +128,12 @@ static void tune(struct tuner *tuner, uint64_t size, unsigned quickest, unsigned
     unsigned others = 0;
     for (unsigned call = 0; call < calls; call++) {
         tuner_begin_call(tuner, call >> (quickest % 2) & 1, size);
-        int64_t time = (5 + __builtin_popcount(tuner->way ^ quickest)) * MILLISECOND;
+        int64_t time = (5 + __builtin_popcount(tuner->strategy ^ quickest)) * MILLISECOND;
         if (tuner->is_timed)
             tuner_add(tuner, size, time * (1 + tuner->is_combine) * (call % 5 ? 1 : 10));
-        others += tuner->way != quickest;
+        others += tuner->strategy != quickest;
     }
-    assert_int_equal(tuner->way, quickest);
+    assert_int_equal(tuner->strategy, quickest);
     require(others < 32);
 }
 
@@ -164,7 +164,7 @@ static void meet_another_thread(const void *argument, unsigned block, unsigned b
 
 TEST(a_pool_runs_each_block_once_on_several_threads)
 {
-    static struct pool pool;
+    static struct ep_pool pool;
     cpu_set_t cores;
     system_cores(&cores);
     pool_init(&pool, &cores);
@@ -218,9 +218,9 @@ TEST(ranks_divide_only_the_cores_that_they_share)
 /* Changes words of its header, and of what follows: counts, and the first row's record. */
 static void damage_message(const struct rank *sender, int receiver)
 {
-    tl_u32 *words = (tl_u32 *)sender->ep->site.pairs[receiver].outgoing;
+    tl_u32 *words = (tl_u32 *)sender->ep->context.pairs[receiver].outgoing;
     for (uint64_t count = 1 + random_below(3); count--;) {
-        size_t index = EP_TERMS + random_below(44 - EP_TERMS);
+        size_t index = EP_PARAMS + random_below(44 - EP_PARAMS);
         words[index] = random_below(2) ? (tl_u32)random_next() : (tl_u32)random_below(120);
     }
 }
@@ -267,32 +267,32 @@ TEST(a_damaged_message_reaches_nothing_outside_the_outputs)
 TEST(stray_notifications_change_nothing)
 {
     open_all(ranks, "tcp");
-    struct link *link = link_of(ranks[1].ep, 0);
+    struct ep_link *link = connected_link(ranks[1].ep, 0);
     for (int round = 0; round < 500; round++) {
         uint8_t bytes[128];
         fill_pattern(bytes, sizeof bytes, (uint64_t)round);
-        struct ep_note note = {(uint32_t)random_below(6), (uint32_t)random_below(RANKS + 1),
-                               random_next(), link->their_box_id, random_next()};
-        memcpy(bytes, &note, sizeof note);
+        struct ep_control control = {(uint32_t)random_below(6), (uint32_t)random_below(RANKS + 1),
+                                     random_next(), link->remote_buffer_id, random_next()};
+        memcpy(bytes, &control, sizeof control);
         assert_ok(tl_notify(link->peer, bytes, random_below(sizeof bytes), NULL));
     }
-    on_ranks(ranks, ALL, meet);
+    on_ranks(ranks, ALL, run_barrier);
     assert_int_equal(state_of(&ranks[0], 1), TL_EP_ACTIVE);
     assert_ok(tl_ep_disconnect(ranks[0].ep, 1, NULL));
     assert_ok(tl_ep_disconnect(ranks[1].ep, 0, NULL));
     connect_ranks(ranks, ALL);
-    on_ranks(ranks, ALL, meet);
+    on_ranks(ranks, ALL, run_barrier);
     on_ranks(ranks, ALL, rank_close);
 }
 
-TEST(what_a_peer_writes_over_a_boxs_head_is_never_followed)
+TEST(what_a_peer_writes_over_a_buffer_header_is_never_followed)
 {
     open_all(ranks, "tcp");
     for (int peer = 1; peer < RANKS; peer++)
-        memset(link_of(ranks[0].ep, peer)->box, 0x5a, BOX_HEAD_SIZE);
+        memset(connected_link(ranks[0].ep, peer)->buffer, 0x5a, BUFFER_HEADER_SIZE);
     assert_ok(tl_ep_disconnect(ranks[0].ep, 1, NULL));
     assert_ok(tl_ep_disconnect(ranks[2].ep, 1, NULL));
-    on_ranks(ranks, 5, meet);
+    on_ranks(ranks, 5, run_barrier);
     assert_int_equal(state_of(&ranks[0], 2), TL_EP_ACTIVE);
     on_ranks(ranks, ALL, rank_close);
 }
@@ -303,7 +303,7 @@ static atomic_bool is_held, is_greeted_again;
 static int hold_rank_0(void *unused)
 {
     (void)unused;
-    is_held = ranks[0].ep->links[1]->has_said_ready;
+    is_held = ranks[0].ep->links[1]->has_sent_ready;
     assert_eventually(!is_held || is_greeted_again);
     return 0;
 }
@@ -311,8 +311,8 @@ static int hold_rank_0(void *unused)
 static int hold_rank_1(void *unused)
 {
     (void)unused;
-    const struct link *link = ranks[1].ep->links[0];
-    assert_eventually(!link->peer || link->has_said_ready || is_held);
+    const struct ep_link *link = ranks[1].ep->links[0];
+    assert_eventually(!link->peer || link->has_sent_ready || is_held);
     return 0;
 }
 
@@ -320,13 +320,13 @@ static int has_greeted_rank_0(void *unused)
 {
     (void)unused;
     tl_ep *ep = ranks[0].ep;
-    struct ep_note note = {0};
-    ep_take_notes(ep, 0);
-    pthread_mutex_lock(&ep->linking);
+    struct ep_control control = {0};
+    ep_poll_notifications(ep, 0);
+    pthread_mutex_lock(&ep->link_lock);
     if (ep->hellos[1])
-        memcpy(&note, ep->hellos[1]->message, sizeof note);
-    pthread_mutex_unlock(&ep->linking);
-    return is_greeted_again = note.from_box == twins[1].ep->links[0]->box_id;
+        memcpy(&control, ep->hellos[1]->message, sizeof control);
+    pthread_mutex_unlock(&ep->link_lock);
+    return is_greeted_again = control.from_buffer == twins[1].ep->links[0]->buffer_id;
 }
 
 static tl_status connect_to(struct rank *rank, struct rank *other, int (*look)(void *argument))
@@ -351,7 +351,8 @@ TEST(a_peer_that_has_met_us_is_not_swapped_for_its_next_group)
     rank_open(ranks, 1, false, "tcp", PATIENCE);
     rank_open(twins, 1, false, "tcp", PATIENCE);
     on_ranks(ranks, 3, connect_in_turn);
-    require(link_of(ranks[0].ep, 1)->their_box_id == link_of(ranks[1].ep, 0)->box_id);
+    require(connected_link(ranks[0].ep, 1)->remote_buffer_id ==
+            connected_link(ranks[1].ep, 0)->buffer_id);
     on_ranks(ranks, 3, rank_close);
     rank_close(&twins[1]);
 }
@@ -389,7 +390,7 @@ int main(void)
         cmocka_unit_test(ranks_divide_only_the_cores_that_they_share),
         cmocka_unit_test(a_damaged_message_reaches_nothing_outside_the_outputs),
         cmocka_unit_test(stray_notifications_change_nothing),
-        cmocka_unit_test(what_a_peer_writes_over_a_boxs_head_is_never_followed),
+        cmocka_unit_test(what_a_peer_writes_over_a_buffer_header_is_never_followed),
         cmocka_unit_test(a_peer_that_has_met_us_is_not_swapped_for_its_next_group),
         cmocka_unit_test(closing_ends_another_threads_wait),
     };

@@ -125,7 +125,7 @@ void unmask_all(struct rank *rank)
     }
 }
 
-void meet(struct rank *rank)
+void run_barrier(struct rank *rank)
 {
     assert_ok(tl_ep_barrier(rank->ep, rank->stream));
 }
@@ -211,7 +211,7 @@ void bulk_layer(struct rank *rank)
                        arrays->per_expert};
     tl_ep_bulk_handle handle = {.ends = arrays->ends, .sources = arrays->sources};
     assert_ok(tl_ep_make_plan(rank->ep, &routing, &plan, rank->stream));
-    assert_ok(tl_ep_bulk_count(rank->ep, &plan, &handle, arrays->tallies, rank->stream));
+    assert_ok(tl_ep_bulk_count(rank->ep, &plan, &handle, arrays->expert_counts, rank->stream));
     if (rank->leaves_after_counting) {
         for (int peer = 1; peer < RANKS; peer++)
             assert_ok(tl_ep_disconnect(rank->ep, (rank->number + peer) % RANKS, rank->stream));

@@ -27,7 +27,7 @@ struct arrays {
     float summed_weights[BULK_TOKENS][TOP_K];
     uint32_t scales[EXPERTS * ROWS * HIDDEN / 128];
     int32_t sources[RANKS * BULK_TOKENS], counts[EXPERTS], totals[EXPERTS], mask[RANKS];
-    int32_t per_rank[RANKS], per_expert[RANKS * EXPERTS], ends[RANKS], tallies[EXPERTS];
+    int32_t per_rank[RANKS], per_expert[RANKS * EXPERTS], ends[RANKS], expert_counts[EXPERTS];
     uint8_t is_in_rank[BULK_TOKENS][RANKS];
 };
 
@@ -68,7 +68,7 @@ tl_ep_combine_args combine_args(struct rank *rank);
 void bf16_layer(struct rank *rank);
 void fp8_layers(struct rank *rank);
 void bulk_layer(struct rank *rank);
-void meet(struct rank *rank);
+void run_barrier(struct rank *rank);
 void unmask_all(struct rank *rank);
 
 void assert_same_outputs(struct rank *rank, struct rank *twin);

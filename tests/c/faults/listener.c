@@ -1,5 +1,5 @@
 /* Metadata by address. namespaces.c has the cases with other users and networks. */
-#include "discovery/listener/door.h"
+#include "discovery/listener/peercred.h"
 #include "platform/fd.h"
 #include "support/address.h"
 #include "support/fixture.h"
@@ -40,7 +40,7 @@ static int connect_and_be_greeted(struct address address, uint8_t greeting[GREET
     return fd;
 }
 
-/* Where requests are read: the port if there is a secret, and otherwise the door. */
+/* Where requests are read: the port if there is a secret, and otherwise the Unix socket. */
 static int connect_raw(struct address address)
 {
     uint8_t bytes[GREETING_SIZE];
@@ -50,9 +50,9 @@ static int connect_raw(struct address address)
     if (greeting.has_secret)
         return fd;
     close(fd);
-    struct sockaddr_un door;
-    socklen_t size = door_address(greeting.door, &door);
-    return connect_to(&door, size);
+    struct sockaddr_un unix_socket;
+    socklen_t size = unix_socket_address(greeting.unix_socket, &unix_socket);
+    return connect_to(&unix_socket, size);
 }
 
 /* Returns how many bytes came first. */
@@ -300,7 +300,8 @@ static void send_garbage(struct address address)
             memcpy(garbage, (uint8_t[]){22, 3, 1, 2, 0, 1, 0, 1, 252, 3, 3},
                    11); /* as TLS begins */
         if (round % 3 == 2)
-            envelope_encode(garbage, &(struct envelope){random_below(5), random_below(600)});
+            message_header_encode(garbage,
+                                  &(struct message_header){random_below(5), random_below(600)});
         int fd = connect_raw(address);
         send(fd, garbage, 1 + random_below(sizeof garbage), MSG_NOSIGNAL);
         if (round % 2) {
@@ -325,7 +326,7 @@ static void survive_bad_callers(const char *options, size_t silent_count)
         assert_hung_up_on(silent[i]);
 }
 
-TEST(bad_callers_at_the_door_hold_nobody_up)
+TEST(bad_callers_at_the_unix_socket_hold_nobody_up)
 {
     survive_bad_callers("", 20);
 }
@@ -359,7 +360,7 @@ int main(int argc, char **argv)
         CASE(only_the_current_incarnation_counts),
         CASE(another_program_is_sent_nothing),
         CASE(a_relayed_greeting_leads_nowhere),
-        CASE(bad_callers_at_the_door_hold_nobody_up),
+        CASE(bad_callers_at_the_unix_socket_hold_nobody_up),
         CASE(a_crowd_of_strangers_holds_nobody_up),
         CASE(silent_callers_are_hung_up_on),
     };

@@ -1,6 +1,6 @@
 /* Agents in containers. Every test begins in a network namespace of its own, and starts its peers
  * under unshare(1). */
-#include "discovery/listener/door.h"
+#include "discovery/listener/peercred.h"
 #include "support/address.h"
 #include "support/fixture.h"
 #include "support/network.h"
@@ -222,19 +222,19 @@ static void knock_regardless(struct node *node, void *port)
 {
     (void)node;
     struct sockaddr_in address = {AF_INET, htons(*(uint16_t *)port), {htonl(INADDR_LOOPBACK)}};
-    uint8_t bytes[MAX(GREETING_SIZE, ENVELOPE_SIZE + 1)];
+    uint8_t bytes[MAX(GREETING_SIZE, MESSAGE_HEADER_SIZE + 1)];
     struct greeting greeting;
     int fd = socket(AF_INET, SOCK_STREAM, 0);
     require(fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
     require(recv(fd, bytes, GREETING_SIZE, MSG_WAITALL) == GREETING_SIZE);
     assert_ok(greeting_decode(bytes, GREETING_SIZE, &greeting));
     close(fd);
-    struct sockaddr_un door;
-    socklen_t size = door_address(greeting.door, &door);
+    struct sockaddr_un unix_socket;
+    socklen_t size = unix_socket_address(greeting.unix_socket, &unix_socket);
     fd = socket(AF_UNIX, SOCK_STREAM, 0);
-    require(fd >= 0 && connect(fd, (struct sockaddr *)&door, size) == 0);
-    envelope_encode(bytes, &(struct envelope){REQUEST_FETCH});
-    send(fd, bytes, ENVELOPE_SIZE, MSG_NOSIGNAL);
+    require(fd >= 0 && connect(fd, (struct sockaddr *)&unix_socket, size) == 0);
+    message_header_encode(bytes, &(struct message_header){REQUEST_FETCH});
+    send(fd, bytes, MESSAGE_HEADER_SIZE, MSG_NOSIGNAL);
     require(recv(fd, bytes, sizeof bytes, 0) <= 0);
     close(fd);
 }

@@ -1,4 +1,4 @@
-/* A group in host memory, whose steps run on the caller's thread, helped by a pool if large. */
+/* The CPU backend: steps run on the caller's thread, and large ones on a thread pool too. */
 #include "ep/cpu/arithmetic.h"
 #include "ep/cpu/waiting.h"
 #include "ep/link.h"
@@ -15,23 +15,23 @@
 #define TL_FOR_EACH_STRIDED TL_FOR_EACH_CONTIGUOUS
 
 #define LARGEST_CACHED_OUTPUT (8 * MIB)
-#define MOST_DEFAULT_THREADS 8u /* beyond which memory is the limit */
+#define MOST_DEFAULT_THREADS 8u /* memory bandwidth limits more */
 
-/* Whole rows. */
+/* A tile is a whole row. */
 #define EP_COPY_TILE (1u << 30)
 #define EP_HELD_TILE EP_COPY_TILE
 #define EP_COMPUTE_TILE EP_COPY_TILE
 #define EP_ROWS_IN_FLIGHT 1u
 #define EP_RECORDS_IN_FLIGHT 1u
 #define EP_THREADS_PER_TOKEN 1u
-#define EP_NEAR_CELLS 0u
+#define EP_SHARED_CELLS 0u
 #define EP_QUANTISES_ONCE true
 
 #define ep_set_bits(word, bits) ((void)(*(word) |= (bits)))
 #define ep_count_one(count) ((void)++*(count))
 #define ep_copy(group, to, from, size) ((void)(group), copy_in_row(call, to, from, size))
 #define ep_copy_out(call, group, ...) copy_out_row(call, __VA_ARGS__)
-#define ep_near_cells() ((tl_u64 *)0)
+#define ep_shared_cells() ((tl_u64 *)0)
 #define ep_hold(group, from, size) ((struct ep_held){from})
 #define ep_put(call, group, to, held, size) copy_out_row(call, to, (held)->row, size)
 #define ep_quantise(group, ...) arithmetic_in_use()->quantise(__VA_ARGS__)
@@ -42,15 +42,15 @@ struct ep_held {
     const char *row;
 };
 
-/* Tokens are taken to come in as they go out. */
+/* Assumes that a rank receives about as many rows as it sends. */
 TL_DEVICE uint64_t rows_expected(const struct ep_call *call)
 {
     return call->window ? call->rows : (uint64_t)call->tokens * call->top_k;
 }
 
-TL_DEVICE unsigned way_of(const struct ep_call *call)
+TL_DEVICE unsigned strategy_of(const struct ep_call *call)
 {
-    return call->window ? 0 : ((const tl_ep *)call->site.group)->tuner.way;
+    return call->window ? 0 : ((const tl_ep *)call->context.group)->tuner.strategy;
 }
 
 TL_DEVICE void copy_row(char *to, const char *from, size_t size, bool streams)
@@ -66,18 +66,18 @@ TL_DEVICE void copy_row(char *to, const char *from, size_t size, bool streams)
     copy_vector(&destination, &source, size);
 }
 
-/* A transfer reads its message back at once, which the tuner does not time. */
+/* Never bypasses the caches for an unmapped peer: its transfer reads the message at once. */
 TL_DEVICE void copy_in_row(const struct ep_call *call, char *to, const char *from, size_t size)
 {
-    const tl_ep *ep = call->site.group;
-    copy_row(to, from, size, (way_of(call) & WAY_STREAMS_MESSAGES) && !ep->unmapped);
+    const tl_ep *ep = call->context.group;
+    copy_row(to, from, size, (strategy_of(call) & STRATEGY_STREAMS_MESSAGES) && !ep->unmapped);
 }
 
-/* An output that would not stay in the caches anyway is written around them. */
+/* Uses non-temporal stores for an output that is too large to stay in the caches. */
 TL_DEVICE void copy_out_row(const struct ep_call *call, char *to, const char *from, size_t size)
 {
     bool is_large = rows_expected(call) * size >= LARGEST_CACHED_OUTPUT;
-    copy_row(to, from, size, is_large && !(way_of(call) & WAY_CACHES_OUTPUT));
+    copy_row(to, from, size, is_large && !(strategy_of(call) & STRATEGY_CACHES_OUTPUT));
 }
 
 #include "ep/steps/bulk.h"
@@ -89,7 +89,7 @@ TL_DEVICE void copy_out_row(const struct ep_call *call, char *to, const char *fr
         const struct ep_call call = *shared;             \
         EP_RUN_STEP(name, &call);                        \
     }
-/* Each has its own copy of the argument, which the compiler knows that no store changes. */
+/* Each runner copies the call, so that the compiler knows that no store aliases it. */
 EP_STEPS(RUNNER)
 
 #define NAME(name, ...) run_##name,
@@ -103,15 +103,15 @@ struct launch {
 static void run_block(const void *argument, unsigned block, unsigned blocks)
 {
     const struct launch *launch = argument;
-    current_block = (struct grid_place){block, blocks};
+    current_block = (struct grid_position){block, blocks};
     runners[launch->step](launch->call);
-    current_block = (struct grid_place){0, 1};
+    current_block = (struct grid_position){0, 1};
 }
 
 /* About how many bytes the step moves; 0 for a step that only one thread may run. */
 static uint64_t work_of(enum ep_step step, const struct ep_call *call)
 {
-    uint64_t rows = call->site.starts[call->ranks], size = call->terms[EP_ROW_SIZE];
+    uint64_t rows = call->context.starts[call->ranks], size = call->params[EP_ROW_SIZE];
     switch (step) {
     case EP_STEP_send:
     case EP_STEP_bulk_unpack:
@@ -120,9 +120,9 @@ static uint64_t work_of(enum ep_step step, const struct ep_call *call)
         return MAX(rows, call->tokens) * size;
     case EP_STEP_unpack:
         rows = 0;
-        for (tl_u32 expert = 0; expert < call->terms[EP_EXPERTS]; expert++)
+        for (tl_u32 expert = 0; expert < call->params[EP_EXPERTS]; expert++)
             rows += (tl_u32)call->counts[expert];
-        return rows * ep_data_size(call->terms);
+        return rows * ep_data_size(call->params);
     default:
         return 0;
     }
@@ -130,7 +130,7 @@ static uint64_t work_of(enum ep_step step, const struct ep_call *call)
 
 unsigned ep_threads(const tl_ep *ep)
 {
-    unsigned share = ep->core_count / (1 + ep->neighbours);
+    unsigned share = ep->core_count / (1 + ep->core_sharers);
     return (unsigned)ep->config.threads ?: MAX(MIN(share, MOST_DEFAULT_THREADS), 1);
 }
 
@@ -139,8 +139,8 @@ static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, v
     (void)stream;
     if (step == EP_STEP_open_dispatch || step == EP_STEP_open_combine)
         tuner_begin_call(&ep->tuner, step == EP_STEP_open_combine,
-                         rows_expected(call) * call->terms[EP_ROW_SIZE]);
-    unsigned threads = way_of(call) & WAY_ONE_THREAD ? 1 : ep_threads(ep);
+                         rows_expected(call) * call->params[EP_ROW_SIZE]);
+    unsigned threads = strategy_of(call) & STRATEGY_ONE_THREAD ? 1 : ep_threads(ep);
     bool is_timed = ep->tuner.is_timed && !call->window;
     uint64_t work = threads > 1 || is_timed ? work_of(step, call) : 0;
     int64_t start = is_timed && work ? clock_now() : 0;
@@ -182,35 +182,35 @@ static void free_memory(tl_ep *ep, bool is_for_host, void *address)
     tl_memory_free(address);
 }
 
-/* Each box is new memory, which peers can only read, and keep for as long as they like. */
-static tl_status take_box(tl_ep *ep, enum box_kind kind, char **box)
+/* Buffers are never reused, because a peer may keep its read-only mapping indefinitely. */
+static tl_status acquire_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
 {
     (void)kind;
-    tl_status status = tl_memory_alloc(box_size(ep), (void **)box);
+    tl_status status = tl_memory_alloc(link_buffer_size(ep), (void **)buffer);
     if (status)
         return status;
-    pthread_mutex_lock(&ep->linking);
-    sentinel_add(&ep->sentinel, &((struct box_head *)*box)->life);
-    pthread_mutex_unlock(&ep->linking);
+    pthread_mutex_lock(&ep->link_lock);
+    sentinel_add(&ep->sentinel, &((struct buffer_header *)*buffer)->liveness);
+    pthread_mutex_unlock(&ep->link_lock);
     return TL_OK;
 }
 
-static void give_box(tl_ep *ep, enum box_kind kind, char *box)
+static void release_buffer(tl_ep *ep, enum buffer_kind kind, char *buffer)
 {
     (void)kind;
-    pthread_mutex_lock(&ep->linking);
-    sentinel_remove(&ep->sentinel, &((struct box_head *)box)->life);
-    pthread_mutex_unlock(&ep->linking);
-    tl_memory_free(box);
+    pthread_mutex_lock(&ep->link_lock);
+    sentinel_remove(&ep->sentinel, &((struct buffer_header *)buffer)->liveness);
+    pthread_mutex_unlock(&ep->link_lock);
+    tl_memory_free(buffer);
 }
 
-const struct machine cpu_machine = {
+const struct ep_backend ep_cpu_backend = {
     .open = open_group,
     .close = close_group,
     .allocate = allocate,
     .free = free_memory,
-    .take_box = take_box,
-    .give_box = give_box,
+    .acquire_buffer = acquire_buffer,
+    .release_buffer = release_buffer,
     .run = run,
     .await_stream = await_stream,
 };

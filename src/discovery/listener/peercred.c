@@ -1,4 +1,4 @@
-#include "discovery/listener/door.h"
+#include "discovery/listener/peercred.h"
 
 #include "platform/fd.h"
 #include "platform/text.h"
@@ -16,11 +16,11 @@
                 "%s",                                                                        \
          ##__VA_ARGS__, SECRET_REMEDY)
 
-socklen_t door_address(const uint8_t id[DOOR_ID_SIZE], struct sockaddr_un *address)
+socklen_t unix_socket_address(const uint8_t id[SOCKET_ID_SIZE], struct sockaddr_un *address)
 {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX, .sun_path = "\0towline-listener-"};
     char *name = address->sun_path + 1;
-    for (size_t i = 0; i < DOOR_ID_SIZE; i++)
+    for (size_t i = 0; i < SOCKET_ID_SIZE; i++)
         text_append(name, sizeof address->sun_path - 1, "%02x", id[i]);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name));
 }
@@ -37,7 +37,7 @@ static bool every_user_is_mapped(void)
     return is_whole;
 }
 
-tl_status door_check_user(int socket)
+tl_status peercred_check_user(int socket)
 {
     struct ucred other;
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &other, &(socklen_t){sizeof other}))
@@ -84,7 +84,7 @@ static tl_status check_is_interface(const struct sockaddr_in6 *address)
     return found ? TL_OK : DENY("the listener is on another host or in another container");
 }
 
-tl_status door_find_dialled(int socket, struct sockaddr_in6 *dialled)
+tl_status dialled_address_find(int socket, struct sockaddr_in6 *dialled)
 {
     union ip_address address = {0};
     if (getpeername(socket, &address.any, &(socklen_t){sizeof address}))
@@ -93,7 +93,7 @@ tl_status door_find_dialled(int socket, struct sockaddr_in6 *dialled)
     return address_is_loopback(&address) ? TL_OK : check_is_interface(dialled);
 }
 
-tl_status door_check_dialled(const tl_listener *ports, const struct sockaddr_in6 *dialled)
+tl_status dialled_address_check(const tl_listener *ports, const struct sockaddr_in6 *dialled)
 {
     for (size_t i = 0; i < ports->socket_count; i++) {
         union ip_address address = {0};

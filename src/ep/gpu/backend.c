@@ -1,5 +1,5 @@
-/* A group in a GPU's memory, whose steps are kernels. */
-#include "ep/gpu/courier.h"
+/* The GPU backend: each step is a kernel. */
+#include "ep/gpu/proxy.h"
 #include "ep/link.h"
 #include "memory/device/device.h"
 #include "memory/device/embedded.h"
@@ -7,17 +7,17 @@
 #define LEAST_BYTES_PER_BLOCK (4 * KIB)
 #define CLEARED_AT_ONCE (64 * KIB)
 
-/* Boxes are kept, because freeing one stalls the GPU. Under `linking`. */
+/* Free buffers, kept because freeing one synchronises the GPU. Under `link_lock`. */
 struct spares {
     size_t count;
-    char *boxes[TL_EP_MAX_RANKS];
+    char *buffers[TL_EP_MAX_RANKS];
 };
 
-struct gpu_side {
+struct gpu_state {
     void *const *kernels;
     unsigned multiprocessors;
     struct device_event *event;
-    struct courier courier;
+    struct ep_proxy proxy;
     struct spares spares[2]; /* on the GPU, and pinned */
 };
 
@@ -43,15 +43,15 @@ static uint64_t rows_in_step(enum ep_step step, const struct ep_call *call)
     if (step == EP_STEP_sum || step == EP_STEP_keep_tokens)
         return call->tokens;
     uint64_t ranks = call->ranks - (step == EP_STEP_send && call->keeps_own_rows);
-    uint64_t rows = ranks * (call->window ?: call->terms[EP_MAX_TOKENS]);
-    return call->terms[EP_OPERATION] == EP_COMBINE ? rows * call->top_k : rows;
+    uint64_t rows = ranks * (call->window ?: call->params[EP_MAX_TOKENS]);
+    return call->params[EP_OPERATION] == EP_COMBINE ? rows * call->top_k : rows;
 }
 
 /* Blocks that wait stay small unless they have much to do, so that other kernels find room. */
 static unsigned threads_for_a_rank(enum ep_step step, const struct ep_call *call)
 {
     uint64_t picks = (uint64_t)call->tokens * MAX(call->top_k, 1);
-    if (step > EP_STEP_send) /* it hears one rank's share of them */
+    if (step > EP_STEP_send) /* a receive step handles one rank's share */
         picks /= call->ranks;
     return (unsigned)MIN(roundup(MAX(picks, 1), EP_THREADS), EP_MOST_THREADS);
 }
@@ -60,19 +60,20 @@ static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, v
 {
 #define SERVES_RANKS(name, serves_ranks) serves_ranks,
     static const bool serves_ranks[] = {EP_STEPS(SERVES_RANKS)};
-    const struct gpu_side *side = ep->gpu_side;
+    const struct gpu_state *state = ep->gpu_state;
     if (serves_ranks[step])
-        return device_launch(ep->gpu, side->kernels[step], MIN(call->ranks, side->multiprocessors),
+        return device_launch(ep->gpu, state->kernels[step],
+                             MIN(call->ranks, state->multiprocessors),
                              threads_for_a_rank(step, call), stream, call);
     uint64_t blocks =
-        rows_in_step(step, call) * call->terms[EP_ROW_SIZE] / LEAST_BYTES_PER_BLOCK + 1;
-    blocks = MIN(blocks, EP_BLOCKS_PER_MULTIPROCESSOR * side->multiprocessors);
-    return device_launch(ep->gpu, side->kernels[step], (unsigned)blocks, EP_THREADS, stream, call);
+        rows_in_step(step, call) * call->params[EP_ROW_SIZE] / LEAST_BYTES_PER_BLOCK + 1;
+    blocks = MIN(blocks, EP_BLOCKS_PER_MULTIPROCESSOR * state->multiprocessors);
+    return device_launch(ep->gpu, state->kernels[step], (unsigned)blocks, EP_THREADS, stream, call);
 }
 
 static tl_status await_stream(tl_ep *ep, void *stream)
 {
-    struct device_event *event = ep->gpu_side->event;
+    struct device_event *event = ep->gpu_state->event;
     return device_event_record(event, stream) ?: device_event_wait(event);
 }
 
@@ -106,42 +107,42 @@ static void free_memory(tl_ep *ep, bool is_for_host, void *address)
         device_free(ep->gpu, (uintptr_t)address);
 }
 
-static struct spares *spares_of(const tl_ep *ep, enum box_kind kind)
+static struct spares *spares_of(const tl_ep *ep, enum buffer_kind kind)
 {
-    return &ep->gpu_side->spares[kind == BOX_PINNED];
+    return &ep->gpu_state->spares[kind == BUFFER_PINNED];
 }
 
-static void give_box(tl_ep *ep, enum box_kind kind, char *box)
+static void release_buffer(tl_ep *ep, enum buffer_kind kind, char *buffer)
 {
     struct spares *spares = spares_of(ep, kind);
-    pthread_mutex_lock(&ep->linking);
-    bool is_kept = spares->count < ep->site.ranks;
+    pthread_mutex_lock(&ep->link_lock);
+    bool is_kept = spares->count < ep->context.ranks;
     if (is_kept)
-        spares->boxes[spares->count++] = box;
-    pthread_mutex_unlock(&ep->linking);
+        spares->buffers[spares->count++] = buffer;
+    pthread_mutex_unlock(&ep->link_lock);
     if (!is_kept)
-        free_memory(ep, kind == BOX_PINNED, box);
+        free_memory(ep, kind == BUFFER_PINNED, buffer);
 }
 
-static tl_status allocate_box(tl_ep *ep, enum box_kind kind, char **box)
+static tl_status allocate_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
 {
-    if (kind == BOX_PINNED)
-        return device_alloc_pinned(ep->gpu, box_size(ep), (void **)box);
-    /* Small allocations share a mapping, which would let one peer reach another's box. */
-    return allocate(ep, roundup(box_size(ep), 2 * MIB), false, (void **)box);
+    if (kind == BUFFER_PINNED)
+        return device_alloc_pinned(ep->gpu, link_buffer_size(ep), (void **)buffer);
+    /* Small allocations share a mapping, which would let one peer reach another's buffer. */
+    return allocate(ep, roundup(link_buffer_size(ep), 2 * MIB), false, (void **)buffer);
 }
 
-static tl_status take_box(tl_ep *ep, enum box_kind kind, char **box)
+static tl_status acquire_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
 {
     struct spares *spares = spares_of(ep, kind);
-    pthread_mutex_lock(&ep->linking);
-    *box = spares->count ? spares->boxes[--spares->count] : NULL;
-    pthread_mutex_unlock(&ep->linking);
-    tl_status status = *box ? TL_OK : allocate_box(ep, kind, box);
-    if (!status && kind == BOX_PINNED)
-        memset(*box, 0, BOX_HEAD_SIZE);
-    else if (!status && (status = clear(ep->gpu, *box, BOX_HEAD_SIZE)))
-        give_box(ep, kind, *box);
+    pthread_mutex_lock(&ep->link_lock);
+    *buffer = spares->count ? spares->buffers[--spares->count] : NULL;
+    pthread_mutex_unlock(&ep->link_lock);
+    tl_status status = *buffer ? TL_OK : allocate_buffer(ep, kind, buffer);
+    if (!status && kind == BUFFER_PINNED)
+        memset(*buffer, 0, BUFFER_HEADER_SIZE);
+    else if (!status && (status = clear(ep->gpu, *buffer, BUFFER_HEADER_SIZE)))
+        release_buffer(ep, kind, *buffer);
     return status;
 }
 
@@ -161,46 +162,46 @@ static tl_status activate_self(tl_ep *ep)
 
 static tl_status open_group(tl_ep *ep)
 {
-    struct gpu_side *side = calloc(1, sizeof *side);
-    if (!(ep->gpu_side = side))
+    struct gpu_state *state = calloc(1, sizeof *state);
+    if (!(ep->gpu_state = state))
         return FAIL_NO_MEMORY("a group");
-    side->multiprocessors = device_multiprocessors(ep->gpu);
-    size_t lasting = (size_t)((char *)ep->site.expert_starts - (char *)ep->workspace);
+    state->multiprocessors = device_multiprocessors(ep->gpu);
+    size_t lasting = (size_t)((char *)ep->context.expert_starts - (char *)ep->workspace);
     tl_status status;
-    if ((status = load_kernels(ep->gpu, &side->kernels)) ||
-        (status = device_event_open(ep->gpu, &side->event)) ||
+    if ((status = load_kernels(ep->gpu, &state->kernels)) ||
+        (status = device_event_open(ep->gpu, &state->event)) ||
         (status = clear(ep->gpu, ep->workspace, lasting)))
         return status;
-    /* Now, before a cache takes the rest of the GPU. */
-    for (struct spares *spares = spares_of(ep, BOX_ON_GPU); spares->count < ep->site.ranks - 1;
-         spares->count++) {
-        if ((status = allocate_box(ep, BOX_ON_GPU, &spares->boxes[spares->count])))
+    /* Allocates every peer's buffer now, before a KV cache takes the rest of the GPU. */
+    for (struct spares *spares = spares_of(ep, BUFFER_ON_GPU);
+         spares->count < ep->context.ranks - 1; spares->count++) {
+        if ((status = allocate_buffer(ep, BUFFER_ON_GPU, &spares->buffers[spares->count])))
             return status;
     }
-    return activate_self(ep) ?: courier_start(&side->courier, ep);
+    return activate_self(ep) ?: ep_proxy_start(&state->proxy, ep);
 }
 
 static void close_group(tl_ep *ep)
 {
-    struct gpu_side *side = ep->gpu_side;
-    if (!side)
+    struct gpu_state *state = ep->gpu_state;
+    if (!state)
         return;
-    courier_stop(&side->courier);
-    for (enum box_kind kind = BOX_ON_GPU; kind <= BOX_PINNED; kind++) {
+    ep_proxy_stop(&state->proxy);
+    for (enum buffer_kind kind = BUFFER_ON_GPU; kind <= BUFFER_PINNED; kind++) {
         for (struct spares *spares = spares_of(ep, kind); spares->count;)
-            free_memory(ep, kind == BOX_PINNED, spares->boxes[--spares->count]);
+            free_memory(ep, kind == BUFFER_PINNED, spares->buffers[--spares->count]);
     }
-    device_event_close(side->event);
-    free(side);
+    device_event_close(state->event);
+    free(state);
 }
 
-const struct machine gpu_machine = {
+const struct ep_backend ep_gpu_backend = {
     .open = open_group,
     .close = close_group,
     .allocate = allocate,
     .free = free_memory,
-    .take_box = take_box,
-    .give_box = give_box,
+    .acquire_buffer = acquire_buffer,
+    .release_buffer = release_buffer,
     .run = run,
     .await_stream = await_stream,
 };
