@@ -34,7 +34,7 @@ struct gpu_job {
     void (*done)(struct gpu_job *job); /* may release the job */
 
     struct access *access; /* `own_access`, unless the owner has another */
-    char *data;            /* JOB_BYTES of pinned memory, likewise */
+    char *data;            /* JOB_BYTES of its own pinned memory, unless the owner has other */
     struct segment *segments;
     size_t segment_count;
     uint64_t bytes;
@@ -84,5 +84,5 @@ static inline tl_transfer *job_transfer(const struct gpu_job *job)
     return access_transfer(job->access);
 }
 
-/* Opens the access, which lists one byte of each region, and notes their bounds. */
+/* Opens the access, which lists one byte of each region, and records their bounds. */
 bool job_open_regions(struct gpus *gpus, struct gpu_job *job, unsigned mode, tl_transfer *transfer);

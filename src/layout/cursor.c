@@ -85,8 +85,8 @@ static inline uint64_t reach_within(const tl_layout *layout, struct cursor curso
     return MIN(bytes, reach);
 }
 
-/* The owner cuts each piece at multiples of the grain. Units that divide both are never cut; and
- * whatever the alignment, n pieces of m grains in all become at most 2n + m. */
+/* The owner splits each piece at multiples of the grain. Units that divide both are never split;
+ * and whatever the alignment, n pieces of m grains in all become at most 2n + m. */
 static uint64_t reach_in_lease(const tl_layout *layout, struct cursor cursor, uint64_t bytes)
 {
     const size_t few = MAX_PIECES / 4;

@@ -106,8 +106,8 @@ static inline uint32_t layout_number(const tl_layout *layout, uint64_t block)
 const struct run *run_table_search(const struct run_table *table, uint32_t number,
                                    const struct run *hint);
 
-/* One block, whatever the shape. `run` is the run of the previous lookup, or the table's first, and
- * is updated.
+/* Returns one whole block, whatever the shape. `run` is the run of the previous lookup, or the
+ * table's first, and is updated.
  */
 static inline struct piece layout_block(const tl_layout *layout, uint64_t block,
                                         const struct run **run)
@@ -119,7 +119,7 @@ static inline struct piece layout_block(const tl_layout *layout, uint64_t block,
     return (struct piece){(*run)->key, address, (*run)->size};
 }
 
-/* The rest of the piece at the cursor, which is not at the end. It may be empty. */
+/* Returns the rest of the piece at the cursor, which may be empty. The cursor is not at the end. */
 struct piece layout_peek(const tl_layout *layout, struct cursor cursor, const struct run **run);
 
 /* Moves past all of what layout_peek() gave. */

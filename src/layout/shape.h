@@ -12,8 +12,8 @@ struct shape {
     uint64_t alignment;  /* divides the offset and the size of every piece */
     bool has_neighbours; /* enough of its ids follow one another to be worth merging */
     struct grid pieces;
-    /* The same in two parts, for the wire. A tile is what the axes after the last one with ids
-     * span; `tiles` says where each begins. */
+    /* `pieces` again, in two parts, for the wire. A tile is what the axes after the last one with
+     * ids span; `tiles` says where each begins. */
     struct grid tiles, tile;
     struct axis axes[TL_MAX_AXES];
     uint32_t ids[];

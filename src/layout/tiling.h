@@ -8,7 +8,8 @@
 
 #define STAGING_BYTES (512 * KIB)
 
-/* It goes with a list of tiles. Each has the tile's origin, and how many of its bytes to take. */
+/* The inside of every tile in a list. Each entry of that list has the tile's origin, and how many
+ * of its bytes to take. */
 struct tiling {
     uint64_t size; /* of a piece */
     unsigned rank;

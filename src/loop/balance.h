@@ -5,13 +5,13 @@
 
 #include "loop/progress.h"
 
-/* For a loop: a task that can move has worked for so long. */
+/* Records that a task which can move has worked for `time`. */
 void balance_record(struct task *task, int64_t time, int64_t now);
 void balance_forget(struct task *task);
 
 /* The callback of `progress->balance_timer`. */
 void balance_check(struct timer *timer);
 
-/* The policy, by itself. Loads are in thousandths of a core. Gives the loop that a task with that
- * load should move to from loop `current`, or `current`. */
+/* The policy alone, for tests on made-up machines. Loads are in thousandths of a core. Gives the
+ * loop that a task with that load should move to from loop `current`, or `current`. */
 unsigned balance_choose(const unsigned *loads, unsigned loops, unsigned current, unsigned load);

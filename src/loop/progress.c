@@ -13,7 +13,7 @@
 #define EAGER_FROM 3
 #define EAGER_MOST 9
 
-/* How often a thread that stands aside looks whether the callers have gone. */
+/* How often a thread that stands by looks whether the callers have gone. */
 #define STANDBY_LEAST (100 * MICROSECOND)
 #define STANDBY_MOST (500 * MICROSECOND)
 

@@ -166,8 +166,8 @@ void progress_defer(struct progress *progress, struct cleanup *cleanup);
 void progress_enter(struct progress *progress, int64_t now);
 void progress_leave(struct progress *progress, int64_t now);
 
-/* For a caller that leaves its work queued, and is likely to bring more: the thread stands aside,
- * as it does for one that polls. Once the batch is full, the caller takes a turn. */
+/* For a caller that leaves its work queued, and is likely to bring more: the loop's thread stands
+ * by, as it does for one that polls. Once the batch is full, the caller takes a turn. */
 void progress_batch(struct progress *progress, int64_t now, bool is_full);
 
 /* Whether callers are coming back to back, as in a polling loop. */

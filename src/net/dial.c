@@ -9,7 +9,7 @@
 #include <errno.h>
 #include <sys/epoll.h>
 
-/* For a route that has others behind it. Long enough for two lost SYNs. */
+/* The time for a route that has others behind it: enough for two lost SYNs. */
 #define CONNECT_TIME (3500 * MILLISECOND)
 
 /* A dial can be cancelled whenever it has dropped the lock, and its session freed. So each function

@@ -126,7 +126,8 @@ bool initiator_path_is_down(struct initiator *initiator, int64_t elsewhere);
 
 /* Before the lane is closed for a new attempt: gives back every unanswered request. */
 void initiator_give_back_requests(struct initiator *initiator);
-/* Likewise moves lane 0's notifications to `unacknowledged`. False without memory. */
+/* Before lane 0 is closed for a new attempt: moves its notifications to `unacknowledged`. False
+ * without memory. */
 bool initiator_give_back_notifications(struct initiator *initiator,
                                        struct unacknowledged *unacknowledged);
 

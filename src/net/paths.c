@@ -134,7 +134,7 @@ void session_check_paths(struct session *session, int64_t elapsed, int64_t longe
         unsigned path = path_of_lane(paths, lane);
         if (!initiator)
             continue;
-        /* Only bytes that go unacknowledged, or an answer elsewhere, can show that a path is cut.
+        /* Only bytes that go unacknowledged, or an answer elsewhere, can show that a path is down.
          */
         if (longest_silence)
             initiator_ping(initiator);

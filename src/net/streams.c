@@ -5,8 +5,9 @@
 
 #define STREAM_RETRY SECOND
 
-/* For each path. A stream keeps a core busy at each end, and the inference engine needs most cores.
- * With one copy only one end works, so two cores are enough for two streams. */
+/* Returns how many streams each path gets. A stream keeps a core busy at each end, and the
+ * inference engine needs most cores. With one copy only one end works, so two cores are enough for
+ * two streams. */
 static unsigned stream_count(const struct session *session, const tl_transfer *transfer)
 {
     const struct context *context = session->context;
@@ -105,7 +106,7 @@ bool session_stream_lost(struct session *session, unsigned lane, const char *rea
         return true;
     if (had_work && session->context->state > CONTEXT_LINGERING)
         return false;
-    /* If the peer has died, lane 0 says so in a moment, after any last confirmations. If it has
+    /* If the peer has died, lane 0 says so in a moment, after any last ACKs. If it has
      * not, only a new attempt makes sure that nothing from the lost stream lands late. */
     if (had_work) {
         initiator_give_back_requests(initiator);

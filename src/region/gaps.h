@@ -23,7 +23,8 @@ struct gaps {
 void gaps_region_added(struct region **ends, struct region *region);
 void gaps_region_removed(struct region **ends, struct region *region);
 
-/* Those that have changed come first; the others take turns, for peers that missed them. */
+/* Picks the gaps for one piece of metadata. Those that have changed come first; the others take
+ * turns, for peers that missed them. */
 struct gaps gaps_take_turn(struct region **ends);
 
 /* A peer's side: the gaps heard of since it last looked through its table. */
@@ -32,9 +33,9 @@ struct heard_gaps {
     size_t count, capacity;
 };
 
-/* Without memory they are left out, and come round again. */
+/* Without memory the gaps are left out; later metadata names them again. */
 void heard_gaps_add(struct heard_gaps *heard, const struct gaps *gaps);
 void heard_gaps_sort(struct heard_gaps *heard);
-/* They are sorted. */
+/* Whether a region's number lies in one of the gaps, which have been sorted. */
 bool heard_gaps_hold(const struct heard_gaps *heard, uint64_t number);
 void heard_gaps_clear(struct heard_gaps *heard);

@@ -72,11 +72,11 @@ struct region *region_by_name(const struct region_table *table, const char *name
  * the tightest. */
 struct region *region_by_range(const struct region_table *table, uint64_t address, uint64_t size);
 
-/* The same among the live regions that are on that GPU, or on the host for -1, and whose number is
- * at most `last_number`. */
+/* Like region_by_range(), among the live regions that are on that GPU, or on the host for -1, and
+ * whose number is at most `last_number`. */
 struct region *region_substitute(const struct region_table *table, uint64_t address, uint64_t size,
                                  int gpu, uint64_t last_number);
 
-/* Of those that hold the byte at `address`, the one that ends last. */
+/* Of such regions that hold the byte at `address`, the one that ends last. */
 struct region *region_reaching_from(const struct region_table *table, uint64_t address, int gpu,
                                     uint64_t last_number);

@@ -168,7 +168,7 @@ static inline void add_to_totals(struct totals *totals, const tl_transfer *trans
     direction->requests++;
     direction->bytes += direction->last_bytes = info->bytes;
     observe(&totals->moving.histogram, totals->moving.last = (uint64_t)info->duration);
-    /* One that ends within its post has no other time yet. */
+    /* A transfer that ends within its post has no separate time for posting. */
     totals->posting.last = (uint64_t)(info->post_duration ? info->post_duration : info->duration);
     observe(&totals->posting.histogram, totals->posting.last);
 }

@@ -1,9 +1,10 @@
-/* Notifications that have arrived and wait to be taken. One that was confirmed is never dropped.
+/* Notifications that have arrived and wait to be taken. None is dropped once it has been
+ * acknowledged.
  *
- * An agent that has asked for one is expected to ask again: when its backlog is full, new ones are
- * held at their source, unconfirmed, which stops the sender once its window is used up. An agent
- * that has never asked may never do so, and must not stop its peers. It keeps a sender's repeats as
- * a count, takes far more than the backlog, and refuses the rest.
+ * An agent that has asked for notifications is expected to ask again. When its backlog is full, new
+ * ones are held at their source, unacknowledged, which stops the sender once its window is used up.
+ * An agent that has never asked may never do so, and must not stop its peers. It keeps a sender's
+ * repeats as a count, takes far more than the backlog, and refuses the rest.
  */
 #pragma once
 

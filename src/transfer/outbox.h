@@ -8,7 +8,7 @@ struct dispatcher;
 
 struct notification {
     struct notification *prev, *next;
-    /* It is then owned by its transfer, by an outbox, or by a lane. */
+    /* In these states it belongs to its transfer, to an outbox, and to a lane. */
     enum { NOTIFICATION_HELD, NOTIFICATION_QUEUED, NOTIFICATION_SENT } state;
     tl_transfer *transfer; /* waits for the acknowledgement, if set */
     bool unattended;       /* sent without a handle */

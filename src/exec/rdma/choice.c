@@ -45,7 +45,7 @@ static bool has_opened(void *rdma)
     return ((struct rdma *)rdma)->opening != TL_PENDING;
 }
 
-/* It is no error here that neither library opens. */
+/* Starts the slow path, which opens a library. That neither opens is no error here. */
 static tl_status start_driver(struct rdma_executor *executor, const struct nics *nics)
 {
     struct context *context = executor->net->context;

@@ -48,7 +48,7 @@ bool link_prefers_packing(struct rdma_link *link, const tl_transfer *transfer)
     return (trials->rates[1] >= trials->rates[0]) != (number % TRIAL_EVERY == 0);
 }
 
-/* The best recent rate counts: a slow one may have waited in line, or for a connection. */
+/* The best recent rate counts: a slow one may have waited in a queue, or for a connection. */
 void link_record_rate(struct rdma_link *link, const tl_transfer *transfer)
 {
     struct trials *trials = link->is_strict ? NULL : trials_of(link, transfer);

@@ -1,5 +1,5 @@
-/* A region is pinned when a transfer or a peer first needs it, and stays so until it is
- * deregistered. So memory that never leaves the host is never locked. */
+/* A region is registered with the NICs when a transfer or a peer first needs it, and stays so until
+ * it is deregistered. So memory that never leaves the host is never locked. */
 #include "exec/rdma/link.h"
 #include "memory/device/device.h"
 

@@ -87,7 +87,7 @@ static bool listen_at(const tl_route *route, tl_listener *listener)
 
 static tl_status listen_in_directory(const char *directory, const char *name, tl_listener *listener)
 {
-    /* It gets its name only once it listens, so that no sweep takes it for dead. */
+    /* The socket gets its name only once it listens, so that no sweep takes it for dead. */
     char draft_name[NAME_SIZE];
     snprintf(draft_name, sizeof draft_name, ".%s", name + 1);
     tl_route draft, final;

@@ -29,7 +29,7 @@ int shm_take_passed(tl_stream *stream)
     return stream->passed_count ? stream->passed[--stream->passed_count] : -1;
 }
 
-/* One that is not kept looks, to its sender, like one that was closed. */
+/* A descriptor that is not kept looks, to its sender, like one that was closed. */
 static void keep_passed(tl_stream *stream, int fd)
 {
     int kept = stream->passed_count < COUNT_OF(stream->passed)

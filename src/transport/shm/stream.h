@@ -18,11 +18,12 @@
 
 enum { SLEEPING_FOR_INPUT = 1, SLEEPING_FOR_ROOM = 2 };
 
-/* What one end publishes. Fields lie two lines apart, because processors fetch lines in pairs. */
+/* What one end publishes. Fields lie two cache lines apart, because processors fetch those in
+ * pairs. */
 struct shm_end {
     alignas(2 * CACHE_LINE) _Atomic uint64_t produced;
     alignas(2 * CACHE_LINE) _Atomic uint64_t consumed;
-    alignas(2 * CACHE_LINE) _Atomic uint32_t sleeping; /* cleared by whoever ends the rest */
+    alignas(2 * CACHE_LINE) _Atomic uint32_t sleeping; /* cleared by whoever wakes this end */
     _Atomic uint32_t cannot_borrow;                    /* for now: new loans would be dropped */
     _Atomic uint32_t recalls; /* counts them, so that none depends on room in the socket */
     alignas(2 * CACHE_LINE) _Atomic uint32_t core; /* that it last ran on, + 1 */

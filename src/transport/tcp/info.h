@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <sys/socket.h>
 
-/* Of tcpi_snd_wnd, which the headers of Linux before 5.4 lack. */
+/* The offset of tcpi_snd_wnd, which the headers of Linux before 5.4 lack. */
 #define PEER_WINDOW_OFFSET 228
 
 /* What the running kernel does not report is 0. */
