@@ -75,29 +75,17 @@ static void unmap(struct borrowed *borrowed)
     borrowed->mapping = NULL;
 }
 
-static void forget(struct borrower *borrower, struct borrowed *borrowed)
+static void destroy(struct borrowed *borrowed)
 {
     unmap(borrowed);
-    HASH_DEL(borrower->table, borrowed);
     free(borrowed);
-}
-
-static void forget_all(struct borrower *borrower)
-{
-    struct borrowed *borrowed = borrower->table;
-    HASH_CLEAR(hh, borrower->table);
-    for (struct borrowed *next; borrowed; borrowed = next) {
-        next = borrowed->hh.next;
-        unmap(borrowed);
-        free(borrowed);
-    }
 }
 
 void borrower_close(struct borrower *borrower)
 {
     if (!borrower)
         return;
-    forget_all(borrower);
+    HASH_DESTROY_ALL(hh, borrower->table, destroy);
     fd_close(&borrower->socket);
     free(borrower);
 }
@@ -258,15 +246,10 @@ static enum refusal borrow(struct borrower *borrower, uint64_t key, int gpu)
 {
     if (HASH_COUNT(borrower->table) >= MAX_BORROWED)
         return FAIL(REFUSAL_UNMAPPED, "%d regions of the peer are mapped already", MAX_BORROWED);
-    struct borrowed *borrowed = calloc(1, sizeof *borrowed);
-    if (borrowed) {
-        borrowed->name = (struct borrowed_name){key, (uint64_t)gpu};
-        HASH_ADD(hh, borrower->table, name, sizeof borrowed->name, borrowed);
-    }
-    if (!borrowed || !HASH_ADDED(borrowed, hh)) {
-        free(borrowed);
+    struct borrowed *borrowed =
+        HASH_ADD_NEW(borrower->table, name, ((struct borrowed_name){key, (uint64_t)gpu}));
+    if (!borrowed)
         return FAIL(REFUSAL_UNMAPPED, "out of memory for a mapping");
-    }
     enum refusal refusal = import(borrower, borrowed);
     if (refusal) {
         snprintf(borrowed->reason, sizeof borrowed->reason, "%.*s", MAX_REASON, tl_last_error());
@@ -282,7 +265,7 @@ void borrower_settle(struct borrower *borrower)
 {
     note_recalls(borrower);
     if (borrower->has_ended) {
-        forget_all(borrower);
+        HASH_DESTROY_ALL(hh, borrower->table, destroy);
         shutdown(borrower->socket, SHUT_WR);
     }
     if (!borrower->has_recalls)
@@ -297,7 +280,8 @@ void borrower_settle(struct borrower *borrower)
     HASH_ITER (hh, borrower->table, borrowed, next) {
         if (borrowed->is_recalled) {
             tell(borrower, LOAN_RETURNED, borrowed->name.key);
-            forget(borrower, borrowed);
+            HASH_DEL(borrower->table, borrowed);
+            destroy(borrowed);
         }
     }
 }

@@ -152,26 +152,21 @@ struct loop *progress_loop(struct progress *progress, unsigned number)
 bool progress_has_loop(struct progress *progress, unsigned number)
 {
     const struct loop *loop = &progress->loops[number];
-    if (loop->thread_state == THREAD_ABSENT) {
+    if (loop->thread_state == THREAD_ABSENT && !progress->wanted_loop) {
         progress->wanted_loop = number;
-        task_wake(&progress->starter);
+        progress_defer(progress, &progress->starter);
     }
     return loop->thread_state != THREAD_ABSENT && !loop->is_starting;
 }
 
-static bool start_wanted(struct task *task, bool brief)
+static void start_wanted(struct cleanup *cleanup)
 {
-    (void)brief;
-    struct progress *progress = task->loop->progress;
-    unsigned number = progress->wanted_loop;
+    struct progress *progress = CONTAINER_OF(cleanup, struct progress, starter);
+    progress_lock(progress);
+    if (!progress->stopping)
+        progress_loop(progress, progress->wanted_loop);
     progress->wanted_loop = 0;
-    progress_loop(progress, number);
-    return number;
-}
-
-static bool wants_none(struct task *task)
-{
-    return !task->loop->progress->wanted_loop;
+    progress_unlock(progress);
 }
 
 /* Unless the user says otherwise, half of the cores are left to the program that is being served.
@@ -200,12 +195,8 @@ static bool clean_one(struct task *task, bool brief)
     progress_unlock(progress);
     cleanup->run(cleanup);
     progress_lock(progress);
+    task->woken |= progress->cleanups != NULL;
     return true;
-}
-
-static bool is_all_clean(struct task *task)
-{
-    return !task->loop->progress->cleanups;
 }
 
 void progress_defer(struct progress *progress, struct cleanup *cleanup)
@@ -222,11 +213,10 @@ static void timer_rang(struct watch *watch, uint32_t events)
 
 tl_status progress_start(struct progress *progress, const struct options *options)
 {
-    static const struct task_ops cleaning = {clean_one, is_all_clean},
-                                 starting = {start_wanted, wants_none};
+    static const struct task_ops cleaning = {clean_one};
     pthread_mutex_init(&progress->mutex, NULL);
     progress->cleaner = (struct task){.ops = &cleaning, .loop = progress->loops};
-    progress->starter = (struct task){.ops = &starting, .loop = progress->loops};
+    progress->starter.run = start_wanted;
     progress->balance_timer.fire = balance_check;
     count_cores(progress, options);
     for (size_t i = 0; i < MAX_LOOPS; i++) {

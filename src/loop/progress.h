@@ -116,7 +116,7 @@ struct progress {
     struct task *loaded;
     struct timer balance_timer;
     int64_t balanced_at;
-    struct task starter;
+    struct cleanup starter; /* of `wanted_loop`, while that is not 0 */
     unsigned wanted_loop;
 
     struct task cleaner;

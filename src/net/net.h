@@ -13,14 +13,15 @@ struct session;
 
 struct frame_handler {
     enum frame_type type;
+    bool is_from_target;
+    bool is_unordered; /* it gets no DONE, so it may be read while an extension owes some */
     /* Called once the body is in. If a payload follows, points `lane->in->access` at its place.
      * Returns NULL, or how the peer has broken the protocol. May drop the lock. */
     const char *(*arrived)(struct lane *lane, const struct frame *frame, struct reader *body);
     /* Optional. Called once the payload is in too. May drop the lock. */
     void (*received)(struct lane *lane, const struct frame *frame);
-    /* Optional. Whether the frame may be read while an extension of the lane owes answers. */
-    bool (*may_overtake)(const struct lane *lane);
-    bool is_from_target;
+    /* Optional. Whether the extension that owes answers has room for this request too. */
+    bool (*has_room)(const struct lane *lane);
 };
 
 struct protocol {

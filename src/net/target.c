@@ -138,7 +138,7 @@ static bool may_receive(const struct lane *lane)
     unsigned type = lane->in->frame.type;
     const struct frame_handler *handler = lane_handler(lane, type, false);
     return lane->in->stage == AT_HEADER || type == FRAME_NOTIFY || type == FRAME_PING ||
-           (handler && handler->may_overtake && handler->may_overtake(lane));
+           (handler && (handler->is_unordered || (handler->has_room && handler->has_room(lane))));
 }
 
 static const char *use_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
@@ -280,7 +280,7 @@ static void lost(struct lane *lane, tl_status status, const char *reason)
 static void destroy(struct lane *lane)
 {
     lane->net->target_count--;
-    inbox_entry_free(target_of(lane)->arriving);
+    free(target_of(lane)->arriving);
 
     free(target_of(lane));
 }

@@ -13,3 +13,25 @@
 
 /* Whether the HASH_ADD just before it found the memory that it needed. */
 #define HASH_ADDED(item, handle) ((item)->handle.tbl != NULL)
+
+/* Adds a zeroed item whose key `field` is `value`, and gives it; or NULL without memory. */
+#define HASH_ADD_NEW(head, field, value)                           \
+    __extension__({                                                \
+        __typeof__(head) new_ = calloc(1, sizeof *(head));         \
+        if (new_) {                                                \
+            new_->field = (value);                                 \
+            HASH_ADD(hh, head, field, sizeof new_->field, new_);   \
+        }                                                          \
+        !new_ || HASH_ADDED(new_, hh) ? new_ : (free(new_), NULL); \
+    })
+
+/* Empties the table, and calls `destroy` on each item. */
+#define HASH_DESTROY_ALL(handle, head, destroy) \
+    do {                                        \
+        __typeof__(head) item_ = (head), next_; \
+        HASH_CLEAR(handle, head);               \
+        for (; item_; item_ = next_) {          \
+            next_ = item_->handle.next;         \
+            destroy(item_);                     \
+        }                                       \
+    } while (0)

@@ -35,13 +35,11 @@ void ended_leases_add(struct registry *registry, uint64_t key, tl_lease_state ou
     if (HASH_COUNT(ended->by_key) >= TL_MAX_LEASES)
         forget_oldest(ended);
     struct ended_lease *lease =
-        registry->context->state == CONTEXT_OPEN ? malloc(sizeof *lease) : NULL;
+        registry->context->state == CONTEXT_OPEN ? HASH_ADD_NEW(ended->by_key, key, key) : NULL;
     if (!lease)
         return;
-    *lease = (struct ended_lease){key, clock_now(), outcome};
-    HASH_ADD(hh, ended->by_key, key, sizeof key, lease);
-    if (!HASH_ADDED(lease, hh))
-        free(lease);
+    lease->released_at = clock_now();
+    lease->outcome = outcome;
     ended->expiry.fire = expire;
     if (!ended->expiry.running)
         expire(&ended->expiry);
@@ -57,6 +55,5 @@ tl_lease_state ended_leases_find(const struct registry *registry, uint64_t key)
 void ended_leases_clear(struct registry *registry)
 {
     timer_stop(&registry->context->progress.timers, &registry->ended_leases.expiry);
-    while (registry->ended_leases.by_key)
-        forget_oldest(&registry->ended_leases);
+    HASH_DESTROY_ALL(hh, registry->ended_leases.by_key, free);
 }

@@ -129,14 +129,9 @@ void region_table_remove(struct region_table *table, struct region *region)
 
 void region_table_free(struct region_table *table)
 {
-    struct region *region = table->by_key;
-    HASH_CLEAR(by_key, table->by_key);
     HASH_CLEAR(by_name, table->by_name);
+    HASH_DESTROY_ALL(by_key, table->by_key, free);
     table->by_address = NULL;
-    for (struct region *next; region; region = next) {
-        next = region->by_key.next;
-        free(region);
-    }
 }
 
 size_t region_table_count(const struct region_table *table)

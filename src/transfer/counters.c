@@ -44,9 +44,8 @@ static void free_series(struct counters_row *row)
     }
 }
 
-static void drop_row(struct counters *counters, struct counters_row *row)
+static void free_row(struct counters_row *row)
 {
-    HASH_DEL(counters->rows, row); /* NOLINT(clang-analyzer-unix.Malloc) */
     free_series(row);
     free(row);
 }
@@ -55,9 +54,7 @@ void counters_destroy(struct counters *counters)
 {
     if (!counters)
         return;
-    struct counters_row *row, *next;
-    HASH_ITER (hh, counters->rows, row, next)
-        drop_row(counters, row);
+    HASH_DESTROY_ALL(hh, counters->rows, free_row);
     free_series(&counters->others);
     free(counters);
 }
@@ -69,10 +66,12 @@ void counters_sweep(struct dispatcher *dispatcher)
     HASH_ITER (hh, counters->rows, row, next) {
         tl_peer *peer;
         HASH_FIND_STR(dispatcher->peers, row->name, peer);
-        if (peer || row->is_pinned || row->is_active)
+        if (peer || row->is_pinned || row->is_active) {
             row->is_active = false;
-        else
-            drop_row(counters, row);
+        } else {
+            HASH_DEL(counters->rows, row); /* NOLINT(clang-analyzer-unix.Malloc) */
+            free_row(row);
+        }
     }
     memset(counters->recent, 0, sizeof counters->recent);
 }

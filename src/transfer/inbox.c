@@ -42,11 +42,6 @@ static void release(struct inbox_entry *entry, uint64_t copies)
         free(entry);
 }
 
-void inbox_entry_free(struct inbox_entry *entry)
-{
-    free(entry);
-}
-
 void tl_notification_release(tl_notification *notification)
 {
     if (notification)
@@ -118,12 +113,7 @@ static void remember_latest(struct inbox *inbox, struct latest_entry *latest,
 static void start_collecting(struct inbox *inbox)
 {
     inbox->is_collected = true;
-    struct latest_entry *latest = inbox->latest;
-    HASH_CLEAR(hh, inbox->latest);
-    for (struct latest_entry *next; latest; latest = next) {
-        next = latest->hh.next;
-        free(latest);
-    }
+    HASH_DESTROY_ALL(hh, inbox->latest, free);
 }
 
 static bool offer_uncollected(struct inbox *inbox, struct inbox_source *source,
@@ -139,7 +129,7 @@ static bool offer_uncollected(struct inbox *inbox, struct inbox_source *source,
         push(inbox, source, entry);
         return true;
     }
-    inbox_entry_free(entry);
+    free(entry);
     if (repeats) {
         latest->entry->unreleased = ++latest->entry->copies;
         inbox->waiting++;

@@ -37,9 +37,8 @@ struct inbox {
     int fd; /* made on first use */
 };
 
-/* The caller fills in `message`. NULL without memory. */
+/* The caller fills in `message`, and offers the entry or frees it. NULL without memory. */
 struct inbox_entry *inbox_entry_new(const char *sender, size_t size, void **message);
-void inbox_entry_free(struct inbox_entry *entry);
 
 /* Takes the entry. False if it is refused. */
 bool inbox_offer(struct inbox *inbox, struct inbox_source *source, struct inbox_entry *entry);

@@ -109,7 +109,7 @@ void pieces_encode(uint8_t **cursor, const struct pieces *pieces)
     *cursor = next;
 }
 
-void tiles_encode(uint8_t **next, const struct tiling *tiling, const struct pieces *tiles)
+static void tiles_encode(uint8_t **next, const struct tiling *tiling, const struct pieces *tiles)
 {
     write_u16(next, GRID_MARK | tiling->rank);
     write_u64(next, tiling->size);

@@ -123,7 +123,7 @@ void frame_encode(uint8_t bytes[HEADER_SIZE], const struct frame *frame);
 bool frame_decode(const uint8_t bytes[HEADER_SIZE], struct frame *frame);
 
 void pieces_encode(uint8_t **next, const struct pieces *pieces);
-void tiles_encode(uint8_t **next, const struct tiling *tiling, const struct pieces *tiles);
+
 bool tiles_decode(struct reader *reader, uint64_t bytes, struct tiling *tiling,
                   struct pieces *tiles);
 /* Takes either sort of list, and expands tiles. The pieces must add up to `bytes`. */

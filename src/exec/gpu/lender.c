@@ -42,21 +42,6 @@ static struct loan *loan_of(const struct lender *lender, uint64_t key)
     return loan;
 }
 
-static tl_status note_loan(struct lender *lender, uint64_t key)
-{
-    if (loan_of(lender, key))
-        return TL_OK;
-    struct loan *loan = calloc(1, sizeof *loan);
-    if (loan) {
-        loan->key = key;
-        HASH_ADD(hh, lender->loans, key, sizeof key, loan);
-    }
-    if (loan && HASH_ADDED(loan, hh))
-        return TL_OK;
-    free(loan);
-    return FAIL_NO_MEMORY("a loan");
-}
-
 static bool is_from_this_process(int socket)
 {
     struct ucred maker;
@@ -105,7 +90,8 @@ static void answer(struct lender *lender, const struct loan_message *question)
     if (!access_open(registry, access, ACCESS_GPU | ACCESS_TRUSTED, NULL))
         return;
     /* Even a refusal is a loan, so that the borrower hears when to forget it. */
-    tl_status status = note_loan(lender, region->key);
+    bool is_noted = loan_of(lender, region->key) || HASH_ADD_NEW(lender->loans, key, region->key);
+    tl_status status = is_noted ? TL_OK : FAIL_NO_MEMORY("a loan");
     if (!status && region->unshareable)
         status = FAIL(TL_ERR_UNSUPPORTED, "%s", region->unshareable);
     if (!status) {
@@ -202,12 +188,7 @@ static void destroy(struct task *task)
     watch_stop(&lender->watch);
     fd_close(&lender->watch.fd);
     fd_close(&lender->answer_fd);
-    struct loan *loan = lender->loans;
-    HASH_CLEAR(hh, lender->loans);
-    for (struct loan *next; loan; loan = next) {
-        next = loan->hh.next;
-        free(loan);
-    }
+    HASH_DESTROY_ALL(hh, lender->loans, free);
     DL_DELETE(gpu->lenders, lender);
     gpu->lender_count--;
     free(lender);

@@ -202,8 +202,8 @@ static const char *map_arrived(struct lane *lane, const struct frame *frame, str
 }
 
 const struct frame_handler gpu_handlers[] = {
-    {FRAME_GPU_READ, request_arrived, request_received, has_room},
-    {FRAME_GPU_WRITE, request_arrived, request_received, has_room},
-    {FRAME_GPU_ADD, request_arrived, request_received, has_room},
-    {FRAME_GPU_MAP, map_arrived},
+    {FRAME_GPU_READ, .arrived = request_arrived, request_received, has_room},
+    {FRAME_GPU_WRITE, .arrived = request_arrived, request_received, has_room},
+    {FRAME_GPU_ADD, .arrived = request_arrived, request_received, has_room},
+    {FRAME_GPU_MAP, .arrived = map_arrived},
     {0}};

@@ -78,16 +78,12 @@ static bool is_preferred_to(const struct options *options, const tl_transport *t
 
 static struct rdma_link *add_link(struct rdma_executor *executor, struct session *session)
 {
-    struct rdma_link *link = malloc(sizeof *link);
-    if (!link)
-        return NULL;
-    bool is_strict = session->transport->encrypt && session->context->options.rdma.is_strict;
-    *link = (struct rdma_link){executor->running, session, .is_strict = is_strict};
-    HASH_ADD_PTR(executor->links, session, link);
-    if (HASH_ADDED(link, hh))
-        return link;
-    free(link);
-    return NULL;
+    struct rdma_link *link = HASH_ADD_NEW(executor->links, session, session);
+    if (link) {
+        link->rdma = executor->running;
+        link->is_strict = session->transport->encrypt && session->context->options.rdma.is_strict;
+    }
+    return link;
 }
 
 static void connected(struct protocol *protocol, struct session *session)
@@ -137,17 +133,11 @@ static const char *transport_name(struct protocol *protocol, const struct sessio
                                                                  : NULL;
 }
 
-static bool always(const struct lane *lane)
-{
-    (void)lane;
-    return true;
-}
-
 static const struct frame_handler handlers[] = {
-    {FRAME_GET_RKEY, rkey_request_arrived, .may_overtake = always},
-    {FRAME_LOCATE, locate_arrived},
-    {FRAME_RKEY, rkey_arrived, .is_from_target = true},
-    {FRAME_RKEY_REVOKED, rkey_arrived, .is_from_target = true},
+    {FRAME_GET_RKEY, .arrived = rkey_request_arrived, .is_unordered = true},
+    {FRAME_LOCATE, .arrived = locate_arrived},
+    {FRAME_RKEY, .arrived = rkey_arrived, .is_from_target = true},
+    {FRAME_RKEY_REVOKED, .arrived = rkey_arrived, .is_from_target = true},
     {0}};
 
 static const struct protocol_ops protocol_ops = {handlers, connected, disconnected, succeeded,

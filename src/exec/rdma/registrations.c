@@ -14,18 +14,12 @@ struct mr *mr_find(const struct rdma *rdma, uint64_t key)
 struct mr *mr_request(struct rdma *rdma, const struct region *region)
 {
     struct mr *mr = mr_find(rdma, region->key);
-    if (mr || !(mr = calloc(1, sizeof *mr)))
+    if (mr || !(mr = HASH_ADD_NEW(rdma->mrs, key, region->key)))
         return mr;
-    mr->key = region->key;
     mr->memory = (tl_rdma_memory){.address = region->address,
                                   .size = region->size,
                                   .is_read_only = region->flags & TL_REGION_READ_ONLY,
                                   .gpu = TL_REGION_GPU(region->flags)};
-    HASH_ADD(hh, rdma->mrs, key, sizeof mr->key, mr);
-    if (!HASH_ADDED(mr, hh)) {
-        free(mr);
-        return NULL;
-    }
     DL_APPEND(rdma->pending_mrs, mr);
     driver_wake(rdma);
     return mr;

@@ -12,14 +12,8 @@ static struct rkey *find(const struct rdma_link *link, uint64_t key)
 struct rkey *rkey_request(struct rdma_link *link, uint64_t key)
 {
     struct rkey *rkey = find(link, key);
-    if (rkey || !(rkey = calloc(1, sizeof *rkey)))
+    if (rkey || !(rkey = HASH_ADD_NEW(link->rkeys, key, key)))
         return rkey;
-    rkey->key = key;
-    HASH_ADD(hh, link->rkeys, key, sizeof key, rkey);
-    if (!HASH_ADDED(rkey, hh)) {
-        free(rkey);
-        return NULL;
-    }
     DL_APPEND(link->wanted, rkey);
     rkey_client_wake(link);
     return rkey;

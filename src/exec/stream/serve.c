@@ -58,7 +58,8 @@ static const char *tally_arrived(struct lane *lane, const struct frame *frame, s
     return NULL;
 }
 
-const struct frame_handler stream_handlers[] = {{FRAME_READ, read_arrived},
-                                                {FRAME_WRITE, write_arrived, write_received},
-                                                {FRAME_TALLY, tally_arrived},
-                                                {0}};
+const struct frame_handler stream_handlers[] = {
+    {FRAME_READ, .arrived = read_arrived},
+    {FRAME_WRITE, .arrived = write_arrived, write_received},
+    {FRAME_TALLY, .arrived = tally_arrived},
+    {0}};
