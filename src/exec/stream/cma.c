@@ -82,6 +82,13 @@ bool cma_suits(const struct initiator *initiator, const tl_transfer *transfer)
            !layout_is_tiled(transfer->local) && !layout_is_tiled(transfer->remote);
 }
 
+bool cma_is_worth_asking(const struct initiator *initiator)
+{
+    const struct context *context = initiator->lane.context;
+    return context->options.cma == CMA_ON ||
+           context->progress.contention.duration > CONTENDED_LEAST;
+}
+
 /* One look covers all the pieces of a region that come in a row. */
 static bool are_exposed(const struct lane *lane, const struct pieces *pieces)
 {

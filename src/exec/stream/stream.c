@@ -40,7 +40,7 @@ static void send_request(struct initiator *initiator, tl_transfer *transfer)
     frame.flags = (is_bulk ? FRAME_BULK : 0) | (lends ? FRAME_LENT : 0) |
                   (transfer_tiles(transfer, transfer->remote) ? FRAME_TILED : 0) |
                   (request.streams && transfer->bytes_unsent ? FRAME_MORE : 0) |
-                  (wants_cma ? FRAME_EXPOSE : 0);
+                  (wants_cma && cma_is_worth_asking(initiator) ? FRAME_EXPOSE : 0);
     lane_send(lane, frame, body);
 }
 

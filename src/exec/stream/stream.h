@@ -43,5 +43,8 @@ void cma_expose(struct lane *lane, const struct access *access);
 /* Whether the transfer would best be read one-sidedly now. */
 bool cma_suits(const struct initiator *initiator, const tl_transfer *transfer);
 
+/* Whether to ask the owner to expose regions: a moment's contention is not worth it. */
+bool cma_is_worth_asking(const struct initiator *initiator);
+
 /* Reads the transfer's next bytes, and drops the lock; or gives false if they are not exposed. */
 bool cma_read(struct initiator *initiator, tl_transfer *transfer);
