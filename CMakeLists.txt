@@ -22,6 +22,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -Wmissing-prototypes -Wno-missing-field-initializers
+                    -Wno-unused-parameter # tables fix their functions' parameters
                     -fstack-protector-strong $<$<BOOL:${TOWLINE_WERROR}>:-Werror>)
 if(TOWLINE_SANITIZE)
   list(JOIN TOWLINE_SANITIZE , TOWLINE_SANITIZE)

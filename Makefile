@@ -85,9 +85,8 @@ lint: configure-dev ## Check formatting, ruff, mypy, the layers and clang-tidy
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
-	if [ -e src/layers.txt ]; then \
-		$(VENV)/bin/cmake --build --preset dev --target towline_objects towline_plugins && \
-		tools/check-layers src build/dev; fi
+	$(VENV)/bin/cmake --build --preset dev --target towline_objects towline_plugins
+	tools/check-layers src build/dev
 	@ls -S $(filter %.c,$(C_FILES)) | \
 		xargs -n 1 -P $$(nproc) clang-tidy --quiet --extra-arg=-O0 -p build/dev
 

@@ -1,4 +1,4 @@
-# The benchmarks; docs/performance.md says what each measures, and docs/rdma.md has compare-ucx.
+# The benchmarks; docs/performance.md says what each measures.
 
 .PHONY: bench bench-targets bench-cluster bench-interfaces bench-ep compare compare-ucx \
 	compare-storage

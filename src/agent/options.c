@@ -120,11 +120,10 @@ static const struct option_spec specs[] = {
     /* Not TOWLINE_PORT, which Kubernetes sets for any service called "towline". */
     {"tcp_port", "TOWLINE_TCP_PORT", FIELD(tcp_port), OPTION_INTEGER, 0, UINT16_MAX},
     {"streams", "TOWLINE_STREAMS", FIELD(streams), OPTION_INTEGER, 1, MAX_STREAMS},
-    {"progress_threads", "TOWLINE_PROGRESS_THREADS", FIELD(threads), OPTION_INTEGER, 1,
-     MAX_LOOPS},
+    {"progress_threads", "TOWLINE_PROGRESS_THREADS", FIELD(threads), OPTION_INTEGER, 1, MAX_LOOPS},
     {"cpus", "TOWLINE_CPUS", FIELD(cpus), .parse = parse_cpus},
     {"cma", "TOWLINE_CMA", FIELD(cma), .parse = parse_cma},
-{"stall_timeout", "TOWLINE_STALL_TIMEOUT", FIELD(stall_timeout), .parse = parse_stall_timeout},
+    {"stall_timeout", "TOWLINE_STALL_TIMEOUT", FIELD(stall_timeout), .parse = parse_stall_timeout},
     {"notification_backlog", "TOWLINE_NOTIFICATION_BACKLOG", FIELD(notification_backlog),
      OPTION_INTEGER, 1, UINT32_MAX},
     {"gpu_share", "TOWLINE_GPU_SHARE", FIELD(gpu_share), .parse = parse_percentage},

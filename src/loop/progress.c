@@ -186,7 +186,6 @@ static void count_cores(struct progress *progress, const struct options *options
 
 static bool clean_one(struct task *task, bool brief)
 {
-    (void)brief;
     struct progress *progress = task->loop->progress;
     struct cleanup *cleanup = progress->cleanups;
     if (!cleanup)
@@ -207,7 +206,6 @@ void progress_defer(struct progress *progress, struct cleanup *cleanup)
 
 static void timer_rang(struct watch *watch, uint32_t events)
 {
-    (void)events;
     CONTAINER_OF(watch, struct progress, timer_watch)->timers_due = true;
 }
 

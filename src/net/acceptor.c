@@ -144,7 +144,6 @@ static bool check_hello(struct pending_connection *pending)
 
 static bool run_handshake(struct task *task, bool brief)
 {
-    (void)brief;
     struct pending_connection *pending = CONTAINER_OF(task, struct pending_connection, task);
 
     context_unlock(pending->net->context);
@@ -171,7 +170,6 @@ static void destroy_pending(struct task *task)
 
 static void pending_ready(struct watch *watch, uint32_t events)
 {
-    (void)events;
     struct pending_connection *pending = CONTAINER_OF(watch, struct pending_connection, watch);
     task_wake(&pending->task);
 }
@@ -261,7 +259,6 @@ static void accept_some(struct listen_socket *listener)
 
 static void listener_ready(struct watch *watch, uint32_t events)
 {
-    (void)events;
     struct listen_socket *listener = CONTAINER_OF(watch, struct listen_socket, watch);
     if (!listener->retry.running)
         accept_some(listener);

@@ -281,7 +281,6 @@ static void give_up(struct dial *dial)
 
 static bool run(struct task *task, bool brief)
 {
-    (void)brief;
     struct dial *dial = CONTAINER_OF(task, struct dial, task);
 
     /* One try is made however late it is, so that there is a cause to report. */
@@ -306,7 +305,6 @@ static void destroy(struct task *task)
 
 static void socket_ready(struct watch *watch, uint32_t events)
 {
-    (void)events;
     struct dial *dial = CONTAINER_OF(watch, struct dial, watch);
     task_wake(&dial->task);
 }

@@ -24,7 +24,6 @@ static void send_use(struct initiator *initiator, tl_transfer *transfer)
 static void finish_use(struct initiator *initiator, const struct request *request,
                        const struct frame *frame, const char *reason)
 {
-    (void)initiator;
     tl_transfer *transfer = request->transfer;
     if (transfer && frame->refusal == REFUSAL_UNMAPPED && transfer->has_read_by_map)
         transfer_fall_back(transfer);

@@ -36,7 +36,9 @@ static void check(struct timer *watchdog)
     int64_t elapsed = watchdog_elapsed(session->context, &session->watchdog);
     for (unsigned lane = 0; lane < session->lane_count; lane++) {
         struct initiator *initiator = session->initiators[lane];
-        int64_t silence = initiator ? initiator_check(initiator, elapsed) : 0;
+        if (!initiator)
+            continue;
+        int64_t silence = initiator_check(initiator, elapsed);
         longest_silence = MAX(longest_silence, silence);
         if (silence >= stall_timeout && !initiator->is_probing)
             session_fail(session, TL_ERR_STALLED, "it made no progress over %s for %g s",
@@ -157,14 +159,12 @@ const struct endpoint_ops session_endpoint_ops = {transfer_started, transfer_sto
 
 static bool awaits_link(struct executor *executor, const tl_transfer *transfer)
 {
-    (void)executor;
     const struct session *session = session_of(transfer->endpoint);
     return session && session->state != TL_PEER_CONNECTED && transfer_needs_requests(transfer);
 }
 
 static struct task *await_link(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     struct session *session = CONTAINER_OF(transfer->endpoint, struct session, endpoint);
     transfer_enqueue(transfer, &session->connecting, transfer->info.bytes);
     connect_if_needed(session);

@@ -183,7 +183,6 @@ static void deliver(struct outbox *outbox, struct notification *notification)
 
 static bool run(struct task *task, bool brief)
 {
-    (void)brief;
     struct dispatcher *dispatcher = CONTAINER_OF(task, struct dispatcher, local_delivery);
     unsigned count = 0;
     for (; count < LOCAL_DELIVERIES_PER_TURN && may_deliver(dispatcher); count++)

@@ -40,6 +40,9 @@ endfunction()
 
 add_suites(unit)
 add_suites(conformance shm shm_mapped tcp tcp_streams) # the table in support/fixture.c
+foreach(suite access data mappings regions) # the others freeze a peer to keep a READ running
+  add_test(NAME conformance.${suite}.shm_cma COMMAND conformance_${suite} shm_cma)
+endforeach()
 add_suites(faults)
 if(TARGET towline-tls)
   set(suites access blocking completion data descriptors mappings notifications peers regions)
@@ -65,6 +68,16 @@ add_test(NAME stores.file.threads COMMAND stores_contract file engine=threads)
 add_test(NAME stores.file.direct COMMAND stores_contract file direct)
 add_test(NAME stores.file.atomic COMMAND stores_contract file atomic)
 add_test(NAME stores.file.atomic_direct COMMAND stores_contract file atomic direct engine=threads)
+
+add_library(towline-store_ram MODULE stores/ram.c)
+target_include_directories(towline-store_ram PRIVATE "${PROJECT_SOURCE_DIR}/include")
+set_target_properties(towline-store_ram PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ram)
+add_executable(stores_added_kind stores/added_kind.c)
+target_link_libraries(stores_added_kind PRIVATE test_support)
+target_compile_definitions(stores_added_kind PRIVATE
+                           RAM_PLUGIN_DIR="$<TARGET_FILE_DIR:towline-store_ram>")
+add_dependencies(stores_added_kind towline-store_ram)
+add_test(NAME stores.added_kind COMMAND stores_added_kind)
 
 include(gpu_contract.cmake)
 include(ep/suites.cmake)

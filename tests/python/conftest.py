@@ -13,6 +13,8 @@ import towline
 for variable in [name for name in os.environ if name.startswith(("TOWLINE_", "NIXL_", "UCX_"))]:
     del os.environ[variable]
 os.environ["TOWLINE_INTERFACES"] = "lo"
+# Tests freeze a peer to keep a READ running, which must not depend on how busy the machine is.
+os.environ["TOWLINE_CMA"] = "off"
 # Or numpy starts a spinning thread for each core, in every process that a test starts.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # A shell starts its background jobs with this signal ignored.

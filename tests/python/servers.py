@@ -1,4 +1,4 @@
-"""Real servers for `make test-cluster`, which unpacks Debian's into build/cluster."""
+"""Real servers for `make test LABEL=cluster`, which unpacks Debian's into build/cluster."""
 
 import shutil
 import socket
@@ -15,7 +15,7 @@ def program(name):
     require_isolation()
     unpacked = Path(__file__).parents[2] / "build/cluster/usr/bin"
     found = shutil.which(name, path=unpacked) or shutil.which(name)
-    return found or pytest.skip(f"needs {name} on PATH, or from `make test-cluster`")
+    return found or pytest.skip(f"needs {name} on PATH, or from `make test LABEL=cluster`")
 
 
 def free_port():

@@ -434,11 +434,11 @@ def test_nixl_hears_of_an_absent_etcd(etcd, monkeypatch):
     assert etcd.address in failure.value.__notes__[0]
 
 
-@pytest.mark.parametrize("build", ["release", "asan", "tsan"])
+@pytest.mark.parametrize("build", ["dev", "asan", "tsan"])
 def test_the_c_suite(etcd, build):
     program = Path(__file__).parents[2] / "build" / build / "tests/c/unit_directory"
     if not program.exists():
-        pytest.skip(f"{program} has not been built; `make test` does that")
+        pytest.skip(f"{program} has not been built; `make test-all` does that")
     variables = os.environ | {"TEST_ETCD": etcd.address}
     result = subprocess.run([program], env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

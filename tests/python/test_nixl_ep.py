@@ -36,7 +36,7 @@ class World(ExitStack):
 
 @pytest.fixture(scope="module")
 def processes(tmp_path_factory):
-    pytest.importorskip("torch", reason="torch is not installed; run `make test-torch`")
+    pytest.importorskip("torch", reason="torch is not installed; run `make test LABEL=torch`")
     with World(tmp_path_factory.mktemp("stores")) as world:
         yield world
 
@@ -53,7 +53,9 @@ def world(processes):
 
 @pytest.fixture
 def nixl_ep():
-    return pytest.importorskip("nixl_ep", reason="torch is not installed; run `make test-torch`")
+    return pytest.importorskip(
+        "nixl_ep", reason="torch is not installed; run `make test LABEL=torch`"
+    )
 
 
 @pytest.mark.parametrize("over_the_network", [False, True])

@@ -220,7 +220,9 @@ def test_utils():
 
 @pytest.mark.torch
 def test_tensors(alone):
-    torch = pytest.importorskip("torch", reason="torch is not installed; run `make test-torch`")
+    torch = pytest.importorskip(
+        "torch", reason="torch is not installed; run `make test LABEL=torch`"
+    )
     tensor, empty = torch.zeros(4, 6, dtype=torch.bfloat16), torch.zeros(0)
     registered = alone.register_memory([tensor[1], empty])
     assert registered.getType() == nixl.DRAM_SEG

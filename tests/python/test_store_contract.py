@@ -24,11 +24,11 @@ def server(request):
         yield request.param, options
 
 
-@pytest.mark.parametrize("build", ["release", "asan", "tsan"])
+@pytest.mark.parametrize("build", ["dev", "asan", "tsan"])
 def test_the_contract(server, build, tmp_path, monkeypatch):
     program = BUILD / build / "tests/c/stores_contract"
     if not program.exists():
-        pytest.skip(f"{program} has not been built; `make test` does that")
+        pytest.skip(f"{program} has not been built; `make test-all` does that")
     kind, options = server
     settings = [f"{name}={value}" for name, value in options.items()]
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")  # see c/CMakeLists.txt

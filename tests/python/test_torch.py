@@ -13,7 +13,9 @@ pytestmark = pytest.mark.torch
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch", reason="torch is not installed; run `make test-torch`")
+    return pytest.importorskip(
+        "torch", reason="torch is not installed; run `make test LABEL=torch`"
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int64"])

@@ -136,7 +136,6 @@ unsigned ep_threads(const tl_ep *ep)
 
 static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, void *stream)
 {
-    (void)stream;
     if (step == EP_STEP_open_dispatch || step == EP_STEP_open_combine)
         tuner_begin_call(&ep->tuner, step == EP_STEP_open_combine,
                          rows_expected(call) * call->params[EP_ROW_SIZE]);
@@ -152,7 +151,6 @@ static tl_status run(tl_ep *ep, enum ep_step step, const struct ep_call *call, v
 
 static tl_status await_stream(tl_ep *ep, void *stream)
 {
-    (void)ep, (void)stream;
     return TL_OK;
 }
 
@@ -172,20 +170,17 @@ static void close_group(tl_ep *ep)
 /* Pages come as they are touched, so only the sizes that calls really have cost memory. */
 static tl_status allocate(tl_ep *ep, size_t size, bool is_for_host, void **address)
 {
-    (void)ep, (void)is_for_host;
     return tl_memory_alloc(size, address);
 }
 
 static void free_memory(tl_ep *ep, bool is_for_host, void *address)
 {
-    (void)ep, (void)is_for_host;
     tl_memory_free(address);
 }
 
 /* Buffers are never reused, because a peer may keep its read-only mapping indefinitely. */
 static tl_status acquire_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
 {
-    (void)kind;
     tl_status status = tl_memory_alloc(link_buffer_size(ep), (void **)buffer);
     if (status)
         return status;
@@ -197,7 +192,6 @@ static tl_status acquire_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
 
 static void release_buffer(tl_ep *ep, enum buffer_kind kind, char *buffer)
 {
-    (void)kind;
     pthread_mutex_lock(&ep->link_lock);
     sentinel_remove(&ep->sentinel, &((struct buffer_header *)buffer)->liveness);
     pthread_mutex_unlock(&ep->link_lock);

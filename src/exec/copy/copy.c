@@ -94,7 +94,6 @@ static const struct task_ops worker_ops = {run, arm, destroy};
 
 static bool accepts(struct executor *executor, const tl_transfer *transfer)
 {
-    (void)executor;
     return transfer->kind == TRANSFER_COPY && transfer_needs_requests(transfer);
 }
 

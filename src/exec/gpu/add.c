@@ -22,7 +22,6 @@ static void send_add(struct initiator *initiator, tl_transfer *transfer)
 static void finish_add(struct initiator *initiator, const struct request *request,
                        const struct frame *frame, const char *reason)
 {
-    (void)initiator;
     if (request->transfer)
         transfer_answered(request->transfer, request->weight, frame->refusal, frame->value, reason);
 }
@@ -32,7 +31,6 @@ static const struct payload payload = {
 
 static struct task *submit(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     return session_enqueue(CONTAINER_OF(transfer->endpoint, struct session, endpoint), transfer,
                            &payload);
 }

@@ -9,13 +9,11 @@ static bool can_map(const struct session *session, const tl_transfer *transfer)
 
 static bool accepts_mapped(struct executor *executor, const tl_transfer *transfer)
 {
-    (void)executor;
     return can_map(session_of(transfer->endpoint), transfer);
 }
 
 static bool accepts_staged(struct executor *executor, const tl_transfer *transfer)
 {
-    (void)executor;
     return transfer->local->table.has_gpu && transfer->info.bytes && session_of(transfer->endpoint);
 }
 
@@ -29,7 +27,6 @@ static struct task *submit(struct executor *executor, tl_transfer *transfer)
 /* Only a success is reported, because a peer that has died cannot be mapped either. */
 static void end_staged(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     struct session *session = CONTAINER_OF(transfer->endpoint, struct session, endpoint);
     if (transfer->outcome == TL_OK && can_map(session, transfer))
         report_staging(session);

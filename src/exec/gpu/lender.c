@@ -173,7 +173,6 @@ static bool receive_next(struct lender *lender)
 
 static bool run(struct task *task, bool brief)
 {
-    (void)brief;
     struct lender *lender = CONTAINER_OF(task, struct lender, task);
     bool worked = receive_next(lender);
     worked |= !task->ended && send_next(lender);
@@ -196,7 +195,6 @@ static void destroy(struct task *task)
 
 static void socket_ready(struct watch *watch, uint32_t events)
 {
-    (void)events;
     task_wake(&CONTAINER_OF(watch, struct lender, watch)->task);
 }
 

@@ -61,7 +61,6 @@ void report_staging(struct session *session)
 
 static bool has_room(const struct initiator *initiator, const tl_transfer *transfer)
 {
-    (void)transfer;
     const struct lane_jobs *jobs = jobs_of(initiator);
     return !jobs || jobs->count < LANE_JOBS;
 }
@@ -250,7 +249,6 @@ static const struct lane_extension_ops extension_ops = {has_frame, send_frame, l
 static const char *receive_staged(struct initiator *initiator, struct request *request,
                                   const struct frame *frame, struct reader *body)
 {
-    (void)body;
     struct access *access = &initiator->lane.in->access;
     if (frame->value != request->range.bytes || (frame->flags & FRAME_LENT))
         return "it sent data that was not asked for";

@@ -106,7 +106,6 @@ static const char *staged_arrived(struct lane_jobs *jobs, const struct frame *fr
 
 static void job_done(struct lane_jobs *jobs, struct gpu_job *job)
 {
-    (void)jobs;
     access_close(job->access);
 }
 
@@ -190,7 +189,6 @@ static bool has_room(const struct lane *lane)
 /* The peer's GPU will do the copying, so the answer only says that the regions are there. */
 static const char *map_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
 {
-    (void)frame;
     struct access *access = &lane->out->access;
     if (!regions_decode(body, &access->pieces))
         return "it sent a malformed list of regions";

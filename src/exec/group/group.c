@@ -57,7 +57,6 @@ static tl_status start_children(tl_transfer *parent, int64_t now)
 
 static struct task *submit(struct executor *executor, tl_transfer *parent)
 {
-    (void)executor;
     const struct group *group = group_of(parent);
     transfer_hold(parent);
     for (size_t i = 0; i < group->parts; i++) {
@@ -70,7 +69,6 @@ static struct task *submit(struct executor *executor, tl_transfer *parent)
 
 static void cancel(struct executor *executor, tl_transfer *parent)
 {
-    (void)executor;
     struct group *group = group_of(parent);
     timer_stop(&parent->peer->context->progress.timers, &group->failing);
     for (size_t i = 0; i < posted(group); i++)

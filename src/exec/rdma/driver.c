@@ -74,7 +74,6 @@ static void destroy(struct task *task)
 
 static void library_is_ready(struct watch *watch, uint32_t events)
 {
-    (void)events;
     driver_wake(CONTAINER_OF(watch, struct rdma, watch));
 }
 

@@ -60,7 +60,6 @@ static struct task *submit(struct executor *executor, tl_transfer *transfer)
 /* Batches in flight hold the transfer, and end by themselves. */
 static void cancel(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     tl_layout_release(rdma_state_of(transfer)->map);
 }
 

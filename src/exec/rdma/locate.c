@@ -15,7 +15,6 @@ static void send_locate(struct initiator *initiator, tl_transfer *transfer)
 static const char *receive_map(struct initiator *initiator, struct request *request,
                                const struct frame *frame, struct reader *body)
 {
-    (void)request, (void)body;
     struct rkey_client *client = rkey_client_of(&initiator->lane);
     if (!frame->value || frame->value > MAX_MAP_SIZE)
         return "it sent a map past the limits";

@@ -140,7 +140,6 @@ void rkey_servers_wake(struct rdma *rdma)
 
 const char *rkey_request_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
 {
-    (void)body;
     struct rkey_server *server = server_of(lane);
     if (!server)
         return "there is no memory for its request";

@@ -52,13 +52,11 @@ void store_wake_worker(struct store *store)
 
 static bool accepts(struct executor *executor, const tl_transfer *transfer)
 {
-    (void)executor;
     return transfer->peer->ops == &store_peer_ops;
 }
 
 static struct task *submit(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     struct store *store = store_of(transfer->endpoint);
     transfer->info.transport = store->kind;
     if (!store_read_cached(store, transfer)) {
@@ -81,7 +79,6 @@ static void raise_fences(struct store *store, const tl_transfer *transfer)
 
 static void cancel(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     struct store *store = store_of(transfer->endpoint);
     versions_forget(transfer);
     if (store->waits)

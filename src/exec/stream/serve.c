@@ -48,7 +48,6 @@ static const char *write_arrived(struct lane *lane, const struct frame *frame, s
 
 static void write_received(struct lane *lane, const struct frame *frame)
 {
-    (void)frame;
     target_owe(lane, target_finish_write);
 }
 

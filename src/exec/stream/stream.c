@@ -75,7 +75,6 @@ static const char *receive_data(struct initiator *initiator, struct request *req
 static void finish_request(struct initiator *initiator, const struct request *request,
                            const struct frame *frame, const char *reason)
 {
-    (void)initiator;
     tl_transfer *transfer = request->transfer;
     enum refusal refusal = frame->refusal ?: request->refusal;
     if (!transfer)
@@ -109,13 +108,11 @@ static bool can_lend(const struct session *session, const tl_transfer *transfer)
 
 static bool accepts(struct executor *executor, const tl_transfer *transfer)
 {
-    (void)executor;
     return session_of(transfer->endpoint) && transfer_needs_requests(transfer);
 }
 
 static struct task *submit(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     struct session *session = CONTAINER_OF(transfer->endpoint, struct session, endpoint);
     return session_enqueue(session, transfer, can_lend(session, transfer) ? &lent : &in_stream);
 }

@@ -57,6 +57,7 @@ static tl_status write_extents(void *worker, tl_job *job, tl_extent *extents, si
 TL_PLUGIN_EXPORT const tl_store_backend tl_store_ram_plugin = {
     {sizeof(tl_store_backend), last_error},
     .open = open_store,
+    .close = free,
     .open_item = open_item,
     .close_item = free,
     .start_worker = start_worker,

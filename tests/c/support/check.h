@@ -26,7 +26,7 @@
 #endif
 
 #define ROUNDS(plain, sanitized) (IS_SANITIZED ? (sanitized) : (plain))
-/* `make test-long` asks for the first. */
+/* `make test LABEL=long` asks for the first. */
 #define LONG_ROUNDS(many, usual) (getenv("TEST_LONG") ? (many) : (usual))
 
 /* A test that has no use for cmocka's state. */

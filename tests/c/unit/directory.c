@@ -31,7 +31,7 @@ static const char *real_etcd(void)
 {
     const char *address = getenv("TEST_ETCD");
     if (!address)
-        skip_because("it needs an etcd; `make test-cluster` starts one");
+        skip_because("it needs an etcd; `make test LABEL=cluster` starts one");
     return address;
 }
 

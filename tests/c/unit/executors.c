@@ -16,13 +16,11 @@ static struct filler {
 
 static bool accepts(struct executor *executor, const tl_transfer *transfer)
 {
-    (void)executor;
     return transfer->kind == TRANSFER_READ && transfer->info.bytes == FILLED_SIZE;
 }
 
 static struct task *submit(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     struct access *access = &filler.access;
     require(!(*EXECUTOR_STATE(transfer, int))++);
     uint64_t bytes = transfer_split(transfer, FILLED_SIZE);
@@ -41,7 +39,6 @@ static struct task *submit(struct executor *executor, tl_transfer *transfer)
 
 static void cancel(struct executor *executor, tl_transfer *transfer)
 {
-    (void)executor;
     require(*EXECUTOR_STATE(transfer, int) == 1);
     filler.cancels++;
 }

@@ -1,5 +1,6 @@
 """An agent here and one in another process, each with a pool between two guards."""
 
+import functools
 import random
 from typing import NamedTuple
 
@@ -33,8 +34,13 @@ PATHS = {
 }
 
 
+@functools.lru_cache(8)
+def random_bytes(seed):
+    return random.Random(seed).randbytes(POOL_SIZE + 2 * GUARD)
+
+
 def pattern(seed):
-    return bytearray(random.Random(seed).randbytes(POOL_SIZE + 2 * GUARD))
+    return bytearray(random_bytes(seed))
 
 
 class End:
