@@ -1,9 +1,9 @@
 /* `towline doctor`: a list of checks, each with its state and the reason for it. */
 #include "bench.h"
 #include "commands.h"
+#include "platform/fd.h"
 #include "platform/loader.h"
 #include "platform/nics.h"
-#include "platform/origin.h"
 #include "platform/pages.h"
 #include "platform/system.h"
 #include "platform/text.h"
@@ -12,7 +12,6 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/utsname.h>
 
 static const char help[] =
@@ -33,20 +32,17 @@ static void add_check(json_t *checks, const char *name, const char *state, const
     va_end(arguments);
     json_t *text = json_string(detail);
     json_array_append_new(checks, json_pack("{s:s, s:s, s:o}", "name", name, "state", state,
-                                            "detail", text ? text : json_string("(not UTF-8)")));
+                                            "detail", text ?: json_string("(not UTF-8)")));
 }
 
 static void check_machine(json_t *checks)
 {
     struct utsname system;
-    struct rlimit files;
     cpu_set_t cores;
     uname(&system);
-    getrlimit(RLIMIT_NOFILE, &files);
     add_check(checks, "machine", "ok",
-              "%s %s on %s; %u cores, %zu KiB pages, %ju open files allowed", system.sysname,
-              system.release, system.machine, system_cores(&cores), page_size() / KIB,
-              (uintmax_t)files.rlim_cur);
+              "%s %s on %s; %u cores, %zu KiB pages, %zu open files allowed", system.sysname,
+              system.release, system.machine, system_cores(&cores), page_size() / KIB, fd_limit());
 }
 
 static void self_test(json_t *checks, const char *transport)
@@ -58,9 +54,8 @@ static void self_test(json_t *checks, const char *transport)
         snprintf(name, sizeof name, "self-test %.*s", (int)sizeof path->name, path->name);
         struct runner runner = {bench_plan(JOB_SCALING, 16 * MIB)};
         runner.plan.path = *path;
-        tl_status status = shape_of_size(runner.plan.shapes, 4000, runner.plan.total_size);
-        if (!status)
-            status = bench_run(&runner);
+        tl_status status =
+            shape_of_size(runner.plan.shapes, 4000, runner.plan.total_size) ?: bench_run(&runner);
         add_check(checks, name, status ? "failed" : "ok", "%s",
                   status ? tl_last_error()
                          : "read and wrote scattered blocks; every byte is right");
@@ -69,8 +64,7 @@ static void self_test(json_t *checks, const char *transport)
 
 static bool has_secret(void)
 {
-    const char *secret = getenv("TOWLINE_SECRET");
-    return secret && secret[strspn(secret, " \t\r\n")];
+    return !text_matches(getenv("TOWLINE_SECRET"), "");
 }
 
 static void check_secret(json_t *checks, tl_agent *agent)
@@ -93,16 +87,7 @@ static void check_secret(json_t *checks, tl_agent *agent)
     tl_peer_release(peer);
 }
 
-static void check_tls(json_t *checks)
-{
-    const tl_plugin *plugin;
-    if (plugin_load("tls", sizeof(tl_tls), &plugin))
-        add_check(checks, "tls plugin", has_secret() ? "failed" : "off", "%s", tl_last_error());
-    else
-        add_check(checks, "tls plugin", "ok", "%s", ((const tl_tls *)plugin)->library_version());
-}
-
-static void check_other_plugins(json_t *checks)
+static void check_plugins(json_t *checks)
 {
     static const struct {
         const char *name, *check, *detail;
@@ -114,8 +99,12 @@ static void check_other_plugins(json_t *checks)
         {"ucx", "ucx plugin", "loads; it opens UCX when an agent uses RDMA"},
         {"libfabric", "libfabric plugin", "loads; it opens libfabric when an agent uses RDMA"},
     };
+    const tl_plugin *plugin;
+    if (plugin_load("tls", sizeof(tl_tls), &plugin))
+        add_check(checks, "tls plugin", has_secret() ? "failed" : "off", "%s", tl_last_error());
+    else
+        add_check(checks, "tls plugin", "ok", "%s", ((const tl_tls *)plugin)->library_version());
     for (size_t i = 0; i < COUNT_OF(plugins); i++) {
-        const tl_plugin *plugin;
         bool loads = !plugin_load(plugins[i].name, sizeof *plugin, &plugin);
         add_check(checks, plugins[i].check, loads ? "ok" : "off", "%s",
                   loads ? plugins[i].detail : tl_last_error());
@@ -226,8 +215,7 @@ int doctor_command(int argc, char **argv)
     json_t *checks = json_array(), *check;
     check_machine(checks);
     check_agent(checks);
-    check_tls(checks);
-    check_other_plugins(checks);
+    check_plugins(checks);
     check_gpu(checks);
     check_nixl(checks);
 

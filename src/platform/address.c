@@ -64,17 +64,15 @@ socklen_t address_size(const union ip_address *address)
     return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
 }
 
+/* Both families keep the port in one place. */
 uint16_t address_port(const union ip_address *address)
 {
-    return ntohs(address->any.sa_family == AF_INET ? address->v4.sin_port : address->v6.sin6_port);
+    return ntohs(address->v4.sin_port);
 }
 
 void address_set_port(union ip_address *address, uint16_t port)
 {
-    if (address->any.sa_family == AF_INET)
-        address->v4.sin_port = htons(port);
-    else
-        address->v6.sin6_port = htons(port);
+    address->v4.sin_port = htons(port);
 }
 
 bool address_is_loopback(const union ip_address *address)

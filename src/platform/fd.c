@@ -34,19 +34,13 @@ static void unlock_table(void)
     pthread_mutex_unlock(&lock);
 }
 
-static void reset_brackets(void)
-{
-    condition_init(&changed);
-    open_brackets = waiting_forks = 0;
-}
-
 static void prepare_fork(void)
 {
-    struct timespec until = clock_timespec(clock_now() + FORK_TIMEOUT);
+    int64_t until = clock_now() + FORK_TIMEOUT;
     lock_table();
     waiting_forks++;
-    while (open_brackets && pthread_cond_timedwait(&changed, &lock, &until) != ETIMEDOUT)
-        continue;
+    while (open_brackets && clock_now() < until)
+        condition_wait(&changed, &lock, until);
 }
 
 static void resume_in_parent(void)
@@ -64,13 +58,14 @@ static void close_all_in_child(void)
         is_ours[fd] = false;
     }
     fork_generation++;
-    reset_brackets();
+    condition_init(&changed);
+    open_brackets = waiting_forks = 0;
     unlock_table();
 }
 
 static void install_handlers(void)
 {
-    reset_brackets();
+    condition_init(&changed);
     pthread_atfork(prepare_fork, resume_in_parent, close_all_in_child);
 }
 
@@ -152,12 +147,12 @@ int fd_finish_blocking_open(int fd)
     return fd;
 }
 
-/* As fd_delay_forks(), but never waits for a fork, because the caller may hold an agent's lock.
- * Leaves the mutex held. */
+/* As fd_delay_forks(), but never waits for a fork, because the caller may hold an agent's lock. */
 static void begin_bracket_at_once(void)
 {
     fd_begin_open();
     open_brackets++;
+    unlock_table();
 }
 
 void fd_close(int *fd)
@@ -166,9 +161,7 @@ void fd_close(int *fd)
         return;
     int saved = errno;
     begin_bracket_at_once();
-    if ((size_t)*fd < capacity)
-        is_ours[*fd] = false;
-    unlock_table();
+    fd_disown(*fd);
     close(*fd);
     fd_allow_forks();
     *fd = -1;
@@ -242,7 +235,6 @@ static ssize_t receive(int socket, void *message, size_t room, int *fd, int flag
                               .msg_control = &space,
                               .msg_controllen = CMSG_LEN(sizeof *fd)};
     begin_bracket_at_once();
-    unlock_table();
     ssize_t size = recvmsg(socket, &envelope, MSG_DONTWAIT | MSG_CMSG_CLOEXEC | flags);
     *fd = -1;
     if (size >= 0 && CMSG_FIRSTHDR(&envelope) && space.header.cmsg_type == SCM_RIGHTS &&

@@ -77,7 +77,7 @@ tl_status option_table_parse(const struct option_table *table, const tl_option *
 {
     tl_status status = TL_OK;
     for (size_t i = 0; i < count && !status; i++)
-        status = check_name(table, given[i].name ? given[i].name : "");
+        status = check_name(table, given[i].name ?: "");
     for (size_t i = 0; i < table->count && !status; i++) {
         const struct option_spec *spec = &table->specs[i];
         status = parse_option(spec, given, count, (char *)result + spec->offset);

@@ -153,14 +153,12 @@ tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint6
 
 tl_status text_to_switch(const char *text, bool *is_on)
 {
-    static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1"};
-    for (size_t i = 0; i < COUNT_OF(words); i++) {
-        if (text_matches(text, words[i])) {
-            *is_on = i % 2;
-            return TL_OK;
-        }
-    }
-    return FAIL(TL_ERR_INVALID, "'%s' is not on or off", text);
+    static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1", NULL};
+    uint64_t index;
+    if (text_to_choice(text, words, &index))
+        return FAIL(TL_ERR_INVALID, "'%s' is not on or off", text);
+    *is_on = index % 2;
+    return TL_OK;
 }
 
 tl_status text_to_bytes(const char *text, uint64_t *bytes)

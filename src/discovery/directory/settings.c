@@ -5,7 +5,6 @@
 #include "platform/util.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <towline/directory.h>
 

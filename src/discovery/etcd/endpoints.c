@@ -1,5 +1,5 @@
-#include "endpoints.h"
-
+/* Endpoints as people type them: "host", "host:2379/" or "HTTPS://[::1]:2379", in a list. */
+#include "gateway.h"
 #include "platform/error.h"
 
 #include <curl/curl.h>
@@ -20,7 +20,7 @@ static tl_status parse_one(const char *text, bool has_tls_files, char result[URL
         curl_url_get(url, CURLUPART_PORT, &port, 0);
     if (!is_url || strncmp(scheme, "http", 4) != 0 || strcmp(path, "/") != 0 ||
         strpbrk(text, "?#") || !text[strspn(text, "0123456789")] ||
-        snprintf(result, URL_SIZE, "%s://%s:%s", scheme, host, port ? port : "2379") >= URL_SIZE)
+        snprintf(result, URL_SIZE, "%s://%s:%s", scheme, host, port ?: "2379") >= URL_SIZE)
         status = FAIL(TL_ERR_INVALID,
                       "'%s' is not an endpoint of etcd; write host:port, https://host:port or "
                       "[IPv6]:port",

@@ -136,17 +136,19 @@ static void feed_close(struct feed *feed)
 }
 
 /* Any read will do, because a member answers one only while it is in touch with a quorum. */
-static struct query probe_for(const struct feed *feed)
+static tl_status probe(struct feed *feed, const struct limits *limits, bool may_fail_over)
 {
-    return (struct query){"kv/range", json_pack("{sO}", "key", feed->prefix), NULL, feed->endpoint};
+    struct query query = {"kv/range", json_pack("{sO}", "key", feed->prefix), NULL, feed->endpoint};
+    tl_status status =
+        (may_fail_over ? gateway_call : gateway_call_at)(feed->client, limits, &query);
+    json_decref(query.reply);
+    feed->endpoint = query.endpoint;
+    return status;
 }
 
 static tl_status feed_check(struct feed *feed, const struct limits *limits)
 {
-    struct query probe = probe_for(feed);
-    tl_status status = gateway_call_at(feed->client, limits, &probe);
-    json_decref(probe.reply);
-    return status;
+    return probe(feed, limits, false);
 }
 
 static tl_status read_batch(struct feed *feed, const struct limits *limits)
@@ -188,13 +190,12 @@ static tl_status feed_open(struct client *client, const struct limits *limits, c
     struct feed *feed = malloc(sizeof *feed);
     if (!feed)
         return FAIL_NO_MEMORY("a watch");
-    *feed = (struct feed){client, exchange_create(&client->setup), .prefix = encode_key(prefix)};
-    struct query probe = probe_for(feed); /* finds an endpoint that works, and renews the token */
-    tl_status status = gateway_call(client, limits, &probe);
-    json_decref(probe.reply);
-    feed->endpoint = probe.endpoint;
+    *feed = (struct feed){client, .prefix = encode_key(prefix)};
+    /* The probe finds an endpoint that works, and renews the token. */
+    tl_status status =
+        probe(feed, limits, true) ?: exchange_create(&client->setup, &feed->exchange);
     if (!status)
-        status = feed->exchange ? subscribe(feed, *limits, prefix) : exchange_creation_error();
+        status = subscribe(feed, *limits, prefix);
     if (status)
         feed_close(feed);
     else

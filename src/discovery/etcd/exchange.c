@@ -36,9 +36,9 @@ static size_t receive(const char *bytes, size_t one, size_t size, void *argument
     return size;
 }
 
-static bool configure(struct exchange *exchange)
+static bool configure(struct exchange *exchange, const struct client_setup *setup)
 {
-    const struct client_setup *setup = exchange->setup;
+    exchange->setup = setup;
     CURL *easy = exchange->http.easy;
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, receive);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, exchange);
@@ -48,20 +48,15 @@ static bool configure(struct exchange *exchange)
            !curl_easy_setopt(easy, CURLOPT_KEYPASSWD, ""); /* or OpenSSL asks at the terminal */
 }
 
-struct exchange *exchange_create(const struct client_setup *setup)
+tl_status exchange_create(const struct client_setup *setup, struct exchange **result)
 {
     struct exchange *exchange = calloc(1, sizeof *exchange);
-    if (!exchange)
-        return NULL;
-    exchange->setup = setup;
-    if (http_client_open(&exchange->http, *setup->ca ? setup->ca : NULL) && configure(exchange))
-        return exchange;
+    if (exchange && http_client_open(&exchange->http, *setup->ca ? setup->ca : NULL) &&
+        configure(exchange, setup)) {
+        *result = exchange;
+        return TL_OK;
+    }
     exchange_destroy(exchange);
-    return NULL;
-}
-
-tl_status exchange_creation_error(void)
-{
     return FAIL(TL_ERR_UNREACHABLE, "%s",
                 fd_is_scarce() ? FD_SHORTAGE : "libcurl is out of memory");
 }
@@ -174,7 +169,7 @@ tl_status exchange_next(struct exchange *exchange, const struct limits *limits, 
     const char *end = end_of_line(exchange);
     if (end)
         return take_line(exchange, (size_t)(end + 1 - exchange->unread), line);
-    return status ? status : explain_end(exchange);
+    return status ?: explain_end(exchange);
 }
 
 tl_status exchange_finish(struct exchange *exchange, const struct limits *limits, json_t **reply)

@@ -10,10 +10,8 @@
 
 struct exchange;
 
-/* NULL without memory or descriptors. The setup must outlive the exchange. */
-struct exchange *exchange_create(const struct client_setup *setup);
-/* The error to report after exchange_create() has failed; a retry may succeed. */
-tl_status exchange_creation_error(void);
+/* The setup must outlive the exchange. After a failure, a retry may succeed. */
+tl_status exchange_create(const struct client_setup *setup, struct exchange **exchange);
 void exchange_destroy(struct exchange *exchange);
 
 /* Abandons any earlier request. `token` may be NULL. */

@@ -1,6 +1,5 @@
 #include "gateway.h"
 
-#include "endpoints.h"
 #include "platform/curl/http_client.h"
 #include "platform/text.h"
 #include "platform/util.h"
@@ -13,15 +12,9 @@
 #define NEEDS_TOKEN TL_ERR_NOT_FOUND
 #define HAS_NO_USERS TL_ERR_UNSUPPORTED
 
-static void seed_json(void)
-{
-    json_object_seed(0);
-}
-
 tl_status gateway_open(const struct client_setup *setup, struct client **result)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, seed_json);
+    json_object_seed(0); /* atomic, and only the first call has an effect */
     tl_status status = http_global_init();
     if (status)
         return status;
@@ -110,8 +103,7 @@ tl_status gateway_unwrap(json_t **reply)
 {
     json_t *whole = *reply;
     const char *message;
-    *reply = json_object_get(whole, "result");
-    *reply = *reply ? *reply : whole;
+    *reply = json_object_get(whole, "result") ?: whole;
     tl_status status = TL_OK;
     if (!json_unpack(whole, "{ss}", "message", &message) ||
         !json_unpack(whole, "{s{ss}}", "error", "message", &message) ||
@@ -141,11 +133,11 @@ static tl_status send_query(struct client *client, const struct limits *limits, 
     pthread_mutex_lock(&client->lock);
     struct exchange *exchange = client->idle_count ? client->idle[--client->idle_count] : NULL;
     pthread_mutex_unlock(&client->lock);
-    if (!exchange && !(exchange = exchange_create(&client->setup)))
-        return exchange_creation_error();
-    tl_status status = gateway_begin(client, exchange, query);
-    if (!status)
-        status = exchange_finish(exchange, limits, &query->reply);
+    tl_status status = exchange ? TL_OK : exchange_create(&client->setup, &exchange);
+    if (status)
+        return status;
+    status =
+        gateway_begin(client, exchange, query) ?: exchange_finish(exchange, limits, &query->reply);
     pthread_mutex_lock(&client->lock);
     /* An exchange that has no connection would only hold on to descriptors. */
     if (client->idle_count < MAX_IDLE && status != TL_ERR_UNREACHABLE) {
@@ -154,7 +146,7 @@ static tl_status send_query(struct client *client, const struct limits *limits, 
     }
     pthread_mutex_unlock(&client->lock);
     exchange_destroy(exchange);
-    return status ? status : gateway_unwrap(&query->reply);
+    return status ?: gateway_unwrap(&query->reply);
 }
 
 static tl_status log_in(struct client *client, const struct limits *limits, size_t endpoint)

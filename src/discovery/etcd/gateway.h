@@ -32,6 +32,9 @@ struct query {
     size_t endpoint; /* the index of the one that answered */
 };
 
+/* Fills the client's endpoints from its setup. */
+tl_status endpoints_parse(struct client *client);
+
 tl_status gateway_open(const struct client_setup *setup, struct client **client);
 void gateway_close(struct client *client);
 

@@ -42,7 +42,7 @@ struct tl_tls_link {
 static tl_status openssl_failure(tl_status status, const char *what)
 {
     const char *reason = ERR_reason_error_string(ERR_peek_error());
-    error_set("%s (OpenSSL: %s)", what, reason ? reason : "no reason given");
+    error_set("%s (OpenSSL: %s)", what, reason ?: "no reason given");
     ERR_clear_error();
     return status;
 }

@@ -37,10 +37,7 @@ struct file_worker {
     char *bounce; /* made on first use */
 };
 
-/* ring.c */
-/* Errors: TL_ERR_UNSUPPORTED. */
-tl_status ring_open(const tl_uring *uring, unsigned depth, void **ring);
-void ring_close(const tl_uring *uring, void *ring);
+/* file.c */
 /* Opens the worker's ring on first use. False if the worker has to do without one for now. */
 bool worker_has_ring(struct file_worker *worker);
 void worker_drop_ring(struct file_worker *worker);

@@ -158,7 +158,7 @@ static tl_status complete(struct span *span, size_t moved)
     char *bounce = span->bounce.iov_base;
     if (bounce) {
         tl_status status = moved ? copy_from_bounce(bounce, moved, span) : TL_OK;
-        return status ? status : read_unaligned(bounce, span);
+        return status ?: read_unaligned(bounce, span);
     }
     advance(span, moved);
     return finish(span, span->file->fd);
@@ -285,7 +285,7 @@ static tl_status read_bounced(struct file_worker *worker, struct group *group, s
     size_t size = aligned_size(&span);
     tl_status status = group->bounced + size > BOUNCE_SIZE ? run_group(worker, group) : TL_OK;
     if (status || !worker->uring || size > BOUNCE_SIZE)
-        return status ? status : read_unaligned(worker->bounce, &span);
+        return status ?: read_unaligned(worker->bounce, &span);
     span.bounce = (struct iovec){worker->bounce + group->bounced, size};
     group->bounced += size;
     return join_group(worker, group, span);

@@ -9,7 +9,6 @@
 #include "platform/error.h"
 #include "platform/pages.h"
 #include "platform/util.h"
-#include "platform/vector.h"
 #include "storage/file/file.h"
 
 #include <inttypes.h>
@@ -77,9 +76,15 @@ static bool copy_rows(const tl_extent *rows, char *row)
     return true;
 }
 
-static tl_status copy_mapped(const tl_extent *rows)
+tl_status rows_read_mapped(const tl_extent *rows)
 {
-    const struct file *file = rows->item;
+    struct file *file = rows->item;
+    if (rows->is_file_backed)
+        return TL_PENDING;
+    if (rows->stride >= WIDE_STRIDE && file->batches_unmapped > 0) {
+        file->batches_unmapped--;
+        return TL_PENDING;
+    }
     uint64_t last = rows->offset + (rows->size / rows->row_size - 1) * rows->stride;
     uint64_t end = last + rows->row_size;
     size_t lead = rows->offset % LARGE_FOLIO, span = end - rows->offset;
@@ -101,16 +106,4 @@ static tl_status copy_mapped(const tl_extent *rows)
                 file->path,
                 status == TL_ERR_RANGE ? "it was truncated meanwhile"
                                        : "it was truncated meanwhile, or its disk has failed");
-}
-
-tl_status rows_read_mapped(const tl_extent *rows)
-{
-    struct file *file = rows->item;
-    if (rows->is_file_backed)
-        return TL_PENDING;
-    if (rows->stride >= WIDE_STRIDE && file->batches_unmapped > 0) {
-        file->batches_unmapped--;
-        return TL_PENDING;
-    }
-    return copy_mapped(rows);
 }

@@ -3,7 +3,7 @@
  * A block's id holds its draft's, so a commit never takes in another writer's blocks. Azure has no
  * call that drops uncommitted blocks: they stay unseen until the next commit, or for a week.
  */
-#include "request.h"
+#include "http.h"
 
 #include <inttypes.h>
 #include <openssl/evp.h>
@@ -80,16 +80,6 @@ static tl_status check_key(const struct store *store, const char *key)
     return TL_OK;
 }
 
-static tl_status put(struct worker *worker, tl_job *job, const char *key, const tl_extent *extent)
-{
-    struct request request = {.method = "PUT",
-                              .key = key,
-                              .header = {"x-ms-blob-type", "BlockBlob"},
-                              .upload = extent,
-                              .publishes = extent->draft};
-    return request_run(worker, job, &request);
-}
-
 static void name_block(const struct draft *draft, uint64_t index,
                        char id[BASE64_SIZE(BLOCK_ID_BYTES)])
 {
@@ -135,13 +125,13 @@ static tl_status commit(struct worker *worker, tl_job *job, struct draft *draft)
 const struct service azure_service = {
     .kind = "azure",
     .missing_object_code = "BlobNotFound",
+    .put_header = {"x-ms-blob-type", "BlockBlob"},
     .min_part_size = MIB,
     .max_part_size = 4000 * MIB,
     .most_parts = 50000,
     .configure = azure_configure,
     .check_key = check_key,
     .sign = sign,
-    .put = put,
     .put_part = put_part,
     .commit = commit,
 };

@@ -80,9 +80,8 @@ static tl_status read_environment(char *accounts[SOURCES][ACCOUNT_FIELDS])
                                             "AZURE_STORAGE_SAS_TOKEN"};
     const char *source = "AZURE_STORAGE_CONNECTION_STRING";
     char *text = NULL;
-    tl_status status = setting_from_environment(&text, source);
-    if (!status)
-        status = read_connection_string(text, source, accounts[VARIABLE_STRING]);
+    tl_status status = setting_from_environment(&text, source)
+                           ?: read_connection_string(text, source, accounts[VARIABLE_STRING]);
     text_wipe(text);
     for (size_t i = 0; i <= SAS && !status; i++)
         status = setting_from_environment(&accounts[VARIABLES][i], variables[i]);
@@ -105,8 +104,8 @@ static tl_status set_address(struct store *store, char **account)
     if (!is_made_of(account[NAME], ""))
         return FAIL(TL_ERR_INVALID, "account_name may hold only letters and digits");
     struct string url = {0};
-    string_add(&url, "%s://%s.blob.%s", account[PROTOCOL] ? account[PROTOCOL] : "https",
-               account[NAME], account[SUFFIX] ? account[SUFFIX] : "core.windows.net");
+    string_add(&url, "%s://%s.blob.%s", account[PROTOCOL] ?: "https", account[NAME],
+               account[SUFFIX] ?: "core.windows.net");
     tl_status status = url.is_broken
                            ? FAIL_NO_MEMORY("a URL")
                            : settings_apply_url(store, "the account's address", url.data, NULL);
@@ -164,7 +163,7 @@ static tl_status set_credential(struct store *store, char **account, const char 
     if (!size)
         return FAIL(TL_ERR_INVALID, "account_key is not base64");
     store->secret = text_take(&account[KEY]);
-    return set_account_name(store, name ? name : account[NAME]);
+    return set_account_name(store, name ?: account[NAME]);
 }
 
 static tl_status configure(struct store *store, struct settings *settings)
@@ -195,15 +194,14 @@ static tl_status configure(struct store *store, struct settings *settings)
         return FAIL(TL_ERR_INVALID, "no credentials: give account_key, sas_token or "
                                     "connection_string, or set AZURE_STORAGE_KEY");
     status = set_credential(store, credential, place[NAME]);
-    return status ? status : add_container(store, container);
+    return status ?: add_container(store, container);
 }
 
 tl_status azure_configure(struct store *store, const tl_option *options, size_t count)
 {
     struct settings settings = {0};
-    tl_status status = option_table_parse(&table, options, count, &settings);
-    if (!status)
-        status = configure(store, &settings);
+    tl_status status =
+        option_table_parse(&table, options, count, &settings) ?: configure(store, &settings);
     option_table_free(&table, &settings);
     for (size_t i = 0; i < SOURCES; i++)
         settings_free(settings.accounts[i], ACCOUNT_FIELDS);

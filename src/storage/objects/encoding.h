@@ -1,9 +1,7 @@
-/* Text as the services want it: built up, escaped and hashed. */
+/* Text as the services want it: built up, escaped and hashed; and their XML replies. */
 #pragma once
 
 #include "platform/text.h"
-
-#include <stdbool.h>
 
 #define DIGEST_SIZE 32
 #define HEX_SIZE(bytes) (2 * (bytes) + 1)
@@ -31,3 +29,8 @@ bool hmac_sha256(const void *key, size_t key_size, const char *text, uint8_t dig
 
 /* True if the text has only ASCII letters, digits and characters of `others`. */
 bool is_made_of(const char *text, const char *others);
+
+/* Whether `xml` holds a whole element called `name`. Unless `capacity` is 0, `value` gets the text
+ * of the first one, or "" if there is none or it is too long. Overwrites control characters in
+ * `xml`. */
+bool xml_find(char *xml, const char *name, char *value, size_t capacity);

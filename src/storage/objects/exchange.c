@@ -2,9 +2,8 @@
  * reply's headers have shown it to be the one that was asked for, of the same version of the object
  * as the bytes before it.
  */
-#include "exchange.h"
-
 #include "platform/vector.h"
+#include "pool.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-/* One attempt at one request, by one worker. */
+/* A worker's requests: request.c retries them, and http.c makes each attempt. */
 #pragma once
 
 #include "platform/curl/http_client.h"
@@ -7,10 +7,6 @@
 
 #define MAX_TAG 256
 #define CANCEL_CHECK_INTERVAL (25 * MILLISECOND)
-
-struct field {
-    const char *name, *value;
-};
 
 struct request {
     const char *method, *key;
@@ -58,7 +54,17 @@ enum outcome {
     NO_MEMORY
 };
 
-/* The job may be NULL if the request has no extent. */
+/* Attempts the request until it has a final answer. After any result, the worker's reply is that
+ * of the last attempt. */
+tl_status request_run(struct worker *worker, tl_job *job, struct request *request);
+
+/* FAIL, with the object's name in front. */
+#define FAIL_OBJECT(status, store, key, ...) \
+    (error_set(__VA_ARGS__), error_name_object(store, key), (status))
+
+void error_name_object(const struct store *store, const char *key);
+
+/* One attempt. The job may be NULL if the request has no extent. */
 enum outcome http_exchange(struct worker *worker, tl_job *job, struct request *request,
                            int64_t silence_timeout);
 

@@ -4,7 +4,6 @@
  * only if all of it arrives.
  */
 #include "pool.h"
-#include "request.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -152,8 +151,10 @@ static tl_status query(void *context, tl_job *job, const char *key, int64_t *siz
                   : FAIL_OBJECT(status, worker->store, key, "HEAD failed with HTTP %ld", refusal);
 }
 
-static tl_status read_extent(struct worker *worker, tl_job *job, const tl_extent *extent)
+static tl_status read_extent(void *context, tl_job *job, tl_extent *extent, size_t count)
 {
+    (void)count; /* `batch_extents` is 1 */
+    struct worker *worker = context;
     const struct object *object = extent->item;
     struct request request = {.method = "GET", .key = object->key, .download = extent};
     tl_status status = request_run(worker, job, &request);
@@ -166,26 +167,16 @@ static tl_status read_extent(struct worker *worker, tl_job *job, const tl_extent
     return status ? FAIL_NO_MEMORY("an object's version") : TL_OK;
 }
 
-static tl_status read_extents(void *context, tl_job *job, tl_extent *extents, size_t count)
+static tl_status write_extent(void *context, tl_job *job, tl_extent *extent, size_t count)
 {
-    tl_status status = TL_OK;
-    for (size_t i = 0; i < count && !status; i++)
-        status = read_extent(context, job, &extents[i]);
-    return status;
-}
-
-static tl_status write_extents(void *context, tl_job *job, tl_extent *extents, size_t count)
-{
-    tl_status status = TL_OK;
-    for (const tl_extent *extent = extents; extent < extents + count && !status; extent++) {
-        struct draft *draft = extent->draft;
-        const struct service *service = draft->object->store->service;
-        status =
-            draft->part_count == 1
-                ? service->put(context, job, draft->object->key, extent)
-                : service->put_part(context, job, draft, extent->offset / draft->part_size, extent);
-    }
-    return status;
+    (void)count;
+    struct draft *draft = extent->draft;
+    const struct service *service = draft->object->store->service;
+    if (draft->part_count > 1)
+        return service->put_part(context, job, draft, extent->offset / draft->part_size, extent);
+    struct request request = {"PUT", draft->object->key, .header = service->put_header,
+                              .upload = extent, .publishes = draft};
+    return request_run(context, job, &request);
 }
 
 static tl_status begin(void *context, tl_job *job, void *item, uint64_t size, uint64_t part_size,
@@ -262,8 +253,8 @@ TL_PLUGIN_EXPORT const tl_store_backend tl_objects_plugin = {
     .start_worker = start_worker,
     .stop_worker = free,
     .query = query,
-    .read = read_extents,
-    .write = write_extents,
+    .read = read_extent,
+    .write = write_extent,
     .begin = begin,
     .commit = commit,
     .end = end,

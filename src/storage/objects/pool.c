@@ -22,18 +22,6 @@ void pool_destroy(struct pool *pool)
     pthread_mutex_destroy(&pool->lock);
 }
 
-static void configure(const struct store *store, struct connection *connection)
-{
-    CURL *easy = connection->http.easy;
-    long buffer_size = (long)MIN(MAX_BUFFER, BUFFER_BUDGET / store->connections);
-    curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
-    curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-    curl_easy_setopt(easy, CURLOPT_TCP_KEEPALIVE, 1L);
-    curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, buffer_size);
-    curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
-    curl_easy_setopt(easy, CURLOPT_USERAGENT, "towline/" TL_VERSION);
-}
-
 static struct connection *connection_open(const struct store *store)
 {
     struct connection *connection = calloc(1, sizeof *connection);
@@ -43,7 +31,14 @@ static struct connection *connection_open(const struct store *store)
         connection_close(connection);
         return NULL;
     }
-    configure(store, connection);
+    CURL *easy = connection->http.easy;
+    long buffer_size = (long)MIN(MAX_BUFFER, BUFFER_BUDGET / store->connections);
+    curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
+    curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    curl_easy_setopt(easy, CURLOPT_TCP_KEEPALIVE, 1L);
+    curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, buffer_size);
+    curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
+    curl_easy_setopt(easy, CURLOPT_USERAGENT, "towline/" TL_VERSION);
     return connection;
 }
 

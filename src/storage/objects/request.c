@@ -3,10 +3,9 @@
  * Of a server's words, only its error code and the bucket's region reach a message: the rest of an
  * error's body may repeat a token or a signature.
  */
-#include "request.h"
+#include "http.h"
 
 #include "platform/fd.h"
-#include "xml.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,20 +1,74 @@
-/* Writing to S3. A multipart upload whose id is known is either completed or aborted. */
-#include "request.h"
-#include "xml.h"
+/* Signing for S3, and writing objects. A multipart upload whose id is known is either completed or
+ * aborted. */
+#include "http.h"
 
 #include <inttypes.h>
+#include <openssl/crypto.h>
 #include <stdio.h>
 #include <string.h>
 
+#define ALGORITHM "AWS4-HMAC-SHA256"
 /* How long a cancelled upload may hold its worker, to learn its id and then to abort it. */
 #define BEGIN_GRACE (3 * SECOND)
 #define ABORT_TIME (5 * SECOND)
 
-static tl_status put(struct worker *worker, tl_job *job, const char *key, const tl_extent *extent)
+static bool sign_text(const struct store *store, const char *day, const char *text,
+                      char signature[HEX_SIZE(DIGEST_SIZE)])
 {
-    struct request request = {
-        .method = "PUT", .key = key, .upload = extent, .publishes = extent->draft};
-    return request_run(worker, job, &request);
+    struct string secret = {0};
+    uint8_t key[DIGEST_SIZE] = {0};
+    string_add(&secret, "AWS4%s", store->secret);
+    bool is_done = !secret.is_broken && hmac_sha256(secret.data, secret.length, day, key);
+    const char *steps[] = {store->region, "s3", "aws4_request", text};
+    for (size_t i = 0; i < COUNT_OF(steps); i++)
+        is_done = is_done && hmac_sha256(key, sizeof key, steps[i], key);
+    hex_encode(key, sizeof key, signature);
+    OPENSSL_cleanse(key, sizeof key);
+    string_free(&secret);
+    return is_done;
+}
+
+/* Signature Version 4. The path is signed as it is sent: S3 neither normalises it nor escapes it
+ * twice. An object's bytes are not hashed, as that would take a second pass over them.
+ */
+static bool sign(const struct store *store, const struct request *request, const char *path,
+                 struct string *query, struct curl_slist **headers)
+{
+    char moment[32], day[16], payload[HEX_SIZE(DIGEST_SIZE)] = "UNSIGNED-PAYLOAD";
+    struct tm now;
+    gmtime_r(&(time_t){time(NULL)}, &now);
+    strftime(moment, sizeof moment, "%Y%m%dT%H%M%SZ", &now);
+    strftime(day, sizeof day, "%Y%m%d", &now);
+    bool is_done = request->upload || sha256_hex(request->xml ?: "", payload);
+
+    const struct field sorted[] = {{"x-amz-content-sha256", payload},
+                                   {"x-amz-date", moment},
+                                   request->header,
+                                   {"x-amz-security-token", store->token}};
+    struct string canonical = {0};
+    char names[256] = "host", scope[128], text[256];
+    string_add(&canonical, "%s\n%s\n%s\nhost:%s\n", request->method, path, string_text(query),
+               string_text(&store->host));
+    for (const struct field *field = sorted; field < sorted + COUNT_OF(sorted); field++) {
+        if (!field->value)
+            continue;
+        string_add(&canonical, "%s:%s\n", field->name, field->value);
+        text_append(names, sizeof names, ";%s", field->name);
+        is_done = is_done && http_add_header(headers, "%s: %s", field->name, field->value);
+    }
+    string_add(&canonical, "\n%s\n%s", names, payload);
+
+    char hash[HEX_SIZE(DIGEST_SIZE)], signature[HEX_SIZE(DIGEST_SIZE)];
+    snprintf(scope, sizeof scope, "%s/%s/s3/aws4_request", day, store->region);
+    is_done = sha256_hex(string_text(&canonical), hash) && is_done;
+    snprintf(text, sizeof text, ALGORITHM "\n%s\n%s\n%s", moment, scope, hash);
+    is_done = is_done && !canonical.is_broken && sign_text(store, day, text, signature) &&
+              http_add_header(headers,
+                              "Authorization: " ALGORITHM
+                              " Credential=%s/%s, SignedHeaders=%s, Signature=%s",
+                              store->identity, scope, names, signature);
+    string_free(&canonical);
+    return is_done;
 }
 
 static tl_status begin(struct worker *worker, tl_job *job, struct draft *draft)
@@ -77,20 +131,17 @@ static tl_status commit(struct worker *worker, tl_job *job, struct draft *draft)
         string_add(&list, "<Part><PartNumber>%" PRIu64 "</PartNumber><ETag>%s</ETag></Part>", i + 1,
                    draft->part_tags[i]);
     string_add(&list, "</CompleteMultipartUpload>");
-    if (list.is_broken) {
-        string_free(&list);
-        return FAIL_NO_MEMORY("a list of parts");
-    }
     struct request request = {.method = "POST",
                               .key = draft->object->key,
                               .query = {{"uploadId", draft->upload_id}},
                               .xml = list.data,
                               .publishes = draft,
                               .result = "CompleteMultipartUploadResult"};
-    tl_status status = request_run(worker, job, &request);
+    tl_status status =
+        list.is_broken ? FAIL_NO_MEMORY("a list of parts") : request_run(worker, job, &request);
     string_free(&list);
     /* Also after one attempt: libcurl repeats a request whose kept connection gave no answer. */
-    if (status && !strcmp(worker->reply.code, "NoSuchUpload"))
+    if (status && request.attempts && !strcmp(worker->reply.code, "NoSuchUpload"))
         return confirm_commit(worker, job, draft);
     return status;
 }
@@ -120,8 +171,7 @@ const struct service s3_service = {
     .max_part_size = 5 * GIB,
     .most_parts = 10000,
     .configure = s3_configure,
-    .sign = s3_sign,
-    .put = put,
+    .sign = sign,
     .begin = begin,
     .put_part = put_part,
     .commit = commit,

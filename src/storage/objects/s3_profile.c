@@ -1,8 +1,6 @@
-/* The files are read as people save them: with CRLF, a byte order mark, comments and stray space.
+/* AWS's files are read as people save them: with CRLF, a byte order mark, comments and stray space.
  * The three parts of a credential always come from one file. No line is ever quoted in an error.
  */
-#include "s3_profile.h"
-
 #include "platform/fd.h"
 #include "platform/util.h"
 #include "settings.h"
@@ -146,7 +144,7 @@ static void add_home(struct string *path)
     char space[4 * KIB];
     if (!home && !getpwuid_r(geteuid(), &entry, space, sizeof space, &found) && found)
         home = found->pw_dir;
-    string_add(path, "%s", home ? home : "");
+    string_add(path, "%s", home ?: "");
 }
 
 static tl_status read_shared_file(struct reader *reader, const char *variable,
@@ -154,7 +152,7 @@ static tl_status read_shared_file(struct reader *reader, const char *variable,
 {
     char *chosen = NULL;
     tl_status status = setting_from_environment(&chosen, variable);
-    const char *given = chosen ? chosen : usual_path;
+    const char *given = chosen ?: usual_path;
     struct string path = {0};
     if (!strncmp(given, "~/", 2)) {
         add_home(&path);
@@ -187,10 +185,8 @@ static tl_status read_services(char **fields)
 tl_status profile_read(const char *name, char *fields[PROFILE_FIELDS], bool *is_found)
 {
     struct reader first = {.kind = "profile", .name = name}, second = first;
-    tl_status status =
-        read_shared_file(&first, "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials");
-    if (!status)
-        status = read_config(&second);
+    tl_status status = read_shared_file(&first, "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+                           ?: read_config(&second);
     *is_found = first.is_found || second.is_found;
     bool has_credential = first.fields[PROFILE_ACCESS_KEY];
     for (size_t i = 0; i < PROFILE_FIELDS; i++) {

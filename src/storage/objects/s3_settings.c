@@ -2,7 +2,6 @@
  * the environment or a profile. Nothing is looked up over a network.
  */
 #include "platform/util.h"
-#include "s3_profile.h"
 #include "settings.h"
 
 #include <stdio.h>
@@ -66,7 +65,7 @@ static tl_status read_profile(struct settings *settings)
 {
     if (settings->access_key && settings->region && settings->endpoint)
         return TL_OK;
-    const char *name = settings->profile ? settings->profile : "default";
+    const char *name = settings->profile ?: "default";
     char *fields[PROFILE_FIELDS] = {0};
     bool is_found = false;
     tl_status status = profile_read(name, fields, &is_found);
@@ -127,9 +126,11 @@ static tl_status set_address(struct store *store, struct settings *settings)
              strncmp(store->region, "cn-", 3) ? "" : ".cn");
     tl_status status = settings_apply_url(store, "endpoint",
                                           settings->endpoint ? settings->endpoint : usual, NULL);
+    const char *host = string_text(&store->host) + store->bucket_in_host;
+    bool is_address = *host == '[' || !host[strspn(host, "0123456789.:")];
     if (!is_virtual)
         string_add(&store->path, "/%s", bucket);
-    else if (!status && host_is_address(string_text(&store->host) + store->bucket_in_host))
+    else if (!status && is_address)
         return FAIL(TL_ERR_INVALID, "addressing: virtual needs an endpoint with a host name");
     return status;
 }
@@ -160,9 +161,8 @@ static tl_status configure(struct store *store, struct settings *settings)
 tl_status s3_configure(struct store *store, const tl_option *options, size_t count)
 {
     struct settings settings = {.addressing = ADDRESSING_AUTO};
-    tl_status status = option_table_parse(&table, options, count, &settings);
-    if (!status)
-        status = configure(store, &settings);
+    tl_status status =
+        option_table_parse(&table, options, count, &settings) ?: configure(store, &settings);
     option_table_free(&table, &settings);
     return status;
 }

@@ -15,6 +15,10 @@ struct worker;
 struct curl_slist;
 struct request;
 
+struct field {
+    const char *name, *value;
+};
+
 struct pool {
     pthread_mutex_t lock;
     pthread_cond_t has_idle;
@@ -64,6 +68,7 @@ struct draft {
 struct service {
     const char *kind;
     const char *missing_object_code;
+    struct field put_header; /* optional: for the upload of a whole object */
     bool commits_once; /* a commit that is repeated changes nothing, even after a later write */
     uint64_t min_part_size, max_part_size, most_parts;
 
@@ -73,8 +78,6 @@ struct service {
     /* Adds the request's own header and those that authorise it. It may extend the query. */
     bool (*sign)(const struct store *store, const struct request *request, const char *path,
                  struct string *query, struct curl_slist **headers);
-
-    tl_status (*put)(struct worker *worker, tl_job *job, const char *key, const tl_extent *extent);
 
     /* For drafts of several parts. `begin` and `abort` are optional. */
     tl_status (*begin)(struct worker *worker, tl_job *job, struct draft *draft);
@@ -88,8 +91,6 @@ struct service {
 extern const struct service s3_service, azure_service;
 
 tl_status s3_configure(struct store *store, const tl_option *options, size_t count);
-bool s3_sign(const struct store *store, const struct request *request, const char *path,
-             struct string *query, struct curl_slist **headers);
 
 #define MAX_AZURE_KEY_TEXT 256
 tl_status azure_configure(struct store *store, const tl_option *options, size_t count);

@@ -34,11 +34,6 @@ tl_status settings_apply_shared(struct store *store, const struct shared_setting
     return status ? FAIL(status, "ca_bundle: %s", tl_last_error()) : TL_OK;
 }
 
-bool host_is_address(const char *host)
-{
-    return *host == '[' || !host[strspn(host, "0123456789.:")];
-}
-
 enum { SCHEME, USER, HOST, PORT, PATH, QUERY, FRAGMENT, URL_PARTS };
 
 static tl_status apply_url_parts(struct store *store, const char *option, char **parts,

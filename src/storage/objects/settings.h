@@ -1,4 +1,4 @@
-/* The options that S3 and Azure share. A text is trimmed, and is NULL if absent or blank. */
+/* Where S3 and Azure get their settings. A text is trimmed, and is NULL if absent or blank. */
 #pragma once
 
 #include "platform/option_table.h"
@@ -11,15 +11,12 @@ struct shared_settings {
 };
 
 #define SHARED_FIELD(member) OPTION_FIELD(struct shared_settings, member)
-#define SHARED_OPTIONS                                                                     \
-    {"ca_bundle", NULL, SHARED_FIELD(ca_bundle), OPTION_LINE}, {"connections",             \
-                                                                NULL,                      \
-                                                                SHARED_FIELD(connections), \
-                                                                OPTION_INTEGER,            \
-                                                                1,                         \
-                                                                256,                       \
-                                                                .fallback = "16"},         \
-        {"part_size", NULL, SHARED_FIELD(part_size), OPTION_LINE, .fallback = "8MiB"}
+#define CA_BUNDLE_OPTION {"ca_bundle", NULL, SHARED_FIELD(ca_bundle), OPTION_LINE}
+#define CONNECTIONS_OPTION \
+    {"connections", NULL, SHARED_FIELD(connections), OPTION_INTEGER, 1, 256, .fallback = "16"}
+#define PART_SIZE_OPTION \
+    {"part_size", NULL, SHARED_FIELD(part_size), OPTION_LINE, .fallback = "8MiB"}
+#define SHARED_OPTIONS CA_BUNDLE_OPTION, CONNECTIONS_OPTION, PART_SIZE_OPTION
 
 /* As text_default(), from a variable. A setuid program ignores the variable. */
 tl_status setting_from_environment(char **value, const char *variable);
@@ -31,4 +28,18 @@ tl_status settings_apply_shared(struct store *store, const struct shared_setting
 tl_status settings_apply_url(struct store *store, const char *option, const char *text,
                              char **query);
 
-bool host_is_address(const char *host);
+/* The fields of a profile in AWS's shared credentials and config files. */
+enum {
+    PROFILE_ACCESS_KEY,
+    PROFILE_SECRET_KEY,
+    PROFILE_SESSION_TOKEN,
+    PROFILE_REGION,
+    PROFILE_ENDPOINT,
+    PROFILE_S3_ENDPOINT,
+    PROFILE_SERVICES,
+    PROFILE_FIELDS
+};
+
+/* Fills `fields`, even if it fails. A missing file or profile is no error, and a file that cannot
+ * be read is TL_ERR_DENIED. */
+tl_status profile_read(const char *name, char *fields[PROFILE_FIELDS], bool *is_found);

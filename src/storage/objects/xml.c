@@ -1,4 +1,7 @@
-#include "xml.h"
+/* Reads elements of a server's XML reply, with expat. A document type is refused, so no entity can
+ * be declared, expanded or fetched. A reply that is cut short is read as far as it goes.
+ */
+#include "encoding.h"
 
 #include <expat.h>
 #include <stdlib.h>

@@ -7,13 +7,13 @@
 
 struct fabric_peer {
     struct fabric_worker *worker;
-    size_t rail_count;  /* the peer's */
-    fi_addr_t *entries; /* for each pair of a local and a remote rail; inserted on first use */
+    size_t rail_count; /* the peer's */
+    uint8_t *names;    /* of its rails, after the entries */
     size_t turn;
     size_t batches;
     bool has_failed;
-    bool got_eagain; /* within one call of issue_all() */
-    uint8_t names[];
+    bool got_eagain;     /* within one call of issue_all() */
+    fi_addr_t entries[]; /* for each pair of a local and a remote rail; inserted on first use */
 };
 
 struct key {
@@ -31,17 +31,15 @@ tl_status peer_connect(void *argument, const void *address, size_t size, void **
     size_t rails = size / worker->name_size;
     if (!rails || rails > TL_MAX_NICS || size % worker->name_size)
         return FAIL(TL_ERR_UNREACHABLE, "its NICs have another kind of address than ours");
-    struct fabric_peer *peer = calloc(1, sizeof *peer + size + MAX_NAME_SIZE);
-    fi_addr_t *entries = calloc(worker->rail_count * rails, sizeof *entries);
-    if (!peer || !entries) {
-        free(peer);
-        free(entries);
+    size_t pairs = worker->rail_count * rails;
+    struct fabric_peer *peer =
+        calloc(1, sizeof *peer + pairs * sizeof *peer->entries + size + MAX_NAME_SIZE);
+    if (!peer)
         return FAIL_NO_MEMORY("a link");
-    }
-    *peer = (struct fabric_peer){worker, rails, entries};
+    *peer = (struct fabric_peer){worker, rails, (uint8_t *)&peer->entries[pairs]};
     memcpy(peer->names, address, size);
-    for (size_t i = 0; i < worker->rail_count * rails; i++)
-        entries[i] = FI_ADDR_NOTAVAIL;
+    for (size_t i = 0; i < pairs; i++)
+        peer->entries[i] = FI_ADDR_NOTAVAIL;
     *result = peer;
     return TL_OK;
 }
@@ -221,6 +219,5 @@ void peer_disconnect(void *argument)
             fi_av_remove(worker->rails[i / peer->rail_count].address_vector, &peer->entries[i], 1,
                          0);
     }
-    free(peer->entries);
     free(peer);
 }

@@ -51,11 +51,10 @@ static tl_status add_rail(struct fabric_worker *worker, const struct fi_info *of
 {
     struct rail *rail = &worker->rails[worker->rail_count++];
     size_t size = MAX_NAME_SIZE;
-    tl_status status = rail_open(rail, offers, nic, worker->epoll);
-    if (!status)
-        status = check(
-            fi_getname(&rail->endpoints[TARGET].handle->fid, address->bytes + address->size, &size),
-            "fi_getname");
+    tl_status status = rail_open(rail, offers, nic, worker->epoll)
+                           ?: check(fi_getname(&rail->endpoints[TARGET].handle->fid,
+                                               address->bytes + address->size, &size),
+                                    "fi_getname");
     if (status)
         return status;
     if (worker->name_size && size != worker->name_size)

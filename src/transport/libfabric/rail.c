@@ -77,13 +77,10 @@ tl_status rail_open(struct rail *rail, const struct fi_info *offers, const tl_ni
     if (!rail->info)
         return FAIL_NO_MEMORY("libfabric");
     struct fi_av_attr table = {.type = FI_AV_TABLE};
-    tl_status status =
-        check(fabric.fi_fabric(rail->info->fabric_attr, &rail->fabric, NULL), "fi_fabric");
-    if (!status)
-        status = check(fi_domain(rail->fabric, rail->info, &rail->domain, NULL), "fi_domain");
-    if (!status)
-        status = check(fi_av_open(rail->domain, &table, &rail->address_vector, NULL), "fi_av_open");
-    return status ?: rail_open_endpoint(rail, TARGET);
+    return check(fabric.fi_fabric(rail->info->fabric_attr, &rail->fabric, NULL), "fi_fabric")
+               ?: check(fi_domain(rail->fabric, rail->info, &rail->domain, NULL), "fi_domain")
+               ?: check(fi_av_open(rail->domain, &table, &rail->address_vector, NULL), "fi_av_open")
+               ?: rail_open_endpoint(rail, TARGET);
 }
 
 static tl_status open_completions(struct rail *rail, struct endpoint *endpoint)
@@ -108,9 +105,9 @@ tl_status rail_open_endpoint(struct rail *rail, unsigned role)
     struct endpoint *endpoint = &rail->endpoints[role];
     struct fid_ep *handle;
     endpoint->fd = -1;
-    tl_status status = open_completions(rail, endpoint);
-    if (!status)
-        status = check(fi_endpoint(rail->domain, rail->info, &handle, NULL), "fi_endpoint");
+    tl_status status =
+        open_completions(rail, endpoint)
+            ?: check(fi_endpoint(rail->domain, rail->info, &handle, NULL), "fi_endpoint");
     if (!status) {
         endpoint->handle = handle;
         int result = fi_ep_bind(handle, &rail->address_vector->fid, 0)

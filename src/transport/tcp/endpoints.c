@@ -1,15 +1,11 @@
 /* In metadata, each endpoint is: audience u8, IP version u8, port u16, address of 4 or 16 bytes. */
 #include "transport/tcp/endpoints.h"
 
-#include "platform/address.h"
 #include "platform/bytes.h"
 #include "platform/error.h"
 #include "platform/text.h"
-#include "platform/util.h"
-#include "transport/tcp/interfaces.h"
 
 #include <errno.h>
-#include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <strings.h>
@@ -18,12 +14,7 @@
 
 enum audience { FOR_THIS_NETWORK = 1, FOR_OTHERS = 2 };
 
-struct endpoints {
-    union ip_address addresses[TL_MAX_ROUTES];
-    size_t count;
-};
-
-static void add_endpoint(struct endpoints *list, const union ip_address *address)
+void endpoints_add(struct endpoints *list, const union ip_address *address)
 {
     for (size_t i = 0; i < list->count; i++) {
         if (memcmp(&list->addresses[i], address, address_size(address)) == 0)
@@ -51,7 +42,7 @@ static size_t add_matching(struct endpoints *list, const struct ifaddrs *all, co
     for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
         union ip_address address;
         if (usable_address(entry, &address) && interface_matches(entry, wanted)) {
-            add_endpoint(list, &address);
+            endpoints_add(list, &address);
             matches++;
         }
     }
@@ -132,9 +123,7 @@ static tl_status listen_everywhere(struct endpoints *local, uint16_t port, tl_li
     return status;
 }
 
-/* An IPv6 address cannot be bound while the kernel still checks it for duplicates; such a one is
- * dropped, as long as another remains. */
-static tl_status listen_on_each(struct endpoints *local, uint16_t port, tl_listener *listener)
+tl_status endpoints_listen(struct endpoints *local, uint16_t port, tl_listener *listener)
 {
     tl_status status = TL_OK;
     size_t kept = 0;
@@ -163,7 +152,7 @@ static tl_status find_advertised(const char *list, uint16_t port, struct endpoin
                 return FAIL(TL_ERR_INVALID,
                             "advertise: '%s' is link-local, and its zone means nothing to a peer",
                             item);
-            add_endpoint(advertised, &found.addresses[i]);
+            endpoints_add(advertised, &found.addresses[i]);
         }
     }
     return TL_OK;
@@ -205,7 +194,7 @@ tl_status tcp_listen(const tl_site *site, tl_listener *listener)
     tl_status status = find_local(site->interfaces, &local, &everywhere);
     if (!status)
         status =
-            (everywhere ? listen_everywhere : listen_on_each)(&local, site->tcp_port, listener);
+            (everywhere ? listen_everywhere : endpoints_listen)(&local, site->tcp_port, listener);
     if (!status)
         status = find_advertised(site->advertise, address_port(&local.addresses[0]), &advertised);
     if (status)

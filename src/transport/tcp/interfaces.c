@@ -1,8 +1,7 @@
-#include "transport/tcp/interfaces.h"
-
-#include "platform/address.h"
+/* Which of this host's interfaces lead to a peer's addresses. */
 #include "platform/fd.h"
 #include "platform/text.h"
+#include "transport/tcp/endpoints.h"
 
 #include <errno.h>
 #include <net/if.h>

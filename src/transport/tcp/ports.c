@@ -2,9 +2,8 @@
 
 #include "platform/fd.h"
 #include "platform/text.h"
-#include "transport/builtin.h"
+#include "transport/tcp/endpoints.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,22 +28,15 @@ tl_status ports_resolve(const char *text, union ip_address addresses[TL_MAX_ROUT
     return status;
 }
 
-/* 0, with an error, if the kernel does not say. */
-static uint16_t bound_port(int socket)
-{
-    union ip_address address = {0};
-    if (getsockname(socket, &address.any, &(socklen_t){sizeof address}))
-        error_set("cannot learn the listener's port: %m");
-    return address_port(&address);
-}
-
 static tl_status find_port(const tl_listener *ports, uint16_t *port)
 {
-    if (!(*port = bound_port(ports->sockets[0])))
-        return TL_ERR_SYSTEM;
-    for (size_t i = 1; i < ports->socket_count; i++) {
-        if (bound_port(ports->sockets[i]) != *port)
+    for (size_t i = 0; i < ports->socket_count; i++) {
+        union ip_address address = {0};
+        if (getsockname(ports->sockets[i], &address.any, &(socklen_t){sizeof address}))
+            return FAIL(TL_ERR_SYSTEM, "cannot learn the listener's port: %m");
+        if (i && address_port(&address) != *port)
             return FAIL(TL_ERR_BUSY, "no port is free on every interface");
+        *port = address_port(&address);
     }
     return TL_OK;
 }
@@ -55,46 +47,20 @@ static tl_status open_on_interfaces(const char *text, const char *interfaces, tl
     if (*text && text_to_integer(text + 1, 0, UINT16_MAX, &port))
         return FAIL(TL_ERR_INVALID, "the port in '%s' is wrong: %s", text, tl_last_error());
     tl_site site = {.interfaces = interfaces, .advertise = "", .tcp_port = (uint16_t)port};
-    return tcp_transport.listen(&site, ports);
-}
-
-static bool repeats_earlier(const union ip_address *addresses, size_t index)
-{
-    for (size_t i = 0; i < index; i++) {
-        if (memcmp(&addresses[i], &addresses[index], address_size(&addresses[index])) == 0)
-            return true;
-    }
-    return false;
+    return tcp_listen(&site, ports);
 }
 
 /* A name may stand for addresses that this host lacks, as "localhost" does without IPv6. */
 static tl_status open_on_host(const char *text, tl_listener *ports)
 {
-    union ip_address addresses[TL_MAX_ROUTES];
-    size_t count;
-    tl_status status = resolve(text, addresses, &count);
+    struct endpoints found, distinct = {0};
+    tl_status status = resolve(text, found.addresses, &found.count);
     if (status)
         return status;
-    for (size_t i = 0; i < count; i++) {
-        if (repeats_earlier(addresses, i))
-            continue;
-        union ip_address address = addresses[i];
-        bool is_picked = ports->socket_count && !address_port(&address);
-        if (is_picked)
-            address_set_port(&address, bound_port(ports->sockets[0]));
-        char shown[ADDRESS_TEXT_SIZE];
-        address_format(&address, address_size(&address), shown);
-        int fd = address_listen(&address, address_size(&address), SOCK_STREAM);
-        if (fd >= 0) {
-            ports->sockets[ports->socket_count++] = fd;
-            continue;
-        }
-        bool is_absent = errno == EAFNOSUPPORT || errno == EADDRNOTAVAIL;
-        error_set("cannot listen on %s: %m", shown);
-        if (!is_absent)
-            return is_picked ? TL_ERR_BUSY : TL_ERR_SYSTEM;
-    }
-    return ports->socket_count ? TL_OK : TL_ERR_SYSTEM;
+    for (size_t i = 0; i < found.count; i++)
+        endpoints_add(&distinct, &found.addresses[i]);
+    return endpoints_listen(&distinct, address_port(found.addresses), ports) ? TL_ERR_SYSTEM
+                                                                             : TL_OK;
 }
 
 tl_status ports_open(const char *text, const char *interfaces, tl_listener *ports, uint16_t *port)

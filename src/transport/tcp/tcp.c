@@ -6,7 +6,6 @@
  *
  * Events are edge-triggered: `readable` and `writable` stay true until a call comes up short.
  */
-#include "platform/address.h"
 #include "platform/copy.h"
 #include "platform/error.h"
 #include "platform/pages.h"

@@ -1,14 +1,57 @@
+/* The ucx plugin: one UCP worker for an agent, and an endpoint for each peer. UCX itself chooses
+ * among the NICs, by their distance from the memory. */
 #include "platform/libraries.h"
 #include "platform/text.h"
-#include "transport/ucx/ucx.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <towline/rdma.h>
+#include <ucp/api/ucp.h>
 
 #define VERSION(major, minor) ((major) * 1000U + (minor))
 
-struct ucx_calls ucx;
+#define UCX_CALLS(X)              \
+    X(ucp_get_version)            \
+    X(ucp_config_read)            \
+    X(ucp_config_modify)          \
+    X(ucp_config_release)         \
+    X(ucp_init_version)           \
+    X(ucp_context_query)          \
+    X(ucp_cleanup)                \
+    X(ucp_worker_create)          \
+    X(ucp_worker_get_address)     \
+    X(ucp_worker_release_address) \
+    X(ucp_worker_get_efd)         \
+    X(ucp_worker_progress)        \
+    X(ucp_worker_arm)             \
+    X(ucp_worker_destroy)         \
+    X(ucp_mem_map)                \
+    X(ucp_mem_unmap)              \
+    X(ucp_rkey_pack)              \
+    X(ucp_rkey_buffer_release)    \
+    X(ucp_rkey_destroy)           \
+    X(ucp_ep_create)              \
+    X(ucp_ep_rkey_unpack)         \
+    X(ucp_ep_flush_nbx)           \
+    X(ucp_ep_close_nbx)           \
+    X(ucp_put_nbx)                \
+    X(ucp_get_nbx)                \
+    X(ucp_request_free)           \
+    X(ucs_status_string)
+
+#define UCX_POINTER(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
+
+static struct {
+    UCX_CALLS(UCX_POINTER)
+} ucx;
+
+struct ucx_worker {
+    ucp_context_h context;
+    ucp_worker_h handle;
+    uint64_t memory_types;
+};
+
 static unsigned version, patch;
 
 static tl_status start(void *library)
@@ -164,9 +207,9 @@ static tl_status worker_open(const tl_nic *nics, size_t count, tl_rdma_traits *t
     return status;
 }
 
-static void deregister_memory(void *worker, void *register_memory)
+static void deregister_memory(void *worker, void *registration)
 {
-    ucx.ucp_mem_unmap(((struct ucx_worker *)worker)->context, register_memory);
+    ucx.ucp_mem_unmap(((struct ucx_worker *)worker)->context, registration);
 }
 
 static tl_status register_memory(void *argument, const tl_rdma_memory *memory, tl_rdma_blob *key,
@@ -216,6 +259,138 @@ static tl_rdma_arm_result worker_arm(void *worker)
     return result == UCS_OK         ? TL_RDMA_ARMED
            : result == UCS_ERR_BUSY ? TL_RDMA_BUSY
                                     : TL_RDMA_POLLED;
+}
+
+struct ucx_endpoint {
+    ucp_ep_h handle;
+    size_t references; /* its batches, and the core until it disconnects */
+    bool is_closing;
+    ucs_status_t failure;
+};
+
+static void endpoint_failed(void *endpoint, ucp_ep_h handle, ucs_status_t result)
+{
+    (void)handle;
+    ((struct ucx_endpoint *)endpoint)->failure = result;
+}
+
+static tl_status endpoint_connect(void *worker, const void *address, size_t size, void **result)
+{
+    if (!size)
+        return FAIL(TL_ERR_PROTOCOL, "its address is empty");
+    struct ucx_endpoint *endpoint = calloc(1, sizeof *endpoint);
+    if (!endpoint)
+        return FAIL_NO_MEMORY("an endpoint");
+    endpoint->references = 1;
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                              .address = address,
+                              .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                              .err_handler = {endpoint_failed, endpoint}};
+    ucs_status_t status =
+        ucx.ucp_ep_create(((struct ucx_worker *)worker)->handle, &params, &endpoint->handle);
+    if (status) {
+        free(endpoint);
+        return FAIL(TL_ERR_UNREACHABLE, "ucp_ep_create: %s", ucx.ucs_status_string(status));
+    }
+    *result = endpoint;
+    return TL_OK;
+}
+
+static void endpoint_release(struct ucx_endpoint *endpoint)
+{
+    if (!--endpoint->references)
+        free(endpoint);
+}
+
+/* With its send queue full, UCX cancels nothing until the NIC has given up on the peer. */
+static void endpoint_disconnect(void *argument)
+{
+    struct ucx_endpoint *endpoint = argument;
+    endpoint->is_closing = true;
+    ucp_request_param_t forced = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                  .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void *request = ucx.ucp_ep_close_nbx(endpoint->handle, &forced);
+    if (UCS_PTR_IS_PTR(request))
+        ucx.ucp_request_free(request);
+    endpoint_release(endpoint);
+}
+
+static tl_status endpoint_import_key(void *endpoint, const void *bytes, size_t size, void **key)
+{
+    if (size < sizeof(uint64_t))
+        return FAIL(TL_ERR_PROTOCOL, "its key is cut short");
+    ucs_status_t status =
+        ucx.ucp_ep_rkey_unpack(((struct ucx_endpoint *)endpoint)->handle, bytes, (ucp_rkey_h *)key);
+    return status
+               ? FAIL(TL_ERR_UNREACHABLE, "ucp_ep_rkey_unpack: %s", ucx.ucs_status_string(status))
+               : TL_OK;
+}
+
+static void endpoint_drop_key(void *key)
+{
+    ucx.ucp_rkey_destroy(key);
+}
+
+static void complete_one(tl_rdma_batch *batch, ucs_status_t result)
+{
+    struct ucx_endpoint *endpoint = batch->own.endpoint;
+    if (result && !batch->reason)
+        batch->reason = ucx.ucs_status_string(result);
+    if (--batch->own.outstanding)
+        return;
+    batch->status = !batch->reason         ? TL_OK
+                    : endpoint->is_closing ? TL_ERR_CANCELLED
+                                           : TL_ERR_DISCONNECTED;
+    endpoint_release(endpoint);
+}
+
+static void request_ended(void *request, ucs_status_t result, void *batch)
+{
+    complete_one(batch, result);
+    ucx.ucp_request_free(request);
+}
+
+/* Counts a request as outstanding, unless it has ended already. False if it failed. */
+static bool track(tl_rdma_batch *batch, void *request)
+{
+    if (UCS_PTR_IS_ERR(request))
+        batch->reason = ucx.ucs_status_string(UCS_PTR_STATUS(request));
+    else if (request)
+        batch->own.outstanding++;
+    return !batch->reason;
+}
+
+/* A batch is its gets, or its puts and one flush: a put completes when its source is free, and only
+ * the flush says that it has arrived. */
+static void endpoint_post(void *argument, tl_rdma_batch *batch)
+{
+    struct ucx_endpoint *endpoint = argument;
+    endpoint->references++;
+    batch->own.endpoint = endpoint;
+    batch->own.outstanding = 1; /* until every operation is issued */
+    const ucp_request_param_t tracked = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                                         UCP_OP_ATTR_FIELD_USER_DATA,
+                                         .cb.send = request_ended,
+                                         .user_data = batch};
+    ucp_request_param_t each = tracked;
+    each.op_attr_mask |=
+        UCP_OP_ATTR_FIELD_MEMH | (batch->count > 1 ? UCP_OP_ATTR_FLAG_MULTI_SEND : 0);
+    bool is_ok = !endpoint->failure;
+    for (size_t i = 0; i < batch->count && is_ok; i++) {
+        const tl_rdma_operation *operation = &batch->operations[i];
+        void *local = (void *)(uintptr_t)operation->local;
+        each.memh = operation->registration;
+        is_ok = track(batch, batch->is_write
+                                 ? ucx.ucp_put_nbx(endpoint->handle, local, operation->size,
+                                                   operation->remote, operation->key, &each)
+                                 : ucx.ucp_get_nbx(endpoint->handle, local, operation->size,
+                                                   operation->remote, operation->key, &each));
+    }
+    if (is_ok && batch->is_write)
+        track(batch, ucx.ucp_ep_flush_nbx(endpoint->handle, &tracked));
+    complete_one(batch, endpoint->failure);
 }
 
 TL_PLUGIN_EXPORT const tl_rdma tl_ucx_plugin = {
