@@ -267,11 +267,10 @@ def main() -> int:
     parts = {part.__name__: part for part in (throughput, costs, leases, resharding)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
-    parser.add_argument("--skip-throughput", action="store_true")
     options = parser.parse_args()
     os.environ["TOWLINE_INTERFACES"] = "lo"
     heading("", "Measured", "Target")
-    for name in [options.only] if options.only else list(parts)[options.skip_throughput :]:
+    for name in [options.only] if options.only else parts:
         parts[name]()
     return conclude()
 

@@ -1,7 +1,6 @@
 #include "bench.h"
 
 #include "commands.h"
-#include "spinners.h"
 #include "sweep/sweep.h"
 
 #include <stdlib.h>
@@ -13,26 +12,35 @@ struct plan bench_plan(enum job job, uint64_t pool_size)
                          .threads = 1, .pipeline_depth = 1, .is_local = true};
 }
 
-/* `status` is that of forming the team. */
+/* `status` is that of forming the team, which this ends in any case. */
 static tl_status run_job(struct runner *runner, tl_status status)
 {
     static tl_status (*const jobs[])(struct runner *) = {
         [JOB_CASES] = cases_job, [JOB_SCALING] = scaling_job, [JOB_SWEEP] = sweep_job};
-    return runner_finish(runner, status ? status : jobs[runner->plan.job](runner));
+    status = status ?: jobs[runner->plan.job](runner);
+    char error[TL_MAX_MESSAGE + 1];
+    snprintf(error, sizeof error, "%s", tl_last_error());
+    team_leave(&runner->team, status ? error : NULL);
+    node_close(&runner->node);
+    return FAIL(status, "%s", error);
 }
 
 tl_status bench_run(struct runner *runner)
 {
-    return run_job(runner, runner_start(runner));
+    struct plan *plan = &runner->plan;
+    struct team *team = &runner->team;
+    tl_status status =
+        team_start(team, plan_ranks(plan), plan_processes(plan, INITIATOR), runner->peer_command);
+    return run_job(runner, status ?: team_broadcast(team, plan, sizeof *plan));
 }
 
 static tl_status run_all(struct runner *runner, const struct bench_options *options)
 {
     struct plan *plan = &runner->plan;
     if (plan->job == JOB_SWEEP)
-        return run_job(runner, sweep_etcd_endpoints() && !plan->uses_store
-                                   ? sweep_meet(runner, options->meeting_timeout)
-                                   : runner_start(runner));
+        return sweep_etcd_endpoints() && !plan->uses_store
+                   ? run_job(runner, sweep_meet(runner, options->meeting_timeout))
+                   : bench_run(runner);
     runner->report.shows_progress = isatty(STDERR_FILENO);
     tl_status status = TL_OK;
     for (size_t i = 0; i < options->store_count && !status; i++) {
@@ -57,9 +65,8 @@ int bench_command(int argc, char **argv)
         bench_print_help();
         return EXIT_SUCCESS;
     }
-    tl_status status = spinners_start(options.spinners_per_core);
-    if (!status)
-        status = run_all(&runner, &options);
+    tl_status status =
+        spinners_start(runner.report.spinners_per_core) ?: run_all(&runner, &options);
     spinners_stop();
     report_close(&runner.report, !status);
     return status ? complain("bench", EXIT_FAILURE) : EXIT_SUCCESS;
@@ -73,5 +80,7 @@ int partner_command(void)
         return complain("partner", EXIT_USAGE);
     }
     struct runner runner = {0};
-    return run_job(&runner, runner_join(&runner)) ? EXIT_FAILURE : EXIT_SUCCESS;
+    tl_status status =
+        team_join(&runner.team) ?: team_broadcast(&runner.team, &runner.plan, sizeof runner.plan);
+    return run_job(&runner, status) ? EXIT_FAILURE : EXIT_SUCCESS;
 }

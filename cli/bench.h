@@ -6,7 +6,6 @@
 /* What the command line chooses, besides the runner's plan. */
 struct bench_options {
     bool wants_help;
-    unsigned spinners_per_core;
     int64_t meeting_timeout;
     bool uses_path[PATH_COUNT];
     bool measures_cases, measures_scaling; /* on the paths */
@@ -41,3 +40,10 @@ extern const struct mover file_movers[2];
 /* A collective: connects a plain TCP socket to the address that Towline's own link uses. The mover
  * READs one block with write() and read(). Close `*fd` afterwards, unless it is -1. */
 tl_status socket_mover_open(struct runner *runner, int *fd, struct mover *mover);
+
+#define MOST_SPINNERS_PER_CORE 16
+
+/* Pins spinning processes to each core that this process may use. Call spinners_stop() even on
+ * failure. */
+tl_status spinners_start(int per_core);
+void spinners_stop(void);

@@ -51,9 +51,9 @@ static tl_status draw(struct rounds *rounds, enum role role, const struct pool *
     slice -= slice % rounds->shape.block_size;
     tl_status status = TL_OK;
     for (size_t i = 0; i < node->request_count && !status; i++)
-        status = block_list_draw(
-            &node->requests[i].ends[role], pool ? pool : node_pool(node, i, role),
-            node_slice_start(node, i, role, slice), slice, &rounds->shape, seed + i);
+        status = block_list_draw(&node->requests[i].ends[role], pool ?: node_pool(node, i, role),
+                                 node_slice_start(node, i, role, slice), slice, &rounds->shape,
+                                 seed + i);
     return status;
 }
 
@@ -73,19 +73,20 @@ static tl_status memory_pass(struct rounds *rounds, const struct mover *mover,
 {
     bool is_socket = mover->functions[TARGET];
     const struct pool *source = mover == &memcpy_mover ? &rounds->runner->node.spare : NULL;
-    tl_status status =
-        is_socket ? draw_contiguous(rounds, INITIATOR) : draw(rounds, INITIATOR, NULL);
-    if (!status)
-        status = is_socket ? draw_contiguous(rounds, TARGET) : draw(rounds, TARGET, source);
-    return status ? status : runner_pass(rounds->runner, mover, operation, true, time);
+    tl_status status;
+    if (is_socket)
+        status = draw_contiguous(rounds, INITIATOR) ?: draw_contiguous(rounds, TARGET);
+    else
+        status = draw(rounds, INITIATOR, NULL) ?: draw(rounds, TARGET, source);
+    return status ?: runner_pass(rounds->runner, mover, operation, true, time);
 }
 
 static tl_status memory_round(struct rounds *rounds)
 {
     size_t round = rounds->count;
-    tl_status status = memory_pass(rounds, &towline, OP_READ, &rounds->ours[OP_READ][round]);
-    if (!status)
-        status = memory_pass(rounds, &towline, OP_WRITE, &rounds->ours[OP_WRITE][round]);
+    tl_status status =
+        memory_pass(rounds, &towline, OP_READ, &rounds->ours[OP_READ][round])
+            ?: memory_pass(rounds, &towline, OP_WRITE, &rounds->ours[OP_WRITE][round]);
     if (!status && *rounds->ceilings)
         status = memory_pass(rounds, *rounds->ceilings, OP_READ, &rounds->plain[OP_READ][round]);
     rounds->plain[OP_WRITE][round] = rounds->plain[OP_READ][round];
@@ -102,14 +103,13 @@ static tl_status write_and_read(struct rounds *rounds, const struct mover *const
     tl_status status = node->store.fd_count
                            ? draw(rounds, TARGET, NULL)
                            : block_list_in_order(&ends[TARGET], &node->store.pool, 0, objects);
-    if (!status && !(status = draw(rounds, INITIATOR, &node->spare)))
-        status = runner_pass(rounds->runner, movers[OP_WRITE], OP_WRITE, false, writing);
+    status = status ?: draw(rounds, INITIATOR, &node->spare)
+                 ?: runner_pass(rounds->runner, movers[OP_WRITE], OP_WRITE, false, writing);
     struct block_list written = ends[INITIATOR];
     ends[INITIATOR] = (struct block_list){0};
-    if (!status && !(status = draw(rounds, INITIATOR, NULL)))
-        status = runner_pass(rounds->runner, movers[OP_READ], OP_READ, false, reading);
-    if (!status)
-        status = node_restore(node, &ends[INITIATOR], &written, movers[OP_READ]->name);
+    status = status ?: draw(rounds, INITIATOR, NULL)
+                 ?: runner_pass(rounds->runner, movers[OP_READ], OP_READ, false, reading)
+                 ?: node_restore(node, &ends[INITIATOR], &written, movers[OP_READ]->name);
     block_list_clear(&written);
     return status;
 }
@@ -158,12 +158,11 @@ static tl_status audit(struct runner *runner)
 tl_status scaling_job(struct runner *runner)
 {
     struct rounds rounds = {runner, runner->plan.shapes[0]};
-    tl_status status = node_open(&runner->node, &runner->team, &runner->plan);
-    if (!status)
-        status = memory_round(&rounds); /* untimed: it opens the streams */
-    if (!status)
-        status = run_rounds(&rounds);
-    return status ? status : audit(runner);
+    /* The first round is not timed: it opens the streams. */
+    return node_open(&runner->node, &runner->team, &runner->plan)
+               ?: memory_round(&rounds)
+               ?: run_rounds(&rounds)
+               ?: audit(runner);
 }
 
 static const char *case_name(const struct runner *runner)
@@ -264,9 +263,8 @@ static tl_status begin_path(struct rounds *rounds, int *socket_fd, struct mover 
 static tl_status begin_storage(struct node *node)
 {
     const struct pool *pool = node_pool(node, 0, INITIATOR);
-    tl_status status =
-        bench_store_open(&node->store, node->agent, node->plan, pool->size, pool->bytes);
-    return status ? status : node_allocate_spare(node, pool->size);
+    return bench_store_open(&node->store, node->agent, node->plan, pool->size, pool->bytes)
+               ?: node_allocate_spare(node, pool->size);
 }
 
 static tl_status fit_to_store(struct rounds *rounds, struct bench_store *store)
@@ -315,5 +313,5 @@ tl_status cases_job(struct runner *runner)
     if (socket_fd >= 0)
         close(socket_fd);
     report_progress(report, case_name(runner), "checking the pools");
-    return status ? status : audit(runner);
+    return status ?: audit(runner);
 }

@@ -56,59 +56,42 @@ static tl_status stream_block(struct node *node, enum operation operation, void 
     return moved ? TL_OK : FAIL(TL_ERR_DISCONNECTED, "the plain socket broke");
 }
 
-/* Listens on a free port at the address in `text`, and puts the socket's own address there. */
-static tl_status listen_at(char *text, int *listener)
+/* The target listens on a free port, and tells the initiator which. */
+static tl_status accept_plain(struct team *team, union ip_address *address, int *fd)
 {
-    union ip_address address;
-    size_t count;
-    tl_status status = address_resolve(text, 0, &address, 1, &count);
-    if (status)
-        return status;
-    socklen_t size = address_size(&address);
-    address_set_port(&address, 0);
-    *listener = address_listen(&address, size, SOCK_STREAM);
-    if (*listener < 0 || getsockname(*listener, &address.any, &size))
-        return FAIL(TL_ERR_SYSTEM, "cannot listen beside %s: %m", text);
-    address_format(&address, size, text);
-    return TL_OK;
-}
-
-static tl_status connect_to(const char *text, int *fd)
-{
-    union ip_address address;
-    size_t count;
-    tl_status status = address_resolve(text, 0, &address, 1, &count);
-    if (status)
-        return status;
-    *fd = socket(address.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (*fd < 0 || connect(*fd, &address.any, address_size(&address)))
-        return FAIL(TL_ERR_UNREACHABLE, "cannot open a plain socket to %s: %m", text);
-    return TL_OK;
+    socklen_t size = address_size(address);
+    address_set_port(address, 0);
+    int listener = address_listen(address, size, SOCK_STREAM);
+    char text[ADDRESS_TEXT_SIZE];
+    address_format(address, size, text);
+    tl_status status;
+    if (listener < 0 || getsockname(listener, &address->any, &size))
+        status = FAIL(TL_ERR_SYSTEM, "cannot listen at %s: %m", text);
+    else
+        status = team_gather(team, address, sizeof *address, NULL) ?: team_broadcast(team, NULL, 0);
+    if (!status && (poll(&(struct pollfd){listener, POLLIN}, 1, 1000) < 0 ||
+                    (*fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) < 0))
+        status = FAIL(TL_ERR_SYSTEM, "cannot accept the plain socket: %m");
+    fd_close(&listener);
+    return status;
 }
 
 tl_status socket_mover_open(struct runner *runner, int *fd, struct mover *mover)
 {
     struct team *team = &runner->team;
     tl_peer_info info = {0};
-    char addresses[2][sizeof info.address];
-    int listener = -1;
+    union ip_address address = {0}, by_rank[2];
     *mover = (struct mover){"plain TCP", {stream_block, stream_block}, fd};
-    tl_status status =
-        team->rank ? TL_OK : tl_peer_describe(runner->node.peers[1], &info, sizeof info);
-    if (!status)
-        status = team_broadcast(team, info.address, sizeof info.address);
-    if (!status && team->rank)
-        status = listen_at(info.address, &listener);
-    if (!status)
-        status = team_gather(team, info.address, sizeof info.address, addresses);
-    if (!status && !team->rank)
-        status = connect_to(addresses[1], fd);
-    if (!status)
-        status = team_broadcast(team, NULL, 0);
-    if (!status && team->rank &&
-        (poll(&(struct pollfd){listener, POLLIN}, 1, 1000) < 0 ||
-         (*fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) < 0))
-        status = FAIL(TL_ERR_SYSTEM, "cannot accept the plain socket: %m");
-    fd_close(&listener);
-    return status;
+    if (team->rank)
+        return team_broadcast(team, &address, sizeof address) ?: accept_plain(team, &address, fd);
+    tl_status status = tl_peer_describe(runner->node.peers[1], &info, sizeof info)
+                           ?: address_resolve(info.address, 0, &address, 1, &(size_t){0})
+                           ?: team_broadcast(team, &address, sizeof address)
+                           ?: team_gather(team, &address, sizeof address, by_rank);
+    if (status)
+        return status;
+    *fd = socket(address.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (*fd < 0 || connect(*fd, &by_rank[1].any, address_size(&address)))
+        return FAIL(TL_ERR_UNREACHABLE, "cannot open a plain socket beside %s: %m", info.address);
+    return team_broadcast(team, NULL, 0);
 }

@@ -65,17 +65,15 @@ static tl_status read_flag(struct parser *parser, int argc, char **argv)
     return is_negated ? FAIL(TL_ERR_INVALID, "'%s' is not an option; see --help", typed) : TL_OK;
 }
 
-static tl_status to_choice(const char *choices, const char *text, uint64_t *number)
+static tl_status to_choice(const char *const *choices, const char *text, uint64_t *number)
 {
-    char given[CHOICE_SIZE], choice[CHOICE_SIZE];
-    const char *rest = text, *list = choices;
-    bool is_one_word =
-        text_next_item(&rest, given, sizeof given) && !text_next_item(&rest, choice, sizeof choice);
-    for (*number = 0; is_one_word && text_next_item(&list, choice, sizeof choice); ++*number) {
-        if (!strcasecmp(given, choice))
+    char list[128] = "";
+    for (*number = 0; choices[*number]; ++*number) {
+        if (text_matches(text, choices[*number]))
             return TL_OK;
+        text_append(list, sizeof list, "%s%s", *number ? ", " : "", choices[*number]);
     }
-    return FAIL(TL_ERR_INVALID, "'%s' is not supported; choose from %s", text, choices);
+    return FAIL(TL_ERR_INVALID, "'%s' is not supported; choose from %s", text, list);
 }
 
 static tl_status to_number(const struct flag *flag, const char *text, uint64_t *number)
@@ -102,15 +100,15 @@ static tl_status to_number(const struct flag *flag, const char *text, uint64_t *
 
 static tl_status store_value(const struct flag *flag)
 {
-    const char *usual = flag->usual ? flag->usual : "";
+    const char *usual = flag->usual ?: "";
     if (flag->refusal && flag->argument && strcasecmp(flag->argument, usual) != 0)
         return FAIL(TL_ERR_UNSUPPORTED, "--%s%s%s is not supported: %s", flag->name,
                     *usual ? " other than " : "", usual, flag->refusal);
     if (flag->text)
         *flag->text = flag->argument;
     uint64_t number = 0;
-    const char *text = flag->argument ? flag->argument : flag->usual;
-    tl_status status = text ? to_number(flag, text, flag->number ? flag->number : &number) : TL_OK;
+    const char *text = flag->argument ?: flag->usual;
+    tl_status status = text ? to_number(flag, text, flag->number ?: &number) : TL_OK;
     return status ? FAIL(status, "--%s: %s", flag->name, tl_last_error()) : TL_OK;
 }
 
@@ -143,11 +141,4 @@ const char *flags_first_given(struct flag *const *tables)
         }
     }
     return NULL;
-}
-
-const char *flag_choice(const char *choices, uint64_t number, char choice[CHOICE_SIZE])
-{
-    for (uint64_t i = 0; i <= number; i++)
-        text_next_item(&choices, choice, CHOICE_SIZE);
-    return choice;
 }

@@ -4,7 +4,6 @@
 #include "platform/system.h"
 #include "platform/text.h"
 #include "platform/util.h"
-#include "spinners.h"
 #include "sweep/sweep.h"
 
 #include <stdio.h>
@@ -29,7 +28,7 @@ static struct flag case_flags[] = {
     {"time", FLAG_DURATION, &given.time, "1.5s"},
     {"dir", .text = &given.directory},
     {"store", .text = &given.store},
-    {"scaling", FLAG_CHOICE, &given.scaling, .choices = "off, on, only"},
+    {"scaling", FLAG_CHOICE, &given.scaling, .choices = CHOICES("off", "on", "only")},
     {0},
 };
 
@@ -199,13 +198,13 @@ static tl_status choose_tables(struct bench_options *options)
     options->measures_cases = given.scaling != SCALING_ONLY;
     options->measures_scaling = given.scaling != SCALING_OFF;
     if (given.paths || given.peer)
-        return choose_paths(options, given.paths ? given.paths : "tcp");
+        return choose_paths(options, given.paths ?: "tcp");
     return choose_default_paths(options);
 }
 
 static tl_status choose_cases(struct bench_options *options, struct plan *plan)
 {
-    *plan = bench_plan(JOB_CASES, given.pool_size ? given.pool_size : default_pool_size());
+    *plan = bench_plan(JOB_CASES, given.pool_size ?: default_pool_size());
     plan->time_per_case = given.time;
     plan->is_local = !given.peer;
     plan->uses_store = given.directory || given.store;
@@ -216,7 +215,7 @@ static tl_status choose_cases(struct bench_options *options, struct plan *plan)
     const char *usual = plan->uses_store ? STORAGE_SIZES : DEFAULT_SIZES;
     tl_status status = TL_OK;
     if (given.sizes || !given.presets)
-        status = add_sizes(plan, given.sizes ? given.sizes : usual, !given.sizes);
+        status = add_sizes(plan, given.sizes ?: usual, !given.sizes);
     if (!status && given.presets)
         status = add_presets(plan, given.presets);
     return status ? status : plan->uses_store ? choose_stores(options) : choose_tables(options);
@@ -228,12 +227,13 @@ tl_status bench_configure(struct bench_options *options, struct runner *runner, 
     struct flag *tables[] = {case_flags,    common_flags,  plan_flags,
                              process_flags, refused_flags, NULL};
     tl_status status = flags_read(tables, argc, argv);
-    *options = (struct bench_options){given.help, (unsigned)given.spinners, (int64_t)given.wait};
+    *options = (struct bench_options){given.help, (int64_t)given.wait};
     if (status || given.help)
         return status;
     if (given.json && given.csv)
         return FAIL(TL_ERR_INVALID, "choose one of --json and --csv");
     runner->report.format = given.json ? FORMAT_JSON : given.csv ? FORMAT_CSV : FORMAT_TABLE;
+    runner->report.spinners_per_core = (int)given.spinners;
     runner->peer_command = given.peer;
     const char *ours = flags_first_given((struct flag *[]){case_flags, NULL});
     const char *theirs =

@@ -2,7 +2,6 @@
 
 #include "commands.h"
 #include "platform/util.h"
-#include "spinners.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -67,9 +66,9 @@ void report_open(struct report *report, bool is_verified, const char *name, json
     if (report->format == FORMAT_JSON)
         report->document =
             json_pack("{s:s, s:O, s:i, s:[]}", "version", tl_version(), name, setting,
-                      "spinners_per_core", (int)spinners_per_core(), "results");
-    if (spinners_per_core())
-        report_text(report, "Busy cores: %u spinning on each.\n", spinners_per_core());
+                      "spinners_per_core", report->spinners_per_core, "results");
+    if (report->spinners_per_core)
+        report_text(report, "Busy cores: %d spinning on each.\n", report->spinners_per_core);
     json_decref(setting);
 }
 
@@ -111,8 +110,8 @@ void report_row(struct report *report, const char *list, json_t *row)
             json_object_set_new(report->document, list, json_array());
         json_array_append(json_object_get(report->document, list), row);
     } else if (report->format == FORMAT_CSV) {
-        if (spinners_per_core())
-            json_object_set_new(row, "spinners_per_core", json_integer(spinners_per_core()));
+        if (report->spinners_per_core)
+            json_object_set_new(row, "spinners_per_core", json_integer(report->spinners_per_core));
         clear_progress(report);
         if (!report->has_rows)
             print_csv_line(row, true);

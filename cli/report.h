@@ -16,6 +16,7 @@ enum format { FORMAT_NONE, FORMAT_TABLE, FORMAT_CSV, FORMAT_JSON };
 
 struct report {
     enum format format;
+    int spinners_per_core;
     bool shows_progress, is_open, is_verified, has_rows;
     json_t *document; /* for JSON */
 };

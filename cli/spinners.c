@@ -1,6 +1,5 @@
-#include "spinners.h"
-
-#include "platform/error.h"
+/* Processes that keep this host's cores busy, as an inference engine's threads do. */
+#include "bench.h"
 #include "platform/system.h"
 
 #include <signal.h>
@@ -10,7 +9,6 @@
 
 static pid_t spinners[CPU_SETSIZE * MOST_SPINNERS_PER_CORE];
 static size_t spinner_count;
-static unsigned running_per_core;
 
 /* The kernel ends a spinner with its parent, even if that is killed. */
 static _Noreturn void spin(pid_t parent)
@@ -37,14 +35,13 @@ static tl_status start_on(int core)
     return TL_OK;
 }
 
-tl_status spinners_start(unsigned per_core)
+tl_status spinners_start(int per_core)
 {
     cpu_set_t cores;
     system_cores(&cores);
-    running_per_core = per_core;
     tl_status status = TL_OK;
     for (int core = 0; core < CPU_SETSIZE; core++) {
-        for (unsigned i = 0; i < per_core && CPU_ISSET(core, &cores) && !status; i++)
+        for (int i = 0; i < per_core && CPU_ISSET(core, &cores) && !status; i++)
             status = start_on(core);
     }
     return status;
@@ -56,10 +53,4 @@ void spinners_stop(void)
         kill(spinners[i], SIGKILL);
     while (spinner_count)
         waitpid(spinners[--spinner_count], NULL, 0);
-    running_per_core = 0;
-}
-
-unsigned spinners_per_core(void)
-{
-    return running_per_core;
 }

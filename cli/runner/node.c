@@ -14,6 +14,8 @@
 /* Pools of devices have the seeds before these. */
 enum { STORE_SEED = 2 * MAX_DEVICES, SPARE_SEED };
 
+static const char *const role_names[] = {"initiator", "target"};
+
 /* What each rank tells the others. */
 struct contact {
     uint64_t size;
@@ -46,17 +48,12 @@ static void choose_nics(const struct node *node, char *interfaces, char *rdma, s
     }
 }
 
-static const char *role_name(const struct node *node)
-{
-    return node->ours.role == INITIATOR ? "initiator" : "target";
-}
-
 static tl_status create_agent(struct node *node)
 {
     const struct plan *plan = node->plan;
     char name[32], streams[32] = "";
     char interfaces[sizeof plan->nics] = "", rdma[sizeof plan->nics] = "";
-    snprintf(name, sizeof name, "%s-%zu", role_name(node), node->ours.first_device);
+    snprintf(name, sizeof name, "%s-%zu", role_names[node->ours.role], node->ours.first_device);
     if (plan->streams)
         snprintf(streams, sizeof streams, "%" PRIu64, plan->streams);
     choose_nics(node, interfaces, rdma, sizeof rdma);
@@ -86,7 +83,8 @@ static tl_status allocate_pool(struct node *node, size_t device)
     if (node->plan->memory[node->ours.role] == DRAM)
         return pool_allocate(pool, node->agent);
     tl_status status = pool_allocate_on_gpu(pool, node->agent, (int)device);
-    return status ? FAIL(status, "--%s_seg_type VRAM: %s", role_name(node), tl_last_error())
+    return status ? FAIL(status, "--%s_seg_type VRAM: %s", role_names[node->ours.role],
+                         tl_last_error())
                   : TL_OK;
 }
 
@@ -114,9 +112,8 @@ static tl_status connect_link(struct node *node, size_t link, const struct conta
     tl_status status = TL_OK;
     if (!node->peers[rank]) {
         status = tl_peer_add(node->agent, contact->metadata,
-                             MIN(contact->size, sizeof contact->metadata), &node->peers[rank]);
-        if (!status)
-            status = message_send(node->peers[rank], MESSAGE_PING, 0, "", 0, TL_FOREVER);
+                             MIN(contact->size, sizeof contact->metadata), &node->peers[rank])
+                     ?: message_send(node->peers[rank], MESSAGE_PING, 0, "", 0, TL_FOREVER);
     }
     node->pools[TARGET][device].owner = node->peers[rank];
     node->pools[TARGET][device].region = contact->regions[device];
@@ -128,9 +125,9 @@ static tl_status connect_links(struct node *node, struct team *team)
     struct contact *contacts = calloc(team->size + 1, sizeof *contacts);
     if (!contacts)
         return FAIL_NO_MEMORY("metadata");
-    tl_status status = write_contact(node, &contacts[team->size]);
-    if (!status)
-        status = team_allgather(team, &contacts[team->size], sizeof *contacts, contacts);
+    tl_status status =
+        write_contact(node, &contacts[team->size])
+            ?: team_allgather(team, &contacts[team->size], sizeof *contacts, contacts);
     for (size_t i = 0; i < node->ours.link_count && node->ours.role == INITIATOR && !status; i++)
         status = connect_link(node, node->ours.first_link + i, contacts);
     free(contacts);
@@ -229,7 +226,7 @@ tl_status node_restore(struct node *node, const struct block_list *list,
             pool_generate(pool, offset + done, bytes + done, part);
         }
     }
-    return status ? status : stage(node, list, OP_WRITE);
+    return status ?: stage(node, list, OP_WRITE);
 }
 
 bool node_keeps(const struct node *node, enum role role)

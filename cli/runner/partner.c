@@ -28,30 +28,24 @@ bool write_exactly(int fd, const void *from, size_t size)
     return true;
 }
 
-static int spawn(pid_t *pid, const char *command, int input, int output)
-{
-    char *line = NULL;
-    if (command && asprintf(&line, "%s partner", command) < 0)
-        return ENOMEM;
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
-    posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
-    char *here[] = {"towline", "partner", NULL}, *there[] = {"sh", "-c", line, NULL};
-    int error = posix_spawn(pid, command ? "/bin/sh" : "/proc/self/exe", &actions, NULL,
-                            command ? there : here, environ);
-    posix_spawn_file_actions_destroy(&actions);
-    free(line);
-    return error;
-}
-
 tl_status partner_start(struct partner *partner, const char *command)
 {
     int input[2], output[2];
+    char *line = NULL;
     if (pipe2(input, O_CLOEXEC) || pipe2(output, O_CLOEXEC))
         return FAIL(TL_ERR_SYSTEM, "cannot make a pipe: %m");
+    if (command && asprintf(&line, "%s partner", command) < 0)
+        return FAIL_NO_MEMORY("a command");
     *partner = (struct partner){.send_fd = input[1], .receive_fd = output[0]};
-    int error = spawn(&partner->pid, command, input[0], output[1]);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, input[0], STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, output[1], STDOUT_FILENO);
+    char *here[] = {"towline", "partner", NULL}, *there[] = {"sh", "-c", line, NULL};
+    int error = posix_spawn(&partner->pid, command ? "/bin/sh" : "/proc/self/exe", &actions, NULL,
+                            command ? there : here, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    free(line);
     close(input[0]);
     close(output[1]);
     errno = error;

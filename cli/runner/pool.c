@@ -2,11 +2,11 @@
 
 #include "memory/device/device.h"
 #include "platform/error.h"
+#include "platform/pages.h"
 #include "platform/util.h"
 
 #include <endian.h>
 #include <inttypes.h>
-#include <sys/mman.h>
 
 #define WORD sizeof(uint64_t)
 #define CHUNK (4 * KIB)
@@ -54,11 +54,10 @@ tl_status pool_allocate(struct pool *pool, tl_agent *agent)
         tl_status status = tl_memory_alloc(pool->size, &bytes);
         if (status)
             return status;
-    } else {
-        bytes = mmap(NULL, pool->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (bytes == MAP_FAILED)
-            return FAIL(TL_ERR_NO_MEMORY, "cannot map a pool of %" PRIu64 " bytes: %m", pool->size);
+    } else if ((bytes = pages_allocate(pool->size))) {
         madvise(bytes, pool->size, MADV_NOHUGEPAGE);
+    } else {
+        return FAIL(TL_ERR_NO_MEMORY, "cannot map a pool of %" PRIu64 " bytes: %m", pool->size);
     }
     pool->bytes = bytes;
     pool->owner = tl_agent_self(agent);
@@ -70,10 +69,9 @@ tl_status pool_allocate_on_gpu(struct pool *pool, tl_agent *agent, int gpu)
 {
     pool->gpu = gpu;
     pool->owner = tl_agent_self(agent);
-    tl_status status = device_alloc(gpu, pool->size, &pool->gpu_address);
-    return status ? status
-                  : tl_register(agent, (void *)(uintptr_t)pool->gpu_address, pool->size,
-                                TL_REGION_ON_GPU(gpu), NULL, &pool->region);
+    return device_alloc(gpu, pool->size, &pool->gpu_address)
+               ?: tl_register(agent, (void *)(uintptr_t)pool->gpu_address, pool->size,
+                              TL_REGION_ON_GPU(gpu), NULL, &pool->region);
 }
 
 void pool_free(struct pool *pool)
@@ -83,5 +81,5 @@ void pool_free(struct pool *pool)
     else if (pool->bytes && pool->is_shareable)
         tl_memory_free(pool->bytes);
     else if (pool->bytes)
-        munmap(pool->bytes, pool->size);
+        pages_free(pool->bytes, pool->size);
 }

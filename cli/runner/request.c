@@ -75,17 +75,17 @@ static tl_status make_layout(const struct block_list *list, tl_layout **layout)
 
 tl_status bench_request_make_layouts(struct bench_request *request)
 {
-    tl_status status = make_layout(&request->ends[INITIATOR], &request->layouts[INITIATOR]);
-    return status ? status : make_layout(&request->ends[TARGET], &request->layouts[TARGET]);
+    return make_layout(&request->ends[INITIATOR], &request->layouts[INITIATOR])
+               ?: make_layout(&request->ends[TARGET], &request->layouts[TARGET]);
 }
 
 tl_status bench_request_prepare(struct bench_request *request, enum operation operation)
 {
     enum role destination = destination_of(operation);
     tl_status status = request->layouts[INITIATOR] ? TL_OK : bench_request_make_layouts(request);
-    return status ? status
-                  : tl_transfer_create(request->layouts[!destination],
-                                       request->layouts[destination], &request->transfer);
+    return status
+               ?: tl_transfer_create(request->layouts[!destination], request->layouts[destination],
+                                     &request->transfer);
 }
 
 void bench_request_release(struct bench_request *request, bool keeps_layouts)

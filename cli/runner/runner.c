@@ -1,32 +1,6 @@
 #include "runner/runner.h"
 
-#include "platform/error.h"
 #include "platform/util.h"
-
-#include <stdio.h>
-
-tl_status runner_start(struct runner *runner)
-{
-    struct plan *plan = &runner->plan;
-    tl_status status = team_start(&runner->team, plan_ranks(plan), plan_processes(plan, INITIATOR),
-                                  runner->peer_command);
-    return status ? status : team_broadcast(&runner->team, plan, sizeof *plan);
-}
-
-tl_status runner_join(struct runner *runner)
-{
-    tl_status status = team_join(&runner->team);
-    return status ? status : team_broadcast(&runner->team, &runner->plan, sizeof runner->plan);
-}
-
-tl_status runner_finish(struct runner *runner, tl_status status)
-{
-    char error[TL_MAX_MESSAGE + 1];
-    snprintf(error, sizeof error, "%s", tl_last_error());
-    team_leave(&runner->team, status ? error : NULL);
-    node_close(&runner->node);
-    return FAIL(status, "%s", error);
-}
 
 /* News that a peer's transfers have ended comes by way of other processes. Taking the agent's lock
  * orders this thread's accesses to the pools with those of the agent's threads as well. */
@@ -59,5 +33,5 @@ tl_status runner_pass(struct runner *runner, const struct mover *mover, enum ope
         const struct block_list *ends = node->requests[i].ends;
         status = node_restore(node, &ends[destination], &ends[!destination], mover->name);
     }
-    return status ? status : team_allgather(team, NULL, 0, NULL);
+    return status ?: team_allgather(team, NULL, 0, NULL);
 }

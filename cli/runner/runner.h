@@ -22,12 +22,6 @@ struct mover {
     void *context;
 };
 
-/* Starts the other ranks, which call runner_join(), and gives them the plan. */
-tl_status runner_start(struct runner *runner);
-tl_status runner_join(struct runner *runner);
-/* Ends the run, also after those two have failed. Returns `status`, and keeps its message. */
-tl_status runner_finish(struct runner *runner, tl_status status);
-
 /* A collective: moves the requests once every rank is ready, and gives the nanoseconds that this
  * rank's function took. With `checks`, it returns only when every destination has been checked and
  * restored. */

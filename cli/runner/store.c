@@ -111,7 +111,7 @@ tl_status bench_store_register_objects(struct bench_store *store, const char *gr
     while (pool->item_count < count && !status) {
         char key[2 * TL_MAX_NAME];
         tl_region_info info = {0};
-        snprintf(key, sizeof key, OBJECT_PREFIX "%s%s%zu", group ? group : "", group ? "/" : "",
+        snprintf(key, sizeof key, OBJECT_PREFIX "%s%s%zu", group ?: "", group ? "/" : "",
                  pool->item_count);
         status =
             tl_store_register(pool->owner, key, TL_ITEM_WRITE, (int64_t)size, &info, sizeof info);

@@ -6,10 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* Changes with any message's layout. */
-#define VERSION (0x746c7377ULL << 32 | 2 << 16 | sizeof(struct plan))
+#define VERSION (0x746c7377ULL << 32 | 3 << 16 | sizeof(struct plan))
 #define MOST_BYTES ((size_t)MAX_RANKS * MAX_SHARE)
 #define FAILURE_TIMEOUT SECOND
 
@@ -159,8 +158,7 @@ tl_status team_broadcast(struct team *team, void *bytes, size_t size)
 
 tl_status team_allgather(struct team *team, const void *ours, size_t size, void *all)
 {
-    tl_status status = team_gather(team, ours, size, all);
-    return status ? status : team_broadcast(team, all, size * team->size);
+    return team_gather(team, ours, size, all) ?: team_broadcast(team, all, size * team->size);
 }
 
 tl_status team_start(struct team *team, size_t size, size_t first_remote, const char *command)

@@ -22,7 +22,6 @@
 struct meeting {
     struct team *team;
     size_t size;
-    const char *endpoints;
     char leader_name[TL_MAX_NAME + 1];
     int64_t deadline;
     char trouble[TL_MAX_MESSAGE + 1]; /* why the last leader did not answer */
@@ -44,14 +43,13 @@ static tl_patience patience_of(const struct meeting *meeting)
     return (tl_patience){MAX(time_left(meeting), SECOND)};
 }
 
-static tl_status client_open(struct client *client, const struct meeting *meeting, const char *name)
+static tl_status client_open(struct client *client, const char *name)
 {
     /* Fixed ports are for the agent that carries the data. */
     const tl_option options[] = {{"tcp_port", "0"}, {"advertise", ""}, {"metrics", "off"}};
-    tl_status status = tl_agent_create(name, options, COUNT_OF(options), &client->agent);
-    return status ? status
-                  : tl_directory_open(client->agent, &(tl_option){"endpoints", meeting->endpoints},
-                                      1, &client->directory);
+    const tl_option where = {"endpoints", sweep_etcd_endpoints()};
+    return tl_agent_create(name, options, COUNT_OF(options), &client->agent)
+               ?: tl_directory_open(client->agent, &where, 1, &client->directory);
 }
 
 static void client_close(struct client *client, const struct team *team)
@@ -67,9 +65,8 @@ static tl_status find_leader(const struct meeting *meeting, struct client *clien
 {
     tl_patience patience = patience_of(meeting);
     tl_status status =
-        tl_directory_watch(client->directory, meeting->leader_name, NULL, &patience, NULL);
-    if (!status)
-        status = tl_directory_unwatch(client->directory, meeting->leader_name, NULL);
+        tl_directory_watch(client->directory, meeting->leader_name, NULL, &patience, NULL)
+            ?: tl_directory_unwatch(client->directory, meeting->leader_name, NULL);
     if (status || tl_peer_find(client->agent, meeting->leader_name, leader))
         *leader = NULL;
     return status;
@@ -92,12 +89,11 @@ static tl_status ping(const struct meeting *meeting, tl_peer *peer)
 
 static tl_status ask_to_join(const struct meeting *meeting, tl_agent *agent, tl_peer *leader)
 {
-    void *metadata;
+    void *metadata = NULL;
     size_t size;
-    tl_status status = tl_metadata_export(agent, &metadata, &size);
-    if (status)
-        return status;
-    status = message_send(leader, MESSAGE_JOIN, 0, metadata, size, patience_of(meeting).timeout);
+    tl_status status =
+        tl_metadata_export(agent, &metadata, &size)
+            ?: message_send(leader, MESSAGE_JOIN, 0, metadata, size, patience_of(meeting).timeout);
     free(metadata);
     return status;
 }
@@ -191,15 +187,11 @@ static tl_status lead(struct meeting *meeting, struct client *watcher)
     void *metadata = NULL;
     size_t size;
     tl_patience patience = patience_of(meeting);
-    tl_status status = client_open(&publisher, meeting, meeting->leader_name);
-    if (!status)
-        status = tl_metadata_export(publisher.agent, &metadata, &size);
-    if (!status)
-        status = tl_peer_add(watcher->agent, metadata, size, &own_entry);
-    if (!status)
-        status = tl_directory_publish(publisher.directory, &patience);
-    if (!status)
-        status = await_members(meeting, &publisher, watcher, own_entry);
+    tl_status status = client_open(&publisher, meeting->leader_name)
+                           ?: tl_metadata_export(publisher.agent, &metadata, &size)
+                           ?: tl_peer_add(watcher->agent, metadata, size, &own_entry)
+                           ?: tl_directory_publish(publisher.directory, &patience)
+                           ?: await_members(meeting, &publisher, watcher, own_entry);
     free(metadata);
     tl_peer_release(own_entry);
     client_close(&publisher, meeting->team);
@@ -211,7 +203,7 @@ static tl_status join_or_lead(struct meeting *meeting, struct client *client)
     tl_peer *leader;
     tl_status status = find_leader(meeting, client, &leader);
     if (status || !leader)
-        return status ? status : lead(meeting, client);
+        return status ?: lead(meeting, client);
     if (ask_to_join(meeting, client->agent, leader) == TL_OK) {
         *meeting->trouble = '\0';
         if (!(status = await_acceptance(meeting, client->agent, leader)))
@@ -231,30 +223,54 @@ static tl_status attempt(struct meeting *meeting)
     char name[32];
     tl_status status = system_random(&id, sizeof id);
     snprintf(name, sizeof name, "bench-%016" PRIx64, id);
-    if (!status)
-        status = client_open(&client, meeting, name);
-    if (!status)
-        status = join_or_lead(meeting, &client);
+    status = status ?: client_open(&client, name) ?: join_or_lead(meeting, &client);
     client_close(&client, meeting->team);
     return status;
 }
 
-tl_status team_meet(struct team *team, size_t size, const char *endpoints, const char *group,
-                    int64_t timeout)
+static tl_status compare_flags(struct team *team)
 {
+    for (const struct flag *flag = plan_flags; flag->name; flag++) {
+        uint64_t values[MAX_RANKS];
+        tl_status status = team_allgather(team, flag->number, sizeof *values, values);
+        if (status)
+            return status;
+        for (size_t rank = 1; rank < team->size; rank++) {
+            if (values[rank] != values[0])
+                return FAIL(TL_ERR_INVALID,
+                            "ranks 0 and %zu differ in --%s; give all the same flags", rank,
+                            flag->name);
+        }
+    }
+    return TL_OK;
+}
+
+tl_status sweep_meet(struct runner *runner, int64_t timeout)
+{
+    struct team *team = &runner->team;
+    size_t size = plan_ranks(&runner->plan);
+    const char *group = sweep_group();
+    fprintf(stderr, "towline bench: waiting for the %zu processes of the group '%s'\n", size,
+            group);
     *team = (struct team){.size = 1};
-    struct meeting meeting = {team, size, endpoints, .deadline = clock_after(clock_now(), timeout)};
+    struct meeting meeting = {team, size, .deadline = clock_after(clock_now(), timeout)};
     snprintf(meeting.leader_name, sizeof meeting.leader_name, "bench:%s", group);
     tl_status status;
     do
         status = attempt(&meeting);
     while (status == TRY_AGAIN && time_left(&meeting));
-    if (status != TRY_AGAIN)
+    if (status == TRY_AGAIN)
+        return FAIL(
+            TL_ERR_DEADLINE,
+            "the group '%s' did not get its %zu processes in %g s; start them with the same "
+            "flags, or raise --wait%s%s",
+            group, size, clock_seconds(timeout),
+            *meeting.trouble ? ". One that is in etcd could not be reached: " : "",
+            meeting.trouble);
+    if (status || (status = compare_flags(team)))
         return status;
-    return FAIL(TL_ERR_DEADLINE,
-                "the group '%s' did not get its %zu processes in %g s; start them with the same "
-                "flags, or raise --wait%s%s",
-                group, size, clock_seconds(timeout),
-                *meeting.trouble ? ". One that is in etcd could not be reached: " : "",
-                meeting.trouble);
+    bool is_initiator = plan_assignment(&runner->plan, team->rank).role == INITIATOR;
+    fprintf(stderr, "towline bench: this is rank %zu, %s; rank 0 prints the results\n", team->rank,
+            is_initiator ? "an initiator" : "a target");
+    return TL_OK;
 }

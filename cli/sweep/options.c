@@ -27,9 +27,10 @@ struct flag plan_flags[] = {
     {"backend", FLAG_CHOICE, &plan.backend, "UCX", BACKENDS},
     {"op_type", FLAG_CHOICE, &plan.operation, "WRITE", OPERATIONS, .text = &given.operation},
     {"initiator_seg_type", FLAG_CHOICE, &plan.memory[INITIATOR], "DRAM", MEMORIES},
-    {"target_seg_type", FLAG_CHOICE, &plan.memory[TARGET], "DRAM", MEMORIES ", FILE, OBJ"},
+    {"target_seg_type", FLAG_CHOICE, &plan.memory[TARGET], "DRAM",
+     CHOICES("DRAM", "VRAM", "FILE", "OBJ")},
     {"scheme", FLAG_CHOICE, &plan.scheme, "pairwise", SCHEMES},
-    {"mode", FLAG_CHOICE, &plan.mode, "SG", "SG, MG"},
+    {"mode", FLAG_CHOICE, &plan.mode, "SG", CHOICES("SG", "MG")},
     {"num_initiator_dev", FLAG_COUNT, &plan.devices[INITIATOR], "1", .least = 1, MAX_DEVICES},
     {"num_target_dev", FLAG_COUNT, &plan.devices[TARGET], "1", .least = 1, MAX_DEVICES},
     {"start_block_size", FLAG_BYTES, &plan.first_step.block_size, "4k"},
@@ -58,17 +59,17 @@ struct flag process_flags[] = {
     {"filenames", .text = &given.file_names},
     {"num_files", FLAG_COUNT, &given.file_count, .least = 1, MAX_FILES},
     {"storage_enable_direct", FLAG_SWITCH, &given.is_direct},
-    {"posix_api_type", FLAG_CHOICE, .choices = "URING", .text = &given.posix_api},
+    {"posix_api_type", FLAG_CHOICE, .choices = CHOICES("URING"), .text = &given.posix_api},
     {"gds_mt_num_threads", FLAG_COUNT, .least = 1, 256, .text = &given.gds_threads},
     {"obj_access_key", .text = &given.access_key},
     {"obj_secret_key", .text = &given.secret_key},
     {"obj_session_token", .text = &given.session_token},
     {"obj_bucket_name", .text = &given.bucket},
-    {"obj_scheme", FLAG_CHOICE, &given.has_tls, "http", "http, https"},
+    {"obj_scheme", FLAG_CHOICE, &given.has_tls, "http", CHOICES("http", "https")},
     {"obj_region", .text = &given.region},
     {"obj_use_virtual_addressing", FLAG_SWITCH, &given.is_virtual},
     {"obj_endpoint_override", .text = &given.endpoint},
-    {"obj_req_checksum", FLAG_CHOICE, .choices = "supported, required"},
+    {"obj_req_checksum", FLAG_CHOICE, .choices = CHOICES("supported", "required")},
     {"obj_ca_bundle", .text = &given.ca_bundle},
     {"azure_blob_account_url", .text = &given.account_url},
     {"azure_blob_container_name", .text = &given.container},
@@ -237,12 +238,10 @@ tl_status sweep_configure(struct runner *runner)
         return FAIL(TL_ERR_LIMIT, "--device_list is too long");
     text_append(plan.nics, sizeof plan.nics, "%s", text_or(given.nics, ""));
     tl_status status = plan.uses_store ? choose_store(&runner->node.store.spec) : check_targets();
-    if (!status)
-        status = check_range("block_size", plan.first_step.block_size, plan.step_limit.block_size);
-    if (!status)
-        status = check_range("batch_size", plan.first_step.batch_size, plan.step_limit.batch_size);
-    if (!status)
-        status = size_pools();
+    struct step first = plan.first_step, limit = plan.step_limit;
+    status = status ?: check_range("block_size", first.block_size, limit.block_size)
+                 ?: check_range("batch_size", first.batch_size, limit.batch_size)
+                 ?: size_pools();
     runner->plan = plan;
-    return status ? status : check_group(sweep_group());
+    return status ?: check_group(sweep_group());
 }

@@ -14,9 +14,9 @@ static tl_status run_pass(struct runner *runner, uint64_t iterations, struct out
     outcome->rounds = MAX(howmany(iterations, divisor), plan->pipeline_depth);
     const struct mover traffic = {NULL, {traffic_run}, outcome};
     int64_t durations[MAX_RANKS], ignored;
-    tl_status status = runner_pass(runner, &traffic, plan->operation, plan->checks, &ignored);
-    if (!status)
-        status = team_allgather(&runner->team, &outcome->duration, sizeof *durations, durations);
+    tl_status status =
+        runner_pass(runner, &traffic, plan->operation, plan->checks, &ignored)
+            ?: team_allgather(&runner->team, &outcome->duration, sizeof *durations, durations);
     outcome->longest = 0;
     for (size_t rank = 0; rank < runner->team.size && !status; rank++)
         outcome->longest = MAX(outcome->longest, durations[rank]);
@@ -79,36 +79,4 @@ tl_status sweep_job(struct runner *runner)
             status = run_step(runner, (struct step){block, batch});
     }
     return status;
-}
-
-static tl_status compare_flags(struct team *team)
-{
-    for (const struct flag *flag = plan_flags; flag->name; flag++) {
-        uint64_t values[MAX_RANKS];
-        tl_status status = team_allgather(team, flag->number, sizeof *values, values);
-        if (status)
-            return status;
-        for (size_t rank = 1; rank < team->size; rank++) {
-            if (values[rank] != values[0])
-                return FAIL(TL_ERR_INVALID,
-                            "ranks 0 and %zu differ in --%s; give all the same flags", rank,
-                            flag->name);
-        }
-    }
-    return TL_OK;
-}
-
-tl_status sweep_meet(struct runner *runner, int64_t timeout)
-{
-    struct team *team = &runner->team;
-    size_t size = plan_ranks(&runner->plan);
-    fprintf(stderr, "towline bench: waiting for the %zu processes of the group '%s'\n", size,
-            sweep_group());
-    tl_status status = team_meet(team, size, sweep_etcd_endpoints(), sweep_group(), timeout);
-    if (status || (status = compare_flags(team)))
-        return status;
-    bool is_initiator = plan_assignment(&runner->plan, team->rank).role == INITIATOR;
-    fprintf(stderr, "towline bench: this is rank %zu, %s; rank 0 prints the results\n", team->rank,
-            is_initiator ? "an initiator" : "a target");
-    return TL_OK;
 }

@@ -4,10 +4,10 @@
 #include "flags.h"
 #include "runner/runner.h"
 
-#define BACKENDS "UCX, LIBFABRIC, POSIX, GDS, GDS_MT, OBJ, AZURE_BLOB"
-#define OPERATIONS "READ, WRITE"
-#define MEMORIES "DRAM, VRAM"
-#define SCHEMES "pairwise, manytoone, onetomany, tp"
+#define BACKENDS CHOICES("UCX", "LIBFABRIC", "POSIX", "GDS", "GDS_MT", "OBJ", "AZURE_BLOB")
+#define OPERATIONS CHOICES("READ", "WRITE")
+#define MEMORIES CHOICES("DRAM", "VRAM")
+#define SCHEMES CHOICES("pairwise", "manytoone", "onetomany", "tp")
 
 extern struct flag plan_flags[];    /* every process must have these alike; each has a number */
 extern struct flag process_flags[]; /* these may differ between processes */
@@ -19,14 +19,10 @@ const char *sweep_group(void);
 /* NULL if rank 0 starts the other processes. */
 const char *sweep_etcd_endpoints(void);
 
-/* In place of runner_start(), for processes that were started apart. */
+/* Waits until the group's processes, which were started apart, have come to etcd. The first gets
+ * rank 0. Call team_leave() afterwards, even after a failure. */
 tl_status sweep_meet(struct runner *runner, int64_t timeout);
 tl_status sweep_job(struct runner *runner);
-
-/* Waits until `size` processes of the group have come to etcd. The first gets rank 0. Call
- * team_leave() afterwards, even after a failure. */
-tl_status team_meet(struct team *team, size_t size, const char *endpoints, const char *group,
-                    int64_t timeout);
 
 enum phase { PHASE_PREPARE, PHASE_POST, PHASE_TRANSFER, PHASE_COUNT };
 

@@ -24,12 +24,11 @@ static json_t *settings_json(const struct plan *plan)
 {
     json_t *settings = json_object();
     for (const struct flag *flag = plan_flags; flag->name; flag++) {
-        char text[CHOICE_SIZE];
         uint64_t value = *flag->number;
         if (plan->uses_store && strstr(flag->name, "target"))
             continue;
         json_object_set_new(settings, flag->name,
-                            flag->choices ? json_string(flag_choice(flag->choices, value, text))
+                            flag->choices               ? json_string(flag->choices[value])
                             : flag->kind == FLAG_SWITCH ? json_boolean(value)
                                                         : json_integer((json_int_t)value));
     }
@@ -38,15 +37,13 @@ static json_t *settings_json(const struct plan *plan)
 
 static void print_heading(const struct plan *plan, const char *transport, const char *explanation)
 {
-    char first[CHOICE_SIZE], second[CHOICE_SIZE];
-    printf("%s; initiators: %" PRIu64 ", %s", flag_choice(OPERATIONS, plan->operation, first),
-           plan->devices[INITIATOR], flag_choice(MEMORIES, plan->memory[INITIATOR], second));
+    printf("%s; initiators: %" PRIu64 ", %s", OPERATIONS[plan->operation], plan->devices[INITIATOR],
+           MEMORIES[plan->memory[INITIATOR]]);
     if (plan->uses_store)
-        printf("; target: %s", flag_choice(BACKENDS, plan->backend, first));
+        printf("; target: %s", BACKENDS[plan->backend]);
     else
         printf("; targets: %" PRIu64 ", %s; %s in %zu processes, over %s", plan->devices[TARGET],
-               flag_choice(MEMORIES, plan->memory[TARGET], first),
-               flag_choice(SCHEMES, plan->scheme, second), plan_ranks(plan), transport);
+               MEMORIES[plan->memory[TARGET]], SCHEMES[plan->scheme], plan_ranks(plan), transport);
     printf("%s%s\n\n", *explanation ? "; " : "", explanation);
     printf("%-20s%-15s%-15s", "Block Size (B)", "Batch Size", "B/W (GB/Sec)");
     if (has_several_pairs(plan))
@@ -96,13 +93,12 @@ tl_status table_add(struct runner *runner, const struct outcome *outcome)
     double speed = link_bytes * links / (double)outcome->longest; /* GB/s */
     double block_time = microseconds(outcome->duration) / blocks / our_links;
     size_t transfers = outcome->rounds * plan->threads * plan_links(plan);
-    char operation[CHOICE_SIZE];
-    json_t *row = json_pack(
-        "{s:s, s:s?, s:s, s:I, s:I, s:I, s:f, s:f, s:f}", "group", sweep_group(), "transport",
-        outcome->transport, "operation", flag_choice(OPERATIONS, plan->operation, operation),
-        "block_bytes", (json_int_t)step.block_size, "blocks", (json_int_t)step.batch_size,
-        "transfers", (json_int_t)transfers, "seconds", clock_seconds(outcome->longest), "gb_per_s",
-        speed, "block_us", block_time);
+    json_t *row =
+        json_pack("{s:s, s:s?, s:s, s:I, s:I, s:I, s:f, s:f, s:f}", "group", sweep_group(),
+                  "transport", outcome->transport, "operation", OPERATIONS[plan->operation],
+                  "block_bytes", (json_int_t)step.block_size, "blocks", (json_int_t)step.batch_size,
+                  "transfers", (json_int_t)transfers, "seconds", clock_seconds(outcome->longest),
+                  "gb_per_s", speed, "block_us", block_time);
     report_text(report, "%-19" PRIu64 " %-14" PRIu64 " ", step.block_size, step.batch_size);
     if (has_several_pairs(plan))
         report_text(report, "%-14.6f %-24.6f %-19.6f ",
