@@ -69,8 +69,9 @@ bool completion_queue_is_of(const tl_queue *queue, const struct context *context
 tl_status completion_queue_watch(tl_queue *queue, struct completion **watchers,
                                  condition_fn *has_ended, void *subject, uint64_t tag)
 {
+    struct context *context = queue->context;
     struct completion *entry = malloc(sizeof *entry);
-    tl_status status = entry ? context_enter_any(queue->context) : FAIL_NO_MEMORY("a queue entry");
+    tl_status status = entry ? context_enter_any(context) : FAIL_NO_MEMORY("a queue entry");
     if (status) {
         free(entry);
         return status;
@@ -81,7 +82,7 @@ tl_status completion_queue_watch(tl_queue *queue, struct completion **watchers,
         deliver(entry);
     else
         DL_APPEND(*watchers, entry);
-    context_unlock(queue->context);
+    context_unlock(context);
     return TL_OK;
 }
 

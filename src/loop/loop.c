@@ -97,6 +97,7 @@ static void dequeue(struct task *task)
 {
     struct loop *loop = task->loop;
     assert(task->state == TASK_QUEUED && loop->queue);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a queued task is in this list */
     DL_DELETE(loop->queue, task);
     loop->queued--;
     loop->queued_for_events -= task->fed_by_events;

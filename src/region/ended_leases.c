@@ -13,7 +13,8 @@ struct ended_lease {
 static void forget_oldest(struct ended_leases *ended)
 {
     struct ended_lease *oldest = ended->by_key;
-    HASH_DEL(ended->by_key, oldest); /* NOLINT(clang-analyzer-unix.Malloc) */
+    assert(!oldest->hh.prev);
+    HASH_DEL(ended->by_key, oldest);
     free(oldest);
 }
 

@@ -77,6 +77,7 @@ static bool is_preferred_to(const struct options *options, const tl_transport *t
 
 static struct rdma_link *add_link(struct rdma_executor *executor, struct session *session)
 {
+    /* NOLINTNEXTLINE(bugprone-sizeof-expression): the pointer itself is the key */
     struct rdma_link *link = HASH_ADD_NEW(executor->links, session, session);
     if (link) {
         link->rdma = executor->running;
