@@ -174,8 +174,8 @@ typedef struct tl_transport {
     /* Optional: one-sided reads by the dialling end. `conceal` may run beside any call but
      * `expose` and `close`. */
 
-    /* Lets the other end read the region; exposing it again is cheap. It may have no effect. */
-    void (*expose)(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
+    /* Lets the other end read the region; false if there is no room for it. */
+    bool (*expose)(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
     /* When this returns, `is_exposed` is false at the other end. It takes TL_EVERY_LOAN too. */
     void (*conceal)(tl_stream *stream, uint64_t key);
     /* Asked before a read, and after it: true then means that every byte was read in time. */

@@ -203,3 +203,17 @@ tl_status mappings_check(const uint64_t *addresses, const uint64_t *sizes, size_
     free(maps.listed);
     return status;
 }
+
+bool mappings_look_resident_and_private(uint64_t address, uint64_t size)
+{
+    const uint64_t samples = 32, present = UINT64_C(1) << 63, exclusive = UINT64_C(1) << 56;
+    int pagemap = FD_OPEN(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+    bool looks_so = pagemap >= 0;
+    for (uint64_t i = 0, entry; looks_so && i < samples; i++) {
+        uint64_t page = (address + (size - 1) / (samples - 1) * i) / page_size();
+        looks_so = pread(pagemap, &entry, sizeof entry, (off_t)(page * sizeof entry)) > 0 &&
+                   (entry & present) && (entry & exclusive);
+    }
+    fd_close(&pagemap);
+    return looks_so;
+}

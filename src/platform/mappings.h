@@ -10,3 +10,6 @@
  * Errors: TL_ERR_RANGE if a range is not mapped, TL_ERR_DENIED if it lacks the rights. */
 tl_status mappings_check(const uint64_t *addresses, const uint64_t *sizes, size_t count,
                          bool for_writing, bool *is_file_backed);
+
+/* Whether a sample of the range's pages is in memory, and mapped by no other process. */
+bool mappings_look_resident_and_private(uint64_t address, uint64_t size);

@@ -18,6 +18,7 @@ struct region {
 
     bool is_file_backed;                /* the agent's own region: a page of it may raise SIGBUS */
     bool was_exposed;                   /* the agent's own region: a peer may read it one-sidedly */
+    int64_t expose_retry_at;            /* the agent's own region: after it could not be exposed */
     struct shareable *allocation;       /* the agent's own region: set if it is the allocator's */
     tl_loan loan;                       /* its id is 0 unless it can be lent */
     struct region *prev_gap, *next_gap; /* the agent's own region: see gaps.h */

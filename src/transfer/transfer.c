@@ -183,8 +183,10 @@ static struct task *submit_from(tl_transfer *transfer, struct executor *executor
         if (executor == transfer->executor)
             leave_executor(transfer);
     }
-    assert(!transfer_needs_requests(transfer));
-    return finish_phase(transfer);
+    if (!transfer_needs_requests(transfer))
+        return finish_phase(transfer);
+    transfer_fail(transfer, TL_ERR_UNSUPPORTED, "nothing is left that could move its bytes");
+    return NULL;
 }
 
 void transfer_resubmit(tl_transfer *transfer)

@@ -430,7 +430,7 @@ def test_the_benchmark_takes_any_pool_and_points_files_to_dir(tmp_path):
     rows = json.loads(subprocess.check_output([*bench, "--dir", tmp_path]))["results"]
     assert [row["path"] for row in rows] == ["file"] * 2 + ["file-direct"] * 2
     refused = subprocess.run([*bench, "--store", "file"], capture_output=True, text=True)
-    assert (refused.returncode, refused.stderr.endswith("give --dir\n")) == (1, True)
+    assert (refused.returncode, refused.stderr.endswith("give --dir\n")) == (2, True)
 
 
 def test_a_file_size_limit_is_an_error_and_not_a_signal(tmp_path):

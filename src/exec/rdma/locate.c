@@ -25,7 +25,8 @@ static const char *receive_map(struct initiator *initiator, struct request *requ
 }
 
 /* Drops the lock. The next executor needs no map, and finds out what is wrong, if anything is. */
-static void take_map(tl_transfer *transfer, const uint8_t *bytes, size_t size)
+static void take_map(const struct rdma_link *link, tl_transfer *transfer, const uint8_t *bytes,
+                     size_t size)
 {
     transfer_hold(transfer);
     context_unlock(transfer->peer->context);
@@ -33,7 +34,8 @@ static void take_map(tl_transfer *transfer, const uint8_t *bytes, size_t size)
     context_lock(transfer->peer->context);
     if (!transfer_unhold(transfer)) {
         tl_layout_release(map);
-    } else if (!map || layout_piece_size(map) != transfer->remote->table.lease.grain) {
+    } else if (!map || layout_piece_size(map) != transfer->remote->table.lease.grain ||
+               (link->state == LINK_UNUSABLE && !link->is_strict)) {
         tl_layout_release(map);
         transfer_fall_back(transfer);
     } else {
@@ -56,7 +58,7 @@ static void finish_locate(struct initiator *initiator, const struct request *req
     else if (request->transfer && frame->refusal)
         transfer_refuse(request->transfer, frame->refusal, frame->value, reason);
     else if (request->transfer)
-        take_map(request->transfer, map, client->map_size);
+        take_map(client->link, request->transfer, map, client->map_size);
     free(map);
 }
 

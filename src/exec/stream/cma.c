@@ -1,9 +1,11 @@
 /* One-sided READs, for busy cores. There the owner's thread may wait a whole time slice for a core,
  * so the initiator copies what the owner has exposed by itself. */
 #include "exec/stream/stream.h"
+#include "platform/mappings.h"
 
 #define CMA_BYTES (256 * KIB) /* in one call, which a cancel waits for */
 #define TALLY_DELAY (100 * MILLISECOND)
+#define EXPOSE_RETRY SECOND
 
 /* One-sided reads that the owner has yet to be told of, for its metrics. */
 struct tally {
@@ -53,19 +55,36 @@ static void count_read(struct lane *lane, uint64_t bytes)
     tally->bytes += bytes;
 }
 
-/* A fault in a mapping of a file could hold the reader up for as long as that disk hangs. */
+/* Reading a page one-sidedly would wait for its fault, which may take a hung disk or a thread of
+ * the owner's; and would give the owner a copy of it, if it is shared with a forked process. */
+static void expose_if_safe(struct lane *lane, uint64_t key)
+{
+    const struct region_table *regions = &lane->net->registry->regions;
+    struct region *region = region_by_key(regions, key);
+    if (!region || region->is_file_backed || clock_now() < region->expose_retry_at)
+        return;
+    region->expose_retry_at = clock_now() + EXPOSE_RETRY;
+    uint64_t address = region->address, size = region->size;
+    context_unlock(lane->context);
+    bool is_safe = mappings_look_resident_and_private(address, size);
+    context_lock(lane->context);
+    if (!is_safe || lane->task.ended || !(region = region_by_key(regions, key)))
+        return;
+    region->was_exposed = true;
+    if (lane->transport->expose(lane->stream, key, address, size))
+        region->expose_retry_at = 0;
+}
+
 void cma_expose(struct lane *lane, const struct access *access)
 {
     if (!lane->transport->expose || lane->context->options.cma == CMA_OFF || access->lease ||
-        access->vector.is_file_backed || lane->is_own)
+        lane->is_own)
         return;
-    for (size_t i = 0; i < access->pieces.count; i++) {
-        uint64_t key = access->pieces.at[i].key;
-        if (i && key == access->pieces.at[i - 1].key)
-            continue;
-        struct region *region = region_by_key(&lane->net->registry->regions, key);
-        region->was_exposed = true;
-        lane->transport->expose(lane->stream, key, region->address, region->size);
+    const struct piece *first = access->pieces.at;
+    for (const struct piece *piece = first; piece < first + access->pieces.count; piece++) {
+        if ((piece == first || piece->key != piece[-1].key) &&
+            !lane->transport->is_exposed(lane->stream, piece->key, piece->address, piece->size))
+            expose_if_safe(lane, piece->key);
     }
 }
 
@@ -132,17 +151,19 @@ bool cma_read(struct initiator *initiator, tl_transfer *transfer)
     lane->budget -= (int64_t)bytes;
     if (transfer_open_next(transfer, access, ACCESS_WRITE, transfer->local, &transfer->local_cursor,
                            bytes)) {
+        transfer_hold(transfer);
         access_enter(access);
         context_unlock(lane->context);
         bool is_read = copy(lane, &access->vector, &source);
         context_lock(lane->context);
         access_leave(access);
         access_close(access);
-        if (is_read)
+        /* No window has this request, so it is ended here even if its lane has been given up. */
+        bool is_active = transfer_unhold(transfer);
+        if (is_active && is_read && !access->refusal) {
             count_read(lane, bytes);
-        if (!access->refusal && is_read) {
             transfer_advance(transfer, bytes);
-        } else if (!access->refusal) {
+        } else if (is_active) {
             /* The owner's answer to an ordinary READ says what is wrong, if anything is. */
             EXECUTOR_STATE(transfer, struct stream_state)->avoids_one_copy = true;
             transfer_retry(transfer);

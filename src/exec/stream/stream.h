@@ -37,7 +37,8 @@ bool lane_copy_lent(struct lane *lane, struct reader *body);
 
 /* ---- cma.c ---- */
 
-/* Lets the peer read the regions of an open access by itself from now on, where that is safe. */
+/* Lets the peer read the regions of an open access by itself from now on, where that is safe. May
+ * drop the lock. */
 void cma_expose(struct lane *lane, const struct access *access);
 
 /* Whether the transfer would best be read one-sidedly now. */

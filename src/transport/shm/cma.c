@@ -12,6 +12,23 @@
 
 #define PROBES 8
 
+/* A random word that readers copy along with the data, and compare with what the owner told them.
+ * That proves that the owner's pid has not passed to another process. It also changes at each fork,
+ * after which the owner's pages are shared, and reading them would make it copy them. */
+static _Atomic uint64_t cookie;
+
+static void change_cookie(void)
+{
+    cookie++;
+}
+
+static void make_cookie(void)
+{
+    uint64_t random;
+    if (!system_random(&random, sizeof random) && !pthread_atfork(change_cookie, NULL, NULL))
+        cookie = random;
+}
+
 /* The entry that holds `wanted`, among those that `key` may take. Keys are random. */
 static struct shm_exposure *find(const tl_stream *stream, uint64_t key, uint64_t wanted)
 {
@@ -23,16 +40,22 @@ static struct shm_exposure *find(const tl_stream *stream, uint64_t key, uint64_t
     return NULL;
 }
 
-void shm_expose(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size)
+bool shm_expose(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size)
 {
-    struct shm_exposure *entry = find(stream, key, key) ? NULL : find(stream, key, 0);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_cookie);
+    struct shm_exposure *entry = cookie ? find(stream, key, 0) : NULL;
     if (!entry)
-        return;
+        return false;
+    if (!stream->has_exposed) {
+        stream->area->cookie = cookie;
+        stream->area->cookie_address = (uintptr_t)&cookie;
+    }
     stream->has_exposed = true;
-    stream->area->cookie_address = (uintptr_t)&stream->area->cookie;
     entry->address = address;
     entry->size = size;
     entry->key = key;
+    return true;
 }
 
 /* Exchanges, not stores: their acquire keeps the owner's later writes to the memory behind them. */
@@ -58,32 +81,30 @@ bool shm_is_exposed(tl_stream *stream, uint64_t key, uint64_t address, uint64_t 
 }
 
 /* The kernel names the process, so that a peer cannot point the reader at another. */
-static pid_t find_owner(tl_stream *stream)
+static pid_t find_owner(int socket)
 {
     struct ucred owner;
-    if (getsockopt(stream->socket, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){sizeof owner}) ||
-        !owner.pid || system_random(&stream->cookie, sizeof stream->cookie))
-        return -1;
-    stream->area->cookie = stream->cookie;
-    return owner.pid;
+    bool is_known =
+        !getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &owner, &(socklen_t){sizeof owner});
+    return is_known && owner.pid ? owner.pid : -1;
 }
 
-/* The same call reads the cookie through the owner's mapping of the area, which no fork inherits.
- * That proves that the pid has not passed to another process. */
 bool shm_read(tl_stream *stream, const tl_vector *into, const tl_vector *from)
 {
     struct iovec local[IOV_MAX], remote[IOV_MAX];
-    uint64_t cookie = 0;
-    stream->owner = stream->owner ?: find_owner(stream);
+    uint64_t theirs = 0;
+    stream->owner = stream->owner ?: find_owner(stream->socket);
     if (stream->owner < 0 || MAX(into->count, from->count) >= IOV_MAX)
         return false;
     memcpy(local, into->next, into->count * sizeof *local);
     memcpy(remote, from->next, from->count * sizeof *remote);
-    local[into->count] = (struct iovec){&cookie, sizeof cookie};
-    remote[from->count] = (struct iovec){(void *)stream->area->cookie_address, sizeof cookie};
+    local[into->count] = (struct iovec){&theirs, sizeof theirs};
+    remote[from->count] =
+        (struct iovec){(void *)(uintptr_t)stream->area->cookie_address, sizeof theirs};
     ssize_t size =
         process_vm_readv(stream->owner, local, into->count + 1, remote, from->count + 1, 0);
-    if (size < 0 && errno != EFAULT)
+    bool is_whole = size == (ssize_t)(into->bytes + sizeof theirs);
+    if (is_whole ? theirs != stream->area->cookie : size < 0 && errno != EFAULT)
         stream->owner = -1;
-    return size == (ssize_t)(into->bytes + sizeof cookie) && cookie == stream->cookie;
+    return is_whole && stream->owner > 0;
 }

@@ -40,9 +40,8 @@ struct shm_exposure {
 struct shm_area {
     union {
         struct {
-            struct shm_end ends[2]; /* the dialler's first */
-            _Atomic uint64_t cookie;
-            _Atomic uintptr_t cookie_address; /* in the accepting process */
+            struct shm_end ends[2];                  /* the dialler's first */
+            _Atomic uint64_t cookie, cookie_address; /* the accepting process's; see cma.c */
             struct shm_exposure exposed[EXPOSURE_SLOTS];
         };
         char largest_page[64 * KIB];
@@ -88,7 +87,6 @@ struct tl_stream {
 
     bool has_exposed;
     pid_t owner; /* the accepting process: 0 until it is first read, and -1 if it cannot be */
-    uint64_t cookie;
 };
 
 /* socket.c */
@@ -118,7 +116,7 @@ void shm_tend_loans(tl_stream *stream);
 void shm_end_loans(tl_stream *stream);
 
 /* cma.c */
-void shm_expose(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
+bool shm_expose(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
 void shm_conceal(tl_stream *stream, uint64_t key);
 bool shm_is_exposed(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
 bool shm_read(tl_stream *stream, const tl_vector *into, const tl_vector *from);

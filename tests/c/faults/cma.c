@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -45,15 +46,50 @@ TEST(a_read_needs_no_thread_of_the_owner)
     child_thaw(&them);
 }
 
-TEST(an_owner_may_decline)
+static void assert_needs_the_owner(tl_transfer *read)
 {
-    tl_transfer *read = read_once("cma=off");
     child_freeze(&them);
     assert_ok(tl_transfer_post(read));
     assert_status(tl_transfer_wait(read, A_WHILE), TL_PENDING);
     child_thaw(&them);
     assert_ends(read, TL_OK);
     assert_has_read();
+}
+
+TEST(an_owner_may_decline)
+{
+    assert_needs_the_owner(read_once("cma=off"));
+}
+
+/* The forked process lives for as long as its parent does. */
+static void fork_and_stay(struct node *node, void *argument)
+{
+    int ends[2];
+    require(pipe(ends) == 0);
+    if (fork() == 0)
+        _exit(close(ends[1]) || read(ends[0], ends, 1));
+}
+
+static void drop_last_pages(struct node *node, void *argument)
+{
+    uintptr_t middle = (node->main.address + POOL_SIZE / 2) & ~(uintptr_t)(64 * KIB - 1);
+    require(madvise((void *)middle, POOL_SIZE / 4, MADV_DONTNEED) == 0);
+}
+
+/* Reading one-sidedly would make the owner copy shared pages, and would wait for missing ones. */
+TEST(pages_that_are_shared_with_a_fork_or_not_in_memory_go_through_the_owner)
+{
+    tl_transfer *read = read_once("cma=auto");
+    DO(&them, fork_and_stay);
+    assert_needs_the_owner(read);
+    child_fn *const changes[] = {fork_and_stay, drop_last_pages};
+    for (size_t i = 0; i < COUNT_OF(changes); i++) {
+        start_over();
+        open_pair("cma=on", "cma=auto", POOL_SIZE);
+        DO(&them, changes[i]);
+        assert_ok(run(read = main_transfer(READ, 0, SIZE)));
+        assert_needs_the_owner(read);
+    }
 }
 
 TEST(no_read_succeeds_after_a_deregistration_a_close_or_a_death)
@@ -121,6 +157,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         CASE(a_read_needs_no_thread_of_the_owner),
         CASE(an_owner_may_decline),
+        CASE(pages_that_are_shared_with_a_fork_or_not_in_memory_go_through_the_owner),
         CASE(no_read_succeeds_after_a_deregistration_a_close_or_a_death),
         CASE(the_owner_counts_them),
         CASE(a_sandbox_that_denies_the_call_costs_only_speed),

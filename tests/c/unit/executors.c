@@ -10,6 +10,8 @@
 static struct filler {
     struct executor executor;
     enum { FILL, FALL_BACK, HOLD } mood;
+    tl_transfer *queue;
+    struct task task;
     struct access access;
     unsigned cancels;
 } filler;
@@ -21,20 +23,35 @@ static bool accepts(struct executor *executor, const tl_transfer *transfer)
 
 static struct task *submit(struct executor *executor, tl_transfer *transfer)
 {
-    struct access *access = &filler.access;
     require(!(*EXECUTOR_STATE(transfer, int))++);
+    transfer_enqueue(transfer, &filler.queue, transfer->info.bytes);
+    task_wake(&filler.task);
+    return &filler.task;
+}
+
+static bool fill(struct task *task, bool brief)
+{
+    tl_transfer *transfer = filler.queue;
+    struct access *access = &filler.access;
+    if (!transfer || filler.mood == HOLD)
+        return false;
     uint64_t bytes = transfer_split(transfer, FILLED_SIZE);
-    if (filler.mood == FALL_BACK) {
+    transfer->info.transport = "filler";
+    task->woken = true; /* for whatever else is queued */
+    if (!transfer_open_next(transfer, access, ACCESS_WRITE, transfer->local,
+                            &transfer->local_cursor, bytes))
+        return true;
+    access_enter(access);
+    context_unlock(agent_context(us.agent));
+    memset(access->vector.next->iov_base, 'x', bytes);
+    context_lock(agent_context(us.agent));
+    access_leave(access);
+    access_close(access);
+    if (!access->refusal && filler.mood == FALL_BACK)
         transfer_fall_back(transfer);
-    } else if (filler.mood == FILL &&
-               transfer_open_next(transfer, access, ACCESS_WRITE, transfer->local,
-                                  &transfer->local_cursor, bytes)) {
-        memset(access->vector.next->iov_base, 'x', bytes);
-        access_close(access);
-        transfer->info.transport = "filler";
+    else if (!access->refusal)
         transfer_advance(transfer, bytes);
-    }
-    return NULL;
+    return true;
 }
 
 static void cancel(struct executor *executor, tl_transfer *transfer)
@@ -46,8 +63,10 @@ static void cancel(struct executor *executor, tl_transfer *transfer)
 static tl_transfer *set_up(int mood)
 {
     static const struct executor_ops ops = {accepts, submit, cancel};
-    filler = (struct filler){{&ops}, mood};
+    static const struct task_ops task_ops = {fill};
     open_pair("", "", 4 * KIB);
+    filler =
+        (struct filler){{&ops}, mood, .task = {&task_ops, agent_context(us.agent)->progress.loops}};
     agent_add_executor(us.agent, &filler.executor);
     return main_transfer(READ, 0, FILLED_SIZE);
 }
