@@ -107,16 +107,6 @@ static void dealloc(PyObject *self)
     handle_free(self);
 }
 
-static PyObject *get_kept(PyObject *self, void *Py_UNUSED(unused))
-{
-    return Py_NewRef(AGENT(self)->kept);
-}
-
-static PyObject *as_owner(PyObject *self, PyObject *Py_UNUSED(unused))
-{
-    return peer_wrap(self, tl_agent_self(agent_of(self)), true);
-}
-
 static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     tl_agent_info info;
@@ -155,7 +145,7 @@ static PyObject *add_peer(PyObject *self, PyObject *metadata)
         return NULL;
     tl_peer *peer;
     tl_status status = WITHOUT_GIL(tl_peer_add(agent_of(self), view.buf, (size_t)view.len, &peer));
-    PyObject *owner = status ? raise_status(status) : peer_wrap(self, peer, false);
+    PyObject *owner = status ? raise_status(status) : peer_wrap(self, peer);
     PyBuffer_Release(&view);
     return owner;
 }
@@ -167,7 +157,7 @@ static PyObject *find_peer(PyObject *self, PyObject *args)
         return NULL;
     tl_peer *peer;
     tl_status status = WITHOUT_GIL(tl_peer_find(agent_of(self), name, &peer));
-    return status ? raise_status(status) : peer_wrap(self, peer, false);
+    return status ? raise_status(status) : peer_wrap(self, peer);
 }
 
 #define SIGNATURE "($self, source, into, notify=None, deadline=None, after=...)\n--\n\n"
@@ -195,7 +185,7 @@ static PyMethodDef methods[] = {
     {"_prepare_chosen", METHOD(posting_prepare_chosen), METH_FASTCALL},
     {"_open", open_agent, METH_VARARGS},
     {"_close", close_agent, METH_NOARGS},
-    {"_as_owner", as_owner, METH_NOARGS},
+    {"_as_owner", peer_wrap_self, METH_NOARGS},
     {"_describe", describe, METH_NOARGS},
     {"_register", registration_add, METH_VARARGS},
     {"_register_many", registration_add_many, METH_VARARGS},
@@ -219,16 +209,8 @@ static PyMethodDef methods[] = {
     {"_metrics_port", metrics_served_port, METH_NOARGS},
     {0}};
 
-static PyGetSetDef attributes[] = {{"_kept", get_kept}, {0}};
+static PyMemberDef members[] = {{"_kept", T_OBJECT, offsetof(struct agent, kept), READONLY}, {0}};
 
-PyType_Spec agent_spec = {
-    .name = "towline._native.Agent",
-    .basicsize = sizeof(struct agent),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){{Py_tp_new, create},
-                             {Py_tp_dealloc, dealloc},
-                             {Py_tp_traverse, traverse},
-                             {Py_tp_methods, methods},
-                             {Py_tp_getset, attributes},
-                             {0}},
-};
+DEFINE_TYPE(agent, "towline._native.Agent", struct agent, Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
+            {Py_tp_new, create}, {Py_tp_dealloc, dealloc}, {Py_tp_traverse, traverse},
+            {Py_tp_methods, methods}, {Py_tp_members, members});

@@ -65,14 +65,7 @@ static PyMethodDef methods[] = {{"send", send_value, METH_O},
                                 {"close", close_early, METH_NOARGS},
                                 {0}};
 
-PyType_Spec awaiting_spec = {
-    .name = "towline._native.Awaiting",
-    .basicsize = sizeof(struct handle),
-    .flags = HANDLE_FLAGS,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, handle_free},
-                             {Py_tp_traverse, handle_traverse},
-                             {Py_tp_iter, PyObject_SelfIter},
-                             {Py_tp_iternext, next},
-                             {Py_tp_methods, methods},
-                             {0}},
-};
+DEFINE_TYPE(awaiting, "towline._native.Awaiting", struct handle,
+            Py_TPFLAGS_HAVE_GC | NO_CONSTRUCTOR, {Py_tp_dealloc, handle_free},
+            {Py_tp_traverse, handle_traverse}, {Py_tp_iter, PyObject_SelfIter},
+            {Py_tp_iternext, next}, {Py_tp_methods, methods});

@@ -28,16 +28,13 @@ struct runner {
     };
 };
 
-/* Guards the two variables below. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct runner *idle_runner;
+static struct runner *_Atomic idle_runner;
 /* Runners whose abandoned calls have returned. Dropping the calls' references needs the GIL. */
-static struct runner *retired_runners;
+static struct runner *_Atomic retired_runners;
 static _Thread_local enum { THREAD_UNKNOWN, THREAD_MAIN, THREAD_OTHER } this_thread;
 
 static void reset_in_child(void)
 {
-    pthread_mutex_init(&lock, NULL);
     idle_runner = NULL;
     retired_runners = NULL;
     this_thread = THREAD_UNKNOWN;
@@ -78,12 +75,7 @@ static void free_runner(struct runner *runner)
 static bool await_order(struct runner *runner)
 {
     while (!await(&runner->has_order, IDLE_TIME)) {
-        pthread_mutex_lock(&lock);
-        bool is_idle = idle_runner == runner;
-        if (is_idle)
-            idle_runner = NULL;
-        pthread_mutex_unlock(&lock);
-        if (is_idle)
+        if (atomic_compare_exchange_strong(&idle_runner, &(struct runner *){runner}, NULL))
             return false;
     }
     return true;
@@ -104,26 +96,17 @@ static void *serve(void *argument)
     }
     if (!runner->status && call->undo)
         call->undo(call);
-    pthread_mutex_lock(&lock);
-    runner->next = retired_runners;
-    retired_runners = runner;
-    pthread_mutex_unlock(&lock);
+    struct runner *first = retired_runners;
+    do
+        runner->next = first;
+    while (!atomic_compare_exchange_weak(&retired_runners, &first, runner));
     return NULL;
-}
-
-static struct runner *swap_idle_runner(struct runner *runner)
-{
-    pthread_mutex_lock(&lock);
-    struct runner *before = idle_runner;
-    idle_runner = runner;
-    pthread_mutex_unlock(&lock);
-    return before;
 }
 
 /* NULL if no thread can be had. */
 static struct runner *take_runner(void)
 {
-    struct runner *runner = swap_idle_runner(NULL);
+    struct runner *runner = atomic_exchange(&idle_runner, NULL);
     if (runner || !(runner = calloc(1, sizeof *runner)))
         return runner;
     sem_init(&runner->has_order, 0, 0);
@@ -163,10 +146,7 @@ static void end_runner(struct runner *runner)
 
 static void free_retired_runners(void)
 {
-    pthread_mutex_lock(&lock);
-    struct runner *runner = retired_runners;
-    retired_runners = NULL;
-    pthread_mutex_unlock(&lock);
+    struct runner *runner = atomic_exchange(&retired_runners, NULL);
     for (struct runner *next; runner; runner = next) {
         next = runner->next;
         Py_DECREF(runner->call.self);
@@ -177,7 +157,7 @@ static void free_retired_runners(void)
 
 void background_tidy(void)
 {
-    end_runner(swap_idle_runner(NULL));
+    end_runner(atomic_exchange(&idle_runner, NULL));
     free_retired_runners();
 }
 
@@ -235,7 +215,8 @@ tl_status background_run(struct background_call *call, size_t size)
     }
     memcpy(call, runner->room, size);
     tl_status status = runner->status ? FAIL(runner->status, "%s", runner->failure) : TL_OK;
-    end_runner(swap_idle_runner(runner)); /* a signal's handler may have left one idle */
+    end_runner(
+        atomic_exchange(&idle_runner, runner)); /* a signal's handler may have left one idle */
     return status;
 }
 

@@ -123,15 +123,14 @@ static PyObject *gather_parts(PyObject *iterable)
     return parts;
 }
 
-static PyObject *join(PyObject *parts, tl_layout **layouts, Py_ssize_t count)
+tl_layout **blocks_layouts(PyObject *list)
 {
-    for (Py_ssize_t i = 0; i < count; i++)
-        layouts[i] = HANDLE(PyList_GetItem(parts, i))->as_layout;
-    if (!count)
-        return raise_as(TL_ERR_INVALID, "there is nothing to concatenate");
-    tl_layout *joined = NULL;
-    tl_status status = WITHOUT_GIL(tl_layout_join(layouts, (size_t)count, &joined));
-    return blocks_wrap(HANDLE(PyList_GetItem(parts, 0))->agent, status, joined);
+    tl_layout **layouts = PyMem_Calloc((size_t)PyList_Size(list), sizeof(tl_layout *));
+    for (Py_ssize_t i = 0; layouts && i < PyList_Size(list); i++) {
+        PyObject *blocks = PyList_GetItem(list, i);
+        layouts[i] = blocks == Py_None ? NULL : HANDLE(blocks)->as_layout;
+    }
+    return layouts ?: (void *)PyErr_NoMemory();
 }
 
 PyObject *blocks_concat(PyObject *Py_UNUSED(module), PyObject *iterable)
@@ -139,8 +138,11 @@ PyObject *blocks_concat(PyObject *Py_UNUSED(module), PyObject *iterable)
     PyObject *parts = gather_parts(iterable);
     if (!parts)
         return NULL;
-    tl_layout **layouts = PyMem_Calloc((size_t)PyList_Size(parts), sizeof(tl_layout *));
-    PyObject *joined = layouts ? join(parts, layouts, PyList_Size(parts)) : PyErr_NoMemory();
+    size_t count = (size_t)PyList_Size(parts);
+    PyObject *joined = count ? NULL : raise_as(TL_ERR_INVALID, "there is nothing to concatenate");
+    tl_layout **layouts = count ? blocks_layouts(parts) : NULL, *layout = NULL;
+    if (layouts && succeeded(WITHOUT_GIL(tl_layout_join(layouts, count, &layout))))
+        joined = blocks_wrap(HANDLE(PyList_GetItem(parts, 0))->agent, TL_OK, layout);
     PyMem_Free(layouts);
     Py_DECREF(parts);
     return joined;
@@ -151,21 +153,9 @@ static PyMethodDef methods[] = {{"_reshard", reshard_blocks, METH_VARARGS}, {0}}
 static PyGetSetDef attributes[] = {{"nbytes", get_nbytes, NULL, "The size of all blocks together."},
                                    {0}};
 
-PyType_Spec blocks_spec = {
-    .name = "towline.Blocks",
-    .basicsize = sizeof(struct handle),
-    .flags = HANDLE_FLAGS,
-    .slots =
-        (PyType_Slot[]){{Py_tp_doc, "An immutable, numbered list of blocks that have one "
-                                    "owner.\n\nIndex it with a number, a slice, or an array or "
-                                    "sequence of numbers."},
-                        {Py_tp_dealloc, dealloc},
-                        {Py_tp_traverse, handle_traverse},
-                        {Py_tp_repr, repr},
-                        {Py_tp_methods, methods},
-                        {Py_tp_getset, attributes},
-                        {Py_mp_length, length},
-                        {Py_mp_subscript, subscript},
-                        {Py_sq_item, item},
-                        {0}},
-};
+PyDoc_STRVAR(doc, "An immutable, numbered list of blocks that have one owner.\n\n"
+                  "Index it with a number, a slice, or an array or sequence of numbers.");
+
+DEFINE_HANDLE_TYPE(blocks, "towline.Blocks", struct handle, NO_CONSTRUCTOR,
+                   {Py_tp_doc, (char *)doc}, {Py_tp_repr, repr}, {Py_tp_getset, attributes},
+                   {Py_mp_length, length}, {Py_mp_subscript, subscript}, {Py_sq_item, item});

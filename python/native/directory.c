@@ -17,10 +17,7 @@ PyObject *directory_open(PyObject *agent, PyObject *pairs)
                                                    options.count, &HANDLE(self)->as_directory));
 }
 
-static void dealloc(PyObject *self)
-{
-    HANDLE_DEALLOCATE(self, tl_directory_release(directory_of(self)));
-}
+DEFINE_DEALLOC(tl_directory_release)
 
 static PyObject *close_directory(PyObject *self, PyObject *Py_UNUSED(unused))
 {
@@ -52,27 +49,19 @@ static PyObject *withdraw(PyObject *self, PyObject *args)
     return none_or_raise(WITHOUT_GIL(tl_directory_withdraw(directory_of(self), label, &patience)));
 }
 
-static PyObject *fetch(PyObject *self, PyObject *args)
+/* Gives the peer if it `waits` for the entry, and otherwise None. */
+static PyObject *look_up(PyObject *self, PyObject *args)
 {
     const char *name, *label;
     tl_patience patience;
-    int also_watches;
-    if (!PyArg_ParseTuple(args, "szO&p", &name, &label, parse_patience, &patience, &also_watches))
+    int waits, watches;
+    if (!PyArg_ParseTuple(args, "szO&pp", &name, &label, parse_patience, &patience, &waits,
+                          &watches))
         return NULL;
-    tl_peer *peer;
-    tl_status status = WITHOUT_GIL((also_watches ? tl_directory_watch : tl_directory_fetch)(
-        directory_of(self), name, label, &patience, &peer));
-    return status ? raise_status(status) : peer_wrap(HANDLE(self)->agent, peer, false);
-}
-
-static PyObject *watch(PyObject *self, PyObject *args)
-{
-    const char *name, *label;
-    tl_patience patience;
-    if (!PyArg_ParseTuple(args, "szO&", &name, &label, parse_patience, &patience))
-        return NULL;
-    return none_or_raise(
-        WITHOUT_GIL(tl_directory_watch(directory_of(self), name, label, &patience, NULL)));
+    tl_peer *peer = NULL;
+    tl_status status = WITHOUT_GIL((watches ? tl_directory_watch : tl_directory_fetch)(
+        directory_of(self), name, label, &patience, waits ? &peer : NULL));
+    return status || !waits ? none_or_raise(status) : peer_wrap(HANDLE(self)->agent, peer);
 }
 
 static PyObject *unwatch(PyObject *self, PyObject *args)
@@ -109,18 +98,12 @@ static PyObject *next_change(PyObject *self, PyObject *seconds)
                          PyBool_FromLong(taking.change.is_present));
 }
 
-static PyMethodDef methods[] = {
-    {"close", close_directory, METH_NOARGS}, {"publish", publish, METH_VARARGS},
-    {"withdraw", withdraw, METH_VARARGS},    {"fetch", fetch, METH_VARARGS},
-    {"watch", watch, METH_VARARGS},          {"unwatch", unwatch, METH_VARARGS},
-    {"next_change", next_change, METH_O},    {0}};
+static PyMethodDef methods[] = {{"close", close_directory, METH_NOARGS},
+                                {"publish", publish, METH_VARARGS},
+                                {"withdraw", withdraw, METH_VARARGS},
+                                {"look_up", look_up, METH_VARARGS},
+                                {"unwatch", unwatch, METH_VARARGS},
+                                {"next_change", next_change, METH_O},
+                                {0}};
 
-PyType_Spec directory_spec = {
-    .name = "towline._native.Directory",
-    .basicsize = sizeof(struct handle),
-    .flags = HANDLE_FLAGS,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, dealloc},
-                             {Py_tp_traverse, handle_traverse},
-                             {Py_tp_methods, methods},
-                             {0}},
-};
+DEFINE_HANDLE_TYPE(directory, "towline._native.Directory", struct handle, NO_CONSTRUCTOR);

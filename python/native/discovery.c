@@ -20,7 +20,7 @@ PyObject *discovery_fetch(PyObject *agent, PyObject *args)
     tl_peer *peer;
     tl_status status =
         WITHOUT_GIL(tl_peer_fetch(HANDLE(agent)->as_agent, address, &patience, &peer));
-    return status ? raise_status(status) : peer_wrap(agent, peer, false);
+    return status ? raise_status(status) : peer_wrap(agent, peer);
 }
 
 PyObject *discovery_announce(PyObject *agent, PyObject *args)

@@ -4,21 +4,11 @@
 #define FLAG_READ_ONLY 1
 #define FLAG_IS_COPY 2
 
-struct dl_tensor {
-    void *data;
-    int32_t device_type, device_id;
-    int32_t dimensions;
-    uint8_t type_code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides; /* in items; no strides means row-major */
-    uint64_t byte_offset;
-};
-
 struct dl_versioned {
     uint32_t major, minor;
     void *context, *deleter;
     uint64_t flags;
-    struct dl_tensor tensor;
+    struct tensor tensor;
 };
 
 static PyObject *request_capsule(PyObject *object)
@@ -37,13 +27,13 @@ static PyObject *request_capsule(PyObject *object)
     return capsule;
 }
 
-PyObject *dlpack_export(PyObject *object, struct tensor *tensor)
+PyObject *dlpack_export(PyObject *object, struct tensor *tensor, bool *read_only)
 {
     PyObject *capsule = request_capsule(object);
     if (!capsule)
         return NULL;
     const struct dl_versioned *versioned = NULL;
-    const struct dl_tensor *described = NULL;
+    const struct tensor *described = NULL;
     if (PyCapsule_IsValid(capsule, "dltensor_versioned"))
         versioned = PyCapsule_GetPointer(capsule, "dltensor_versioned");
     else if (PyCapsule_IsValid(capsule, "dltensor"))
@@ -56,22 +46,16 @@ PyObject *dlpack_export(PyObject *object, struct tensor *tensor)
                         "this %R does not export its own memory, in whole bytes, through DLPack 1",
                         Py_TYPE(object));
     }
-    *tensor = (struct tensor){.data = (char *)described->data + described->byte_offset,
-                              .device_type = described->device_type,
-                              .device_id = described->device_id,
-                              .dimensions = described->dimensions,
-                              .type_code = described->type_code,
-                              .item_size = described->bits * described->lanes / 8,
-                              .shape = described->shape,
-                              .strides = described->strides,
-                              .read_only = versioned && (versioned->flags & FLAG_READ_ONLY)};
+    *tensor = *described;
+    *read_only = versioned && (versioned->flags & FLAG_READ_ONLY);
     return capsule;
 }
 
 PyObject *dlpack_locate(PyObject *Py_UNUSED(module), PyObject *object)
 {
     struct tensor tensor;
-    PyObject *capsule = dlpack_export(object, &tensor);
+    bool read_only;
+    PyObject *capsule = dlpack_export(object, &tensor, &read_only);
     if (!capsule)
         return NULL;
     int64_t items = 1;
@@ -89,8 +73,9 @@ PyObject *dlpack_locate(PyObject *Py_UNUSED(module), PyObject *object)
                         "this %R is on a device of DLPack's type %d, not the host, CUDA or ROCm",
                         Py_TYPE(object), type);
     }
-    return Py_BuildValue("NKLNNN", capsule, (unsigned long long)(uintptr_t)tensor.data,
-                         (long long)items * tensor.item_size, PyBool_FromLong(tensor.read_only),
+    return Py_BuildValue("NKLNNN", capsule,
+                         (unsigned long long)(uintptr_t)tensor.data + tensor.byte_offset,
+                         (long long)items * ITEM_SIZE(tensor), PyBool_FromLong(read_only),
                          PyBool_FromLong(is_contiguous || !items),
                          is_host ? Py_NewRef(Py_None) : PyLong_FromLong(tensor.device_id));
 }

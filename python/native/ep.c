@@ -83,10 +83,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
                                                           sizeof config, &HANDLE(self)->as_group)));
 }
 
-static void dealloc(PyObject *self)
-{
-    HANDLE_DEALLOCATE(self, tl_ep_release(group_of(self)));
-}
+DEFINE_DEALLOC(tl_ep_release)
 
 static PyObject *close_group(PyObject *self, PyObject *Py_UNUSED(unused))
 {
@@ -94,34 +91,24 @@ static PyObject *close_group(PyObject *self, PyObject *Py_UNUSED(unused))
     return outcome(TL_OK);
 }
 
-/* From a tuple of (rank, peer or None). */
-static bool parse_members(PyObject *members, int *ranks, tl_peer **peers)
-{
-    for (Py_ssize_t i = 0; i < PyTuple_Size(members); i++) {
-        PyObject *peer;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(members, i), "iO", &ranks[i], &peer))
-            return false;
-        peers[i] = PyObject_TypeCheck(peer, peer_type) ? HANDLE(peer)->as_peer : NULL;
-    }
-    return true;
-}
-
+/* Takes a tuple of (rank, peer or None). */
 static PyObject *connect_ranks(PyObject *self, PyObject *args)
 {
-    PyObject *members;
+    static const struct limit most = {TL_EP_MAX_RANKS, "a group", "ranks"};
+    PyObject *members, *peer;
     tl_patience patience;
-    if (!PyArg_ParseTuple(args, "O!O&", &PyTuple_Type, &members, parse_patience, &patience))
+    if (!PyArg_ParseTuple(args, "O!O&", &PyTuple_Type, &members, parse_patience, &patience) ||
+        !limit_check(&most, (uint64_t)PyTuple_Size(members)))
         return NULL;
     size_t count = (size_t)PyTuple_Size(members);
-    int *ranks = PyMem_Calloc(count + 1, sizeof *ranks);
-    tl_peer **peers = PyMem_Calloc(count + 1, sizeof(tl_peer *));
-    if (!ranks || !peers)
-        PyErr_NoMemory();
-    else if (parse_members(members, ranks, peers))
-        succeeded(WITHOUT_GIL(tl_ep_connect(group_of(self), ranks, peers, count, &patience)));
-    PyMem_Free(ranks);
-    PyMem_Free(peers);
-    return outcome(TL_OK);
+    int ranks[TL_EP_MAX_RANKS];
+    tl_peer *peers[TL_EP_MAX_RANKS];
+    for (size_t i = 0; i < count; i++) {
+        if (!PyArg_ParseTuple(PyTuple_GetItem(members, (Py_ssize_t)i), "iO", &ranks[i], &peer))
+            return NULL;
+        peers[i] = PyObject_TypeCheck(peer, peer_type) ? HANDLE(peer)->as_peer : NULL;
+    }
+    return outcome(WITHOUT_GIL(tl_ep_connect(group_of(self), ranks, peers, count, &patience)));
 }
 
 static PyObject *disconnect(PyObject *self, PyObject *args)
@@ -284,13 +271,4 @@ static PyMethodDef methods[] = {{"close", close_group, METH_NOARGS},
                                 {"bulk_combine", bulk_combine, METH_VARARGS},
                                 {0}};
 
-PyType_Spec group_spec = {
-    .name = "towline._native.Group",
-    .basicsize = sizeof(struct handle),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
-    .slots = (PyType_Slot[]){{Py_tp_new, create},
-                             {Py_tp_dealloc, dealloc},
-                             {Py_tp_traverse, handle_traverse},
-                             {Py_tp_methods, methods},
-                             {0}},
-};
+DEFINE_HANDLE_TYPE(group, "towline._native.Group", struct handle, 0, {Py_tp_new, create});

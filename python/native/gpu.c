@@ -1,22 +1,5 @@
-/* GPUs for Python: posting after a stream, the runtime, and the base of towline.View. */
+/* GPUs for Python: the runtime, and the base of towline.View. */
 #include "native.h"
-
-bool transfer_posts_plainly(const tl_transfer *transfer, PyObject *after)
-{
-    return after == Py_None || (!after && tl_transfer_gpu(transfer) < 0);
-}
-
-bool transfer_post_after(tl_transfer *transfer, PyObject *after)
-{
-    int gpu = tl_transfer_gpu(transfer);
-    unsigned long long stream;
-    PyObject *found =
-        call_python("towline._gpu", "find_stream", "Oi", after ? after : Py_None, gpu);
-    bool ok = found && PyArg_ParseTuple(found, "iK", &gpu, &stream);
-    Py_XDECREF(found);
-    return ok &&
-           succeeded(WITHOUT_GIL(tl_transfer_post_after(transfer, gpu, (void *)(uintptr_t)stream)));
-}
 
 PyObject *gpu_describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
@@ -28,16 +11,12 @@ PyObject *gpu_describe(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 }
 
 /* Replaces each part with its Blocks, which keeps the layout alive. */
-static bool gather_layouts(PyObject *parts, tl_layout **layouts)
+static bool replace_with_blocks(PyObject *parts)
 {
     for (Py_ssize_t i = 0; i < PyList_Size(parts); i++) {
         PyObject *part = PyList_GetItem(parts, i);
-        if (part == Py_None)
-            continue;
-        if (!(part = blocks_from(part)))
+        if (part != Py_None && (!(part = blocks_from(part)) || PyList_SetItem(parts, i, part)))
             return false;
-        layouts[i] = HANDLE(part)->as_layout;
-        PyList_SetItem(parts, i, part);
     }
     return true;
 }
@@ -50,18 +29,15 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
         return NULL;
     static const struct limit elements = {TL_MAX_VIEW_ELEMENTS, "a view", "elements"};
     PyObject *parts = list_within(iterable, &elements);
-    PyObject *self = parts ? handle_new(type, agent) : NULL;
-    size_t count = self ? (size_t)PyList_Size(parts) : 0;
-    tl_layout **layouts = self ? PyMem_Calloc(count + 1, sizeof(tl_layout *)) : NULL;
-    if (self && !layouts)
-        PyErr_NoMemory();
-    bool ok = layouts && gather_layouts(parts, layouts) &&
-              succeeded(WITHOUT_GIL(tl_view_create(HANDLE(agent)->as_agent, gpu, layouts, count,
-                                                   &HANDLE(self)->as_view)));
+    tl_layout **layouts = parts && replace_with_blocks(parts) ? blocks_layouts(parts) : NULL;
+    size_t count = layouts ? (size_t)PyList_Size(parts) : 0;
+    PyObject *self = layouts ? handle_new(type, agent) : NULL;
+    if (self)
+        self =
+            object_or_raise(self, WITHOUT_GIL(tl_view_create(HANDLE(agent)->as_agent, gpu, layouts,
+                                                             count, &HANDLE(self)->as_view)));
     PyMem_Free(layouts);
     Py_XDECREF(parts);
-    if (!ok)
-        Py_CLEAR(self);
     return self;
 }
 
@@ -76,40 +52,23 @@ static PyObject *release(PyObject *self, PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
-static void dealloc(PyObject *self)
-{
-    HANDLE_DEALLOCATE(self, tl_view_release(HANDLE(self)->as_view));
-}
+DEFINE_DEALLOC(tl_view_release)
 
-static PyObject *describe_view(tl_view *view)
+static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     tl_view_info info;
-    if (tl_view_describe(view, &info, sizeof info))
+    tl_status status;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    status = tl_view_describe(HANDLE(self)->as_view, &info, sizeof info);
+    Py_END_CRITICAL_SECTION();
+    if (status)
         return raise_as(TL_ERR_CLOSED, "the view has been released");
     typedef unsigned long long number;
     return Py_BuildValue("KKKN", (number)(uintptr_t)info.handle, (number)info.elements,
                          (number)info.proxied, text_from(info.explanation));
 }
 
-static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(unused))
-{
-    PyObject *description;
-    Py_BEGIN_CRITICAL_SECTION(self);
-    description = describe_view(HANDLE(self)->as_view);
-    Py_END_CRITICAL_SECTION();
-    return description;
-}
-
 static PyMethodDef methods[] = {
     {"release", release, METH_NOARGS}, {"describe", describe, METH_NOARGS}, {0}};
 
-PyType_Spec view_spec = {
-    .name = "towline._native.View",
-    .basicsize = sizeof(struct handle),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
-    .slots = (PyType_Slot[]){{Py_tp_new, create},
-                             {Py_tp_dealloc, dealloc},
-                             {Py_tp_traverse, handle_traverse},
-                             {Py_tp_methods, methods},
-                             {0}},
-};
+DEFINE_HANDLE_TYPE(view, "towline._native.View", struct handle, 0, {Py_tp_new, create});

@@ -5,10 +5,10 @@
  */
 #include "native.h"
 
+#include <utlist.h>
+
 #define TAKE_BATCH 64
-#define MOST_TAKEN                                                                \
-    65536 /* so that a sender as fast as the reader cannot hold the call for ever \
-           */
+#define MOST_TAKEN 65536 /* so that a sender as fast as the reader cannot hold a call for ever */
 
 /* Notifications of the library's, of which those from `first` on are not yet Python objects. */
 struct taken {
@@ -99,12 +99,8 @@ static void set_aside(struct taken *taken)
         return;
     }
     *copy = *taken;
-    copy->next = NULL;
     Py_BEGIN_CRITICAL_SECTION(taken->agent);
-    struct taken **end = &AGENT(taken->agent)->unconverted;
-    while (*end)
-        end = &(*end)->next;
-    *end = copy;
+    LL_APPEND(AGENT(taken->agent)->unconverted, copy);
     Py_END_CRITICAL_SECTION();
     wake_pollers(taken->agent);
 }
@@ -119,8 +115,7 @@ static bool move_leftovers(struct agent *agent, PyObject *list)
     for (struct taken *taken; (taken = agent->unconverted); free(taken)) {
         agent->unconverted = taken->next;
         if (!convert(taken, list)) {
-            taken->next = agent->unconverted;
-            agent->unconverted = taken;
+            LL_PREPEND(agent->unconverted, taken);
             agent->has_leftovers = true;
             return false;
         }

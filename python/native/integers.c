@@ -35,18 +35,19 @@ static bool borrow_buffer(PyObject *object, struct integers *integers)
 static bool borrow_tensor(PyObject *object, struct integers *integers)
 {
     struct tensor tensor;
-    if (!(integers->capsule = dlpack_export(object, &tensor)))
+    if (!(integers->capsule = dlpack_export(object, &tensor, &(bool){0})))
         return false;
+    int width = ITEM_SIZE(tensor);
     if (tensor.dimensions != 1)
         return refuse(object, "has more or fewer");
-    if (tensor.shape[0] && (tensor.type_code > 1 || tensor.item_size > 8))
+    if (tensor.shape[0] && (tensor.type_code > 1 || width > 8))
         return refuse(object, "holds another type");
     if (tensor.device_type != DLPACK_CPU && tensor.device_type != DLPACK_CUDA_HOST)
         return refuse(object, "is not on the CPU");
-    integers->first = tensor.shape[0] ? tensor.data : NULL;
+    integers->first = tensor.shape[0] ? tensor.data + tensor.byte_offset : NULL;
     integers->count = tensor.shape[0];
-    integers->step = (tensor.strides ? tensor.strides[0] : 1) * tensor.item_size;
-    integers->type = (tl_index_type)(tensor.type_code ? tensor.item_size : -tensor.item_size);
+    integers->step = (tensor.strides ? tensor.strides[0] : 1) * width;
+    integers->type = (tl_index_type)(tensor.type_code ? width : -width);
     return true;
 }
 
@@ -167,20 +168,14 @@ static bool read_column(PyObject *object, const struct limit *limit, struct inte
     return true;
 }
 
-static Py_ssize_t read_rest(PyObject *const *objects, size_t count, const struct limit *limit,
-                            struct integers *columns, Py_ssize_t rows)
+Py_ssize_t columns_read(PyObject *const *objects, size_t count, const struct limit *limit,
+                        struct integers *columns, Py_ssize_t rows)
 {
     while (count--) {
         if (!read_column(objects[count], limit, &columns[count], &rows))
             return -1;
     }
     return rows < 0 ? 1 : rows;
-}
-
-Py_ssize_t columns_read(PyObject *const *objects, size_t count, const struct limit *limit,
-                        struct integers *columns)
-{
-    return read_rest(objects, count, limit, columns, -1);
 }
 
 static bool check_total(const struct integers *counts)
@@ -203,7 +198,7 @@ Py_ssize_t runs_read(PyObject *const *objects, size_t count, struct integers *co
     limit.each = Py_MIN(each, (uint64_t)TL_MAX_BLOCKS + 1);
     if (rows >= 0 && !(counts->step ? check_total(counts) : limit_check(&limit, (uint64_t)rows)))
         return -1;
-    return read_rest(objects, count - 1, &limit, columns, rows);
+    return columns_read(objects, count - 1, &limit, columns, rows);
 }
 
 void columns_release(struct integers *columns, size_t count)

@@ -60,10 +60,7 @@ PyObject *lease_create(PyObject *agent, PyObject *const *args, Py_ssize_t count,
     return self;
 }
 
-static void dealloc(PyObject *self)
-{
-    HANDLE_DEALLOCATE(self, tl_lease_release(HANDLE(self)->as_lease));
-}
+DEFINE_DEALLOC(tl_lease_release)
 
 static bool describe(PyObject *self, tl_lease_info *info)
 {
@@ -170,20 +167,11 @@ static PyGetSetDef attributes[] = {
      (void *)EXPIRES_AT},
     {0}};
 
-PyType_Spec lease_spec = {
-    .name = "towline.Lease",
-    .basicsize = sizeof(struct handle),
-    .flags = HANDLE_FLAGS,
-    .slots = (PyType_Slot[]){{Py_tp_doc, "Access to some of an agent's blocks, for some time.\n\n"
-                                         "Dropping it, or leaving a `with` block, revokes it."},
-                             {Py_tp_dealloc, dealloc},
-                             {Py_tp_traverse, handle_traverse},
-                             {Py_tp_repr, repr},
-                             {Py_tp_methods, methods},
-                             {Py_tp_getset, attributes},
-                             {Py_am_await, await},
-                             {0}},
-};
+PyDoc_STRVAR(doc, "Access to some of an agent's blocks, for some time.\n\n"
+                  "Dropping it, or leaving a `with` block, revokes it.");
+
+DEFINE_HANDLE_TYPE(lease, "towline.Lease", struct handle, NO_CONSTRUCTOR, {Py_tp_doc, (char *)doc},
+                   {Py_tp_repr, repr}, {Py_tp_getset, attributes}, {Py_am_await, await});
 
 /* ---- A ticket's holder calls these, as methods of the lease's owner ---- */
 

@@ -34,12 +34,8 @@ static void pin_dealloc(PyObject *self)
     Py_DECREF(type);
 }
 
-PyType_Spec pin_spec = {
-    .name = "towline._native.Pin",
-    .basicsize = sizeof(struct pin),
-    .flags = HANDLE_FLAGS,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, pin_dealloc}, {Py_tp_traverse, pin_traverse}, {0}},
-};
+DEFINE_TYPE(pin, "towline._native.Pin", struct pin, Py_TPFLAGS_HAVE_GC | NO_CONSTRUCTOR,
+            {Py_tp_dealloc, pin_dealloc}, {Py_tp_traverse, pin_traverse});
 
 /* Takes over the view. A memoryview is pinned by a second one, which the collector can follow. */
 static PyObject *pin_from(Py_buffer *view)
@@ -92,11 +88,18 @@ PyObject *buffer_pin_covering(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
-struct shared {
+/* An object that exports a writable buffer. */
+struct bytes {
     PyObject_HEAD
-    void *bytes;
+    void *start;
     Py_ssize_t size;
 };
+
+static int get_buffer(PyObject *self, Py_buffer *view, int flags)
+{
+    const struct bytes *bytes = (struct bytes *)self;
+    return PyBuffer_FillInfo(view, self, bytes->start, bytes->size, false, flags);
+}
 
 static PyObject *shared_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
@@ -105,41 +108,27 @@ static PyObject *shared_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
         return NULL;
     if (size < 0)
         return raise_as(TL_ERR_INVALID, "cannot allocate %zd bytes", size);
-    struct shared *self = (struct shared *)PyType_GenericAlloc(type, 0);
+    struct bytes *self = (struct bytes *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->size = size;
     return object_or_raise((PyObject *)self,
-                           WITHOUT_GIL(tl_memory_alloc((size_t)size, &self->bytes)));
-}
-
-static int shared_get_buffer(PyObject *self, Py_buffer *view, int flags)
-{
-    const struct shared *shared = (struct shared *)self;
-    return PyBuffer_FillInfo(view, self, shared->bytes, shared->size, false, flags);
+                           WITHOUT_GIL(tl_memory_alloc((size_t)size, &self->start)));
 }
 
 static void shared_dealloc(PyObject *self)
 {
-    RUN_WITHOUT_GIL(tl_memory_free(((struct shared *)self)->bytes));
+    RUN_WITHOUT_GIL(tl_memory_free(((struct bytes *)self)->start));
     free_plain(self);
 }
 
-PyType_Spec shared_spec = {
-    .name = "towline._native.SharedBytes",
-    .basicsize = sizeof(struct shared),
-    .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, shared_new},
-                             {Py_tp_dealloc, shared_dealloc},
-                             {Py_bf_getbuffer, shared_get_buffer},
-                             {0}},
-};
+DEFINE_TYPE(shared, "towline._native.SharedBytes", struct bytes, 0, {Py_tp_new, shared_new},
+            {Py_tp_dealloc, shared_dealloc}, {Py_bf_getbuffer, get_buffer});
 
 /* A pool's block, which goes back on the pool's list once no array refers to this any more. */
 struct pooled {
-    PyObject_HEAD
+    struct bytes bytes;
     Py_buffer block;
-    Py_ssize_t size;
     PyObject *free_blocks;
 };
 
@@ -147,20 +136,15 @@ static PyObject *pooled_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 {
     struct pooled *self = (struct pooled *)PyType_GenericAlloc(type, 0);
     PyObject *free_blocks;
-    if (!self ||
-        !PyArg_ParseTuple(args, "w*nO!", &self->block, &self->size, &PyList_Type, &free_blocks)) {
+    if (!self || !PyArg_ParseTuple(args, "w*nO!", &self->block, &self->bytes.size, &PyList_Type,
+                                   &free_blocks)) {
         Py_XDECREF((PyObject *)self);
         return NULL;
     }
-    self->size = Py_MAX(Py_MIN(self->size, self->block.len), 0);
+    self->bytes.start = self->block.buf;
+    self->bytes.size = Py_MAX(Py_MIN(self->bytes.size, self->block.len), 0);
     self->free_blocks = Py_NewRef(free_blocks);
     return (PyObject *)self;
-}
-
-static int pooled_get_buffer(PyObject *self, Py_buffer *view, int flags)
-{
-    const struct pooled *pooled = (struct pooled *)self;
-    return PyBuffer_FillInfo(view, self, pooled->block.buf, pooled->size, false, flags);
 }
 
 static void pooled_dealloc(PyObject *self)
@@ -173,12 +157,5 @@ static void pooled_dealloc(PyObject *self)
     free_plain(self);
 }
 
-PyType_Spec pooled_spec = {
-    .name = "towline._native.PooledBytes",
-    .basicsize = sizeof(struct pooled),
-    .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, pooled_new},
-                             {Py_tp_dealloc, pooled_dealloc},
-                             {Py_bf_getbuffer, pooled_get_buffer},
-                             {0}},
-};
+DEFINE_TYPE(pooled, "towline._native.PooledBytes", struct pooled, 0, {Py_tp_new, pooled_new},
+            {Py_tp_dealloc, pooled_dealloc}, {Py_bf_getbuffer, get_buffer});

@@ -27,25 +27,8 @@ static PyObject *fallbacks_tuple(const void *entry)
     return Py_BuildValue("NsK", text_from(fallbacks->peer), fallbacks->kind, fallbacks->count);
 }
 
-static tl_status list_traffic(void *agent, void *entries, size_t capacity, size_t *count)
-{
-    return tl_metrics_traffic(agent, entries, sizeof(tl_traffic), capacity, count);
-}
-
-static tl_status list_fallbacks(void *agent, void *entries, size_t capacity, size_t *count)
-{
-    return tl_metrics_fallbacks(agent, entries, sizeof(tl_fallbacks), capacity, count);
-}
-
-PyObject *metrics_list_traffic(PyObject *agent, PyObject *Py_UNUSED(unused))
-{
-    return list_entries(agent, list_traffic, sizeof(tl_traffic), traffic_tuple);
-}
-
-PyObject *metrics_list_fallbacks(PyObject *agent, PyObject *Py_UNUSED(unused))
-{
-    return list_entries(agent, list_fallbacks, sizeof(tl_fallbacks), fallbacks_tuple);
-}
+DEFINE_LISTING(metrics_list_traffic, tl_metrics_traffic, tl_traffic, traffic_tuple)
+DEFINE_LISTING(metrics_list_fallbacks, tl_metrics_fallbacks, tl_fallbacks, fallbacks_tuple)
 
 PyObject *metrics_as_text(PyObject *agent, PyObject *args)
 {

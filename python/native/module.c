@@ -1,8 +1,6 @@
 #include "native.h"
 
-PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
-    *pin_type, *shared_type, *view_type, *directory_type, *group_type, *pooled_type, *awaiting_type,
-    *notification_type;
+PyTypeObject *notification_type;
 
 static PyMethodDef functions[] = {
     {"concat", blocks_concat, METH_O,
@@ -23,12 +21,12 @@ static PyStructSequence_Field notification_fields[] = {
 static PyStructSequence_Desc notification_description = {
     "towline.Notification", "A message from a peer.", notification_fields, 2};
 
-static bool add_type(PyObject *module, PyTypeObject **type, PyType_Spec *spec)
+static bool add_type(PyObject *module, PyTypeObject **type, void *made)
 {
-    *type = spec ? (PyTypeObject *)PyType_FromSpec(spec)
-                 : PyStructSequence_NewType(&notification_description);
-    return *type && PyModule_AddType(module, *type) == 0;
+    return (*type = made) && PyModule_AddType(module, *type) == 0;
 }
+
+#define ADD(stem) add_type(module, &stem##_type, PyType_FromSpec(&stem##_spec))
 
 PyMODINIT_FUNC PyInit__native(void);
 
@@ -41,17 +39,10 @@ PyMODINIT_FUNC PyInit__native(void)
     if (module)
         PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
-    if (module && add_type(module, &agent_type, &agent_spec) &&
-        add_type(module, &peer_type, &peer_spec) && add_type(module, &blocks_type, &blocks_spec) &&
-        add_type(module, &transfer_type, &transfer_spec) &&
-        add_type(module, &lease_type, &lease_spec) && add_type(module, &queue_type, &queue_spec) &&
-        add_type(module, &pin_type, &pin_spec) && add_type(module, &shared_type, &shared_spec) &&
-        add_type(module, &view_type, &view_spec) &&
-        add_type(module, &directory_type, &directory_spec) &&
-        add_type(module, &group_type, &group_spec) &&
-        add_type(module, &pooled_type, &pooled_spec) &&
-        add_type(module, &awaiting_type, &awaiting_spec) &&
-        add_type(module, &notification_type, NULL) &&
+    if (module && ADD(agent) && ADD(peer) && ADD(blocks) && ADD(transfer) && ADD(lease) &&
+        ADD(queue) && ADD(pin) && ADD(shared) && ADD(view) && ADD(directory) && ADD(group) &&
+        ADD(pooled) && ADD(awaiting) &&
+        add_type(module, &notification_type, PyStructSequence_NewType(&notification_description)) &&
         PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)
         return module;
     Py_XDECREF(module);

@@ -17,6 +17,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <structmember.h>
 #include <towline/directory.h>
 #include <towline/ep.h>
 #include <towline/towline.h>
@@ -65,7 +66,23 @@ struct agent {
 #define AGENT(object) ((struct agent *)(object))
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define FAST_WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
-#define HANDLE_FLAGS (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION)
+
+/* Defines STEM_spec and STEM_type, for objects that are a `layout`. The slots follow. */
+#define DEFINE_TYPE(stem, name, layout, flags, ...)                                   \
+    PyTypeObject *stem##_type;                                                        \
+    PyType_Spec stem##_spec = {name, sizeof(layout), 0, Py_TPFLAGS_DEFAULT | (flags), \
+                               (PyType_Slot[]){__VA_ARGS__, {0}}}
+/* For a `layout` that begins with a handle. The type has the `dealloc` and `methods` of its file.
+ */
+#define DEFINE_HANDLE_TYPE(stem, name, layout, flags, ...)                                  \
+    DEFINE_TYPE(stem, name, layout, Py_TPFLAGS_HAVE_GC | (flags), {Py_tp_dealloc, dealloc}, \
+                {Py_tp_traverse, handle_traverse}, {Py_tp_methods, methods}, ##__VA_ARGS__)
+#define NO_CONSTRUCTOR Py_TPFLAGS_DISALLOW_INSTANTIATION
+
+/* The signatures of METH_NOARGS, METH_O and METH_VARARGS, and of FAST_WITH_KEYWORDS. */
+typedef PyObject *plain_method(PyObject *self, PyObject *argument);
+typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                              PyObject *keywords);
 
 #define RUN_WITHOUT_GIL(call)                              \
     do {                                                   \
@@ -114,14 +131,15 @@ PyObject *handle_new(PyTypeObject *type, PyObject *agent);
 int handle_traverse(PyObject *self, visitproc visit, void *arg);
 /* Ends a deallocator that has released the pointer. */
 void handle_free(PyObject *self);
-/* A whole deallocator, for a `release` that needs the GIL dropped. Meanwhile another thread's
+/* Defines a `dealloc` for a `release` that needs the GIL dropped. Meanwhile another thread's
  * collector must not find the dead object. */
-#define HANDLE_DEALLOCATE(self, release) \
-    do {                                 \
-        PyObject_GC_UnTrack(self);       \
-        RUN_WITHOUT_GIL(release);        \
-        handle_free(self);               \
-    } while (0)
+#define DEFINE_DEALLOC(release)                      \
+    static void dealloc(PyObject *self)              \
+    {                                                \
+        PyObject_GC_UnTrack(self);                   \
+        RUN_WITHOUT_GIL(release(HANDLE(self)->any)); \
+        handle_free(self);                           \
+    }
 /* An __enter__ that gives the handle. */
 PyObject *handle_enter(PyObject *self, PyObject *unused);
 
@@ -152,6 +170,16 @@ typedef tl_status list_function(void *handle, void *entries, size_t capacity, si
 /* All of such a call's entries, each converted. */
 PyObject *list_entries(PyObject *self, list_function *list, size_t entry_size,
                        PyObject *(*convert)(const void *entry));
+/* Defines a method that gives those entries, from a library call that also takes their size. */
+#define DEFINE_LISTING(name, list, type, convert)                                             \
+    static tl_status name##_fill(void *handle, void *entries, size_t capacity, size_t *count) \
+    {                                                                                         \
+        return list(handle, entries, sizeof(type), capacity, count);                          \
+    }                                                                                         \
+    PyObject *name(PyObject *self, PyObject *Py_UNUSED(unused))                               \
+    {                                                                                         \
+        return list_entries(self, name##_fill, sizeof(type), convert);                        \
+    }
 
 /* For a call that reads the environment and then takes the agent's lock. It keeps the GIL, which
  * holds os.environ still, so the wait for the lock's holder is done here first, without. */
@@ -213,10 +241,11 @@ struct integers {
 bool is_one_integer(PyObject *object);
 /* Reads contiguous indices. Release them afterwards, even if this fails. */
 bool indices_read(PyObject *object, struct integers *indices);
-/* Reads `count` zeroed columns of 64-bit values, in which a single integer repeats. Gives the
- * number of rows, or -1 with an exception. Release them afterwards either way. */
+/* Reads `count` zeroed columns of 64-bit values, in which a single integer repeats. `rows` is their
+ * length if that is known, or -1. Gives the length, or -1 with an exception. Release them either
+ * way. */
 Py_ssize_t columns_read(PyObject *const *objects, size_t count, const struct limit *limit,
-                        struct integers *columns);
+                        struct integers *columns, Py_ssize_t rows);
 /* Like columns_read(), for runs of blocks: the last column has the number of blocks in each. */
 Py_ssize_t runs_read(PyObject *const *objects, size_t count, struct integers *columns);
 void columns_release(struct integers *columns, size_t count);
@@ -231,34 +260,33 @@ bool agent_may_hang(PyObject *agent);
 
 /* ---- registration.c and inbox.c: methods of an agent ---- */
 
-PyObject *registration_add(PyObject *agent, PyObject *args);
-PyObject *registration_add_many(PyObject *agent, PyObject *args);
+plain_method registration_add, registration_add_many, registration_remove;
 /* Deregisters whatever registration_add() or _add_many() has put into the list `made`. */
 PyObject *registration_undo(PyObject *agent, PyObject *made);
-PyObject *registration_remove(PyObject *agent, PyObject *id);
 
 /* Appends notifications to the caller's list, which it gives to inbox_put_back() on any exception.
  */
 PyObject *inbox_take_into(PyObject *agent, PyObject *const *args, Py_ssize_t count);
-PyObject *inbox_put_back(PyObject *agent, PyObject *list);
-PyObject *inbox_descriptor(PyObject *agent, PyObject *unused);
+plain_method inbox_put_back, inbox_descriptor;
 void inbox_free(PyObject *agent);
 
 /* ---- awaiting.c: methods of a transfer ---- */
 
 PyObject *awaiting_begin(PyObject *transfer);
-PyObject *awaiting_send(PyObject *transfer, PyObject *unused);
-PyObject *awaiting_throw(PyObject *transfer, PyObject *args);
+plain_method awaiting_send, awaiting_throw;
 
 /* ---- dlpack.c ---- */
 
+/* DLTensor. */
 struct tensor {
     char *data;
-    int device_type, device_id, dimensions;
-    int type_code, item_size; /* DLPack's code: 0 is signed, 1 unsigned */
-    const int64_t *shape, *strides;
-    bool read_only;
+    int32_t device_type, device_id, dimensions;
+    uint8_t type_code, bits; /* the code 0 is signed, and 1 unsigned */
+    uint16_t lanes;
+    int64_t *shape, *strides; /* in items; no strides means row-major */
+    uint64_t byte_offset;
 };
+#define ITEM_SIZE(tensor) ((tensor).bits * (tensor).lanes / 8)
 
 #define DLPACK_CPU 1
 #define DLPACK_CUDA 2
@@ -268,22 +296,20 @@ struct tensor {
 #define DLPACK_CUDA_MANAGED 13
 
 /* Returns the capsule, which keeps the tensor alive for as long as it lives. */
-PyObject *dlpack_export(PyObject *object, struct tensor *tensor);
-PyObject *dlpack_locate(PyObject *module, PyObject *object);
+PyObject *dlpack_export(PyObject *object, struct tensor *tensor, bool *read_only);
 
-/* ---- discovery.c ---- */
+/* ---- discovery.c, directory.c, metrics.c and store.c: methods of an agent ---- */
 
-/* Methods of an agent; the last is in directory.c. */
-PyObject *discovery_listen(PyObject *agent, PyObject *args);
-PyObject *discovery_fetch(PyObject *agent, PyObject *args);
-PyObject *discovery_announce(PyObject *agent, PyObject *args);
-PyObject *discovery_withdraw(PyObject *agent, PyObject *args);
-PyObject *directory_open(PyObject *agent, PyObject *pairs);
+plain_method discovery_listen, discovery_fetch, discovery_announce, discovery_withdraw,
+    directory_open;
+plain_method metrics_list_traffic, metrics_list_fallbacks, metrics_as_text, metrics_serve,
+    metrics_served_port;
+plain_method store_open;
+/* Methods of an owner that is a store. */
+plain_method store_remove, store_register, store_deregister, store_query;
 
 /* ---- posting.c: methods of an agent, and of a transfer ---- */
 
-typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t count,
-                              PyObject *keywords);
 fast_method posting_read, posting_write, posting_copy, posting_prepare;
 /* For the nixl package: prepare(source[source_indices], into[into_indices], notify) in one call,
  * for as many blocks on each side. `...` as the indices takes all blocks. */
@@ -295,55 +321,29 @@ bool posting_repost(tl_transfer *transfer, PyObject *message, PyObject *after);
 /* ---- lease.c: a method of an agent, and two of an owner ---- */
 
 fast_method lease_create;
-PyObject *ticket_describe(PyObject *owner, PyObject *args);
-PyObject *ticket_redeem(PyObject *owner, PyObject *args);
+plain_method ticket_describe, ticket_redeem;
 
-/* ---- reshard.c ---- */
+/* ---- The module's functions ---- */
 
-PyObject *reshard_read_ids(PyObject *module, PyObject *args);
-PyObject *reshard_blocks(PyObject *blocks, PyObject *args);
-
-/* ---- metrics.c: methods of an agent ---- */
-
-PyObject *metrics_list_traffic(PyObject *agent, PyObject *unused);
-PyObject *metrics_list_fallbacks(PyObject *agent, PyObject *unused);
-PyObject *metrics_as_text(PyObject *agent, PyObject *args);
-PyObject *metrics_serve(PyObject *agent, PyObject *args);
-PyObject *metrics_served_port(PyObject *agent, PyObject *unused);
-
-/* ---- store.c: methods of an agent, and of an owner that is a store ---- */
-
-PyObject *store_open(PyObject *agent, PyObject *args);
-PyObject *store_remove(PyObject *store, PyObject *unused);
-PyObject *store_register(PyObject *store, PyObject *args);
-PyObject *store_deregister(PyObject *store, PyObject *id);
-PyObject *store_query(PyObject *store, PyObject *names);
-
-/* ---- gpu.c ---- */
-
-/* Whether the post follows no GPU stream. `after` is NULL if it was not given. */
-bool transfer_posts_plainly(const tl_transfer *transfer, PyObject *after);
-bool transfer_post_after(tl_transfer *transfer, PyObject *after);
-PyObject *gpu_describe(PyObject *module, PyObject *unused);
+plain_method blocks_concat, transfer_wait_any, reshard_read_ids, buffer_locate, buffer_pin_covering,
+    log_forward, dlpack_locate, ep_buffer_size, gpu_describe;
 
 /* ---- others ---- */
 
 PyObject *region_tuple(const void *region_info);
 
-PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed);
+PyObject *peer_wrap(PyObject *agent, tl_peer *peer);
+plain_method peer_wrap_self, peer_list_regions;
 PyObject *blocks_wrap(PyObject *agent, tl_status status, tl_layout *layout);
 /* A new reference to Blocks, from Blocks, a Region or a Tensor. */
 PyObject *blocks_from(PyObject *object);
 /* A new layout of the blocks with those numbers, or NULL with an exception. */
 tl_layout *blocks_select(PyObject *blocks, PyObject *numbers);
-PyObject *blocks_concat(PyObject *module, PyObject *parts);
+/* The layouts of a list of Blocks, with NULL for each None, to PyMem_Free(); or an exception. */
+tl_layout **blocks_layouts(PyObject *list);
+PyObject *reshard_blocks(PyObject *blocks, PyObject *args);
 PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer);
-PyObject *transfer_wait_any(PyObject *module, PyObject *args);
 tl_status transfer_poll(PyObject *transfer);
 PyObject *transfer_cancel(PyObject *transfer, PyObject *unused);
 /* Cancels the transfer while an exception is being raised, and gives NULL. */
 PyObject *transfer_abort(PyObject *transfer);
-PyObject *log_forward(PyObject *module, PyObject *is_on);
-PyObject *buffer_pin_covering(PyObject *module, PyObject *args);
-PyObject *ep_buffer_size(PyObject *module, PyObject *args);
-PyObject *buffer_locate(PyObject *module, PyObject *object);

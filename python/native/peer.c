@@ -1,27 +1,27 @@
 /* The handle inside a towline.Peer or Region: the owner of some memory, which may be the agent. */
 #include "native.h"
 
-struct peer {
-    struct handle handle;
-    bool is_borrowed;
-};
+#include "transfer/peer.h"
 
-PyObject *peer_wrap(PyObject *agent, tl_peer *peer, bool is_borrowed)
+PyObject *peer_wrap(PyObject *agent, tl_peer *peer)
 {
     PyObject *self = handle_new(peer_type, agent);
-    if (self) {
+    if (self)
         HANDLE(self)->as_peer = peer;
-        ((struct peer *)self)->is_borrowed = is_borrowed;
-    } else if (!is_borrowed) {
+    else
         tl_peer_release(peer);
-    }
     return self;
+}
+
+PyObject *peer_wrap_self(PyObject *agent, PyObject *Py_UNUSED(unused))
+{
+    tl_peer *own = tl_agent_self(HANDLE(agent)->as_agent);
+    return peer_wrap(agent, own ? peer_hold(own) : NULL);
 }
 
 static void dealloc(PyObject *self)
 {
-    if (!((struct peer *)self)->is_borrowed)
-        tl_peer_release(HANDLE(self)->as_peer);
+    tl_peer_release(HANDLE(self)->as_peer);
     handle_free(self);
 }
 
@@ -70,15 +70,7 @@ static PyObject *find_region(PyObject *self, PyObject *args)
     return status ? raise_status(status) : region_tuple(&info);
 }
 
-static tl_status list_infos(void *owner, void *infos, size_t capacity, size_t *count)
-{
-    return tl_region_list(owner, infos, sizeof(tl_region_info), capacity, count);
-}
-
-static PyObject *list_regions(PyObject *self, PyObject *Py_UNUSED(unused))
-{
-    return list_entries(self, list_infos, sizeof(tl_region_info), region_tuple);
-}
+DEFINE_LISTING(peer_list_regions, tl_region_list, tl_region_info, region_tuple)
 
 static PyObject *layout(PyObject *self, PyObject *args)
 {
@@ -128,16 +120,11 @@ static PyObject *deliver(PyObject *self, PyObject *message)
     return send_message(self, message, &transfer);
 }
 
-static PyObject *get_agent(PyObject *self, void *Py_UNUSED(unused))
-{
-    return Py_NewRef(HANDLE(self)->agent);
-}
-
 static PyMethodDef methods[] = {{"identify", identify, METH_NOARGS},
                                 {"describe", describe, METH_NOARGS},
                                 {"remove", remove_peer, METH_NOARGS},
                                 {"find_region", find_region, METH_VARARGS},
-                                {"list_regions", list_regions, METH_NOARGS},
+                                {"list_regions", peer_list_regions, METH_NOARGS},
                                 {"layout", layout, METH_VARARGS},
                                 {"describe_ticket", ticket_describe, METH_VARARGS},
                                 {"redeem", ticket_redeem, METH_VARARGS},
@@ -149,15 +136,7 @@ static PyMethodDef methods[] = {{"identify", identify, METH_NOARGS},
                                 {"deliver", deliver, METH_O},
                                 {0}};
 
-static PyGetSetDef attributes[] = {{"agent", get_agent}, {0}};
+static PyMemberDef members[] = {{"agent", T_OBJECT, offsetof(struct handle, agent), READONLY}, {0}};
 
-PyType_Spec peer_spec = {
-    .name = "towline._native.Owner",
-    .basicsize = sizeof(struct peer),
-    .flags = HANDLE_FLAGS,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, dealloc},
-                             {Py_tp_traverse, handle_traverse},
-                             {Py_tp_methods, methods},
-                             {Py_tp_getset, attributes},
-                             {0}},
-};
+DEFINE_HANDLE_TYPE(peer, "towline._native.Owner", struct handle, NO_CONSTRUCTOR,
+                   {Py_tp_members, members});

@@ -49,6 +49,18 @@ static bool borrow_message(PyObject *object, struct message *message)
     return true;
 }
 
+static bool post_after_stream(tl_transfer *transfer, PyObject *after)
+{
+    int gpu = tl_transfer_gpu(transfer);
+    unsigned long long stream;
+    PyObject *found =
+        call_python("towline._gpu", "find_stream", "Oi", after ? after : Py_None, gpu);
+    bool ok = found && PyArg_ParseTuple(found, "iK", &gpu, &stream);
+    Py_XDECREF(found);
+    return ok &&
+           succeeded(WITHOUT_GIL(tl_transfer_post_after(transfer, gpu, (void *)(uintptr_t)stream)));
+}
+
 /* Runs without the GIL. TL_PENDING means that a GPU stream must be looked up first, in Python. */
 static tl_status start(tl_transfer *transfer, const struct message *message, bool posts,
                        PyObject *after)
@@ -58,13 +70,14 @@ static tl_status start(tl_transfer *transfer, const struct message *message, boo
                                          : TL_OK;
     if (status || !posts)
         return status;
-    return transfer_posts_plainly(transfer, after) ? tl_transfer_post(transfer) : TL_PENDING;
+    bool follows_stream = after ? after != Py_None : tl_transfer_gpu(transfer) >= 0;
+    return follows_stream ? TL_PENDING : tl_transfer_post(transfer);
 }
 
 static bool finish(tl_transfer *transfer, tl_status status, struct message *message,
                    PyObject *after)
 {
-    bool ok = status == TL_PENDING ? transfer_post_after(transfer, after) : succeeded(status);
+    bool ok = status == TL_PENDING ? post_after_stream(transfer, after) : succeeded(status);
     PyBuffer_Release(&message->view);
     return ok;
 }

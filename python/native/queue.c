@@ -15,10 +15,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
         self, WITHOUT_GIL(tl_queue_create(HANDLE(agent)->as_agent, &HANDLE(self)->as_queue)));
 }
 
-static void dealloc(PyObject *self)
-{
-    HANDLE_DEALLOCATE(self, tl_queue_release(HANDLE(self)->as_queue));
-}
+DEFINE_DEALLOC(tl_queue_release)
 
 static PyObject *descriptor(PyObject *self, PyObject *Py_UNUSED(unused))
 {
@@ -64,13 +61,4 @@ static PyMethodDef methods[] = {{"fileno", descriptor, METH_NOARGS},
                                 {"take", take, METH_NOARGS},
                                 {0}};
 
-PyType_Spec queue_spec = {
-    .name = "towline._native.Queue",
-    .basicsize = sizeof(struct handle),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
-    .slots = (PyType_Slot[]){{Py_tp_new, create},
-                             {Py_tp_dealloc, dealloc},
-                             {Py_tp_traverse, handle_traverse},
-                             {Py_tp_methods, methods},
-                             {0}},
-};
+DEFINE_HANDLE_TYPE(queue, "towline._native.Queue", struct handle, 0, {Py_tp_new, create});

@@ -103,7 +103,7 @@ PyObject *registration_add_many(PyObject *agent, PyObject *args)
     if (!PyArg_ParseTuple(args, "OOIO!", &objects[0], &objects[1], &flags, &PyList_Type, &made))
         return NULL;
     struct integers columns[2] = {0};
-    Py_ssize_t rows = columns_read(objects, 2, &regions, columns);
+    Py_ssize_t rows = columns_read(objects, 2, &regions, columns, -1);
     PyObject *result = rows < 0 ? NULL : register_columns(agent, columns, rows, flags, made);
     columns_release(columns, 2);
     return result;

@@ -41,7 +41,7 @@ PyObject *store_open(PyObject *agent, PyObject *args)
     if (!WITHOUT_GIL(tl_peer_describe(opening.store, &info, sizeof info)) && info.transport &&
         !strcmp(info.transport, "file"))
         AGENT(agent)->has_files = true;
-    return peer_wrap(agent, opening.store, false);
+    return peer_wrap(agent, opening.store);
 }
 
 static tl_status close_store(void *store, tl_region_id Py_UNUSED(none))

@@ -19,7 +19,7 @@ PyObject *call_python(const char *module_name, const char *name, const char *for
 static PyObject *raise_with(tl_status status, PyObject *message)
 {
     PyObject *type =
-        message ? call_python("towline._errors", "type_for", "(s)", tl_status_name(status)) : NULL;
+        message ? call_python("towline._errors", "_type_for", "(s)", tl_status_name(status)) : NULL;
     if (type)
         PyErr_SetObject(type, message);
     Py_XDECREF(type);
@@ -94,15 +94,6 @@ PyObject *handle_enter(PyObject *self, PyObject *Py_UNUSED(unused))
     return Py_NewRef(self);
 }
 
-static Py_ssize_t position_of(PyObject *keyword, const char *const *names)
-{
-    for (Py_ssize_t i = 0; names[i]; i++) {
-        if (PyUnicode_CompareWithASCIIString(keyword, names[i]) == 0)
-            return i;
-    }
-    return -1;
-}
-
 bool parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
                      const char *const *names, Py_ssize_t required, PyObject **values)
 {
@@ -113,10 +104,12 @@ bool parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords
     }
     for (Py_ssize_t i = 0; keywords && i < PyTuple_Size(keywords); i++) {
         PyObject *keyword = PyTuple_GetItem(keywords, i);
-        Py_ssize_t position = position_of(keyword, names);
-        if (position < 0 || values[position])
+        size_t position = 0;
+        while (names[position] && PyUnicode_CompareWithASCIIString(keyword, names[position]))
+            position++;
+        if (!names[position] || values[position])
             return PyErr_Format(PyExc_TypeError, "%s argument %R",
-                                position < 0 ? "unexpected" : "repeated", keyword);
+                                names[position] ? "repeated" : "unexpected", keyword);
         values[position] = args[count + i];
     }
     for (Py_ssize_t i = 0; i < required; i++) {

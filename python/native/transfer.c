@@ -38,10 +38,11 @@ static void dealloc(PyObject *self)
 {
     if (has_ended(self)) {
         tl_transfer_detach(HANDLE(self)->as_transfer);
-        handle_free(self);
     } else {
-        HANDLE_DEALLOCATE(self, tl_transfer_detach(HANDLE(self)->as_transfer));
+        PyObject_GC_UnTrack(self); /* as in DEFINE_DEALLOC */
+        RUN_WITHOUT_GIL(tl_transfer_detach(HANDLE(self)->as_transfer));
     }
+    handle_free(self);
 }
 
 static PyObject *post(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
@@ -223,17 +224,9 @@ static PyGetSetDef attributes[] = {
     {"segments", get_segments, NULL, "Pieces left after merging neighbours on both sides."},
     {0}};
 
-PyType_Spec transfer_spec = {
-    .name = "towline.Transfer",
-    .basicsize = sizeof(struct transfer),
-    .flags = HANDLE_FLAGS,
-    .slots = (PyType_Slot[]){{Py_tp_doc, "A read, write or copy. Wait for it, poll it or await it."
-                                         "\n\nLeaving a `with` block cancels it if it still runs."},
-                             {Py_tp_dealloc, dealloc},
-                             {Py_tp_traverse, handle_traverse},
-                             {Py_tp_repr, repr},
-                             {Py_tp_methods, methods},
-                             {Py_tp_getset, attributes},
-                             {Py_am_await, awaiting_begin},
-                             {0}},
-};
+PyDoc_STRVAR(doc, "A read, write or copy. Wait for it, poll it or await it.\n\n"
+                  "Leaving a `with` block cancels it if it still runs.");
+
+DEFINE_HANDLE_TYPE(transfer, "towline.Transfer", struct transfer, NO_CONSTRUCTOR,
+                   {Py_tp_doc, (char *)doc}, {Py_tp_repr, repr}, {Py_tp_getset, attributes},
+                   {Py_am_await, awaiting_begin});

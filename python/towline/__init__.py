@@ -6,36 +6,13 @@ prefill = agent.connect(metadata)
 agent.read(prefill["kv"].blocks(size)[their_ids], into=cache.blocks(size)[our_ids]).wait()
 """
 
+# ruff: noqa: F403, F405
+
 import os as _os
 
 from towline._agent import Agent, wait_any
 from towline._directory import Directory
-from towline._errors import (
-    BusyError,
-    ClosedError,
-    DeadlineError,
-    DeniedError,
-    DisconnectedError,
-    InvalidError,
-    LeaseEndedError,
-    LimitError,
-    LinkError,
-    MetadataError,
-    NotFoundError,
-    OutcomeUnknownError,
-    OutOfMemoryError,
-    ProtocolError,
-    RangeError,
-    StaleError,
-    StalledError,
-    StorageError,
-    SystemCallError,
-    TowlineError,
-    TransferCancelledError,
-    UnreachableError,
-    UnsupportedError,
-    WaitTimeoutError,
-)
+from towline._errors import *
 from towline._gpu import GpuRuntime, View, gpu_runtime
 from towline._log import use_logging
 from towline._memory import allocate

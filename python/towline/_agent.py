@@ -10,7 +10,7 @@ from towline._asyncio import NotificationWaiter
 from towline._directory import Directory
 from towline._dtypes import describe_array
 from towline._errors import ClosedError, InvalidError, RangeError
-from towline._exit import close_at_exit
+from towline._exit import Closing, close_at_exit
 from towline._gpu import View
 from towline._memory import locate, region_flags
 from towline._metrics import Metrics
@@ -21,11 +21,11 @@ from towline._store import Store
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
-    from typing import Self
 
     from towline._memory import Gpu
     from towline._native import Blocks, Integers, Kept, Notification, Transfer
 
+    Range = tuple[int, int, bool, str | None, Gpu]  # address, size, read-only, name, GPU
     Option = str | bytes | int | float | os.PathLike[str] | Sequence[str | int] | set[int] | None
 
 
@@ -41,7 +41,7 @@ def _option_pairs(options: dict[str, Option]) -> tuple[tuple[str, str], ...]:
     return tuple((key, _option_text(value)) for key, value in options.items() if value is not None)
 
 
-class Agent(_native.Agent, Regions):
+class Agent(_native.Agent, Regions, Closing):
     """Owns registered memory, serves it to peers from its own thread, and starts transfers.
 
     Options are keyword arguments, such as `transports="tcp"` or `stall_timeout=5`; each defaults
@@ -71,7 +71,7 @@ class Agent(_native.Agent, Regions):
         keep, address, size, is_immutable, gpu = locate(memory)
         kept, read_only = (keep, describe_array(memory)), read_only or is_immutable
         owner = memory.obj if type(memory) is memoryview else memory
-        return self._register_range(address, size, name, read_only, lease_only, gpu, kept, owner)
+        return self._register_range((address, size, read_only, name, gpu), lease_only, kept, owner)
 
     def register_address(
         self,
@@ -92,20 +92,13 @@ class Agent(_native.Agent, Regions):
         if not 0 <= address <= address + size < 1 << 64:
             raise RangeError(f"cannot register {size} bytes at {address:#x}")
         kept = None if keep is None else (keep, None)
-        return self._register_range(address, size, name, read_only, lease_only, gpu, kept, keep)
+        return self._register_range((address, size, read_only, name, gpu), lease_only, kept, keep)
 
     def _register_range(
-        self,
-        address: int,
-        size: int,
-        name: str | None,
-        read_only: bool,
-        lease_only: bool,
-        gpu: Gpu,
-        kept: Kept | None,
-        owner: object,
+        self, fields: Range, lease_only: bool, kept: Kept | None, owner: object
     ) -> Region:
         """Registers the range. After any exception, even an interrupt, nothing is registered."""
+        address, size, read_only, name, gpu = fields
         made: list[int] = []
         try:
             self._register(
@@ -230,12 +223,6 @@ class Agent(_native.Agent, Regions):
     def close(self) -> None:
         """Fail running transfers and deregister everything. Closing again does nothing."""
         self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         try:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from towline._errors import InvalidError
+from towline._exit import Closing
 from towline._peer import Peer
 from towline._region import ids_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from typing import Self
 
     from towline import _native
     from towline._region import Region
 
 
-class Directory:
+class Directory(Closing):
     """An agent's entries in etcd, and its watches on others'. An entry is metadata under a label.
 
     Calls that have a timeout block, and try every endpoint again until it passes.
@@ -52,14 +52,14 @@ class Directory:
         watch: bool = False,
     ) -> Peer:
         """Load that agent's entry, waiting for it if need be; with `watch`, go on to watch it."""
-        return Peer(self._handle.fetch(name, label, timeout, watch))
+        return Peer(self._handle.look_up(name, label, timeout, True, watch))
 
     def watch(self, name: str, label: str | None = None, timeout: float | None = 30) -> None:
         """From now on, load the entry when it appears or changes, and remove the peer when it goes.
 
         This waits for etcd, but not for the entry.
         """
-        self._handle.watch(name, label, timeout)
+        self._handle.look_up(name, label, timeout, False, True)
 
     def unwatch(self, name: str, label: str | None = None) -> None:
         """End that watch, if there is one. The peer stays loaded."""
@@ -75,9 +75,3 @@ class Directory:
     def close(self) -> None:
         """Withdraw everything and end the watches. Peers stay loaded."""
         self._handle.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

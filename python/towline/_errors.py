@@ -1,6 +1,6 @@
 """One exception for each of the library's statuses, each also the built-in that fits it."""
 
-from _thread import get_ident
+import _thread
 
 _BY_STATUS: dict[str, type[Exception]] = {}
 
@@ -111,14 +111,14 @@ class WaitTimeoutError(TowlineError, TimeoutError, status="pending"):
 _exiting_thread: int | None = None
 
 
-def begin_exit() -> None:
+def _begin_exit() -> None:
     """From now on, a daemon thread whose call fails ends quietly, as it was about to anyway."""
     global _exiting_thread
-    _exiting_thread = get_ident()
+    _exiting_thread = _thread.get_ident()
 
 
-def type_for(status: str) -> type[BaseException]:
+def _type_for(status: str) -> type[BaseException]:
     """Called by the extension: the exception for the name of a status."""
-    if _exiting_thread not in (None, get_ident()):
+    if _exiting_thread not in (None, _thread.get_ident()):
         return SystemExit
     return _BY_STATUS[status]

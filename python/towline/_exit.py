@@ -9,11 +9,12 @@ import sys
 from weakref import WeakSet
 
 from towline import _native
-from towline._errors import begin_exit
+from towline._errors import _begin_exit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
+    from typing import Self
 
     from towline._agent import Agent
     from towline.ep import Group
@@ -29,9 +30,24 @@ _watched_process = 0
 is_pool_worker = False
 
 
+class Closing:
+    """A context manager that calls its own `close` on leaving. contextlib is slow to import."""
+
+    __slots__ = ()
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
 @atexit.register
 def _close_all() -> None:
-    begin_exit()
+    _begin_exit()
     agents = iter(list(_open_agents))
     try:
         for group in list(open_groups):

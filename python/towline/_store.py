@@ -6,12 +6,12 @@ import os
 from array import array
 
 from towline._errors import ClosedError, InvalidError
+from towline._exit import Closing
 from towline._region import Region
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from typing import Self
 
     from towline._native import Blocks, Integers, Owner, RegionFields
 
@@ -25,7 +25,7 @@ class _Item(Region):
         self._owner.deregister_item(self._id)
 
 
-class Store:
+class Store(Closing):
     """Storage that an agent has opened. Its items are regions, to read and write like a peer's."""
 
     __slots__ = ("_owner", "kind", "name")
@@ -108,12 +108,6 @@ class Store:
             self._owner.close_store()
         except ClosedError:
             pass
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<Store {self.name!r}>"

@@ -40,9 +40,6 @@ class Arrays:
 
     bf16: Any
     fp8: Any
-    float32: Any
-    int32: Any
-    int64: Any
     boolean: Any
 
     def __init__(self, module: Any, gpu: int | None) -> None:

@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from towline import _native
 from towline._agent import Agent
 from towline._errors import InvalidError
-from towline._exit import open_groups
+from towline._exit import Closing, open_groups
 from towline._memory import region_flags
 from towline.ep import _member, _rendezvous
 from towline.ep._arrays import Array
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _GONE = (State.LEFT, State.DEAD)
 
 
-class Group(LowLatency, Bulk):
+class Group(LowLatency, Bulk, Closing):
     """One rank of up to `ranks`, each of which holds `experts` experts.
 
     Give `max_tokens` and `hidden`, or a `buffer_size`. Its arrays are on the host, or on `gpu`. A
@@ -162,12 +162,6 @@ class Group(LowLatency, Bulk):
     def __del__(self) -> None:
         if self._is_open:  # before its agent's own finaliser cuts the links
             self.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         place = "the host" if self.gpu is None else f"GPU {self.gpu}"
