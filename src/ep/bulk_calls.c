@@ -39,9 +39,8 @@ static tl_status make_plan(tl_ep *ep, const tl_ep_routing *routing, const tl_ep_
                            void *stream)
 {
     struct ep_call call;
-    tl_status status;
-    if ((status = begin(ep, &call, EP_NO_OPERATION, plan)) || (status = check_counts(ep, plan)) ||
-        (status = take_routing(ep, &call, routing)))
+    tl_status status = begin(ep, &call, EP_NO_OPERATION, plan) ?: check_counts(ep, plan);
+    if (status || (status = take_routing(ep, &call, routing)))
         return status;
     return ep->backend->run(ep, EP_STEP_make_plan, &call, stream) ?: ep_outcome(ep);
 }
@@ -185,14 +184,7 @@ static tl_status dispatch(tl_ep *ep, const tl_ep_bulk_dispatch_args *args, void 
     return run_rounds(ep, &call, &args->handle, stream);
 }
 
-tl_status tl_ep_bulk_dispatch(tl_ep *ep, const tl_ep_bulk_dispatch_args *given, size_t size,
-                              void *stream)
-{
-    REQUIRE(ep && given);
-    tl_ep_bulk_dispatch_args args;
-    copy_out(&args, sizeof args, given, size);
-    return ep_enter(ep) ?: ep_leave(ep, dispatch(ep, &args, stream));
-}
+DEFINE_SIZED_CALL(tl_ep_bulk_dispatch, dispatch)
 
 static tl_status combine(tl_ep *ep, const tl_ep_bulk_combine_args *args, void *stream)
 {
@@ -223,11 +215,4 @@ static tl_status combine(tl_ep *ep, const tl_ep_bulk_combine_args *args, void *s
     return status ?: run_rounds(ep, &call, &args->handle, stream);
 }
 
-tl_status tl_ep_bulk_combine(tl_ep *ep, const tl_ep_bulk_combine_args *given, size_t size,
-                             void *stream)
-{
-    REQUIRE(ep && given);
-    tl_ep_bulk_combine_args args;
-    copy_out(&args, sizeof args, given, size);
-    return ep_enter(ep) ?: ep_leave(ep, combine(ep, &args, stream));
-}
+DEFINE_SIZED_CALL(tl_ep_bulk_combine, combine)

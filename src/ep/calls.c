@@ -199,13 +199,7 @@ static tl_status dispatch(tl_ep *ep, const tl_ep_dispatch_args *args, void *stre
     return run(ep, &call, args->flags, stream);
 }
 
-tl_status tl_ep_dispatch(tl_ep *ep, const tl_ep_dispatch_args *given, size_t size, void *stream)
-{
-    REQUIRE(ep && given);
-    tl_ep_dispatch_args args;
-    copy_out(&args, sizeof args, given, size);
-    return ep_enter(ep) ?: ep_leave(ep, dispatch(ep, &args, stream));
-}
+DEFINE_SIZED_CALL(tl_ep_dispatch, dispatch)
 
 static tl_status combine(tl_ep *ep, const tl_ep_combine_args *args, void *stream)
 {
@@ -230,13 +224,7 @@ static tl_status combine(tl_ep *ep, const tl_ep_combine_args *args, void *stream
     return run(ep, &call, args->flags, stream);
 }
 
-tl_status tl_ep_combine(tl_ep *ep, const tl_ep_combine_args *given, size_t size, void *stream)
-{
-    REQUIRE(ep && given);
-    tl_ep_combine_args args;
-    copy_out(&args, sizeof args, given, size);
-    return ep_enter(ep) ?: ep_leave(ep, combine(ep, &args, stream));
-}
+DEFINE_SIZED_CALL(tl_ep_combine, combine)
 
 static tl_status receive(tl_ep *ep, void *stream)
 {

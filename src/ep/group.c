@@ -98,9 +98,8 @@ static tl_status read_config(tl_ep *ep)
     const tl_ep_config *config = &ep->config;
     uint64_t slot_size;
     tl_status status = ep_divide_buffer(config, &slot_size);
-    if (status || (status = ep_check_limit("the rank", config->rank, 0, config->ranks - 1)))
-        return status;
-    if ((status = ep_check_limit("the number of threads", config->threads, 0, TL_EP_MAX_THREADS)))
+    if (status || (status = ep_check_limit("the rank", config->rank, 0, config->ranks - 1)) ||
+        (status = ep_check_limit("the number of threads", config->threads, 0, TL_EP_MAX_THREADS)))
         return status;
     if (config->timeout < 0 || config->timeout > LONGEST_TIMEOUT)
         return FAIL(TL_ERR_INVALID, "a group needs a timeout: every wait has a deadline");

@@ -86,6 +86,16 @@ tl_status ep_set_state(tl_ep *ep, int rank, enum ep_state state, void *stream);
 /* The most threads that a step on the host gets now. */
 unsigned ep_threads(const tl_ep *ep);
 
+/* ---- cpu/waiting.c ---- */
+
+void ep_publish(const struct ep_context *context, tl_u32 peer, tl_u64 sequence);
+/* 0 once the peer's sequence number reaches `wanted`; otherwise the state of the lost peer. */
+tl_u32 ep_await(const struct ep_context *context, tl_u32 peer, tl_u64 wanted, tl_u64 until);
+
+/* ---- gpu/proxy.c ---- */
+
+void ep_run_proxy(tl_ep *ep, const atomic_bool *is_stopping);
+
 /* ---- sizes.c ---- */
 
 tl_status ep_check_limit(const char *what, int64_t value, int64_t least, int64_t most);
@@ -97,6 +107,16 @@ tl_status ep_divide_buffer(const tl_ep_config *config, uint64_t *slot_size);
 /* ---- calls.c ---- */
 
 #define ROW_ALIGNMENT 16 /* which only a GPU needs */
+
+/* Defines a public call whose arguments come as a struct and its size, and which runs `work`. */
+#define DEFINE_SIZED_CALL(name, work)                                              \
+    tl_status name(tl_ep *ep, const name##_args *given, size_t size, void *stream) \
+    {                                                                              \
+        REQUIRE(ep &&given);                                                       \
+        name##_args args;                                                          \
+        copy_out(&args, sizeof args, given, size);                                 \
+        return ep_enter(ep) ?: ep_leave(ep, work(ep, &args, stream));              \
+    }
 
 /* Fills in the routing of a call. */
 tl_status ep_take_routing(const tl_ep *ep, struct ep_call *call, const tl_ep_routing *routing);

@@ -46,23 +46,19 @@ static void mark_dead(const tl_ep *ep, const struct ep_link *link, const char *c
 /* ---- Sending ---- */
 
 /* WRITEs part of our buffer into the peer's, with the sequence number as its notification. */
-static tl_status write_buffer(const tl_ep *ep, struct ep_link *link, unsigned which, tl_run from,
-                              uint64_t to, tl_u64 sequence)
+static tl_status write_buffer(const tl_ep *ep, struct ep_link *link, tl_transfer **transfer,
+                              tl_run from, uint64_t to, tl_u64 sequence)
 {
     struct ep_control control = control_for(ep, link, CONTROL_SEQUENCE, sequence);
     tl_run there = {to, from.size, 0, 1};
     tl_layout *source = NULL, *destination = NULL;
-    release_transfer(&link->sending[which]);
+    release_transfer(transfer);
     tl_status status =
-        tl_layout_create(tl_agent_self(ep->agent), link->buffer_id, &from, 1, &source);
-    if (!status)
-        status = tl_layout_create(link->peer, link->remote_buffer_id, &there, 1, &destination);
-    if (!status)
-        status = tl_transfer_create(source, destination, &link->sending[which]);
-    if (!status)
-        status = tl_transfer_set_notification(link->sending[which], &control, sizeof control);
-    if (!status)
-        status = tl_transfer_post(link->sending[which]);
+        tl_layout_create(tl_agent_self(ep->agent), link->buffer_id, &from, 1, &source)
+            ?: tl_layout_create(link->peer, link->remote_buffer_id, &there, 1, &destination);
+    if (!status && !(status = tl_transfer_create(source, destination, transfer)))
+        status = tl_transfer_set_notification(*transfer, &control, sizeof control)
+                     ?: tl_transfer_post(*transfer);
     tl_layout_release(source);
     tl_layout_release(destination);
     return status;
@@ -75,7 +71,8 @@ static tl_status send_fence(const tl_ep *ep, struct ep_link *link, tl_u64 sequen
     for (size_t slot = 0; slot < 2; slot++)
         release_transfer(&link->sending[slot]);
     uint64_t offset = offsetof(struct buffer_header, fence);
-    return write_buffer(ep, link, FENCE, (tl_run){offset, 8, 0, 1}, offset, sequence);
+    return write_buffer(ep, link, &link->sending[FENCE], (tl_run){offset, 8, 0, 1}, offset,
+                        sequence);
 }
 
 static tl_status send_message(const tl_ep *ep, struct ep_link *link, tl_u64 sequence)
@@ -83,7 +80,8 @@ static tl_status send_message(const tl_ep *ep, struct ep_link *link, tl_u64 sequ
     unsigned slot = ep_slot_of(sequence);
     tl_run from = {buffer_slot_offset(ep, !slot), ep->context.signals[link->rank].sizes[slot], 0,
                    1};
-    return write_buffer(ep, link, slot, from, buffer_slot_offset(ep, slot), sequence);
+    return write_buffer(ep, link, &link->sending[slot], from, buffer_slot_offset(ep, slot),
+                        sequence);
 }
 
 bool link_forward(tl_ep *ep, struct ep_link *link)

@@ -174,9 +174,7 @@ tl_status tl_metrics_serve(tl_agent *agent, const char *address, uint32_t flags)
     if (!endpoint)
         return FAIL_NO_MEMORY("an endpoint");
     *endpoint = (struct metrics_endpoint){kind, agent, flags, .stop_flag = -1};
-    status = open_ports(endpoint, address);
-    if (!status)
-        status = open_server(endpoint);
+    status = open_ports(endpoint, address) ?: open_server(endpoint);
     if (!status)
         status = system_start_thread(&endpoint->thread, &agent_context(agent)->progress.cores, run,
                                      endpoint);

@@ -240,14 +240,14 @@ static tl_status take_copy(struct page *page, tl_agent *agent)
         if (!(page->traffic = calloc(room = page->traffic_count, sizeof(tl_traffic))))
             return FAIL_NO_MEMORY("metrics");
     }
-    if (!status && !(page->fallbacks = malloc(most_fallbacks * sizeof(tl_fallbacks))))
-        status = FAIL_NO_MEMORY("metrics");
-    if (!status)
-        status = tl_metrics_fallbacks(agent, page->fallbacks, sizeof(tl_fallbacks), most_fallbacks,
-                                      &page->fallback_count);
-    if (!status)
-        status = tl_agent_describe(agent, &page->info, sizeof page->info);
-    return status ? status : agent_totals(agent, &page->totals);
+    if (status)
+        return status;
+    if (!(page->fallbacks = malloc(most_fallbacks * sizeof(tl_fallbacks))))
+        return FAIL_NO_MEMORY("metrics");
+    status = tl_metrics_fallbacks(agent, page->fallbacks, sizeof(tl_fallbacks), most_fallbacks,
+                                  &page->fallback_count)
+                 ?: tl_agent_describe(agent, &page->info, sizeof page->info);
+    return status ?: agent_totals(agent, &page->totals);
 }
 
 static tl_status render(struct page *page, uint32_t flags, char **result)
@@ -275,9 +275,7 @@ tl_status tl_metrics_text(tl_agent *agent, uint32_t flags, char **text)
     REQUIRE(flags <= TL_METRICS_NIXL_NAMES);
     struct page page = {0};
     quote(agent_context(agent)->name, page.agent);
-    tl_status status = take_copy(&page, agent);
-    if (!status)
-        status = render(&page, flags, text);
+    tl_status status = take_copy(&page, agent) ?: render(&page, flags, text);
     free(page.traffic);
     free(page.fallbacks);
     return status;

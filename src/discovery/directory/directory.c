@@ -137,12 +137,9 @@ void tl_directory_close(tl_directory *directory)
 static tl_status set_up(tl_directory *directory, const tl_option *options, size_t option_count)
 {
     const tl_plugin *plugin;
-    tl_status status = settings_load(&directory->settings, options, option_count);
-    if (!status)
-        status = system_random(&directory->lease, sizeof directory->lease);
-    if (!status)
-        status = plugin_load("etcd", sizeof *directory->etcd, &plugin);
-    if (status)
+    tl_status status = settings_load(&directory->settings, options, option_count)
+                           ?: system_random(&directory->lease, sizeof directory->lease);
+    if (status || (status = plugin_load("etcd", sizeof *directory->etcd, &plugin)))
         return status;
     directory->lease = (directory->lease & INT64_MAX) | 1; /* 0 would mean no lease */
     directory->etcd = (const struct client_table *)plugin;

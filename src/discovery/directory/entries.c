@@ -36,12 +36,7 @@ static void forget(tl_directory *directory, const char *key)
 
 void entries_free(tl_directory *directory)
 {
-    struct entry *entry = directory->entries;
-    HASH_CLEAR(hh, directory->entries);
-    for (struct entry *next; entry; entry = next) {
-        next = entry->hh.next;
-        entry_free(entry);
-    }
+    HASH_DESTROY_ALL(hh, directory->entries, entry_free);
 }
 
 /* The current writer may be blocked on etcd, so waiting for it obeys `limits` too. */
@@ -187,25 +182,27 @@ static tl_status try_to_publish(tl_directory *directory, const struct limits *li
     return status == TL_ERR_STALE ? TL_ERR_UNREACHABLE : status;
 }
 
-/* Takes the metadata. */
-static tl_status publish(tl_directory *directory, const char *label, void *metadata, size_t size,
-                         const tl_patience *patience)
+/* Publishes all regions if there is no label. */
+static tl_status publish(tl_directory *directory, const char *label, const tl_region_id *regions,
+                         size_t count, const tl_patience *patience)
 {
     struct entry *entry = calloc(1, sizeof *entry);
-    if (!entry) {
-        free(metadata);
+    if (!entry)
         return FAIL_NO_MEMORY("an entry");
-    }
+    void *metadata = NULL;
+    size_t size = 0;
+    tl_status status =
+        label ? tl_metadata_export_partial(directory->agent, regions, count, &metadata, &size)
+              : tl_metadata_export(directory->agent, &metadata, &size);
     entry->record = (struct record){entry->key, metadata, size, directory->lease};
-    tl_status status = settings_key(&directory->settings, agent_context(directory->agent)->name,
-                                    label, entry->key);
+    if (!status)
+        status = settings_key(&directory->settings, agent_context(directory->agent)->name,
+                              label ?: TL_FULL_LABEL, entry->key);
     if (!status && !(status = directory_enter(directory))) {
         status = directory_start(directory, &directory->renewer, run_renewer);
         pthread_mutex_unlock(&directory->lock);
     }
-    if (!status)
-        status = directory_retry(directory, patience, try_to_publish, entry);
-    if (status)
+    if (status || (status = directory_retry(directory, patience, try_to_publish, entry)))
         entry_free(entry);
     return status;
 }
@@ -213,10 +210,7 @@ static tl_status publish(tl_directory *directory, const char *label, void *metad
 tl_status tl_directory_publish(tl_directory *directory, const tl_patience *patience)
 {
     REQUIRE(directory && patience);
-    void *metadata;
-    size_t size;
-    tl_status status = tl_metadata_export(directory->agent, &metadata, &size);
-    return status ? status : publish(directory, TL_FULL_LABEL, metadata, size, patience);
+    return publish(directory, NULL, NULL, 0, patience);
 }
 
 tl_status tl_directory_publish_partial(tl_directory *directory, const char *label,
@@ -226,11 +220,7 @@ tl_status tl_directory_publish_partial(tl_directory *directory, const char *labe
     REQUIRE(directory && patience);
     if (!label || !*label)
         return FAIL(TL_ERR_INVALID, "partial metadata needs a label");
-    void *metadata;
-    size_t size;
-    tl_status status =
-        tl_metadata_export_partial(directory->agent, regions, count, &metadata, &size);
-    return status ? status : publish(directory, label, metadata, size, patience);
+    return publish(directory, label, regions, count, patience);
 }
 
 static tl_status try_to_withdraw(tl_directory *directory, const struct limits *limits, void *key)
@@ -253,8 +243,7 @@ tl_status tl_directory_withdraw(tl_directory *directory, const char *label,
     char key[KEY_SIZE];
     tl_status status =
         settings_key(&directory->settings, agent_context(directory->agent)->name, label, key);
-    return status ? status
-                  : directory_retry(directory, patience, try_to_withdraw, label ? key : NULL);
+    return status ?: directory_retry(directory, patience, try_to_withdraw, label ? key : NULL);
 }
 
 void entries_revoke(tl_directory *directory)

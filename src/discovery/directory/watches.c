@@ -48,11 +48,10 @@ static tl_status load(tl_agent *agent, const char *name, struct lookup *lookup, 
     tl_status status = metadata_contact(lookup->value, lookup->size, &contact);
     if (!status && strcmp(contact.name, name) != 0)
         status = FAIL(TL_ERR_METADATA, "the metadata is that of '%s'", contact.name);
-    if (!status)
+    if (!status) {
         memcpy(lookup->incarnation, contact.identity.incarnation, TL_INCARNATION_SIZE);
-
-    if (!status)
         status = agent_add_peer(agent, lookup->value, lookup->size, peer);
+    }
     return status ? FAIL(status, "cannot load %s from etcd: %s", lookup->key, tl_last_error())
                   : TL_OK;
 }
@@ -316,10 +315,9 @@ static tl_status load_and_watch(tl_directory *directory, struct request *request
     tl_status status = directory_enter(directory);
     if (status)
         return status;
-    status = directory_start(directory, &directory->watcher, run_watcher);
-    if (!status)
-        status = begin_watch(directory, request->name, label_or_full(request->label),
-                             &request->lookup, request->peer);
+    status = directory_start(directory, &directory->watcher, run_watcher)
+                 ?: begin_watch(directory, request->name, label_or_full(request->label),
+                                &request->lookup, request->peer);
     pthread_mutex_unlock(&directory->lock);
     return status;
 }
@@ -346,9 +344,8 @@ static tl_status serve_request(tl_directory *directory, struct request request,
                                const tl_patience *patience)
 {
     char *key = request.lookup.key;
-    tl_status status = settings_key(&directory->settings, request.name, request.label, key);
-    if (!status)
-        status = directory_retry(directory, patience, try_request, &request);
+    tl_status status = settings_key(&directory->settings, request.name, request.label, key)
+                           ?: directory_retry(directory, patience, try_request, &request);
     if (status != TL_PENDING)
         return status;
     if (*request.refusal)

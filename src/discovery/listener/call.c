@@ -181,14 +181,10 @@ static tl_status exchange(struct call *call)
     uint8_t bytes[MESSAGE_HEADER_SIZE];
     struct message_header reply;
     message_header_encode(bytes, &call->request);
-    tl_status status = move_all(call, channel_send, bytes, sizeof bytes);
-    if (!status)
-        status = move_all(call, channel_send, call->content, call->request.size);
-    if (!status)
-        status = move_all(call, channel_receive, bytes, sizeof bytes);
-    if (!status)
-        status = message_header_decode(bytes, &reply);
-    if (status)
+    tl_status status = move_all(call, channel_send, bytes, sizeof bytes)
+                           ?: move_all(call, channel_send, call->content, call->request.size);
+    if (status || (status = move_all(call, channel_receive, bytes, sizeof bytes)) ||
+        (status = message_header_decode(bytes, &reply)))
         return status;
     free(call->reply);
     call->reply_size = reply.size;
@@ -202,13 +198,9 @@ static tl_status exchange(struct call *call)
 static tl_status attempt(struct call *call, const union ip_address *address)
 {
     struct greeting greeting = {0};
-    tl_status status = dial(call, address);
+    tl_status status = dial(call, address) ?: receive_greeting(call, &greeting);
     if (!status)
-        status = receive_greeting(call, &greeting);
-    if (!status)
-        status = authenticate(call, &greeting);
-    if (!status)
-        status = exchange(call);
+        status = authenticate(call, &greeting) ?: exchange(call);
     channel_close(&call->channel);
     return status;
 }
@@ -269,9 +261,8 @@ tl_status tl_peer_fetch(tl_agent *agent, const char *address, const tl_patience 
 {
     REQUIRE(agent && address && patience && peer);
     struct call call = {.agent = agent, .patience = patience, .request.code = REQUEST_FETCH};
-    tl_status status = call_with_retries(&call, address);
-    if (!status)
-        status = tl_peer_add(agent, call.reply, call.reply_size, peer);
+    tl_status status =
+        call_with_retries(&call, address) ?: tl_peer_add(agent, call.reply, call.reply_size, peer);
     return finish(&call, status, "fetch metadata from", address);
 }
 

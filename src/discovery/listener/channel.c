@@ -21,9 +21,7 @@ tl_status channel_secure(struct channel *channel, const struct secret *secret, b
         setsockopt(channel->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
         status = tls->open(secret->key, PURPOSE, channel->fd, dialled, &channel->link);
     }
-    if (!status)
-        status = tls->handshake(channel->link, &channel->awaited);
-    return plugin_result(&tls->plugin, status);
+    return plugin_result(&tls->plugin, status ?: tls->handshake(channel->link, &channel->awaited));
 }
 
 static tl_status move_plainly(struct channel *channel, tl_vector *vector, short direction)

@@ -1,6 +1,5 @@
 /* The CPU backend: steps run on the caller's thread, and large ones on a thread pool too. */
 #include "ep/cpu/arithmetic.h"
-#include "ep/cpu/waiting.h"
 #include "ep/link.h"
 #include "platform/copy.h"
 #include "platform/vector.h"

@@ -1,5 +1,4 @@
-#include "ep/cpu/waiting.h"
-
+/* How CPU steps publish a sequence number to a peer, and wait for the peer's. */
 #include "ep/link.h"
 
 #include <linux/futex.h>

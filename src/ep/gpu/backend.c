@@ -1,5 +1,4 @@
 /* The GPU backend: each step is a kernel. */
-#include "ep/gpu/proxy.h"
 #include "ep/link.h"
 #include "memory/device/device.h"
 #include "memory/device/embedded.h"
@@ -17,7 +16,9 @@ struct gpu_state {
     void *const *kernels;
     unsigned multiprocessors;
     struct device_event *event;
-    struct ep_proxy proxy;
+    pthread_t proxy;
+    bool has_proxy;
+    atomic_bool is_stopping;
     struct spares spares[2]; /* on the GPU, and pinned */
 };
 
@@ -101,9 +102,9 @@ static tl_status allocate(tl_ep *ep, size_t size, bool is_for_host, void **addre
 
 static void free_memory(tl_ep *ep, bool is_for_host, void *address)
 {
-    if (address && is_for_host)
+    if (is_for_host)
         device_free_pinned(ep->gpu, address);
-    else if (address)
+    else
         device_free(ep->gpu, (uintptr_t)address);
 }
 
@@ -160,6 +161,12 @@ static tl_status activate_self(tl_ep *ep)
     return status;
 }
 
+static void *run_proxy(void *ep)
+{
+    ep_run_proxy(ep, &((tl_ep *)ep)->gpu_state->is_stopping);
+    return NULL;
+}
+
 static tl_status open_group(tl_ep *ep)
 {
     struct gpu_state *state = calloc(1, sizeof *state);
@@ -178,7 +185,9 @@ static tl_status open_group(tl_ep *ep)
         if ((status = allocate_buffer(ep, BUFFER_ON_GPU, &spares->buffers[spares->count])))
             return status;
     }
-    return activate_self(ep) ?: ep_proxy_start(&state->proxy, ep);
+    status = activate_self(ep) ?: system_start_thread(&state->proxy, &ep->cores, run_proxy, ep);
+    state->has_proxy = !status;
+    return status;
 }
 
 static void close_group(tl_ep *ep)
@@ -186,7 +195,9 @@ static void close_group(tl_ep *ep)
     struct gpu_state *state = ep->gpu_state;
     if (!state)
         return;
-    ep_proxy_stop(&state->proxy);
+    state->is_stopping = true;
+    if (state->has_proxy)
+        pthread_join(state->proxy, NULL);
     for (enum buffer_kind kind = BUFFER_ON_GPU; kind <= BUFFER_PINNED; kind++) {
         for (struct spares *spares = spares_of(ep, kind); spares->count;)
             free_memory(ep, kind == BUFFER_PINNED, spares->buffers[--spares->count]);

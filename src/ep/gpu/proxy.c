@@ -1,5 +1,5 @@
-#include "ep/gpu/proxy.h"
-
+/* A GPU group's proxy thread. It sends the kernels' messages to unmapped peers, and passes those
+ * peers' sequence numbers and deaths to the kernels. */
 #include "ep/link.h"
 
 #include <sys/prctl.h>
@@ -26,12 +26,10 @@ static bool forward_all(tl_ep *ep, bool *is_needed)
 
 /* Polls with backoff, because a kernel cannot wake a thread. It never yields, which on a busy core
  * would leave messages waiting for a whole time slice. */
-static void *run(void *argument)
+void ep_run_proxy(tl_ep *ep, const atomic_bool *is_stopping)
 {
-    struct ep_proxy *proxy = argument;
-    tl_ep *ep = proxy->ep;
     prctl(PR_SET_TIMERSLACK, (unsigned long)MICROSECOND); /* the default slack is 50 us */
-    for (int64_t last_active = 0, last_check = 0; !proxy->is_stopping;) {
+    for (int64_t last_active = 0, last_check = 0; !*is_stopping;) {
         bool is_needed, worked = forward_all(ep, &is_needed);
         int64_t now = clock_now(), idle_time = worked ? 0 : now - last_active;
         int64_t sleep_time = idle_time < SPIN_TIME ? 0 : MIN(idle_time / 16, LONGEST_SLEEP);
@@ -45,21 +43,4 @@ static void *run(void *argument)
             last_check = now;
         }
     }
-    return NULL;
-}
-
-tl_status ep_proxy_start(struct ep_proxy *proxy, tl_ep *ep)
-{
-    proxy->ep = ep;
-    tl_status status = system_start_thread(&proxy->thread, &ep->cores, run, proxy);
-    if (status)
-        proxy->ep = NULL;
-    return status;
-}
-
-void ep_proxy_stop(struct ep_proxy *proxy)
-{
-    proxy->is_stopping = true;
-    if (proxy->ep)
-        pthread_join(proxy->thread, NULL);
 }

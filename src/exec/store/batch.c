@@ -257,9 +257,7 @@ bool batch_take(struct store *store, const struct store_queue *queue, struct sto
     }
     if (!status) {
         store_wake_next(store);
-        status = batch_stage(store, batch);
-        if (!status)
-            status = reserve_parts(store->context, batch);
+        status = batch_stage(store, batch) ?: reserve_parts(store->context, batch);
         if (!(transfer = batch_transfer(batch)))
             return false;
     }
@@ -296,7 +294,9 @@ void batch_clear(struct store *store, struct store_batch *batch)
         store->fences--;
         stores_unpark(store->stores);
     }
-    batch_unstage(store, batch);
+    if (batch->stage)
+        LL_PREPEND(store->spare_stages, batch->stage);
+    batch->stage = NULL;
     progress_wake_waiters(&store->context->progress);
 }
 

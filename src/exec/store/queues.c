@@ -27,14 +27,6 @@ struct disk *disk_find(struct store *store, uint64_t id)
     return disk;
 }
 
-void store_free_disks(struct store *store)
-{
-    for (struct disk *disk = store->any_disk.next, *next; disk; disk = next) {
-        next = disk->next;
-        free(disk);
-    }
-}
-
 /* NULL if the transfer's next block names no item. */
 static const struct item *next_item(const struct store *store, const tl_transfer *transfer)
 {

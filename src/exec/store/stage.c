@@ -7,12 +7,6 @@
 /* For all of a store's buffers together, unless one part of an object is larger. */
 #define STAGE_BUDGET (48 * MIB)
 
-struct staging_buffer {
-    struct staging_buffer *next;
-    char *bytes;
-    size_t size;
-};
-
 static void free_stage(const struct store *store, struct staging_buffer *stage)
 {
     device_free_pinned(store->stores->gpus->first_gpu, stage->bytes);
@@ -152,13 +146,6 @@ tl_status batch_move_staged(struct store *store, struct store_batch *batch)
         next += access->pieces.bytes;
     }
     return status;
-}
-
-void batch_unstage(struct store *store, struct store_batch *batch)
-{
-    if (batch->stage)
-        LL_PREPEND(store->spare_stages, batch->stage);
-    batch->stage = NULL;
 }
 
 void store_free_stages(struct store *store)

@@ -19,15 +19,6 @@ static struct store *store_of(const struct endpoint *endpoint)
     return CONTAINER_OF(endpoint, struct store, endpoint);
 }
 
-static void fail_everything(struct store *store, tl_status status, const char *cause)
-{
-    while (store->endpoint.active)
-        transfer_fail(store->endpoint.active, status, "%s", cause);
-    struct query *query;
-    DL_FOREACH (store->queries, query)
-        query_give_up(store, query, status, cause);
-}
-
 void store_wake_worker(struct store *store)
 {
     if (store->is_closing)
@@ -132,18 +123,12 @@ static tl_status open_backend(struct store *store, const char *kind, const tl_op
     return plugin_result(table, status);
 }
 
-/* Called without the lock, once the store is closing. */
-static void join_threads(struct store *store)
-{
-    pthread_join(store->supervisor, NULL);
-    store_free_stages(store);
-}
-
 void store_free(struct store *store)
 {
     if (store->handle)
         store->backend->close(store->handle);
-    store_free_disks(store);
+    for (struct disk *disk; (disk = store->any_disk.next); free(disk))
+        store->any_disk.next = disk->next;
     while (store->worker_count)
         free(store->workers[--store->worker_count]);
     pthread_cond_destroy(&store->work);
@@ -164,7 +149,7 @@ static void destroy(struct store *store)
     struct context *context = store->context;
     store->is_lingering = false;
     context_unlock(context);
-    join_threads(store);
+    pthread_join(store->supervisor, NULL);
     context_lock(context);
     DL_DELETE(store->stores->list, store);
     store->has_no_threads = true;
@@ -225,15 +210,14 @@ tl_status stores_open(struct stores *stores, const char *kind, const tl_option *
     disk_add(store, &store->any_disk, 0);
     condition_init(&store->work);
     condition_init(&store->supervisor_wakeup);
-    tl_status status = open_backend(store, kind, options, option_count);
-    if (!status)
-        status = system_start_thread(&store->supervisor, &context->progress.cores, store_supervise,
-                                     store);
+    tl_status status = open_backend(store, kind, options, option_count)
+                           ?: system_start_thread(&store->supervisor, &context->progress.cores,
+                                                  store_supervise, store);
     if (!status && (status = add_store(store, result))) {
         context_lock(context);
         stop_threads(store);
         context_unlock(context);
-        join_threads(store);
+        pthread_join(store->supervisor, NULL);
     }
     if (status)
         store_free(store);
@@ -255,7 +239,11 @@ static void store_close(struct store *store)
     store->peer->state = PEER_REMOVED;
     stop_threads(store);
     timer_stop(&context->progress.timers, &store->watchdog.timer);
-    fail_everything(store, TL_ERR_CLOSED, "the store was closed");
+    const char *cause = "the store was closed";
+    while (store->endpoint.active)
+        transfer_fail(store->endpoint.active, TL_ERR_CLOSED, "%s", cause);
+    for (struct query *query = store->queries; query; query = query->next)
+        query_give_up(store, query, TL_ERR_CLOSED, cause);
     progress_sleep(&context->progress, is_quiet, store, NEVER);
     store_close_items(store);
     peer_detach(store->peer);

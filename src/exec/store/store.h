@@ -95,6 +95,13 @@ struct query {
     char failure[TL_MAX_MESSAGE + 1];
 };
 
+/* Pinned memory, through which a batch's GPU memory passes. */
+struct staging_buffer {
+    struct staging_buffer *next;
+    char *bytes;
+    size_t size;
+};
+
 /* One worker's share of one transfer. The arrays grow as needed, and are reused. */
 struct store_batch {
     tl_extent *extents;
@@ -213,7 +220,6 @@ void store_free(struct store *store);
 void disk_add(struct store *store, struct disk *disk, uint64_t id);
 /* Adds the disk if it is new. NULL without memory. */
 struct disk *disk_find(struct store *store, uint64_t id);
-void store_free_disks(struct store *store);
 tl_transfer *disk_first_queued(const struct disk *disk);
 /* Queues the transfer by its kind and its next item's disk. The caller wakes a worker. */
 void store_enqueue(struct store *store, tl_transfer *transfer, bool spans_disks);
@@ -268,7 +274,6 @@ bool batch_take_rows(struct store_batch *batch, tl_transfer *transfer, struct it
 tl_status batch_stage(struct store *store, struct store_batch *batch);
 /* Fills the buffer for a write, or empties it after a read. Drops the lock if there is one. */
 tl_status batch_move_staged(struct store *store, struct store_batch *batch);
-void batch_unstage(struct store *store, struct store_batch *batch);
 void store_free_stages(struct store *store);
 
 /* versions.c */

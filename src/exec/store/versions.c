@@ -31,10 +31,5 @@ tl_status versions_note(tl_transfer *transfer, const void *item, const char *nam
 void versions_forget(tl_transfer *transfer)
 {
     struct store_state *state = EXECUTOR_STATE(transfer, struct store_state);
-    struct version *version = state->versions;
-    HASH_CLEAR(hh, state->versions);
-    for (struct version *next; version; version = next) {
-        next = version->hh.next;
-        free(version);
-    }
+    HASH_DESTROY_ALL(hh, state->versions, free);
 }

@@ -105,15 +105,10 @@ bool store_must_wait(const struct store *store, const tl_transfer *transfer,
 
 tl_status store_park(struct store *store, tl_transfer *transfer, const struct item *item)
 {
-    struct store_wait *wait = malloc(sizeof *wait);
-    if (wait) {
-        *wait = (struct store_wait){transfer, item};
-        HASH_ADD_PTR(store->waits, transfer, wait);
-    }
-    if (!wait || !HASH_ADDED(wait, hh)) {
-        free(wait);
+    struct store_wait *wait = HASH_ADD_NEW(store->waits, transfer, transfer);
+    if (!wait)
         return FAIL_NO_MEMORY("a transfer that must wait");
-    }
+    wait->item = item;
     transfer_enqueue(transfer, &store->parked, transfer->info.bytes);
     return TL_PENDING;
 }

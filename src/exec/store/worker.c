@@ -7,14 +7,10 @@
 
 #define START_RETRY (100 * MILLISECOND)
 
-/* Makes a call into the back end without the lock, and stores its status. */
-#define CALL(worker, status, call)                                                            \
-    do {                                                                                      \
-        begin_call(worker);                                                                   \
-        (status) =                                                                            \
-            plugin_result(&(worker)->store->backend->plugin, (worker)->store->backend->call); \
-        end_call(worker, status);                                                             \
-    } while (0)
+/* Makes a call into the back end without the lock, and gives its status. */
+#define CALL(worker, call)                                                                 \
+    (begin_call(worker), end_call(worker, plugin_result(&(worker)->store->backend->plugin, \
+                                                        (worker)->store->backend->call)))
 
 static void begin_call(struct store_worker *worker)
 {
@@ -22,7 +18,7 @@ static void begin_call(struct store_worker *worker)
     context_unlock(worker->store->context);
 }
 
-static void end_call(struct store_worker *worker, tl_status status)
+static tl_status end_call(struct store_worker *worker, tl_status status)
 {
     context_lock(worker->store->context);
     worker->is_in_call = false;
@@ -31,11 +27,15 @@ static void end_call(struct store_worker *worker, tl_status status)
         worker_set_stuck(worker, false);
     else
         worker_note_progress(worker);
+    return status;
 }
 
-static struct store_worker *worker_of(tl_job *job)
+/* Takes the lock, for a back end that calls its job. */
+static struct store_worker *enter_job(tl_job *job)
 {
-    return CONTAINER_OF(job, struct store_worker, job);
+    struct store_worker *worker = CONTAINER_OF(job, struct store_worker, job);
+    context_lock(worker->store->context);
+    return worker;
 }
 
 static bool is_abandoned(const struct store_worker *worker)
@@ -47,8 +47,7 @@ static bool is_abandoned(const struct store_worker *worker)
 
 static bool job_is_cancelled(tl_job *job)
 {
-    struct store_worker *worker = worker_of(job);
-    context_lock(worker->store->context);
+    struct store_worker *worker = enter_job(job);
     bool cancelled = is_abandoned(worker);
     context_unlock(worker->store->context);
     return cancelled;
@@ -56,8 +55,7 @@ static bool job_is_cancelled(tl_job *job)
 
 static bool job_enter(tl_job *job)
 {
-    struct store_worker *worker = worker_of(job);
-    context_lock(worker->store->context);
+    struct store_worker *worker = enter_job(job);
     bool allowed = !is_abandoned(worker);
     for (size_t i = 0; allowed && i < worker->batch.access_count; i++)
         access_enter(worker->batch.accesses[i]);
@@ -67,19 +65,16 @@ static bool job_enter(tl_job *job)
 
 static void job_leave(tl_job *job)
 {
-    struct store_worker *worker = worker_of(job);
-    struct context *context = worker->store->context;
-    context_lock(context);
+    struct store_worker *worker = enter_job(job);
     worker_note_progress(worker);
     for (size_t i = 0; i < worker->batch.access_count; i++)
         access_leave(worker->batch.accesses[i]);
-    context_unlock(context);
+    context_unlock(worker->store->context);
 }
 
 static tl_status job_note_version(tl_job *job, const void *item, const char *version)
 {
-    struct store_worker *worker = worker_of(job);
-    context_lock(worker->store->context);
+    struct store_worker *worker = enter_job(job);
     tl_transfer *transfer = batch_transfer(&worker->batch);
     tl_status status = transfer ? versions_note(transfer, item, version) : TL_OK;
     context_unlock(worker->store->context);
@@ -88,9 +83,8 @@ static tl_status job_note_version(tl_job *job, const void *item, const char *ver
 
 static void job_set_starved(tl_job *job, bool is_starved)
 {
-    struct store_worker *worker = worker_of(job);
+    struct store_worker *worker = enter_job(job);
     struct store *store = worker->store;
-    context_lock(store->context);
     worker->is_starved = is_starved;
     store->starved_workers += is_starved ? 1 : -1U;
     /* Workers that take turns with a few descriptors are slow, and not stalled. */
@@ -103,8 +97,7 @@ static void job_set_starved(tl_job *job, bool is_starved)
 
 static void job_note_doubt(tl_job *job)
 {
-    struct store_worker *worker = worker_of(job);
-    context_lock(worker->store->context);
+    struct store_worker *worker = enter_job(job);
     struct draft *draft = worker->batch.draft;
     if (!draft->is_unacknowledged) {
         draft->is_unacknowledged = true;
@@ -116,8 +109,7 @@ static void job_note_doubt(tl_job *job)
 
 static void job_note_fault(tl_job *job)
 {
-    struct store_worker *worker = worker_of(job);
-    context_lock(worker->store->context);
+    struct store_worker *worker = enter_job(job);
     tl_transfer *transfer = batch_transfer(&worker->batch);
     if (transfer)
         transfer_fail(transfer, TL_ERR_IO, "its own memory " FAULT_CAUSE);
@@ -139,9 +131,8 @@ static void answer(struct store_worker *worker, struct query *query)
     DL_DELETE(worker->store->queries, query);
     DL_APPEND(worker->store->queries, query);
     store_wake_next(worker->store);
-    tl_status status;
-    CALL(worker, status,
-         query(worker->handle, &worker->job, query->names[index], &query->sizes[index]));
+    tl_status status = CALL(
+        worker, query(worker->handle, &worker->job, query->names[index], &query->sizes[index]));
     if (status)
         query_fail(query, status, tl_last_error());
     worker->query = NULL;
@@ -215,9 +206,8 @@ static tl_status write_part(struct store_worker *worker, struct draft *draft)
     tl_status status = TL_OK;
     if (draft->state == DRAFT_NEW) {
         draft->state = DRAFT_BEGINNING;
-        CALL(worker, status,
-             begin(worker->handle, &worker->job, extent->item, draft->size, draft->part_size,
-                   &draft->handle));
+        status = CALL(worker, begin(worker->handle, &worker->job, extent->item, draft->size,
+                                    draft->part_size, &draft->handle));
         draft->state = status ? DRAFT_REFUSED : DRAFT_OPEN;
         progress_wake_waiters(progress);
     }
@@ -227,11 +217,11 @@ static tl_status write_part(struct store_worker *worker, struct draft *draft)
         return status;
     extent->draft = draft->handle;
     worker->batch.may_land = draft->size <= draft->part_size; /* the only part may publish it */
-    CALL(worker, status, write(worker->handle, &worker->job, extent, 1));
+    status = CALL(worker, write(worker->handle, &worker->job, extent, 1));
     if (status || !draft->transfer || draft->bytes_issued < draft->size || draft->workers > 1)
         return status;
     worker->batch.may_land = true;
-    CALL(worker, status, commit(worker->handle, &worker->job, draft->handle));
+    status = CALL(worker, commit(worker->handle, &worker->job, draft->handle));
     target_note_replaced(worker->store->stores, draft->item->target);
     draft->transfer = NULL;
     return status;
@@ -247,7 +237,7 @@ static tl_status reopen_replaced(struct store_worker *worker)
         if (!item_is_replaced(item))
             continue;
         uint64_t replacements = item->target->replacements;
-        CALL(worker, status, reopen_item(worker->handle, &worker->job, item->handle));
+        status = CALL(worker, reopen_item(worker->handle, &worker->job, item->handle));
         if (!status)
             item->replacements = replacements;
     }
@@ -266,9 +256,9 @@ static tl_status move_batch(struct store_worker *worker)
         return status;
     batch->may_land = batch->is_write && batch_transfer(batch);
     if (batch->is_write)
-        CALL(worker, status, write(worker->handle, &worker->job, batch->extents, batch->count));
+        status = CALL(worker, write(worker->handle, &worker->job, batch->extents, batch->count));
     else
-        CALL(worker, status, read(worker->handle, &worker->job, batch->extents, batch->count));
+        status = CALL(worker, read(worker->handle, &worker->job, batch->extents, batch->count));
     return status || batch->is_write ? status : batch_move_staged(worker->store, batch);
 }
 
@@ -392,5 +382,6 @@ void *store_supervise(void *argument)
     context_unlock(context);
     for (unsigned i = 0; i < started; i++)
         pthread_join(store->workers[i]->thread, NULL);
+    store_free_stages(store);
     return NULL;
 }

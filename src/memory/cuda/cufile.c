@@ -36,21 +36,16 @@ static tl_status check(struct cufile_result result, const char *call)
 
 static tl_status start(void)
 {
-#define ENTRY(name, symbol, ...) {#symbol, &cufile.name},
-    static const struct {
-        const char *name;
-        void *slot;
-    } needed[] = {CUFILE_CALLS(ENTRY)};
     const char *problem, *const names[] = {"libcufile.so.0", "/usr/local/cuda/lib64/libcufile.so.0",
                                            NULL};
     void *library = library_loaded("libcufile") ?: library_load(names, &problem);
     if (!library)
         return FAIL(TL_ERR_UNSUPPORTED, "GPUDirect Storage needs NVIDIA's cuFile library (%s)",
                     problem);
-    for (size_t i = 0; i < COUNT_OF(needed); i++) {
-        if (!library_bind(library, needed[i].name, needed[i].slot))
-            return FAIL(TL_ERR_UNSUPPORTED, "%s lacks %s", library_path(library), needed[i].name);
-    }
+#define BIND(name, symbol, ...)                        \
+    if (!library_bind(library, #symbol, &cufile.name)) \
+        return FAIL(TL_ERR_UNSUPPORTED, "%s lacks " #symbol, library_path(library));
+    CUFILE_CALLS(BIND)
     tl_status status = runtime_relax();
     if (status)
         return status;

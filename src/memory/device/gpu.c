@@ -53,12 +53,9 @@ tl_status gpu_leave(tl_status status)
 }
 
 /* Finding a kernel also loads it. Left to the first launch, that could wait behind other work. */
-tl_status gpu_load_image(struct gpu *gpu, const void *image, bool has_gather)
+tl_status gpu_find_kernels(struct gpu *gpu, void *module, bool has_gather)
 {
-    void *module;
-    tl_status status = DRIVER(load_module, &module, image);
-    if (!status)
-        status = DRIVER(find_kernel, &gpu->add, module, ADD_KERNEL);
+    tl_status status = DRIVER(find_kernel, &gpu->add, module, ADD_KERNEL);
     if (!status && has_gather)
         status = DRIVER(find_kernel, &gpu->gather, module, GATHER_KERNEL);
     if (status)
@@ -68,13 +65,10 @@ tl_status gpu_load_image(struct gpu *gpu, const void *image, bool has_gather)
 
 static tl_status prepare(struct gpu *gpu)
 {
-    tl_status status = DRIVER(get_device, &gpu->device, gpu->number);
-    if (!status)
-        status = DRIVER(get_attribute, &gpu->multiprocessors,
-                        driver.runtime->multiprocessor_attribute, gpu->device);
-    if (!status)
-        status = enter(gpu) ?: gpu_leave(driver.runtime->load_kernels(gpu));
-    if (status)
+    tl_status status = DRIVER(get_device, &gpu->device, gpu->number)
+                           ?: DRIVER(get_attribute, &gpu->multiprocessors,
+                                     driver.runtime->multiprocessor_attribute, gpu->device);
+    if (status || (status = enter(gpu) ?: gpu_leave(driver.runtime->load_kernels(gpu))))
         return FAIL(status, "cannot use GPU %d: %s", gpu->number, tl_last_error());
     gpu->is_ready = true;
     return TL_OK;
@@ -110,9 +104,8 @@ tl_status gpu_enter(int number)
 
 tl_status device_bus_id(int gpu, char id[DEVICE_BUS_ID_SIZE])
 {
-    tl_status status = device_prepare(gpu);
-    if (!status)
-        status = DRIVER(get_bus_id, id, DEVICE_BUS_ID_SIZE, driver.gpus[gpu].device);
+    tl_status status =
+        device_prepare(gpu) ?: DRIVER(get_bus_id, id, DEVICE_BUS_ID_SIZE, driver.gpus[gpu].device);
     for (char *next = id; !status && *next; next++)
         *next = (char)tolower(*next);
     return status;

@@ -41,26 +41,19 @@ static struct ipc_mapping *ipc_mappings;
 
 static tl_status add_ipc_mapping(const struct ipc_key *key, struct ipc_mapping **result)
 {
-    struct ipc_mapping *ipc = calloc(1, sizeof *ipc);
-    if (!ipc)
+    uint64_t opened, base;
+    size_t size;
+    tl_status status = DRIVER(ipc_open, &opened, key->handle, IPC_ENABLE_PEER_ACCESS);
+    if (status)
+        return status;
+    if (!(*result = HASH_ADD_NEW(ipc_mappings, key, *key))) {
+        DRIVER_QUIETLY(ipc_close, opened);
         return FAIL_NO_MEMORY("a mapping of GPU memory");
-    ipc->key = *key;
-    tl_status status = DRIVER(ipc_open, &ipc->base, key->handle, IPC_ENABLE_PEER_ACCESS);
-    if (!status) {
-        uint64_t base;
-        size_t size;
-        bool is_known = !DRIVER_QUIETLY(find_allocation, &base, &size, ipc->base);
-        ipc->size = is_known ? base + size - ipc->base : UINT64_MAX;
-        HASH_ADD(hh, ipc_mappings, key, sizeof *key, ipc);
-        if (HASH_ADDED(ipc, hh)) {
-            *result = ipc;
-            return TL_OK;
-        }
-        DRIVER_QUIETLY(ipc_close, ipc->base);
-        status = FAIL_NO_MEMORY("a mapping of GPU memory");
     }
-    free(ipc);
-    return status;
+    bool is_known = !DRIVER_QUIETLY(find_allocation, &base, &size, opened);
+    (*result)->base = opened;
+    (*result)->size = is_known ? base + size - opened : UINT64_MAX;
+    return TL_OK;
 }
 
 static tl_status open_handle(const struct device_offer *offer, struct device_mapping *mapping)

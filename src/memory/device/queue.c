@@ -45,10 +45,7 @@ void device_queue_close(struct device_queue *queue)
 {
     if (!queue)
         return;
-    if (gpu_enter(queue->gpu->number) == TL_OK) {
-        DRIVER_QUIETLY(stream_destroy, queue->stream);
-        gpu_leave(TL_OK);
-    }
+    RELEASE_ON_GPU(queue->gpu->number, stream_destroy, queue->stream);
     free(queue->scratch);
     free(queue);
 }

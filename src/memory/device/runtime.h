@@ -20,7 +20,6 @@ struct gpu {
     int number, device;
     int multiprocessors;
     void *context;               /* CUDA's */
-    char *code;                  /* HIP's, which reads it for as long as the module is loaded */
     void *gather, *add;          /* the kernels; either may be missing */
     char no_gather[REASON_SIZE]; /* why `gather` is missing */
 };
@@ -111,8 +110,8 @@ void runtime_unrelax(void);
 tl_status gpu_enter(int number);
 tl_status gpu_leave(tl_status status);
 
-/* Loads an image that has both kernels, or only the add. */
-tl_status gpu_load_image(struct gpu *gpu, const void *image, bool has_gather);
+/* From a module that has both kernels, or only the add. */
+tl_status gpu_find_kernels(struct gpu *gpu, void *module, bool has_gather);
 
 /* ---- memory.c ---- */
 

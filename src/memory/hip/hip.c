@@ -103,21 +103,6 @@ static void retire_at_exit(void)
     atexit(retire);
 }
 
-static tl_status load_kernels(struct gpu *gpu)
-{
-    static pthread_once_t handler_installed = PTHREAD_ONCE_INIT;
-    pthread_once(&handler_installed, retire_at_exit);
-    char *code;
-    tl_status status = hip_compile(hip_library, driver.major, kernel_sources, NULL, &code);
-    if (status)
-        return status;
-    if ((status = gpu_load_image(gpu, code, true)))
-        free(code);
-    else
-        gpu->code = code;
-    return status;
-}
-
 /* HIP reads a module's code for as long as it is loaded. */
 static tl_status load_program(const struct device_program *program, void **module)
 {
@@ -136,6 +121,15 @@ static tl_status load_program(const struct device_program *program, void **modul
     else
         entry->next = atomic_exchange(&kept, entry);
     return status;
+}
+
+static tl_status load_kernels(struct gpu *gpu)
+{
+    static pthread_once_t handler_installed = PTHREAD_ONCE_INIT;
+    pthread_once(&handler_installed, retire_at_exit);
+    void *module;
+    return load_program(&(struct device_program){kernel_sources}, &module)
+               ?: gpu_find_kernels(gpu, module, true);
 }
 
 static void explain_copies(const struct gpu *gpu, char *text, size_t capacity)
