@@ -7,8 +7,12 @@
  */
 #include "native.h"
 
-PyObject *awaiting_send(PyObject *transfer, PyObject *Py_UNUSED(unused))
+/* send() and throw() are methods of a transfer, and also of what its __await__ gives. */
+#define TRANSFER_OF(self) (Py_TYPE(self) == awaiting_type ? HANDLE(self)->agent : (self))
+
+PyObject *awaiting_send(PyObject *self, PyObject *Py_UNUSED(unused))
 {
+    PyObject *transfer = TRANSFER_OF(self);
     tl_status status = transfer_poll(transfer);
     if (status < 0)
         return raise_status(status);
@@ -21,9 +25,9 @@ PyObject *awaiting_send(PyObject *transfer, PyObject *Py_UNUSED(unused))
     return future ?: transfer_abort(transfer);
 }
 
-PyObject *awaiting_throw(PyObject *transfer, PyObject *args)
+PyObject *awaiting_throw(PyObject *self, PyObject *args)
 {
-    PyObject *error, *value = Py_None, *traceback;
+    PyObject *transfer = TRANSFER_OF(self), *error, *value = Py_None, *traceback;
     if (!PyArg_UnpackTuple(args, "throw", 1, 3, &error, &value, &traceback))
         return transfer_abort(transfer);
     if (PyExceptionInstance_Check(error))
@@ -42,17 +46,7 @@ PyObject *awaiting_begin(PyObject *transfer)
 
 static PyObject *next(PyObject *self)
 {
-    return awaiting_send(HANDLE(self)->agent, NULL);
-}
-
-static PyObject *send_value(PyObject *self, PyObject *value)
-{
-    return awaiting_send(HANDLE(self)->agent, value);
-}
-
-static PyObject *throw_error(PyObject *self, PyObject *args)
-{
-    return awaiting_throw(HANDLE(self)->agent, args);
+    return awaiting_send(self, NULL);
 }
 
 static PyObject *close_early(PyObject *self, PyObject *unused)
@@ -60,8 +54,8 @@ static PyObject *close_early(PyObject *self, PyObject *unused)
     return transfer_cancel(HANDLE(self)->agent, unused);
 }
 
-static PyMethodDef methods[] = {{"send", send_value, METH_O},
-                                {"throw", throw_error, METH_VARARGS},
+static PyMethodDef methods[] = {{"send", awaiting_send, METH_O},
+                                {"throw", awaiting_throw, METH_VARARGS},
                                 {"close", close_early, METH_NOARGS},
                                 {0}};
 

@@ -215,8 +215,8 @@ tl_status background_run(struct background_call *call, size_t size)
     }
     memcpy(call, runner->room, size);
     tl_status status = runner->status ? FAIL(runner->status, "%s", runner->failure) : TL_OK;
-    end_runner(
-        atomic_exchange(&idle_runner, runner)); /* a signal's handler may have left one idle */
+    /* A signal's handler may have left another runner idle. */
+    end_runner(atomic_exchange(&idle_runner, runner));
     return status;
 }
 

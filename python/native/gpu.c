@@ -32,10 +32,9 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     tl_layout **layouts = parts && replace_with_blocks(parts) ? blocks_layouts(parts) : NULL;
     size_t count = layouts ? (size_t)PyList_Size(parts) : 0;
     PyObject *self = layouts ? handle_new(type, agent) : NULL;
-    if (self)
-        self =
-            object_or_raise(self, WITHOUT_GIL(tl_view_create(HANDLE(agent)->as_agent, gpu, layouts,
-                                                             count, &HANDLE(self)->as_view)));
+    if (self && !succeeded(WITHOUT_GIL(tl_view_create(HANDLE(agent)->as_agent, gpu, layouts, count,
+                                                      &HANDLE(self)->as_view))))
+        Py_CLEAR(self);
     PyMem_Free(layouts);
     Py_XDECREF(parts);
     return self;

@@ -23,8 +23,7 @@ static bool check_sides(PyObject *self, enum intent intent, PyObject *source, Py
 /* The layouts of one transfer, or of a group's parts. */
 struct sides {
     tl_layout **sources, **destinations;
-    size_t count;
-    bool is_group;
+    size_t count; /* 0 unless it is a group */
 };
 
 struct request {
@@ -94,7 +93,7 @@ bool posting_repost(tl_transfer *transfer, PyObject *object, PyObject *after)
 static tl_status create(struct sides sides, int64_t timeout, tl_transfer **transfer)
 {
     tl_status status =
-        sides.is_group
+        sides.count
             ? tl_transfer_create_group(sides.sources, sides.destinations, sides.count, transfer)
             : tl_transfer_create(*sides.sources, *sides.destinations, transfer);
     return status || timeout < 0 ? status : tl_transfer_set_deadline(*transfer, timeout);
@@ -109,7 +108,7 @@ static PyObject *make_transfer(PyObject *self, enum intent intent, struct sides 
         !borrow_message(request->message == Py_None ? NULL : request->message, &message))
         return NULL;
     tl_transfer *transfer = NULL;
-    bool takes_lock = intent != PREPARE || message.is_given || timeout >= 0 || sides.is_group;
+    bool takes_lock = intent != PREPARE || message.is_given || timeout >= 0 || sides.count;
     tl_status status =
         takes_lock
             ? WITHOUT_GIL(create(sides, timeout, &transfer)
@@ -218,8 +217,8 @@ static PyObject *make_parts(PyObject *self, enum intent intent, PyObject *source
         layouts[count + i] = ok ? HANDLE(blocks[2 * i + 1])->as_layout : NULL;
     }
     PyObject *transfer =
-        ok ? make_transfer(self, intent,
-                           (struct sides){layouts, layouts + count, (size_t)count, true}, request)
+        ok ? make_transfer(self, intent, (struct sides){layouts, layouts + count, (size_t)count},
+                           request)
            : NULL;
     for (Py_ssize_t i = 0; blocks && i < 2 * count; i++)
         Py_XDECREF(blocks[i]);

@@ -31,17 +31,6 @@ PyObject *reshard_read_ids(PyObject *Py_UNUSED(module), PyObject *args)
     return bytes;
 }
 
-static bool parse_axis(PyObject *tuple, tl_axis *axis)
-{
-    long long count, stride;
-    const char *ids;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(tuple, "LLz#", &count, &stride, &ids, &size))
-        return false;
-    *axis = (tl_axis){(uint64_t)count, stride, ids, (size_t)size / sizeof(int64_t), TL_INT64};
-    return true;
-}
-
 PyObject *reshard_blocks(PyObject *blocks, PyObject *args)
 {
     long long offset, size;
@@ -53,8 +42,13 @@ PyObject *reshard_blocks(PyObject *blocks, PyObject *args)
     if (rank > TL_MAX_AXES)
         return raise_as(TL_ERR_LIMIT, "a tensor has at most %d axes, not %zd", TL_MAX_AXES, rank);
     for (Py_ssize_t i = 0; i < rank; i++) {
-        if (!parse_axis(PyTuple_GetItem(tuples, i), &axes[i]))
+        long long count, stride;
+        const char *ids;
+        Py_ssize_t bytes;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(tuples, i), "LLz#", &count, &stride, &ids, &bytes))
             return NULL;
+        axes[i] =
+            (tl_axis){(uint64_t)count, stride, ids, (size_t)bytes / sizeof(int64_t), TL_INT64};
     }
     tl_layout *layout = NULL;
     tl_status status = WITHOUT_GIL(tl_layout_reshard(HANDLE(blocks)->as_layout, (uint64_t)offset,

@@ -105,7 +105,10 @@ static tl_status get_ready(tl_ep *ep, struct ep_link *link, int64_t until)
     if (link->hello.buffer_kind == link->buffer_kind && link->buffer_kind != BUFFER_PINNED)
         link_map(ep, link, MAX(MIN(until - clock_now(), MAPPING_TIME), POLL_INTERVAL));
     link->has_sent_ready = true;
-    return link_send_ready(ep, link);
+    struct ep_ready ready = {control_for(ep, link, CONTROL_READY, link->remote_buffer != NULL),
+                             ep->host, ep->cores};
+    release_transfer(&link->handshake);
+    return tl_notify(link->peer, &ready, sizeof ready, &link->handshake);
 }
 
 /* Completes the handshake if both ranks are ready, with usable buffers. Otherwise TL_PENDING. */

@@ -76,12 +76,6 @@ static size_t lay_out_signals(struct ep_context *context, char *memory)
 static tl_status allocate_all(tl_ep *ep)
 {
     const struct ep_backend *backend = ep->backend;
-    size_t ranks = ep->context.ranks;
-    ep->requested_states = calloc(ranks, sizeof *ep->requested_states);
-    ep->links = calloc(ranks, sizeof(struct ep_link *));
-    ep->hellos = calloc(ranks, sizeof(tl_notification *));
-    if (!ep->requested_states || !ep->links || !ep->hellos)
-        return FAIL_NO_MEMORY("a group");
     struct ep_context sizing = ep->context;
     void *signals;
     tl_status status = backend->allocate(ep, lay_out_signals(&sizing, NULL), true, &signals);
@@ -167,16 +161,16 @@ static void free_all(tl_ep *ep)
 {
     /* Unmaps all peers' GPU buffers first, because peers that are closing too wait for that. */
     pthread_mutex_lock(&ep->link_lock);
-    for (int rank = 0; ep->links && ep->gpu >= 0 && rank < ep->config.ranks; rank++) {
+    for (int rank = 0; ep->gpu >= 0 && rank < ep->config.ranks; rank++) {
         if (ep->links[rank] && ep->links[rank]->remote_buffer)
             link_close_borrower(ep->links[rank]);
     }
     pthread_mutex_unlock(&ep->link_lock);
-    for (int rank = 0; ep->links && rank < ep->config.ranks; rank++)
+    for (int rank = 0; rank < ep->config.ranks; rank++)
         link_retire(ep, rank);
     links_close(ep);
     ep->backend->close(ep);
-    for (int rank = 0; ep->hellos && rank < ep->config.ranks; rank++)
+    for (int rank = 0; rank < ep->config.ranks; rank++)
         tl_notification_release(ep->hellos[rank]);
     ep->backend->free(ep, false, ep->own_slot);
     ep->backend->free(ep, false, ep->workspace);
@@ -208,8 +202,5 @@ void tl_ep_release(tl_ep *ep)
     pthread_mutex_destroy(&ep->connect_lock);
     pthread_mutex_destroy(&ep->link_lock);
     context_drop(agent_context(ep->agent));
-    free(ep->requested_states);
-    free(ep->links);
-    free(ep->hellos);
     free(ep);
 }

@@ -48,15 +48,15 @@ struct tl_ep {
 
     pthread_mutex_t call_lock;
     bool is_closed, was_interrupted;
-    bool has_reported_loss;    /* since the last call that sent anything */
-    struct ep_call pending;    /* its operation is 0 unless a receive is due */
-    uint8_t *requested_states; /* by rank: EP_ABSENT, EP_ACTIVE or EP_MASKED */
+    bool has_reported_loss;                    /* since the last call that sent anything */
+    struct ep_call pending;                    /* its operation is 0 unless a receive is due */
+    uint8_t requested_states[TL_EP_MAX_RANKS]; /* EP_ABSENT, EP_ACTIVE or EP_MASKED */
     atomic_int span;
 
     pthread_mutex_t connect_lock, link_lock;
     atomic_bool is_connecting;
-    struct ep_link **links;   /* by rank */
-    tl_notification **hellos; /* by rank: the latest that has not been answered */
+    struct ep_link *links[TL_EP_MAX_RANKS];
+    tl_notification *hellos[TL_EP_MAX_RANKS]; /* the latest that has not been answered */
     struct ep_link *retired;  /* links that still send, or whose buffer a peer may still write */
     atomic_uint core_sharers; /* the links whose `shares_cores` is set */
     atomic_uint unmapped;     /* connected links whose messages go as transfers */

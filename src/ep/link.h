@@ -105,6 +105,13 @@ static inline uint64_t buffer_slot_offset(const tl_ep *ep, unsigned slot)
     return BUFFER_HEADER_SIZE + slot * ep->context.slot_size;
 }
 
+static inline struct ep_control control_for(const tl_ep *ep, const struct ep_link *link,
+                                            enum control_kind kind, uint64_t value)
+{
+    return (struct ep_control){kind, ep->context.rank, link->buffer_id, link->remote_buffer_id,
+                               value};
+}
+
 /* ---- link.c. These are called without the lock, on a link that only the caller changes. ---- */
 
 tl_status link_open(tl_ep *ep, int rank, enum buffer_kind kind, struct ep_link **link);
@@ -137,8 +144,6 @@ void link_apply_goodbye(const tl_ep *ep, const struct ep_link *link);
 /* Without the lock. The handle replaces `*transfer`. */
 tl_status link_notify(const tl_ep *ep, const struct ep_link *link, enum control_kind kind,
                       uint64_t value, tl_transfer **transfer);
-/* Without the lock. The link's `handshake` gets a handle. */
-tl_status link_send_ready(const tl_ep *ep, struct ep_link *link);
 
 /* These three take the lock. */
 

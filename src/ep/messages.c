@@ -5,27 +5,12 @@
 
 #define FENCE 2
 
-static struct ep_control control_for(const tl_ep *ep, const struct ep_link *link,
-                                     enum control_kind kind, uint64_t value)
-{
-    return (struct ep_control){kind, ep->context.rank, link->buffer_id, link->remote_buffer_id,
-                               value};
-}
-
 tl_status link_notify(const tl_ep *ep, const struct ep_link *link, enum control_kind kind,
                       uint64_t value, tl_transfer **transfer)
 {
     struct ep_control control = control_for(ep, link, kind, value);
     release_transfer(transfer);
     return tl_notify(link->peer, &control, sizeof control, transfer);
-}
-
-tl_status link_send_ready(const tl_ep *ep, struct ep_link *link)
-{
-    struct ep_ready ready = {control_for(ep, link, CONTROL_READY, link->remote_buffer != NULL),
-                             ep->host, ep->cores};
-    release_transfer(&link->handshake);
-    return tl_notify(link->peer, &ready, sizeof ready, &link->handshake);
 }
 
 static void set_gone(const tl_ep *ep, const struct ep_link *link, enum ep_state how)

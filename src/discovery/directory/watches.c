@@ -56,20 +56,11 @@ static tl_status load(tl_agent *agent, const char *name, struct lookup *lookup, 
                   : TL_OK;
 }
 
-static tl_status try_to_read(tl_directory *directory, const struct limits *limits, void *argument)
+static tl_status read_entry(tl_directory *directory, const struct limits *limits,
+                            struct lookup *lookup)
 {
-    struct lookup *lookup = argument;
     return ETCD(directory, get, directory->client, limits, lookup->key, &lookup->value,
                 &lookup->size);
-}
-
-static tl_status try_to_find(tl_directory *directory, const struct limits *limits, void *argument)
-{
-    struct lookup *lookup = argument;
-    tl_status status = try_to_read(directory, limits, lookup);
-    if (status != TL_ERR_UNREACHABLE || clock_now() < limits->deadline)
-        lookup->was_missing = !status && !lookup->value;
-    return lookup->was_missing ? TL_PENDING : status;
 }
 
 static struct directory_watch *find(const tl_directory *directory, const char *key)
@@ -180,7 +171,7 @@ static tl_status refresh(struct watcher *watcher, const struct limits *limits,
                          struct lookup *lookup)
 {
     tl_directory *directory = watcher->directory;
-    tl_status status = try_to_read(directory, limits, lookup);
+    tl_status status = read_entry(directory, limits, lookup);
     if (!status && !lookup->value) /* the feed may not have noticed an outage yet */
         status = ETCD(directory, feed_check, watcher->feed, limits);
     if (!status && !(status = directory_enter(directory))) {
@@ -327,7 +318,11 @@ static tl_status try_request(tl_directory *directory, const struct limits *limit
 {
     struct request *request = argument;
     struct lookup *lookup = &request->lookup;
-    tl_status status = (request->peer ? try_to_find : try_to_read)(directory, limits, lookup);
+    tl_status status = read_entry(directory, limits, lookup);
+    if (request->peer && (status != TL_ERR_UNREACHABLE || clock_now() < limits->deadline))
+        lookup->was_missing = !status && !lookup->value;
+    if (request->peer && lookup->was_missing)
+        return TL_PENDING;
     if (!status)
         status = request->watches ? load_and_watch(directory, request)
                                   : load(directory->agent, request->name, lookup, request->peer);

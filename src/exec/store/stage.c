@@ -150,7 +150,6 @@ tl_status batch_move_staged(struct store *store, struct store_batch *batch)
 
 void store_free_stages(struct store *store)
 {
-    struct staging_buffer *stage, *next;
-    LL_FOREACH_SAFE(store->spare_stages, stage, next)
-    free_stage(store, stage);
+    for (struct staging_buffer *stage; (stage = store->spare_stages); free_stage(store, stage))
+        store->spare_stages = stage->next;
 }

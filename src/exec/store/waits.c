@@ -105,6 +105,7 @@ bool store_must_wait(const struct store *store, const tl_transfer *transfer,
 
 tl_status store_park(struct store *store, tl_transfer *transfer, const struct item *item)
 {
+    /* NOLINTNEXTLINE(bugprone-sizeof-expression): the key is a pointer */
     struct store_wait *wait = HASH_ADD_NEW(store->waits, transfer, transfer);
     if (!wait)
         return FAIL_NO_MEMORY("a transfer that must wait");
