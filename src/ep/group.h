@@ -55,7 +55,7 @@ struct tl_ep {
 
     pthread_mutex_t connect_lock, link_lock;
     atomic_bool is_connecting;
-    struct ep_link *links[TL_EP_MAX_RANKS];
+    struct ep_link *links[TL_EP_MAX_RANKS];   /* by rank, as are `hellos` */
     tl_notification *hellos[TL_EP_MAX_RANKS]; /* the latest that has not been answered */
     struct ep_link *retired;  /* links that still send, or whose buffer a peer may still write */
     atomic_uint core_sharers; /* the links whose `shares_cores` is set */

@@ -17,19 +17,15 @@ struct device_event {
     void *handle;
 };
 
-static tl_status create_stream(void **stream)
-{
-    int least, greatest;
-    return DRIVER(get_priorities, &least, &greatest)
-               ?: DRIVER(stream_create, stream, STREAM_NON_BLOCKING, greatest);
-}
-
 tl_status device_queue_open(int gpu, unsigned share, struct device_queue **result)
 {
     struct device_queue *queue = calloc(1, sizeof *queue);
     if (!queue)
         return FAIL_NO_MEMORY("a GPU queue");
-    tl_status status = ON_GPU(gpu, create_stream(&queue->stream));
+    int least, greatest;
+    tl_status status =
+        ON_GPU(gpu, DRIVER(get_priorities, &least, &greatest)
+                        ?: DRIVER(stream_create, &queue->stream, STREAM_NON_BLOCKING, greatest));
     if (status) {
         free(queue);
         return status;
