@@ -1,9 +1,4 @@
-/* Opening UCX or libfabric: the plugin, the library under it, and a worker.
- *
- * A process that has the library already keeps that one copy, as it was set up. Otherwise the
- * library is looked for in TOWLINE_RDMA_LIBRARY_DIR alone, or in the conda environment and then the
- * system.
- */
+/* Opening a worker of UCX or libfabric. library.h says which copy of the library serves it. */
 #pragma once
 
 #include "platform/loader.h"
