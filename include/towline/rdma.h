@@ -81,6 +81,12 @@ typedef enum tl_rdma_arm_result {
     TL_RDMA_POLLED /* nothing will announce it, so poll again soon */
 } tl_rdma_arm_result;
 
+/* What one copy of a library could drive on this host. */
+typedef struct tl_rdma_survey {
+    size_t nics;
+    bool has_gpu;
+} tl_rdma_survey;
+
 typedef struct tl_rdma {
     tl_plugin plugin;
 
@@ -93,8 +99,14 @@ typedef struct tl_rdma {
     /* Variables for the duration of `open`, which is tried again without them if it fails. May be
      * NULL. */
     const char *const *preferences;
-    /* Binds the library, given a handle from dlopen(). It comes before all other calls. */
+    /* Binds the library, given a handle from dlopen(). It comes before all other calls, and may be
+     * repeated with another copy until a worker has opened. */
     tl_status (*start)(void *library);
+    /* The copy of the library that a wheel carries, from the plugin's folder; or NULL. */
+    const char *carried;
+    /* Counts those of `nics` that a copy could drive, without opening any. Needed with `carried`.
+     */
+    tl_rdma_survey (*survey)(void *library, const tl_nic *nics, size_t count);
 
     /* Creates a worker on NICs that are all of one kind. Errors: TL_ERR_UNSUPPORTED. */
     tl_status (*open)(const tl_nic *nics, size_t count, tl_rdma_traits *traits, void **worker);

@@ -61,7 +61,9 @@ const char *library_path(void *library)
 
 bool library_bind(void *library, const char *name, void *slot)
 {
-    void *function = dlsym(library, name);
+    char prefixed[128];
+    snprintf(prefixed, sizeof prefixed, "towline_%s", name);
+    void *function = dlsym(library, name) ?: dlsym(library, prefixed);
     memcpy(slot, &function, sizeof function);
     return function != NULL;
 }

@@ -14,5 +14,6 @@ void *library_load(const char *const *names, const char **problem);
 
 const char *library_path(void *library);
 
-/* Stores a function's address in the function pointer at `slot`. */
+/* Stores a function's address in the function pointer at `slot`. Also finds the function in a
+ * library that the wheel carries, where every name has the prefix "towline_". */
 bool library_bind(void *library, const char *name, void *slot);

@@ -2,6 +2,7 @@
  * among the NICs, by their distance from the memory. */
 #include "platform/libraries.h"
 #include "platform/text.h"
+#include "transport/ucx/survey.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -405,6 +406,8 @@ TL_PLUGIN_EXPORT const tl_rdma tl_ucx_plugin = {
         (const char *const[]){"UCX_ERROR_SIGNALS=", "UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0",
                               "UCX_MEM_EVENTS=n", "UCX_MEMTYPE_CACHE=n", "UCX_VFS_ENABLE=n", NULL},
     .start = start,
+    .carried = "ucx/lib/libucp.towline.so",
+    .survey = ucx_survey,
     .open = worker_open,
     .stop = worker_stop,
     .close = worker_close,

@@ -1,0 +1,45 @@
+/* UCX lists a memory domain for each device whose module, and whose verbs provider or GPU driver,
+ * it could load. Unlike a failed ucp_init(), asking for that list prints nothing. */
+#include "transport/ucx/survey.h"
+
+#include "platform/libraries.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <uct/api/uct.h>
+
+static void count_domain(tl_rdma_survey *survey, const char *name, const tl_nic *nics, size_t count)
+{
+    survey->has_gpu |= strcmp(name, "cuda_cpy") == 0 || strcmp(name, "rocm_cpy") == 0;
+    for (const tl_nic *nic = nics; nic < nics + count; nic++)
+        survey->nics += strcmp(name, nic->kind == TL_NIC_TCP ? "tcp" : nic->name) == 0;
+}
+
+tl_rdma_survey ucx_survey(void *library, const tl_nic *nics, size_t count)
+{
+    __typeof__(uct_query_components) *list;
+    __typeof__(uct_component_query) *query;
+    __typeof__(uct_release_component_list) *release;
+    tl_rdma_survey survey = {0};
+    uct_component_h *components;
+    unsigned component_count;
+    if (!library_bind(library, "uct_query_components", (void *)&list) ||
+        !library_bind(library, "uct_component_query", (void *)&query) ||
+        !library_bind(library, "uct_release_component_list", (void *)&release) ||
+        list(&components, &component_count))
+        return survey;
+    for (unsigned i = 0; i < component_count; i++) {
+        uct_component_attr_t found = {.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT};
+        if (query(components[i], &found) || !found.md_resource_count)
+            continue;
+        found.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES;
+        found.md_resources = calloc(found.md_resource_count, sizeof *found.md_resources);
+        if (found.md_resources && !query(components[i], &found)) {
+            for (unsigned domain = 0; domain < found.md_resource_count; domain++)
+                count_domain(&survey, found.md_resources[domain].md_name, nics, count);
+        }
+        free(found.md_resources);
+    }
+    release(components);
+    return survey;
+}
