@@ -5,6 +5,7 @@
 #include "platform/libraries.h"
 #include "platform/loader.h"
 
+#include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -30,7 +31,44 @@ static const char *path_in(const char *variable, const char *below, const char *
     return realpath(path, resolved) ?: memcpy(resolved, path, sizeof path);
 }
 
-static tl_status load(struct library *library, const char *name)
+/* The wheel's copy, loaded; or NULL. Sets `*problem` only if there is one that cannot be loaded. */
+static void *load_carried(const tl_rdma *table, const char **problem)
+{
+    Dl_info plugin;
+    if (!table->carried || !dladdr(table, &plugin))
+        return NULL;
+    char path[PATH_MAX], resolved[PATH_MAX];
+    snprintf(path, sizeof path, "%.*s/%s", (int)(strrchr(plugin.dli_fname, '/') - plugin.dli_fname),
+             plugin.dli_fname, table->carried);
+    return realpath(path, resolved) ? library_load((const char *[]){resolved, NULL}, problem)
+                                    : NULL;
+}
+
+/* The wheel's copy if it could drive more than `host`, which has started; otherwise `host`. A copy
+ * that the program has loaded gives way only if it can drive none of the NICs. */
+static void *more_able(const tl_rdma *table, void *host, bool is_preloaded, const struct nics *nics)
+{
+    tl_rdma_survey hosts = table->survey(host, nics->at, nics->count);
+    if (is_preloaded ? hosts.nics > 0 : hosts.nics == nics->count && hosts.has_gpu)
+        return host;
+    const char *ignored;
+    void *carried = load_carried(table, &ignored);
+    if (!carried)
+        return host;
+    tl_rdma_survey wheels = table->survey(carried, nics->at, nics->count);
+    bool is_better =
+        wheels.nics == hosts.nics ? wheels.has_gpu > hosts.has_gpu : wheels.nics > hosts.nics;
+    return is_better ? carried : host;
+}
+
+static tl_status start(struct library *library, void *handle)
+{
+    tl_status status = plugin_result(&library->table->plugin, library->table->start(handle));
+    library->path = status ? NULL : library_path(handle);
+    return status;
+}
+
+static tl_status load(struct library *library, const char *name, const struct nics *nics)
 {
     const tl_rdma *table = library->table;
     char paths[2][PATH_MAX];
@@ -39,15 +77,18 @@ static tl_status load(struct library *library, const char *name)
     const char *candidates[] = {chosen ?: conda ?: table->soname,
                                 !chosen && conda ? table->soname : NULL, NULL};
     const char *problem = "";
-    void *handle = library_loaded(table->library) ?: library_load(candidates, &problem);
-    if (!handle)
-        return FAIL(TL_ERR_UNSUPPORTED,
-                    "%s; run `conda install -c conda-forge %s`, or set TOWLINE_RDMA_LIBRARY_DIR",
-                    problem, name);
-    tl_status status = plugin_result(&table->plugin, table->start(handle));
-    if (!status)
-        library->path = library_path(handle);
-    return status;
+    void *preloaded = library_loaded(table->library);
+    void *host = preloaded ?: library_load(candidates, &problem);
+    tl_status status = host ? start(library, host) : TL_ERR_UNSUPPORTED;
+    void *other = NULL;
+    if (!chosen && table->carried)
+        other = status ? load_carried(table, &problem) : more_able(table, host, preloaded, nics);
+    if (other && other != host)
+        return start(library, other);
+    return host ? status
+                : FAIL(TL_ERR_UNSUPPORTED,
+                       "%s; run `conda install -c conda-forge %s`, or set TOWLINE_RDMA_LIBRARY_DIR",
+                       problem, name);
 }
 
 tl_status rdma_library_start(const char *name, const struct nics *nics, const tl_rdma **table,
@@ -65,7 +106,7 @@ tl_status rdma_library_start(const char *name, const struct nics *nics, const tl
     library->table = *table;
     struct overlay overlay;
     if (!library->path && !(status = overlay_begin(&overlay, (*table)->environment))) {
-        status = load(library, name);
+        status = load(library, name, nics);
         overlay_end(&overlay);
     }
     *path = library->path;

@@ -1,8 +1,9 @@
 /* Finding UCX or libfabric, and starting its plugin on the copy that was found.
  *
- * A process that has the library already keeps that one copy, as it was set up. Otherwise the
- * library is looked for in TOWLINE_RDMA_LIBRARY_DIR alone, or in the conda environment and then the
- * system.
+ * The host's copy is the one that the process has loaded; else the one in TOWLINE_RDMA_LIBRARY_DIR,
+ * if that is set; else the conda environment's; else the system's. Those share their sonames, so
+ * only one of them is ever loaded. The wheel's UCX has names of its own, and replaces a host's copy
+ * that is missing, too old or less able, unless TOWLINE_RDMA_LIBRARY_DIR is set.
  */
 #pragma once
 
