@@ -500,7 +500,8 @@ typedef struct tl_transfer_info {
     uint64_t bytes_mapped; /* of those done, how many took the one-copy path */
     int64_t posted_at;
     int64_t post_duration;
-    int64_t duration; /* from posting to the end; 0 while it runs */
+    int64_t duration;      /* from posting to the end; 0 while it runs */
+    uint64_t bytes_direct; /* of those done, how many a NIC moved in place; RDMA packed the rest */
 } tl_transfer_info;
 
 /* A READ if the source is a peer's, a WRITE if the destination is, and a copy if both are the

@@ -142,6 +142,7 @@ enum field {
     BYTES,
     BYTES_DONE,
     BYTES_MAPPED,
+    BYTES_DIRECT,
     POSTED_AT,
     POST_DURATION,
     DURATION
@@ -164,6 +165,8 @@ static PyObject *get_field(PyObject *self, void *field)
         return PyLong_FromUnsignedLongLong(info.bytes_done);
     case BYTES_MAPPED:
         return PyLong_FromUnsignedLongLong(info.bytes_mapped);
+    case BYTES_DIRECT:
+        return PyLong_FromUnsignedLongLong(info.bytes_direct);
     case POSTED_AT:
         return seconds_or_none(info.posted_at);
     case POST_DURATION:
@@ -218,6 +221,7 @@ static PyGetSetDef attributes[] = {
     {"nbytes", get_field, NULL, "Its size.", (void *)BYTES},
     {"bytes_done", get_field, NULL, "How much is known to be in place.", (void *)BYTES_DONE},
     {"bytes_mapped", get_field, NULL, "How much took the one-copy path.", (void *)BYTES_MAPPED},
+    {"bytes_direct", get_field, NULL, "How much a NIC moved in place.", (void *)BYTES_DIRECT},
     {"posted_at", get_field, NULL, "On the clock of time.monotonic().", (void *)POSTED_AT},
     {"post_duration", get_field, NULL, "Seconds that posting took.", (void *)POST_DURATION},
     {"duration", get_field, NULL, "Seconds from posting to the end.", (void *)DURATION},

@@ -46,6 +46,7 @@ class Transfer:
     nbytes: Final[int]
     bytes_done: Final[int]
     bytes_mapped: Final[int]
+    bytes_direct: Final[int]
     segments: Final[int]
     posted_at: Final[float | None]
     post_duration: Final[float | None]

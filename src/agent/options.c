@@ -87,12 +87,12 @@ static tl_status parse_percentage(const char *value, void *field)
     return TL_OK;
 }
 
-static tl_status parse_cma(const char *value, void *field)
+static tl_status parse_tristate(const char *value, void *field)
 {
     bool is_auto = !strcasecmp(value, "auto"), is_on = false;
     if (!is_auto && text_to_switch(value, &is_on))
         return FAIL(TL_ERR_INVALID, "'%s' is not auto, on or off", value);
-    *(enum cma *)field = is_auto ? CMA_AUTO : is_on ? CMA_ON : CMA_OFF;
+    *(enum tristate *)field = is_auto ? TRISTATE_AUTO : is_on ? TRISTATE_ON : TRISTATE_OFF;
     return TL_OK;
 }
 
@@ -122,7 +122,7 @@ static const struct option_spec specs[] = {
     {"streams", "TOWLINE_STREAMS", FIELD(streams), OPTION_INTEGER, 1, MAX_STREAMS},
     {"progress_threads", "TOWLINE_PROGRESS_THREADS", FIELD(threads), OPTION_INTEGER, 1, MAX_LOOPS},
     {"cpus", "TOWLINE_CPUS", FIELD(cpus), .parse = parse_cpus},
-    {"cma", "TOWLINE_CMA", FIELD(cma), .parse = parse_cma},
+    {"cma", "TOWLINE_CMA", FIELD(cma), .parse = parse_tristate},
     {"stall_timeout", "TOWLINE_STALL_TIMEOUT", FIELD(stall_timeout), .parse = parse_stall_timeout},
     {"notification_backlog", "TOWLINE_NOTIFICATION_BACKLOG", FIELD(notification_backlog),
      OPTION_INTEGER, 1, UINT32_MAX},
@@ -131,6 +131,7 @@ static const struct option_spec specs[] = {
     {"secret", "TOWLINE_SECRET", FIELD(secret), .parse = parse_secret},
     {"encrypt", "TOWLINE_ENCRYPT", FIELD(encrypt), OPTION_SWITCH},
     {"rdma_devices", "TOWLINE_RDMA_DEVICES", FIELD(rdma_devices), OPTION_TEXT},
+    {"rdma_direct", "TOWLINE_RDMA_DIRECT", FIELD(rdma_direct), .parse = parse_tristate},
     {"metrics", "TOWLINE_METRICS", FIELD(metrics), OPTION_TEXT},
     {"log", "TOWLINE_LOG", FIELD(log_level), .parse = parse_log_level},
 };

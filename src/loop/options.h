@@ -10,6 +10,8 @@
 #define MAX_STREAMS 8
 #define MAX_LOOPS 16
 
+enum tristate { TRISTATE_AUTO, TRISTATE_OFF, TRISTATE_ON };
+
 /* The cluster's shared secret, which is kept only as a key inside the tls plugin. */
 struct secret {
     const tl_tls *tls;
@@ -37,7 +39,7 @@ struct options {
     int64_t stall_timeout;
     uint64_t notification_backlog;
     unsigned gpu_share; /* percent */
-    enum cma { CMA_AUTO, CMA_OFF, CMA_ON } cma;
+    enum tristate cma, rdma_direct;
     bool gpu_ipc, encrypt;
     struct secret secret;
     enum log_level log_level;

@@ -147,6 +147,23 @@ static void put_traffic(const struct page *page)
     }
 }
 
+/* An agent that has used no RDMA has none of these series. */
+static void put_rdma(const struct page *page)
+{
+    const struct rdma_counts *counts = &page->totals.rdma;
+    if (!counts->operations && !counts->messages)
+        return;
+    char labels[LABELS_SIZE];
+    snprintf(labels, sizeof labels, "agent=\"%s\"", page->agent);
+    put_family(page, "towline_rdma_operations_total", labels, counts->operations,
+               "One-sided reads and writes posted");
+    put_family(page, "towline_rdma_messages_total", labels, counts->messages, "Messages sent");
+    begin(page, "towline_rdma_posting_seconds_total", "counter",
+          "Time in the calls that post both");
+    fprintf(page->out, "towline_rdma_posting_seconds_total{%s} %" PRId64 ".%09" PRId64 "\n", labels,
+            counts->posting_time / SECOND, counts->posting_time % SECOND);
+}
+
 static void put_state(const struct page *page)
 {
     char labels[LABELS_SIZE], peer[QUOTED_SIZE];
@@ -258,6 +275,7 @@ static tl_status render(struct page *page, uint32_t flags, char **result)
         return FAIL_NO_MEMORY("metrics");
     put_traffic(page);
     put_state(page);
+    put_rdma(page);
     if (flags & TL_METRICS_NIXL_NAMES)
         put_nixl(page);
     bool is_truncated = ferror(page->out);

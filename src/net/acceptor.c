@@ -95,6 +95,9 @@ static tl_status admit(struct pending_connection *pending, const struct hello *h
     /* A dialler can do without a further stream. */
     if (hello->lane && connections_count() > connections_budget())
         return TL_ERR_LIMIT;
+    if (net->upgrade && hello->upgrade == net->upgrade->code &&
+        connection->transport == net->upgrade->base)
+        connection->transport = &net->upgrade->transport;
     tl_status status = connection->stream ? TL_OK : target_prepare(connection, hello->lane);
     if (pending->task.ended || status)
         return pending->task.ended ? TL_PENDING : status;

@@ -35,6 +35,7 @@ struct dial {
     struct watch watch;
     struct timer timer;
     bool has_sent_hello;
+    uint8_t upgrade; /* what the hello asks for */
 };
 
 static void hang_up(struct dial *dial)
@@ -140,12 +141,21 @@ static tl_status connect_route(struct dial *dial, const tl_route *route)
 {
     struct session *session = dial->session;
     struct context *context = dial->context;
+    struct upgrade *upgrade = dial->net->upgrade;
+    bool is_upgraded = net_is_upgrade(dial->net, session->transport);
+    const tl_transport *transport = is_upgraded ? upgrade->base : session->transport;
+    bool asks = dial->lane
+                    ? is_upgraded
+                    : upgrade && transport == upgrade->base && upgrade->suits(upgrade, session);
+    dial->upgrade = asks ? upgrade->code : 0;
+    if (!dial->lane)
+        session->transport = transport;
     dial->first_tried = dial->first_tried ?: session->transport;
     int fd = FD_OPEN(
         socket(route->address.ss_family, route->socket_type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (fd < 0)
         return FAIL(errno == EAFNOSUPPORT ? TL_ERR_UNREACHABLE : TL_ERR_SYSTEM, "%m");
-    if (!(dial->connection = connection_new(dial->net, session->transport, fd, true)))
+    if (!(dial->connection = connection_new(dial->net, transport, fd, true)))
         return FAIL_NO_MEMORY("a connection");
     dial->has_sent_hello = false;
     dial->watch.fd = fd;
@@ -172,7 +182,8 @@ static void encode_hello(const struct dial *dial, uint8_t bytes[HELLO_SIZE])
     struct hello hello = {
         .attempt = session->attempt,
         .lost_attempt = session->unacknowledged.notifications ? session->unacknowledged.attempt : 0,
-        .lane = (uint8_t)dial->lane};
+        .lane = (uint8_t)dial->lane,
+        .upgrade = dial->upgrade};
     memcpy(hello.target, dial->contact.identity.incarnation, sizeof hello.target);
     memcpy(hello.client_token, dial->contact.identity.client_token, sizeof hello.client_token);
     memcpy(hello.dialler, session->is_own ? dial->net->alias : ours->identity.incarnation,
@@ -192,6 +203,8 @@ static tl_status check_welcome(const struct dial *dial, struct welcome *welcome)
     if (welcome->answer == ANSWER_WRONG_TOKEN ||
         !token_equal(welcome->server_token, dial->contact.identity.server_token))
         return FAIL(TL_ERR_DENIED, "wrong token: the metadata does not match the agent there");
+    if (welcome->is_upgraded ? !dial->upgrade : dial->upgrade && dial->lane)
+        return FAIL(TL_ERR_PROTOCOL, "it chose a transport that was not asked for");
     return TL_OK;
 }
 
@@ -210,6 +223,8 @@ static tl_status shake_hands(struct dial *dial, struct welcome *welcome)
     context_lock(dial->context);
     if (dial->task.ended)
         return TL_PENDING;
+    if (!status && welcome->is_upgraded)
+        connection->transport = &dial->net->upgrade->transport;
     if (status != TL_PENDING)
         return status ?: initiator_prepare(connection, dial->lane);
     /* Someone is there. A frozen peer would be just as silent on any other route. */
@@ -237,9 +252,10 @@ static tl_status open_lane(struct dial *dial, const struct welcome *welcome)
     tl_status status = session_add_lane(session, dial->connection);
     if (status)
         return status;
-    dial->connection = NULL;
     if (dial->first_tried != session->transport)
         count_fallback(dial->net->dispatcher, session->contact.name, FALLBACK_TRANSPORT);
+    session->transport = dial->connection->transport;
+    dial->connection = NULL;
     dial_cancel(dial);
     if (dial->resumes && !session_resolve_unacknowledged(session, welcome->lost_queued))
         session_fail(session, TL_ERR_DISCONNECTED, "%s", session->explanation);

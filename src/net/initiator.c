@@ -64,7 +64,7 @@ tl_status initiator_open(struct session *session, struct connection *connection,
     initiator->number = connection->lane;
     initiator->is_probing = probes;
     initiator->ping = probes ? PING_DUE : PING_NONE;
-    tl_status status = lane_open(&initiator->lane, &role, connection);
+    tl_status status = lane_open(&initiator->lane, &role, connection, session);
     if (status)
         free(initiator);
     else
@@ -128,6 +128,8 @@ int64_t initiator_check(struct initiator *initiator, int64_t elapsed)
         awaits && !initiator->lane.heard ? initiator->silent_time + elapsed : 0;
     /* An idle lane's silence counts from the first check after it gets work. */
     initiator->lane.heard = !awaits;
+    if (initiator->silent_time && net_is_upgrade(initiator->lane.net, initiator->lane.transport))
+        initiator->lane.net->upgrade->probe(initiator->lane.stream);
     return initiator->silent_time;
 }
 

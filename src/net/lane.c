@@ -334,6 +334,8 @@ static void destroy(struct task *task)
     struct lane *lane = CONTAINER_OF(task, struct lane, task);
     timer_stop(&lane->context->progress.timers, &lane->trim_timer);
     timer_stop(&lane->context->progress.timers, &lane->retry_timer);
+    if (net_is_upgrade(lane->net, lane->transport))
+        lane->net->upgrade->detach(lane->stream);
     for (struct lane_extension *extension = lane->extensions, *next; extension; extension = next) {
         next = extension->next;
         extension->ops->close(extension);
@@ -362,7 +364,8 @@ static void retry(struct timer *timer)
     socket_ready(&CONTAINER_OF(timer, struct lane, retry_timer)->watch, EPOLLIN);
 }
 
-tl_status lane_open(struct lane *lane, const struct lane_role *role, struct connection *connection)
+tl_status lane_open(struct lane *lane, const struct lane_role *role, struct connection *connection,
+                    const struct session *session)
 {
     static const struct task_ops ops = {run, arm, destroy};
     struct lane_space *space = connection->pages;
@@ -390,6 +393,8 @@ tl_status lane_open(struct lane *lane, const struct lane_role *role, struct conn
         return status;
     if ((connection->stream_has_tls = connection->tls))
         lane->transport->encrypt(lane->stream, context->options.secret.tls, connection->tls);
+    if (net_is_upgrade(lane->net, lane->transport))
+        lane->net->upgrade->attach(lane->net->upgrade, lane, session);
     DL_APPEND(lane->net->lanes, lane);
     socket_ready(&lane->watch, EPOLLIN);
     lanes_shed(lane->net, false);

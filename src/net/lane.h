@@ -118,8 +118,10 @@ struct lane {
 /* The size to give connection_prepare(). */
 size_t lane_pages_size(const struct lane_role *role);
 
-/* Starts a zeroed lane on a prepared connection, which it owns on success. */
-tl_status lane_open(struct lane *lane, const struct lane_role *role, struct connection *connection);
+/* Starts a zeroed lane on a prepared connection, which it owns on success. `session` is NULL for a
+ * target. */
+tl_status lane_open(struct lane *lane, const struct lane_role *role, struct connection *connection,
+                    const struct session *session);
 void lane_close(struct lane *lane);
 
 /* What a target adds to the mode of a request's access. */

@@ -39,10 +39,29 @@ struct protocol_ops {
     /* One of the session's transfers has succeeded, on whichever executor. */
     void (*succeeded)(struct protocol *protocol, struct session *session,
                       const tl_transfer *transfer);
-    /* The name of what carries the session's data in place of its lanes, or NULL. */
+    /* The name of what carries the session's data beside its lanes, or NULL. */
     const char *(*transport_name)(struct protocol *protocol, const struct session *session);
     /* Takes over a descriptor that a peer has passed. Only one protocol has this call. */
     void (*socket_passed)(struct protocol *protocol, int socket);
+};
+
+/* A transport that takes a connection of another over after the handshake, if both ends have it. */
+struct upgrade {
+    tl_transport transport;
+    const tl_transport *base;
+    uint8_t code; /* not 0, and equal at ends that suit each other */
+
+    /* Whether to ask for the upgrade on the session's lane 0. Its other lanes follow that one. */
+    bool (*suits)(struct upgrade *upgrade, const struct session *session);
+    /* These two bracket an upgraded lane's life. `session` is NULL at a target. */
+    void (*attach)(struct upgrade *upgrade, struct lane *lane, const struct session *session);
+    void (*detach)(tl_stream *stream);
+    /* Called at each tick while an initiator's peer owes an answer, and is silent. */
+    void (*probe)(tl_stream *stream);
+    /* An initiator's stream has ended with TL_ERR_UNREACHABLE, though its peer runs. The session
+     * starts a new attempt afterwards. */
+    void (*failed)(struct upgrade *upgrade, struct session *session, tl_stream *stream,
+                   const char *reason);
 };
 
 struct net {
@@ -58,6 +77,7 @@ struct net {
     /* Holds transfers until their session is up, since the link decides which executor suits. */
     struct executor connector;
     struct protocol *protocols;
+    struct upgrade *upgrade; /* or NULL */
     const struct frame_handler *handlers[FRAME_TYPES];
     const struct payload *host_payload; /* for executors whose transfers have some host memory */
 
@@ -69,6 +89,11 @@ struct net {
     struct timer shedding;
     bool lacks_descriptors; /* since that timer last fired */
 };
+
+static inline bool net_is_upgrade(const struct net *net, const tl_transport *transport)
+{
+    return net->upgrade && transport == &net->upgrade->transport;
+}
 
 /* Sets up zeroed memory, once the options have been read. */
 void net_init(struct net *net, struct dispatcher *dispatcher);

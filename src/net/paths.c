@@ -93,6 +93,7 @@ static bool start_again(struct session *session, const unsigned *candidates, siz
     }
     session_close_lanes(session);
     session->state = TL_PEER_CONNECTING;
+    session->resumes_quietly = false;
     session->attempt = ++session->net->last_attempt;
     dial_resume(session, candidates, count);
     return true;
@@ -178,6 +179,8 @@ bool session_resolve_unacknowledged(struct session *session, uint64_t queued)
     }
     DL_CONCAT(again, session->outbox.queued);
     session->outbox.queued = again;
+    if (session->resumes_quietly)
+        return true;
     count_fallback(session->net->dispatcher, session->contact.name, FALLBACK_PATH);
     log_write(&context->log, LOG_WARN, "going on with '%s' over %s; %s", session->contact.name,
               session->paths.count > 1 ? "the other paths" : "a new link", session->explanation);

@@ -253,10 +253,39 @@ void session_connected(struct session *session)
         transfer_resubmit(session->connecting);
 }
 
+static void leave_upgrade(struct session *session, unsigned lane, const char *reason)
+{
+    struct upgrade *upgrade = session->net->upgrade;
+    char cause[sizeof session->explanation];
+    snprintf(cause, sizeof cause, "%s: %s", upgrade->transport.name, reason);
+    upgrade->failed(upgrade, session, session->initiators[lane]->lane.stream, cause);
+    if (!session_restart(session, cause))
+        session_fail(session, TL_ERR_DISCONNECTED, "%s", cause);
+    else
+        session->resumes_quietly = true;
+}
+
+bool session_reconnect(struct session *session, tl_transfer *transfer)
+{
+    const tl_transfer *other;
+    DL_FOREACH2 (session->endpoint.active, other, next_active) {
+        if (other->unanswered && other->payload && other->payload->is_at_most_once)
+            return false;
+    }
+    initiator_request_ack(session->initiators[0]);
+    if (session->initiators[0]->notifications || !session_restart(session, ""))
+        return false;
+    session->resumes_quietly = true;
+    transfer_enqueue(transfer, &session->connecting, transfer->info.bytes);
+    return true;
+}
+
 void session_lane_lost(struct session *session, unsigned lane, tl_status status, const char *reason)
 {
     bool is_idle_stream = lane && !initiator_awaits_answer(session->initiators[lane]);
-    if (status == TL_ERR_PROTOCOL && (!is_idle_stream || session->large))
+    if (status == TL_ERR_UNREACHABLE && net_is_upgrade(session->net, session->transport))
+        leave_upgrade(session, lane, reason);
+    else if (status == TL_ERR_PROTOCOL && (!is_idle_stream || session->large))
         session_fail(session, status, "it broke the protocol: %s", reason);
     else if (lane ? !session_stream_lost(session, lane, reason)
                   : !is_busy(session) ||

@@ -35,6 +35,7 @@ struct session {
     int64_t streams_retry_at; /* after a stream could not be had on a path that works */
     int64_t stream_lost_at;   /* 0 unless a stream was lost with work on it, and lane 0 was not */
     bool lacks_streams;       /* so lane 0 carries large transfers too */
+    bool resumes_quietly; /* the new attempt is for a change of transport, and no path was lost */
     char explanation[TL_MAX_MESSAGE + 1]; /* why the link failed, or is not a faster one */
 
     size_t bulk_count;
@@ -87,6 +88,9 @@ void session_explain(struct session *session, const char *reason);
 tl_status session_add_lane(struct session *session, struct connection *connection);
 /* Follows session_add_lane() for lane 0. */
 void session_connected(struct session *session);
+/* Dials a connected session afresh, and offers the transfer to its executor again afterwards.
+ * False, with no effect, while something is unanswered that could not be sent again. */
+bool session_reconnect(struct session *session, tl_transfer *transfer);
 /* Closes a lane that awaits nothing, unless the session needs it. Lane 0 goes last. */
 bool session_close_idle_lane(struct session *session, unsigned lane);
 void session_close_lane(struct session *session, unsigned lane);

@@ -240,7 +240,8 @@ static bool is_idle(const struct lane *lane)
 
 static void welcome(struct lane *lane)
 {
-    struct welcome answer = {ANSWER_WELCOME, .lost_queued = target_of(lane)->lost_queued};
+    struct welcome answer = {ANSWER_WELCOME, net_is_upgrade(lane->net, lane->transport),
+                             .lost_queued = target_of(lane)->lost_queued};
     memcpy(answer.server_token, lane->net->contact.identity.server_token,
            sizeof answer.server_token);
     uint8_t bytes[WELCOME_SIZE];
@@ -318,7 +319,7 @@ tl_status target_open(struct connection *connection, const struct hello *hello,
     target->lost_queued = lost_queued;
     target->lane.is_own = token_equal(hello->dialler, net->alias);
     target->source.released = held_notification_queued;
-    tl_status status = lane_open(&target->lane, &role, connection);
+    tl_status status = lane_open(&target->lane, &role, connection, NULL);
     if (status)
         free(target);
     else

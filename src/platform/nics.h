@@ -8,14 +8,16 @@
 struct nics {
     size_t count;
     tl_nic at[TL_MAX_NICS];
-    struct {
+    struct nic_place {
         int numa_node;  /* or -1 */
         char path[256]; /* of its PCI device, through every bridge; or "" */
     } places[TL_MAX_NICS];
 };
 
-/* `chosen` is the option `rdma_devices`. If that is NULL, finds the fastest active ports of real
- * NICs. Errors: TL_ERR_INVALID for a bad choice, TL_ERR_UNSUPPORTED if that leaves none. */
+/* `chosen` is the option `rdma_devices`. If that is NULL, finds the fastest ports of real NICs.
+ * Either way they are active and of one kind, and their nodes open in the `dev` beside `sysfs`. A
+ * NIC that is chosen twice is listed twice. Errors: TL_ERR_INVALID for a bad choice,
+ * TL_ERR_UNSUPPORTED if that leaves none. */
 tl_status nics_find(const char *sysfs, const char *chosen, struct nics *nics);
 
 /* These two give a bit for each of the nearest NICs; all of them, if nothing is known. */

@@ -32,6 +32,10 @@ tl_status registry_add(struct registry *registry, struct region **regions, size_
     /* The lock has been held throughout, so nobody has seen these regions. */
     while (status && added)
         take_out(registry, regions[--added]);
+    for (struct region_observer *at = registry->observers; at; at = at->next) {
+        for (size_t i = 0; i < added && at->added; i++)
+            at->added(at, regions[i]);
+    }
     return status;
 }
 

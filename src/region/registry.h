@@ -18,6 +18,8 @@ struct region_observer {
     bool (*is_drained)(const struct region_observer *observer, uint64_t key);
     /* Optional. Waits for peers to give the region up, for a bounded time. Errors: TL_ERR_BUSY. */
     tl_status (*await_peers)(struct region_observer *observer, uint64_t key);
+    /* Optional. A region has joined the table. Must not drop the lock. */
+    void (*added)(struct region_observer *observer, const struct region *region);
     struct region_observer *next;
 };
 

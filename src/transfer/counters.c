@@ -285,6 +285,11 @@ tl_status counters_fallbacks(struct dispatcher *dispatcher, tl_fallbacks *entrie
                      list_fallbacks, count);
 }
 
+struct rdma_counts *counters_rdma(struct dispatcher *dispatcher)
+{
+    return &dispatcher->counters->totals.rdma;
+}
+
 tl_status counters_totals(struct dispatcher *dispatcher, struct totals *totals)
 {
     tl_status status = context_enter(dispatcher->context);

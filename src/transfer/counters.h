@@ -26,6 +26,12 @@ void count_served(struct dispatcher *dispatcher, const char *peer, const char *t
 
 void count_fallback(struct dispatcher *dispatcher, const char *peer, enum fallback fallback);
 
+/* What the RDMA library has been given, and how long its calls for that took. */
+struct rdma_counts {
+    uint64_t operations, messages;
+    int64_t posting_time;
+};
+
 /* Over all peers, dropped rows included; of the agent's own reads and writes. */
 struct totals {
     struct flow {
@@ -36,7 +42,11 @@ struct totals {
         uint64_t last;
     } moving, posting;
     uint64_t causes[TL_CAUSES];
+    struct rdma_counts rdma; /* for peers' transfers too */
 };
+
+/* The counts that RDMA adds to. They last as long as the agent. */
+struct rdma_counts *counters_rdma(struct dispatcher *dispatcher);
 
 /* These three take the lock. The last two are tl_metrics_traffic() and tl_metrics_fallbacks(). */
 tl_status counters_totals(struct dispatcher *dispatcher, struct totals *totals);

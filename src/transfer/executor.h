@@ -72,6 +72,9 @@ void transfer_issued(tl_transfer *transfer, uint64_t bytes, bool was_last);
 
 /* Takes back a request that was lost, to be sent again. The caller enqueues the transfer. */
 tl_status transfer_take_back(tl_transfer *transfer, struct byte_range range);
+/* Leaves a range that begins at the cursors for last, and for transfer_seek(). The caller moves
+ * both cursors past it. */
+tl_status transfer_skip(tl_transfer *transfer, struct byte_range range);
 /* Forgets every request, and puts the cursors at the start. */
 void transfer_rewind(tl_transfer *transfer);
 
@@ -115,6 +118,9 @@ void transfer_fall_back(tl_transfer *transfer);
 
 /* Offers a queued transfer's unsent bytes to its executor again, or else to the later ones. */
 void transfer_resubmit(tl_transfer *transfer);
+/* Offers the unsent bytes to the later executors, while the requests that were issued go on.
+ * Returns what their `submit` does. */
+struct task *transfer_pass_on(tl_transfer *transfer);
 
 /* ---- refusals.c ---- */
 

@@ -8,6 +8,7 @@
 struct returned {
     struct returned *next;
     struct byte_range range;
+    uint64_t bytes_after; /* a skipped range's: what was left at the cursors behind it */
 };
 
 void transfer_issued(tl_transfer *transfer, uint64_t bytes, bool was_last)
@@ -45,6 +46,21 @@ tl_status transfer_take_back(tl_transfer *transfer, struct byte_range range)
     }
     transfer->bytes_unsent += range.bytes;
     transfer->unanswered--;
+    return TL_OK;
+}
+
+tl_status transfer_skip(tl_transfer *transfer, struct byte_range range)
+{
+    struct returned *last = transfer->returned;
+    if (last && last->bytes_after == transfer->bytes_at_cursors) {
+        last->range.bytes += range.bytes;
+    } else {
+        if (!(last = malloc(sizeof *last)))
+            return FAIL_NO_MEMORY("splitting it");
+        *last = (struct returned){transfer->returned, range};
+        transfer->returned = last;
+    }
+    last->bytes_after = transfer->bytes_at_cursors -= range.bytes;
     return TL_OK;
 }
 

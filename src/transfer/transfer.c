@@ -194,6 +194,13 @@ void transfer_resubmit(tl_transfer *transfer)
     submit_from(transfer, transfer->executor);
 }
 
+struct task *transfer_pass_on(tl_transfer *transfer)
+{
+    struct executor *next = transfer->executor->next;
+    leave_executor(transfer);
+    return submit_from(transfer, next);
+}
+
 void transfer_advance(tl_transfer *transfer, uint64_t bytes)
 {
     assert(transfer->unanswered && transfer_is_active(transfer));
@@ -210,7 +217,7 @@ void transfer_advance(tl_transfer *transfer, uint64_t bytes)
         leave_executor(transfer);
     }
     transfer->retry = RETRY_NONE;
-    transfer->info.bytes_done = transfer->info.bytes_mapped = 0;
+    transfer->info.bytes_done = transfer->info.bytes_mapped = transfer->info.bytes_direct = 0;
     transfer_rewind(transfer);
     set_phase(transfer, PHASE_MOVING);
     submit_from(transfer, first);

@@ -204,6 +204,7 @@ tl_status tl_transfer_describe(tl_transfer *transfer, tl_transfer_info *result, 
         const tl_transfer_info *part = &parts[i]->info;
         info.bytes_done += part->bytes_done;
         info.bytes_mapped += part->bytes_mapped;
+        info.bytes_direct += part->bytes_direct;
         if (part->transport && info.transport && strcmp(part->transport, info.transport) != 0)
             info.transport = "mixed";
         else

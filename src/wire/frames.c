@@ -3,7 +3,7 @@
 #include "platform/text.h"
 
 #define MAGIC 0x4e4c5754 /* "TWLN" */
-#define PROTOCOL_VERSION 2
+#define PROTOCOL_VERSION 3
 #define GRID_MARK 0x8000 /* with a rank, in place of a list's count */
 
 static void write_preamble(uint8_t **next)
@@ -27,6 +27,7 @@ void hello_encode(uint8_t bytes[HELLO_SIZE], const struct hello *hello)
     write_u64(&next, hello->attempt);
     write_u64(&next, hello->lost_attempt);
     write_u8(&next, hello->lane);
+    write_u8(&next, hello->upgrade);
     write_u8(&next, strlen(hello->name));
     write_bytes(&next, hello->name, strlen(hello->name));
 }
@@ -42,6 +43,7 @@ bool hello_decode(const uint8_t bytes[HELLO_SIZE], struct hello *hello)
     hello->attempt = read_u64(&reader);
     hello->lost_attempt = read_u64(&reader);
     hello->lane = read_u8(&reader);
+    hello->upgrade = read_u8(&reader);
     size_t length = read_u8(&reader);
     read_bytes(&reader, hello->name, length);
     hello->name[length] = '\0';
@@ -52,7 +54,8 @@ void welcome_encode(uint8_t bytes[WELCOME_SIZE], const struct welcome *welcome)
 {
     uint8_t *next = bytes;
     write_preamble(&next);
-    write_u16(&next, welcome->answer);
+    write_u8(&next, welcome->answer);
+    write_u8(&next, welcome->is_upgraded);
     write_bytes(&next, welcome->server_token, sizeof welcome->server_token);
     write_u64(&next, welcome->lost_queued);
 }
@@ -62,11 +65,11 @@ bool welcome_decode(const uint8_t bytes[WELCOME_SIZE], struct welcome *welcome)
     struct reader reader = {.next = bytes, .left = WELCOME_SIZE};
     if (!read_preamble(&reader))
         return false;
-    unsigned answer = read_u16(&reader);
-    welcome->answer = (uint8_t)answer;
+    welcome->answer = read_u8(&reader);
+    welcome->is_upgraded = read_u8(&reader);
     read_bytes(&reader, welcome->server_token, sizeof welcome->server_token);
     welcome->lost_queued = read_u64(&reader);
-    return answer <= ANSWER_FULL;
+    return welcome->answer <= ANSWER_FULL;
 }
 
 void frame_encode(uint8_t bytes[HEADER_SIZE], const struct frame *frame)

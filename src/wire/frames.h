@@ -19,7 +19,9 @@
 
 #define RKEY_WINDOW 64 /* unanswered GET_RKEY frames */
 
-#define HELLO_SIZE 328
+#define MAX_RKEYS_SIZE (10 * KIB) /* of the addresses or the rkeys of all NICs, in one RKEY */
+
+#define HELLO_SIZE 336
 #define WELCOME_SIZE 32
 #define HEADER_SIZE 16
 #define MAX_LIST_SIZE (2 + MAX_PIECES * (14 + 8))
@@ -33,6 +35,7 @@ struct hello {
     uint64_t attempt;
     uint64_t lost_attempt; /* 0, or an earlier one that has unacknowledged notifications */
     uint8_t lane;
+    uint8_t upgrade; /* 0, or the code of a transport that is to take the connection over */
     char name[TL_MAX_NAME + 1];
 };
 
@@ -40,6 +43,7 @@ enum answer { ANSWER_WELCOME, ANSWER_OTHER_AGENT, ANSWER_WRONG_TOKEN, ANSWER_FUL
 
 struct welcome {
     uint8_t answer;
+    bool is_upgraded;
     uint8_t server_token[TOKEN_SIZE];
     uint64_t lost_queued; /* of the hello's lost attempt, or COUNT_UNKNOWN */
 };

@@ -10,62 +10,96 @@ static void set_detail(struct rdma_executor *executor, size_t library, const cha
     text_append(executor->details[library], sizeof *executor->details, "%s", text);
 }
 
-static void describe_backend(const struct rdma *rdma)
+static void describe_backend(struct rdma *rdma)
 {
+    const struct backend *backend = &workers_of(rdma)->backend;
     char text[TL_MAX_MESSAGE + 1] = "";
-    for (const tl_nic *nic = rdma->nics.at; nic < rdma->nics.at + rdma->nics.count; nic++)
+    for (const tl_nic *nic = backend->nics.at; nic < backend->nics.at + backend->nics.count; nic++)
         text_append(text, sizeof text, "%s%s%s", *text ? "," : "",
                     nic->kind == TL_NIC_TCP ? "tcp:" : "", nic->name);
-    text_append(text, sizeof text, ", with version %s from %s", rdma->backend.traits.version,
-                rdma->backend.path);
+    text_append(text, sizeof text, ", with version %s from %s", backend->traits->version,
+                backend->path);
     set_detail(rdma->executor, rdma->library, text);
+    if (*backend->left_out)
+        log_write(&rdma->context->log, LOG_WARN, "going without a NIC: %s: %s",
+                  rdma_names[rdma->library], backend->left_out);
 }
 
-tl_status choice_open_backend(struct rdma *rdma)
+struct opening {
+    struct slow_call call;
+    struct rdma *rdma;
+    const struct nics *nics;
+    tl_status status;
+};
+
+/* Opens the first library that works. On a thread of the agent's, the library's own threads inherit
+ * a mask that blocks all signals. */
+static void open_library(struct slow_call *call)
 {
+    struct opening *opening = CONTAINER_OF(call, struct opening, call);
+    struct rdma *rdma = opening->rdma;
     const struct rdma_options *options = &rdma->context->options.rdma;
     tl_status status = TL_ERR_UNSUPPORTED;
+    context_unlock(rdma->context);
     for (size_t i = 0; i < options->count; i++) {
         size_t library = options->libraries[i];
         if (!status) {
             set_detail(rdma->executor, library,
                        "an agent runs one RDMA library, and has the other");
-        } else if ((status = backend_open(&rdma->backend, rdma_names[library], &rdma->nics))) {
+        } else if ((status = workers_open(workers_of(rdma), rdma_names[library], opening->nics))) {
             set_detail(rdma->executor, library, tl_last_error());
         } else {
             rdma->library = library;
             describe_backend(rdma);
         }
     }
-    return status;
+    context_lock(rdma->context);
+    opening->status = status;
+    progress_wake_waiters(&rdma->context->progress);
 }
 
-static bool has_opened(void *rdma)
+static bool has_opened(void *opening)
 {
-    return ((struct rdma *)rdma)->opening != TL_PENDING;
+    return ((struct opening *)opening)->status != TL_PENDING;
 }
 
-/* Starts the slow path, which opens a library. That neither opens is no error here. */
-static tl_status start_driver(struct rdma_executor *executor, const struct nics *nics)
+static tl_status start_running(struct rdma *rdma)
+{
+    rdma->executor->running = rdma;
+    workers_of(rdma)->drained = rkey_servers_drained;
+    links_start(rdma);
+    upgrade_start(rdma);
+    return streams_start(&rdma->streams);
+}
+
+/* That neither library opens is no error here. */
+static tl_status start_library(struct rdma_executor *executor, const struct nics *nics)
 {
     struct context *context = executor->net->context;
-    struct rdma *rdma = driver_new(executor, nics);
+    struct rdma *rdma = calloc(1, sizeof *rdma);
     if (!rdma)
         return FAIL_NO_MEMORY("RDMA");
-    tl_status status =
-        system_start_thread(&rdma->thread, &context->progress.cores, slow_path_run, rdma);
+    struct workers *workers = workers_of(rdma);
+    rdma->executor = executor;
+    workers->counts = counters_rdma(executor->net->dispatcher);
+    rdma->context = workers->context = context;
+    struct opening opening = {{.run = open_library}, rdma, nics, TL_PENDING};
+    tl_status status = system_random(&rdma->first_nic, sizeof rdma->first_nic);
+    struct slow_thread *threads[] = {&rdma->pinning, &rdma->unpinning};
+    for (size_t i = 0; i < COUNT_OF(threads) && !status; i++)
+        status = slow_thread_start(threads[i], context);
     context_lock(context);
-    if (!status)
-        progress_sleep(&context->progress, has_opened, rdma, NEVER);
-    if (rdma->opening == TL_OK) {
-        executor->running = rdma;
-        status = driver_start(rdma);
-    } else {
-        if (!status)
-            pthread_join(rdma->thread, NULL); /* it has let go of the lock for the last time */
-        task_end(&rdma->task);
+    if (!status) {
+        slow_call_queue(&rdma->pinning, &opening.call);
+        progress_sleep(&context->progress, has_opened, &opening, NEVER);
     }
+    if (opening.status == TL_OK)
+        status = start_running(rdma);
+    for (size_t i = 0; i < COUNT_OF(threads) && !executor->running; i++)
+        slow_thread_stop(threads[i]);
     context_unlock(context);
+    if (!executor->running)
+        free(rdma);
     return status;
 }
 
@@ -94,7 +128,7 @@ tl_status rdma_start(struct rdma_executor *executor)
     if (status == TL_ERR_UNSUPPORTED) {
         for (size_t i = 0; i < options->rdma.count; i++)
             set_detail(executor, options->rdma.libraries[i], tl_last_error());
-    } else if (status || (status = start_driver(executor, &nics))) {
+    } else if (status || (status = start_library(executor, &nics))) {
         return status;
     }
     executor->is_missed = !executor->running && !status;
@@ -106,6 +140,17 @@ tl_status rdma_start(struct rdma_executor *executor)
                 reasons);
 }
 
+static bool links_are_gone(void *argument)
+{
+    const struct rdma *rdma = argument;
+    return !rdma->busy_links;
+}
+
+static bool task_is_gone(void *rdma)
+{
+    return !((struct rdma *)rdma)->task.ops;
+}
+
 void rdma_stop(struct executor *base)
 {
     struct rdma_executor *executor = CONTAINER_OF(base, struct rdma_executor, executor);
@@ -113,13 +158,18 @@ void rdma_stop(struct executor *base)
     struct rdma *rdma = executor->running;
     if (!rdma)
         return;
-    rdma->is_stopping = true;
-    driver_wake(rdma);
-    context_unlock(context);
-    pthread_join(rdma->thread, NULL);
-    context_lock(context);
-    executor->running = NULL;
+    progress_sleep(&context->progress, links_are_gone, rdma, NEVER);
     task_end(&rdma->task);
+    progress_sleep(&context->progress, task_is_gone, rdma, NEVER);
+    timer_stop(&context->progress.timers, &rdma->timer);
+    streams_stop(&rdma->streams);
+    mrs_close(rdma);
+    executor->running = NULL;
+    executor->net->upgrade = NULL;
+    context_unlock(context);
+    backend_close(&workers_of(rdma)->backend);
+    free(rdma);
+    context_lock(context);
 }
 
 void rdma_describe(const struct rdma_executor *executor, size_t library, tl_transport_info *info)

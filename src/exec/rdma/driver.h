@@ -1,79 +1,83 @@
-/* Which thread calls the RDMA library, and what it shares with the others under the agent's lock.
- *
- * The driver is a task of the first loop, so a caller that waits does the work itself, as it does
- * for lanes. For slow calls the task hands the library to a thread of its own, the slow path, and
- * does nothing until it gets it back. Only whichever has the library frees an MR, an rkey or a
- * link.
- */
+/* An agent's running RDMA library, and what the direct path keeps beside it. */
 #pragma once
 
-#include "exec/rdma/backend.h"
 #include "exec/rdma/rdma.h"
+#include "rdma/stream.h"
 
-#define RECENT_REVOCATIONS 64
+#define RECENT_CHANGES 64
 
 /* A memory registration: one of the agent's regions, as the NICs know it. */
 struct mr {
+    struct rdma *rdma;
     uint64_t key;
     tl_rdma_memory memory;
-    enum { MR_REQUESTED, MR_REGISTERED, MR_FAILED } state;
+    enum { MR_PINNING, MR_REGISTERED, MR_FAILED } state;
     bool is_revoked;
-    bool has_sent_rkey;
-    void *handle;
-    void *packed; /* the rkey for peers; or why registering failed, as text */
+    bool was_asked_for; /* so peers are told when it changes */
+    size_t users;       /* batches in flight */
+    uint32_t nics;      /* a bit for each that has a handle */
+    void *handles[TL_MAX_NICS];
+    uint8_t *packed; /* the rkeys, as peers get them; or why registering failed, as text */
     size_t packed_size;
-    struct mr *prev, *next; /* in `pending_mrs`, while it is requested or revoked */
+    struct slow_call call;
     UT_hash_handle hh;
 };
+
+/* How fast each path has been, for one class of transfers; see costs.c. */
+struct trials {
+    double rates[2]; /* direct, and packed */
+    unsigned transfers;
+};
+
+#define TRIAL_CLASSES 5
 
 struct rdma {
     struct rdma_executor *executor;
     struct context *context;
     size_t library; /* an index of rdma_names */
-    struct nics nics;
-    struct backend backend;
+    struct streams streams;
+    struct upgrade upgrade;
+    uint32_t home_nics; /* those near the agent's GPU memory, or 0 */
+    unsigned first_nic; /* random, so that the agents of a host spread over its NICs */
 
-    struct task task;
-    struct watch watch;
+    /* Registering takes seconds for a large region, and must hold up nothing else. */
+    struct slow_thread pinning, unpinning;
+    struct mr *mrs;
+    uint64_t locked_bytes; /* of host memory, counted once for each NIC */
+
+    struct task task; /* it splits transfers into batches */
     struct timer timer;
-    int64_t last_active;
-
-    pthread_t thread;
-    pthread_cond_t handed_over;
-    tl_status opening; /* TL_PENDING until the thread has tried the libraries */
-    bool has_slow_work, is_on_thread, is_stopping;
-
-    struct mr *mrs, *pending_mrs;
     struct rdma_link *busy_links;
-    struct rkey_server *servers;
-    uint64_t revoked[RECENT_REVOCATIONS], revocations;
-    /* Counts the times that the library has served all that peers had sent. */
-    uint64_t drains;
-    bool wants_drain;
+    struct trials trials[2][2][TRIAL_CLASSES]; /* by whether it is a write, and has GPU memory */
+    struct pieces local, remote;               /* scratch space for making a batch */
 
-    struct pieces local, remote; /* scratch space for making a batch */
-    tl_rdma_blob key;
+    struct rkey_server *servers;
+    uint64_t changed[RECENT_CHANGES], changes; /* regions whose rkeys peers have to forget */
+    uint64_t drains;
 };
 
-/* ---- driver.c ---- */
+static inline struct workers *workers_of(struct rdma *rdma)
+{
+    return &rdma->streams.workers;
+}
 
-/* NULL without memory. Ending the driver's task frees it. */
-struct rdma *driver_new(struct rdma_executor *executor, const struct nics *nics);
-/* Starts the task, once the back end is open. */
-tl_status driver_start(struct rdma *rdma);
-void driver_wake(struct rdma *rdma);
-/* Drops the lock. False if the library had nothing to do. */
-bool driver_poll(struct rdma *rdma);
-/* True on the slow path. In the task it gives false, and has the slow path take the next turn. */
-bool driver_may_be_slow(struct rdma *rdma);
+/* What may be in flight on a NIC: 1 ms at its rate, which bridges a late wake-up and which a cancel
+ * can wait for. */
+static inline uint64_t nic_window(const tl_nic *nic)
+{
+    return MAX(MIN(nic->gbits, 3200) * (uint64_t)125000, 16 * MIB);
+}
 
-/* slow_path.c: its thread. */
-void *slow_path_run(void *rdma);
+/* The number of the bit that is `turn` places after the lowest, going round. `bits` is not 0. */
+static inline unsigned nth_bit(uint32_t bits, unsigned turn)
+{
+    for (turn %= (unsigned)__builtin_popcount(bits); turn; turn--)
+        bits &= bits - 1;
+    return (unsigned)__builtin_ctz(bits);
+}
 
 /* ---- choice.c ---- */
 
-/* Opens the first library that works. Called on the slow path, without the lock. */
-tl_status choice_open_backend(struct rdma *rdma);
 /* Says why an agent that runs neither library does not. */
 void rdma_explain(const struct rdma_executor *executor, char *text, size_t capacity);
 /* The agent has no sessions and no lanes by now. Drops the lock. */
@@ -85,14 +89,14 @@ void rdma_stop(struct executor *executor);
 struct mr *mr_find(const struct rdma *rdma, uint64_t key);
 /* Finds or requests the MR of a region that is not empty. NULL without memory. */
 struct mr *mr_request(struct rdma *rdma, const struct region *region);
-/* Why registering has failed. `mr` may be NULL. */
+/* Why registering has failed. */
 const char *mr_failure(const struct mr *mr);
-/* Returns an MR that can be registered or released now, or NULL. */
-struct mr *mrs_next_pending(const struct rdma *rdma);
-/* These two are slow, and drop the lock. */
-void mr_progress(struct rdma *rdma, struct mr *mr);
-void mrs_release_all(struct rdma *rdma);
-/* The two calls of the executor's region observer. */
+/* Ends a batch's use. */
+void mr_put(struct mr *mr);
+/* Releases every MR, and stops the two threads. Drops the lock. */
+void mrs_close(struct rdma *rdma);
+/* The calls of the executor's region observer. */
+void mr_region_added(struct region_observer *observer, const struct region *region);
 void mr_revoke(struct region_observer *observer, const struct region *region);
 bool mr_is_released(const struct region_observer *observer, uint64_t key);
 
@@ -100,7 +104,15 @@ bool mr_is_released(const struct region_observer *observer, uint64_t key);
 
 const char *rkey_request_arrived(struct lane *lane, const struct frame *frame, struct reader *body);
 const char *locate_arrived(struct lane *lane, const struct frame *frame, struct reader *body);
-void rkey_servers_wake(struct rdma *rdma);
+/* Has peers forget what they were told of the region. */
+void rkey_servers_announce(struct rdma *rdma, uint64_t key);
+void rkey_servers_drained(struct workers *workers);
 
 /* executor.c */
 struct rdma_executor *rdma_executor_of(const struct net *net);
+
+/* upgrade.c: offers the packed path to the agent's sessions. */
+void upgrade_start(struct rdma *rdma);
+
+/* completion.c: sets up the task and its timer. */
+void links_start(struct rdma *rdma);

@@ -3,57 +3,56 @@
 
 #define RDMA_SMALL_BYTES (64 * KIB)
 
-static struct rdma_link *find_link(const struct rdma_executor *executor,
-                                   const struct session *session)
-{
-    struct rdma_link *link;
-    HASH_FIND_PTR(executor->links, &session, link);
-    return link;
-}
-
 /* ---- Transfers ---- */
 
 /* An rkey opens a whole region, so only the owner's lanes can stop a write at a lease's end. A read
  * is confirmed afterwards; a small one is not worth asking for a map. */
-static bool lease_allows(const tl_transfer *transfer)
+static bool may_go_directly(const tl_transfer *transfer)
 {
-    return transfer->kind == TRANSFER_READ && !transfer->remote->table.has_lease_only &&
-           transfer->info.bytes > RDMA_SMALL_BYTES;
+    return !transfer->remote->table.has_lease_only &&
+           (!layout_is_leased(transfer->remote) ||
+            (transfer->kind == TRANSFER_READ && transfer->info.bytes > RDMA_SMALL_BYTES));
 }
 
 static struct rdma_link *link_for(struct executor *executor, const tl_transfer *transfer)
 {
-    return find_link(CONTAINER_OF(executor, struct rdma_executor, executor),
-                     session_of(transfer->endpoint));
+    struct rdma_executor *rdma = CONTAINER_OF(executor, struct rdma_executor, executor);
+    return rdma->links ? rdma_link_find(rdma, session_of(transfer->endpoint)) : NULL;
 }
 
 static bool accepts(struct executor *executor, const tl_transfer *transfer)
 {
-    struct rdma_link *link = link_for(executor, transfer);
-    if (!link || !transfer->info.bytes ||
-        (layout_is_leased(transfer->remote) && !lease_allows(transfer)))
-        return false;
-    if (link->state == LINK_UNUSABLE &&
-        (link->is_strict || transfer->info.posted_at >= link->usable_at))
-        link->state = LINK_IDLE;
-    return link->is_strict ||
-           (link->state != LINK_UNUSABLE &&
-            (rdma_state_of(transfer)->map || !link_prefers_packing(link, transfer)));
+    return transfer->info.bytes && link_for(executor, transfer);
+}
+
+static struct task *enqueue(struct rdma_link *link, tl_transfer *transfer)
+{
+    uint64_t bytes = transfer->info.bytes;
+    transfer_enqueue(transfer, bytes <= RDMA_SMALL_BYTES ? &link->small : &link->large, bytes);
+    rkey_client_wake(link);
+    link_wake(link);
+    return &link->rdma->task;
 }
 
 static struct task *submit(struct executor *executor, tl_transfer *transfer)
 {
     struct rdma_link *link = link_for(executor, transfer);
-    uint64_t bytes = transfer->info.bytes;
-    if (layout_is_leased(transfer->remote) && !rdma_state_of(transfer)->map) {
-        link_locate(link, transfer);
+    struct rdma_state *state = rdma_state_of(transfer);
+    if (link_retries_nics(link, transfer))
         return NULL;
-    }
-    transfer_enqueue(transfer, bytes <= RDMA_SMALL_BYTES ? &link->small : &link->large, bytes);
-    if (link->state == LINK_READY)
-        link_wake(link);
-    else
-        rkey_client_wake(link);
+    if (link->state == LINK_UNUSABLE && transfer->info.posted_at >= link->usable_at)
+        link->state = LINK_IDLE;
+    /* The peer's answer to the request for its addresses says why it has declined the upgrade. */
+    if (link_is_on_tcp(link))
+        return *link->lack || link->state >= LINK_READY ? link_pass_on(link, transfer)
+                                                        : enqueue(link, transfer);
+    if (!state->direct_classes && link->state != LINK_UNUSABLE && may_go_directly(transfer))
+        state->direct_classes = costs_choose(link->rdma, transfer);
+    if (!state->direct_classes || link->state == LINK_UNUSABLE)
+        return link_pass_on(link, transfer);
+    if (!layout_is_leased(transfer->remote) || state->map)
+        return enqueue(link, transfer);
+    link_locate(link, transfer);
     return NULL;
 }
 
@@ -65,34 +64,18 @@ static void cancel(struct executor *executor, tl_transfer *transfer)
 
 /* ---- Sessions ---- */
 
-/* Whether `transports` puts RDMA before that transport, which it allows. */
-static bool is_preferred_to(const struct options *options, const tl_transport *transport)
-{
-    for (size_t i = 0; i < options->rdma.rank; i++) {
-        if (known_transports[options->transports[i]] == transport)
-            return false;
-    }
-    return true;
-}
-
-static struct rdma_link *add_link(struct rdma_executor *executor, struct session *session)
-{
-    /* NOLINTNEXTLINE(bugprone-sizeof-expression): the pointer itself is the key */
-    struct rdma_link *link = HASH_ADD_NEW(executor->links, session, session);
-    if (link) {
-        link->rdma = executor->running;
-        link->is_strict = session->transport->encrypt && session->context->options.rdma.is_strict;
-    }
-    return link;
-}
-
 static void connected(struct protocol *protocol, struct session *session)
 {
     struct rdma_executor *executor = CONTAINER_OF(protocol, struct rdma_executor, protocol);
-    if (executor->running && is_preferred_to(&session->context->options, session->transport)) {
-        struct rdma_link *link = find_link(executor, session) ?: add_link(executor, session);
+    if (executor->running && rdma_is_preferred_to(&session->context->options, session->transport)) {
+        struct rdma_link *link = rdma_link_find(executor, session);
+        /* NOLINTNEXTLINE(bugprone-sizeof-expression): the pointer itself is the key */
+        if (!link && (link = HASH_ADD_NEW(executor->links, session, session)))
+            link->rdma = executor->running;
         if (!link || !rkey_client_open(link, &session->initiators[0]->lane))
             session_fail(session, TL_ERR_NO_MEMORY, "out of memory for an RDMA link");
+        else if (*link->lack)
+            memcpy(session->explanation, link->lack, sizeof link->lack);
     } else if (session->transport->encrypt) { /* it leaves the host, so RDMA would have helped */
         char reason[TL_MAX_MESSAGE + 1] = "RDMA: `transports` prefers another";
         if (!executor->running)
@@ -104,11 +87,11 @@ static void connected(struct protocol *protocol, struct session *session)
     }
 }
 
-/* The driver frees the link, once its batches have ended. */
+/* The task frees the link, once its batches have ended. */
 static void disconnected(struct protocol *protocol, struct session *session)
 {
     struct rdma_executor *executor = CONTAINER_OF(protocol, struct rdma_executor, protocol);
-    struct rdma_link *link = find_link(executor, session);
+    struct rdma_link *link = rdma_link_find(executor, session);
     if (!link)
         return;
     HASH_DEL(executor->links, link);
@@ -120,17 +103,17 @@ static void succeeded(struct protocol *protocol, struct session *session,
                       const tl_transfer *transfer)
 {
     struct rdma_link *link =
-        find_link(CONTAINER_OF(protocol, struct rdma_executor, protocol), session);
-    if (link)
-        link_record_rate(link, transfer);
+        rdma_link_find(CONTAINER_OF(protocol, struct rdma_executor, protocol), session);
+    if (link && !link_is_on_tcp(link))
+        costs_record(link->rdma, transfer);
 }
 
 static const char *transport_name(struct protocol *protocol, const struct session *session)
 {
     const struct rdma_link *link =
-        find_link(CONTAINER_OF(protocol, struct rdma_executor, protocol), session);
-    return link && link->address && link->state != LINK_UNUSABLE ? rdma_names[link->rdma->library]
-                                                                 : NULL;
+        rdma_link_find(CONTAINER_OF(protocol, struct rdma_executor, protocol), session);
+    return link && link->rails && link->state != LINK_UNUSABLE ? rdma_names[link->rdma->library]
+                                                               : NULL;
 }
 
 static const struct frame_handler handlers[] = {
@@ -151,7 +134,8 @@ struct rdma_executor *rdma_executor_of(const struct net *net)
 struct executor *rdma_executor_init(struct rdma_executor *executor, struct net *net)
 {
     static const struct executor_ops ops = {accepts, submit, cancel, rdma_stop};
-    *executor = (struct rdma_executor){{&ops}, {&protocol_ops}, {mr_revoke, mr_is_released}, net};
+    *executor = (struct rdma_executor){
+        {&ops}, {&protocol_ops}, {mr_revoke, mr_is_released, .added = mr_region_added}, net};
     net_add_protocol(net, &executor->protocol);
     LL_APPEND(net->registry->observers, &executor->observer);
     return &executor->executor;

@@ -1,4 +1,4 @@
-/* What happens to a link's transfers when RDMA cannot carry them. */
+/* What happens to a link's transfers when the direct path, or all RDMA, cannot carry them. */
 #include "exec/rdma/link.h"
 
 #include "transfer/counters.h"
@@ -6,77 +6,71 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#define RETRY_AFTER (60 * SECOND)
-
-void warn_of_tcp(const struct session *session, const char *reason)
+struct rdma_link *rdma_link_find(const struct rdma_executor *executor,
+                                 const struct session *session)
 {
-    log_write(&session->context->log, LOG_WARN, "data for '%s' goes over %s instead of RDMA: %s",
-              session->contact.name, session->transport->name, reason);
+    struct rdma_link *link;
+    HASH_FIND_PTR(executor->links, &session, link);
+    return link;
 }
 
 void link_wake(struct rdma_link *link)
 {
     if (!link->is_listed)
         DL_APPEND(link->rdma->busy_links, link);
-    link->is_listed = link->is_due = true;
-    driver_wake(link->rdma);
+    link->is_listed = true;
+    task_wake(&link->rdma->task);
 }
 
-static void divert(struct rdma_link *link, tl_transfer *transfer, const char *reason)
+bool link_is_on_tcp(const struct rdma_link *link)
 {
-    if (link->is_strict && !rdma_state_of(transfer)->map) {
-        transfer_fail(transfer, TL_ERR_UNREACHABLE,
-                      "%s; add tcp to `transports` (TOWLINE_TRANSPORTS) to fall back on it",
-                      reason);
-        return;
-    }
-    /* An empty request stands for the bytes that are still queued. */
-    transfer_issued(transfer, 0, true);
-    transfer_fall_back(transfer);
+    return link->session->transport == link->rdma->upgrade.base;
 }
 
-static void report(struct rdma_link *link, bool has_failed, const char *reason)
+struct task *link_pass_on(struct rdma_link *link, tl_transfer *transfer)
 {
-    struct session *session = link->session;
-    session_explain(session, reason);
-    if (link->is_strict)
-        return;
-    warn_of_tcp(session, reason);
-    if (has_failed)
-        count_fallback(session->net->dispatcher, session->contact.name, FALLBACK_RDMA);
+    if (!link_is_on_tcp(link) || !*link->lack || !link->rdma->context->options.rdma.is_strict)
+        return transfer_pass_on(transfer);
+    transfer_fail(transfer, TL_ERR_UNREACHABLE, "%s" ADD_TCP, link->lack);
+    return NULL;
 }
 
-static void format_reason(const struct rdma_link *link, char reason[TL_MAX_MESSAGE + 1],
-                          const char *format, va_list arguments)
+void link_give_up(struct rdma_link *link, int64_t until)
 {
-    int length = snprintf(reason, TL_MAX_MESSAGE + 1, "%s: ", rdma_names[link->rdma->library]);
-    vsnprintf(reason + length, TL_MAX_MESSAGE + 1 - (size_t)length, format, arguments);
-}
-
-void link_fall_back(struct rdma_link *link, tl_transfer *transfer, const char *format, ...)
-{
-    char reason[TL_MAX_MESSAGE + 1];
-    va_list arguments;
-    va_start(arguments, format);
-    format_reason(link, reason, format, arguments);
-    va_end(arguments);
-    if (!link->has_reported_region)
-        report(link, true, reason);
-    link->has_reported_region = true;
-    divert(link, transfer, reason);
-}
-
-void link_give_up(struct rdma_link *link, bool has_failed, const char *format, ...)
-{
-    char reason[TL_MAX_MESSAGE + 1];
-    va_list arguments;
-    va_start(arguments, format);
-    format_reason(link, reason, format, arguments);
-    va_end(arguments);
     link->state = LINK_UNUSABLE;
     link->errors_in_a_row = 0;
-    link->usable_at = has_failed ? clock_now() + RETRY_AFTER : NEVER;
-    report(link, has_failed, reason);
+    link->usable_at = until;
     while (link->small || link->large)
-        divert(link, link->small ?: link->large, reason);
+        link_pass_on(link, link->small ?: link->large);
+}
+
+void warn_of_tcp(const struct session *session, const char *reason)
+{
+    log_write(&session->context->log, LOG_WARN, "data for '%s' goes over tcp instead of RDMA: %s",
+              session->contact.name, reason);
+}
+
+void link_lacks_rdma(struct rdma_link *link, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(link->lack, sizeof link->lack, format, arguments);
+    va_end(arguments);
+    session_explain(link->session, link->lack);
+    if (!link->has_warned && !link->rdma->context->options.rdma.is_strict)
+        warn_of_tcp(link->session, link->lack);
+    link->has_warned = true;
+}
+
+void link_report_region(struct rdma_link *link, const char *whose, const struct region *region,
+                        const char *reason)
+{
+    if (link->has_reported_region || !region)
+        return;
+    link->has_reported_region = true;
+    char name[REGION_TEXT_SIZE], text[TL_MAX_MESSAGE + 1];
+    snprintf(text, sizeof text, "%s: %s %s is packed, since it cannot be pinned: %s",
+             rdma_names[link->rdma->library], whose, region_format(region, name), reason);
+    session_explain(link->session, text);
+    count_fallback(link->session->net->dispatcher, link->session->contact.name, FALLBACK_RDMA);
 }

@@ -35,7 +35,7 @@ static void take_map(const struct rdma_link *link, tl_transfer *transfer, const 
     if (!transfer_unhold(transfer)) {
         tl_layout_release(map);
     } else if (!map || layout_piece_size(map) != transfer->remote->table.lease.grain ||
-               (link->state == LINK_UNUSABLE && !link->is_strict)) {
+               link->state == LINK_UNUSABLE) {
         tl_layout_release(map);
         transfer_fall_back(transfer);
     } else {

@@ -1,9 +1,8 @@
-/* The executor that moves data by RDMA, through UCX or libfabric. It needs a session whose link is
- * up: that link carries identity, liveness and notifications, and on lane 0 the peer's NIC address
- * and rkeys.
+/* The executor that moves data by RDMA, through UCX or libfabric.
  *
- * Posting a transfer makes no call into the library. Memory is registered with the NICs when it is
- * first used.
+ * It upgrades a session's TCP lanes to packed streams (rdma/stream.h), which then carry whatever
+ * the later executors send. By itself it moves only what suits the direct path: pieces that are
+ * large or few, between registered regions, as one-sided operations on the users' own memory.
  */
 #pragma once
 

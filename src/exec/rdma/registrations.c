@@ -1,7 +1,12 @@
-/* A region is registered with the NICs when a transfer or a peer first needs it, and stays so until
- * it is deregistered. So memory that never leaves the host is never locked. */
+/* A region is pinned on its nearest NICs from its registration on, by a thread of its own. Until
+ * that is done, or if it fails, the region's bytes take the packed path. */
 #include "exec/rdma/link.h"
 #include "memory/device/device.h"
+
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 struct mr *mr_find(const struct rdma *rdma, uint64_t key)
 {
@@ -11,107 +16,192 @@ struct mr *mr_find(const struct rdma *rdma, uint64_t key)
     return mr;
 }
 
+const char *mr_failure(const struct mr *mr)
+{
+    return mr->packed ? (const char *)mr->packed : "out of memory for a key";
+}
+
+/* ---- Pinning: without the lock, but for pin() itself ---- */
+
+struct pinning {
+    struct mr *mr;
+    uint64_t room; /* what it may add to the locked bytes */
+    uint32_t nearest, nics;
+    uint8_t keys[MAX_RKEYS_SIZE], *end;
+};
+
+/* How much the regions may lock. The rest of `ulimit -l` is left to the library and the packed
+ * path, without which no RDMA would work at all. */
+static uint64_t lockable_bytes(void)
+{
+    struct __user_cap_data_struct held[2] = {0};
+    struct rlimit limit;
+    syscall(SYS_capget, &(struct __user_cap_header_struct){_LINUX_CAPABILITY_VERSION_3, 0}, held);
+    bool is_exempt = held->effective & 1u << CAP_IPC_LOCK;
+    return is_exempt || getrlimit(RLIMIT_MEMLOCK, &limit) ? UINT64_MAX : limit.rlim_cur / 2;
+}
+
+/* Succeeds if any NIC takes the memory. Each rkey is a NIC's number, a size and that many bytes. */
+static tl_status register_on_nearest(void *argument)
+{
+    struct pinning *pinning = argument;
+    struct mr *mr = pinning->mr;
+    struct backend *backend = &workers_of(mr->rdma)->backend;
+    tl_status status = FAIL(TL_ERR_UNSUPPORTED, "it would lock more than half of what is allowed");
+    for (uint32_t left = pinning->nearest; left && mr->memory.size <= pinning->room;
+         left &= left - 1) {
+        unsigned nic = nth_bit(left, 0);
+        tl_rdma_blob key;
+        if (pinning->end + 3 + sizeof key.bytes > pinning->keys + sizeof pinning->keys ||
+            (status = BACKEND(backend, register_memory, backend->workers[nic], &mr->memory, &key,
+                              &mr->handles[nic])))
+            continue;
+        pinning->nics |= 1u << nic;
+        pinning->room -= mr->memory.size;
+        write_u8(&pinning->end, nic);
+        write_u16(&pinning->end, key.size);
+        write_bytes(&pinning->end, key.bytes, key.size);
+    }
+    return pinning->nics ? TL_OK : status;
+}
+
+static tl_status register_host(struct pinning *pinning, uint64_t locked)
+{
+    const struct workers *workers = workers_of(pinning->mr->rdma);
+    uint64_t most = workers_are_software(workers) ? UINT64_MAX : lockable_bytes();
+    pinning->room = most - MIN(most, locked);
+    pinning->nearest =
+        nics_near_node(&workers->backend.nics, numa_node_of(pinning->mr->memory.address));
+    return register_on_nearest(pinning);
+}
+
+static tl_status register_gpu(struct pinning *pinning)
+{
+    tl_rdma_memory *memory = &pinning->mr->memory;
+    char bus_id[DEVICE_BUS_ID_SIZE];
+    tl_gpu_info gpus;
+    memory->place = TL_RDMA_CUDA;
+    tl_status status = tl_gpu_describe(&gpus, sizeof gpus) ?: device_bus_id(memory->gpu, bus_id);
+    if (status)
+        return status;
+    memory->place = strcmp(gpus.runtime, "cuda") == 0 ? TL_RDMA_CUDA : TL_RDMA_HIP;
+    pinning->room = UINT64_MAX;
+    pinning->nearest =
+        nics_near_device(&workers_of(pinning->mr->rdma)->backend.nics, SYSFS, bus_id);
+    return device_run_on(memory->gpu, register_on_nearest, pinning);
+}
+
+static uint64_t locked_by(const struct mr *mr)
+{
+    return mr->memory.gpu < 0 ? mr->memory.size * (unsigned)__builtin_popcount(mr->nics) : 0;
+}
+
+static void release_if_unused(struct mr *mr);
+
+static void pin(struct slow_call *call)
+{
+    struct mr *mr = CONTAINER_OF(call, struct mr, call);
+    struct rdma *rdma = mr->rdma;
+    struct pinning pinning = {mr, .end = pinning.keys};
+    uint64_t locked = rdma->locked_bytes;
+    context_unlock(rdma->context);
+    tl_status status =
+        mr->memory.gpu < 0 ? register_host(&pinning, locked) : register_gpu(&pinning);
+    context_lock(rdma->context);
+    size_t size = status ? strlen(tl_last_error()) + 1 : (size_t)(pinning.end - pinning.keys);
+    if ((mr->packed = malloc(size)))
+        memcpy(mr->packed, status ? (const void *)tl_last_error() : pinning.keys,
+               mr->packed_size = size);
+    mr->nics = pinning.nics;
+    mr->state = status || !mr->packed ? MR_FAILED : MR_REGISTERED;
+    rdma->locked_bytes += locked_by(mr);
+    rdma->home_nics |= mr->memory.gpu < 0 ? 0 : pinning.nearest;
+    const struct region *region = region_by_key(&rdma->executor->net->registry->regions, mr->key);
+    char text[REGION_TEXT_SIZE];
+    /* The kernel pins no file's pages for long, so such a region is expected to fail. */
+    if (mr->state == MR_FAILED && region && !region->is_file_backed)
+        workers_warn_unpinned(workers_of(rdma), mr->memory.place, region_format(region, text),
+                              mr_failure(mr));
+    if (mr->was_asked_for)
+        rkey_servers_announce(rdma, mr->key);
+    release_if_unused(mr);
+}
+
 struct mr *mr_request(struct rdma *rdma, const struct region *region)
 {
     struct mr *mr = mr_find(rdma, region->key);
     if (mr || !(mr = HASH_ADD_NEW(rdma->mrs, key, region->key)))
         return mr;
-    mr->memory = (tl_rdma_memory){.address = region->address,
-                                  .size = region->size,
-                                  .is_read_only = region->flags & TL_REGION_READ_ONLY,
-                                  .gpu = TL_REGION_GPU(region->flags)};
-    DL_APPEND(rdma->pending_mrs, mr);
-    driver_wake(rdma);
+    unsigned rights = TL_RDMA_LOCAL_WRITE | TL_RDMA_REMOTE_READ | TL_RDMA_REMOTE_WRITE;
+    if (region->flags & TL_REGION_READ_ONLY)
+        rights &= TL_RDMA_REMOTE_READ;
+    if (region->flags & TL_REGION_LEASE_ONLY)
+        rights &= TL_RDMA_LOCAL_WRITE;
+    mr->rdma = rdma;
+    mr->memory = (tl_rdma_memory){region->address, region->size, rights, TL_RDMA_HOST,
+                                  TL_REGION_GPU(region->flags)};
+    mr->call.run = pin;
+    slow_call_queue(&rdma->pinning, &mr->call);
     return mr;
 }
 
-struct registration {
-    struct rdma *rdma;
-    tl_rdma_memory memory;
-    void *handle;
-};
-
-static tl_status call_register(void *argument)
+/* Pinning a mapped file would read all of it, and no peer gets a key to a lease-only region. So
+ * those wait until a transfer could use them. */
+void mr_region_added(struct region_observer *observer, const struct region *region)
 {
-    struct registration *registration = argument;
-    struct backend *backend = &registration->rdma->backend;
-    return BACKEND(backend, register_memory, backend->worker, &registration->memory,
-                   &registration->rdma->key, &registration->handle);
+    struct rdma *rdma = CONTAINER_OF(observer, struct rdma_executor, observer)->running;
+    if (rdma && rdma->context->options.rdma_direct != TRISTATE_OFF && region->size &&
+        !region->is_file_backed && !(region->flags & TL_REGION_LEASE_ONLY))
+        mr_request(rdma, region);
 }
 
-static tl_status register_with_nearest_nics(struct registration *registration)
-{
-    const struct nics *nics = &registration->rdma->nics;
-    tl_rdma_memory *memory = &registration->memory;
-    if (memory->gpu < 0) {
-        memory->nearest = nics_near_node(nics, numa_node_of(memory->address));
-        tl_status status = call_register(registration);
-        return status ? FAIL(status, "%s; check `ulimit -l`", tl_last_error()) : TL_OK;
-    }
-    char bus_id[DEVICE_BUS_ID_SIZE];
-    tl_gpu_info gpus;
-    tl_status status = tl_gpu_describe(&gpus, sizeof gpus) ?: device_bus_id(memory->gpu, bus_id);
-    if (status)
-        return status;
-    memory->place = strcmp(gpus.runtime, "cuda") == 0 ? TL_RDMA_CUDA : TL_RDMA_HIP;
-    memory->nearest = nics_near_device(nics, SYSFS, bus_id);
-    return device_run_on(memory->gpu, call_register, registration);
-}
+/* ---- Releasing ---- */
 
-static void hold(struct rdma *rdma, struct mr *mr)
+static void forget(struct mr *mr)
 {
-    struct registration registration = {rdma, mr->memory};
-    context_unlock(rdma->context);
-    tl_status status = register_with_nearest_nics(&registration);
-    context_lock(rdma->context);
-    size_t size = status ? strlen(tl_last_error()) + 1 : rdma->key.size;
-    if ((mr->packed = malloc(size))) {
-        memcpy(mr->packed, status ? (const void *)tl_last_error() : rdma->key.bytes, size);
-        mr->packed_size = size;
-    }
-    mr->handle = registration.handle;
-    mr->state = status || !mr->packed ? MR_FAILED : MR_REGISTERED;
-    if (!mr->is_revoked)
-        DL_DELETE(rdma->pending_mrs, mr);
-    rkey_servers_wake(rdma);
-}
-
-const char *mr_failure(const struct mr *mr)
-{
-    return mr && mr->packed ? mr->packed : "out of memory for a key";
-}
-
-static void release(struct rdma *rdma, struct mr *mr)
-{
-    context_unlock(rdma->context);
-    if (mr->handle)
-        rdma->backend.table->deregister_memory(rdma->backend.worker, mr->handle);
-    context_lock(rdma->context);
-    if (mr->is_revoked || mr->state == MR_REQUESTED)
-        DL_DELETE(rdma->pending_mrs, mr);
+    struct rdma *rdma = mr->rdma;
+    rdma->locked_bytes -= locked_by(mr);
     HASH_DEL(rdma->mrs, mr);
     free(mr->packed);
     free(mr);
     progress_wake_waiters(&rdma->context->progress);
 }
 
-struct mr *mrs_next_pending(const struct rdma *rdma)
+static void unpin(struct slow_call *call)
 {
-    struct mr *mr = rdma->pending_mrs;
-    while (mr && mr->is_revoked && links_use(rdma, mr->handle))
-        mr = mr->next;
-    return mr;
+    struct mr *mr = CONTAINER_OF(call, struct mr, call);
+    const struct backend *backend = &workers_of(mr->rdma)->backend;
+    context_unlock(mr->rdma->context);
+    for (uint32_t left = mr->nics; left; left &= left - 1)
+        backend->table->deregister_memory(backend->workers[nth_bit(left, 0)],
+                                          mr->handles[nth_bit(left, 0)]);
+    context_lock(mr->rdma->context);
+    forget(mr);
 }
 
-void mr_progress(struct rdma *rdma, struct mr *mr)
+static void release_if_unused(struct mr *mr)
 {
-    (mr->is_revoked ? release : hold)(rdma, mr);
+    if (!mr->is_revoked || mr->users || mr->state == MR_PINNING)
+        return;
+    mr->call.run = unpin;
+    slow_call_queue(&mr->rdma->unpinning, &mr->call);
 }
 
-void mrs_release_all(struct rdma *rdma)
+void mr_put(struct mr *mr)
 {
-    while (rdma->mrs)
-        release(rdma, rdma->mrs); /* NOLINT(clang-analyzer-unix.Malloc): it leaves the table */
+    mr->users--;
+    release_if_unused(mr);
+}
+
+static void revoke_mr(struct mr *mr)
+{
+    if (mr->is_revoked)
+        return;
+    mr->is_revoked = true;
+    if (mr->state == MR_PINNING && slow_call_withdraw(&mr->rdma->pinning, &mr->call))
+        forget(mr);
+    else
+        release_if_unused(mr);
 }
 
 void mr_revoke(struct region_observer *observer, const struct region *region)
@@ -120,17 +210,23 @@ void mr_revoke(struct region_observer *observer, const struct region *region)
     struct mr *mr = mr_find(rdma, region->key);
     if (!mr)
         return;
-    if (mr->state != MR_REQUESTED)
-        DL_APPEND(rdma->pending_mrs, mr);
-    mr->is_revoked = true;
-    if (mr->has_sent_rkey)
-        rdma->revoked[rdma->revocations++ % RECENT_REVOCATIONS] = region->key;
-    links_fail_users(rdma, mr->handle, region);
-    rkey_servers_wake(rdma);
-    driver_wake(rdma);
+    if (mr->was_asked_for)
+        rkey_servers_announce(rdma, region->key);
+    if (mr->users)
+        links_fail_users(rdma, mr, region);
+    revoke_mr(mr);
 }
 
 bool mr_is_released(const struct region_observer *observer, uint64_t key)
 {
     return !mr_find(CONTAINER_OF(observer, struct rdma_executor, observer)->running, key);
+}
+
+void mrs_close(struct rdma *rdma)
+{
+    struct mr *mr, *next;
+    HASH_ITER (hh, rdma->mrs, mr, next)
+        revoke_mr(mr);
+    slow_thread_stop(&rdma->pinning);
+    slow_thread_stop(&rdma->unpinning);
 }

@@ -1,5 +1,5 @@
-/* The target's side: answers one lane's requests for rkeys in order, tells it of those that are
- * revoked, and gives it the maps of leases. */
+/* The target's side: answers one lane's requests for rkeys in order, tells it of those that change,
+ * and gives it the maps of leases. */
 #include "exec/rdma/driver.h"
 #include "exec/rdma/lease_map.h"
 #include "net/target.h"
@@ -9,7 +9,7 @@ struct rkey_server {
     struct rkey_server *prev, *next;
     struct rdma *rdma; /* NULL if the agent runs none */
     uint64_t asks[RKEY_WINDOW], asked, answered;
-    uint64_t revocations_told;
+    uint64_t changes_told;
     /* The address is given only after this drain. So what an earlier endpoint of the peer's has
      * left in a software provider's buffers cannot overtake what the next one sends. */
     uint64_t drain;
@@ -19,79 +19,89 @@ struct rkey_server {
     enum refusal map_refusal;
 };
 
-/* NULL if the region is gone, or lease-only. Nothing is ever asked of an empty region. */
-static const struct region *region_for(const struct rkey_server *server, uint64_t key)
+static bool has_change(const struct rkey_server *server)
 {
-    const struct region *region =
-        region_by_key(&server->extension.lane->net->registry->regions, key);
-    bool is_hidden =
-        region && (region->flags & TL_REGION_LEASE_ONLY) && !server->extension.lane->is_own;
-    return region && region->size && !is_hidden ? region : NULL;
-}
-
-static bool has_revocation(const struct rkey_server *server)
-{
-    return server->rdma && server->revocations_told != server->rdma->revocations;
+    return server->rdma && server->changes_told != server->rdma->changes;
 }
 
 static bool has_frame(const struct lane_extension *extension)
 {
     const struct rkey_server *server = (const struct rkey_server *)extension;
-    if (has_revocation(server))
+    if (has_change(server))
         return true;
-    if (server->answered == server->asked || !server->rdma)
-        return server->answered < server->asked;
-    uint64_t key = server->asks[server->answered % RKEY_WINDOW];
-    const struct mr *mr = region_for(server, key) ? mr_find(server->rdma, key) : NULL;
-    return key ? !mr || mr->state != MR_REQUESTED : server->rdma->drains >= server->drain;
+    return server->answered < server->asked &&
+           (!server->rdma || server->asks[server->answered % RKEY_WINDOW] ||
+            server->rdma->drains >= server->drain);
 }
 
+/* The peer then packs. An empty reason says that nothing is wrong. */
 static enum refusal decline(uint8_t **body, const char *reason)
 {
     write_bytes(body, reason, strnlen(reason, MAX_REASON));
     return REFUSAL_UNMAPPED;
 }
 
-static enum refusal write_address(const struct rdma *rdma, uint8_t **body)
+/* NICs whose addresses do not fit go unused by the direct path. */
+static enum refusal write_addresses(struct rdma *rdma, uint8_t **body)
 {
+    const struct backend *backend = &workers_of(rdma)->backend;
+    const uint8_t *end = *body + MAX_RKEYS_SIZE;
     write_u8(body, rdma->library);
-    write_u8(body, rdma->nics.at->kind);
-    write_bytes(body, rdma->backend.traits.address.bytes, rdma->backend.traits.address.size);
+    write_u8(body, backend->nics.at->kind);
+    for (size_t nic = 0; nic < backend->nics.count; nic++) {
+        const tl_rdma_blob *address = &backend->traits[nic].address;
+        if (*body + 3 + address->size > end)
+            break;
+        write_u8(body, nic);
+        write_u16(body, address->size);
+        write_bytes(body, address->bytes, address->size);
+    }
+    workers_of(rdma)->may_be_targets = true;
     return REFUSAL_NONE;
 }
 
-static enum refusal write_key(const struct rkey_server *server, uint64_t key, uint8_t **body)
+/* An rkey opens the whole region, and under UCX for writing too. */
+static bool may_have_rkey(struct rdma *rdma, const struct region *region)
 {
-    if (!region_for(server, key))
+    return region->size && rdma->context->options.rdma_direct != TRISTATE_OFF &&
+           !(region->flags & TL_REGION_LEASE_ONLY) &&
+           (!(region->flags & TL_REGION_READ_ONLY) ||
+            workers_of(rdma)->backend.traits->enforces_rights);
+}
+
+static enum refusal write_rkeys(struct rdma *rdma, uint64_t key, uint8_t **body)
+{
+    const struct region *region = region_by_key(&rdma->executor->net->registry->regions, key);
+    if (!region)
         return REFUSAL_GONE;
-    struct mr *mr = mr_find(server->rdma, key);
+    struct mr *mr = may_have_rkey(rdma, region) ? mr_request(rdma, region) : NULL;
     if (mr)
-        mr->has_sent_rkey = true;
+        mr->was_asked_for = true;
     if (!mr || mr->state != MR_REGISTERED)
-        return decline(body, mr_failure(mr));
+        return decline(body, mr && mr->state == MR_FAILED ? mr_failure(mr) : "");
     write_u64(body, mr->memory.address);
     write_u64(body, mr->memory.size);
-    write_u8(body, mr->memory.is_read_only);
+    write_u8(body, !(mr->memory.rights & TL_RDMA_REMOTE_WRITE));
     write_bytes(body, mr->packed, mr->packed_size);
     return REFUSAL_NONE;
 }
 
-static void send_revocation(struct rkey_server *server)
+static void send_change(struct rkey_server *server)
 {
     const struct rdma *rdma = server->rdma;
     struct frame frame = {FRAME_RKEY_REVOKED};
-    if (rdma->revocations - server->revocations_told > RECENT_REVOCATIONS)
-        server->revocations_told = rdma->revocations;
+    if (rdma->changes - server->changes_told > RECENT_CHANGES)
+        server->changes_told = rdma->changes;
     else
-        frame.value = rdma->revoked[server->revocations_told++ % RECENT_REVOCATIONS];
+        frame.value = rdma->changed[server->changes_told++ % RECENT_CHANGES];
     lane_send_private(server->extension.lane, frame, NULL, NULL, 0);
 }
 
 static void send_frame(struct lane_extension *extension)
 {
     struct rkey_server *server = (struct rkey_server *)extension;
-    if (has_revocation(server)) {
-        send_revocation(server);
+    if (has_change(server)) {
+        send_change(server);
         return;
     }
     uint64_t key = server->asks[server->answered++ % RKEY_WINDOW];
@@ -100,8 +110,8 @@ static void send_frame(struct lane_extension *extension)
     if (!server->rdma)
         rdma_explain(rdma_executor_of(server->extension.lane->net), reasons, sizeof reasons);
     enum refusal refusal = !server->rdma ? decline(&body, reasons)
-                           : key         ? write_key(server, key, &body)
-                                         : write_address(server->rdma, &body);
+                           : key         ? write_rkeys(server->rdma, key, &body)
+                                         : write_addresses(server->rdma, &body);
     lane_send_private(server->extension.lane,
                       (struct frame){FRAME_RKEY, .refusal = refusal, .value = key}, body, NULL, 0);
 }
@@ -123,19 +133,32 @@ static struct rkey_server *server_of(struct lane *lane)
     if (server || !(server = lane_add_extension(lane, &ops, sizeof *server)))
         return server;
     if ((server->rdma = rdma_executor_of(lane->net)->running)) {
-        server->revocations_told = server->rdma->revocations;
+        server->changes_told = server->rdma->changes;
         DL_APPEND(server->rdma->servers, server);
     }
     return server;
 }
 
-void rkey_servers_wake(struct rdma *rdma)
+static void wake_servers(struct rdma *rdma)
 {
     struct rkey_server *server;
     DL_FOREACH (rdma->servers, server) {
         if (has_frame(&server->extension))
             task_wake(&server->extension.lane->task);
     }
+}
+
+void rkey_servers_announce(struct rdma *rdma, uint64_t key)
+{
+    rdma->changed[rdma->changes++ % RECENT_CHANGES] = key;
+    wake_servers(rdma);
+}
+
+void rkey_servers_drained(struct workers *workers)
+{
+    struct rdma *rdma = CONTAINER_OF(workers, struct rdma, streams.workers);
+    rdma->drains++;
+    wake_servers(rdma);
 }
 
 const char *rkey_request_arrived(struct lane *lane, const struct frame *frame, struct reader *body)
@@ -147,13 +170,9 @@ const char *rkey_request_arrived(struct lane *lane, const struct frame *frame, s
         return "it asked for too many keys at once";
     server->asks[server->asked++ % RKEY_WINDOW] = frame->value;
     struct rdma *rdma = server->rdma;
-    const struct region *region = region_for(server, frame->value);
-    if (rdma && region) {
-        mr_request(rdma, region);
-    } else if (rdma && !frame->value) {
+    if (rdma && !frame->value && workers_are_software(workers_of(rdma))) {
         server->drain = rdma->drains + 1;
-        rdma->wants_drain = true;
-        driver_wake(rdma);
+        workers_drain(workers_of(rdma));
     }
     return NULL;
 }

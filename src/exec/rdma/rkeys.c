@@ -1,4 +1,4 @@
-/* Asking the peer for its address and keys, and forgetting those that it revokes. */
+/* Asking the peer for its addresses and rkeys, and forgetting those that it revokes. */
 #include "exec/rdma/link.h"
 #include "platform/text.h"
 
@@ -19,11 +19,25 @@ struct rkey *rkey_request(struct rdma_link *link, uint64_t key)
     return rkey;
 }
 
+static void free_if_unused(struct rkey *rkey)
+{
+    if (rkey->state != RKEY_RETIRED || rkey->users)
+        return;
+    free(rkey->packed.bytes);
+    free(rkey);
+}
+
 void rkey_retire(struct rdma_link *link, struct rkey *rkey)
 {
     HASH_DEL(link->rkeys, rkey);
-    DL_APPEND(link->retired, rkey);
-    link_wake(link);
+    rkey->state = RKEY_RETIRED;
+    free_if_unused(rkey);
+}
+
+void rkey_put(struct rkey *rkey)
+{
+    rkey->users--;
+    free_if_unused(rkey);
 }
 
 void rkeys_retire_answered(struct rdma_link *link)
@@ -35,31 +49,11 @@ void rkeys_retire_answered(struct rdma_link *link)
     }
 }
 
-void rkeys_drop_retired(struct rdma_link *link)
-{
-    struct rkey *rkey, *next;
-    DL_FOREACH_SAFE (link->retired, rkey, next) {
-        if (link_uses(link, rkey->handle))
-            continue;
-        if (rkey->handle)
-            link->rdma->backend.table->drop_key(rkey->handle);
-        DL_DELETE(link->retired, rkey);
-        free(rkey->packed);
-        free(rkey);
-    }
-}
-
-void rkeys_drop_all(struct rdma_link *link)
-{
-    link->wanted = NULL;
-    while (link->rkeys)
-        rkey_retire(link, link->rkeys);
-    rkeys_drop_retired(link);
-}
-
 static bool needs_address(const struct rdma_link *link)
 {
-    return link->state == LINK_IDLE && (link->small || link->large);
+    if (link->must_reconnect || link->state == LINK_ASKED)
+        return false;
+    return link->fences_writes || (link->state == LINK_IDLE && (link->small || link->large));
 }
 
 static bool has_question(const struct rdma_link *link)
@@ -69,7 +63,7 @@ static bool has_question(const struct rdma_link *link)
 
 void rkey_client_wake(struct rdma_link *link)
 {
-    if (has_question(link))
+    if (link->session && has_question(link))
         session_wake_lanes(link->session);
 }
 
@@ -129,43 +123,71 @@ bool rkey_client_open(struct rdma_link *link, struct lane *lane)
         rkey->state = RKEY_WANTED;
     }
     link->keys_asked = 0;
+    link->fences_writes = false;
     if (link->state == LINK_ASKED)
         link->state = LINK_IDLE;
     return true;
 }
 
-/* The rest of the body, with a zero after it. NULL without memory. */
-static void *copy_rest(const struct reader *body)
+/* Keeps the rest of the body, with a zero after it. */
+static const char *keep_rest(struct by_nic *list, const struct reader *body)
 {
-    void *copy = calloc(1, body->left + 1);
-    return copy ? memcpy(copy, body->next, body->left) : NULL;
+    free(list->bytes);
+    *list = (struct by_nic){.bytes = calloc(1, body->left + 1)};
+    if (!list->bytes)
+        return "there is no memory for its answer";
+    memcpy(list->bytes, body->next, body->left);
+    return NULL;
 }
 
-static const char *address_arrived(struct rdma_link *link, const struct frame *frame,
-                                   struct reader *body)
+static const char *take_list(struct by_nic *list, struct reader *body)
 {
-    const struct rdma *rdma = link->rdma;
-    if (frame->refusal) {
-        link_give_up(link, false, "the peer has no RDMA (%.*s)", (int)body->left, body->next);
-        return NULL;
+    const char *problem = keep_rest(list, body);
+    for (size_t size = body->left; !problem && (body->left || !list->nics);) {
+        unsigned nic = read_u8(body);
+        uint16_t length = read_u16(body), offset = (uint16_t)(size - body->left);
+        if (nic >= TL_MAX_NICS || !length || !read_span(body, length))
+            return "it sent a malformed address or key";
+        list->nics |= 1u << nic;
+        list->offsets[nic] = offset;
+        list->sizes[nic] = length;
     }
-    size_t library = read_u8(body), kind = read_u8(body);
-    if (!body->left || library >= RDMA_LIBRARIES)
+    return problem;
+}
+
+static void lift_fence(struct rdma_link *link)
+{
+    if (link->fences_writes && !--link->session->endpoint.outbox->orphaned_writes)
+        session_wake_lanes(link->session);
+    link->fences_writes = false;
+}
+
+static const char *addresses_arrived(struct rdma_link *link, const struct frame *frame,
+                                     struct reader *body)
+{
+    struct rdma *rdma = link->rdma;
+    const char *ours = rdma_names[rdma->library];
+    size_t library = frame->refusal ? 0 : read_u8(body), kind = frame->refusal ? 0 : read_u8(body);
+    if (!frame->refusal && (!body->left || library >= RDMA_LIBRARIES))
         return "it sent a malformed address";
-    if (library != rdma->library) {
-        link_give_up(link, false, "the peer runs %s; give both ends the same `transports`",
-                     rdma_names[library]);
-    } else if (kind != rdma->nics.at->kind) {
-        link_give_up(link, false, "the peer has another kind of NIC");
+    lift_fence(link);
+    if (frame->refusal) {
+        link_lacks_rdma(link, "%s: the peer has no RDMA (%.*s)", ours, (int)body->left, body->next);
+    } else if (library != rdma->library) {
+        link_lacks_rdma(link, "%s: the peer runs %s; give both ends the same `transports`", ours,
+                        rdma_names[library]);
+    } else if (kind != workers_of(rdma)->backend.nics.at->kind) {
+        link_lacks_rdma(link, "%s: the peer has another kind of NIC", ours);
     } else {
-        /* An agent's address never changes, and the driver reads it without the lock. */
-        if (!link->address && (link->address = copy_rest(body)))
-            link->address_size = body->left;
-        if (!link->address)
-            return "there is no memory for its address";
-        link->state = LINK_READY;
+        const char *problem = take_list(&link->addresses, body);
+        if (!problem)
+            link->state = clock_now() < link->usable_at ? LINK_UNUSABLE : LINK_READY;
+        if (link->state == LINK_UNUSABLE)
+            link_give_up(link, link->usable_at);
         link_wake(link);
+        return problem;
     }
+    link_give_up(link, NEVER);
     return NULL;
 }
 
@@ -176,12 +198,11 @@ static const char *key_arrived(struct rdma_link *link, struct rkey *rkey, const 
         rkey->address = read_u64(body);
         rkey->size = read_u64(body);
         rkey->is_read_only = read_u8(body);
-        if (!body->left)
-            return "it sent a malformed key";
     }
-    if (!(rkey->packed = copy_rest(body)))
-        return "there is no memory for its key";
-    rkey->packed_size = body->left;
+    const char *problem =
+        frame->refusal ? keep_rest(&rkey->packed, body) : take_list(&rkey->packed, body);
+    if (problem)
+        return problem;
     rkey->refusal = frame->refusal;
     rkey->state = RKEY_ANSWERED;
     link->keys_asked--;
@@ -207,5 +228,6 @@ const char *rkey_arrived(struct lane *lane, const struct frame *frame, struct re
         return "it granted what was not asked for";
     if (frame->refusal && body->left && !text_is_name((const char *)body->next, body->left))
         return "it sent a malformed reason";
-    return frame->value ? key_arrived(link, rkey, frame, body) : address_arrived(link, frame, body);
+    return frame->value ? key_arrived(link, rkey, frame, body)
+                        : addresses_arrived(link, frame, body);
 }

@@ -77,7 +77,7 @@ static void expose_if_safe(struct lane *lane, uint64_t key)
 
 void cma_expose(struct lane *lane, const struct access *access)
 {
-    if (!lane->transport->expose || lane->context->options.cma == CMA_OFF || access->lease ||
+    if (!lane->transport->expose || lane->context->options.cma == TRISTATE_OFF || access->lease ||
         lane->is_own)
         return;
     const struct piece *first = access->pieces.at;
@@ -91,8 +91,9 @@ void cma_expose(struct lane *lane, const struct access *access)
 bool cma_suits(const struct initiator *initiator, const tl_transfer *transfer)
 {
     const struct context *context = initiator->lane.context;
-    enum cma cma = context->options.cma;
-    return (cma == CMA_ON || (cma == CMA_AUTO && progress_is_contended(&context->progress))) &&
+    enum tristate cma = context->options.cma;
+    return (cma == TRISTATE_ON ||
+            (cma == TRISTATE_AUTO && progress_is_contended(&context->progress))) &&
            initiator->lane.transport->read && !initiator->session->is_own &&
            transfer->kind == TRANSFER_READ && transfer->bytes_unsent &&
            !transfer->local->table.has_gpu && !transfer->remote->table.has_gpu &&
@@ -104,7 +105,7 @@ bool cma_suits(const struct initiator *initiator, const tl_transfer *transfer)
 bool cma_is_worth_asking(const struct initiator *initiator)
 {
     const struct context *context = initiator->lane.context;
-    return context->options.cma == CMA_ON ||
+    return context->options.cma == TRISTATE_ON ||
            context->progress.contention.duration > CONTENDED_LEAST;
 }
 

@@ -1,20 +1,24 @@
 /* The libfabric plugin, on reliable datagram endpoints, which verbs, EFA and TCP all offer.
  *
- * Each NIC is a rail: a domain with a target endpoint, which peers reach, and an initiator
- * endpoint. They are separate because only closing an endpoint cancels its operations, and the
- * target must keep its address. Memory is registered on its nearest rails, which operations use in
- * turn at both ends.
+ * A worker is a domain with two endpoints. Peers reach the target endpoint, which also sends the
+ * messages. The initiator endpoint issues reads and writes. The two are separate because only
+ * closing an endpoint cancels its operations, and the target must keep its address.
  */
 #pragma once
 
+#include "platform/containers.h"
 #include "platform/error.h"
+#include "platform/util.h"
 
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
+#include <stdatomic.h>
 #include <towline/rdma.h>
 
-#define RAILS_PER_REGION 4
 #define MAX_NAME_SIZE 128
+#define KEY_SIZE 16 /* what to subtract from an address, and then the provider's key */
+#define RECEIVE_BUFFERS 32
+#define MAX_PACKET_SIZE (8 * KIB)
 
 /* The rest of libfabric's interface is inline. */
 #define FABRIC_CALLS(X) \
@@ -31,41 +35,54 @@ extern struct fabric_calls {
     FABRIC_CALLS(FABRIC_POINTER)
 } fabric;
 
-/* Each endpoint has its own completion queue: a shared queue keeps waiting on the descriptors of a
- * closed endpoint. */
+/* An entry of an address vector. The count of users is ours, since providers either keep none or
+ * close the connection at the first removal. */
+struct destination {
+    UT_hash_handle hh;
+    fi_addr_t address;
+    size_t users;
+    uint8_t name[MAX_NAME_SIZE];
+};
+
+/* Endpoints share no completion queue, which would keep waiting on a closed endpoint's descriptors,
+ * and no address vector, where a removal closes the connections of every endpoint. */
 struct endpoint {
     struct fid_ep *handle; /* NULL while closed */
     struct fid_cq *completions;
     int fd; /* or -1, if the provider cannot be waited for */
-};
-
-enum { TARGET, INITIATOR /* opened on first use */, ENDPOINTS };
-
-struct rail {
-    int epoll; /* the worker's */
-    struct fi_info *info;
-    struct fid_fabric *fabric;
-    struct fid_domain *domain;
     struct fid_av *address_vector;
-    struct endpoint endpoints[ENDPOINTS];
+    struct destination *destinations;
 };
 
 struct fabric_worker {
-    struct rail rails[TL_MAX_NICS];
-    size_t rail_count;
-    size_t name_size; /* of an endpoint */
+    tl_rdma_events events;
+    tl_nic_kind kind;
+    struct fi_info *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_eq *event_queue;
+    struct endpoint target, initiator; /* the initiator is opened on first use */
+    size_t name_size;                  /* of an endpoint */
     int epoll;
-    uint64_t last_key;
-    tl_rdma_batch *batches; /* that have not ended, oldest first */
-    size_t unissued;        /* how many of them have operations left to issue */
-};
+    uint64_t polls;
+    _Atomic uint64_t last_key;
 
-struct registration {
-    size_t count;
     struct {
-        size_t rail;
+        tl_rdma_batch *batches; /* that have not ended, oldest first */
+        size_t unissued;        /* batches that have operations left to issue */
+        size_t outstanding;     /* operations */
+        size_t more_limit;      /* FI_MORE is safe below this many outstanding operations */
+    } rma;
+
+    struct {
+        uint8_t (*buffers)[MAX_PACKET_SIZE];
         struct fid_mr *region;
-    } on[RAILS_PER_REGION];
+        uint32_t unposted; /* a bit for each receive buffer */
+        size_t packet_size;
+        uint64_t last_id;
+        struct channel *blocked; /* the channels that have a queue */
+        struct partial *partials;
+    } messages;
 };
 
 static inline tl_status check(int result, const char *call)
@@ -73,19 +90,36 @@ static inline tl_status check(int result, const char *call)
     return result ? FAIL(TL_ERR_UNSUPPORTED, "%s: %s", call, fabric.fi_strerror(-result)) : TL_OK;
 }
 
-/* rail.c */
+/* Every libfabric object begins with its fid. */
+static inline void close_object(void *object)
+{
+    if (object)
+        fi_close(object);
+}
 
-/* What the provider for that kind of NIC offers. Free the list with fi_freeinfo(). */
-tl_status provider_get_info(tl_nic_kind kind, struct fi_info **offers);
-/* Close the rail even if this fails. */
-tl_status rail_open(struct rail *rail, const struct fi_info *offers, const tl_nic *nic, int epoll);
-void rail_close(struct rail *rail);
-tl_status rail_open_endpoint(struct rail *rail, unsigned role);
-void rail_close_endpoint(struct rail *rail, unsigned role);
+/* endpoint.c */
+tl_status endpoint_open(struct fabric_worker *worker, struct endpoint *endpoint);
+/* Closes the endpoint, which keeps its destinations and may be opened again. */
+void endpoint_close(struct fabric_worker *worker, struct endpoint *endpoint);
+void endpoint_destroy(struct fabric_worker *worker, struct endpoint *endpoint);
+/* Takes an error from the completion queue. Gives its code, or 0 if there was none. */
+int endpoint_read_error(const struct endpoint *endpoint, void **context);
+/* Finds or inserts a peer's address, and counts one more user. */
+tl_status destination_get(struct fabric_worker *worker, struct endpoint *endpoint,
+                          const void *address, size_t size, struct destination **result);
+void destination_remove(struct endpoint *endpoint, struct destination *destination);
 
-/* peer.c */
-tl_status peer_connect(void *worker, const void *address, size_t size, void **peer);
-void peer_disconnect(void *peer);
-tl_status peer_import_key(void *peer, const void *bytes, size_t size, void **key);
-void peer_post(void *peer, tl_rdma_batch *batch);
-bool worker_poll(void *worker);
+/* rma.c */
+tl_status rma_connect(void *worker, const void *address, size_t size, void **peer);
+void rma_disconnect(void *peer);
+void rma_post(void *peer, tl_rdma_batch *batch);
+bool rma_poll(struct fabric_worker *worker);
+
+/* messages.c */
+tl_status messages_start(struct fabric_worker *worker);
+/* Frees the buffers and queues, once the target endpoint is closed. */
+void messages_destroy(struct fabric_worker *worker);
+bool messages_poll(struct fabric_worker *worker);
+tl_status channel_open(void *worker, const void *address, size_t size, void **channel);
+void channel_close(void *channel, bool is_broken);
+tl_status channel_send(void *channel, void *message, size_t size);

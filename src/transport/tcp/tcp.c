@@ -13,7 +13,7 @@
 #include "platform/vector.h"
 #include "transport/builtin.h"
 #include "transport/tcp/endpoints.h"
-#include "transport/tcp/info.h"
+#include "transport/tcp/socket.h"
 #include "transport/trial.h"
 
 #include <errno.h>
@@ -31,7 +31,6 @@
 #define READ_AHEAD (8 * KIB)
 #define SMALL_READ KIB
 #define PARTS_PER_CALL 256
-#define CUT_AFTER_MS 200
 
 struct buffer {
     size_t start, end;
@@ -61,11 +60,6 @@ struct tl_stream {
     tl_tls_link *link; /* if set, everything passes through it, from and to the buffers */
 };
 
-static void set_option(int socket, int level, int name, int value)
-{
-    setsockopt(socket, level, name, &value, sizeof value);
-}
-
 /* Loopback has no congestion to control, and the pacing of an algorithm such as BBR only costs. */
 static void stop_pacing_on_loopback(int socket)
 {
@@ -89,12 +83,8 @@ static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
                           .writable = true,
                           .out.bytes = buffers,
                           .in.bytes = buffers + OUT_SIZE};
-    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    tcp_set_options(socket);
     stop_pacing_on_loopback(socket);
-    /* Reclaims an idle link whose other host has vanished. */
-    set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-    set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 60);
-    set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 10);
     *result = stream;
     return TL_OK;
 }
@@ -125,16 +115,9 @@ static void tcp_encrypt(tl_stream *stream, const tl_tls *tls, tl_tls_link *link)
     stream->link = link;
 }
 
-/* A retransmission or a window probe is out, and nothing has come back for far longer than a round
- * trip. The kernel also probes when it has no route. A host whose buffer is full answers only
- * some probes, so there it takes several. */
 static bool tcp_is_down(tl_stream *stream)
 {
-    uint32_t window;
-    struct tcp_info info = tcp_read_info(stream->socket, &window);
-    bool is_full = window < 2 * info.tcpi_snd_mss;
-    return (info.tcpi_retransmits || info.tcpi_probes >= (is_full ? 3 : 1)) &&
-           info.tcpi_last_ack_recv >= CUT_AFTER_MS + 4 * info.tcpi_rtt / 1000;
+    return tcp_socket_is_down(stream->socket);
 }
 
 static bool tcp_wake(tl_stream *stream, uint32_t events)

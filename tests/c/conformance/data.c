@@ -70,7 +70,7 @@ static void move_scattered(enum direction direction, const uint64_t *sizes, size
     tl_transfer_info info = transfer_info(transfer);
     assert_int_equal(info.bytes, bytes);
     assert_int_equal(info.bytes_done, bytes);
-    assert_string_equal(info.transport, bytes ? setup->transport : LINK_TRANSPORT);
+    assert_string_equal(info.transport, setup->transport);
     assert_pools_match_model();
 }
 

@@ -38,15 +38,16 @@ TEST(leased_blocks_are_read_and_written_end_to_end)
             assert_same_bytes(us.main.bytes + i * blocks->size,
                               theirs + GUARD + blocks->start + i * blocks->stride, blocks->size);
         bool may_use_nic = round < COUNT_OF(cases) && dense.size > 64 * KIB;
-        assert_string_equal(transfer_info(read).transport,
-                            may_use_nic ? setup->transport : LINK_TRANSPORT);
+        assert_string_equal(transfer_info(read).transport, setup->transport);
+        require(may_use_nic || !transfer_info(read).bytes_direct);
         assert_lease_is(child_lease_info(&them), TL_LEASE_LIVE, 1);
 
         refill_main(&us, NULL);
         tl_transfer *write = under(ticket, WRITE, dense);
         assert_ok(tl_transfer_set_notification(write, "landed", 6));
         assert_ok(run(write));
-        assert_string_equal(transfer_info(write).transport, LINK_TRANSPORT);
+        assert_string_equal(transfer_info(write).transport, setup->transport);
+        assert_int_equal(transfer_info(write).bytes_direct, 0);
         assert_child_notified(&them, "us", "landed");
         assert_lease_is(child_lease_info(&them), TL_LEASE_LIVE, 2);
         for (uint64_t i = 0; i < blocks->count; i++)
@@ -374,8 +375,7 @@ TEST(a_lease_only_region_is_hidden_and_refuses_its_key)
     peer = add_peer(before);
     for (uint64_t size = 8; size <= POOL_SIZE; size += POOL_SIZE - 8) {
         for (enum direction direction = READ; direction <= WRITE; direction++)
-            assert_status(run(main_transfer(direction, 0, size)),
-                          setup->rdma ? TL_ERR_STALE : TL_ERR_DENIED);
+            assert_status(run(main_transfer(direction, 0, size)), TL_ERR_DENIED);
     }
     DO(&them, check_main_untouched);
     assert_pool_untouched(&us.main);

@@ -54,7 +54,7 @@ TEST(a_notification_on_its_own_arrives_with_its_sender)
     assert_ok(tl_notify(peer, NULL, 0, NULL));
     tl_transfer *third = notify_with_handle("third", 5);
     assert_ends(third, TL_OK);
-    assert_string_equal(transfer_info(third).transport, LINK_TRANSPORT);
+    assert_string_equal(transfer_info(third).transport, setup->transport);
     assert_int_equal(child_info(&them).notifications_waiting, 3);
     assert_child_notified(&them, "us", "first");
     assert_child_notified(&them, "us", "");

@@ -225,7 +225,8 @@ TEST(releasing_an_inherited_handle_closes_no_descriptor)
 
 TEST(a_forked_child_can_make_an_agent_of_its_own)
 {
-    skip_on(ANY_RDMA, "RDMA does not survive a fork; tests/c/rdma/choice.c checks what it says");
+    if (setup->rdma)
+        skip_because("RDMA does not survive a fork; tests/c/rdma/choice.c checks what it says");
     if (IS_SANITIZED)
         skip_because("sanitizers cannot start threads after forking a process that has some");
     connect_pair();

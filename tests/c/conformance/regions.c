@@ -229,7 +229,7 @@ TEST(an_address_is_served_while_any_region_that_covered_it_lives)
         CALL(&them, deregister_by_id, parts_go ? &them.node.main.id : &theirs.id);
         CALL(&them, register_part, &theirs);
         add_peer(child_metadata(&them));
-        if (setup->rdma != UCX_ON_TCP) /* which does not check keys */
+        if (!setup->is_direct || setup->rdma != UCX_ON_TCP) /* which does not check keys */
             assert_status(run(transfer_of(far, near)), TL_ERR_STALE);
         start_over();
     }

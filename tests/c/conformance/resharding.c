@@ -152,7 +152,7 @@ TEST(a_group_notifies_each_peer_once_after_all_of_its_parts)
         child_freeze(&bystander);
         assert_ok(tl_transfer_post(group));
         assert_eventually(transfer_info(group).bytes_done >= 3 * THIRD);
-        if (!setup->rdma) { /* a frozen peer's NIC goes on serving */
+        if (!setup->is_direct) { /* a frozen peer's NIC goes on serving */
             assert_status(tl_transfer_post(group), TL_ERR_BUSY);
             assert_int_equal(agent_info(us.agent).live_transfers, 1);
             assert_child_not_notified();
@@ -291,7 +291,7 @@ TEST(transposes_of_each_element_size_move_both_ways)
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         uint64_t rows = i % 2 ? 3 + random_below(12) : 65 + random_below(200); /* long, or not */
         uint64_t columns =
-            (IS_ON_GPU(setup->ours) || setup->rdma ? 4 : 300) * KIB / sizes[i] / rows + 1;
+            (IS_ON_GPU(setup->ours) || setup->is_direct ? 4 : 300) * KIB / sizes[i] / rows + 1;
         uint64_t sides = 1 + i % 3;
         struct array ours = matrix_of(sizes[i], rows, columns, sides & 1);
         struct array theirs = matrix_of(sizes[i], rows, columns, sides & 2);

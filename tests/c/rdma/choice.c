@@ -202,34 +202,22 @@ TEST(a_forked_child_is_told_why_it_has_none)
     require(forked > 0 && waitpid(forked, &status, 0) == forked && status == 0);
 }
 
-TEST(small_scattered_blocks_are_tried_both_ways_and_others_never_packed)
-{
-    open_pair(options("%s,tcp", ""), options("%s,tcp", ""), POOL_SIZE);
-    static const tl_run runs[] = {{0, 100, 200, 2000}, {0, 100, 100, 2000}, {0, 8192, 9000, 200}};
-    for (size_t i = 0; i < COUNT_OF(runs); i++) {
-        tl_transfer *read = transfer_of(layout_of(peer, them.node.main.id, runs[i]),
-                                        layout_of(self, us.main.id, runs[i]));
-        for (int round = 0; round < 4; round++) {
-            assert_ok(run(read));
-            assert_string_equal(transfer_info(read).transport, i || round % 2 ? library : "tcp");
-        }
-    }
-    assert_int_equal(rdma_fallbacks(), 0);
-}
-
-TEST(gpu_memory_that_cannot_be_pinned_is_staged)
+TEST(gpu_memory_that_cannot_be_pinned_is_packed)
 {
     if (!getenv("GPU_STANDIN"))
         skip_because("it needs the stand-in for CUDA, which UCX would try to use");
     for (int is_ours = 0; is_ours < 2; is_ours++) {
-        struct config ours = config_for("us", options("%s,tcp", ""), POOL_SIZE),
+        int64_t give_up_at = clock_now() + PATIENCE;
+        struct config ours = config_for("us", options("%s,tcp", "rdma_direct=on"), POOL_SIZE),
                       theirs = config_for("them", options("%s,tcp", ""), POOL_SIZE);
         (is_ours ? &ours : &theirs)->placement = (struct placement){GPU_BLOCK, 1};
         child_spawn(&them, NULL);
         child_open(&them, &theirs);
         node_open(&us, &ours);
         peer = add_peer(child_metadata(&them));
-        assert_uses("tcp", "has no GPU support");
+        while (!strstr(peer_info(peer).explanation, "has no GPU support") &&
+               clock_now() < give_up_at)
+            assert_uses(library, "");
         assert_contains(peer_info(peer).explanation, is_ours ? "our region" : "the peer's region");
         assert_int_equal(rdma_fallbacks(), 1);
         start_over();
@@ -244,21 +232,59 @@ static struct raw_link dial_them(void)
     return link;
 }
 
+static struct frame ask_for_rkey(struct raw_link *link, uint64_t key)
+{
+    raw_send_header(link, (struct frame){FRAME_GET_RKEY, .value = key});
+    struct frame answer = raw_receive_frame(link);
+    assert_int_equal(answer.type, FRAME_RKEY);
+    return answer;
+}
+
+struct restricted {
+    uint32_t flags;
+    tl_region_id id;
+};
+
+static void register_restricted(struct node *node, void *argument)
+{
+    struct restricted *region = argument;
+    assert_ok(pool_register(node->agent, &node->main, 0, node->main.size, region->flags, NULL,
+                            &region->id));
+    await_pinning(node->agent);
+}
+
 TEST(a_target_grants_only_its_regions_and_tells_of_their_end)
 {
     open_child(&them, "them", options("%s", ""), 4 * KIB);
+    DO(&them, await_pinning_in);
     struct raw_link link = dial_them();
     uint64_t key = them.node.main.id;
     for (uint64_t wrong = 0; wrong < 2; wrong++) {
-        raw_send_header(&link, (struct frame){FRAME_GET_RKEY, .value = key ^ wrong});
-        struct frame answer = raw_receive_frame(&link);
-        assert_int_equal(answer.type, FRAME_RKEY);
+        struct frame answer = ask_for_rkey(&link, key ^ wrong);
         assert_int_equal(answer.refusal, wrong ? REFUSAL_GONE : REFUSAL_NONE);
         assert_int_equal(answer.body_size == 0, wrong);
     }
     DO(&them, deregister_main);
     struct frame news = raw_receive_frame(&link);
     require(news.type == FRAME_RKEY_REVOKED && news.value == key);
+    raw_close(&link);
+}
+
+TEST(no_key_has_more_rights_than_its_region)
+{
+    open_us(options("%s", ""), 4 * KIB);
+    bool enforces_rights = workers_of(us.agent->rdma.running)->backend.traits->enforces_rights;
+    require(!enforces_rights || strcmp(library, "ucx") != 0);
+    open_child(&them, "them", options("%s", ""), 4 * KIB);
+    struct raw_link link = dial_them();
+    struct restricted regions[] = {{TL_REGION_LEASE_ONLY}, {TL_REGION_READ_ONLY}};
+    for (size_t i = 0; i < COUNT_OF(regions); i++) {
+        CALL(&them, register_restricted, &regions[i]);
+        struct frame answer = ask_for_rkey(&link, regions[i].id);
+        bool may_have_key = i && enforces_rights;
+        assert_int_equal(answer.refusal, may_have_key ? REFUSAL_NONE : REFUSAL_UNMAPPED);
+        assert_int_equal(answer.body_size != 0, may_have_key);
+    }
     raw_close(&link);
 }
 
@@ -308,9 +334,9 @@ int main(int argc, char **argv)
         CASE(a_nic_at_both_ends_is_used_unasked),
         CASE(encryption_rules_it_out),
         CASE(a_forked_child_is_told_why_it_has_none),
-        CASE(small_scattered_blocks_are_tried_both_ways_and_others_never_packed),
-        CASE(gpu_memory_that_cannot_be_pinned_is_staged),
+        CASE(gpu_memory_that_cannot_be_pinned_is_packed),
         CASE(a_target_grants_only_its_regions_and_tells_of_their_end),
+        CASE(no_key_has_more_rights_than_its_region),
         CASE(a_malformed_grant_fails_the_link),
     };
     return RUN_SUITE(tests, "tcp");

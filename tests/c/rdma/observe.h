@@ -1,6 +1,8 @@
 /* What an operator sees of a fallback: the log, the counter and the peer's explanation. */
 #pragma once
 
+#include "agent/agent.h"
+#include "exec/rdma/link.h"
 #include "support/fixture.h"
 
 #include <sys/mman.h>
@@ -53,6 +55,39 @@ static inline void assert_uses(const char *transport, const char *because)
 {
     assert_string_equal(assert_works(&us, peer), transport);
     assert_contains(peer_info(peer).explanation, because);
+}
+
+static inline bool all_is_pinned(void *rdma)
+{
+    const struct mr *mr = ((struct rdma *)rdma)->mrs;
+    while (mr && mr->state != MR_PINNING)
+        mr = mr->hh.next;
+    return !mr;
+}
+
+static inline void await_pinning(tl_agent *agent)
+{
+    int64_t give_up_at = clock_now() + PATIENCE;
+    context_lock(&agent->context);
+    while (!progress_sleep(&agent->context.progress, all_is_pinned, agent->rdma.running,
+                           clock_now() + MILLISECOND) &&
+           clock_now() < give_up_at)
+        continue;
+    context_unlock(&agent->context);
+    require(clock_now() < give_up_at);
+}
+
+static inline void await_pinning_in(struct node *node, void *argument)
+{
+    await_pinning(node->agent);
+}
+
+static inline size_t times_logged(const char *text)
+{
+    size_t count = 0;
+    for (const char *at = captured_log(); (at = strstr(at, text)); at++)
+        count++;
+    return count;
 }
 
 #undef CASE

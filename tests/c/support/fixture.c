@@ -8,6 +8,15 @@
 #define MAX_KEPT 8192
 #define SKIPPED 77
 
+/* The packed path alone, and the direct one wherever it may be taken. */
+#define RDMA_SETUPS(library, suffix, device, kind)                                              \
+    {library suffix, "transports=" library " rdma_direct=off rdma_devices=" device, library,    \
+     .rdma = (kind)},                                                                           \
+    {                                                                                           \
+        library suffix "_direct", "transports=" library " rdma_direct=on rdma_devices=" device, \
+            library, .rdma = (kind), .is_direct = true                                          \
+    }
+
 static const struct setup setups[] = {
     {"shm", "", "shm"},
     {"shm_mapped", "", "shm", {SHAREABLE}, {SHAREABLE}, true},
@@ -15,11 +24,12 @@ static const struct setup setups[] = {
     {"tcp", "transports=tcp", "tcp"},
     {"tcp_streams", "transports=tcp streams=4", "tcp"},
     {"tls", "transports=tcp streams=2 encrypt=on secret=correct-horse-battery-staple", "tcp"},
-    {"ucx", "transports=ucx rdma_devices=tcp", "ucx", .rdma = UCX_ON_TCP},
-    {"libfabric", "transports=libfabric rdma_devices=tcp", "libfabric", .rdma = FABRIC_ON_TCP},
-    {"ucx_verbs", "transports=ucx rdma_devices=rxe0", "ucx", .rdma = UCX_ON_VERBS},
-    {"libfabric_verbs", "transports=libfabric rdma_devices=rxe0", "libfabric",
-     .rdma = FABRIC_ON_VERBS},
+    RDMA_SETUPS("ucx", "", "tcp", UCX_ON_TCP),
+    RDMA_SETUPS("libfabric", "", "tcp", FABRIC_ON_TCP),
+    RDMA_SETUPS("ucx", "_verbs", "rxe0", UCX_ON_VERBS),
+    RDMA_SETUPS("libfabric", "_verbs", "rxe0", FABRIC_ON_VERBS),
+    {"ucx_nics", "transports=ucx rdma_devices=tcp,tcp,tcp streams=3", "ucx", .rdma = UCX_ON_TCP,
+     .is_direct = true},
     {"gpu_ipc", "", "shm", {GPU_BLOCK, 0}, {GPU_BLOCK, 0}, true},
     {"gpu_vmm", "", "shm", {GPU_CHUNKS, 1}, {GPU_CHUNKS, 0}, true},
     {"gpu_staged", "", "shm", {GPU_PRIVATE, 0}, {GPU_PRIVATE, 1}},

@@ -12,6 +12,7 @@ struct setup {
     struct placement ours, theirs; /* of this process's pools, and of its children's */
     bool maps;                     /* large transfers take the one-copy path */
     unsigned rdma;                 /* one of the kinds below, or 0 */
+    bool is_direct;                /* RDMA may take the direct path */
 };
 
 enum { UCX_ON_TCP = 1, FABRIC_ON_TCP = 2, UCX_ON_VERBS = 4, FABRIC_ON_VERBS = 8 };
@@ -42,10 +43,9 @@ extern tl_peer *self, *peer; /* `us` and `them`, as `us` knows them */
 
 void prepare_suite(int argc, char **argv, const char *setup_name);
 void choose_setup(const char *name);
-/* Skips the test on set-ups with those kinds of RDMA. */
-#define skip_on(kinds, reason) (setup->rdma & (kinds) ? skip_because(reason) : (void)0)
-/* What carries notifications, and transfers without bytes. */
-#define LINK_TRANSPORT (setup->rdma ? "tcp" : setup->transport)
+/* Skips the test where the direct path is taken on those kinds of RDMA. */
+#define skip_on(kinds, reason) \
+    (setup->is_direct && setup->rdma & (kinds) ? skip_because(reason) : (void)0)
 /* An agent with RDMA or a secret takes tens of milliseconds to start. */
 #define STARTS_SLOWLY (setup->rdma || strcmp(setup->name, "tls") == 0)
 #define AGENT_ROUNDS(plain, sanitized) (STARTS_SLOWLY ? 6 : ROUNDS(plain, sanitized))

@@ -1,9 +1,11 @@
-/* Choosing NICs, in a made-up sysfs. */
+/* Choosing NICs, in a made-up /sys and /dev. */
 #include "platform/nics.h"
 #include "support/fixture.h"
 #include "support/network.h"
 
-static char root[] = "/tmp/towline-sysfs-XXXXXX";
+static char top[] = "/tmp/towline-nics-XXXXXX";
+static char root[sizeof top + 4]; /* of sysfs */
+static unsigned node_count;
 static struct nics nics;
 
 static void add_device(const char *path, int numa_node)
@@ -21,6 +23,10 @@ static void add_nic(const char *name, const char *path, int numa_node, const cha
            "mkdir -p %s/class/infiniband/%s/ports/1 && cd %s/class/infiniband/%s/ports/1 && "
            "echo '%s' > state && echo %s > link_layer && echo '%d Gb/sec' > rate",
            root, name, root, name, state, link_layer, rate);
+    run_in(NULL,
+           "cd %s && n=uverbs%u && mkdir -p class/infiniband_verbs/$n ../dev/infiniband && "
+           "echo %s > class/infiniband_verbs/$n/ibdev && touch ../dev/infiniband/$n",
+           root, node_count++, name);
     if (!path)
         return;
     add_device(path, numa_node);
@@ -43,7 +49,8 @@ static void add_cluster_node(void)
 
 static int empty_root(void **state)
 {
-    run_in(NULL, "rm -rf %s/*", root);
+    run_in(NULL, "rm -rf %s/*", top);
+    node_count = 0;
     return clean_up(state);
 }
 
@@ -65,6 +72,7 @@ TEST(the_fastest_are_chosen_and_the_nearest_preferred)
     assert_int_equal(nics.count, 3);
     assert_string_equal(nics.at[0].name, "b_near");
     assert_string_equal(nics.at[2].name, "d_far");
+    assert_int_equal(nics.at[2].gbits, 400);
     assert_int_equal(nics_near_node(&nics, 0), 3);
     assert_int_equal(nics_near_node(&nics, 1), 4);
     assert_int_equal(nics_near_node(&nics, -1), 7);
@@ -83,14 +91,70 @@ TEST(a_choice_is_followed_or_refused_by_name)
     assert_string_equal(nics.at[1].name, "a_front");
     assert_ok(nics_find(root, "f_efa", &nics));
     assert_int_equal(nics.at->kind, TL_NIC_EFA);
-    assert_ok(nics_find(root, "TCP", &nics));
+    assert_ok(nics_find(root, "TCP,tcp:lo", &nics));
+    assert_int_equal(nics.count, 2);
     assert_string_equal(nics.at->name, "lo");
-    assert_fails(nics_find(root, "e_down", &nics), TL_ERR_UNSUPPORTED, "no port of 'e_down' is up");
+    assert_fails(nics_find(root, "e_down", &nics), TL_ERR_UNSUPPORTED, "e_down:1 is down");
     assert_fails(nics_find(root, "mlx9", &nics), TL_ERR_INVALID, "no RDMA device 'mlx9'");
     assert_fails(nics_find(root, "d_far:2", &nics), TL_ERR_INVALID, "with a port 2");
     assert_fails(nics_find(root, "d_far:x", &nics), TL_ERR_INVALID, "TOWLINE_RDMA_DEVICES");
     assert_fails(nics_find(root, "tcp:nonesuch0", &nics), TL_ERR_INVALID, "no interface");
     assert_fails(nics_find(root, "d_far,tcp", &nics), TL_ERR_INVALID, "different kinds");
+}
+
+/* More equal NICs than an agent can use, named mlx5_0 and so on. */
+static void add_many(void)
+{
+    for (unsigned i = 0; i < TL_MAX_NICS + 4; i++) {
+        char name[16], path[32];
+        snprintf(name, sizeof name, "mlx5_%u", i);
+        snprintf(path, sizeof path, "pci0/0000:%02x:00.0", i);
+        add_nic(name, path, 0, "mlx5", "4: ACTIVE", "Ethernet", 200);
+    }
+}
+
+static void assert_finds(const char *chosen, size_t count, const char *last)
+{
+    assert_ok(nics_find(root, chosen, &nics));
+    assert_int_equal(nics.count, count);
+    assert_string_equal(nics.at[count - 1].name, last);
+}
+
+TEST(a_pod_gets_the_devices_that_it_can_open)
+{
+    add_many();
+    add_nic("z_faster", "pci1/0000:99:00.0", 0, "mlx5", "4: ACTIVE", "InfiniBand", 400);
+    assert_finds(NULL, 1, "z_faster");
+    run_in(NULL, "cd %s/dev/infiniband && rm * && touch uverbs9 uverbs35", top);
+    assert_finds(NULL, 2, "mlx5_35");
+    assert_finds("mlx5_9,mlx5_10", 1, "mlx5_9");
+    run_in(NULL, "rm -r %s/dev", top);
+    assert_fails(nics_find(root, NULL, &nics), TL_ERR_UNSUPPORTED,
+                 "mlx5_0 needs access to /dev/infiniband/uverbs0 (No such file");
+    assert_fails(nics_find(root, "mlx5_9", &nics), TL_ERR_UNSUPPORTED, "/dev/infiniband/uverbs9");
+    run_in(NULL, "rm -r %s/class/infiniband_verbs", root);
+    assert_fails(nics_find(root, NULL, &nics), TL_ERR_UNSUPPORTED, "load the module ib_uverbs");
+}
+
+TEST(among_equals_that_all_open_our_own_and_physical_functions_win)
+{
+    add_many();
+    assert_finds(NULL, TL_MAX_NICS, "mlx5_31");
+    run_in(NULL,
+           "cd %s/class/infiniband && for n in *; do mkdir $n/device/net $n/device/physfn; done && "
+           "rmdir mlx5_33/device/physfn",
+           root);
+    assert_finds(NULL, 1, "mlx5_33");
+    run_in(NULL, "cd %s/class/infiniband && mkdir mlx5_4/device/net/a mlx5_35/device/net/b", root);
+    assert_finds(NULL, 2, "mlx5_35");
+}
+
+TEST(nics_of_equal_speed_are_still_of_one_kind)
+{
+    add_nic("mlx5_0", "pci0/0000:01:00.0", 0, "mlx5", "4: ACTIVE", "Ethernet", 100);
+    add_nic("rdmap1s0", "pci0/0000:02:00.0", 0, "efa", "4: ACTIVE", "Unknown", 100);
+    add_nic("roce0", "pci0/0000:03:00.0", 0, "mlx5", "4: ACTIVE", "Ethernet", 100);
+    assert_finds(NULL, 1, "rdmap1s0");
 }
 
 int main(int argc, char **argv)
@@ -99,8 +163,13 @@ int main(int argc, char **argv)
         cmocka_unit_test_teardown(software_and_dead_ports_are_never_chosen_unasked, empty_root),
         cmocka_unit_test_teardown(the_fastest_are_chosen_and_the_nearest_preferred, empty_root),
         cmocka_unit_test_teardown(a_choice_is_followed_or_refused_by_name, empty_root),
+        cmocka_unit_test_teardown(a_pod_gets_the_devices_that_it_can_open, empty_root),
+        cmocka_unit_test_teardown(among_equals_that_all_open_our_own_and_physical_functions_win,
+                                  empty_root),
+        cmocka_unit_test_teardown(nics_of_equal_speed_are_still_of_one_kind, empty_root),
     };
-    require(mkdtemp(root));
+    require(mkdtemp(top));
+    snprintf(root, sizeof root, "%s/sys", top);
     int failures = RUN_SUITE(tests, "shm");
-    return remove(root) || failures;
+    return remove(top) || failures;
 }

@@ -1,6 +1,6 @@
 /* Reading the peer's window without the headers that declare it. */
 #include "support/fixture.h"
-#include "transport/tcp/info.h"
+#include "transport/tcp/socket.h"
 
 #include <linux/version.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "exec/rdma/library.h"
+#include "rdma/library.h"
 
 #include "platform/environment.h"
 #include "platform/error.h"
