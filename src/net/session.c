@@ -272,8 +272,7 @@ bool session_reconnect(struct session *session, tl_transfer *transfer)
         if (other->unanswered && other->payload && other->payload->is_at_most_once)
             return false;
     }
-    initiator_request_ack(session->initiators[0]);
-    if (session->initiators[0]->notifications || !session_restart(session, ""))
+    if (!session_restart(session, ""))
         return false;
     session->resumes_quietly = true;
     transfer_enqueue(transfer, &session->connecting, transfer->info.bytes);

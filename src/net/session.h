@@ -89,7 +89,7 @@ tl_status session_add_lane(struct session *session, struct connection *connectio
 /* Follows session_add_lane() for lane 0. */
 void session_connected(struct session *session);
 /* Dials a connected session afresh, and offers the transfer to its executor again afterwards.
- * False, with no effect, while something is unanswered that could not be sent again. */
+ * False, with no effect, while a request is unanswered that could not be sent again. */
 bool session_reconnect(struct session *session, tl_transfer *transfer);
 /* Closes a lane that awaits nothing, unless the session needs it. Lane 0 goes last. */
 bool session_close_idle_lane(struct session *session, unsigned lane);
