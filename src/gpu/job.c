@@ -83,6 +83,8 @@ struct gpu_job *job_take(struct gpus *gpus, enum job_kind kind)
     job->access->refusal = job->refusal = REFUSAL_NONE;
     job->data = (char *)job->segments + LIST_SIZE;
     job->is_sent = false;
+    job->slot = NULL;
+    job->slot_state = SLOT_IDLE;
     job->refused_key = 0;
     job->reason[0] = '\0';
     return job;

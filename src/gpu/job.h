@@ -40,6 +40,8 @@ struct gpu_job {
     uint64_t bytes;
     struct cursor local_start, remote_start; /* an initiator's: where its request begins */
     bool is_sent;                            /* its frame has been started */
+    struct chunk *slot; /* a lane's job may have one, over RDMA; see rdma/slots.h */
+    enum { SLOT_IDLE, SLOT_OFFERED, SLOT_MOVING } slot_state;
 
     /* What the GPU or the source's owner refused; the access has its own. */
     enum refusal refusal;

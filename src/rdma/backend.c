@@ -1,5 +1,6 @@
 #include "rdma/backend.h"
 
+#include "memory/device/device.h"
 #include "platform/environment.h"
 #include "platform/error.h"
 #include "platform/fd.h"
@@ -98,4 +99,33 @@ void backend_close(struct backend *backend)
     for (size_t i = 0; i < backend->nics.count; i++)
         backend->table->close(backend->workers[i]);
     open_backends--;
+}
+
+struct registering {
+    const struct backend *backend;
+    unsigned nic;
+    const tl_rdma_memory *memory;
+    tl_rdma_blob *key;
+    void **registration;
+};
+
+static tl_status call_register(void *argument)
+{
+    const struct registering *call = argument;
+    return BACKEND(call->backend, register_memory, call->backend->workers[call->nic], call->memory,
+                   call->key, call->registration);
+}
+
+tl_status backend_register(const struct backend *backend, unsigned nic, tl_rdma_memory *memory,
+                           tl_rdma_blob *key, void **registration)
+{
+    struct registering call = {backend, nic, memory, key, registration};
+    if (memory->gpu < 0)
+        return call_register(&call);
+    tl_gpu_info gpus;
+    tl_status status = tl_gpu_describe(&gpus, sizeof gpus);
+    if (status)
+        return status;
+    memory->place = strcmp(gpus.runtime, "cuda") == 0 ? TL_RDMA_CUDA : TL_RDMA_HIP;
+    return device_run_on(memory->gpu, call_register, &call);
 }

@@ -21,6 +21,11 @@ tl_status backend_open(struct backend *backend, const char *name, const struct n
 /* Closes the workers, which must be stopped and have no registrations. */
 void backend_close(struct backend *backend);
 
+/* Registers memory with one NIC, which is slow; and sets its `place`. Needs no claim on the worker.
+ */
+tl_status backend_register(const struct backend *backend, unsigned nic, tl_rdma_memory *memory,
+                           tl_rdma_blob *key, void **registration);
+
 /* Calls into the plugin, and makes a failure's message this thread's. */
 #define BACKEND(backend, call, ...) \
     plugin_result(&(backend)->table->plugin, (backend)->table->call(__VA_ARGS__))

@@ -72,7 +72,7 @@ static void close_stream(tl_stream *stream)
     if (streams) {
         context_lock(stream->context);
         timer_stop(&stream->context->progress.timers, &stream->end_timer);
-        stream_drop_chunks(stream);
+        chunks_drop(stream);
         stream_drop_arrivals(stream);
         if (stream->channel)
             stream->channel->is_broken = stream->failure == TL_ERR_UNREACHABLE;
@@ -154,11 +154,17 @@ tl_status streams_start(struct streams *streams)
 {
     struct workers *workers = &streams->workers;
     workers->received = stream_message_arrived;
+    for (unsigned nic = 0; nic < workers_count(workers); nic++) {
+        struct worker *worker = &workers->at[nic];
+        streams->sending[nic] =
+            (struct buffer_pool){worker, &worker->control, 0, -1, pool_has_grown};
+        streams->receiving[nic] = streams->sending[nic];
+        streams->receiving[nic].rights = TL_RDMA_LOCAL_WRITE | TL_RDMA_REMOTE_WRITE;
+    }
     tl_status status = workers_start(workers);
     for (unsigned nic = 0; nic < workers_count(workers); nic++) {
-        buffer_pool_init(&streams->sending[nic], &workers->at[nic], 0, pool_has_grown);
-        buffer_pool_init(&streams->receiving[nic], &workers->at[nic],
-                         TL_RDMA_LOCAL_WRITE | TL_RDMA_REMOTE_WRITE, pool_has_grown);
+        buffer_pool_init(&streams->sending[nic]);
+        buffer_pool_init(&streams->receiving[nic]);
     }
     return status;
 }
@@ -173,6 +179,11 @@ void streams_stop(struct streams *streams)
     struct workers *workers = &streams->workers;
     progress_sleep(&workers->context->progress, are_closed, streams, NEVER);
     workers_stop(workers);
+    slow_thread_stop(&streams->gpu_thread);
+    for (struct buffer_pool *pool; (pool = streams->gpu_pools); free(pool)) {
+        streams->gpu_pools = pool->next;
+        buffer_pool_close(pool);
+    }
 
     for (unsigned nic = 0; nic < workers_count(workers); nic++) {
         buffer_pool_close(&streams->sending[nic]);

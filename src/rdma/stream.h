@@ -31,20 +31,27 @@ _Static_assert(MESSAGE_HEADER_SIZE + DEPTH * (4 + 10 + MAX_BUFFER_KEY) + MAX_INL
 struct streams {
     struct workers workers;
     struct buffer_pool sending[TL_MAX_NICS], receiving[TL_MAX_NICS];
+    struct buffer_pool *gpu_pools;
+    struct slow_thread gpu_thread; /* a driver may keep an allocation waiting for kernels */
     tl_stream *by_id;
 };
 
-/* A buffer on its way to the peer. */
+/* A buffer, and the one-sided operation that moves its bytes: a stretch of the stream, or a slot.
+ */
 struct chunk {
     struct chunk *prev, *next;
-    tl_stream *stream; /* NULL once that has closed */
+    tl_stream *stream; /* NULL once it is released, but its operation is still in flight */
     struct buffer *buffer;
     size_t size, sent; /* `sent` counts what has gone in messages, after a denial */
-    enum { GRANT_AWAITED, GRANT_DENIED, GRANT_HELD, WRITE_POSTED, WRITE_LANDED } state;
-    bool is_tainted;
+    enum { GRANT_AWAITED, GRANT_DENIED, GRANT_HELD, CHUNK_POSTED, CHUNK_LANDED } state;
+    bool is_read;
+    bool is_tainted; /* an aborted copy of its operation may yet reach the peer's buffer */
     struct posting posting;
-    tl_rdma_operation write;
+    tl_rdma_operation operation;
     uint8_t key[MAX_BUFFER_KEY];
+
+    void (*landed)(void *owner); /* a slot's */
+    void *owner;
 };
 
 /* Bytes that have arrived, in a buffer or in a message. */
@@ -87,7 +94,7 @@ struct tl_stream {
     bool is_blocked; /* `send` found no room, and nothing has changed since */
     bool awaits_pool;
 
-    struct chunk *chunks;
+    struct chunk *chunks, *slots;
     unsigned chunk_count, asks_owed, write_errors;
     uint32_t messages_sent;
     size_t inline_unconsumed;
@@ -130,6 +137,21 @@ void stream_wake(tl_stream *stream);
 /* Ends the stream. Its lane hears of that once it has read what has arrived. */
 PRINTF_LIKE(3) void stream_fail(tl_stream *stream, tl_status status, const char *format, ...);
 
+/* ---- chunks.c ---- */
+
+/* Takes a buffer from the pool, and appends its chunk to the list. NULL if there is none. */
+struct chunk *chunk_new(tl_stream *stream, struct buffer_pool *pool, struct chunk **list);
+/* Takes the chunk off the list, and frees it once no operation uses it. */
+void chunk_release(struct chunk *chunk, struct chunk **list);
+void chunks_drop(tl_stream *stream);
+/* Gives the chunk the peer's buffer, as buffer_describe() wrote it. False if that is malformed. */
+bool chunk_take_grant(struct chunk *chunk, struct reader *grant);
+/* Writes a buffer's address and key; or with NULL, a denial. */
+void buffer_describe(const struct buffer *buffer, uint8_t **next);
+/* Posts the operations that have their grants. */
+void chunks_post(tl_stream *stream);
+bool chunks_are_in_flight(const tl_stream *stream);
+
 /* ---- stream_send.c ---- */
 
 void stream_send(tl_stream *stream, tl_vector *from);
@@ -137,10 +159,6 @@ void stream_send(tl_stream *stream, tl_vector *from);
 void stream_pump(tl_stream *stream);
 /* Seals the chunk that is being filled, unless more is likely to come at once. */
 void stream_seal_if_idle(tl_stream *stream);
-/* The next grant has arrived, or has been denied if its key is empty. False if none was asked for.
- */
-bool stream_take_grant(tl_stream *stream, uint64_t address, const uint8_t *key, size_t key_size);
-void stream_drop_chunks(tl_stream *stream);
 
 /* ---- stream_receive.c ---- */
 

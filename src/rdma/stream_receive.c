@@ -65,10 +65,9 @@ static const char *take_notices(tl_stream *stream, struct reader *reader)
             DL_DELETE(stream->granted, buffer);
     }
     for (; grants; grants--) {
-        uint64_t address = read_u64(reader);
-        size_t key_size = read_u16(reader);
-        const uint8_t *key = read_span(reader, key_size);
-        if (reader->overrun || !stream_take_grant(stream, address, key, key_size))
+        struct chunk *chunk;
+        DL_SEARCH_SCALAR(stream->chunks, chunk, state, GRANT_AWAITED);
+        if (!chunk || !chunk_take_grant(chunk, reader))
             return "it granted what was not asked for";
     }
     return stream->inline_held + reader->left > INLINE_WINDOW ? "it went past a window" : NULL;

@@ -3,90 +3,11 @@
 #include "platform/vector.h"
 #include "rdma/stream.h"
 
-#define MOST_WRITE_ERRORS 3
-
-/* ---- Writes ---- */
-
-static void free_chunk(struct chunk *chunk)
-{
-    buffer_release(chunk->buffer);
-    free(chunk);
-}
-
 static void drop_first_chunk(tl_stream *stream)
 {
-    struct chunk *chunk = stream->chunks;
-    DL_DELETE(stream->chunks, chunk);
+    chunk_release(stream->chunks, &stream->chunks);
     stream->chunk_count--;
     stream->is_blocked = false;
-    free_chunk(chunk);
-}
-
-void stream_drop_chunks(tl_stream *stream)
-{
-    struct chunk *chunk, *next;
-    DL_FOREACH_SAFE (stream->chunks, chunk, next) {
-        chunk->stream = NULL;
-        if (chunk->state != WRITE_POSTED)
-            free_chunk(chunk);
-    }
-}
-
-/* An error may be another user's of the same connection, so the write is tried on a new one. */
-static void write_ended(struct posting *posting)
-{
-    struct chunk *chunk = CONTAINER_OF(posting, struct chunk, posting);
-    tl_stream *stream = chunk->stream;
-    tl_status status = posting->batch.status;
-    if (!stream) {
-        free_chunk(chunk);
-        return;
-    }
-    chunk->state = status ? GRANT_HELD : WRITE_LANDED;
-    chunk->is_tainted |= status != TL_OK;
-    if (!status) {
-        stream->write_errors = 0;
-        stream->has_written = true;
-    } else if (status != TL_ERR_CANCELLED && posting->command.to == stream->endpoint) {
-        port_close(stream->endpoint);
-        stream->endpoint = NULL;
-        if (++stream->write_errors == MOST_WRITE_ERRORS)
-            stream_suspect(stream, posting->batch.reason);
-    }
-    stream_wake(stream);
-}
-
-bool stream_take_grant(tl_stream *stream, uint64_t address, const uint8_t *key, size_t key_size)
-{
-    struct chunk *chunk;
-    DL_SEARCH_SCALAR(stream->chunks, chunk, state, GRANT_AWAITED);
-    if (!chunk || key_size > sizeof chunk->key)
-        return false;
-    chunk->state = key_size ? GRANT_HELD : GRANT_DENIED;
-    chunk->write =
-        (tl_rdma_operation){chunk->buffer->registration, memcpy(chunk->key, key, key_size),
-                            key_size, (uintptr_t)chunk->buffer->bytes, address};
-    return true;
-}
-
-static void post_writes(tl_stream *stream)
-{
-    const struct rdma_port *channel = stream->channel;
-    for (struct chunk *at = stream->chunks; at && at != stream->filling; at = at->next) {
-        if (at->state != GRANT_HELD)
-            continue;
-        if (!stream->endpoint)
-            stream->endpoint =
-                port_open(stream->worker, false, channel->address, channel->address_size);
-        if (!stream->endpoint) {
-            stream_fail(stream, TL_ERR_DISCONNECTED, "out of memory for an endpoint");
-            return;
-        }
-        at->state = WRITE_POSTED;
-        at->write.size = at->size;
-        at->posting = (struct posting){{&at->write, 1, true}, .ended = write_ended};
-        port_post(stream->endpoint, &at->posting);
-    }
 }
 
 /* ---- Messages ---- */
@@ -99,7 +20,7 @@ struct notices {
 
 static void announce_writes(tl_stream *stream, struct notices *notices)
 {
-    for (struct chunk *first; (first = stream->chunks) && first->state == WRITE_LANDED;) {
+    for (struct chunk *first; (first = stream->chunks) && first->state == CHUNK_LANDED;) {
         write_u32(&notices->end, first->size | (first->is_tainted ? TAINTED : 0));
         notices->writes++;
         drop_first_chunk(stream);
@@ -122,10 +43,9 @@ static void grant_buffers(tl_stream *stream, struct notices *notices)
         if (!buffer && may_wait_for(stream, pool, stream->buffers_held))
             return;
         notices->grants++;
-        write_u64(&notices->end, buffer ? (uintptr_t)buffer->bytes : 0);
-        write_u16(&notices->end, buffer ? buffer->key_size : 0);
+        buffer_describe(buffer, &notices->end);
         if (buffer) {
-            write_bytes(&notices->end, buffer->key, buffer->key_size);
+
             DL_APPEND(stream->granted, buffer);
             stream->buffers_held++;
         }
@@ -190,7 +110,7 @@ void stream_pump(tl_stream *stream)
         return;
     while (send_message(stream))
         continue;
-    post_writes(stream);
+    chunks_post(stream);
     worker_flush(stream->worker);
     if (stream->channel->has_failed)
         stream_suspect(stream, stream->channel->error);
@@ -202,17 +122,12 @@ void stream_pump(tl_stream *stream)
 static bool start_chunk(tl_stream *stream)
 {
     struct buffer_pool *pool = &stream->streams->sending[stream->worker->number];
-    struct buffer *buffer = stream->chunk_count < DEPTH ? buffer_pool_take(pool) : NULL;
-    struct chunk *chunk = buffer ? malloc(sizeof *chunk) : NULL;
-    if (!chunk) {
-        if (buffer)
-            buffer_release(buffer);
+    struct chunk *chunk =
+        stream->chunk_count < DEPTH ? chunk_new(stream, pool, &stream->chunks) : NULL;
+    if (!chunk)
         return false;
-    }
-    *chunk = (struct chunk){.stream = stream, .buffer = buffer, .size = stream->held_size};
-    memcpy(buffer->bytes, stream->held, stream->held_size);
+    memcpy(chunk->buffer->bytes, stream->held, chunk->size = stream->held_size);
     stream->held_size = 0;
-    DL_APPEND(stream->chunks, chunk);
     stream->chunk_count++;
     stream->asks_owed++;
     stream->filling = chunk;

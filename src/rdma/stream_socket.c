@@ -112,16 +112,16 @@ static void judge(tl_stream *stream, struct reader *body)
     bool is_held_up = read_u8(body) || stream->worker->is_in_slow_turn;
     int64_t now = clock_now();
     int64_t elapsed = is_held_up ? 0 : MIN(now - stream->seen_at, 2 * WATCHDOG_INTERVAL);
-    const struct chunk *posted;
-    DL_SEARCH_SCALAR(stream->chunks, posted, state, WRITE_POSTED);
+
     stream->deaf_time = stream->has_heard ? 0 : stream->deaf_time + elapsed;
-    stream->stuck_time = stream->has_written || !posted ? 0 : stream->stuck_time + elapsed;
+    stream->stuck_time =
+        stream->has_written || !chunks_are_in_flight(stream) ? 0 : stream->stuck_time + elapsed;
     stream->has_heard = stream->has_written = false;
     stream->seen_at = now;
     if (stream->deaf_time >= rdma_patience(stream->context))
         blame_nics(stream, "no message arrives");
     else if (stream->stuck_time >= rdma_patience(stream->context))
-        blame_nics(stream, "no write completes");
+        blame_nics(stream, "no operation completes");
 }
 
 /* ---- The end ---- */

@@ -264,10 +264,10 @@ static bool arm(struct task *task)
 
 /* ---- Life ---- */
 
-void workers_warn_unpinned(struct workers *workers, tl_rdma_place place, const char *what,
+void workers_warn_unpinned(struct workers *workers, bool is_on_gpu, const char *what,
                            const char *reason)
 {
-    bool is_on_gpu = place != TL_RDMA_HOST;
+
     if (!workers->has_warned[is_on_gpu])
         log_write(
             &workers->context->log, LOG_WARN,

@@ -108,7 +108,7 @@ void workers_stop(struct workers *workers);
 void workers_drain(struct workers *workers);
 
 /* Logs that memory could not be registered, once for the host and once for GPUs. */
-void workers_warn_unpinned(struct workers *workers, tl_rdma_place place, const char *what,
+void workers_warn_unpinned(struct workers *workers, bool is_on_gpu, const char *what,
                            const char *reason);
 
 /* NULL without memory. */

@@ -85,6 +85,9 @@ enum frame_flag {
     /* On a GPU's request: the body lists regions, and the payload is a list of segments for a
      * kernel. On USE: the data was read by the lease's map. */
     FRAME_MAPPED = 32,
+    /* On a GPU's request: the body ends with the offer of a slot, and a WRITE has no payload. On
+     * DATA: the bytes are in that slot. On DONE: the slot is tainted. */
+    FRAME_SLOT = 64,
     FRAME_TILED = 128, /* the list is of tiles, which need not expand to MAX_PIECES or fewer */
 };
 

@@ -7,6 +7,9 @@
  *   staged WRITE  the job packs into pinned memory, which is then sent
  *   staged READ   the request is sent; its data arrives in the job, which unpacks after the answer
  *
+ * Over RDMA, a staged job whose two sides are both on GPUs uses a slot where it can, and its data
+ * then goes beside the stream.
+ *
  * A transfer that cannot be mapped falls back on staging. Under a lease, only the owner knows where
  * the blocks are, so a mapped READ sends its list too, and gets it back with the sources filled in.
  */
@@ -14,6 +17,7 @@
 
 #include "gpu/job.h"
 #include "net/initiator.h"
+#include "rdma/slots.h"
 
 #define LANE_JOBS 8
 
@@ -49,6 +53,7 @@ struct lane_jobs {
     struct gpu_worker *importer;         /* runs the mapped jobs; started on first use */
     char staging_reason[MAX_REASON + 1]; /* an initiator's: why mapping last failed */
     bool has_reported_staging;
+    int64_t slots_retry_at; /* an initiator's: after the target had no slot for a WRITE */
 };
 
 /* Finds or adds the lane's jobs, and makes sure of a spare job. Drops the lock if there was no

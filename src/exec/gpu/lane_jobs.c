@@ -67,6 +67,8 @@ void lane_jobs_release(struct lane_jobs *jobs, struct gpu_job *job)
 {
     DL_DELETE2(jobs->list, job, lane_prev, lane_next);
     jobs->count--;
+    if (job->slot)
+        slot_release(job->slot, job->slot_state == SLOT_OFFERED);
     job_release(jobs->gpus, job);
 }
 

@@ -8,6 +8,9 @@
 #include <stdio.h>
 
 #define FIRST_MAPPED_BYTES (32 * MIB)
+/* Less goes sooner inside a message. */
+#define LEAST_SLOT_BYTES (16 * KIB)
+#define SLOTS_RETRY (20 * MILLISECOND)
 
 static const struct lane_extension_ops extension_ops;
 
@@ -98,9 +101,16 @@ static void prepare_staged(struct initiator *initiator, tl_transfer *transfer)
     transfer->info.transport = initiator->lane.transport->name;
     layout_skip(transfer->remote, &transfer->remote_cursor, job->bytes);
     layout_walk(transfer->local, &transfer->local_cursor, job->bytes, &job->access->pieces);
-    if (!transfer_open(transfer, job->access, ACCESS_GPU | (is_write ? 0 : ACCESS_WRITE)))
+    if (!transfer_open(transfer, job->access, ACCESS_GPU | (is_write ? 0 : ACCESS_WRITE))) {
         lane_jobs_release(jobs, job);
-    else if (is_write)
+        return;
+    }
+    if (job->bytes >= LEAST_SLOT_BYTES && layout_gpu(transfer->remote, start.remote) >= 0 &&
+        !(is_write && jobs->slots_retry_at && clock_now() < jobs->slots_retry_at))
+        job->slot = slot_take(&initiator->lane, job->access->gpu);
+    if (is_write && job->slot)
+        job->data = slot_bytes(job->slot);
+    if (is_write)
         lane_jobs_submit(jobs, job);
 }
 
@@ -187,6 +197,11 @@ static struct frame staged_frame(struct gpu_job *job, const struct request *requ
     if (layout_gpu(transfer->remote, start) >= 0)
         frame.type = request->is_write ? FRAME_GPU_WRITE : FRAME_GPU_READ;
     transfer_encode_remote(transfer, &start, job->bytes, &job->remote, body);
+    if (job->slot) {
+        slot_offer(job->slot, body);
+        job->slot_state = SLOT_OFFERED;
+        frame.flags |= FRAME_SLOT;
+    }
     return frame;
 }
 
@@ -209,7 +224,7 @@ static void send_frame(struct lane_extension *extension)
                                   !is_write && (!is_mapped || layout_is_leased(transfer->remote))};
     uint8_t *body = lane_body(lane);
     struct frame frame = (is_mapped ? mapped_frame : staged_frame)(job, &request, &body);
-    size_t size = is_write || (frame.flags & FRAME_MAPPED) ? frame.value : 0;
+    size_t size = (is_write && !job->slot) || (frame.flags & FRAME_MAPPED) ? frame.value : 0;
     request.weight = (uint32_t)frame.value;
     job->is_sent = true;
     initiator_issue(initiator_of(lane), request);
@@ -222,7 +237,7 @@ static void send_frame(struct lane_extension *extension)
 
 static void release_if_written(struct initiator *initiator, struct request *request)
 {
-    if (!request->is_write)
+    if (!request->is_write || ((struct gpu_job *)request->job)->slot)
         return;
     lane_jobs_release(jobs_of(initiator), request->job);
     request->job = NULL;
@@ -250,9 +265,14 @@ static const char *receive_staged(struct initiator *initiator, struct request *r
                                   const struct frame *frame, struct reader *body)
 {
     struct access *access = &initiator->lane.in->access;
-    if (frame->value != request->range.bytes || (frame->flags & FRAME_LENT))
+    struct gpu_job *job = request->job;
+    bool is_in_slot = frame->flags & FRAME_SLOT;
+    if (frame->value != request->range.bytes || (frame->flags & FRAME_LENT) ||
+        (is_in_slot && !job->slot))
         return "it sent data that was not asked for";
-    access_private(access, ((struct gpu_job *)request->job)->data, frame->value);
+    if (is_in_slot)
+        job->data = slot_bytes(job->slot);
+    access_private(access, job->data, is_in_slot ? 0 : frame->value);
     access->vector.bulk = request->transfer && transfer_is_bulk(request->transfer);
     return NULL;
 }
@@ -284,15 +304,23 @@ static void finish(struct initiator *initiator, const struct request *request,
     struct lane_jobs *jobs = jobs_of(initiator);
     tl_transfer *transfer = request->transfer;
     bool is_mapped = request->payload == &mapped_payload;
-    if (request->job && transfer && !frame->refusal) {
+    struct gpu_job *job = request->job;
+    bool lacked_slot = job && job->slot && frame->refusal == REFUSAL_UNMAPPED;
+    if (job && !(frame->flags & FRAME_SLOT))
+        job->slot_state = SLOT_IDLE;
+    if (job && transfer && !frame->refusal && !request->is_write) {
         if (is_mapped && layout_is_leased(transfer->remote))
-            take_sources(request->job);
-        lane_jobs_submit(jobs, request->job);
+            take_sources(job);
+        lane_jobs_submit(jobs, job);
         return;
     }
-    if (request->job)
-        lane_jobs_release(jobs, request->job);
-    if (transfer)
+    if (job)
+        lane_jobs_release(jobs, job);
+    if (lacked_slot)
+        jobs->slots_retry_at = clock_now() + SLOTS_RETRY;
+    if (transfer && lacked_slot)
+        initiator_give_back(initiator, transfer, request->range);
+    else if (transfer)
         conclude(jobs, transfer, is_mapped, request->range.bytes, frame->refusal, frame->value,
                  reason);
 }

@@ -78,6 +78,30 @@ static void open_list(struct lane_jobs *jobs, struct gpu_job *job)
         job_refuse(job, check_shareable(gpus, &job->access->pieces));
 }
 
+/* The job stays without a slot if none is spare. False if the offer is malformed. */
+static bool take_slot(struct lane *lane, struct gpu_job *job, struct reader *body)
+{
+    if (job_refusal(job) || job->access->gpu < 0 ||
+        !(job->slot = slot_take(lane, job->access->gpu)))
+        return true;
+    job->data = slot_bytes(job->slot);
+    return slot_take_offer(job->slot, body);
+}
+
+static void slot_landed(void *argument)
+{
+    struct gpu_job *job = argument;
+    job->slot_state = SLOT_IDLE;
+    if (job->kind == JOB_UNPACK)
+        lane_jobs_submit(job->owner, job);
+}
+
+static void move_slot(struct gpu_job *job)
+{
+    job->slot_state = SLOT_MOVING;
+    slot_move(job->slot, job->bytes, job->kind == JOB_UNPACK, slot_landed, job);
+}
+
 static const char *staged_arrived(struct lane_jobs *jobs, const struct frame *frame,
                                   struct reader *body)
 {
@@ -94,10 +118,16 @@ static const char *staged_arrived(struct lane_jobs *jobs, const struct frame *fr
     if (adds && (pieces->count != 1 || job->bytes != sizeof(uint64_t) ||
                  pieces->at->address % sizeof(uint64_t)))
         return malformed;
-    if (is_write)
-        access_private(&lane->in->access, job->data, job->bytes);
-    else
+    bool has_offer = frame->flags & FRAME_SLOT;
+    if (has_offer && (adds || !take_slot(lane, job, body)))
+        return malformed;
+    /* A READ's data can go in the stream instead, but a WRITE has to be sent again. */
+    if (has_offer && is_write && !job->slot && !job_refusal(job))
+        job->refusal = REFUSAL_UNMAPPED;
+    if (!is_write)
         lane_jobs_submit(jobs, job);
+    else if (!has_offer)
+        access_private(&lane->in->access, job->data, job->bytes);
     lane->in->access.vector.bulk = is_write && (frame->flags & FRAME_BULK);
     return NULL;
 }
@@ -107,12 +137,14 @@ static const char *staged_arrived(struct lane_jobs *jobs, const struct frame *fr
 static void job_done(struct lane_jobs *jobs, struct gpu_job *job)
 {
     access_close(job->access);
+    if (job->slot && job->kind == JOB_PACK && !job_refusal(job))
+        move_slot(job);
 }
 
 static bool has_answer(const struct lane_extension *extension)
 {
     const struct gpu_job *oldest = ((const struct lane_jobs *)extension)->list;
-    return oldest && oldest->state == JOB_DONE;
+    return oldest && oldest->state == JOB_DONE && oldest->slot_state != SLOT_MOVING;
 }
 
 static void send_data(struct lane *lane, struct gpu_job *job)
@@ -123,8 +155,8 @@ static void send_data(struct lane *lane, struct gpu_job *job)
     if (is_list)
         pieces_encode(&body, &job->access->pieces);
     job->is_sent = true;
-    lane_send_private(lane, (struct frame){FRAME_DATA, .value = size}, body,
-                      is_list ? (void *)job->segments : job->data, size);
+    lane_send_private(lane, (struct frame){FRAME_DATA, job->slot ? FRAME_SLOT : 0, .value = size},
+                      body, is_list ? (void *)job->segments : job->data, job->slot ? 0 : size);
 }
 
 static void send_answer(struct lane_extension *extension)
@@ -142,7 +174,8 @@ static void send_answer(struct lane_extension *extension)
     uint8_t *body = lane_body(lane);
     if (refusal == REFUSAL_UNMAPPED || refusal == REFUSAL_GPU_FAILED)
         write_bytes(&body, job->reason, strlen(job->reason));
-    struct frame frame = {FRAME_DONE, .refusal = (uint8_t)refusal,
+    struct frame frame = {FRAME_DONE, job->slot && slot_is_tainted(job->slot) ? FRAME_SLOT : 0,
+                          .refusal = (uint8_t)refusal,
                           .value =
                               job->access->refusal ? job->access->refused.key : job->refused_key};
     lane_send_private(lane, frame, body, NULL, 0);
@@ -176,7 +209,11 @@ static void request_received(struct lane *lane, const struct frame *frame)
     struct gpu_job *job = jobs->list->lane_prev;
     if (has_list)
         open_list(jobs, job);
-    if (!lane->task.ended)
+    if (lane->task.ended)
+        return;
+    if (job->slot)
+        move_slot(job);
+    else
         lane_jobs_submit(jobs, job);
 }
 

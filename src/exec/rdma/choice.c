@@ -85,7 +85,7 @@ static tl_status start_library(struct rdma_executor *executor, const struct nics
     rdma->context = workers->context = context;
     struct opening opening = {{.run = open_library}, rdma, nics, TL_PENDING};
     tl_status status = system_random(&rdma->first_nic, sizeof rdma->first_nic);
-    struct slow_thread *threads[] = {&rdma->pinning, &rdma->unpinning};
+    struct slow_thread *threads[] = {&rdma->pinning, &rdma->unpinning, &rdma->streams.gpu_thread};
     for (size_t i = 0; i < COUNT_OF(threads) && !status; i++)
         status = slow_thread_start(threads[i], context);
     context_lock(context);

@@ -42,9 +42,8 @@ static uint64_t lockable_bytes(void)
 }
 
 /* Succeeds if any NIC takes the memory. Each rkey is a NIC's number, a size and that many bytes. */
-static tl_status register_on_nearest(void *argument)
+static tl_status register_on_nearest(struct pinning *pinning)
 {
-    struct pinning *pinning = argument;
     struct mr *mr = pinning->mr;
     struct backend *backend = &workers_of(mr->rdma)->backend;
     tl_status status = FAIL(TL_ERR_UNSUPPORTED, "it would lock more than half of what is allowed");
@@ -53,8 +52,7 @@ static tl_status register_on_nearest(void *argument)
         unsigned nic = nth_bit(left, 0);
         tl_rdma_blob key;
         if (pinning->end + 3 + sizeof key.bytes > pinning->keys + sizeof pinning->keys ||
-            (status = BACKEND(backend, register_memory, backend->workers[nic], &mr->memory, &key,
-                              &mr->handles[nic])))
+            (status = backend_register(backend, nic, &mr->memory, &key, &mr->handles[nic])))
             continue;
         pinning->nics |= 1u << nic;
         pinning->room -= mr->memory.size;
@@ -77,18 +75,14 @@ static tl_status register_host(struct pinning *pinning, uint64_t locked)
 
 static tl_status register_gpu(struct pinning *pinning)
 {
-    tl_rdma_memory *memory = &pinning->mr->memory;
     char bus_id[DEVICE_BUS_ID_SIZE];
-    tl_gpu_info gpus;
-    memory->place = TL_RDMA_CUDA;
-    tl_status status = tl_gpu_describe(&gpus, sizeof gpus) ?: device_bus_id(memory->gpu, bus_id);
+    tl_status status = device_bus_id(pinning->mr->memory.gpu, bus_id);
     if (status)
         return status;
-    memory->place = strcmp(gpus.runtime, "cuda") == 0 ? TL_RDMA_CUDA : TL_RDMA_HIP;
     pinning->room = UINT64_MAX;
     pinning->nearest =
         nics_near_device(&workers_of(pinning->mr->rdma)->backend.nics, SYSFS, bus_id);
-    return device_run_on(memory->gpu, register_on_nearest, pinning);
+    return register_on_nearest(pinning);
 }
 
 static uint64_t locked_by(const struct mr *mr)
@@ -120,7 +114,7 @@ static void pin(struct slow_call *call)
     char text[REGION_TEXT_SIZE];
     /* The kernel pins no file's pages for long, so such a region is expected to fail. */
     if (mr->state == MR_FAILED && region && !region->is_file_backed)
-        workers_warn_unpinned(workers_of(rdma), mr->memory.place, region_format(region, text),
+        workers_warn_unpinned(workers_of(rdma), mr->memory.gpu >= 0, region_format(region, text),
                               mr_failure(mr));
     if (mr->was_asked_for)
         rkey_servers_announce(rdma, mr->key);

@@ -2,6 +2,7 @@
  * the library. Slow and failing registration are played by a double in front of the plugin's call.
  */
 #include "rdma/observe.h"
+#include "standin/control.h"
 
 #define LARGE_POOL (24 * MIB)
 
@@ -122,7 +123,7 @@ TEST(one_operation_carries_many_small_pieces)
 
 static const tl_rdma *real_table;
 static tl_rdma table_double;
-static atomic_bool regions_wait;
+static atomic_bool regions_wait, fakes_gpudirect;
 static _Atomic uint64_t refused_from = UINT64_MAX;
 
 static tl_status register_as_told(void *worker, const tl_rdma_memory *memory, tl_rdma_blob *key,
@@ -130,6 +131,10 @@ static tl_status register_as_told(void *worker, const tl_rdma_memory *memory, tl
 {
     while (regions_wait && memory->size > BUFFER_SIZE)
         usleep(1000);
+    tl_rdma_memory on_host = *memory;
+    on_host.place = TL_RDMA_HOST;
+    if (fakes_gpudirect && memory->size == BUFFER_SIZE)
+        memory = &on_host;
     return memory->size >= refused_from
                ? TL_ERR_UNSUPPORTED
                : real_table->register_memory(worker, memory, key, registration);
@@ -148,6 +153,7 @@ static bool no_worker_is_claimed(void *workers)
 struct obstacle {
     bool regions_wait;
     uint64_t refused_from;
+    bool fakes_gpudirect; /* for slots alone */
 };
 
 /* Registers the main pool again, behind the double. */
@@ -168,6 +174,8 @@ static void obstruct(struct node *node, void *argument)
     context_unlock(&node->agent->context);
     regions_wait = obstacle->regions_wait;
     refused_from = obstacle->refused_from;
+    if ((fakes_gpudirect = obstacle->fakes_gpudirect))
+        standin_expose(true);
     assert_ok(
         pool_register(node->agent, &node->main, 0, node->main.size, 0, "main", &node->main.id));
 }
@@ -281,6 +289,69 @@ TEST(a_frozen_peer_that_holds_every_buffer_stops_no_other)
     }
 }
 
+/* ---- GPU memory ---- */
+
+struct slot_use {
+    uint64_t operations;
+    unsigned on_gpu, on_host;
+};
+
+static void count_slots(struct node *node, void *argument)
+{
+    struct slot_use *use = argument;
+    struct streams *streams = &node->agent->rdma.running->streams;
+    count_operations(node, &use->operations);
+    context_lock(&node->agent->context);
+    for (const struct buffer *at = streams->gpu_pools->spare; at; at = at->next)
+        ++*(at->is_on_gpu ? &use->on_gpu : &use->on_host);
+    context_unlock(&node->agent->context);
+}
+
+static void stop_using_host_buffers(struct node *node, void *argument)
+{
+    struct streams *streams = &node->agent->rdma.running->streams;
+    context_lock(&node->agent->context);
+    streams->sending->limit = streams->receiving->limit = 0;
+    context_unlock(&node->agent->context);
+}
+
+TEST(kernels_pack_into_slots_on_the_gpu_or_else_in_pinned_memory)
+{
+    if (!getenv("GPU_STANDIN"))
+        skip_because("it needs the stand-in for CUDA, which UCX would try to use");
+    for (int has_gpudirect = 0; has_gpudirect < 2; has_gpudirect++) {
+        struct config ours = config_for("us", options("log=error"), POOL_SIZE),
+                      theirs = config_for("them", options("log=error"), POOL_SIZE);
+        ours.placement = (struct placement){GPU_BLOCK, 0};
+        theirs.placement = (struct placement){GPU_BLOCK, 1};
+        child_spawn(&them, NULL);
+        child_open(&them, &theirs);
+        node_open(&us, &ours);
+        self = tl_agent_self(us.agent);
+        struct obstacle obstacle = {false, UINT64_MAX, has_gpudirect};
+        obstruct(&us, &obstacle);
+        CALL(&them, obstruct, &obstacle);
+        stop_using_host_buffers(&us, NULL); /* so that every operation is a slot's */
+        DO(&them, stop_using_host_buffers);
+        peer = add_peer(child_metadata(&them));
+        for (enum direction direction = READ; direction <= WRITE; direction++) {
+            struct slot_use before = {0}, use = {0};
+            CALL(&them, count_operations, &before.operations);
+            for (int64_t until = clock_now() + PATIENCE; use.operations <= before.operations;) {
+                require(clock_now() < until); /* the first slots are made beside the traffic */
+                move_run(direction, (tl_run){0, 576, 640, POOL_SIZE / 640});
+                use.operations = 0;
+                CALL(&them, count_operations, &use.operations);
+            }
+            CALL(&them, count_slots, &use);
+            count_slots(&us, &use);
+            require(has_gpudirect ? use.on_gpu && !use.on_host : use.on_host && !use.on_gpu);
+        }
+        start_over();
+    }
+    standin_expose(fakes_gpudirect = false);
+}
+
 int main(int argc, char **argv)
 {
     serve_if_child(argc, argv);
@@ -297,6 +368,7 @@ int main(int argc, char **argv)
         CASE(memory_that_cannot_be_pinned_gives_one_warning_and_loses_nothing),
         CASE(an_idle_peer_holds_no_buffer),
         CASE(a_frozen_peer_that_holds_every_buffer_stops_no_other),
+        CASE(kernels_pack_into_slots_on_the_gpu_or_else_in_pinned_memory),
     };
     return RUN_SUITE(tests, "tcp");
 }

@@ -44,4 +44,10 @@ foreach(suite completion data)
 endforeach()
 
 standin_environment(environment cuda-13.0)
-set_tests_properties(rdma.choice.libfabric PROPERTIES ENVIRONMENT "${environment}")
+# UCX would try to use the stand-in for CUDA itself.
+set(on_standin rdma.choice.libfabric rdma.paths.libfabric)
+foreach(suite access completion data leases peers)
+  add_rdma_test(conformance.${suite}.gpu_rdma conformance_${suite} gpu_rdma)
+  list(APPEND on_standin conformance.${suite}.gpu_rdma)
+endforeach()
+set_tests_properties(${on_standin} PROPERTIES ENVIRONMENT "${environment}")

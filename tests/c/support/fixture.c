@@ -34,6 +34,12 @@ static const struct setup setups[] = {
     {"gpu_vmm", "", "shm", {GPU_CHUNKS, 1}, {GPU_CHUNKS, 0}, true},
     {"gpu_staged", "", "shm", {GPU_PRIVATE, 0}, {GPU_PRIVATE, 1}},
     {"gpu_tcp", "transports=tcp streams=2", "tcp", {GPU_BLOCK, 0}, {GPU_BLOCK, 1}},
+    {"gpu_rdma",
+     "transports=libfabric rdma_devices=tcp streams=2",
+     "libfabric",
+     {GPU_BLOCK, 0},
+     {GPU_BLOCK, 1},
+     .rdma = FABRIC_ON_TCP},
     {"gpu_and_host", "", "shm", {GPU_BLOCK, 1}, {SHAREABLE}},
     {"host_and_gpu", "transports=tcp", "tcp", {HOST}, {GPU_BLOCK, 0}},
 };
