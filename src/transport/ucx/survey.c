@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <ucp/api/ucp.h>
 #include <uct/api/uct.h>
 
 static void count_domain(tl_rdma_survey *survey, const char *name, const tl_nic *nics, size_t count)
@@ -13,6 +14,19 @@ static void count_domain(tl_rdma_survey *survey, const char *name, const tl_nic 
     survey->has_gpu |= strcmp(name, "cuda_cpy") == 0 || strcmp(name, "rocm_cpy") == 0;
     for (const tl_nic *nic = nics; nic < nics + count; nic++)
         survey->nics += strcmp(name, nic->kind == TL_NIC_TCP ? "tcp" : nic->name) == 0;
+}
+
+/* Before 1.19, UCX cannot connect over RoCE NICs other than mlx5, and 1.18 has no NIC do a get on
+ * an endpoint that handles errors. The wheel's copy, whose names have a prefix, is mended. */
+static bool is_too_old_for_nics(void *library)
+{
+    __typeof__(ucp_get_version) *get_version;
+    if (library_bind(library, "towline_ucp_get_version", (void *)&get_version))
+        return false;
+    unsigned major = 0, minor = 0, patch;
+    if (library_bind(library, "ucp_get_version", (void *)&get_version))
+        get_version(&major, &minor, &patch);
+    return major <= 1 && minor < 19;
 }
 
 tl_rdma_survey ucx_survey(void *library, const tl_nic *nics, size_t count)
@@ -23,7 +37,8 @@ tl_rdma_survey ucx_survey(void *library, const tl_nic *nics, size_t count)
     tl_rdma_survey survey = {0};
     uct_component_h *components;
     unsigned component_count;
-    if (!library_bind(library, "uct_query_components", (void *)&list) ||
+    if ((nics->kind != TL_NIC_TCP && is_too_old_for_nics(library)) ||
+        !library_bind(library, "uct_query_components", (void *)&list) ||
         !library_bind(library, "uct_component_query", (void *)&query) ||
         !library_bind(library, "uct_release_component_list", (void *)&release) ||
         list(&components, &component_count))
