@@ -57,7 +57,7 @@ test-all: test build-asan build-tsan ## Also run them on more set-ups, on server
 		$(call ctest,tsan) || status=1; \
 		wait $$servers || status=1; cat build/servers.log; exit $$status
 
-test-rdma: build/rdma/lib/libucp.so.0 build-dev ## Test RDMA on real verbs, in a Soft-RoCE virtual machine
+test-rdma: build/rdma/lib/libucp.so.0 build-dev test-wheel-on-verbs ## Test RDMA on real verbs, in a Soft-RoCE virtual machine
 	tests/c/rdma/on-verbs build/dev build/rdma
 
 gpu-check: ## Test on a real NVIDIA GPU; uses PYTHON's torch and pytest, and no .venv

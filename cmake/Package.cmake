@@ -13,6 +13,7 @@ if(SKBUILD)
   if(TOWLINE_BUNDLE)
     install(DIRECTORY "${TOWLINE_BUNDLE}/licenses/"
             DESTINATION "${SKBUILD_METADATA_DIR}/licenses/bundled")
+    install(DIRECTORY "${TOWLINE_BUNDLE}/ucx" DESTINATION "${TOWLINE_PLUGIN_INSTALL_DIR}" OPTIONAL)
   endif()
   return()
 endif()

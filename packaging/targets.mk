@@ -7,7 +7,7 @@ CROSS_ARCHITECTURES := aarch64 riscv64
 OLDEST_SYSROOT := $(WHEELS)/x86_64/compiler/x86_64-conda-linux-gnu/sysroot
 
 .PHONY: wheels sdist wheel-compat wheel-free-threaded conda test-install test-wheel test-wheels \
-	test-source test-cross lint-packaging
+	test-wheel-on-verbs test-source test-cross lint-packaging
 .PRECIOUS: $(WHEELS)/%/.ready $(WHEELS)/python-%/bin/python
 
 $(VENV)/.packaging: packaging/requirements.txt $(VENV)/.ready
@@ -18,12 +18,14 @@ $(WHEELS)/sources/.ready: packaging/wheels/fetch-sources
 	$< $(@D)
 	@touch $@
 
-$(WHEELS)/%/.ready: $(addprefix packaging/wheels/,fetch-toolchain build-libraries merge-libraries) \
-		$(WHEELS)/sources/.ready | $(VENV)/.ready
+$(WHEELS)/%/.ready: $(addprefix packaging/wheels/,fetch-toolchain build-libraries merge-libraries \
+		build-rdma isolate-rdma NOTICE) $(WHEELS)/sources/.ready | $(VENV)/.packaging
 	rm -rf $(@D)
 	packaging/wheels/fetch-toolchain $* $(@D)
 	packaging/wheels/build-libraries $* $(WHEELS)/sources $(@D)
 	packaging/wheels/merge-libraries $* $(@D)
+	packaging/wheels/build-rdma $* $(WHEELS)/sources $(@D)
+	packaging/wheels/isolate-rdma $* $(@D)
 	@touch $@
 
 # What 12.9 builds loads on drivers of CUDA 12 and 13.
@@ -44,7 +46,9 @@ define build_wheel
 	$(VENV)/bin/python packaging/wheels/audit.py dist/towline-*-$(3)-manylinux*_$(1).whl
 endef
 
-wheels: sdist wheel-compat wheel-x86_64 wheel-free-threaded $(CROSS_ARCHITECTURES:%=wheel-%) ## Build the sdist and every wheel, in dist/
+wheels: sdist wheel-compat wheel-x86_64 wheel-free-threaded $(CROSS_ARCHITECTURES:%=wheel-%) \
+	lgpl-sources-x86_64 lgpl-sources-aarch64
+wheels: ## Build the sdist and every wheel, in dist/
 
 sdist: $(VENV)/.packaging
 	$(VENV)/bin/python -m build --quiet --no-isolation --sdist --outdir dist .
@@ -58,6 +62,12 @@ wheel-free-threaded: $(VENV)/.packaging toolchain-x86_64 $(WHEELS)/python-3.14t/
 wheel-x86_64: ## Build the wheel for x86-64; docs/packaging.md has the other packages
 wheel-%: $(VENV)/.packaging toolchain-% $(WHEELS)/python-3.11/bin/python
 	$(call build_wheel,$*,$(WHEELS)/python-3.11/bin/python,abi3)
+
+# What a release must publish beside a wheel that carries libnl.
+lgpl-sources-%: $(WHEELS)/%/.ready
+	mkdir -p dist
+	tar --create --file dist/towline-lgpl-sources-$*.tar LICENSE packaging/wheels \
+		--directory $(WHEELS)/sources lgpl
 
 build/conda/tools/bin/rattler-build:
 	$(MICROMAMBA_CREATE) $(CURDIR)/build/conda/tools rattler-build
@@ -74,9 +84,13 @@ test-install: all
 	tests/packaging/check-install build/release
 
 # Build the x86_64 wheel, install it, and try it on glibc 2.28.
-test-wheel: wheel-x86_64 wheel-compat
+test-wheel: wheel-x86_64 wheel-compat build/rdma/lib/libucp.so.0
 	tests/packaging/check-wheels dist $(OLDEST_SYSROOT) 3.11 \
 		tests/python/test_cli.py tests/python/test_headers.py tests/python/test_threads.py
+
+# Install the x86_64 wheel, and try the UCX that it carries on Soft-RoCE.
+test-wheel-on-verbs: wheel-x86_64 build/rdma/lib/libucp.so.0
+	tests/packaging/check-wheel-on-verbs dist $(WHEELS)/on-verbs
 
 # The Python suites on the x86_64 wheels, with each Python.
 test-wheels: wheel-x86_64 wheel-free-threaded wheel-compat

@@ -26,9 +26,12 @@ jobs:
           persist-credentials: false
       - run: docker build --target tools --tag tools .
       # cibuildwheel's containers have the checkout at /project too, so the paths in these hold.
-      - run: docker run --rm --volume "$PWD:/project" tools make "toolchain-$ARCH" wheel-compat
+      - run: |
+          docker run --rm --volume "$PWD:/project" tools \
+            make "toolchain-$ARCH" "lgpl-sources-$ARCH" wheel-compat
       - run: sudo chown -R "$USER" .
       - run: pipx run cibuildwheel==4.4.0 --config-file packaging/wheels/cibuildwheel.toml
+      - run: mv dist/towline-lgpl-sources-*.tar wheelhouse/
       - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
         with:
           name: ${{ matrix.arch }}
@@ -81,6 +84,6 @@ jobs:
         with:
           path: dist
           merge-multiple: true
-      # That name on PyPI is NVIDIA's.
-      - run: rm dist/nixl-*
+      # The name nixl on PyPI is NVIDIA's, and libnl's sources are no Python package.
+      - run: rm dist/nixl-* dist/towline-lgpl-sources-*
       - uses: pypa/gh-action-pypi-publish@ed0c53931b1dc9bd32cbe73a98c7f6766f8a527e # v1.13.0

@@ -18,8 +18,21 @@ LARGEST_PAGE = {"EM_AARCH64": 65536}
 FAT_BINARY_MAGIC = bytes.fromhex("50ed55ba01001000")
 ALLOWED_LIBRARY = re.compile(r"(lib(c|dl|m|pthread|rt)|ld-linux.*|libtowline-bundle-\w+)\.so\b")
 ALLOWED_EXPORT = re.compile(r"tl_\w+_plugin|towline_\w+|PyInit__native")
-FOREIGN_IMPORT = re.compile(r"_Z|_*(cu|hip|nv)[A-Z]|_*cuda|ucp_|fi_|.*(torch|c10)")
+FOREIGN_IMPORT = re.compile(r"_Z|_*(cu|hip|nv)[A-Z]|_*cuda|nvml|uc[mpst]_|ibv_|fi_|.*(torch|c10)")
 LICENCES = "curl expat jansson libevent libfabric liburing openssl ucx uthash xxhash"
+
+UCX = "towline/plugins/ucx/"
+UCX_ARCHITECTURES = ("x86_64", "aarch64")
+UCX_LICENCES = "libnl rdma-core NOTICE"
+UCX_LIBRARIES = """libucp libuct libucs libucm ucx/libuct_ib ucx/libuct_ib_mlx5 ucx/libuct_cuda
+    libibverbs libnl-3 libnl-route-3 libbnxt_re liberdma libhns libirdma libmana libmlx4 libmlx5
+    libqedr librxe"""
+UCX_FILES = {f"{UCX}lib/{name}.towline.so" for name in UCX_LIBRARIES.split()}
+UCX_FILES.add(f"{UCX}etc/ucx/ucx.conf")
+UCX_OPTIONAL_FILES = {f"{UCX}lib/libionic.towline.so"}
+UCX_CUDA_MODULE = f"{UCX}lib/ucx/libuct_cuda.towline.so"
+DRIVER_LIBRARIES = {"libcuda.so.1", "libnvidia-ml.so.1"}
+DRIVER_CALL = re.compile(r"(cu|nvml)[A-Z]")
 
 
 def plugin_names() -> list[str]:
@@ -40,11 +53,27 @@ def missing_contents(files: dict[str, bytes]) -> Iterator[str]:
         yield f"the extension lacks the {programs} fat binaries of nvcc 12.9"
 
 
-def linkage_faults(content: bytes) -> Iterator[str]:
+def ucx_faults(files: dict[str, bytes]) -> Iterator[str]:
+    """Only listed files may be carried, as some modules of UCX are proprietary."""
+    carried = {name for name in files if name.startswith(UCX) and not name.endswith("/")}
+    yield from (f"there is no {name}" for name in UCX_FILES - carried)
+    yield from (f"it carries {name}" for name in carried - UCX_FILES - UCX_OPTIONAL_FILES)
+    for licence in UCX_LICENCES.split():
+        if not any(name.endswith(f"/licenses/bundled/{licence}") for name in files):
+            yield f"there is no licenses/bundled/{licence}"
+
+
+def linkage_faults(name: str, files: dict[str, bytes]) -> Iterator[str]:
+    content = files[name]
+    is_ucx, uses_driver = name.startswith(UCX), name == UCX_CUDA_MODULE
+    siblings = {Path(other).name for other in files if is_ucx and other.startswith(UCX)}
+    libraries = siblings | DRIVER_LIBRARIES if uses_driver else siblings
     elf = ELFFile(io.BytesIO(content))
     dynamic = next(part for part in elf.iter_segments() if isinstance(part, DynamicSegment))
     for tag in dynamic.iter_tags():
-        if hasattr(tag, "needed") and not ALLOWED_LIBRARY.match(tag.needed):
+        if hasattr(tag, "needed") and not (
+            ALLOWED_LIBRARY.match(tag.needed) or tag.needed in libraries
+        ):
             yield f"needs {tag.needed}"
         for folder in getattr(tag, "rpath", getattr(tag, "runpath", "$ORIGIN")).split(":"):
             if not folder.startswith("$ORIGIN"):
@@ -53,6 +82,11 @@ def linkage_faults(content: bytes) -> Iterator[str]:
     for symbol in dynamic.iter_symbols():
         is_import = symbol["st_shndx"] == "SHN_UNDEF"
         is_export = not (is_import or is_program or symbol["st_info"]["bind"] == "STB_LOCAL")
+        is_version = symbol["st_shndx"] == "SHN_ABS"
+        if is_ucx and (is_version or symbol.name == "ucs_module_global_init"):
+            continue
+        if uses_driver and is_import and DRIVER_CALL.match(symbol.name):
+            continue
         if is_import and FOREIGN_IMPORT.match(symbol.name):
             yield f"imports {symbol.name}"
         if is_export and not ALLOWED_EXPORT.fullmatch(symbol.name):
@@ -83,9 +117,11 @@ def faults(wheel: Path) -> Iterator[str]:
     with zipfile.ZipFile(wheel) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
     yield from missing_contents(files)
+    if wheel.stem.endswith(UCX_ARCHITECTURES):
+        yield from ucx_faults(files)
     for name, content in files.items():
         if content.startswith(b"\x7fELF"):
-            yield from (f"{name} {fault}" for fault in linkage_faults(content))
+            yield from (f"{name} {fault}" for fault in linkage_faults(name, files))
     yield from tool_faults(wheel)
 
 
