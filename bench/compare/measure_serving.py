@@ -174,6 +174,8 @@ class Session:
     def busy_cases(self) -> Figures:
         yield "busy cores, 16 x 32 KiB", self.case(self.large.in_turn, 20, 16)
         yield "busy cores, 2,048 x 32 KiB", self.case(self.large.in_turn, 1, 2048)
+        # The first case has only the first milliseconds of contention, before a library adapts.
+        yield "still busy, 16 x 32 KiB", self.case(self.large.in_turn, 20, 16)
 
     def matmul_seconds(self, seconds_during: Callable[[Callable[[], object]], float]) -> float:
         """Every library gets the same traffic: a request of 256 blocks every 25 ms."""

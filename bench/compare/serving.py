@@ -15,7 +15,12 @@ from turns import NIXL_TUNING, Entry, take_turns
 # The least speed-up over NIXL: for most cases, and for those that differ.
 USUAL_TARGET = {"host": 2, "tcp": 1.5}
 TARGETS = {
-    "host": {"1 x 32 KiB": 1.5, "32 KiB behind 128 MiB": 100, "busy cores, 16 x 32 KiB": 1},
+    "host": {
+        "1 x 32 KiB": 1.5,
+        "32 KiB behind 128 MiB": 100,
+        "busy cores, 16 x 32 KiB": 1,
+        "still busy, 16 x 32 KiB": 1,
+    },
     "tcp": {"1 x 32 KiB": 1.1, "32 KiB behind 128 MiB": 50, "a stream of notifications": 4},
 }
 HARDER_TARGET = 1

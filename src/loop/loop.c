@@ -13,6 +13,7 @@
  * after SPIN_TIME, each would keep finding the other asleep. On busy cores no such wake-up is
  * needed, and spinning would use up the thread's share. */
 #define PATIENT_SPIN_TIME (2 * MILLISECOND)
+#define RECENT_CALL MILLISECOND
 #define TURN_TIME (100 * MICROSECOND)
 /* While only polled tasks are awake, this is how long other events may wait. */
 #define EPOLL_INTERVAL (20 * MICROSECOND)
@@ -144,8 +145,16 @@ void task_move(struct task *task, struct loop *loop)
 
 static int64_t spin_time(const struct task *task, int64_t now)
 {
-    if (task->spin == SPIN_PATIENTLY && now >= task->loop->progress->contention.until)
+    const struct loop *loop = task->loop;
+    bool is_contended = now < loop->progress->contention.until;
+    if (task->spin == SPIN_PATIENTLY && !is_contended)
         return PATIENT_SPIN_TIME;
+    /* With no core free, the thread has probably preempted the caller that woke it, and that caller
+     * cannot take its result until the thread sleeps. Over sockets, sleeping at once gains nothing.
+     */
+    if (is_contended && task->spin == SPIN_BRIEFLY && !task->fed_by_events && !loop->callers &&
+        now - loop->caller_left < RECENT_CALL)
+        return 0;
     return task->spin == SPIN_NOT || task->is_event_driven ? 0 : SPIN_TIME;
 }
 
