@@ -6,6 +6,8 @@
 #include <linux/seccomp.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <towline/metrics.h>
@@ -13,6 +15,21 @@
 
 #define SIZE (600 * KIB)
 #define A_WHILE (50 * MILLISECOND)
+
+/* Runs once, inside the next one-sided copy that this thread makes. */
+static _Thread_local void (*in_next_copy)(void);
+
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's are reserved */
+ssize_t process_vm_readv(pid_t pid, const struct iovec *local, unsigned long local_count,
+                         const struct iovec *remote, unsigned long remote_count,
+                         unsigned long flags)
+{
+    void (*action)(void) = in_next_copy;
+    in_next_copy = NULL;
+    if (action)
+        action();
+    return syscall(SYS_process_vm_readv, pid, local, local_count, remote, remote_count, flags);
+}
 
 static void assert_has_read(void)
 {
@@ -22,14 +39,19 @@ static void assert_has_read(void)
     memset(us.main.bytes, 0, SIZE);
 }
 
-/* The first read goes through the owner, which exposes the region. */
-static tl_transfer *read_once(const char *their_options)
+static void open_reader(const char *our_options, const char *their_options)
 {
-    open_pair("cma=on", their_options, POOL_SIZE);
+    open_pair(our_options, their_options, POOL_SIZE);
     uint8_t byte;
     struct iovec here = {&byte, 1}, there = {them.node.main.bytes, 1};
     if (process_vm_readv(them.pid, &here, 1, &there, 1, 0) < 0)
         skip_because("this system denies process_vm_readv");
+}
+
+/* The first read goes through the owner, which exposes the region. */
+static tl_transfer *read_once(const char *their_options)
+{
+    open_reader("cma=on", their_options);
     tl_transfer *read = main_transfer(READ, 0, SIZE);
     assert_ok(run(read));
     assert_has_read();
@@ -107,6 +129,70 @@ TEST(no_read_succeeds_after_a_deregistration_a_close_or_a_death)
     }
 }
 
+enum { FDS = 256 };
+static bool was_socket[FDS], was_replaced;
+static tl_transfer *bulk_read;
+
+static bool is_socket(int fd)
+{
+    struct stat file;
+    return !fstat(fd, &file) && S_ISSOCK(file.st_mode);
+}
+
+/* A stream that is lost with requests on it, which the frozen owner leaves there, makes the session
+ * replace every lane. Lane 0 is held up here, so the bulk read moves only after that. */
+static void lose_streams(void)
+{
+    for (int fd = 0; fd < FDS; fd++) {
+        if (is_socket(fd) && !was_socket[fd])
+            shutdown(fd, SHUT_RDWR);
+    }
+    pause_for(A_WHILE);
+    child_thaw(&them);
+    /* No assertion, which would jump out of the library. */
+    for (int64_t end = clock_now() + PATIENCE; !was_replaced && clock_now() < end;) {
+        pause_for(MILLISECOND);
+        was_replaced = transfer_info(bulk_read).bytes_done;
+    }
+}
+
+/* The action runs only inside the post: a caller that waits keeps the progress thread from seeing
+ * the loss. False if that thread made the copy instead. */
+static bool read_while_losing_streams(tl_transfer *read)
+{
+    in_next_copy = lose_streams;
+    tl_status status = tl_transfer_post(read);
+    bool has_run = !in_next_copy;
+    in_next_copy = NULL;
+    assert_ok(status);
+    assert_ends(read, TL_OK);
+    return has_run;
+}
+
+TEST(a_read_ends_though_its_lane_is_replaced_in_mid_copy)
+{
+    open_reader("cma=on streams=2", "cma=auto");
+    /* Small, so that it stays on lane 0. The main pool is never exposed. */
+    tl_transfer *read = keep_transfer(
+        transfer_between(peer, region_named(peer, "spare"), 0, self, us.spare.id, 0, KIB));
+    assert_ok(run(read));
+    for (int fd = 0; fd < FDS; fd++)
+        was_socket[fd] = is_socket(fd);
+    tl_transfer *write = endless_transfer(WRITE);
+    post_until_moving(write);
+    assert_eventually(transfer_info(write).bytes_done > 64 * MIB); /* by now, on both streams */
+    tl_transfer_cancel(write);
+    assert_ok(run(main_transfer(WRITE, 0, POOL_SIZE)));
+    child_freeze(&them);
+    assert_ok(tl_transfer_post(bulk_read = endless_transfer(READ)));
+    assert_status(tl_transfer_wait(bulk_read, A_WHILE), TL_PENDING);
+    assert_eventually(read_while_losing_streams(read));
+    require(was_replaced);
+    uint8_t *theirs = pool_pattern(&them.node.spare);
+    assert_same_bytes(us.spare.bytes, theirs + GUARD, KIB);
+    free(theirs);
+}
+
 static void count_served_bytes(struct node *node, void *result)
 {
     tl_traffic traffic;
@@ -159,6 +245,7 @@ int main(int argc, char **argv)
         CASE(an_owner_may_decline),
         CASE(pages_that_are_shared_with_a_fork_or_not_in_memory_go_through_the_owner),
         CASE(no_read_succeeds_after_a_deregistration_a_close_or_a_death),
+        CASE(a_read_ends_though_its_lane_is_replaced_in_mid_copy),
         CASE(the_owner_counts_them),
         CASE(a_sandbox_that_denies_the_call_costs_only_speed),
     };
