@@ -122,7 +122,15 @@ tl_status destination_get(struct fabric_worker *worker, struct endpoint *endpoin
 
 void destination_remove(struct endpoint *endpoint, struct destination *destination)
 {
+    if (destination->address == FI_ADDR_NOTAVAIL)
+        return;
     fi_av_remove(endpoint->address_vector, &destination->address, 1, 0);
+    destination->address = FI_ADDR_NOTAVAIL;
     HASH_DEL(endpoint->destinations, destination);
-    free(destination);
+}
+
+void destination_put(struct destination *destination)
+{
+    if (!--destination->users && destination->address == FI_ADDR_NOTAVAIL)
+        free(destination);
 }

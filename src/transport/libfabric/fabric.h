@@ -39,7 +39,7 @@ extern struct fabric_calls {
  * close the connection at the first removal. */
 struct destination {
     UT_hash_handle hh;
-    fi_addr_t address;
+    fi_addr_t address; /* FI_ADDR_NOTAVAIL once it has been removed */
     size_t users;
     uint8_t name[MAX_NAME_SIZE];
 };
@@ -81,6 +81,7 @@ struct fabric_worker {
         size_t packet_size;
         uint64_t last_id;
         struct channel *blocked; /* the channels that have a queue */
+        struct probe *probes;
         struct partial *partials;
     } messages;
 };
@@ -107,7 +108,10 @@ int endpoint_read_error(const struct endpoint *endpoint, void **context);
 /* Finds or inserts a peer's address, and counts one more user. */
 tl_status destination_get(struct fabric_worker *worker, struct endpoint *endpoint,
                           const void *address, size_t size, struct destination **result);
+/* Takes the address out of the vector, which closes its connection. */
 void destination_remove(struct endpoint *endpoint, struct destination *destination);
+/* Counts one user fewer, and frees a destination that has been removed and has none. */
+void destination_put(struct destination *destination);
 
 /* rma.c */
 tl_status rma_connect(void *worker, const void *address, size_t size, void **peer);

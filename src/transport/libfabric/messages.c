@@ -33,6 +33,12 @@ struct channel {
     bool is_closed;
 };
 
+/* An empty message, whose completion tells whether a connection has failed. */
+struct probe {
+    struct probe *next;
+    struct destination *destination;
+};
+
 /* A message of which some fragments have arrived. */
 struct partial {
     UT_hash_handle hh;
@@ -100,31 +106,63 @@ static void dequeue(struct channel *channel)
         DL_DELETE(channel->worker->messages.blocked, channel);
 }
 
-/* On verbs, removing a destination closes a connection that may still carry messages, either way.
- * That is the only way to replace a failed connection; a sound one is left for the peer to end. */
-static void free_channel(struct channel *channel, bool is_broken)
+/* Removing a destination closes a connection that may still carry messages, either way. So an
+ * unused one stays until there are many. */
+static void free_channel(struct channel *channel)
 {
     struct endpoint *target = &channel->worker->target;
     while (channel->queue)
         dequeue(channel);
-    if (!--channel->destination->users && is_broken) {
-        destination_remove(target, channel->destination);
-    } else if (HASH_COUNT(target->destinations) > MAX_DESTINATIONS) {
-        struct destination *oldest = target->destinations;
-        while (oldest && (oldest->users || oldest == channel->destination))
-            oldest = oldest->hh.next;
-        if (oldest)
-            destination_remove(target, oldest);
+    struct destination *oldest =
+        HASH_COUNT(target->destinations) > MAX_DESTINATIONS ? target->destinations : NULL;
+    while (oldest && oldest->users)
+        oldest = oldest->hh.next;
+    if (oldest) {
+        destination_remove(target, oldest);
+        free(oldest);
     }
+    destination_put(channel->destination);
     free(channel);
+}
+
+/* RxM reports no error of an injected packet, and keeps a failed connection until its address is
+ * removed. A channel also counts as broken when its peer is only slow, so a probe decides. */
+static void send_probe(struct fabric_worker *worker, struct destination *destination)
+{
+    struct probe *probe = destination->address == FI_ADDR_NOTAVAIL ? NULL : malloc(sizeof *probe);
+    struct fi_msg empty = {.addr = destination->address, .context = probe};
+    if (!probe || fi_sendmsg(worker->target.handle, &empty, FI_COMPLETION | FI_TRANSMIT_COMPLETE)) {
+        free(probe);
+        return;
+    }
+    probe->destination = destination;
+    destination->users++;
+    LL_PREPEND(worker->messages.probes, probe);
+}
+
+/* Ignores the context of anything but a probe. */
+static void end_probe(struct fabric_worker *worker, const void *context, bool has_failed)
+{
+    struct probe *probe = worker->messages.probes;
+    while (probe && probe != context)
+        probe = probe->next;
+    if (!probe)
+        return;
+    if (has_failed)
+        destination_remove(&worker->target, probe->destination);
+    destination_put(probe->destination);
+    LL_DELETE(worker->messages.probes, probe);
+    free(probe);
 }
 
 void channel_close(void *argument, bool is_broken)
 {
     struct channel *channel = argument;
     channel->is_closed = true;
+    if (is_broken || channel->error)
+        send_probe(channel->worker, channel->destination);
     if (is_broken || !channel->queue)
-        free_channel(channel, is_broken || channel->error);
+        free_channel(channel);
 }
 
 /* Injects what is left of the message, until the provider refuses a packet. Remote CQ data marks a
@@ -133,6 +171,8 @@ static ssize_t inject(const struct channel *channel, struct queued *message)
 {
     struct fid_ep *handle = channel->worker->target.handle;
     size_t packet_size = channel->worker->messages.packet_size;
+    if (channel->destination->address == FI_ADDR_NOTAVAIL)
+        return -FI_ECONNRESET;
     if (message->size <= packet_size)
         return fi_inject(handle, message->bytes, message->size, channel->destination->address);
     while (message->sent < message->size) {
@@ -202,7 +242,7 @@ static bool retry(struct channel *channel, int64_t now)
     if (has_moved)
         channel->moved_at = now;
     if (channel->is_closed && (!channel->queue || now - channel->moved_at > LINGER))
-        free_channel(channel, channel->queue || channel->error);
+        free_channel(channel);
     return has_moved;
 }
 
@@ -258,23 +298,24 @@ static bool take_back(struct fabric_worker *worker, const void *context)
     return index < RECEIVE_BUFFERS;
 }
 
-/* Reading also drives the provider, which serves peers. An error here names no channel, and a peer
- * whose read or write has failed gets an error of its own. */
+/* Reading also drives the provider, which serves peers. A peer whose read or write has failed gets
+ * an error of its own. */
 static bool receive(struct fabric_worker *worker)
 {
     struct fi_cq_msg_entry entries[RECEIVE_BUFFERS];
     ssize_t count = fi_cq_read(worker->target.completions, entries, COUNT_OF(entries));
     for (const struct fi_cq_msg_entry *entry = entries; entry - entries < count; entry++) {
-        if (!take_back(worker, entry->op_context) || !entry->len)
-            continue;
-        if (entry->flags & FI_REMOTE_CQ_DATA)
+        if (!take_back(worker, entry->op_context))
+            end_probe(worker, entry->op_context, false);
+        else if (entry->flags & FI_REMOTE_CQ_DATA)
             receive_fragment(worker, (struct reader){entry->op_context, entry->len});
-        else
+        else if (entry->len)
             worker->events.received(worker->events.owner, entry->op_context, entry->len);
     }
     void *context;
-    if (count == -FI_EAVAIL && endpoint_read_error(&worker->target, &context))
-        take_back(worker, context);
+    if (count == -FI_EAVAIL && endpoint_read_error(&worker->target, &context) &&
+        !take_back(worker, context))
+        end_probe(worker, context, true);
     post_receives(worker);
     return count > 0 || count == -FI_EAVAIL;
 }
@@ -295,7 +336,9 @@ void messages_destroy(struct fabric_worker *worker)
 {
     struct channel *channel, *next;
     DL_FOREACH_SAFE (worker->messages.blocked, channel, next)
-        free_channel(channel, false);
+        free_channel(channel);
+    while (worker->messages.probes)
+        end_probe(worker, worker->messages.probes, false);
     HASH_DESTROY_ALL(hh, worker->messages.partials, free);
     close_object(worker->messages.region);
     free(worker->messages.buffers);

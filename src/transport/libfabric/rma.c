@@ -200,7 +200,8 @@ void rma_disconnect(void *argument)
     struct fabric_peer *peer = argument;
     if (peer->batches || peer->has_failed)
         cancel_all(peer->worker);
-    if (!--peer->destination->users)
+    if (peer->destination->users == 1)
         destination_remove(&peer->worker->initiator, peer->destination);
+    destination_put(peer->destination);
     free(peer);
 }

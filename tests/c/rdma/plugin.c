@@ -530,6 +530,7 @@ TEST(what_a_closed_channel_sent_still_arrives)
     }
 }
 
+/* That includes the peer's channel, which the libraries put on the same connection. */
 TEST(closing_a_channel_disturbs_no_other)
 {
     exchange(64, 64);
@@ -539,7 +540,7 @@ TEST(closing_a_channel_disturbs_no_other)
         table->close_channel(second, round == 3);
         assert_has_received(&them, round * 64);
     }
-    table->close_channel(theirs.channel, false);
+    table->close_channel(theirs.channel, true);
     theirs.channel = NULL;
     size_t count = 64, total = 128;
     call(&them, send_to_parent, &count, sizeof count);
@@ -551,7 +552,6 @@ TEST(a_broken_channel_can_be_opened_again)
     send_many(theirs.channel, 64);
     assert_has_received(&them, 64);
     table->close_channel(theirs.channel, true);
-    poll_for(50 * MILLISECOND);
     theirs.channel = open_channel(&theirs);
     send_many(theirs.channel, 64);
     assert_has_received(&them, 128);
@@ -648,6 +648,7 @@ TEST(a_dead_receiver_holds_up_no_other)
     child_freeze(&them);
     send_many(theirs.channel, flood() / 2);
     child_kill(&them);
+    table->close_channel(open_channel(&theirs), true);
     send_regardless(NULL, &(size_t){200});
     assert_bystander_is_served();
     close_route(&theirs, true);
