@@ -1,6 +1,7 @@
 #include "platform/bytes.h"
 #include "platform/libraries.h"
 #include "transport/libfabric/fabric.h"
+#include "transport/memlock.h"
 
 #include <netinet/in.h>
 #include <rdma/fi_cm.h>
@@ -13,6 +14,11 @@
 #define STOP_TURNS 64
 
 struct fabric_calls fabric;
+
+/* What the provider pins for a worker's two endpoints. */
+static const size_t pinned_for[] = {
+    [TL_NIC_VERBS] = 24 * MIB, [TL_NIC_EFA] = 256 * MIB, [TL_NIC_TCP] = 0};
+static atomic_size_t reserved;
 
 static int get_info(const char *provider, uint64_t capabilities, struct fi_info **offers)
 {
@@ -138,6 +144,7 @@ static void worker_close(void *argument)
     fabric.fi_freeinfo(worker->info);
     if (worker->epoll >= 0)
         close(worker->epoll);
+    reserved -= pinned_for[worker->kind];
     free(worker);
 }
 
@@ -149,14 +156,18 @@ static tl_status worker_open(const tl_nic *nic, const tl_rdma_events *events,
     if (nic->kind == TL_NIC_TCP && version < FI_VERSION(1, 18))
         return FAIL(TL_ERR_UNSUPPORTED, "its TCP provider is too old, and crashes on a cancel");
     struct fabric_worker *worker = calloc(1, sizeof *worker);
-    if (!worker)
-        return FAIL_NO_MEMORY("libfabric");
+    tl_status status = worker ? memlock_reserve(&reserved, nic, pinned_for[nic->kind])
+                              : FAIL_NO_MEMORY("libfabric");
+    if (status) {
+        free(worker);
+        return status;
+    }
     worker->events = *events;
     worker->kind = nic->kind;
     worker->name_size = MAX_NAME_SIZE;
     worker->epoll = epoll_create1(EPOLL_CLOEXEC);
-    tl_status status = worker->epoll < 0 ? FAIL(TL_ERR_SYSTEM, "cannot create an epoll set: %m")
-                                         : choose_offer(nic, &worker->info);
+    status = worker->epoll < 0 ? FAIL(TL_ERR_SYSTEM, "cannot create an epoll set: %m")
+                               : choose_offer(nic, &worker->info);
     status = status ?: open_domain(worker) ?: endpoint_open(worker, &worker->target);
     status = status ?: check(fi_getname(&worker->target.handle->fid, traits->address.bytes,
                                         &worker->name_size), "fi_getname") ?: messages_start(worker);

@@ -5,6 +5,7 @@
 #include "support/fixture.h"
 
 #include <dlfcn.h>
+#include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <poll.h>
@@ -13,6 +14,7 @@
 #include <stdatomic.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -786,6 +788,28 @@ TEST(signals_the_allocator_and_the_environment_are_left_alone)
     assert_same_bytes(&after, &before, sizeof before);
 }
 
+static void limit_locked_memory(rlim_t size)
+{
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[2] = {0};
+    require(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){size, size}));
+    require(!syscall(SYS_capset, &header, none));
+}
+
+static void open_with_little(struct node *node, void *end)
+{
+    limit_locked_memory(8 * MIB); /* the kernel's default */
+    assert_fails(open_worker(end), TL_ERR_UNSUPPORTED, "`ulimit -l` is 8192 KiB");
+}
+
+TEST(a_worker_does_not_open_without_room_to_pin_its_buffers)
+{
+    if (!has_nic)
+        skip_because("over TCP, nothing is pinned");
+    child_spawn(&them, NULL);
+    CALL(&them, open_with_little, &ours);
+}
+
 #define CONNECTED(test) cmocka_unit_test_setup_teardown(test, open_both, close_all)
 
 int main(int argc, char **argv)
@@ -824,6 +848,7 @@ int main(int argc, char **argv)
         CONNECTED(an_idle_worker_sleeps_after_its_peer_has_gone),
         CONNECTED(other_threads_register_beside_traffic),
         CONNECTED(a_slow_registration_holds_up_no_traffic),
+        CASE(a_worker_does_not_open_without_room_to_pin_its_buffers),
         CASE(signals_the_allocator_and_the_environment_are_left_alone),
     };
     return RUN_SUITE(tests, "tcp");
