@@ -139,11 +139,12 @@ tl_status channel_open(void *argument, const void *address, size_t size, void **
     return status;
 }
 
+/* A channel also counts as broken when its peer is only slow. Closing a sound endpoint would break
+ * the peer's channel to us, so only a failure that UCX has reported ends one. */
 void channel_close(void *argument, bool is_broken)
 {
+    (void)is_broken;
     struct ucx_channel *channel = argument;
-    if (is_broken)
-        channel_failed(channel, NULL, UCS_ERR_CANCELED);
     if (!--channel->users && channel->failure)
         LL_PREPEND(channel->worker->dead_channels, channel);
 }

@@ -1,20 +1,28 @@
 /* Starting UCX, and a worker's life and memory. */
+#include "platform/bytes.h"
 #include "platform/libraries.h"
 #include "platform/util.h"
+#include "transport/memlock.h"
 #include "transport/ucx/survey.h"
 #include "transport/ucx/ucx.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
 #define VERSION(major, minor) ((major) * 1000U + (minor))
+#define ROCM_COPY_KEY_SIZE 16
 #define LONGEST_FLUSH (100 * MILLISECOND)
 
 struct ucx_calls ucx;
 
 static unsigned version, patch;
+
+/* What UCX pins for the transports of a worker's two UCP workers. */
+static const size_t pinned_for[] = {[TL_NIC_VERBS] = 128 * MIB, [TL_NIC_TCP] = 0};
+static atomic_size_t reserved;
 
 static tl_status start(void *library)
 {
@@ -31,8 +39,20 @@ static tl_status start(void *library)
     return TL_OK;
 }
 
-/* These settings override UCX_* variables. Other variables, such as the GID index, apply as
- * usual. */
+/* Whether the user has made a setting, for any of UCX's transports. */
+static bool is_set(const char *name)
+{
+    char pattern[64];
+    snprintf(pattern, sizeof pattern, "UCX_*%s=*", name);
+    for (char **variable = environ; *variable; variable++) {
+        if (!fnmatch(pattern, *variable, 0))
+            return true;
+    }
+    return false;
+}
+
+/* These settings override UCX_* variables, unless they ask is_set(). Other variables, such as the
+ * GID index, apply as usual. */
 static tl_status configure(ucp_config_t *config, const tl_nic *nic)
 {
     bool is_tcp = nic->kind == TL_NIC_TCP;
@@ -56,8 +76,17 @@ static tl_status configure(ucp_config_t *config, const tl_nic *nic)
         /* Nothing here uses rendezvous, whose needs rule lanes out for large puts and gets. */
         {"RNDV_THRESH", "inf", true},
         /* Emulated puts and gets go around the NIC's check of the key. */
+        {"PROTO_ENABLE", "y", !is_tcp && version >= VERSION(1, 16)},
         {"PROTOS", "^put/am/bcopy,get/am/bcopy", !is_tcp && version >= VERSION(1, 16)},
         {"PROTO_EMULATION_ENABLE", "n", !is_tcp && version >= VERSION(1, 22)},
+        /* With inline responses, no protocol is left to read 64 bytes or fewer into GPU memory. */
+        {"IB_TX_INLINE_RESP", "0", !is_tcp},
+        /* UCX relaxes PCIe ordering unasked on few processors. On others, strict ordering can cost
+         * more than half of the bandwidth. */
+        {"IB_PCI_RELAXED_ORDERING", "try",
+         !is_tcp && version >= VERSION(1, 18) && !is_set("PCI_RELAXED_ORDERING")},
+        /* Each transport of each UCP worker would pin 4,096 receive buffers of 8 KiB. */
+        {"IB_RX_QUEUE_LEN", "1024", !is_tcp && !is_set("RX_QUEUE_LEN")},
     };
     tl_status status = TL_OK;
     for (size_t i = 0; i < sizeof settings / sizeof *settings && !status; i++) {
@@ -176,6 +205,7 @@ static void worker_close(void *argument)
         ucx.ucp_cleanup(worker->context);
     if (worker->epoll >= 0)
         close(worker->epoll);
+    reserved -= pinned_for[worker->nic.kind];
     free(worker);
 }
 
@@ -185,14 +215,19 @@ static tl_status worker_open(const tl_nic *nic, const tl_rdma_events *events,
     if (nic->kind == TL_NIC_EFA)
         return FAIL(TL_ERR_UNSUPPORTED, "EFA is driven through libfabric");
     struct ucx_worker *worker = calloc(1, sizeof *worker);
-    if (!worker)
-        return FAIL_NO_MEMORY("UCX");
+    tl_status status =
+        worker ? memlock_reserve(&reserved, nic, pinned_for[nic->kind]) : FAIL_NO_MEMORY("UCX");
+    if (status) {
+        free(worker);
+        return status;
+    }
     worker->events = *events;
+    worker->nic = *nic;
     snprintf(traits->version, sizeof traits->version, "%u.%u.%u", version / 1000, version % 1000,
              patch);
     traits->enforces_rights = false; /* on verbs, UCX registers all memory with every right */
     traits->fd = worker->epoll = epoll_create1(EPOLL_CLOEXEC);
-    tl_status status = worker->epoll < 0
+    status = worker->epoll < 0
                            ? FAIL(TL_ERR_UNSUPPORTED, "cannot create an epoll set: %m")
                            : open_context(worker, nic) ?: open_target(worker, nic, traits);
     if (status) {
@@ -209,6 +244,35 @@ static void deregister_memory(void *worker, void *registration)
     ucx.ucp_mem_unmap(((struct ucx_worker *)worker)->context, registration);
 }
 
+/* ucp_mem_map() succeeds even if no NIC takes that type of memory, and only the packed rkey tells.
+ * That is a map of memory domains, the memory's type, and a sized key for each domain. CUDA's
+ * copying domain has an empty key. */
+static bool has_nic_key(const tl_rdma_blob *key)
+{
+    struct reader reader = {key->bytes, key->size};
+    int domains = __builtin_popcountll(read_u64(&reader));
+    read_span(&reader, 1);
+    for (; domains; domains--) {
+        size_t size = read_u8(&reader);
+        if (read_span(&reader, size) && size && size != ROCM_COPY_KEY_SIZE)
+            return true;
+    }
+    return false;
+}
+
+static tl_status fail_to_register(const struct ucx_worker *worker, tl_rdma_place place,
+                                  const char *cause)
+{
+    static const char *const remedies[] = {
+        "",
+        "; GPUDirect RDMA needs the module nvidia-peermem (`modprobe nvidia-peermem`), or dma-buf, "
+        "which takes NVIDIA's open kernel modules and Linux 5.12",
+        "; GPU memory needs the peer-memory support of AMD's amdgpu-dkms driver, or dma-buf "
+        "(UCX_ROCM_COPY_DMABUF=yes)"};
+    return FAIL(TL_ERR_UNSUPPORTED, "UCX cannot register the memory with %s (%s)%s",
+                worker->nic.name, cause, remedies[place]);
+}
+
 static tl_status register_memory(void *argument, const tl_rdma_memory *memory, tl_rdma_blob *key,
                                  void **result)
 {
@@ -218,7 +282,10 @@ static tl_status register_memory(void *argument, const tl_rdma_memory *memory, t
     if (!(worker->memory_types >> types[memory->place] & 1))
         return FAIL(TL_ERR_UNSUPPORTED, "this UCX was built without %s; install one that has it",
                     memory->place == TL_RDMA_CUDA ? "CUDA" : "ROCm");
-
+    /* The older protocols copy a short put or get with the CPU, wherever its memory is. */
+    if (memory->place != TL_RDMA_HOST && version < VERSION(1, 16))
+        return FAIL(TL_ERR_UNSUPPORTED,
+                    "this UCX is too old for GPU memory; install 1.16 or later");
     ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_PROT | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
@@ -230,16 +297,19 @@ static tl_status register_memory(void *argument, const tl_rdma_memory *memory, t
                 (memory->rights & TL_RDMA_REMOTE_WRITE ? UCP_MEM_MAP_PROT_REMOTE_WRITE : 0),
         .memory_type = types[memory->place]};
     ucp_mem_h handle;
-    tl_status status = check(ucx.ucp_mem_map(worker->context, &params, &handle), "ucp_mem_map");
-    if (status)
-        return status;
+    ucs_status_t mapped = ucx.ucp_mem_map(worker->context, &params, &handle);
+    if (mapped)
+        return fail_to_register(worker, memory->place, ucx.ucs_status_string(mapped));
     void *packed;
     size_t size;
-    status = check(ucx.ucp_rkey_pack(worker->context, handle, &packed, &size), "ucp_rkey_pack");
+    tl_status status =
+        check(ucx.ucp_rkey_pack(worker->context, handle, &packed, &size), "ucp_rkey_pack");
     if (!status) {
         status = fill_blob(key, packed, size);
         ucx.ucp_rkey_buffer_release(packed);
     }
+    if (!status && worker->nic.kind != TL_NIC_TCP && !has_nic_key(key))
+        status = fail_to_register(worker, memory->place, "the NIC does not take that type");
     if (status)
         deregister_memory(worker, handle);
     else

@@ -58,6 +58,7 @@ struct ucx_worker {
     ucp_context_h context;
     ucp_worker_h target, initiator; /* the second is made on first use */
     int epoll;                      /* of both */
+    tl_nic nic;
     tl_rdma_events events;
     uint64_t memory_types;
 
