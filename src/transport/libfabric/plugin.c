@@ -207,8 +207,8 @@ static tl_status register_memory(void *argument, const tl_rdma_memory *memory, t
     bool is_host = memory->place == TL_RDMA_HOST;
     if (!is_host && !(worker->info->caps & FI_HMEM))
         return FAIL(TL_ERR_UNSUPPORTED,
-                    "libfabric offers no GPU memory on %s; load the GPU's peer-memory driver, such "
-                    "as nvidia-peermem, and use a libfabric that is built for the GPU",
+                    "this libfabric has no GPU support for %s; install one that has it, and load "
+                    "the GPU's peer-memory driver, such as nvidia-peermem",
                     worker->info->domain_attr->name);
     /* A library that is newer than the headers may read fields past the end. */
     struct {
