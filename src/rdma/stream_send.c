@@ -74,7 +74,9 @@ static bool send_message(tl_stream *stream)
     grant_buffers(stream, &notices);
     struct iovec data = inline_bytes(stream);
     size_t notices_size = (size_t)(notices.end - notices.bytes);
-    if (!notices_size && !data.iov_len && !stream->asks_owed && !stream->owes_message &&
+    /* One ask can wait for the message that announces an earlier chunk. */
+    bool must_ask = stream->asks_owed > (stream->chunk_count > 1);
+    if (!notices_size && !data.iov_len && !must_ask && !stream->owes_message &&
         stream->credit_owed < INLINE_WINDOW / 2)
         return false;
     uint8_t *next = port_send(stream->channel, MESSAGE_HEADER_SIZE + notices_size + data.iov_len);
