@@ -116,6 +116,16 @@ void task_wake(struct task *task)
         loop_kick(task->loop);
 }
 
+void task_wake_next(struct task *task)
+{
+    task_wake(task);
+    if (task->state != TASK_QUEUED)
+        return;
+    DL_DELETE(task->loop->queue, task);
+    DL_PREPEND(task->loop->queue, task);
+    task->loop->has_next = true;
+}
+
 void task_end(struct task *task)
 {
     ASSERT_LOCKED(task->loop->progress);
@@ -249,8 +259,11 @@ void loop_turn(struct loop *loop, int64_t *now)
         poll_events(loop, false);
     }
     loop->holds_up_peer = false;
-    for (unsigned left = loop->queued; left && loop->queue && *now - start < TURN_TIME; left--)
+    for (unsigned left = loop->queued; left && loop->queue && *now - start < TURN_TIME; left--) {
+        loop->has_next = false;
         run_task(loop->queue, false, now);
+        left += loop->has_next;
+    }
     /* Last, so that an answer which has already arrived beats its deadline. */
     if (progress->timers_due && loop == progress->loops) {
         progress->timers_due = false;

@@ -85,6 +85,7 @@ struct loop {
 
     struct task *queue;
     unsigned queued, queued_for_events, running;
+    bool has_next; /* task_wake_next() has put a task at the front */
     int64_t last_epoll, last_active;
     bool holds_up_peer; /* in its last turn, a task waited for a peer that is queued on this core */
 
@@ -190,6 +191,8 @@ void watch_renew(struct watch *watch, uint32_t events);
 void watch_stop(struct watch *watch);
 
 void task_wake(struct task *task);
+/* Wakes the task, and has it run next, within the turn that its loop is taking. */
+void task_wake_next(struct task *task);
 void task_end(struct task *task);
 /* Moves the task now, or when its turn ends. If epoll refuses, the task stays. */
 void task_move(struct task *task, struct loop *loop);

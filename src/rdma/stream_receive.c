@@ -123,6 +123,7 @@ void stream_message_arrived(struct workers *workers, struct message *message)
         take_message(stream, message);
     stream_check_end(stream);
     stream_wake(stream);
+    task_wake_next(&stream->lane->task);
 }
 
 /* Frees what has been read, and moves on to the next arrival. Takes the lock. */
