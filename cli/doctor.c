@@ -149,6 +149,8 @@ static void check_agent(json_t *checks)
         add_check(checks, "RDMA", "warning",
                   "this host has the NIC %s, but other hosts are reached over TCP; see above",
                   nics.at->name);
+    else if (!has_rdma && nics.lacks_access)
+        add_check(checks, "RDMA", "warning", "%s", tl_last_error());
     check_secret(checks, agent);
     check_storage(checks, agent);
     tl_agent_release(agent);

@@ -34,6 +34,7 @@ struct search {
     const char *sysfs;
     struct nodes nodes;
     char passed_over[320]; /* why ports were not taken */
+    bool lacks_access;
 };
 
 struct port {
@@ -138,6 +139,7 @@ static bool is_usable(struct search *search, const struct port *port)
         if (strcmp(node->device, name) != 0)
             continue;
         errno = node->error;
+        search->lacks_access |= node->error != 0;
         return !node->error ||
                PASS_OVER(search, "; %s needs access to /dev/infiniband/%s (%m)", name, node->name);
     }
@@ -237,6 +239,7 @@ tl_status nics_find(const char *sysfs, const char *chosen, struct nics *nics)
     nics->count = 0;
     tl_status status = chosen ? find_chosen(&search, chosen, nics) : find_fastest(&search, nics);
     free(search.nodes.at);
+    nics->lacks_access = search.lacks_access;
     return status;
 }
 

@@ -1,6 +1,8 @@
 /* The system's pages, and buffers that take up memory only while they are in use. */
 #pragma once
 
+#include <errno.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -31,4 +33,16 @@ static inline void pages_forget(void *pages, size_t size)
 static inline void pages_free(void *pages, size_t size)
 {
     munmap(pages, size);
+}
+
+/* Whether `ulimit -l` allows that much. Locking pages that do not exist costs nothing, and meets
+ * the kernel's own check, which ignores a CAP_IPC_LOCK that holds only in a user namespace. */
+static inline bool pages_may_lock(size_t size)
+{
+    void *trial = mmap(NULL, size, PROT_NONE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_LOCKED, -1, 0);
+    if (trial == MAP_FAILED)
+        return errno != EAGAIN && errno != EPERM;
+    munmap(trial, size);
+    return true;
 }

@@ -6,11 +6,10 @@
 #pragma once
 
 #include "platform/error.h"
+#include "platform/pages.h"
 #include "platform/util.h"
 
-#include <errno.h>
 #include <stdatomic.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <towline/rdma.h>
 
@@ -20,13 +19,7 @@ static inline tl_status memlock_reserve(atomic_size_t *reserved, const tl_nic *n
     if (!size)
         return TL_OK;
     size_t needed = 2 * (*reserved += size);
-    /* Locking pages that do not exist costs nothing, and meets the kernel's own check, which
-     * ignores a CAP_IPC_LOCK that holds only in a user namespace. */
-    void *trial = mmap(NULL, needed, PROT_NONE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_LOCKED, -1, 0);
-    if (trial != MAP_FAILED)
-        munmap(trial, needed);
-    if (trial != MAP_FAILED || (errno != EAGAIN && errno != EPERM))
+    if (pages_may_lock(needed))
         return TL_OK;
     *reserved -= size;
     struct rlimit limit = {0};

@@ -120,7 +120,7 @@ tl_status rdma_start(struct rdma_executor *executor)
         set_detail(executor, i, "left out of `transports` (TOWLINE_TRANSPORTS)");
     if (!options->rdma.count)
         return TL_OK;
-    struct nics nics;
+    struct nics nics = {0};
     tl_status status =
         options->encrypt
             ? FAIL(TL_ERR_UNSUPPORTED, "`encrypt` (TOWLINE_ENCRYPT) is on, which rules RDMA out")
@@ -131,7 +131,7 @@ tl_status rdma_start(struct rdma_executor *executor)
     } else if (status || (status = start_library(executor, &nics))) {
         return status;
     }
-    executor->is_missed = !executor->running && !status;
+    executor->is_missed = !executor->running && (!status || nics.lacks_access);
     if (executor->running || !options->transports_chosen)
         return TL_OK;
     char reasons[TL_MAX_MESSAGE + 1];

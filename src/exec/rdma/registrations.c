@@ -2,11 +2,7 @@
  * that is done, or if it fails, the region's bytes take the packed path. */
 #include "exec/rdma/link.h"
 #include "memory/device/device.h"
-
-#include <linux/capability.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include "platform/pages.h"
 
 struct mr *mr_find(const struct rdma *rdma, uint64_t key)
 {
@@ -25,20 +21,19 @@ const char *mr_failure(const struct mr *mr)
 
 struct pinning {
     struct mr *mr;
-    uint64_t room; /* what it may add to the locked bytes */
+    uint64_t locked; /* by other regions */
     uint32_t nearest, nics;
     uint8_t keys[MAX_RKEYS_SIZE], *end;
 };
 
-/* How much the regions may lock. The rest of `ulimit -l` is left to the library and the packed
- * path, without which no RDMA would work at all. */
-static uint64_t lockable_bytes(void)
+/* Regions may lock half of `ulimit -l`. The rest is left to the library and the packed path,
+ * without which no RDMA would work at all. */
+static bool has_room(const struct pinning *pinning)
 {
-    struct __user_cap_data_struct held[2] = {0};
-    struct rlimit limit;
-    syscall(SYS_capget, &(struct __user_cap_header_struct){_LINUX_CAPABILITY_VERSION_3, 0}, held);
-    bool is_exempt = held->effective & 1u << CAP_IPC_LOCK;
-    return is_exempt || getrlimit(RLIMIT_MEMLOCK, &limit) ? UINT64_MAX : limit.rlim_cur / 2;
+    const struct mr *mr = pinning->mr;
+    uint64_t copies = 1 + (unsigned)__builtin_popcount(pinning->nics);
+    return mr->memory.gpu >= 0 || workers_are_software(workers_of(mr->rdma)) ||
+           pages_may_lock(2 * (pinning->locked + copies * mr->memory.size));
 }
 
 /* Succeeds if any NIC takes the memory. Each rkey is a NIC's number, a size and that many bytes. */
@@ -47,15 +42,14 @@ static tl_status register_on_nearest(struct pinning *pinning)
     struct mr *mr = pinning->mr;
     struct backend *backend = &workers_of(mr->rdma)->backend;
     tl_status status = FAIL(TL_ERR_UNSUPPORTED, "it would lock more than half of what is allowed");
-    for (uint32_t left = pinning->nearest; left && mr->memory.size <= pinning->room;
-         left &= left - 1) {
+    for (uint32_t left = pinning->nearest; left && has_room(pinning); left &= left - 1) {
         unsigned nic = nth_bit(left, 0);
         tl_rdma_blob key;
         if (pinning->end + 3 + sizeof key.bytes > pinning->keys + sizeof pinning->keys ||
             (status = backend_register(backend, nic, &mr->memory, &key, &mr->handles[nic])))
             continue;
         pinning->nics |= 1u << nic;
-        pinning->room -= mr->memory.size;
+
         write_u8(&pinning->end, nic);
         write_u16(&pinning->end, key.size);
         write_bytes(&pinning->end, key.bytes, key.size);
@@ -63,11 +57,10 @@ static tl_status register_on_nearest(struct pinning *pinning)
     return pinning->nics ? TL_OK : status;
 }
 
-static tl_status register_host(struct pinning *pinning, uint64_t locked)
+static tl_status register_host(struct pinning *pinning)
 {
     const struct workers *workers = workers_of(pinning->mr->rdma);
-    uint64_t most = workers_are_software(workers) ? UINT64_MAX : lockable_bytes();
-    pinning->room = most - MIN(most, locked);
+
     pinning->nearest =
         nics_near_node(&workers->backend.nics, numa_node_of(pinning->mr->memory.address));
     return register_on_nearest(pinning);
@@ -79,7 +72,7 @@ static tl_status register_gpu(struct pinning *pinning)
     tl_status status = device_bus_id(pinning->mr->memory.gpu, bus_id);
     if (status)
         return status;
-    pinning->room = UINT64_MAX;
+
     pinning->nearest =
         nics_near_device(&workers_of(pinning->mr->rdma)->backend.nics, SYSFS, bus_id);
     return register_on_nearest(pinning);
@@ -96,11 +89,9 @@ static void pin(struct slow_call *call)
 {
     struct mr *mr = CONTAINER_OF(call, struct mr, call);
     struct rdma *rdma = mr->rdma;
-    struct pinning pinning = {mr, .end = pinning.keys};
-    uint64_t locked = rdma->locked_bytes;
+    struct pinning pinning = {mr, rdma->locked_bytes, .end = pinning.keys};
     context_unlock(rdma->context);
-    tl_status status =
-        mr->memory.gpu < 0 ? register_host(&pinning, locked) : register_gpu(&pinning);
+    tl_status status = mr->memory.gpu < 0 ? register_host(&pinning) : register_gpu(&pinning);
     context_lock(rdma->context);
     size_t size = status ? strlen(tl_last_error()) + 1 : (size_t)(pinning.end - pinning.keys);
     if ((mr->packed = malloc(size)))

@@ -207,7 +207,7 @@ TEST(gpu_memory_that_cannot_be_pinned_is_packed)
     if (!getenv("GPU_STANDIN"))
         skip_because("it needs the stand-in for CUDA, which UCX would try to use");
     for (int is_ours = 0; is_ours < 2; is_ours++) {
-        int64_t give_up_at = clock_now() + PATIENCE;
+
         struct config ours = config_for("us", options("%s,tcp", "rdma_direct=on"), POOL_SIZE),
                       theirs = config_for("them", options("%s,tcp", ""), POOL_SIZE);
         (is_ours ? &ours : &theirs)->placement = (struct placement){GPU_BLOCK, 1};
@@ -215,9 +215,9 @@ TEST(gpu_memory_that_cannot_be_pinned_is_packed)
         child_open(&them, &theirs);
         node_open(&us, &ours);
         peer = add_peer(child_metadata(&them));
-        while (!strstr(peer_info(peer).explanation, "has no GPU support") &&
-               clock_now() < give_up_at)
-            assert_uses(library, "");
+        await_pinning(us.agent);
+        DO(&them, await_pinning_in);
+        assert_uses(library, "has no GPU support");
         assert_contains(peer_info(peer).explanation, is_ours ? "our region" : "the peer's region");
         assert_int_equal(rdma_fallbacks(), 1);
         start_over();
