@@ -9,11 +9,15 @@
 #include <ucp/api/ucp.h>
 #include <uct/api/uct.h>
 
-static void count_domain(tl_rdma_survey *survey, const char *name, const tl_nic *nics, size_t count)
+/* A bit for each NIC that the domain serves. Several components may list one device. */
+static uint32_t nics_of(const char *domain, const tl_nic *nics, size_t count)
 {
-    survey->has_gpu |= strcmp(name, "cuda_cpy") == 0 || strcmp(name, "rocm_cpy") == 0;
-    for (const tl_nic *nic = nics; nic < nics + count; nic++)
-        survey->nics += strcmp(name, nic->kind == TL_NIC_TCP ? "tcp" : nic->name) == 0;
+    uint32_t served = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(domain, nics[i].kind == TL_NIC_TCP ? "tcp" : nics[i].name) == 0)
+            served |= 1U << i;
+    }
+    return served;
 }
 
 /* Before 1.19, UCX cannot connect over RoCE NICs other than mlx5, and 1.18 has no NIC do a get on
@@ -43,6 +47,7 @@ tl_rdma_survey ucx_survey(void *library, const tl_nic *nics, size_t count)
         !library_bind(library, "uct_release_component_list", (void *)&release) ||
         list(&components, &component_count))
         return survey;
+    uint32_t served = 0;
     for (unsigned i = 0; i < component_count; i++) {
         uct_component_attr_t found = {.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT};
         if (query(components[i], &found) || !found.md_resource_count)
@@ -50,11 +55,15 @@ tl_rdma_survey ucx_survey(void *library, const tl_nic *nics, size_t count)
         found.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES;
         found.md_resources = calloc(found.md_resource_count, sizeof *found.md_resources);
         if (found.md_resources && !query(components[i], &found)) {
-            for (unsigned domain = 0; domain < found.md_resource_count; domain++)
-                count_domain(&survey, found.md_resources[domain].md_name, nics, count);
+            for (unsigned domain = 0; domain < found.md_resource_count; domain++) {
+                const char *name = found.md_resources[domain].md_name;
+                survey.has_gpu |= strcmp(name, "cuda_cpy") == 0 || strcmp(name, "rocm_cpy") == 0;
+                served |= nics_of(name, nics, count);
+            }
         }
         free(found.md_resources);
     }
     release(components);
+    survey.nics = (size_t)__builtin_popcount(served);
     return survey;
 }
