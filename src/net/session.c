@@ -249,7 +249,7 @@ void session_connected(struct session *session)
     const tl_transfer *transfer;
     DL_FOREACH (session->large, transfer)
         session_dial_streams_for(session, transfer);
-    while (session->connecting)
+    while (session->connecting && session->state == TL_PEER_CONNECTED)
         transfer_resubmit(session->connecting);
 }
 

@@ -16,11 +16,12 @@ struct region {
     uint64_t seen;   /* the newest snapshot that listed it */
     bool is_gone;    /* the owner has said so */
 
-    bool is_file_backed;                /* the agent's own region: a page of it may raise SIGBUS */
-    bool was_exposed;                   /* the agent's own region: a peer may read it one-sidedly */
-    int64_t expose_retry_at;            /* the agent's own region: after it could not be exposed */
-    struct shareable *allocation;       /* the agent's own region: set if it is the allocator's */
-    tl_loan loan;                       /* its id is 0 unless it can be lent */
+    bool is_file_backed;          /* the agent's own region: a page of it may raise SIGBUS */
+    bool was_exposed;             /* the agent's own region: a peer may read it one-sidedly */
+    bool rkey_was_wanted;         /* the agent's own region: peers keep the answer until told */
+    int64_t expose_retry_at;      /* the agent's own region: after it could not be exposed */
+    struct shareable *allocation; /* the agent's own region: set if it is the allocator's */
+    tl_loan loan;                 /* its id is 0 unless it can be lent */
     struct region *prev_gap, *next_gap; /* the agent's own region: see gaps.h */
     const char *unshareable; /* the agent's own GPU memory: why it cannot be lent, if it cannot */
 

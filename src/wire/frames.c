@@ -66,10 +66,11 @@ bool welcome_decode(const uint8_t bytes[WELCOME_SIZE], struct welcome *welcome)
     if (!read_preamble(&reader))
         return false;
     welcome->answer = read_u8(&reader);
-    welcome->is_upgraded = read_u8(&reader);
+    uint8_t is_upgraded = read_u8(&reader);
+    welcome->is_upgraded = is_upgraded;
     read_bytes(&reader, welcome->server_token, sizeof welcome->server_token);
     welcome->lost_queued = read_u64(&reader);
-    return welcome->answer <= ANSWER_FULL;
+    return is_upgraded <= 1 && welcome->answer <= ANSWER_FULL;
 }
 
 void frame_encode(uint8_t bytes[HEADER_SIZE], const struct frame *frame)

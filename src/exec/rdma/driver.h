@@ -13,9 +13,9 @@ struct mr {
     tl_rdma_memory memory;
     enum { MR_PINNING, MR_REGISTERED, MR_FAILED } state;
     bool is_revoked;
-    bool was_asked_for; /* so peers are told when it changes */
-    size_t users;       /* batches in flight */
-    uint32_t nics;      /* a bit for each that has a handle */
+
+    size_t users;  /* batches in flight */
+    uint32_t nics; /* a bit for each that has a handle */
     void *handles[TL_MAX_NICS];
     uint8_t *packed; /* the rkeys, as peers get them; or why registering failed, as text */
     size_t packed_size;

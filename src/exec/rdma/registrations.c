@@ -103,11 +103,13 @@ static void pin(struct slow_call *call)
     rdma->home_nics |= mr->memory.gpu < 0 ? 0 : pinning.nearest;
     const struct region *region = region_by_key(&rdma->executor->net->registry->regions, mr->key);
     char text[REGION_TEXT_SIZE];
-    /* The kernel pins no file's pages for long, so such a region is expected to fail. */
-    if (mr->state == MR_FAILED && region && !region->is_file_backed)
+    /* The kernel pins no file's pages for long, and UCX none that cannot be written. Nothing would
+     * help there. */
+    if (mr->state == MR_FAILED && region && !region->is_file_backed &&
+        (mr->memory.gpu >= 0 || !(region->flags & TL_REGION_READ_ONLY)))
         workers_warn_unpinned(workers_of(rdma), mr->memory.gpu >= 0, region_format(region, text),
                               mr_failure(mr));
-    if (mr->was_asked_for)
+    if (region && region->rkey_was_wanted)
         rkey_servers_announce(rdma, mr->key);
     release_if_unused(mr);
 }
@@ -193,10 +195,10 @@ void mr_revoke(struct region_observer *observer, const struct region *region)
 {
     struct rdma *rdma = CONTAINER_OF(observer, struct rdma_executor, observer)->running;
     struct mr *mr = mr_find(rdma, region->key);
+    if (rdma && region->rkey_was_wanted)
+        rkey_servers_announce(rdma, region->key);
     if (!mr)
         return;
-    if (mr->was_asked_for)
-        rkey_servers_announce(rdma, region->key);
     if (mr->users)
         links_fail_users(rdma, mr, region);
     revoke_mr(mr);

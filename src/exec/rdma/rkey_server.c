@@ -71,12 +71,11 @@ static bool may_have_rkey(struct rdma *rdma, const struct region *region)
 
 static enum refusal write_rkeys(struct rdma *rdma, uint64_t key, uint8_t **body)
 {
-    const struct region *region = region_by_key(&rdma->executor->net->registry->regions, key);
+    struct region *region = region_by_key(&rdma->executor->net->registry->regions, key);
     if (!region)
         return REFUSAL_GONE;
     struct mr *mr = may_have_rkey(rdma, region) ? mr_request(rdma, region) : NULL;
-    if (mr)
-        mr->was_asked_for = true;
+    region->rkey_was_wanted = true;
     if (!mr || mr->state != MR_REGISTERED)
         return decline(body, mr && mr->state == MR_FAILED ? mr_failure(mr) : "");
     write_u64(body, mr->memory.address);

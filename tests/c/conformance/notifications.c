@@ -224,7 +224,8 @@ TEST(repeats_before_the_first_poll_take_no_memory_and_keep_their_order)
 
 TEST(an_agent_that_never_collects_refuses_past_its_limit_and_says_so)
 {
-    if (IS_SANITIZED || setup->rdma || IS_ON_GPU(setup->ours) || IS_ON_GPU(setup->theirs))
+    if (IS_SANITIZED || setup->rdma & ON_VERBS || IS_ON_GPU(setup->ours) ||
+        IS_ON_GPU(setup->theirs))
         skip_because("it sends 256 MiB, and other set-ups carry notifications in the same way");
     open_pair("", "", 4 * KIB);
     struct series kept = {0, UNCOLLECTED_MIB * MIB / TL_MAX_NOTIFICATION, TL_MAX_NOTIFICATION};

@@ -253,6 +253,11 @@ static void register_restricted(struct node *node, void *argument)
     await_pinning(node->agent);
 }
 
+static void deregister_restricted(struct node *node, void *region)
+{
+    assert_ok(tl_deregister(node->agent, ((struct restricted *)region)->id));
+}
+
 TEST(a_target_grants_only_its_regions_and_tells_of_their_end)
 {
     open_child(&them, "them", options("%s", ""), 4 * KIB);
@@ -284,6 +289,9 @@ TEST(no_key_has_more_rights_than_its_region)
         bool may_have_key = i && enforces_rights;
         assert_int_equal(answer.refusal, may_have_key ? REFUSAL_NONE : REFUSAL_UNMAPPED);
         assert_int_equal(answer.body_size != 0, may_have_key);
+        /* The asker keeps a refusal too, until it is told. */
+        CALL(&them, deregister_restricted, &regions[i]);
+        assert_int_equal(raw_receive_frame(&link).type, FRAME_RKEY_REVOKED);
     }
     raw_close(&link);
 }

@@ -95,6 +95,11 @@ TEST(without_tcp_data_fails_and_notifications_go_on)
     assert_ok(tl_notify(peer, "kept", 4, NULL));
     assert_fails(run(main_transfer(READ, 0, POOL_SIZE)), TL_ERR_UNREACHABLE, "add tcp to");
     assert_child_notified(&them, "us", "kept");
+    tl_transfer *reads[] = {main_transfer(READ, 0, 100), main_transfer(READ, 100, 100)};
+    for (size_t i = 0; i < COUNT_OF(reads); i++)
+        assert_ok(tl_transfer_post(reads[i]));
+    for (size_t i = 0; i < COUNT_OF(reads); i++)
+        assert_ends(reads[i], TL_ERR_UNREACHABLE);
 }
 
 TEST(another_nic_takes_over)
