@@ -121,6 +121,7 @@ void task_wake_next(struct task *task)
     task_wake(task);
     if (task->state != TASK_QUEUED)
         return;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a queued task is in this list */
     DL_DELETE(task->loop->queue, task);
     DL_PREPEND(task->loop->queue, task);
     task->loop->has_next = true;

@@ -64,6 +64,7 @@ struct arrival {
     bool is_tainted;
 };
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): grouped by who may touch the fields */
 struct tl_stream {
     /* These are set before the lane first runs, or by the thread that runs it. */
     struct streams *streams; /* NULL until it is attached */

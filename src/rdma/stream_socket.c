@@ -217,7 +217,7 @@ void stream_tend_socket(tl_stream *stream)
         read_socket(stream);
     if (stream->worker && !stream->has_offered)
         send_offer(stream);
-    if (stream->probe_is_due && !stream->awaits_echo) {
+    if (stream->worker && stream->probe_is_due && !stream->awaits_echo) {
         stream->probe_is_due = false;
         stream->awaits_echo = true;
         send_sign_of_life(stream, RECORD_PROBE);

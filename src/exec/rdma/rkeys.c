@@ -29,7 +29,7 @@ static void free_if_unused(struct rkey *rkey)
 
 void rkey_retire(struct rdma_link *link, struct rkey *rkey)
 {
-    HASH_DEL(link->rkeys, rkey);
+    HASH_DEL(link->rkeys, rkey); /* NOLINT(clang-analyzer-unix.Malloc): freed ones have left it */
     rkey->state = RKEY_RETIRED;
     free_if_unused(rkey);
 }
@@ -116,12 +116,13 @@ bool rkey_client_open(struct rdma_link *link, struct lane *lane)
         return false;
     client->link = link;
     client->extension.keeps_lane = true;
-    rkeys_retire_answered(link);
     for (struct rkey *rkey = link->rkeys; rkey; rkey = rkey->hh.next) {
-        if (rkey->state == RKEY_REQUESTED)
-            DL_APPEND(link->wanted, rkey);
+        if (rkey->state != RKEY_REQUESTED)
+            continue;
+        DL_APPEND(link->wanted, rkey);
         rkey->state = RKEY_WANTED;
     }
+    rkeys_retire_answered(link);
     link->keys_asked = 0;
     link->fences_writes = false;
     if (link->state == LINK_ASKED)

@@ -11,8 +11,8 @@ struct setup {
     const char *transport;         /* what transfers must report */
     struct placement ours, theirs; /* of this process's pools, and of its children's */
     bool maps;                     /* large transfers take the one-copy path */
-    unsigned rdma;                 /* one of the kinds below, or 0 */
     bool is_direct;                /* RDMA may take the direct path */
+    unsigned rdma;                 /* one of the kinds below, or 0 */
 };
 
 enum { UCX_ON_TCP = 1, FABRIC_ON_TCP = 2, UCX_ON_VERBS = 4, FABRIC_ON_VERBS = 8 };
