@@ -15,7 +15,7 @@ RUN make "wheel-$(uname -m)" wheel-compat
 
 FROM ${BASE}
 RUN apt-get update && apt-get install -y --no-install-recommends \
-    ca-certificates ibverbs-providers libfabric1 libucx0 python3-venv && rm -rf /var/lib/apt/lists/*
+    ca-certificates ibverbs-providers libfabric1  python3-venv && rm -rf /var/lib/apt/lists/*
 COPY --from=wheels /project/dist /opt/towline/wheels
 ENV PATH=/opt/towline/bin:$PATH
 RUN python3 -m venv /opt/towline && pip install --no-index /opt/towline/wheels/*.whl

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* Changes with any message's layout. */
 #define VERSION (0x746c7377ULL << 32 | 3 << 16 | sizeof(struct plan))

@@ -22,6 +22,7 @@ struct rdma_state {
     tl_layout *map;            /* of its lease */
     uint64_t unsent_at_locate; /* when it last asked for that map */
     uint16_t link_errors;
+    uint16_t skips;         /* of batches in a row */
     uint8_t direct_classes; /* a bit for each class of costs.c that goes directly */
 };
 

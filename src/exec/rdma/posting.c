@@ -7,6 +7,8 @@
 #define BATCH_BYTES (4 * MIB)
 #define LEAST_STRIPE (128 * KIB)
 #define MOST_LINK_ERRORS 4
+/* No skipped byte moves until the search for direct batches ends, so that must not take long. */
+#define MOST_SKIPS 256
 /* A read asks again after this much, so that it does not run on for long once its lease has ended.
  */
 #define LOCATE_EVERY (256 * MIB)
@@ -227,7 +229,7 @@ static bool list_pieces(struct rdma *rdma, const tl_transfer *transfer, struct b
 
 bool link_post_next(struct rdma_link *link, tl_transfer *transfer)
 {
-    const struct rdma_state *state = rdma_state_of(transfer);
+    struct rdma_state *state = rdma_state_of(transfer);
     /* A failed WRITE that went through the lanes may still be landing. */
     if (transfer->kind == TRANSFER_WRITE &&
         (session_has_orphaned_writes(link->session) || link->session->state != TL_PEER_CONNECTED)) {
@@ -241,7 +243,8 @@ bool link_post_next(struct rdma_link *link, tl_transfer *transfer)
     }
     struct byte_range here = {transfer->local_cursor, transfer->remote_cursor}, next = here;
     bool may_try = state->direct_classes && state->link_errors < MOST_LINK_ERRORS &&
-                   transfer->bytes_at_cursors && list_pieces(link->rdma, transfer, &next);
+                   state->skips < MOST_SKIPS && transfer->bytes_at_cursors &&
+                   list_pieces(link->rdma, transfer, &next);
     enum verdict verdict = may_try ? try_to_post(link, transfer, next.bytes) : PASS_ON;
     here.bytes = next.bytes;
     if (verdict == WAIT)
@@ -250,6 +253,10 @@ bool link_post_next(struct rdma_link *link, tl_transfer *transfer)
         link_pass_on(link, transfer);
         return true;
     }
+    if (verdict == SKIP)
+        state->skips++;
+    else if (transfer->queue)
+        state->skips = 0;
     transfer->local_cursor = next.local;
     transfer->remote_cursor = next.remote;
     if (transfer->bytes_unsent && !transfer->bytes_at_cursors)

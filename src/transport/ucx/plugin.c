@@ -285,7 +285,7 @@ static tl_status register_memory(void *argument, const tl_rdma_memory *memory, t
     /* The older protocols copy a short put or get with the CPU, wherever its memory is. */
     if (memory->place != TL_RDMA_HOST && version < VERSION(1, 16))
         return FAIL(TL_ERR_UNSUPPORTED,
-                    "this UCX is too old for GPU memory; install 1.16 or later");
+                    "this UCX is too old for GPU memory; install 1.19 or later");
     ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_PROT | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
