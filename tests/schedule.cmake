@@ -28,13 +28,17 @@ function(label_exhaustive)
          "^conformance\\..*\\.tcp$" # tcp_streams runs the same code, and more
          "^conformance\\..*gpu_vmm" "^(gpu_transfers|ep\\.gpu)\\..*hip" # so does gpu_ipc on CUDA
          "^faults\\.paths\\.gpu$" "warp64"
+         # Lending host memory changes only how a READ's bytes move.
+         "^conformance\\.(descriptors|fairness|notifications|peers|resharding|threads)\\.shm_mapped$"
+         "^conformance\\.(access|peers)\\.gpu_rdma$" "^conformance\\.completion\\.ucx_nics$"
          # Most of their time goes to stretching each agent's secret.
          "^conformance\\.(access|data|notifications|peers|regions)\\.tls$")
   endif()
   if(TOWLINE_SANITIZE MATCHES thread) # these differ in bytes and formats, and not in threads
     list(APPEND patterns "\\.tls$" "gpu_tcp" "^stores\\.file.*(direct|atomic)"
-         "^conformance\\.(data|resharding|leases|fairness)\\.gpu"
-         "^conformance\\.(data|resharding)\\.shm$")
+         "^conformance\\.(data|leases|fairness)\\.gpu_(ipc|vmm)" "^conformance\\.data\\.shm$"
+         "^conformance\\.resharding\\."
+         "^rdma\\.(plugin|choice)\\.")
   endif()
   list(JOIN patterns | pattern)
   set_on_tests(LABELS exhaustive "${pattern}")

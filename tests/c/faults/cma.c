@@ -133,10 +133,13 @@ enum { FDS = 256 };
 static bool was_socket[FDS], was_replaced;
 static tl_transfer *bulk_read;
 
+/* By name, since the descriptor is the library's, which may close it at any moment. */
 static bool is_socket(int fd)
 {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
     struct stat file;
-    return !fstat(fd, &file) && S_ISSOCK(file.st_mode);
+    return !stat(path, &file) && S_ISSOCK(file.st_mode);
 }
 
 /* A stream that is lost with requests on it, which the frozen owner leaves there, makes the session
