@@ -22,12 +22,15 @@ endfunction()
 # `exhaustive`, only on request: a set-up in which the build has nothing new to find.
 function(label_exhaustive)
   # Each way of sharing GPU memory also runs on the other vendor's stand-in.
-  set(patterns "^conformance\\..*(gpu_vmm\\.cuda|gpu_ipc\\.hip)")
+  set(patterns "^conformance\\..*(gpu_vmm\\.cuda|gpu_ipc\\.hip)"
+      # Where the memory is matters little to these, which run on gpu_ipc and gpu_tcp.
+      "^conformance\\.(notifications|process|threads)\\.(gpu_(vmm|staged|and_host)|host_and_gpu)")
   if(TOWLINE_SANITIZE)
     list(APPEND patterns
          "^conformance\\..*\\.tcp$" # tcp_streams runs the same code, and more
          "^conformance\\..*gpu_vmm" "^(gpu_transfers|ep\\.gpu)\\..*hip" # so does gpu_ipc on CUDA
          "^faults\\.paths\\.gpu$" "warp64"
+         "^conformance\\.(leases|peers|resharding)\\.gpu_tcp"
          # Lending host memory changes only how a READ's bytes move.
          "^conformance\\.(descriptors|fairness|notifications|peers|resharding|threads)\\.shm_mapped$"
          "^conformance\\.(access|peers)\\.gpu_rdma$" "^conformance\\.completion\\.ucx_nics$"
@@ -35,10 +38,11 @@ function(label_exhaustive)
          "^conformance\\.(access|data|notifications|peers|regions)\\.tls$")
   endif()
   if(TOWLINE_SANITIZE MATCHES thread) # these differ in bytes and formats, and not in threads
-    list(APPEND patterns "\\.tls$" "gpu_tcp" "^stores\\.file.*(direct|atomic)"
-         "^conformance\\.(data|leases|fairness)\\.gpu_(ipc|vmm)" "^conformance\\.data\\.shm$"
-         "^conformance\\.resharding\\."
-         "^rdma\\.(plugin|choice)\\.")
+    list(APPEND patterns "\\.tls$" "gpu_tcp" "^stores\\.file.*(direct|atomic|threads)"
+         "^conformance\\.(data|fairness|notifications|peers|process|regions|threads)\\.gpu"
+         "^conformance\\.(leases\\.gpu_ipc|completion\\.gpu_rdma|access\\.libfabric$)"
+         "^conformance\\.(data|leases|peers)\\.shm$" "^conformance\\.resharding\\."
+         "^rdma\\.(plugin|choice|paths\\.libfabric)" "^ep\\.gpu\\.mixed" "^gpu\\.gather$")
   endif()
   list(JOIN patterns | pattern)
   set_on_tests(LABELS exhaustive "${pattern}")
