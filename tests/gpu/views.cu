@@ -1,4 +1,5 @@
-/* A real kernel puts through real views, mapped and proxied, between two agents of one process. */
+/* A real kernel puts through real views, mapped and proxied, between two agents of one process.
+ * The destination is on another GPU where there is one. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,7 +17,7 @@
                             tl_last_error()),                                                   \
                     exit(1)))
 
-/* It waits for the proxy, whose own kernels must therefore run beside it. */
+/* The kernel waits for the proxy, whose own kernels must therefore run beside it. */
 __global__ void put_slices(tl_device_view *view, const char *source, int *failures)
 {
     tl_group group = tl_block_group();
@@ -28,15 +29,26 @@ __global__ void put_slices(tl_device_view *view, const char *source, int *failur
         atomicAdd(failures, 1);
 }
 
-static tl_agent *open_agent(const char *name, const char *transport, char **memory,
+static tl_agent *open_agent(const char *name, const char *transport, int gpu, char **memory,
                             tl_region_id *region)
 {
     const tl_option options[] = {{"transports", transport}, {"interfaces", "lo"}};
     tl_agent *agent;
     require(!tl_agent_create(name, options, 2, &agent));
-    require(!cudaMalloc(memory, SIZE) && !cudaMemset(*memory, 0, SIZE));
-    require(!tl_register(agent, *memory, SIZE, TL_REGION_ON_GPU(0), NULL, region));
+    require(!cudaSetDevice(gpu) && !cudaMalloc(memory, SIZE) && !cudaMemset(*memory, 0, SIZE));
+    require(!cudaDeviceSynchronize() && !cudaSetDevice(0));
+    require(!tl_register(agent, *memory, SIZE, TL_REGION_ON_GPU(gpu), NULL, region));
     return agent;
+}
+
+/* The last GPU that GPU 0 has peer access to, or else GPU 0. */
+static int peer_gpu(void)
+{
+    int gpu, has_access = 0;
+    require(!cudaGetDeviceCount(&gpu));
+    while (!has_access && --gpu > 0)
+        require(!cudaDeviceCanAccessPeer(&has_access, 0, gpu));
+    return gpu;
 }
 
 static void check(const char *transport, unsigned proxied)
@@ -46,8 +58,8 @@ static void check(const char *transport, unsigned proxied)
         sent[i] = (char)rand();
     char *source, *destination;
     tl_region_id ours, theirs;
-    tl_agent *near = open_agent("near", transport, &source, &ours);
-    tl_agent *far = open_agent("far", transport, &destination, &theirs);
+    tl_agent *near = open_agent("near", transport, 0, &source, &ours);
+    tl_agent *far = open_agent("far", transport, peer_gpu(), &destination, &theirs);
     void *metadata;
     size_t metadata_size;
     tl_peer *peer;
@@ -71,7 +83,7 @@ static void check(const char *transport, unsigned proxied)
     const tl_u64 counter = 3 * BLOCKS;
     memcpy(sent, &counter, sizeof counter);
     require(!memcmp(sent, arrived, SIZE));
-    printf("ok: a view over %s\n", transport);
+    printf("ok: a view over %s, from GPU 0 to GPU %d\n", transport, peer_gpu());
 
     tl_view_release(view);
     tl_layout_release(layout);

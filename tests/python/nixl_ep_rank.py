@@ -27,6 +27,15 @@ _buffers = []
 torch.set_num_threads(1)
 
 
+def choose_gpu(rank):
+    if DEVICE != "cpu":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def current_gpu():
+    return None if DEVICE == "cpu" else torch.cuda.current_device()
+
+
 def tensor(array):
     if array.dtype == np.uint16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(DEVICE)
@@ -39,6 +48,8 @@ def array(tensor):
 
 
 def new_buffer(**keywords):
+    if DEVICE != "cpu":  # a deadlock must fail its test well within a step of `make gpu-check`
+        keywords.setdefault("timeout_ms", 10_000)
     _buffers.append(nixl_ep.Buffer(explicitly_destroy=True, device=DEVICE, **keywords))
     return _buffers[-1]
 
@@ -111,8 +122,8 @@ def layer(buffer, members, seed=0, fp8=None, waiting=None, zero_copy=False):
 
 def check_loss_is_raised(rank, store):
     """Unlike a Buffer, a Group of towline.ep raises: by the next call, if it is on a GPU."""
-    gpu, case = None if DEVICE == "cpu" else 0, Case(1, 3)
-    with Group(rank, 3, 3, max_tokens=9, hidden=512, gpu=gpu) as group:
+    case = Case(1, 3)
+    with Group(rank, 3, 3, max_tokens=9, hidden=512, gpu=current_gpu()) as group:
         group.connect(range(3), store)
         if rank == 1:
             return
@@ -136,6 +147,20 @@ def check_loss_is_raised(rank, store):
         assert "rank 1 (it has left)" in errors[0]
 
 
+def check_group(rank, store, size):
+    members = range(size)
+    with Group(rank, size, 3, max_tokens=9, hidden=512, gpu=current_gpu()) as group:
+        group.connect(members, store)
+        for case in (Case(seed, size) for seed in range(8)):
+            x, experts, weights = inputs(case, rank)
+            got = group.dispatch(x, experts)
+            outputs = tensor(check_dispatched(case, rank, members, as_arrays(*got)))
+            sums = group.combine(outputs, experts, weights, got.handle)
+            assert array(sums).tobytes() == case.sums(rank, members).tobytes()
+        store.set(f"done/{rank}", "")  # a rank that left early would count as lost
+        store.wait([f"done/{other}" for other in members])
+
+
 def sweep(buffer, members):
     cases = [(fp8, waiting) for fp8 in FORMATS for waiting in (None, "event", "hook")]
     for seed, (fp8, waiting) in enumerate(cases):
@@ -144,7 +169,7 @@ def sweep(buffer, members):
 
 
 def capture_layer(buffer):
-    """Gives a function that replays it, and checks that it ran over those members."""
+    """Gives a function that replays the layer, and checks that it ran over the given members."""
     x = torch.ones(2, HIDDEN, dtype=torch.bfloat16, device=DEVICE)
     experts = (EXPERTS * torch.arange(CAPACITY, device=DEVICE)).repeat(2, 1)
     weights = (2.0 ** torch.arange(CAPACITY, device=DEVICE)).repeat(2, 1)

@@ -1,8 +1,8 @@
-"""`nixl_ep` and torch tensors, in real processes. EP_DEVICE=cuda runs it all on a GPU."""
+"""`nixl_ep` and torch tensors, in real processes. EP_DEVICE=cuda puts the ranks on GPUs."""
 
 import inspect
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest.mock import Mock, call
 
 import pytest
@@ -10,18 +10,30 @@ from remote import Process
 
 pytestmark = pytest.mark.torch
 
-ALL = [0, 1, 2]
 ON_GPU = os.environ.get("EP_DEVICE") == "cuda"
+# `make gpu-check` picks tests by these names.
+EACH_ROUTE = pytest.mark.parametrize("over_the_network", [False, True], ids=["mapped", "unmapped"])
 
 
 class World(ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, size=3):
+        pytest.importorskip("torch", reason="torch is not installed; run `make test LABEL=torch`")
         super().__init__()
         self.folder, self.uses = folder, 0
-        self.ranks = [self.enter_context(Process("")) for _ in ALL]
-        self.run("from nixl_ep_rank import *")
+        self.ranks = [self.enter_context(Process("")) for _ in range(size)]
+        self.run("from nixl_ep_rank import *; choose_gpu(rank)")
 
-    def run(self, statements, ranks=ALL, **values):
+    @contextmanager
+    def in_use(self):
+        """Each rank has its `rank`, and a fresh `store`."""
+        self.uses += 1
+        path = str(self.folder / str(self.uses))
+        self.run("store = dist.PrefixStore('ep', dist.FileStore(path, -1))", path=path)
+        yield self
+        self.run("destroy_all()")
+
+    def run(self, statements, ranks=None, **values):
+        ranks = ranks or range(len(self.ranks))
         for rank in ranks:
             self.ranks[rank].begin(statements, "exec", rank=rank, **values)
         errors = []
@@ -36,19 +48,28 @@ class World(ExitStack):
 
 @pytest.fixture(scope="module")
 def processes(tmp_path_factory):
-    pytest.importorskip("torch", reason="torch is not installed; run `make test LABEL=torch`")
     with World(tmp_path_factory.mktemp("stores")) as world:
         yield world
 
 
 @pytest.fixture
 def world(processes):
-    """Each rank has its `rank`, and a fresh `store`."""
-    processes.uses += 1
-    path = str(processes.folder / str(processes.uses))
-    processes.run("store = dist.PrefixStore('ep', dist.FileStore(path, -1))", path=path)
-    yield processes
-    processes.run("destroy_all()")
+    with processes.in_use():
+        yield processes
+
+
+@pytest.fixture
+def world_for_route(request, over_the_network, tmp_path):
+    """On GPUs, unmapped peers get new processes, which have loaded none of torch's kernels.
+
+    A kernel's first launch blocks other threads' driver calls until the GPU is idle, so it would
+    deadlock with a dispatch that waits for such a call.
+    """
+    if ON_GPU and over_the_network:
+        with World(tmp_path) as world, world.in_use():
+            yield world
+    else:
+        yield request.getfixturevalue("world")
 
 
 @pytest.fixture
@@ -58,8 +79,9 @@ def nixl_ep():
     )
 
 
-@pytest.mark.parametrize("over_the_network", [False, True])
-def test_every_format_and_way_of_waiting(world, over_the_network):
+@EACH_ROUTE
+def test_every_format_and_way_of_waiting(world_for_route, over_the_network):
+    world = world_for_route
     world.run(f"buffer = connected(rank, store, range(3), disable_ll_nvlink={over_the_network})")
     world.run("sweep(buffer, range(3))")
 
@@ -68,9 +90,18 @@ def test_a_layer_of_experts_split_over_ranks_equals_the_layer_in_one_process(wor
     world.run("check_mixture(connected(rank, store, range(3)))")
 
 
-@pytest.mark.parametrize("over_the_network", [False, True])
-def test_high_throughput_mode(world, over_the_network):
-    world.run(f"check_high_throughput(rank, store, {over_the_network})")
+@pytest.mark.skipif(not ON_GPU, reason="needs GPUs; `make gpu-check` runs this")
+def test_a_group_with_a_rank_on_every_gpu(tmp_path):
+    count = pytest.importorskip("torch").cuda.device_count()
+    if count <= 3:
+        pytest.skip("the other tests' three ranks use every GPU here")
+    with World(tmp_path, count) as world, world.in_use():
+        world.run(f"check_group(rank, store, {count})")
+
+
+@EACH_ROUTE
+def test_high_throughput_mode(world_for_route, over_the_network):
+    world_for_route.run(f"check_high_throughput(rank, store, {over_the_network})")
 
 
 def test_high_throughput_ranks_can_meet_through_a_process_group(world):

@@ -2,16 +2,14 @@
 
 import os
 
-if os.environ.get("GPU_STANDIN"):
-    from standin_arrays import (
-        copy_seconds,
-        download,
-        late_fill,
-        new_stream,
-        random_bytes,
-        upload,
-    )
-else:
-    from torch_arrays import copy_seconds, download, late_fill, new_stream, random_bytes, upload
+ON_STANDIN = bool(os.environ.get("GPU_STANDIN"))
 
-__all__ = ["copy_seconds", "download", "late_fill", "new_stream", "random_bytes", "upload"]
+if ON_STANDIN:
+    from standin_arrays import *  # noqa: F403
+else:
+    from torch_arrays import *  # noqa: F403
+
+
+def peer_gpu():
+    """The GPU for a second process: the last that has peer access with GPU 0, or else GPU 0."""
+    return max(gpu for gpu in range(gpu_count()) if has_peer_access(0, gpu))  # noqa: F405

@@ -1,10 +1,13 @@
-"""An agent here and one in another process, each with a pool between two guards."""
+"""An agent here and one in another process, each with a pool between two guards.
+
+This process uses GPU 0, and the other process another GPU where there is one.
+"""
 
 import functools
 import random
 from typing import NamedTuple
 
-from arrays import download, upload
+from arrays import download, peer_gpu, upload
 from remote import Process
 
 import towline
@@ -47,10 +50,11 @@ class End:
     def __init__(self, name, transport, on_gpu, seed):
         self.agent = towline.Agent(name, transports=transport)
         self.on_gpu = on_gpu
-        self.memory = upload(pattern(seed)) if on_gpu else pattern(seed)
+        gpu = peer_gpu() if name == "far" else 0
+        self.memory = upload(pattern(seed), gpu=gpu) if on_gpu else pattern(seed)
         if on_gpu:
             start = self.memory.data_ptr() + GUARD
-            self.pool = self.agent.register_address(start, POOL_SIZE, "pool", gpu=0)
+            self.pool = self.agent.register_address(start, POOL_SIZE, "pool", gpu=gpu)
         else:
             self.pool = self.agent.register(memoryview(self.memory)[GUARD:-GUARD], "pool")
 

@@ -1,12 +1,12 @@
 """CuPy's and JAX's own arrays, where those are installed. Each gets a process without torch."""
 
-import os
 from importlib.util import find_spec
 
 import pytest
+from arrays import ON_STANDIN
 from remote import Process
 
-pytestmark = pytest.mark.skipif(bool(os.environ.get("GPU_STANDIN")), reason="needs a real GPU")
+pytestmark = pytest.mark.skipif(ON_STANDIN, reason="needs a real GPU")
 
 SIZE = 1 << 20
 EXPECTED = bytes(range(256)) * (SIZE // 256)

@@ -1,11 +1,22 @@
 """`towline bench` with nixlbench's VRAM."""
 
 import os
+from pathlib import Path
 
 import pytest
-from sweeps import PROGRAM, complaint, measure
+import sweeps
+from arrays import gpu_count
+from sweeps import complaint, measure
+
+# `make gpu-check` installs nothing, so its program is not beside Python.
+PROGRAM = Path(os.environ.get("GPU_CHECK_PROGRAM", sweeps.PROGRAM))
 
 pytestmark = pytest.mark.skipif(not PROGRAM.exists(), reason=f"needs {PROGRAM}; `pip install .`")
+
+
+@pytest.fixture(autouse=True)
+def _program(monkeypatch):
+    monkeypatch.setattr(sweeps, "PROGRAM", PROGRAM)
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -24,9 +35,9 @@ def test_with_files(backend, operation, tmp_path):
     assert len(measure(flags, tmp_path)) == 2
 
 
-@pytest.mark.skipif(not os.environ.get("GPU_STANDIN"), reason="needs exactly two GPUs")
 @pytest.mark.parametrize("mode", ["SG", "MG"])
 def test_each_device_is_a_gpu(mode):
     flags = f"--initiator_seg_type VRAM --target_seg_type VRAM --scheme onetomany --mode {mode}"
-    assert measure(f"{flags} --num_target_dev 2")[0]["transfers"] == 16
-    assert "GPU 2" in complaint(f"{flags} --num_target_dev 3")
+    count = gpu_count()
+    assert measure(f"{flags} --num_target_dev {count}")[0]["transfers"] == 8 * count
+    assert f"GPU {count}" in complaint(f"{flags} --num_target_dev {count + 1}")
