@@ -3,14 +3,19 @@
 One rank holds every expert, because ranks that share a GPU take turns on it. Calls are replayed
 from a graph. The floor is the time of a plain copy that moves as many bytes as the call must read
 and write; the launches are those of a graph with as many kernels that do almost nothing.
+
+Where there are several GPUs, a second table has a rank on each, and gives the slowest rank's time.
 """
 
 import statistics
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from harness.partner import Partner, on_all
 from harness.rounds import verify
 from harness.table import conclude, heading, judged, row
 
@@ -61,6 +66,43 @@ def measure(group: Group, host: Group, tokens: int) -> list[tuple[str, float, in
     return results
 
 
+class Rank:
+    def __init__(self, rank: int, count: int) -> None:
+        torch.cuda.set_device(rank)
+        torch.manual_seed(rank)
+        sizes: dict[str, Any] = {"max_tokens": 128, "hidden": HIDDEN, "interfaces": "lo"}
+        self.group, self.count = Group(rank, count, EXPERTS, gpu=rank, **sizes), count
+
+    def contact(self) -> bytes:
+        return self.group.contact
+
+    def connect(self, contacts: dict[int, bytes]) -> None:
+        self.group.connect(contacts, contacts)
+
+    def round_trip(self, tokens: int) -> float:
+        """The experts change nothing, and the weights add up to 1, so each token comes back."""
+        x = torch.randn(tokens, HIDDEN).bfloat16().cuda()
+        experts = torch.rand(tokens, self.count * EXPERTS).topk(TOP_K).indices.cuda()
+        weights, out = torch.full((tokens, TOP_K), 1 / TOP_K).cuda(), torch.zeros_like(x)
+
+        def layer() -> None:
+            got = self.group.dispatch(x, experts, max_tokens=tokens)
+            self.group.combine(got.rows, experts, weights, got.handle, out=out)
+
+        time = microseconds(layer)
+        verify(out.equal(x), "RESULT")
+        return time
+
+
+def across_gpus(count: int) -> None:
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(Partner()).hold(partial(Rank, n, count)) for n in range(count)]
+        on_all(ranks, "connect", dict(enumerate(on_all(ranks, "contact"))))
+        heading(f"Tokens on each of {count} GPUs", "Dispatch and combine, µs")
+        for tokens in (16, 128):
+            row(tokens, f"{max(on_all(ranks, 'round_trip', tokens)):.1f}")
+
+
 def main() -> int:
     word, pool = torch.zeros(1).cuda(), torch.zeros(2, 1 << 30, dtype=torch.uint8, device="cuda")
     launches = KERNELS_IN_A_CALL * microseconds(word.zero_)
@@ -75,6 +117,8 @@ def main() -> int:
                 target = 2 * floor + launches
                 verdict = judged(f"{time:.1f}", time > target)
                 row(tokens, name, verdict, f"{floor:.1f}", f"{target:.1f}")
+    if (count := torch.cuda.device_count()) > 1:
+        across_gpus(count)
     return conclude()
 
 
