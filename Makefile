@@ -14,8 +14,8 @@ PRESET := dev
 JOBS := $(shell expr $$(nproc) + 2)
 C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
 
-.PHONY: help all package test test-all test-rdma gpu-check interop soak fuzz coverage lint format clean \
-	$(PRESETS:%=configure-%) $(PRESETS:%=build-%)
+.PHONY: help all package test test-all test-rdma interop soak fuzz coverage lint format clean \
+	gpu-check gpu-check-prepare gpu-check-rehearse $(PRESETS:%=configure-%) $(PRESETS:%=build-%)
 .NOTPARALLEL:
 
 help:
@@ -60,8 +60,14 @@ test-all: test build-asan build-tsan ## Also run them on more set-ups, on server
 test-rdma: build/rdma/lib/libucp.so.0 build-dev test-wheel-on-verbs ## Test RDMA on real verbs, in a Soft-RoCE virtual machine
 	tests/c/rdma/on-verbs build/dev build/rdma
 
-gpu-check: ## Test on a real NVIDIA GPU; uses PYTHON's torch and pytest, and no .venv
-	PYTHON=$(OWN_PYTHON) tests/gpu/check build/gpu-check -D$(DEPENDENCIES)
+gpu-check: ## Test on NVIDIA GPUs, offline after gpu-check-prepare; STEPS=list lists its steps
+	@$(OWN_PYTHON) tests/gpu/check
+
+gpu-check-prepare:
+	tests/gpu/check/prepare $(OWN_PYTHON) build/gpu-check-kit
+
+gpu-check-rehearse: gpu-check-prepare $(VENV)/.ready
+	tests/gpu/check/rehearse $(PYTHON)
 
 interop: ## Test real clients of NIXL, unmodified; ARGS picks some. Downloads several GB
 	$(PYTHON) tests/interop/run $(ARGS)
