@@ -22,6 +22,14 @@
 #include <towline/ep.h>
 #include <towline/towline.h>
 
+/* From 3.13 the headers no longer pick the calls whose `#` formats take a Py_ssize_t, though 3.11
+ * and 3.12, which the same binary serves, still have two of each. */
+#if PY_VERSION_HEX >= 0x030d0000 && defined(Py_LIMITED_API)
+extern __typeof__(PyArg_Parse) PyArg_Parse __asm__("_PyArg_Parse_SizeT");
+extern __typeof__(PyArg_ParseTuple) PyArg_ParseTuple __asm__("_PyArg_ParseTuple_SizeT");
+extern __typeof__(Py_BuildValue) Py_BuildValue __asm__("_Py_BuildValue_SizeT");
+#endif
+
 #ifndef Py_BEGIN_CRITICAL_SECTION /* the stable ABI has the GIL instead */
 #define Py_BEGIN_CRITICAL_SECTION(object) {
 #define Py_END_CRITICAL_SECTION() }
