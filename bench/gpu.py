@@ -120,11 +120,7 @@ def with_each_gpu(remote: Partner, request: int) -> None:
 def with_pinned_memory(request: int) -> None:
     """An agent's own copies, which reverse the order of the blocks."""
     on_gpu = random_bytes(request, 0)
-    try:
-        on_host = pinned_copy(on_gpu)
-    except NotImplementedError as error:
-        print(f"\nPinned memory is left out: {error}.")
-        return
+    on_host = pinned_copy(on_gpu)
     heading("Pinned host memory, GB/s", "Towline", "One copy", "Ratio", "Target")
     ways = {"to the host": (on_gpu, on_host), "to the GPU": (on_host, on_gpu)}
     with towline.Agent("pinned", interfaces="lo") as agent:

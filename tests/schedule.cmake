@@ -24,13 +24,14 @@ function(label_exhaustive)
   # Each way of sharing GPU memory also runs on the other vendor's stand-in.
   set(patterns "^conformance\\..*(gpu_vmm\\.cuda|gpu_ipc\\.hip)"
       # Where the memory is matters little to these, which run on gpu_ipc and gpu_tcp.
-      "^conformance\\.(notifications|process|threads)\\.(gpu_(vmm|staged|and_host)|host_and_gpu)")
+      "^conformance\\.(notifications|process|threads)\\.(gpu_(vmm|fabric|staged|and_host)|host_and_gpu)")
   if(TOWLINE_SANITIZE)
     list(APPEND patterns
          "^conformance\\..*\\.tcp$" # tcp_streams runs the same code, and more
          "^conformance\\..*gpu_vmm" "^(gpu_transfers|ep\\.gpu)\\..*hip" # so does gpu_ipc on CUDA
          "^faults\\.paths\\.gpu$" "warp64"
          "^conformance\\.(leases|peers|resharding)\\.gpu_tcp"
+         "^conformance\\.(data|leases|regions|resharding)\\.gpu_fabric"
          # Lending host memory changes only how a READ's bytes move.
          "^conformance\\.(descriptors|fairness|notifications|peers|resharding|threads)\\.shm_mapped$"
          "^conformance\\.(access|peers)\\.gpu_rdma$" "^conformance\\.completion\\.ucx_nics$"

@@ -79,7 +79,6 @@ def chosen_devices(parameters: Mapping[str, str]) -> str:
 
 
 def _forbids_gpu_ipc(parameters: Mapping[str, str]) -> bool:
-    """vLLM's sleep mode swaps the pages under registered memory, and so leaves out `cuda_ipc`."""
     given = re.search(r"\bTLS=(\S+)", parameters.get("engine_config", ""))
     transports = (given[1] if given else os.environ.get("UCX_TLS", "")).strip().lower()
     return transports.startswith("^") and bool(re.search(r"\b(cuda|rocm)_ipc\b", transports))

@@ -162,6 +162,8 @@ enum {
     TL_REGION_READ_ONLY = 1,      /* no transfer may write it */
     TL_REGION_SHAREABLE = 2,      /* reported, never given: a peer on this host can map it */
     TL_REGION_LEASE_ONLY = 4,     /* peers reach it only through leases; it is in no metadata */
+    TL_REGION_FABRIC = 8,         /* reported: a host in the same NVLink domain can map it */
+    TL_REGION_PINNED = 16,        /* reported: host memory that the GPU's runtime has pinned */
     TL_REGION_ON_ANY_GPU = 0xff00 /* given, never reported: GPU memory, on whichever GPU it is */
 };
 

@@ -20,12 +20,15 @@ static void destroy(struct context *context)
 /* A transfer goes to the first executor that accepts it, and falls back on the later ones. */
 static void add_executors(tl_agent *agent)
 {
+    gpu_executor_init(&agent->gpu, &agent->net, &agent->gpus);
     struct executor *const executors[] = {
         stores_init(&agent->stores, &agent->dispatcher, &agent->gpus),
         copier_init(&agent->copier, &agent->context),
+        &agent->gpu.local.executor,
         &agent->net.connector,
+        &agent->gpu.mapped,
         rdma_executor_init(&agent->rdma, &agent->net),
-        gpu_executor_init(&agent->gpu, &agent->net, &agent->gpus),
+        &agent->gpu.staged,
         stream_executor_init(&agent->stream, &agent->net),
     };
     for (size_t i = 0; i < COUNT_OF(executors); i++)

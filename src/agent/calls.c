@@ -101,7 +101,7 @@ tl_status tl_view_create(tl_agent *agent, int gpu, tl_layout *const *layouts, si
 {
     REQUIRE(agent && result);
     REQUIRE(layouts || !count);
-    return view_create(&agent->context, gpu, layouts, count, result);
+    return view_create(&agent->gpus, gpu, layouts, count, result);
 }
 
 tl_status tl_queue_create(tl_agent *agent, tl_queue **result)

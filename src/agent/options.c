@@ -142,7 +142,7 @@ tl_status options_load(struct options *options, const tl_option *given, size_t c
 {
     *options = (struct options){.stall_timeout = 30 * SECOND,
                                 .notification_backlog = 65536,
-                                .gpu_share = 100,
+                                .gpu_share = 8,
                                 .gpu_ipc = true,
                                 .log_level = LOG_WARN};
     parse_transports(all_transports, options);

@@ -49,7 +49,7 @@ static tl_status check_gpu(uint64_t address, uint64_t size, uint32_t flags,
     return device_prepare(range->gpu);
 }
 
-static tl_status place_on_gpu(const tl_agent *agent, struct region *region)
+static tl_status place_on_gpu(tl_agent *agent, struct region *region)
 {
     struct device_range range;
     tl_status status = check_gpu(region->address, region->size, region->flags, &range);
@@ -58,7 +58,11 @@ static tl_status place_on_gpu(const tl_agent *agent, struct region *region)
                               : "its owner has `gpu_ipc` (TOWLINE_GPU_IPC) off";
     region->flags = (region->flags & GIVEN_FLAGS) | TL_REGION_ON_GPU(range.gpu) |
                     (region->unshareable ? 0 : TL_REGION_SHAREABLE);
-    return status;
+    /* NVLink would carry the bytes between hosts unencrypted. */
+    if (!region->unshareable && range.has_fabric && !agent->context.options.encrypt)
+        region->flags |= TL_REGION_FABRIC;
+    region->is_swappable = range.is_swappable;
+    return status ?: gpus_prepare(&agent->gpus, range.gpu);
 }
 
 static void place_on_host(struct region *region, bool is_file_backed)
@@ -66,6 +70,8 @@ static void place_on_host(struct region *region, bool is_file_backed)
     region->allocation = shareable_hold(region->address, region->size, &region->loan);
     region->flags |= region->allocation && region->loan.fd >= 0 ? TL_REGION_SHAREABLE : 0;
     region->is_file_backed = is_file_backed;
+    if (region->size && device_has_pinned(region->address))
+        region->flags |= TL_REGION_PINNED;
 }
 
 static tl_status too_many_regions(void)
@@ -80,12 +86,9 @@ static tl_status add_regions(tl_agent *agent, struct region **regions, size_t co
     tl_status status = context_enter(&agent->context);
     if (status)
         return status;
-    int gpu = count ? TL_REGION_GPU(regions[0]->flags) : -1;
     if (count > TL_MAX_REGIONS - region_table_count(&agent->registry.regions))
         status = too_many_regions();
-    else if (gpu >= 0)
-        status = gpus_start(&agent->gpus, gpu);
-    if (!status)
+    else
         status = registry_add(&agent->registry, regions, count);
     context_unlock(&agent->context);
     return status;
@@ -121,8 +124,6 @@ static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, con
     for (size_t i = 0; status && i < count; i++)
         free_region(regions[i]);
     free(regions);
-    if (!status && is_on_gpu)
-        jobs_preallocate(&agent->gpus);
     return status;
 }
 

@@ -116,9 +116,20 @@ tl_status agent_withdraw_peer(tl_agent *agent, const void *metadata, size_t size
     return peers_withdraw(&agent->net, metadata, size);
 }
 
-tl_status agent_borrow_from(tl_peer *owner, int64_t patience, struct borrower **borrower)
+bool region_has_fabric(tl_peer *owner, tl_region_id id)
 {
-    return borrower_open_to(owner, patience, borrower);
+    if (peer_enter(owner))
+        return false;
+    const struct region *region = region_by_key(owner->regions, id);
+    bool has_fabric = region && region->flags & TL_REGION_FABRIC;
+    context_unlock(owner->context);
+    return has_fabric;
+}
+
+tl_status agent_borrow_from(tl_peer *owner, bool has_fabric, int64_t patience,
+                            struct borrower **borrower)
+{
+    return borrower_open_to(owner, has_fabric, patience, borrower);
 }
 
 bool agent_has_region_back(tl_agent *agent, tl_region_id region, int64_t patience)

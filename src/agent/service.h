@@ -56,8 +56,11 @@ tl_status agent_withdraw_peer(tl_agent *agent, const void *metadata, size_t size
 
 /* ---- Mapping peers' memory ---- */
 
+/* Whether the region is TL_REGION_FABRIC. */
+bool region_has_fabric(tl_peer *owner, tl_region_id region);
 /* As borrower_open_to() in exec/gpu/gpu.h. */
-tl_status agent_borrow_from(tl_peer *owner, int64_t patience, struct borrower **borrower);
+tl_status agent_borrow_from(tl_peer *owner, bool has_fabric, int64_t patience,
+                            struct borrower **borrower);
 /* Whether no peer has that GPU region mapped, by the end of the wait. */
 bool agent_has_region_back(tl_agent *agent, tl_region_id region, int64_t patience);
 

@@ -24,9 +24,10 @@ struct ep_backend {
     /* With `is_for_host`, zeroed memory that the host can access too. Otherwise, for steps only. */
     tl_status (*allocate)(tl_ep *ep, size_t size, bool is_for_host, void **address);
     void (*free)(tl_ep *ep, bool is_for_host, void *address);
-    /* A link's buffer, with a zeroed header. Release it only once no peer can write it. */
+    /* A link's buffer, with a zeroed header. Release it only once no peer can write it, or
+     * else as `is_mapped`: its pages are then left to that peer, and never used again. */
     tl_status (*acquire_buffer)(tl_ep *ep, enum buffer_kind kind, char **buffer);
-    void (*release_buffer)(tl_ep *ep, enum buffer_kind kind, char *buffer);
+    void (*release_buffer)(tl_ep *ep, enum buffer_kind kind, char *buffer, bool is_mapped);
     tl_status (*run)(tl_ep *ep, enum ep_step step, const struct ep_call *call, void *stream);
     tl_status (*await_stream)(tl_ep *ep, void *stream);
 };

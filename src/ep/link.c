@@ -19,7 +19,7 @@ tl_status link_open(tl_ep *ep, int rank, enum buffer_kind kind, struct ep_link *
     tl_status status = ep->backend->acquire_buffer(ep, kind, &link->buffer);
     if (!status && (status = tl_register(ep->agent, link->buffer, link_buffer_size(ep), memory,
                                          NULL, &link->buffer_id)))
-        ep->backend->release_buffer(ep, kind, link->buffer);
+        ep->backend->release_buffer(ep, kind, link->buffer, false);
     if (status)
         free(link);
     else
@@ -42,7 +42,7 @@ tl_status link_pin_buffer(tl_ep *ep, struct ep_link *link)
     link->buffer_id = other->buffer_id;
     link->replaced_buffer = old.buffer_id;
     link->ready_from = 0;
-    link->has_sent_ready = false;
+    link->has_sent_ready = link->may_stay_mapped = false;
     *other = old;
     LL_PREPEND(ep->retired, other);
     pthread_mutex_unlock(&ep->link_lock);
@@ -62,10 +62,6 @@ struct ep_link *link_find(tl_ep *ep, int rank, bool is_connected)
 
 static tl_status map_gpu_buffer(const tl_ep *ep, struct ep_link *link)
 {
-    /* Another GPU's stores to coarse-grained memory are not ordered within a kernel. */
-    tl_gpu_info runtime;
-    if (tl_gpu_describe(&runtime, sizeof runtime) || strcmp(runtime.runtime, "cuda") != 0)
-        return FAIL(TL_ERR_UNSUPPORTED, "only CUDA ranks store into each other");
     struct pieces region = {.count = 1};
     region.at[0] = (struct piece){.key = link->remote_buffer_id};
     struct window window;
@@ -80,16 +76,21 @@ static tl_status map_gpu_buffer(const tl_ep *ep, struct ep_link *link)
 
 void link_map(tl_ep *ep, struct ep_link *link, int64_t patience)
 {
-    tl_status status = agent_borrow_from(link->peer, patience, &link->borrower);
+    tl_status status =
+        agent_borrow_from(link->peer, region_has_fabric(link->peer, link->remote_buffer_id),
+                          patience, &link->borrower);
     if (!status && link->borrower)
         status = ep->gpu >= 0
                      ? map_gpu_buffer(ep, link)
                      : borrower_map_file(link->borrower, link->remote_buffer_id,
                                          link_buffer_size(ep), (void **)&link->remote_buffer);
+    bool is_remote = link->borrower && borrower_is_remote(link->borrower);
     if (status)
-        log_write(&agent_context(ep->agent)->log, LOG_WARN,
-                  "rank %d is on this host, but its messages will be copied: %s", link->rank,
-                  tl_last_error());
+        log_write(&agent_context(ep->agent)->log, is_remote ? LOG_INFO : LOG_WARN,
+                  "rank %d %s, but its messages will be copied: %s", link->rank,
+                  is_remote ? "has fabric handles" : "is on this host", tl_last_error());
+    link->may_stay_mapped =
+        link->remote_buffer && region_has_fabric(tl_agent_self(ep->agent), link->buffer_id);
     /* A GPU mapping keeps its borrower open, so that the owner knows when the buffer is free. */
     if (ep->gpu < 0 || !link->remote_buffer)
         link_close_borrower(link);
@@ -196,7 +197,7 @@ static void try_to_free_buffer(tl_ep *ep, struct ep_link *link, int64_t until)
         (link->buffer_kind != BUFFER_ON_GPU ||
          agent_has_region_back(ep->agent, link->buffer_id, MAX(until - clock_now(), 0))) &&
         tl_deregister(ep->agent, link->buffer_id) != TL_ERR_BUSY) {
-        ep->backend->release_buffer(ep, link->buffer_kind, link->buffer);
+        ep->backend->release_buffer(ep, link->buffer_kind, link->buffer, link->may_stay_mapped);
         link->buffer = NULL;
     }
 }

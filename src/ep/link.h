@@ -70,6 +70,8 @@ struct ep_link {
     tl_region_id ready_from, goodbye_from; /* the `from_buffer` of each of those messages */
     bool peer_has_mapped, is_connected;
     bool shares_cores; /* the peer's CPU mask overlaps ours */
+    /* Our buffer has fabric handles. Its loan ends with the link, though NVLink may still work. */
+    bool may_stay_mapped;
 
     char *remote_buffer; /* if it is mapped */
     struct borrower *borrower;

@@ -1,7 +1,4 @@
-#include "gpu/borrower.h"
-
-#include "gpu/loans.h"
-#include "platform/containers.h"
+#include "gpu/borrowed.h"
 #include "platform/error.h"
 #include "platform/fd.h"
 #include "platform/memfd.h"
@@ -10,57 +7,25 @@
 #include <errno.h>
 #include <poll.h>
 #include <stdio.h>
-#include <unistd.h>
 
-#define MAX_BORROWED 65536
-
-struct borrowed_name {
-    uint64_t key, gpu;
-};
-
-struct borrowed {
-    struct borrowed_name name;
-    UT_hash_handle hh;
-    struct device_mapping *mapping; /* NULL if it could not be made */
-    struct window window;
-    bool is_recalled;
-    char reason[MAX_REASON + 1];
-};
-
-struct borrower {
-    int socket;
-    int64_t patience;
-    bool has_ended; /* the lender has gone, or is no longer listened to */
-    bool has_recalls;
-    struct borrowed *table;
-};
-
-static int open_pair(int ends[2])
-{
-    return socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) ? -1 : ends[0];
-}
-
-tl_status borrower_open(const tl_transport *transport, tl_stream *stream, int64_t patience,
-                        struct borrower **result)
+tl_status borrower_open(int socket, bool is_remote, int64_t patience, struct borrower **result)
 {
     struct borrower *borrower = malloc(sizeof *borrower);
-    if (!borrower)
+    if (!borrower) {
+        fd_close(&socket);
         return FAIL_NO_MEMORY("mapping GPU memory");
-    int ends[2] = {-1, -1};
-    *borrower = (struct borrower){.socket = FD_OPEN(open_pair(ends)), .patience = patience};
-    tl_status status = TL_OK;
-    if (borrower->socket < 0 || !transport->pass(stream, ends[1])) {
-        status = FAIL(TL_ERR_SYSTEM, "cannot pass a socket to the peer: %m");
-        borrower_close(borrower);
-    } else {
-        *result = borrower;
     }
-    if (ends[1] >= 0)
-        close(ends[1]);
-    return status;
+    *borrower = (struct borrower){socket, patience, is_remote};
+    *result = borrower;
+    return TL_OK;
 }
 
-static struct borrowed *find(const struct borrower *borrower, uint64_t key, int gpu)
+bool borrower_is_remote(const struct borrower *borrower)
+{
+    return borrower->is_remote;
+}
+
+struct borrowed *borrower_find(const struct borrower *borrower, uint64_t key, int gpu)
 {
     struct borrowed_name name = {key, (uint64_t)gpu};
     struct borrowed *borrowed;
@@ -73,6 +38,9 @@ static void unmap(struct borrowed *borrowed)
     if (borrowed->mapping)
         device_mapping_close(borrowed->mapping);
     borrowed->mapping = NULL;
+    free(borrowed->chunks);
+    borrowed->chunks = NULL;
+    borrowed->chunk_count = 0;
 }
 
 static void destroy(struct borrowed *borrowed)
@@ -87,6 +55,7 @@ void borrower_close(struct borrower *borrower)
         return;
     HASH_DESTROY_ALL(hh, borrower->table, destroy);
     fd_close(&borrower->socket);
+    free(borrower->idle.chunks);
     free(borrower);
 }
 
@@ -116,11 +85,9 @@ static void await(struct borrower *borrower, short events)
     borrower->has_ended |= !ready || (ready > 0 && !(awaited.revents & events));
 }
 
-static void tell(struct borrower *borrower, enum loan_message_kind kind, uint64_t key)
+void borrower_send(struct borrower *borrower, const void *message, size_t size)
 {
-    struct loan_message message = {kind, key};
-    while (!borrower->has_ended &&
-           !fd_send_message(borrower->socket, &message, sizeof message, -1)) {
+    while (!borrower->has_ended && !fd_send_message(borrower->socket, message, size, -1)) {
         if (errno == EAGAIN)
             await(borrower, POLLOUT);
         else
@@ -128,34 +95,62 @@ static void tell(struct borrower *borrower, enum loan_message_kind kind, uint64_
     }
 }
 
+static void tell(struct borrower *borrower, enum loan_message_kind kind, uint64_t key)
+{
+    struct loan_message message;
+    memset(&message, 0, sizeof message);
+    message.kind = kind;
+    message.key = key;
+    borrower_send(borrower, &message, sizeof message);
+}
+
 /* On every GPU, because one message returns the loan for them all. */
-static void mark_recalled(struct borrower *borrower, uint64_t key)
+static void end_loan(struct borrower *borrower, uint64_t key, enum refusal why)
 {
     for (int gpu = 0; gpu < TL_MAX_GPUS; gpu++) {
-        struct borrowed *borrowed = find(borrower, key, gpu);
-        if (borrowed)
-            borrower->has_recalls = borrowed->is_recalled = true;
+        struct borrowed *borrowed = borrower_find(borrower, key, gpu);
+        if (borrowed && borrowed->end != REFUSAL_RECALLED)
+            borrowed->end = why;
+        borrower->has_returns |= borrowed != NULL;
     }
 }
 
-/* Notes recalls until an answer comes, which gives true, or nothing more has arrived. */
+/* An allocator swaps many regions at once, so one change ends the loans of all chunks. */
+static void take_verdict(struct borrower *borrower, uint64_t kind)
+{
+    borrower->asking->refusal = kind == LOAN_VALID     ? REFUSAL_NONE
+                                : kind == LOAN_INVALID ? REFUSAL_RECALLED
+                                                       : REFUSAL_SWAPPED;
+    borrower->asking = NULL;
+    for (const struct borrowed *at = borrower->table; at && kind == LOAN_CHANGED;
+         at = at->hh.next) {
+        if (at->chunk_count && !at->end)
+            end_loan(borrower, at->name.key, REFUSAL_SWAPPED);
+    }
+}
+
+/* Takes recalls and verdicts until another answer comes, which gives true, or nothing is left. */
 static bool listen_for(struct borrower *borrower, struct loan_message *message, int *fd)
 {
     while (!borrower->has_ended) {
         ssize_t size = fd_receive_message(borrower->socket, message, sizeof *message, fd);
-        if (size == sizeof *message && message->kind != LOAN_RECALL)
-            return true;
-        fd_close(fd);
         if (size != sizeof *message) {
             borrower->has_ended = size >= 0 || errno != EAGAIN;
+            fd_close(fd);
             break;
         }
-        mark_recalled(borrower, message->key);
+        if (message->kind == LOAN_RECALL)
+            end_loan(borrower, message->key, REFUSAL_RECALLED);
+        else if (borrower->asking && message->kind >= LOAN_VALID)
+            take_verdict(borrower, message->kind);
+        else
+            return true;
+        fd_close(fd);
     }
     return false;
 }
 
-static void note_recalls(struct borrower *borrower)
+void borrower_listen(struct borrower *borrower)
 {
     struct loan_message unasked;
     int fd;
@@ -165,7 +160,7 @@ static void note_recalls(struct borrower *borrower)
     fd_close(&fd);
 }
 
-static enum refusal no_answer(void)
+enum refusal borrower_unanswered(void)
 {
     return FAIL(REFUSAL_UNMAPPED, "the memory's owner does not answer requests to map it");
 }
@@ -174,22 +169,26 @@ static enum refusal no_answer(void)
 static enum refusal ask(struct borrower *borrower, enum loan_message_kind question, uint64_t key,
                         struct loan_message *answer, int *fd)
 {
+    while (borrower->asking && !borrower->has_ended) {
+        await(borrower, POLLIN);
+        borrower_listen(borrower);
+    }
     tell(borrower, question, key);
     while (!listen_for(borrower, answer, fd)) {
         *fd = -1;
         if (borrower->has_ended)
-            return no_answer();
+            return borrower_unanswered();
         await(borrower, POLLIN);
     }
     size_t length = strnlen(answer->reason, MAX_REASON);
     if (answer->kind == LOAN_REFUSED && text_is_name(answer->reason, length))
         return FAIL(REFUSAL_UNMAPPED, "%.*s", (int)length, answer->reason);
-    if (answer->kind == LOAN_GONE)
-        return REFUSAL_RECALLED;
+    if (answer->kind == LOAN_GONE || answer->kind == LOAN_SWAPPED)
+        return answer->kind == LOAN_GONE ? REFUSAL_RECALLED : REFUSAL_SWAPPED;
     borrower->has_ended = answer->kind != (question == LOAN_ASK        ? LOAN_OFFER
                                            : question == LOAN_ASK_FILE ? LOAN_FILE
                                                                        : LOAN_CHUNK);
-    return borrower->has_ended ? no_answer() : REFUSAL_NONE;
+    return borrower->has_ended ? borrower_unanswered() : REFUSAL_NONE;
 }
 
 /* ---- Mapping ---- */
@@ -207,16 +206,30 @@ tl_status borrower_map_file(struct borrower *borrower, uint64_t key, size_t size
     return *mapping ? TL_OK : FAIL(TL_ERR_UNSUPPORTED, "its memory cannot be mapped here");
 }
 
+static enum refusal add_chunk(struct borrowed *borrowed, const struct device_chunk *chunk, int fd)
+{
+    size_t count = borrowed->chunk_count;
+    if (!(count & (count - 1))) {
+        void *grown = reallocarray(borrowed->chunks, MAX(2 * count, 1), sizeof *borrowed->chunks);
+        if (!grown)
+            return FAIL(REFUSAL_UNMAPPED, "out of memory for a mapping");
+        borrowed->chunks = grown;
+    }
+    if (device_import_chunk(borrowed->mapping, chunk, fd))
+        return REFUSAL_UNMAPPED;
+    borrowed->chunks[borrowed->chunk_count++] =
+        (struct borrowed_chunk){chunk->address, chunk->size, chunk->id};
+    return REFUSAL_NONE;
+}
+
 static enum refusal import_chunks(struct borrower *borrower, struct borrowed *borrowed)
 {
     enum refusal refusal = REFUSAL_NONE;
     while (!refusal && device_mapping_wants(borrowed->mapping)) {
-        struct loan_message chunk;
+        struct loan_message answer;
         int fd;
-        refusal = ask(borrower, LOAN_ASK_CHUNK, borrowed->name.key, &chunk, &fd);
-        if (!refusal && device_import_chunk(borrowed->mapping,
-                                            (struct device_chunk){chunk.address, chunk.size}, fd))
-            refusal = REFUSAL_UNMAPPED;
+        refusal = ask(borrower, LOAN_ASK_CHUNK, borrowed->name.key, &answer, &fd)
+                      ?: add_chunk(borrowed, &answer.chunk, fd);
         fd_close(&fd);
     }
     return refusal;
@@ -232,6 +245,8 @@ static enum refusal import(struct borrower *borrower, struct borrowed *borrowed)
         return refusal;
     if (!window_covers(&(struct window){loan.offer.base, loan.offer.size}, loan.address, loan.size))
         return FAIL(REFUSAL_UNMAPPED, "its owner offered less than the region");
+    if (borrower->is_remote && (loan.offer.sharing != SHARED_BY_FABRIC || loan.offer.process))
+        return FAIL(REFUSAL_UNMAPPED, "its owner, on another host, offered no fabric handle");
     if (device_import(&loan.offer, (int)borrowed->name.gpu, &borrowed->mapping))
         return REFUSAL_UNMAPPED;
     refusal = import_chunks(borrower, borrowed);
@@ -244,8 +259,8 @@ static enum refusal import(struct borrower *borrower, struct borrowed *borrowed)
 /* A failure is remembered too, until the region is recalled: trying is slow. */
 static enum refusal borrow(struct borrower *borrower, uint64_t key, int gpu)
 {
-    if (HASH_COUNT(borrower->table) >= MAX_BORROWED)
-        return FAIL(REFUSAL_UNMAPPED, "%d regions of the peer are mapped already", MAX_BORROWED);
+    if (HASH_COUNT(borrower->table) >= MAX_LOANS)
+        return FAIL(REFUSAL_UNMAPPED, "%d regions of the peer are mapped already", MAX_LOANS);
     struct borrowed *borrowed =
         HASH_ADD_NEW(borrower->table, name, ((struct borrowed_name){key, (uint64_t)gpu}));
     if (!borrowed)
@@ -256,29 +271,29 @@ static enum refusal borrow(struct borrower *borrower, uint64_t key, int gpu)
         unmap(borrowed);
     }
     /* The recall of one that is gone has come, or is on its way and would find nothing. */
-    if (refusal == REFUSAL_RECALLED)
-        mark_recalled(borrower, key);
+    if (refusal == REFUSAL_RECALLED || refusal == REFUSAL_SWAPPED)
+        end_loan(borrower, key, refusal);
     return REFUSAL_NONE;
 }
 
 void borrower_settle(struct borrower *borrower)
 {
-    note_recalls(borrower);
+    borrower_listen(borrower);
     if (borrower->has_ended) {
         HASH_DESTROY_ALL(hh, borrower->table, destroy);
         shutdown(borrower->socket, SHUT_WR);
     }
-    if (!borrower->has_recalls)
+    if (!borrower->has_returns)
         return;
-    borrower->has_recalls = false;
+    borrower->has_returns = false;
     struct borrowed *borrowed, *next;
     /* First all of them, because one region can be mapped for several GPUs. */
     HASH_ITER (hh, borrower->table, borrowed, next) {
-        if (borrowed->is_recalled)
+        if (borrowed->end)
             unmap(borrowed);
     }
     HASH_ITER (hh, borrower->table, borrowed, next) {
-        if (borrowed->is_recalled) {
+        if (borrowed->end) {
             tell(borrower, LOAN_RETURNED, borrowed->name.key);
             HASH_DEL(borrower->table, borrowed);
             destroy(borrowed);
@@ -289,30 +304,31 @@ void borrower_settle(struct borrower *borrower)
 bool borrower_has_all(const struct borrower *borrower, const struct pieces *regions, int gpu)
 {
     for (size_t i = 0; i < regions->count; i++) {
-        if (!find(borrower, regions->at[i].key, gpu))
+        if (!borrower_find(borrower, regions->at[i].key, gpu))
             return false;
     }
-    return !borrower->has_recalls && !borrower->has_ended;
+    return !borrower->has_returns && !borrower->has_ended;
 }
 
 static enum refusal check(const struct borrower *borrower, const struct borrowed *borrowed)
 {
     if (borrower->has_ended)
-        return no_answer();
-    if (borrowed->is_recalled)
-        return REFUSAL_RECALLED;
+        return borrower_unanswered();
+    if (borrowed->end)
+        return borrowed->end;
     return borrowed->mapping ? REFUSAL_NONE : FAIL(REFUSAL_UNMAPPED, "%s", borrowed->reason);
 }
 
 enum refusal borrower_map(struct borrower *borrower, const struct pieces *regions, int gpu,
                           struct window *windows)
 {
-    if (borrower->has_recalls || borrower->has_ended)
+    if (borrower->has_returns || borrower->has_ended)
         borrower_settle(borrower);
     for (size_t i = 0; i < regions->count; i++) {
         uint64_t key = regions->at[i].key;
-        enum refusal refusal = find(borrower, key, gpu) ? REFUSAL_NONE : borrow(borrower, key, gpu);
-        const struct borrowed *borrowed = find(borrower, key, gpu);
+        enum refusal refusal =
+            borrower_find(borrower, key, gpu) ? REFUSAL_NONE : borrow(borrower, key, gpu);
+        const struct borrowed *borrowed = borrower_find(borrower, key, gpu);
         if (refusal || (refusal = check(borrower, borrowed)))
             return refusal;
         windows[i] = borrowed->window;
@@ -322,9 +338,9 @@ enum refusal borrower_map(struct borrower *borrower, const struct pieces *region
 
 enum refusal borrower_confirm(struct borrower *borrower, const struct pieces *regions, int gpu)
 {
-    note_recalls(borrower);
+    borrower_listen(borrower);
     enum refusal refusal = REFUSAL_NONE;
     for (size_t i = 0; i < regions->count && !refusal; i++)
-        refusal = check(borrower, find(borrower, regions->at[i].key, gpu));
+        refusal = check(borrower, borrower_find(borrower, regions->at[i].key, gpu));
     return refusal;
 }

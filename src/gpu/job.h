@@ -21,7 +21,8 @@ enum job_kind {
     JOB_ADD,    /* `data` holds what to add to the access's one word */
     JOB_LOCATE, /* no launch: `segments` go back to a lease's holder, with their sources filled in
                  */
-    JOB_MAPPED  /* `segments` go from a peer's regions, in `remote`, to the access's */
+    JOB_MAPPED, /* `segments` go from a peer's regions, in `remote`, to the access's */
+    JOB_LOCAL   /* the same from the agent's own regions; one side may be pinned host memory */
 };
 
 struct gpu_job {
@@ -34,6 +35,7 @@ struct gpu_job {
     void (*done)(struct gpu_job *job); /* may release the job */
 
     struct access *access; /* `own_access`, unless the owner has another */
+    struct access *source; /* JOB_LOCAL: open on the regions in `remote` */
     char *data;            /* JOB_BYTES of its own pinned memory, unless the owner has other */
     struct segment *segments;
     size_t segment_count;
@@ -52,16 +54,23 @@ struct gpu_job {
     int event_gpu;
     struct access own_access;
     struct pieces remote; /* the peer's side, where the job needs it */
-
-    struct window windows[MAX_PIECES]; /* JOB_MAPPED: of each region in the access */
+    struct validation validation;
 };
 
 /* Makes sure of a spare job. Drops the lock if there is none. */
 tl_status jobs_reserve(struct gpus *gpus);
 
-/* Called without the lock, after a registration. Pinning memory may have to wait for the caller's
- * kernels, which may later be waiting for a transfer, so a first few jobs are made now. */
-void jobs_preallocate(struct gpus *gpus);
+/* Called without the lock. Makes spare jobs until there are a few more than are set aside. */
+void jobs_preallocate(struct gpus *gpus, int gpu);
+
+/* Called without the lock. Sets jobs aside for peers that kernels may wait for, or gives them back
+ * if `peers` is negative. Meanwhile a lane that has a job waits for it, and pins no more memory. */
+void jobs_set_aside(struct gpus *gpus, int gpu, int peers);
+
+static inline bool jobs_are_plentiful(const struct gpus *gpus)
+{
+    return !gpus->reserved_jobs || gpus->spare_count > gpus->reserved_jobs;
+}
 
 /* Takes the spare job that jobs_reserve() has just made sure of. */
 struct gpu_job *job_take(struct gpus *gpus, enum job_kind kind);
@@ -86,5 +95,22 @@ static inline tl_transfer *job_transfer(const struct gpu_job *job)
     return access_transfer(job->access);
 }
 
-/* Opens the access, which lists one byte of each region, and records their bounds. */
-bool job_open_regions(struct gpus *gpus, struct gpu_job *job, unsigned mode, tl_transfer *transfer);
+static inline int job_gpu(const struct gpu_job *job)
+{
+    return job->source ? MAX(job->source->gpu, job->access->gpu) : job->access->gpu;
+}
+
+static inline enum gpu_queue job_queue(const struct gpu_job *job)
+{
+    return job->kind >= JOB_MAPPED ? GPU_QUEUE_MAPPED : GPU_QUEUE_STAGING;
+}
+
+/* ---- launch.c: for a worker ---- */
+
+/* With the lock. Gives the bounds of each region in an access that lists one byte of each. */
+void job_find_windows(const struct access *access, struct window *windows);
+
+/* Without the lock. The windows are those of a job's two sides, if it has a list. False, with a
+ * refusal, if nothing of the job is running. */
+bool job_launch(struct gpu_job *job, struct device_queue *queue, struct borrower *borrower,
+                struct window *destinations, struct window *sources);

@@ -18,12 +18,15 @@ void segments_stage(struct gpu_job *job)
     const struct pieces *pieces = &job->access->pieces;
     struct segment *next = job->segments;
     uint64_t staged = (uintptr_t)job->data;
+    unsigned short region = 0;
     for (const struct piece *piece = pieces->at; piece < pieces->at + pieces->count; piece++) {
+        region += piece > pieces->at && piece->key != piece[-1].key;
         for (uint64_t done = 0, size; done < piece->size; done += size, staged += size) {
             size = MIN(piece->size - done, SEGMENT_BYTES);
             uint64_t there = piece->address + done;
-            *next++ = job->kind == JOB_PACK ? (struct segment){staged, there, (unsigned)size}
-                                            : (struct segment){there, staged, (unsigned)size};
+            *next++ = job->kind == JOB_PACK
+                          ? (struct segment){staged, there, (unsigned)size, 0, region}
+                          : (struct segment){there, staged, (unsigned)size, region, 0};
         }
     }
     job->segment_count = (size_t)(next - job->segments);
@@ -280,7 +283,8 @@ static uint64_t kind_of(const struct segment *segment)
     return kind;
 }
 
-bool segments_admit(struct gpu_job *job, const struct window *sources)
+bool segments_admit(struct gpu_job *job, const struct window *destinations,
+                    const struct window *sources)
 {
     struct segment *segment = job->segments;
     for (const struct segment *end = segment + job->segment_count; segment < end;) {
@@ -288,7 +292,7 @@ bool segments_admit(struct gpu_job *job, const struct window *sources)
         if (first.size - 1 >= SEGMENT_BYTES || first.to_region >= job->access->pieces.count ||
             first.from_region >= job->remote.count)
             return false;
-        const struct window to = job->windows[first.to_region], from = sources[first.from_region];
+        const struct window to = destinations[first.to_region], from = sources[first.from_region];
         for (uint64_t kind = kind_of(segment); segment < end && kind_of(segment) == kind;
              segment++) {
             if (!window_covers(&to, segment->to, first.size))
@@ -296,6 +300,7 @@ bool segments_admit(struct gpu_job *job, const struct window *sources)
             if (!window_covers(&from, segment->from, first.size))
                 return refuse(job, &job->remote.at[first.from_region]);
             claim_next_page(segment);
+            segment->to += to.shift;
             segment->from += from.shift;
         }
     }

@@ -23,6 +23,7 @@ void segments_list(struct gpu_job *job, struct segment_side to, struct segment_s
  * Replaces them by addresses, and lists their regions in the job's access. */
 enum refusal segments_translate(struct gpu_job *job, const tl_layout *blocks, bool destinations);
 
-/* Checks a list that may have come from a peer, and moves its sources to where they are mapped.
+/* Checks a list that may have come from a peer, and moves its addresses to where they are mapped.
  * False if a segment is malformed, or outside its regions. */
-bool segments_admit(struct gpu_job *job, const struct window *sources);
+bool segments_admit(struct gpu_job *job, const struct window *destinations,
+                    const struct window *sources);

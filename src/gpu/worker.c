@@ -4,7 +4,6 @@
 
 #include "gpu/borrower.h"
 #include "gpu/gate.h"
-#include "gpu/segments.h"
 #include "platform/fd.h"
 
 #include <poll.h>
@@ -22,12 +21,13 @@ struct gpu_worker {
     int kick;
     bool is_asleep, is_retired, has_ended;
     struct gpu_job *queued;
+    struct gpu_call *calls;
     int64_t last_active; /* ahead of the clock while a job is expected */
 
     /* The thread's own. */
     struct gpu_job *running;
+    struct gpu_job *validating; /* their kernels have ended, and their accesses are not in use */
     struct borrower *borrower;
-    struct device_queue *queues[TL_MAX_GPUS];
 };
 
 static void finish(struct gpu_job *job)
@@ -38,56 +38,20 @@ static void finish(struct gpu_job *job)
 
 /* ---- Without the lock ---- */
 
-static tl_status ready_for(struct gpu_worker *worker, struct gpu_job *job, int gpu)
-{
-    tl_status status = TL_OK;
-    if (!worker->queues[gpu])
-        status =
-            device_queue_open(gpu, worker->gpus->context->options.gpu_share, &worker->queues[gpu]);
-    if (job->event && job->event_gpu != gpu) {
-        device_event_close(job->event);
-        job->event = NULL;
-    }
-    job->event_gpu = gpu;
-    return status || job->event ? status : device_event_open(gpu, &job->event);
-}
-
-static bool launch(struct gpu_worker *worker, struct gpu_job *job, const struct window *sources)
-{
-    if (job->kind == JOB_MAPPED && !segments_admit(job, sources)) {
-        job->refusal = REFUSAL_BOUNDS;
-        return false;
-    }
-    if (job->kind == JOB_PACK || job->kind == JOB_UNPACK)
-        segments_stage(job);
-    int gpu = job->access->gpu;
-    tl_status status = ready_for(worker, job, gpu);
-    struct device_queue *queue = worker->queues[gpu];
-    struct reader operand = {.next = (uint8_t *)job->data, .left = sizeof(uint64_t)};
-    if (!status)
-        status = job->kind == JOB_ADD
-                     ? device_queue_add(queue, job->access->pieces.at->address, read_u64(&operand))
-                     : device_queue_copy(queue, job->segments, job->segment_count);
-    if (!status)
-        status = device_event_record(job->event, device_queue_stream(queue));
-    if (status)
-        job_refuse(job, REFUSAL_GPU_FAILED);
-    return !status;
-}
-
-/* Each GPU's queue ends its jobs in order, so only the first of each is asked. */
+/* Each queue ends its jobs in order, so only the first of each is asked. */
 static struct gpu_job *find_ended(const struct gpu_worker *worker)
 {
-    uint64_t busy_gpus = 0;
+    uint64_t busy_gpus[GPU_QUEUES] = {0};
     struct gpu_job *job;
     DL_FOREACH (worker->running, job) {
         uint64_t gpu = (uint64_t)1 << job->event_gpu;
-        tl_status status = busy_gpus & gpu ? TL_PENDING : device_event_query(job->event);
+        uint64_t *busy = &busy_gpus[job_queue(job)];
+        tl_status status = *busy & gpu ? TL_PENDING : device_event_query(job->event);
         if (status < 0)
             job_refuse(job, REFUSAL_GPU_FAILED);
         if (status != TL_PENDING)
             break;
-        busy_gpus |= gpu;
+        *busy |= gpu;
     }
     if (job && !job->refusal && job->kind == JOB_MAPPED)
         job_refuse(job, borrower_confirm(worker->borrower, &job->remote, job->event_gpu));
@@ -108,6 +72,34 @@ static bool may_start(const struct gpu_worker *worker, const struct gpu_job *job
            borrower_has_all(worker->borrower, &job->remote, job->access->gpu);
 }
 
+static void leave_accesses(struct gpu_job *job)
+{
+    access_leave(job->access);
+    if (job->source)
+        access_leave(job->source);
+}
+
+/* The windows are found only now, because an access may have been rebound while it was queued. */
+static bool launch(struct gpu_worker *worker, struct gpu_job *job, struct window *sources)
+{
+    struct gpus *gpus = worker->gpus;
+    struct device_queue *queue = gpus->queues[job_gpu(job)][job_queue(job)];
+    struct window destinations[MAX_PIECES];
+    if (job->kind >= JOB_MAPPED)
+        job_find_windows(job->access, destinations);
+    access_enter(job->access);
+    if (job->source) {
+        job_find_windows(job->source, sources);
+        access_enter(job->source);
+    }
+    context_unlock(gpus->context);
+    bool is_launched = job_launch(job, queue, worker->borrower, destinations, sources);
+    context_lock(gpus->context);
+    if (!is_launched)
+        leave_accesses(job);
+    return is_launched;
+}
+
 static bool start_next(struct gpu_worker *worker)
 {
     struct gpus *gpus = worker->gpus;
@@ -122,18 +114,10 @@ static bool start_next(struct gpu_worker *worker)
         job_refuse(job, borrower_map(worker->borrower, &job->remote, job->access->gpu, sources));
         context_lock(gpus->context);
     }
-    if (!job_refusal(job)) {
-        access_enter(job->access);
-        context_unlock(gpus->context);
-        bool is_launched = launch(worker, job, sources);
-        context_lock(gpus->context);
-        if (is_launched) {
-            DL_APPEND(worker->running, job);
-            return true;
-        }
-        access_leave(job->access);
-    }
-    finish(job);
+    if (!job_refusal(job) && launch(worker, job, sources))
+        DL_APPEND(worker->running, job);
+    else
+        finish(job);
     return true;
 }
 
@@ -147,8 +131,37 @@ static bool finish_next(struct gpu_worker *worker)
     if (!job)
         return false;
     DL_DELETE(worker->running, job);
-    access_leave(job->access);
+    leave_accesses(job);
+    if (job->validation.count && !job_refusal(job))
+        DL_APPEND(worker->validating, job);
+    else
+        finish(job);
+    return true;
+}
+
+static bool validate_next(struct gpu_worker *worker)
+{
+    struct gpu_job *job = worker->validating;
+    if (!job)
+        return false;
+    context_unlock(worker->gpus->context);
+    bool has_verdict = validation_poll(&job->validation, worker->borrower);
+    context_lock(worker->gpus->context);
+    if (!has_verdict)
+        return false;
+    DL_DELETE(worker->validating, job);
+    job_refuse(job, job->validation.refusal);
     finish(job);
+    return true;
+}
+
+static bool call_next(struct gpu_worker *worker)
+{
+    struct gpu_call *call = worker->calls;
+    if (!call)
+        return false;
+    DL_DELETE(worker->calls, call);
+    call->run(call);
     return true;
 }
 
@@ -157,20 +170,32 @@ static bool has_events_to_poll(const struct gpu_worker *worker)
     return worker->running || (!worker->borrower && worker->gpus->gates);
 }
 
+/* Without the lock, while no kernel is running. Returns how long the worker may sleep. */
+static int64_t tend_loans(struct gpu_worker *worker)
+{
+    int64_t patience = worker->validating ? TL_FOREVER : borrower_validate_idle(worker->borrower);
+    bool awaited = borrower_awaits_verdict(worker->borrower);
+    borrower_settle(worker->borrower);
+    bool has_verdict =
+        (awaited || worker->validating) && !borrower_awaits_verdict(worker->borrower);
+    return has_verdict ? 0 : patience;
+}
+
 static void idle(struct gpu_worker *worker, int64_t idle_time)
 {
     struct borrower *borrower = worker->running ? NULL : worker->borrower;
     bool is_polling = has_events_to_poll(worker);
-    bool sleeps = idle_time >= (is_polling ? BUSY_SPIN_TIME : IDLE_SPIN_TIME);
+    bool sleeps = idle_time >= (is_polling || worker->validating ? BUSY_SPIN_TIME : IDLE_SPIN_TIME);
     worker->is_asleep = sleeps;
     context_unlock(worker->gpus->context);
-    if (borrower)
-        borrower_settle(borrower);
+    int64_t patience = is_polling ? MIN(MAX(idle_time, 0) / 8, LONGEST_NAP)
+                       : borrower ? tend_loans(worker)
+                                  : TL_FOREVER;
     struct pollfd events[] = {{worker->kick, POLLIN},
                               {borrower ? borrower_socket(borrower) : -1, POLLIN}};
-    struct timespec nap = clock_timespec(MIN(MAX(idle_time, 0) / 8, LONGEST_NAP));
+    struct timespec nap = clock_timespec(patience);
     if (sleeps)
-        ppoll(events, COUNT_OF(events), is_polling ? &nap : NULL, NULL);
+        ppoll(events, COUNT_OF(events), patience < 0 ? NULL : &nap, NULL);
     else
         sched_yield();
     context_lock(worker->gpus->context);
@@ -188,20 +213,19 @@ static void *run(void *argument)
     for (;;) {
         bool worked = start_next(worker);
         worked |= finish_next(worker);
+        worked |= validate_next(worker);
+        worked |= call_next(worker);
         worked |= !worker->borrower && gates_poll(gpus);
         if (worked)
             worker->last_active = clock_now();
-        else if (worker->is_retired && !worker->queued && !has_events_to_poll(worker))
+        else if (worker->is_retired && !worker->queued && !worker->validating &&
+                 !has_events_to_poll(worker))
             break;
-        else if (!worker->queued || !may_start(worker, worker->queued))
+        else if (!worker->calls && (!worker->queued || !may_start(worker, worker->queued)))
             idle(worker, clock_now() - worker->last_active);
     }
     context_unlock(gpus->context);
     borrower_close(worker->borrower);
-    for (size_t gpu = 0; gpu < TL_MAX_GPUS; gpu++) {
-        if (worker->queues[gpu])
-            device_queue_close(worker->queues[gpu]);
-    }
     context_lock(gpus->context);
     fd_close(&worker->kick);
     worker->has_ended = true;
@@ -277,6 +301,12 @@ void gpu_worker_submit(struct gpu_worker *worker, struct gpu_job *job)
     job->state = JOB_QUEUED;
     job->worker = worker;
     DL_APPEND(worker->queued, job);
+    gpu_worker_wake(worker);
+}
+
+void gpu_worker_call(struct gpu_worker *worker, struct gpu_call *call)
+{
+    DL_APPEND(worker->calls, call);
     gpu_worker_wake(worker);
 }
 

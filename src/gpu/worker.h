@@ -7,12 +7,20 @@
 
 #include "gpu/job.h"
 
+/* Other work that calls the driver. `run` is called with the lock held, and drops it for that. */
+struct gpu_call {
+    struct gpu_call *prev, *next;
+    void (*run)(struct gpu_call *call);
+};
+
 /* Takes over the borrower, which may be NULL, on success. */
 tl_status gpu_worker_start(struct gpus *gpus, struct borrower *borrower,
                            struct gpu_worker **worker);
 
 /* Queues a job whose access is open, or refused. Its `done` is called with the lock held. */
 void gpu_worker_submit(struct gpu_worker *worker, struct gpu_job *job);
+
+void gpu_worker_call(struct gpu_worker *worker, struct gpu_call *call);
 
 /* Takes back a job that is still queued. */
 void gpu_worker_withdraw(struct gpu_job *job);

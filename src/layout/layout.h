@@ -36,7 +36,8 @@ struct run_table {
     uint64_t block_size;     /* or MIXED_SIZES */
     uint32_t blocks_per_run; /* 0 unless all runs are equally long */
     bool has_read_only, has_unshareable, has_lease_only;
-    int gpu; /* of the first bytes that are on one, if `has_gpu` */
+    bool lacks_fabric, has_pageable; /* some bytes are not TL_REGION_FABRIC; or pageable */
+    int gpu;                         /* of the first bytes that are on one, if `has_gpu` */
     bool has_host, has_gpu, has_other_gpus;
     uint64_t start, end; /* no block lies outside */
     uint64_t

@@ -18,6 +18,7 @@ struct request {
     bool is_write;
     bool awaits_data; /* a DATA frame has to come before the DONE */
     bool streams;     /* bulk data, in the stream itself */
+    bool goes_alone;  /* no other request is issued until it has been answered */
     bool was_lent;
     uint8_t refusal; /* the payload's own, of data that did arrive */
 };

@@ -17,7 +17,9 @@ static bool may_send_notification(const struct initiator *initiator)
 
 bool initiator_may_issue(const struct initiator *initiator, const tl_transfer *transfer)
 {
-    return initiator->issued - initiator->answered < WINDOW && !initiator->is_probing &&
+    uint64_t unanswered = initiator->issued - initiator->answered;
+    return unanswered < WINDOW && !initiator->is_probing &&
+           !(unanswered && request_at(initiator, initiator->issued - 1)->goes_alone) &&
            !(transfer->kind == TRANSFER_WRITE && session_has_orphaned_writes(initiator->session));
 }
 

@@ -11,7 +11,9 @@
 static unsigned stream_count(const struct session *session, const tl_transfer *transfer)
 {
     const struct context *context = session->context;
-    if (!transfer_is_bulk(transfer) || transfer->payload->needs_lane_zero)
+    if (transfer->payload->needs_lane_zero)
+        return 0;
+    if (!transfer_is_bulk(transfer))
         return 1;
     if (context->options.streams)
         return context->options.streams;
@@ -40,6 +42,8 @@ static bool has_stream_for(const struct session *session, const tl_transfer *tra
 
 bool session_lane_carries(const struct session *session, unsigned lane, const tl_transfer *transfer)
 {
+    if (transfer->payload->needs_lane_zero)
+        return !lane;
     if (lane >= session_first_stream(session))
         return lane < end_of_streams(session, transfer);
     return session->lacks_streams && !has_stream_for(session, transfer);
@@ -131,7 +135,8 @@ void session_check_streams(struct session *session, int64_t elapsed)
         return;
     }
     /* A target that is out of descriptors leaves a dial waiting, with no error. */
-    bool is_streamless = session->large && !has_stream_for(session, session->large);
+    bool is_streamless = session->large && !session->large->payload->needs_lane_zero &&
+                         !has_stream_for(session, session->large);
     session->streamless_time = is_streamless ? session->streamless_time + elapsed : 0;
     if (session->streamless_time > interval + interval / 2)
         do_without(session);

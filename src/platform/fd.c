@@ -155,6 +155,21 @@ static void begin_bracket_at_once(void)
     unlock_table();
 }
 
+bool fd_open_pair(int ends[2])
+{
+    begin_bracket_at_once();
+    bool is_open = !socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends);
+    if (is_open && !(fd_adopt(ends[0]) && fd_adopt(ends[1]))) {
+        fd_disown(ends[0]);
+        close(ends[0]);
+        close(ends[1]);
+        is_open = false;
+        errno = ENOMEM;
+    }
+    fd_allow_forks();
+    return is_open;
+}
+
 void fd_close(int *fd)
 {
     if (*fd < 0)

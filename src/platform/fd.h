@@ -21,6 +21,9 @@ int fd_finish_open(int fd);
 
 int fd_finish_blocking_open(int fd);
 
+/* Opens and records a pair of sockets that keep messages whole. False with errno. */
+bool fd_open_pair(int ends[2]);
+
 /* Closes a recorded descriptor and sets it to -1. Ignores -1, and keeps errno. No mutex is held
  * during close(), so a close that hangs delays no other thread. */
 void fd_close(int *fd);

@@ -25,6 +25,7 @@ static enum refusal resolve(const struct registry *registry, struct access *acce
     struct iovec *part = access->parts;
     const struct piece *piece = access->pieces.at, *end = piece + access->pieces.count;
     access->gpu = -1;
+    access->is_swappable = false;
     while (piece < end) {
         access->refused = *piece;
         const struct region *region = region_by_key(&registry->regions, piece->key);
@@ -32,6 +33,7 @@ static enum refusal resolve(const struct registry *registry, struct access *acce
         if (refusal)
             return refusal;
         access->vector.is_file_backed |= region->is_file_backed;
+        access->is_swappable |= region->is_swappable;
         /* Copies, which the stores cannot alias. */
         const uint64_t key = region->key, address = region->address, size = region->size;
         for (; piece < end && piece->key == key; piece++) {
@@ -96,6 +98,7 @@ bool access_open(struct registry *registry, struct access *access, unsigned mode
     assert(!access->is_open);
     mode |= owner ? ACCESS_TRUSTED : 0;
     access->writes = mode & ACCESS_WRITE;
+    access->is_for_kernel = mode & (ACCESS_GPU | ACCESS_PINNED);
     access->awaits_staging = mode & ACCESS_TILED;
     if (mode & ACCESS_TILED) {
         access->refusal = resolve_tiles(registry, access, mode);
@@ -210,11 +213,10 @@ bool accesses_use_region(const struct registry *registry, uint64_t key)
     return access;
 }
 
-/* Rebinds the access, if other regions cover it. A GPU's job reads the pieces while it is in use.
- */
+/* Rebinds the access, if other regions cover it. */
 static bool outlives_region(const struct region_table *regions, struct access *access)
 {
-    if (!access->owner || (access->gpu >= 0 && access->in_use) ||
+    if (!access->owner || (access->is_for_kernel && access->in_use) ||
         !pieces_rebind(regions, &access->pieces, access->layout, access->gpu))
         return false;
     for (size_t i = 0; access->writes && i < access->pieces.count; i++) {

@@ -34,6 +34,8 @@ struct access {
     enum refusal refusal;       /* once set, only `vector.bytes` may be used */
     struct piece refused;       /* a piece of the region that was refused */
     int gpu;                    /* that all pieces are on, or -1; the host must not touch a GPU's */
+    bool is_for_kernel;         /* a GPU's job reads the pieces while the access is in use */
+    bool is_swappable;          /* some piece's region is */
     /* Under ACCESS_TILED the pieces are tiles, and the vector is the staging buffer. */
     bool awaits_staging, is_file_backed;
     struct tiling tiling;
@@ -48,7 +50,8 @@ enum access_mode {
     ACCESS_BULK = 2,
     ACCESS_GPU = 4,
     ACCESS_TRUSTED = 8, /* lease-only regions admit it, as they do the agent's own transfers */
-    ACCESS_TILED = 16
+    ACCESS_TILED = 16,
+    ACCESS_PINNED = 32 /* of host memory, by a GPU's job */
 };
 
 /* Resolves `access->pieces`. A refusal fails the owner, if there is one, and gives false. */

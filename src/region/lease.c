@@ -191,13 +191,14 @@ static void write_ticket(tl_lease *lease, const uint8_t *incarnation)
 {
     const tl_layout *blocks = lease->blocks;
     int gpu = blocks->bytes ? layout_gpu(blocks, (struct cursor){0}) : -1;
-    struct ticket ticket = {.key = lease->key,
-                            .bytes = blocks->bytes,
-                            .grain = MAX(layout_piece_size(blocks), 1),
-                            .rights = lease->rights,
-                            .flags = TL_REGION_ON_GPU(gpu) |
-                                     (blocks->table.has_lease_only ? TL_REGION_LEASE_ONLY : 0) |
-                                     (blocks->table.has_unshareable ? 0 : TL_REGION_SHAREABLE)};
+    struct ticket ticket = {
+        .key = lease->key,
+        .bytes = blocks->bytes,
+        .grain = MAX(layout_piece_size(blocks), 1),
+        .rights = lease->rights,
+        .flags = TL_REGION_ON_GPU(gpu) | (blocks->table.has_lease_only ? TL_REGION_LEASE_ONLY : 0) |
+                 (blocks->table.lacks_fabric || gpu < 0 ? 0 : TL_REGION_FABRIC) |
+                 (blocks->table.has_unshareable ? 0 : TL_REGION_SHAREABLE)};
     memcpy(ticket.owner, incarnation, sizeof ticket.owner);
     ticket_encode(lease->ticket, &ticket);
 }

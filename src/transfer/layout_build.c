@@ -34,6 +34,8 @@ static void note_memory(struct run_table *table, uint32_t flags)
     table->has_read_only |= (flags & TL_REGION_READ_ONLY) != 0;
     table->has_unshareable |= !(flags & TL_REGION_SHAREABLE);
     table->has_lease_only |= (flags & TL_REGION_LEASE_ONLY) != 0;
+    table->lacks_fabric |= !(flags & TL_REGION_FABRIC);
+    table->has_pageable |= gpu < 0 && !(flags & TL_REGION_PINNED);
     table->has_host |= gpu < 0;
     if (gpu < 0)
         return;

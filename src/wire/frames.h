@@ -73,6 +73,9 @@ enum frame_type {
     FRAME_GPU_WRITE,
     FRAME_GPU_ADD, /* a GPU_WRITE whose 8 bytes are added to the word */
     FRAME_GPU_MAP, /* asks whether the initiator may read these regions through its own mapping */
+    /* A message between a borrower and a lender on two hosts; see exec/gpu/relay.c. */
+    FRAME_LOAN,      /* from the initiator */
+    FRAME_LOAN_BACK, /* from the target */
     FRAME_TYPES
 };
 
@@ -105,6 +108,7 @@ enum refusal {
     REFUSAL_REVOKED,
     REFUSAL_FAULT,      /* a page of the region could not be had */
     REFUSAL_INBOX_FULL, /* of a notification, by an agent that has never collected any */
+    REFUSAL_SWAPPED,    /* the pages that were mapped are no longer those under the source */
     REFUSAL_ABANDONED,  /* local only: the transfer has failed */
 };
 

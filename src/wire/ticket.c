@@ -44,8 +44,8 @@ tl_status ticket_decode(const uint8_t *bytes, size_t size, struct ticket *ticket
                     "version on both ends",
                     version, FORMAT_VERSION);
     if (!ticket->key || !ticket->grain || ticket->bytes > INT64_MAX ||
-        ticket->flags &
-            ~(uint32_t)(TL_REGION_SHAREABLE | TL_REGION_LEASE_ONLY | TL_REGION_ON_ANY_GPU))
+        ticket->flags & ~(uint32_t)(TL_REGION_SHAREABLE | TL_REGION_FABRIC | TL_REGION_LEASE_ONLY |
+                                    TL_REGION_ON_ANY_GPU))
         return FAIL(TL_ERR_METADATA, "the ticket is malformed");
     return TL_OK;
 }

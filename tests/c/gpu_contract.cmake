@@ -6,7 +6,7 @@ function(add_test_on_standin name pose)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}")
 endfunction()
 
-set(pairs gpu_ipc:cuda-13.0 gpu_vmm:hip-7.14 gpu_tcp:cuda-12.8)
+set(pairs gpu_ipc:cuda-13.0 gpu_vmm:hip-7.14 gpu_tcp:cuda-12.8 gpu_fabric:cuda-13.0)
 if(NOT TOWLINE_SANITIZE) # the rest run no other code of ours
   list(APPEND pairs gpu_vmm:cuda-12.8 gpu_ipc:hip-6.3 gpu_staged:cuda-13.0 gpu_and_host:cuda-13.0
        host_and_gpu:hip-7.14)

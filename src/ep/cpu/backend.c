@@ -189,7 +189,7 @@ static tl_status acquire_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
     return TL_OK;
 }
 
-static void release_buffer(tl_ep *ep, enum buffer_kind kind, char *buffer)
+static void release_buffer(tl_ep *ep, enum buffer_kind kind, char *buffer, bool is_mapped)
 {
     pthread_mutex_lock(&ep->link_lock);
     sentinel_remove(&ep->sentinel, &((struct buffer_header *)buffer)->liveness);

@@ -113,8 +113,25 @@ static struct spares *spares_of(const tl_ep *ep, enum buffer_kind kind)
     return &ep->gpu_state->spares[kind == BUFFER_PINNED];
 }
 
-static void release_buffer(tl_ep *ep, enum buffer_kind kind, char *buffer)
+static tl_status allocate_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
 {
+    if (kind == BUFFER_PINNED)
+        return device_alloc_pinned(ep->gpu, link_buffer_size(ep), (void **)buffer);
+    /* Small allocations share a mapping, which would let one peer reach another's buffer. */
+    uint64_t address = 0;
+    tl_status status =
+        device_alloc_shared(ep->gpu, roundup(link_buffer_size(ep), 2 * MIB), &address);
+    *buffer = status ? NULL : (char *)(uintptr_t)address;
+    return status;
+}
+
+static void release_buffer(tl_ep *ep, enum buffer_kind kind, char *buffer, bool is_mapped)
+{
+    if (is_mapped) {
+        free_memory(ep, false, buffer);
+        if (ep->is_closing || allocate_buffer(ep, kind, &buffer))
+            return;
+    }
     struct spares *spares = spares_of(ep, kind);
     pthread_mutex_lock(&ep->link_lock);
     bool is_kept = spares->count < ep->context.ranks;
@@ -123,14 +140,6 @@ static void release_buffer(tl_ep *ep, enum buffer_kind kind, char *buffer)
     pthread_mutex_unlock(&ep->link_lock);
     if (!is_kept)
         free_memory(ep, kind == BUFFER_PINNED, buffer);
-}
-
-static tl_status allocate_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
-{
-    if (kind == BUFFER_PINNED)
-        return device_alloc_pinned(ep->gpu, link_buffer_size(ep), (void **)buffer);
-    /* Small allocations share a mapping, which would let one peer reach another's buffer. */
-    return allocate(ep, roundup(link_buffer_size(ep), 2 * MIB), false, (void **)buffer);
 }
 
 static tl_status acquire_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
@@ -143,7 +152,7 @@ static tl_status acquire_buffer(tl_ep *ep, enum buffer_kind kind, char **buffer)
     if (!status && kind == BUFFER_PINNED)
         memset(*buffer, 0, BUFFER_HEADER_SIZE);
     else if (!status && (status = clear(ep->gpu, *buffer, BUFFER_HEADER_SIZE)))
-        release_buffer(ep, kind, *buffer);
+        release_buffer(ep, kind, *buffer, false);
     return status;
 }
 

@@ -10,18 +10,22 @@
  * Over RDMA, a staged job whose two sides are both on GPUs uses a slot where it can, and its data
  * then goes beside the stream.
  *
- * A transfer that cannot be mapped falls back on staging. Under a lease, only the owner knows where
- * the blocks are, so a mapped READ sends its list too, and gets it back with the sources filled in.
+ * Between hosts, memory is mapped by fabric handles, and relay.c carries the loans.
+ *
+ * A transfer that cannot be mapped falls back on RDMA or staging. Under a lease, only the owner
+ * knows where the blocks are, so a mapped READ sends its list too, and gets it back with the
+ * sources filled in.
  */
 #pragma once
 
-#include "gpu/job.h"
+#include "exec/gpu/local.h"
 #include "net/initiator.h"
 #include "rdma/slots.h"
 
 #define LANE_JOBS 8
 
 struct gpu_executor {
+    struct local_copier local;
     struct executor mapped, staged;
     struct protocol protocol;
     struct region_observer observer;
@@ -31,13 +35,22 @@ struct gpu_executor {
     size_t lender_count;
 };
 
-/* Returns the first of two executors, which are linked already. */
-struct executor *gpu_executor_init(struct gpu_executor *gpu, struct net *net, struct gpus *gpus);
+/* Sets up all three executors. */
+void gpu_executor_init(struct gpu_executor *gpu, struct net *net, struct gpus *gpus);
 struct gpu_executor *gpu_executor_of(const struct net *net);
 
-/* Opens a borrower over the link to a peer, which is up; called without the lock. It leaves
- * `borrower` as it is unless that link can pass descriptors. Errors: TL_ERR_DISCONNECTED. */
-tl_status borrower_open_to(tl_peer *owner, int64_t patience, struct borrower **borrower);
+/* Opens a borrower over the link to a peer, which is up; called without the lock. Over a link that
+ * cannot pass descriptors it leaves `borrower` as it is, unless `has_fabric` says that fabric
+ * handles are to be had. Errors: TL_ERR_DISCONNECTED. */
+tl_status borrower_open_to(tl_peer *owner, bool has_fabric, int64_t patience,
+                           struct borrower **borrower);
+/* Opens a borrower of the memory at the lane's other end. */
+tl_status lane_open_borrower(struct lane *lane, bool is_target, int64_t patience,
+                             struct borrower **borrower);
+
+/* Lists a mapped transfer's next request in the job, and issues it; `ahead` is how many bytes the
+ * GPU has yet to copy. Drops the lock. False if the transfer has failed meanwhile. */
+bool list_request(struct gpu_job *job, tl_transfer *transfer, uint64_t ahead);
 
 /* add.c: makes a transfer that adds to an aligned word of GPU memory. Called without the lock. */
 tl_status transfer_create_add(tl_layout *word, uint64_t addend, tl_transfer **transfer);
@@ -50,16 +63,20 @@ struct lane_jobs {
     void (*job_done)(struct lane_jobs *jobs, struct gpu_job *job); /* on any thread */
     struct gpu_job *list; /* oldest first; at most LANE_JOBS */
     unsigned count;
+    bool is_target;
     struct gpu_worker *importer;         /* runs the mapped jobs; started on first use */
     char staging_reason[MAX_REASON + 1]; /* an initiator's: why mapping last failed */
     bool has_reported_staging;
-    int64_t slots_retry_at; /* an initiator's: after the target had no slot for a WRITE */
+    int64_t mapping_retry_at; /* an initiator's: after a fabric handle could not be imported */
+    int64_t slots_retry_at;   /* an initiator's: after the target had no slot for a WRITE */
 };
 
 /* Finds or adds the lane's jobs, and makes sure of a spare job. Drops the lock if there was no
  * spare. */
-tl_status lane_jobs_reserve(struct lane *lane, const struct lane_extension_ops *ops,
+tl_status lane_jobs_reserve(struct lane *lane, bool is_target, const struct lane_extension_ops *ops,
                             void (*job_done)(struct lane_jobs *, struct gpu_job *));
+/* Takes NULL for a lane that has had no job yet. */
+bool lane_jobs_have_room(const struct lane_jobs *jobs);
 struct gpu_job *lane_jobs_take(struct lane_jobs *jobs, enum job_kind kind);
 /* A job that has been refused is done before this returns. */
 void lane_jobs_submit(struct lane_jobs *jobs, struct gpu_job *job);
@@ -71,17 +88,28 @@ void lane_jobs_close(struct lane_extension *extension);
 /* ---- request.c and serve.c ---- */
 
 extern const struct payload mapped_payload, staged_payload;
+/* Whether an import has failed on the session so lately that another would too. */
+bool mapping_has_failed(const struct session *session);
 /* Counts a transfer that was staged because mapping failed, and says why, once for each link. */
 void report_staging(struct session *session);
 
 extern const struct frame_handler gpu_handlers[];
 
+/* ---- relay.c ---- */
+
+/* Relays between the socket and a lender at the lane's other end. Takes over the socket. */
+tl_status relay_open(struct lane *lane, bool is_target, int socket);
+/* The handler of FRAME_LOAN and FRAME_LOAN_BACK. */
+const char *relay_arrived(struct lane *lane, const struct frame *frame, struct reader *body);
+
 /* ---- lender.c: a lender exports the agent's GPU memory to one borrower, and knows what that has
  * mapped. It outlives the lane that brought its socket, since only the borrower can say that its
  * mappings are gone. ---- */
 
+/* Why a borrower on this host, or on another, may not map the region; or NULL. */
+const char *region_unlendable(const struct region *region, bool is_remote);
 /* Takes over the socket, which came from a peer and may be anything. */
-void lender_open(struct gpu_executor *gpu, int socket);
+void lender_open(struct gpu_executor *gpu, int socket, bool is_remote);
 /* Asks every borrower to unmap a region that has left the table. */
 void lenders_recall(struct gpu_executor *gpu, uint64_t key);
 /* Whether no borrower has the region mapped, by the end of that wait. Drops the lock. */

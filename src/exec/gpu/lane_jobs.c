@@ -3,13 +3,14 @@
 #include "exec/gpu/gpu.h"
 #include "gpu/worker.h"
 
-tl_status lane_jobs_reserve(struct lane *lane, const struct lane_extension_ops *ops,
+tl_status lane_jobs_reserve(struct lane *lane, bool is_target, const struct lane_extension_ops *ops,
                             void (*job_done)(struct lane_jobs *, struct gpu_job *))
 {
     struct lane_jobs *jobs = lane_extension(lane, ops);
     if (!jobs && (jobs = lane_add_extension(lane, ops, sizeof *jobs))) {
         jobs->gpus = gpu_executor_of(lane->net)->gpus;
         jobs->job_done = job_done;
+        jobs->is_target = is_target;
     }
     return jobs ? jobs_reserve(jobs->gpus) : FAIL_NO_MEMORY("a GPU's job");
 }
@@ -29,6 +30,11 @@ static void job_done(struct gpu_job *job)
     jobs->job_done(jobs, job);
 }
 
+bool lane_jobs_have_room(const struct lane_jobs *jobs)
+{
+    return !jobs || !jobs->count || (jobs->count < LANE_JOBS && jobs_are_plentiful(jobs->gpus));
+}
+
 struct gpu_job *lane_jobs_take(struct lane_jobs *jobs, enum job_kind kind)
 {
     struct gpu_job *job = job_take(jobs->gpus, kind);
@@ -41,9 +47,9 @@ struct gpu_job *lane_jobs_take(struct lane_jobs *jobs, enum job_kind kind)
 
 static tl_status start_importer(struct lane_jobs *jobs)
 {
-    const struct lane *lane = jobs->extension.lane;
     struct borrower *borrower;
-    tl_status status = borrower_open(lane->transport, lane->stream, TL_FOREVER, &borrower);
+    tl_status status =
+        lane_open_borrower(jobs->extension.lane, jobs->is_target, TL_FOREVER, &borrower);
     if (!status && (status = gpu_worker_start(jobs->gpus, borrower, &jobs->importer)))
         borrower_close(borrower);
     jobs->extension.keeps_lane = !status;

@@ -36,6 +36,7 @@ struct proxy {
     tl_proxy_progress *progress;
     uint64_t consumed;
     struct command_queue *queues;
+    int peers;
     size_t waiting;
     uint64_t columns[WAVE_PUTS][4];
 };
@@ -215,6 +216,7 @@ static void destroy(struct proxy *proxy)
             end_first(proxy, queue);
         free(queue);
     }
+    jobs_set_aside(proxy->view->gpus, proxy->view->info.gpu, -proxy->peers);
     if (proxy->ring)
         device_free_pinned(proxy->view->info.gpu, proxy->ring);
     free(proxy);
@@ -238,10 +240,12 @@ tl_status proxy_start(tl_view *view, tl_device_view *shared)
         if (queue) {
             queue->peer = peer;
             LL_PREPEND(proxy->queues, queue);
+            proxy->peers += peer->is_proxied;
         } else {
             status = FAIL_NO_MEMORY("a view's proxy");
         }
     }
+    jobs_set_aside(view->gpus, view->info.gpu, proxy->peers);
     if (!status)
         status = system_start_thread(&proxy->thread, &view->context->progress.cores, run, proxy);
     if (status)

@@ -1,16 +1,15 @@
 /* The initiator's side of requests whose local memory is on a GPU. A payload only prepares a job;
  * the lane's extension sends its frame once the job is ready. */
 #include "exec/gpu/gpu.h"
-#include "gpu/segments.h"
 #include "gpu/worker.h"
 #include "transfer/counters.h"
 
 #include <stdio.h>
 
-#define FIRST_MAPPED_BYTES (32 * MIB)
 /* Less goes sooner inside a message. */
 #define LEAST_SLOT_BYTES (16 * KIB)
 #define SLOTS_RETRY (20 * MILLISECOND)
+#define MAPPING_RETRY (60 * SECOND)
 
 static const struct lane_extension_ops extension_ops;
 
@@ -21,11 +20,34 @@ static struct lane_jobs *jobs_of(const struct initiator *initiator)
 
 /* ---- Ending ---- */
 
+/* Hosts in different NVLink domains are no fault, so this gives no warning. */
+static void leave_nvlink(struct lane_jobs *jobs)
+{
+    struct session *session = initiator_of(jobs->extension.lane)->session;
+    char text[MAX_REASON + 64];
+    snprintf(text, sizeof text, "GPU memory does not go over NVLink: %s", jobs->staging_reason);
+    session_explain(session, text);
+    if (!jobs->mapping_retry_at)
+        log_write(&session->context->log, LOG_INFO, "for '%s', %s", session->contact.name, text);
+    jobs->mapping_retry_at = clock_now() + MAPPING_RETRY;
+    jobs->has_reported_staging = true;
+}
+
+bool mapping_has_failed(const struct session *session)
+{
+    const struct lane_jobs *jobs = session->initiators[0] ? jobs_of(session->initiators[0]) : NULL;
+    return jobs && jobs->mapping_retry_at && clock_now() < jobs->mapping_retry_at;
+}
+
 static void conclude(struct lane_jobs *jobs, tl_transfer *transfer, bool is_mapped, uint64_t bytes,
                      enum refusal refusal, uint64_t key, const char *reason)
 {
     if (is_mapped && refusal == REFUSAL_UNMAPPED) {
         snprintf(jobs->staging_reason, sizeof jobs->staging_reason, "%s", reason);
+        if (!jobs->extension.lane->transport->pass)
+            leave_nvlink(jobs);
+    }
+    if (is_mapped && (refusal == REFUSAL_UNMAPPED || refusal == REFUSAL_SWAPPED)) {
         transfer_fall_back(transfer);
         return;
     }
@@ -64,8 +86,7 @@ void report_staging(struct session *session)
 
 static bool has_room(const struct initiator *initiator, const tl_transfer *transfer)
 {
-    const struct lane_jobs *jobs = jobs_of(initiator);
-    return !jobs || jobs->count < LANE_JOBS;
+    return lane_jobs_have_room(jobs_of(initiator));
 }
 
 /* NULL if there was no spare job. Making one drops the lock, so the turn then ends. */
@@ -75,7 +96,7 @@ static struct lane_jobs *reserve(struct initiator *initiator)
     if (jobs && jobs->gpus->spare_jobs)
         return jobs;
     struct lane *lane = &initiator->lane;
-    tl_status status = lane_jobs_reserve(lane, &extension_ops, job_done);
+    tl_status status = lane_jobs_reserve(lane, false, &extension_ops, job_done);
     if (status && !lane->task.ended)
         session_fail(initiator->session, status, "%s", tl_last_error());
     lane->budget = 0;
@@ -114,49 +135,22 @@ static void prepare_staged(struct initiator *initiator, tl_transfer *transfer)
         lane_jobs_submit(jobs, job);
 }
 
-/* The GPU idles until the first list has been made, sent and checked. So that list is short, and
- * each later one is about as long as the work that it has to hide behind. */
-static uint64_t bytes_to_list(const struct lane_jobs *jobs, const tl_transfer *transfer)
-{
-    uint64_t ahead = 0, sent = transfer->info.bytes - transfer->bytes_unsent;
-    const struct gpu_job *job;
-    DL_FOREACH2 (jobs->list, job, lane_next)
-        ahead += job->bytes;
-    return MIN(transfer->bytes_at_cursors, MAX(MAX(ahead, sent), FIRST_MAPPED_BYTES));
-}
-
-/* Listing takes as long as the copy, so it is done without the lock. Only this lane splits the
- * transfer, which can meanwhile neither end nor start again. */
 static void prepare_mapped(struct initiator *initiator, tl_transfer *transfer)
 {
     struct lane_jobs *jobs = reserve(initiator);
     if (!jobs)
         return;
-    struct byte_range at = transfer_seek(transfer);
-    uint64_t bytes = bytes_to_list(jobs, transfer);
-    struct gpu_job *job = lane_jobs_take(jobs, JOB_MAPPED);
-    job->local_start = at.local;
-    job->remote_start = at.remote;
+    uint64_t ahead = 0;
+    struct gpu_job *job;
+    DL_FOREACH2 (jobs->list, job, lane_next)
+        ahead += job->bytes;
+    job = lane_jobs_take(jobs, JOB_MAPPED);
     bool is_write = transfer->kind == TRANSFER_WRITE;
-    struct segment_side local = {transfer->local, &at.local, &job->access->pieces};
-    struct segment_side remote = {transfer->remote, &at.remote, &job->remote};
     if (!is_write)
         gpu_worker_expect(jobs->importer);
     transfer->info.transport = initiator->lane.transport->name;
-    transfer_hold(transfer);
-    transfer->unanswered++;
-    context_unlock(initiator->lane.context);
-    segments_list(job, is_write ? remote : local, is_write ? local : remote, bytes);
-    context_lock(initiator->lane.context);
-    bool is_open = transfer_unhold(transfer);
-    if (is_open) {
-        transfer->unanswered--;
-        transfer->local_cursor = at.local;
-        transfer->remote_cursor = at.remote;
-        transfer_issued(transfer, job->bytes, job->bytes == transfer->bytes_unsent);
-        is_open = job_open_regions(jobs->gpus, job, is_write ? 0 : ACCESS_WRITE, transfer);
-    }
-    if (!is_open)
+    if (!list_request(job, transfer, ahead) ||
+        !transfer_open(transfer, job->access, ACCESS_GPU | (is_write ? 0 : ACCESS_WRITE)))
         lane_jobs_release(jobs, job);
 }
 
@@ -222,6 +216,8 @@ static void send_frame(struct lane_extension *extension)
                               .is_write = is_write,
                               .awaits_data =
                                   !is_write && (!is_mapped || layout_is_leased(transfer->remote))};
+    /* The target's job needs relayed loans, which a request that it has no room for would block. */
+    request.goes_alone = is_mapped && is_write && !lane->transport->pass;
     uint8_t *body = lane_body(lane);
     struct frame frame = (is_mapped ? mapped_frame : staged_frame)(job, &request, &body);
     size_t size = (is_write && !job->slot) || (frame.flags & FRAME_MAPPED) ? frame.value : 0;

@@ -15,9 +15,8 @@ static const char *list_arrived(struct lane_jobs *jobs, const struct frame *fram
     struct gpu_job *job = lane_jobs_take(jobs, is_write ? JOB_MAPPED : JOB_LOCATE);
     job->bytes = 0;
     job->segment_count = frame->value / sizeof *job->segments;
-    if (!lane->transport->pass || frame->type == FRAME_GPU_ADD ||
-        frame->value % sizeof *job->segments || job->segment_count > JOB_SEGMENTS ||
-        !regions_decode(body, &job->access->pieces) ||
+    if (frame->type == FRAME_GPU_ADD || frame->value % sizeof *job->segments ||
+        job->segment_count > JOB_SEGMENTS || !regions_decode(body, &job->access->pieces) ||
         (is_write && !regions_decode(body, &job->remote)))
         return malformed;
     if (is_write)
@@ -45,18 +44,20 @@ static enum refusal open_leased(struct gpus *gpus, struct gpu_job *job)
     context_lock(gpus->context);
     if (refusal || (refusal = lease_find(gpus->registry, key, 0, &lease)))
         return refusal;
-    if (job_open_regions(gpus, job, ACCESS_TRUSTED | (is_write ? ACCESS_WRITE : 0), NULL))
+    if (access_open(gpus->registry, access,
+                    ACCESS_GPU | ACCESS_TRUSTED | (is_write ? ACCESS_WRITE : 0), NULL))
         access->lease = lease;
     access->refused.key = 0;
     return REFUSAL_NONE;
 }
 
 /* A holder learns the keys of regions only if it may map them. */
-static enum refusal check_shareable(const struct gpus *gpus, const struct pieces *regions)
+static enum refusal check_shareable(const struct lane *lane, const struct pieces *regions)
 {
     for (size_t i = 0; i < regions->count; i++) {
         const char *reason =
-            region_by_key(&gpus->registry->regions, regions->at[i].key)->unshareable;
+            region_unlendable(region_by_key(&lane->net->registry->regions, regions->at[i].key),
+                              !lane->transport->pass);
         if (reason)
             return FAIL(REFUSAL_UNMAPPED, "%s", reason);
     }
@@ -71,11 +72,12 @@ static void open_list(struct lane_jobs *jobs, struct gpu_job *job)
         job->bytes += job->segments[i].size;
     if (job->kind == JOB_MAPPED &&
         region_by_key(&gpus->registry->regions, job->access->pieces.at->key))
-        job_open_regions(gpus, job, ACCESS_WRITE | lane_trust(lane), NULL);
+        access_open(gpus->registry, job->access, ACCESS_GPU | ACCESS_WRITE | lane_trust(lane),
+                    NULL);
     else
         job_refuse(job, open_leased(gpus, job));
     if (job->kind == JOB_LOCATE && !job_refusal(job))
-        job_refuse(job, check_shareable(gpus, &job->access->pieces));
+        job_refuse(job, check_shareable(lane, &job->access->pieces));
 }
 
 /* The job stays without a slot if none is spare. False if the offer is malformed. */
@@ -192,7 +194,7 @@ static const char *request_arrived(struct lane *lane, const struct frame *frame,
 {
     if (!frame->value)
         return malformed;
-    if (lane_jobs_reserve(lane, &extension_ops, job_done))
+    if (lane_jobs_reserve(lane, true, &extension_ops, job_done))
         return tl_last_error();
     if (lane->task.ended)
         return NULL;
@@ -219,8 +221,7 @@ static void request_received(struct lane *lane, const struct frame *frame)
 
 static bool has_room(const struct lane *lane)
 {
-    const struct lane_jobs *jobs = lane_extension(lane, &extension_ops);
-    return !jobs || jobs->count < LANE_JOBS;
+    return lane_jobs_have_room(lane_extension(lane, &extension_ops));
 }
 
 /* The peer's GPU will do the copying, so the answer only says that the regions are there. */
@@ -241,4 +242,6 @@ const struct frame_handler gpu_handlers[] = {
     {FRAME_GPU_WRITE, .arrived = request_arrived, request_received, has_room},
     {FRAME_GPU_ADD, .arrived = request_arrived, request_received, has_room},
     {FRAME_GPU_MAP, .arrived = map_arrived},
+    {FRAME_LOAN, .is_unordered = true, .arrived = relay_arrived},
+    {FRAME_LOAN_BACK, .is_from_target = true, .arrived = relay_arrived},
     {0}};

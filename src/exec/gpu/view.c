@@ -33,6 +33,7 @@ static tl_status add_element(tl_view *view, struct view_peer *peer, struct piece
         return FAIL(TL_ERR_DENIED,
                     "element %" PRIu64 " is in a region that '%s' has made read-only", index,
                     owner->name);
+    peer->has_fabric |= (region->flags & TL_REGION_FABRIC) != 0;
     view->elements[index] =
         (struct view_element){peer, piece, piece.address - region->address, gpu};
     return TL_OK;
@@ -63,7 +64,8 @@ static tl_status connect_to(struct view_peer *peer)
     if (peer_is_self(owner))
         return TL_OK;
     return peer_round_trip(owner, TL_FOREVER)
-               ?: borrower_open_to(owner, owner->context->options.stall_timeout, &peer->borrower);
+               ?: borrower_open_to(owner, peer->has_fabric, owner->context->options.stall_timeout,
+                                   &peer->borrower);
 }
 
 /* REFUSAL_UNMAPPED, with the reason as the last error, leaves it to the proxy. Unless `may_ask`, it
@@ -78,7 +80,8 @@ static enum refusal locate(const tl_view *view, const struct view_element *eleme
                    ? REFUSAL_NONE
                    : FAIL(REFUSAL_UNMAPPED, "it is on another GPU of this agent");
     if (!borrower)
-        return FAIL(REFUSAL_UNMAPPED, "the link to it is not shared memory");
+        return FAIL(REFUSAL_UNMAPPED,
+                    "the link to it is not shared memory, and it has no fabric handles");
     struct pieces region;
     region.at[0] = element->piece;
     region.count = 1;
@@ -104,7 +107,7 @@ static tl_status route(tl_view *view, uint64_t index, bool may_ask, tl_view_elem
     if (refusal && refusal != REFUSAL_UNMAPPED)
         return FAIL(TL_ERR_STALE,
                     "cannot map element %" PRIu64
-                    ": '%s' has deregistered it, or stopped answering",
+                    ": '%s' has deregistered or unmapped it, or stopped answering",
                     index, owner);
     /* The agent's own elements may be sources, which have to keep their addresses. */
     element->peer->is_proxied |= refusal && !peer_is_self(element->peer->owner);
@@ -186,9 +189,10 @@ static void destroy(tl_view *view)
     free(view);
 }
 
-tl_status view_create(struct context *context, int gpu, tl_layout *const *layouts, size_t count,
+tl_status view_create(struct gpus *gpus, int gpu, tl_layout *const *layouts, size_t count,
                       tl_view **result)
 {
+    struct context *context = gpus->context;
     if (!context_is_ours(context))
         return context_closed_error(context);
     tl_view *view = calloc(1, sizeof *view);
@@ -196,6 +200,7 @@ tl_status view_create(struct context *context, int gpu, tl_layout *const *layout
         return FAIL_NO_MEMORY("a view");
     context_hold(context);
     view->context = context;
+    view->gpus = gpus;
     view->info.gpu = gpu;
     tl_status status = build(view, layouts, count);
     if (status)

@@ -9,6 +9,7 @@ struct view_peer {
     struct view_peer *next;
     tl_peer *owner;
     struct borrower *borrower; /* NULL if nothing of it is mapped */
+    bool has_fabric;           /* some element has fabric handles */
     bool is_proxied; /* all or none of its elements are, so that an add follows its puts */
 };
 
@@ -21,6 +22,7 @@ struct view_element {
 
 struct tl_view {
     struct context *context;
+    struct gpus *gpus;
     struct view_peer *peers;
     struct view_element *elements;
     struct proxy *proxy;
@@ -28,7 +30,7 @@ struct tl_view {
 };
 
 /* tl_view_create(). */
-tl_status view_create(struct context *context, int gpu, tl_layout *const *layouts, size_t count,
+tl_status view_create(struct gpus *gpus, int gpu, tl_layout *const *layouts, size_t count,
                       tl_view **view);
 
 /* proxy.c: carries out the commands for elements that are not mapped. */

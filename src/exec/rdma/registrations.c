@@ -114,10 +114,11 @@ static void pin(struct slow_call *call)
     release_if_unused(mr);
 }
 
+/* A NIC would go on using pages that had been swapped out, and would keep them allocated. */
 struct mr *mr_request(struct rdma *rdma, const struct region *region)
 {
     struct mr *mr = mr_find(rdma, region->key);
-    if (mr || !(mr = HASH_ADD_NEW(rdma->mrs, key, region->key)))
+    if (mr || region->is_swappable || !(mr = HASH_ADD_NEW(rdma->mrs, key, region->key)))
         return mr;
     unsigned rights = TL_RDMA_LOCAL_WRITE | TL_RDMA_REMOTE_READ | TL_RDMA_REMOTE_WRITE;
     if (region->flags & TL_REGION_READ_ONLY)

@@ -65,6 +65,7 @@ static tl_status open_driver(void *library)
         if (optional[i].version <= version)
             find_call(find, optional[i].name, optional[i].version, optional[i].slot);
     }
+    driver.has_batch = cuda.copy_batch_13 || cuda.copy_batch_12;
     return TL_OK;
 }
 
@@ -94,8 +95,25 @@ static enum residence locate(uint64_t address, int *gpu)
     int result = cuda.describe_pointer(COUNT_OF(attributes), attributes, values, address);
     *gpu = (int32_t)number;
     if (result || (!is_managed && type != MEMORY_TYPE_DEVICE))
-        return IN_HOST_MEMORY;
+        return !result && type == MEMORY_TYPE_HOST ? IN_PINNED_MEMORY : IN_PAGEABLE_MEMORY;
     return is_managed ? IN_MANAGED_MEMORY : IN_GPU_MEMORY;
+}
+
+/* 0 if the driver does not know the address. */
+static uint64_t attribute_of(uint64_t address, int attribute)
+{
+    uint64_t value = 0;
+    return cuda.describe_pointer(1, &attribute, (void *[]){&value}, address) ? 0 : value;
+}
+
+static uint64_t identify(uint64_t address)
+{
+    return attribute_of(address, CUDA_POINTER_BUFFER_ID);
+}
+
+static uint64_t find_pinned(uint64_t address)
+{
+    return attribute_of(address, CUDA_POINTER_DEVICE_POINTER);
 }
 
 static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
@@ -116,12 +134,54 @@ static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
             "allocator";
     } else if (has_ipc) {
         allocation->sharing = SHARED_BY_HANDLE;
-    } else if (handle_types & HANDLE_TYPE_FD) {
-        allocation->sharing = SHARED_BY_CHUNKS;
     } else {
-        allocation->unshareable = chunks_lack_descriptors;
+        allocation->is_swappable = true;
+        allocation->sharing = (handle_types & HANDLE_TYPE_FD ? SHARED_BY_DESCRIPTORS : 0) |
+                              (handle_types & HANDLE_TYPE_FABRIC ? SHARED_BY_FABRIC : 0);
+        allocation->unshareable = allocation->sharing ? NULL : chunks_lack_handles;
     }
     return pool || has_ipc ? TL_OK : memory_check_access(gpu, allocation);
+}
+
+/* Without this, cudaMemset, and cudaMemcpy from pageable memory, may return before their bytes
+ * land. Only a plain allocation takes the attribute. Setting the context's flag waits for every
+ * other thread's call, so that is done once. */
+static void sync_memops(const struct allocation *cover)
+{
+    unsigned flags;
+    if (cover->sharing == SHARED_BY_HANDLE)
+        cuda.set_pointer_attribute(&(unsigned){1}, CUDA_POINTER_SYNC_MEMOPS, cover->base);
+    else if (cuda.set_context_flags && !cuda.get_context_flags(&flags) &&
+             !(flags & CUDA_CONTEXT_SYNC_MEMOPS))
+        cuda.set_context_flags((flags & ~CUDA_CONTEXT_MAPS_HOST) | CUDA_CONTEXT_SYNC_MEMOPS);
+}
+
+/* A GPU that has fabric handles still refuses to make them where there is no IMEX channel. */
+static bool create_fabric_chunk(const struct gpu *gpu, size_t *size, uint64_t *chunk)
+{
+    struct chunk_properties properties = {
+        CUDA_CHUNK_PINNED, HANDLE_TYPE_FD | HANDLE_TYPE_FABRIC, {LOCATION_DEVICE, gpu->number}};
+    int has_fabric = 0;
+    size_t granularity;
+    if (DRIVER_QUIETLY(get_attribute, &has_fabric, CUDA_HAS_FABRIC_HANDLES, gpu->device) ||
+        !has_fabric || cuda.get_granularity(&granularity, &properties, CUDA_LEAST_GRANULARITY))
+        return false;
+    *size = roundup(*size, granularity);
+    return !cuda.chunk_create(chunk, *size, &properties, 0);
+}
+
+static tl_status alloc_shared(const struct gpu *gpu, size_t size, uint64_t *address)
+{
+    uint64_t chunk;
+    size_t whole = size;
+    if (!create_fabric_chunk(gpu, &whole, &chunk))
+        return DRIVER(alloc_device, address, size);
+    tl_status status = DRIVER(reserve, address, whole, CHUNK_ALIGNMENT, 0, 0);
+    if (status)
+        DRIVER_QUIETLY(chunk_release, chunk);
+    else if ((status = chunk_map(gpu->number, *address, whole, chunk)))
+        DRIVER_QUIETLY(unreserve, *address, whole);
+    return status;
 }
 
 static int enable_peer(const struct gpu *peer)
@@ -129,22 +189,11 @@ static int enable_peer(const struct gpu *peer)
     return cuda.enable_peer(peer->context, 0);
 }
 
-/* ---- Copying blocks: by the embedded kernel, or else by the driver's batched copy ---- */
+/* ---- Copying blocks: by the embedded kernel, and by the driver's copies ---- */
 
 #define NO_BATCH "a driver older than CUDA 12.8 has no batched copy to use instead"
 
 static const char no_image[] = "Towline was built without nvcc, and so without its kernel";
-
-/* The three arrays of a batched copy, one after another. */
-struct copy_batch {
-    size_t capacity;
-    uint64_t columns[];
-};
-
-static bool has_batch(void)
-{
-    return cuda.copy_batch_13 || cuda.copy_batch_12;
-}
 
 static bool image_is_too_new(void)
 {
@@ -168,7 +217,7 @@ static tl_status load_kernels(struct gpu *gpu)
         blame_image(gpu->no_gather, tl_last_error());
     else
         return TL_OK;
-    if (!has_batch())
+    if (!driver.has_batch)
         return FAIL(TL_ERR_UNSUPPORTED, "%s, and " NO_BATCH, gpu->no_gather);
     /* Only memory views add, so a driver without its PTX compiler is still of use. */
     if (DRIVER(load_module, &module, cuda_fallbacks->bytes) == TL_OK)
@@ -196,7 +245,7 @@ static void explain_copies(const struct gpu *gpu, char *text, size_t capacity)
     if (gpu ? gpu->gather != NULL : !*reason)
         text_append(text, capacity, "blocks are copied by the gather kernel, from nvcc %s",
                     cuda_images->name);
-    else if (has_batch())
+    else if (driver.has_batch)
         text_append(text, capacity,
                     "blocks are copied by the driver's batched copy, which is slower for small "
                     "ones, because %s",
@@ -205,40 +254,22 @@ static void explain_copies(const struct gpu *gpu, char *text, size_t capacity)
         text_append(text, capacity, "blocks cannot be copied, because %s, and " NO_BATCH, reason);
 }
 
-/* One copy must not cross from an allocation into the next, as two regions might. */
-static bool continues(const struct segment *last, const struct segment *next)
+static tl_status copy_batch(void *stream, const struct copy_batch *batch)
 {
-    return next->to == last->to + last->size && next->from == last->from + last->size &&
-           next->to_region == last->to_region && next->from_region == last->from_region;
-}
-
-static tl_status copy_batch(void *stream, const struct segment *segments, size_t count,
-                            void **scratch)
-{
-    struct copy_batch *batch = *scratch;
-    if (!batch || batch->capacity < count) {
-        free(batch);
-        if (!(*scratch = batch = malloc(sizeof *batch + 3 * count * sizeof *batch->columns)))
-            return FAIL_NO_MEMORY("a batched copy");
-        batch->capacity = count;
+    int result = 0;
+    if (!driver.has_batch) {
+        for (size_t i = 0; i < batch->count && !result; i++)
+            result = cuda.copy(batch->to[i], batch->from[i], batch->sizes[i], stream);
+        return driver_status(result, "cuMemcpyAsync");
     }
-    uint64_t *to = batch->columns, *from = to + count;
-    size_t *sizes = from + count, copies = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (i && continues(&segments[i - 1], &segments[i])) {
-            sizes[copies - 1] += segments[i].size;
-        } else {
-            to[copies] = segments[i].to;
-            from[copies] = segments[i].from;
-            sizes[copies++] = segments[i].size;
-        }
-    }
-    struct cuda_copy_attributes attributes = {.source_order = CUDA_SOURCE_IN_STREAM_ORDER};
+    struct cuda_copy_attributes attributes = {.source_order = CUDA_SOURCE_IN_STREAM_ORDER,
+                                              .flags = CUDA_COPY_BESIDE_KERNELS};
     size_t first = 0, failed;
-    int result =
-        cuda.copy_batch_13
-            ? cuda.copy_batch_13(to, from, sizes, copies, &attributes, &first, 1, stream)
-            : cuda.copy_batch_12(to, from, sizes, copies, &attributes, &first, 1, &failed, stream);
+    result = cuda.copy_batch_13
+                 ? cuda.copy_batch_13(batch->to, batch->from, batch->sizes, batch->count,
+                                      &attributes, &first, 1, stream)
+                 : cuda.copy_batch_12(batch->to, batch->from, batch->sizes, batch->count,
+                                      &attributes, &first, 1, &failed, stream);
     return driver_status(result, "cuMemcpyBatchAsync");
 }
 
@@ -259,6 +290,10 @@ const struct runtime cuda_runtime = {
     .explain_copies = explain_copies,
     .copy_batch = copy_batch,
     .locate = locate,
+    .identify = identify,
+    .find_pinned = find_pinned,
     .classify = classify,
+    .sync_memops = sync_memops,
+    .alloc_shared = alloc_shared,
     .enable_peer = enable_peer,
 };

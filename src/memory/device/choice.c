@@ -161,6 +161,11 @@ tl_status runtime_open(void)
     return status;
 }
 
+bool runtime_is_open(void)
+{
+    return is_open && !disabled_reason;
+}
+
 bool runtime_open_if_started(void)
 {
     if (disabled_reason || is_open)

@@ -18,9 +18,12 @@
 struct device_range {
     int gpu;
     const char *unshareable; /* why no other process can map it, and the remedy; or NULL. Static. */
+    bool has_fabric;         /* it has fabric handles, which hosts of one NVLink domain can map */
+    bool is_swappable; /* virtual memory management: its allocator can change the pages under it */
 };
 
 /* Slow. Checks that the range, which is not empty, is all memory of one GPU that a kernel can use.
+ * From then on the application's synchronous fills and copies of it end before they return.
  * Errors: TL_ERR_INVALID for host memory, TL_ERR_RANGE if it is not all allocated, TL_ERR_DENIED if
  * its GPU has not been given access. */
 tl_status device_inspect(uint64_t address, uint64_t size, struct device_range *range);
@@ -35,6 +38,14 @@ tl_status device_prepare(int gpu);
  * already started. */
 int device_claiming(uint64_t address);
 
+/* Whether this is host memory that the runtime has pinned. False until another call has opened it.
+ */
+bool device_has_pinned(uint64_t address);
+
+/* Where the GPU reaches a range of host memory. Errors: TL_ERR_UNSUPPORTED unless it was all pinned
+ * by one call, and still is. */
+tl_status device_find_pinned(int gpu, uint64_t address, uint64_t size, uint64_t *device_address);
+
 #define DEVICE_BUS_ID_SIZE 32
 
 /* Slow. Its PCI address as sysfs spells it, such as "0000:3b:00.0". */
@@ -43,13 +54,17 @@ tl_status device_bus_id(int gpu, char id[DEVICE_BUS_ID_SIZE]);
 /* Slow. Runs `work` with the GPU current, for another library that calls the driver itself. */
 tl_status device_run_on(int gpu, tl_status (*work)(void *argument), void *argument);
 
-/* These five are slow. */
+/* The rest of this section is slow. */
 
 /* Host memory that every GPU reads and writes coherently, at the same address. Page-aligned. */
 tl_status device_alloc_pinned(int gpu, size_t size, void **address);
 void device_free_pinned(int gpu, void *address);
 
 tl_status device_alloc(int gpu, size_t size, uint64_t *address);
+/* Memory that other GPUs map and store into while this one's kernels read it. It has fabric handles
+ * where the host has an IMEX channel. */
+tl_status device_alloc_shared(int gpu, size_t size, uint64_t *address);
+/* For the results of both. */
 void device_free(int gpu, uint64_t address);
 
 /* From any host memory. The bytes are there when it returns. */
@@ -57,21 +72,23 @@ tl_status device_upload(int gpu, uint64_t to, const void *from, size_t size);
 
 /* ---- Work ---- */
 
-/* A non-blocking stream of high priority. One thread at a time uses it. */
+/* A non-blocking stream of high priority. Threads may share it. */
 struct device_queue;
 struct device_event;
 
-/* Slow. Its kernels use at most `share` percent of the GPU's multiprocessors. */
+/* Slow. Its kernels use at most `share` percent of the GPU's multiprocessors. Below 100, long
+ * stretches of neighbouring segments go to the copy engines. */
 tl_status device_queue_open(int gpu, unsigned share, struct device_queue **queue);
 /* Slow. The queue's work must have ended or failed. */
 void device_queue_close(struct device_queue *queue);
 
-/* One launch, or one batched copy where our kernels cannot be loaded. The list is in pinned memory,
- * and stays as it is until the copy has ended. It is not empty. */
-tl_status device_queue_copy(struct device_queue *queue, const struct segment *segments,
-                            size_t count);
+/* At most one launch and one batch for the copy engines. The list is in pinned memory and is not
+ * empty. This call reorders it, and it must then stay as it is until the copy has ended. */
+tl_status device_queue_copy(struct device_queue *queue, struct segment *segments, size_t count);
 /* Adds to an aligned 64-bit word, atomically at system scope, after the queue's earlier work. */
 tl_status device_queue_add(struct device_queue *queue, uint64_t address, uint64_t value);
+/* Slow. Waits for all its work. After an error, part of a copy may be running until then. */
+void device_queue_drain(struct device_queue *queue);
 /* The runtime's handle, for device_event_record(). */
 void *device_queue_stream(const struct device_queue *queue);
 
@@ -103,9 +120,10 @@ tl_status device_launch(int gpu, void *kernel, unsigned blocks, unsigned threads
 /* Of a GPU that has been prepared. */
 unsigned device_multiprocessors(int gpu);
 
-/* ---- Sharing between the processes of a host. Every call is slow. ---- */
+/* ---- Sharing between processes. Every call is slow. ---- */
 
-enum device_sharing { SHARED_BY_HANDLE = 1, SHARED_BY_CHUNKS };
+/* An IPC handle of a whole allocation, or a descriptor or a fabric handle for each chunk. */
+enum device_sharing { SHARED_BY_HANDLE = 1, SHARED_BY_DESCRIPTORS = 2, SHARED_BY_FABRIC = 4 };
 
 /* Plain bytes that cross to the importer, which does not trust them. */
 struct device_offer {
@@ -120,16 +138,24 @@ struct device_offer {
 /* One physical allocation behind a range of virtual memory management. */
 struct device_chunk {
     uint64_t address, size;
+    uint64_t id;        /* see device_chunk_id() */
+    uint8_t handle[64]; /* for SHARED_BY_FABRIC */
 };
 
 struct device_mapping;
 
-/* The range is one that device_inspect() found shareable. */
-tl_status device_export(uint64_t address, uint64_t size, struct device_offer *offer);
+/* The range is one that device_inspect() found shareable. Another host gets only fabric handles.
+ * Errors: TL_ERR_RANGE or TL_ERR_INVALID if some of its pages have gone since. */
+tl_status device_export(uint64_t address, uint64_t size, bool is_for_other_host,
+                        struct device_offer *offer);
 
-/* For SHARED_BY_CHUNKS: the chunk that begins at `address`, which is the offer's base or the end of
- * the previous chunk. The descriptor is the caller's, for fd_close(). */
-tl_status device_export_chunk(int gpu, uint64_t address, struct device_chunk *chunk, int *fd);
+/* Exports the offer's chunk that begins at `address`, which is its base or the end of the previous
+ * chunk. The descriptor, or -1, is the caller's, for fd_close(). */
+tl_status device_export_chunk(const struct device_offer *offer, uint64_t address,
+                              struct device_chunk *chunk, int *fd);
+
+/* Names the pages that are at this address now; no others ever get that number. 0 without any. */
+uint64_t device_chunk_id(uint64_t address);
 
 /* Begins a mapping for kernels on `gpu` to read and write. Those of one IPC handle share the
  * driver's. */
@@ -140,7 +166,8 @@ uint64_t device_mapping_wants(const struct device_mapping *mapping);
 
 /* The descriptor stays the caller's. Errors: TL_ERR_PROTOCOL unless it is the chunk that is wanted,
  * within the offer. */
-tl_status device_import_chunk(struct device_mapping *mapping, struct device_chunk chunk, int fd);
+tl_status device_import_chunk(struct device_mapping *mapping, const struct device_chunk *chunk,
+                              int fd);
 
 /* Where the offer's base is here, in a complete mapping. All of the offer's size is mapped. */
 uint64_t device_mapping_base(const struct device_mapping *mapping);

@@ -33,6 +33,7 @@ enum {
     MEMORY_TYPE_DEVICE = 2,
     IPC_ENABLE_PEER_ACCESS = 1,
     HANDLE_TYPE_FD = 1,
+    HANDLE_TYPE_FABRIC = 8, /* CUDA's alone */
     LOCATION_DEVICE = 1,
     ACCESS_READ_WRITE = 3,
 };
@@ -43,6 +44,13 @@ struct ipc_handle {
 
 struct location {
     int type, id;
+};
+
+struct chunk_properties {
+    int type, handle_types;
+    struct location location;
+    void *windows_only;
+    uint64_t flags;
 };
 
 struct access_grant {
@@ -107,9 +115,9 @@ struct access_grant {
       (uint64_t *chunk, void *address))                                                            \
     X(chunk_release, cuMemRelease, 10020, hipMemRelease, (uint64_t chunk))                         \
     X(chunk_export, cuMemExportToShareableHandle, 10020, hipMemExportToShareableHandle,            \
-      (void *fd, uint64_t chunk, int type, unsigned long long flags))                              \
+      (void *handle, uint64_t chunk, int type, unsigned long long flags))                          \
     X(chunk_import, cuMemImportFromShareableHandle, 10020, hipMemImportFromShareableHandle,        \
-      (uint64_t *chunk, void *fd, int type))                                                       \
+      (uint64_t *chunk, void *handle, int type))                                                   \
     X(reserve, cuMemAddressReserve, 10020, hipMemAddressReserve,                                   \
       (uint64_t *address, size_t size, size_t alignment, uint64_t hint, unsigned long long flags)) \
     X(unreserve, cuMemAddressFree, 10020, hipMemAddressFree, (uint64_t address, size_t size))      \

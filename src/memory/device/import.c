@@ -7,9 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The largest page that a GPU maps. */
-#define CHUNK_ALIGNMENT (2 * MIB)
-
 /* An IPC handle that is open on one GPU. Many tensors lie in one allocation. */
 struct ipc_mapping {
     struct ipc_key {
@@ -28,6 +25,7 @@ struct mapped_chunk {
 
 struct device_mapping {
     int gpu;
+    uint32_t sharing;
     uint64_t owners_base, base, size;
     uint64_t mapped; /* bytes, from the base */
     struct ipc_mapping *ipc;
@@ -100,7 +98,7 @@ static tl_status use_in_place(const struct device_offer *offer, struct device_ma
     int owner;
     struct allocation cover = {0};
     tl_status status = memory_survey(offer->base, offer->size, &owner, &cover);
-    if (status || owner != offer->gpu || cover.sharing != offer->sharing)
+    if (status || owner != offer->gpu || !(cover.sharing & offer->sharing))
         return FAIL(TL_ERR_PROTOCOL, "the offer names this process, which has no such memory");
     mapping->base = offer->base;
     mapping->mapped = offer->size;
@@ -111,7 +109,7 @@ static tl_status begin(const struct device_offer *offer, struct device_mapping *
 {
     if (offer->runtime != driver.runtime->id)
         return FAIL(TL_ERR_UNSUPPORTED, "its owner does not use %s", driver.runtime->title);
-    bool has_chunks = offer->sharing == SHARED_BY_CHUNKS;
+    bool has_chunks = offer->sharing == SHARED_BY_DESCRIPTORS || offer->sharing == SHARED_BY_FABRIC;
     if ((!has_chunks && offer->sharing != SHARED_BY_HANDLE) || !offer->base || !offer->size ||
         offer->size > UINT64_MAX - offer->base)
         return FAIL(TL_ERR_PROTOCOL, "the offer is malformed");
@@ -134,7 +132,8 @@ tl_status device_import(const struct device_offer *offer, int gpu, struct device
     struct device_mapping *mapping = malloc(sizeof *mapping);
     if (!mapping)
         return FAIL_NO_MEMORY("a mapping of GPU memory");
-    *mapping = (struct device_mapping){.gpu = gpu, .owners_base = offer->base, .size = offer->size};
+    *mapping = (struct device_mapping){gpu, offer->sharing, .owners_base = offer->base,
+                                       .size = offer->size};
     if ((status = begin(offer, mapping))) {
         error_set("cannot map a peer's memory for GPU %d: %s", gpu, tl_last_error());
         device_mapping_close(mapping);
@@ -149,41 +148,52 @@ uint64_t device_mapping_wants(const struct device_mapping *mapping)
     return mapping->mapped < mapping->size ? mapping->owners_base + mapping->mapped : 0;
 }
 
-/* Access is granted at once, because some versions of HIP use the descriptor only then. */
-static tl_status map_chunk(int gpu, const struct mapped_chunk *chunk, int fd)
+/* Access is granted at once, because some versions of HIP use a descriptor only then. */
+tl_status chunk_map(int gpu, uint64_t address, size_t size, uint64_t handle)
 {
-    uint64_t handle;
-    void *descriptor = driver.imports_by_pointer ? &fd : (void *)(intptr_t)fd;
-    tl_status status = DRIVER(chunk_import, &handle, descriptor, HANDLE_TYPE_FD);
-    if (status)
-        return status;
     struct access_grant grant = {{LOCATION_DEVICE, gpu}, ACCESS_READ_WRITE};
-    if (!(status = DRIVER(map, chunk->address, chunk->size, 0, handle, 0)) &&
-        (status = DRIVER(set_access, chunk->address, chunk->size, &grant, 1)))
-        DRIVER_QUIETLY(unmap, chunk->address, chunk->size);
+    tl_status status = DRIVER(map, address, size, 0, handle, 0);
+    if (!status && (status = DRIVER(set_access, address, size, &grant, 1)))
+        DRIVER_QUIETLY(unmap, address, size);
     DRIVER_QUIETLY(chunk_release, handle); /* the mapping keeps the memory */
     return status;
 }
 
-tl_status device_import_chunk(struct device_mapping *mapping, struct device_chunk chunk, int fd)
+static tl_status import_chunk(const struct device_mapping *mapping, struct device_chunk chunk,
+                              int fd)
 {
-    if (chunk.address != device_mapping_wants(mapping) || !chunk.size ||
-        chunk.size > mapping->size - mapping->mapped)
+    uint64_t handle;
+    tl_status status;
+    if (mapping->sharing == SHARED_BY_DESCRIPTORS) {
+        void *descriptor = driver.imports_by_pointer ? &fd : (void *)(intptr_t)fd;
+        status = DRIVER(chunk_import, &handle, descriptor, HANDLE_TYPE_FD);
+    } else if ((status = DRIVER(chunk_import, &handle, chunk.handle, HANDLE_TYPE_FABRIC))) {
+        error_set("%s; a fabric handle needs the same NVLink domain and IMEX channel",
+                  tl_last_error());
+    }
+    return status ?: chunk_map(mapping->gpu, mapping->base + mapping->mapped, chunk.size, handle);
+}
+
+tl_status device_import_chunk(struct device_mapping *mapping, const struct device_chunk *chunk,
+                              int fd)
+{
+    if (chunk->address != device_mapping_wants(mapping) || !chunk->size ||
+        chunk->size > mapping->size - mapping->mapped)
         return FAIL(TL_ERR_PROTOCOL,
                     "the chunk of %" PRIu64 " bytes at %#" PRIx64 " is not the offer's next",
-                    chunk.size, chunk.address);
+                    chunk->size, chunk->address);
     struct mapped_chunk *added = malloc(sizeof *added);
     if (!added)
         return FAIL_NO_MEMORY("a mapping of GPU memory");
-    *added = (struct mapped_chunk){mapping->base + mapping->mapped, chunk.size, mapping->chunks};
-    tl_status status = ON_GPU(mapping->gpu, map_chunk(mapping->gpu, added, fd));
+    *added = (struct mapped_chunk){mapping->base + mapping->mapped, chunk->size, mapping->chunks};
+    tl_status status = ON_GPU(mapping->gpu, import_chunk(mapping, *chunk, fd));
     if (status) {
         free(added);
         return FAIL(status, "cannot map a peer's memory for GPU %d: %s", mapping->gpu,
                     tl_last_error());
     }
     mapping->chunks = added;
-    mapping->mapped += chunk.size;
+    mapping->mapped += chunk->size;
     return TL_OK;
 }
 

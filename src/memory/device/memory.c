@@ -6,9 +6,9 @@
 
 #define RANGE "the %" PRIu64 " bytes at %#" PRIx64
 
-const char chunks_lack_descriptors[] =
-    "its chunks were created without the POSIX file descriptor handle type; ask for that type, or "
-    "with torch set TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1 or turn expandable_segments off";
+const char chunks_lack_handles[] = "its chunks were created with neither the POSIX file descriptor "
+                                   "nor the fabric handle type; ask "
+                                   "for one of those, or with torch turn expandable_segments off";
 
 static const char is_managed[] = "it is managed memory; use ordinary device memory";
 static const char spans_allocations[] =
@@ -30,7 +30,7 @@ static tl_status find_allocation(int gpu, uint64_t address, struct allocation *a
     *allocation = (struct allocation){0};
     int owner;
     enum residence residence = driver.runtime->locate(address, &owner);
-    if (residence == IN_HOST_MEMORY || owner != gpu ||
+    if (residence < IN_MANAGED_MEMORY || owner != gpu ||
         DRIVER_QUIETLY(find_allocation, &allocation->base, &allocation->size, address) ||
         address - allocation->base >= allocation->size)
         return FAIL(TL_ERR_RANGE, "GPU %d has nothing allocated at %#" PRIx64, gpu, address);
@@ -48,11 +48,10 @@ static tl_status cover_range(int gpu, uint64_t address, uint64_t end, struct all
         if ((status = find_allocation(gpu, cover->base + cover->size, &next)))
             break;
         cover->size = next.base + next.size - cover->base;
-        if (cover->sharing &&
-            (cover->sharing != SHARED_BY_CHUNKS || next.sharing != SHARED_BY_CHUNKS)) {
-            cover->sharing = 0;
+        cover->is_swappable |= next.is_swappable;
+        cover->sharing &= next.sharing & ~(uint32_t)SHARED_BY_HANDLE;
+        if (!cover->sharing && !cover->unshareable)
             cover->unshareable = next.unshareable ?: spans_allocations;
-        }
     }
     return status;
 }
@@ -62,7 +61,7 @@ tl_status memory_survey(uint64_t address, uint64_t size, int *gpu, struct alloca
     tl_status status = runtime_open();
     if (status)
         return status;
-    if (driver.runtime->locate(address, gpu) == IN_HOST_MEMORY)
+    if (driver.runtime->locate(address, gpu) < IN_MANAGED_MEMORY)
         return FAIL(TL_ERR_INVALID,
                     RANGE " are not a GPU's memory, says %s; if they are the host's, register "
                           "them as host memory",
@@ -79,6 +78,10 @@ tl_status device_inspect(uint64_t address, uint64_t size, struct device_range *r
     struct allocation cover = {0};
     tl_status status = memory_survey(address, size, &range->gpu, &cover);
     range->unshareable = cover.unshareable;
+    range->has_fabric = cover.sharing & SHARED_BY_FABRIC;
+    range->is_swappable = cover.is_swappable;
+    if (!status && driver.runtime->sync_memops)
+        status = ON_GPU(range->gpu, (driver.runtime->sync_memops(&cover), TL_OK));
     return status;
 }
 
@@ -88,6 +91,33 @@ int device_claiming(uint64_t address)
     if (runtime_open_if_started() && driver.runtime->locate(address, &gpu) == IN_GPU_MEMORY)
         return gpu;
     return -1;
+}
+
+bool device_has_pinned(uint64_t address)
+{
+    int gpu;
+    return runtime_is_open() && driver.runtime->locate(address, &gpu) == IN_PINNED_MEMORY;
+}
+
+static tl_status find_pinned(uint64_t address, uint64_t size, uint64_t *found)
+{
+    uint64_t base;
+    size_t whole;
+    if (!(*found = driver.runtime->find_pinned(address)) ||
+        DRIVER_QUIETLY(find_allocation, &base, &whole, *found) || size > base + whole - *found)
+        return FAIL(TL_ERR_UNSUPPORTED, RANGE " are not all in one pinned allocation", size,
+                    address);
+    return TL_OK;
+}
+
+tl_status device_find_pinned(int gpu, uint64_t address, uint64_t size, uint64_t *device_address)
+{
+    return ON_GPU(gpu, find_pinned(address, size, device_address));
+}
+
+uint64_t device_chunk_id(uint64_t address)
+{
+    return runtime_is_open() ? driver.runtime->identify(address) : 0;
 }
 
 /* A driver packs small allocations into shared pages. So this takes a page more, and keeps the
@@ -115,18 +145,36 @@ void device_free_pinned(int gpu, void *address)
         RELEASE_ON_GPU(gpu, free_pinned, ((void **)address)[-1]);
 }
 
-tl_status device_alloc(int gpu, size_t size, uint64_t *address)
+static tl_status explain_allocation(int gpu, size_t size, tl_status status)
 {
-    tl_status status = ON_GPU(gpu, DRIVER(alloc_device, address, size));
     if (status)
         return FAIL(status, "cannot allocate %zu bytes on GPU %d: %s", size, gpu, tl_last_error());
     return TL_OK;
 }
 
+tl_status device_alloc(int gpu, size_t size, uint64_t *address)
+{
+    return explain_allocation(gpu, size, ON_GPU(gpu, DRIVER(alloc_device, address, size)));
+}
+
+tl_status device_alloc_shared(int gpu, size_t size, uint64_t *address)
+{
+    return explain_allocation(
+        gpu, size, ON_GPU(gpu, driver.runtime->alloc_shared(&driver.gpus[gpu], size, address)));
+}
+
+static tl_status free_on_gpu(int gpu, uint64_t address)
+{
+    struct allocation found;
+    if (find_allocation(gpu, address, &found) || !(found.sharing & SHARED_BY_FABRIC))
+        return DRIVER(free_device, address);
+    return DRIVER(unmap, address, found.size) ?: DRIVER(unreserve, address, found.size);
+}
+
 void device_free(int gpu, uint64_t address)
 {
     if (address)
-        RELEASE_ON_GPU(gpu, free_device, address);
+        ON_GPU(gpu, free_on_gpu(gpu, address));
 }
 
 /* The synchronous copy would wait for the default stream, and may return before the bytes land. */

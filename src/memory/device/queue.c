@@ -1,20 +1,23 @@
-/* Streams, the work that goes into them, and events. */
+/* Streams, and the work that goes into them. */
 #include "memory/device/kernels.h"
 #include "memory/device/runtime.h"
 #include "platform/util.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+/* The shortest copy that is worth a place in a batch, or else a call of its own. */
+#define LEAST_BATCHED_BYTES (256 * KIB)
+#define LEAST_UNBATCHED_BYTES (2 * MIB)
 
 struct device_queue {
     const struct gpu *gpu;
     void *stream;
     unsigned most_blocks;
-    void *scratch;
-};
-
-struct device_event {
-    int gpu;
-    void *handle;
+    uint64_t least_engine_bytes; /* shorter stretches are the kernel's */
+    pthread_mutex_t batch_lock;
+    uint64_t *batch_space; /* three words for each copy */
+    size_t batch_capacity;
 };
 
 tl_status device_queue_open(int gpu, unsigned share, struct device_queue **result)
@@ -33,6 +36,11 @@ tl_status device_queue_open(int gpu, unsigned share, struct device_queue **resul
     queue->gpu = &driver.gpus[gpu];
     /* A GPU spreads blocks over its multiprocessors, so only their number can confine them. */
     queue->most_blocks = MAX((unsigned)queue->gpu->multiprocessors * MIN(share, 100) / 100, 1);
+    queue->least_engine_bytes = !queue->gpu->gather ? 0
+                                : share >= 100      ? UINT64_MAX
+                                : driver.has_batch  ? LEAST_BATCHED_BYTES
+                                                    : LEAST_UNBATCHED_BYTES;
+    pthread_mutex_init(&queue->batch_lock, NULL);
     *result = queue;
     return TL_OK;
 }
@@ -42,7 +50,8 @@ void device_queue_close(struct device_queue *queue)
     if (!queue)
         return;
     RELEASE_ON_GPU(queue->gpu->number, stream_destroy, queue->stream);
-    free(queue->scratch);
+    pthread_mutex_destroy(&queue->batch_lock);
+    free(queue->batch_space);
     free(queue);
 }
 
@@ -53,14 +62,66 @@ static tl_status launch(const struct device_queue *queue, void *kernel, unsigned
                                              queue->stream, arguments, NULL));
 }
 
-tl_status device_queue_copy(struct device_queue *queue, const struct segment *segments,
-                            size_t count)
+/* One copy must not cross from an allocation into the next, as two regions might. */
+static bool continues(const struct segment *last, const struct segment *next)
+{
+    return next->to == last->to + last->size && next->from == last->from + last->size &&
+           next->to_region == last->to_region && next->from_region == last->from_region;
+}
+
+/* Moves the long stretches into the batch, and closes the gaps. Returns how many segments stay. */
+static size_t take_stretches(struct segment *segments, size_t count, uint64_t least,
+                             struct copy_batch *batch)
+{
+    size_t kept = 0;
+    for (size_t first = 0, end; first < count; first = end) {
+        uint64_t size = segments[first].size;
+        for (end = first + 1; end < count && continues(&segments[end - 1], &segments[end]); end++)
+            size += segments[end].size;
+        if (size >= least) {
+            batch->to[batch->count] = segments[first].to;
+            batch->from[batch->count] = segments[first].from;
+            batch->sizes[batch->count++] = size;
+            continue;
+        }
+        if (kept != first)
+            memmove(segments + kept, segments + first, (end - first) * sizeof *segments);
+        kept += end - first;
+    }
+    return kept;
+}
+
+static tl_status copy_by_engines(struct device_queue *queue, struct segment *segments,
+                                 size_t *count)
+{
+    size_t most = *count / MAX(queue->least_engine_bytes / SEGMENT_BYTES, 1);
+    if (most > queue->batch_capacity) {
+        uint64_t *space = reallocarray(queue->batch_space, 3 * most, sizeof *space);
+        if (!space)
+            return FAIL_NO_MEMORY("a batched copy");
+        queue->batch_space = space;
+        queue->batch_capacity = most;
+    }
+    uint64_t *space = queue->batch_space;
+    struct copy_batch batch = {space, space + most, space + 2 * most};
+    *count = take_stretches(segments, *count, queue->least_engine_bytes, &batch);
+    if (!batch.count)
+        return TL_OK;
+    return ON_GPU(queue->gpu->number, driver.runtime->copy_batch(queue->stream, &batch));
+}
+
+tl_status device_queue_copy(struct device_queue *queue, struct segment *segments, size_t count)
 {
     if (count > GATHER_MOST_SEGMENTS)
         return FAIL(TL_ERR_LIMIT, "%zu segments are too many for one copy on a GPU", count);
-    if (!queue->gpu->gather)
-        return ON_GPU(queue->gpu->number,
-                      driver.runtime->copy_batch(queue->stream, segments, count, &queue->scratch));
+    tl_status status = TL_OK;
+    if (count * SEGMENT_BYTES >= queue->least_engine_bytes) {
+        pthread_mutex_lock(&queue->batch_lock);
+        status = copy_by_engines(queue, segments, &count);
+        pthread_mutex_unlock(&queue->batch_lock);
+    }
+    if (status || !count)
+        return status;
     unsigned length = (unsigned)count;
     return launch(queue, queue->gpu->gather, MIN(length, queue->most_blocks), GATHER_THREADS,
                   (void *[]){&segments, &length});
@@ -74,74 +135,12 @@ tl_status device_queue_add(struct device_queue *queue, uint64_t address, uint64_
     return launch(queue, queue->gpu->add, 1, 1, (void *[]){&address, &value});
 }
 
+void device_queue_drain(struct device_queue *queue)
+{
+    RELEASE_ON_GPU(queue->gpu->number, stream_wait, queue->stream);
+}
+
 void *device_queue_stream(const struct device_queue *queue)
 {
     return queue->stream;
-}
-
-tl_status device_event_open(int gpu, struct device_event **result)
-{
-    struct device_event *event = malloc(sizeof *event);
-    if (!event)
-        return FAIL_NO_MEMORY("a GPU event");
-    event->gpu = gpu;
-    tl_status status =
-        ON_GPU(gpu, DRIVER(event_create, &event->handle, EVENT_BLOCKING | EVENT_UNTIMED));
-    if (status)
-        free(event);
-    else
-        *result = event;
-    return status;
-}
-
-void device_event_close(struct device_event *event)
-{
-    if (event)
-        RELEASE_ON_GPU(event->gpu, event_destroy, event->handle);
-    free(event);
-}
-
-/* An event recorded during a capture would join the graph, and never happen. */
-static tl_status record(const struct device_event *event, void *stream)
-{
-    int is_captured = 0;
-    const char *call = driver.names.stream_is_capturing;
-    int result = DRIVER_QUIETLY(stream_is_capturing, stream, &is_captured);
-    if (result == RESULT_CAPTURE_IMPLICIT || (!result && is_captured))
-        return FAIL(TL_ERR_INVALID,
-                    "stream %p is being captured into a graph, which a transfer cannot join; post "
-                    "it after the graph's launch",
-                    stream);
-    if (!result) {
-        call = driver.names.event_record;
-        result = DRIVER_QUIETLY(event_record, event->handle, stream);
-    }
-    if (result == RESULT_INVALID_HANDLE)
-        return FAIL(TL_ERR_INVALID, "stream %p is not a stream of GPU %d", stream, event->gpu);
-    return driver_status(result, call);
-}
-
-tl_status device_event_record(struct device_event *event, void *stream)
-{
-    return ON_GPU(event->gpu, record(event, stream));
-}
-
-static tl_status outcome(const struct device_event *event, int result, const char *call)
-{
-    if (driver_result(result) == RESULT_NOT_READY)
-        return TL_PENDING;
-    tl_status status = driver_status(result, call);
-    return status ? FAIL(status, "work on GPU %d failed: %s", event->gpu, tl_last_error()) : TL_OK;
-}
-
-tl_status device_event_query(struct device_event *event)
-{
-    return ON_GPU(event->gpu, outcome(event, driver.calls.event_query(event->handle),
-                                      driver.names.event_query));
-}
-
-tl_status device_event_wait(struct device_event *event)
-{
-    return ON_GPU(event->gpu,
-                  outcome(event, driver.calls.event_wait(event->handle), driver.names.event_wait));
 }

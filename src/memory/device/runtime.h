@@ -13,6 +13,8 @@
 #include <stdatomic.h>
 
 #define REASON_SIZE 256
+/* The largest page that a GPU maps. */
+#define CHUNK_ALIGNMENT ((size_t)2 << 20)
 
 struct gpu {
     pthread_mutex_t preparing;
@@ -24,14 +26,22 @@ struct gpu {
     char no_gather[REASON_SIZE]; /* why `gather` is missing */
 };
 
-enum residence { IN_HOST_MEMORY, IN_MANAGED_MEMORY, IN_GPU_MEMORY };
+enum residence { IN_PAGEABLE_MEMORY, IN_PINNED_MEMORY, IN_MANAGED_MEMORY, IN_GPU_MEMORY };
 
 /* One allocation, or one chunk of virtual memory management. */
 struct allocation {
     uint64_t base;
     size_t size;
-    uint32_t sharing; /* an enum device_sharing; or 0, and then there is a reason */
+    uint32_t sharing; /* every enum device_sharing that works; or 0, and then there is a reason */
     const char *unshareable;
+    bool is_swappable;
+};
+
+/* Copies for the copy engines, as the three arrays that CUDA's batched copy takes. */
+struct copy_batch {
+    uint64_t *to, *from;
+    size_t *sizes;
+    size_t count;
 };
 
 /* What CUDA and HIP do differently. Those that take a GPU are called with it entered. */
@@ -56,14 +66,21 @@ struct runtime {
     tl_status (*load_program)(const struct device_program *program, void **module);
     /* Says how blocks are copied: on that GPU, or as far as is known if it is NULL. */
     void (*explain_copies)(const struct gpu *gpu, char *text, size_t capacity);
-    /* Needed if `load_kernels` can leave out the gather. `*scratch` is the queue's, to free(). */
-    tl_status (*copy_batch)(void *stream, const struct segment *segments, size_t count,
-                            void **scratch);
+    tl_status (*copy_batch)(void *stream, const struct copy_batch *batch);
+    /* Optional. Has the stream store a word in pinned memory; see `driver.events_ruin_captures`. */
+    tl_status (*store_word)(void *stream, uint64_t *word, uint64_t value);
 
     /* Takes any address, on any thread. */
     enum residence (*locate)(uint64_t address, int *gpu);
+    /* As device_chunk_id(). */
+    uint64_t (*identify)(uint64_t address);
+    /* The current GPU's address for pinned host memory, or 0. */
+    uint64_t (*find_pinned)(uint64_t address);
     /* Finds how an allocation in the GPU's own memory can be shared. */
     tl_status (*classify)(const struct gpu *gpu, struct allocation *allocation);
+    /* Optional. Makes the application's synchronous fills and copies of it truly synchronous. */
+    void (*sync_memops)(const struct allocation *cover);
+    tl_status (*alloc_shared)(const struct gpu *gpu, size_t size, uint64_t *address);
     int (*enable_peer)(const struct gpu *peer);
 };
 
@@ -74,7 +91,9 @@ extern struct driver {
     struct driver_calls calls;
     struct driver_names names;
     int major, minor, count;
-    bool imports_by_pointer; /* `chunk_import` takes the descriptor's address, not its value */
+    bool imports_by_pointer;   /* `chunk_import` takes the descriptor's address, not its value */
+    bool has_batch;            /* `copy_batch` is one call, and not one for each copy */
+    bool events_ruin_captures; /* asking about an event ends any thread's capture with an error */
     uint64_t process;
     struct gpu *gpus;
 } driver;
@@ -83,6 +102,7 @@ extern struct driver {
 
 /* Cheap once it has succeeded. A failure is not remembered: the process may yet load a runtime. */
 tl_status runtime_open(void);
+bool runtime_is_open(void);
 /* Opens the runtime only if the process has already started it. */
 bool runtime_open_if_started(void);
 /* Refuses every later call, for a reason that is static. */
@@ -122,4 +142,9 @@ tl_status memory_survey(uint64_t address, uint64_t size, int *gpu, struct alloca
 tl_status memory_check_access(const struct gpu *gpu, const struct allocation *chunk);
 
 /* A reason for `unshareable`, under either runtime. */
-extern const char chunks_lack_descriptors[];
+extern const char chunks_lack_handles[];
+
+/* ---- import.c ---- */
+
+/* Maps a chunk into reserved addresses, for that GPU to read and write, and releases the handle. */
+tl_status chunk_map(int gpu, uint64_t address, size_t size, uint64_t handle);

@@ -6,6 +6,9 @@
 enum {
     HIP_MULTIPROCESSOR_COUNT = 63,
     HIP_PINNED_COHERENT = 0x40000000,
+    HIP_DEVICE_UNCACHED = 3,
+    HIP_COPY_BY_ADDRESS = 4,
+    HIP_BUFFER_ID = 7,
 };
 
 struct hip_pointer {
@@ -15,13 +18,6 @@ struct hip_pointer {
     unsigned flags;
 };
 
-struct hip_chunk_properties {
-    int type, handle_types;
-    struct location location;
-    void *windows_only;
-    uint64_t flags;
-};
-
 /* X(our name, HIP's name, parameters) */
 /* clang-format off */
 #define HIP_CALLS(X)                                                                               \
@@ -29,10 +25,16 @@ struct hip_chunk_properties {
     X(set_gpu, hipSetDevice, (int gpu))                                                            \
     X(take_error, hipGetLastError, (void))                                                         \
     X(enable_peer, hipDeviceEnablePeerAccess, (int gpu, unsigned flags))                           \
+    X(alloc_with_flags, hipExtMallocWithFlags, (uint64_t *address, size_t size, unsigned flags))   \
+    X(copy, hipMemcpyAsync, (uint64_t to, uint64_t from, size_t size, int kind, void *stream))     \
+    X(store_word, hipStreamWriteValue64,                                                           \
+      (void *stream, void *word, uint64_t value, unsigned flags))                                  \
+    X(get_pointer_attribute, hipPointerGetAttribute,                                               \
+      (void *value, int attribute, uint64_t address))                                              \
     X(describe_pointer, hipPointerGetAttributes,                                                   \
       (struct hip_pointer *pointer, const void *address))                                          \
     X(describe_chunk, hipMemGetAllocationPropertiesFromHandle,                                     \
-      (struct hip_chunk_properties *properties, uint64_t chunk))
+      (struct chunk_properties *properties, uint64_t chunk))
 
 #define HIPRTC_CALLS(X)                                                                            \
     X(create, hiprtcCreateProgram,                                                                 \

@@ -68,6 +68,8 @@ static tl_status open_runtime(void *library)
         return FAIL(TL_ERR_UNSUPPORTED, "%s is HIP %d.%d; Towline needs ROCm 6 or later",
                     library_path(library), driver.major, driver.minor);
     driver.imports_by_pointer = !is_at_least(7, 1);
+    /* ROCm 7.2.1 honours the relaxed mode again, but its version cannot be told from 7.2.0's. */
+    driver.events_ruin_captures = is_at_least(7, 0) && !is_at_least(7, 3);
     return TL_OK;
 }
 
@@ -144,8 +146,22 @@ static enum residence locate(uint64_t address, int *gpu)
     int result = driver_result(hip.describe_pointer(&pointer, (void *)(uintptr_t)address));
     *gpu = pointer.gpu;
     if (result || (!pointer.is_managed && pointer.type != MEMORY_TYPE_DEVICE))
-        return IN_HOST_MEMORY;
+        return !result && pointer.type == MEMORY_TYPE_HOST ? IN_PINNED_MEMORY : IN_PAGEABLE_MEMORY;
     return pointer.is_managed ? IN_MANAGED_MEMORY : IN_GPU_MEMORY;
+}
+
+/* HIP writes only four bytes of the id. */
+static uint64_t identify(uint64_t address)
+{
+    uint64_t id = 0;
+    return driver_result(hip.get_pointer_attribute(&id, HIP_BUFFER_ID, address)) ? 0 : id;
+}
+
+static uint64_t find_pinned(uint64_t address)
+{
+    struct hip_pointer pointer = {0};
+    driver_result(hip.describe_pointer(&pointer, (void *)(uintptr_t)address));
+    return pointer.type == MEMORY_TYPE_HOST ? (uintptr_t)pointer.device_address : 0;
 }
 
 /* HIP has no attribute that tells how memory can be shared, so this tries each way. Before 7.14,
@@ -155,13 +171,14 @@ static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
     uint64_t chunk;
     if (is_at_least(7, 14) &&
         !DRIVER_QUIETLY(chunk_retain, &chunk, (void *)(uintptr_t)allocation->base)) {
-        struct hip_chunk_properties properties = {0};
+        struct chunk_properties properties = {0};
         driver_result(hip.describe_chunk(&properties, chunk));
         DRIVER_QUIETLY(chunk_release, chunk);
         if (properties.handle_types == HANDLE_TYPE_FD)
-            allocation->sharing = SHARED_BY_CHUNKS;
+            allocation->sharing = SHARED_BY_DESCRIPTORS;
         else
-            allocation->unshareable = chunks_lack_descriptors;
+            allocation->unshareable = chunks_lack_handles;
+        allocation->is_swappable = true;
         return memory_check_access(gpu, allocation);
     }
     struct ipc_handle handle;
@@ -172,7 +189,29 @@ static tl_status classify(const struct gpu *gpu, struct allocation *allocation)
             "needs";
     else
         allocation->sharing = SHARED_BY_HANDLE;
+    allocation->is_swappable = !allocation->sharing && !is_at_least(7, 14);
     return TL_OK;
+}
+
+/* A running kernel keeps reading ordinary memory from its L2, whatever another GPU stores there. */
+static tl_status alloc_shared(const struct gpu *gpu, size_t size, uint64_t *address)
+{
+    return driver_status(hip.alloc_with_flags(address, size, HIP_DEVICE_UNCACHED),
+                         "hipExtMallocWithFlags");
+}
+
+static tl_status copy_batch(void *stream, const struct copy_batch *batch)
+{
+    int result = 0;
+    for (size_t i = 0; i < batch->count && !result; i++)
+        result =
+            hip.copy(batch->to[i], batch->from[i], batch->sizes[i], HIP_COPY_BY_ADDRESS, stream);
+    return driver_status(result, "hipMemcpyAsync");
+}
+
+static tl_status store_word(void *stream, uint64_t *word, uint64_t value)
+{
+    return driver_status(hip.store_word(stream, word, value, 0), "hipStreamWriteValue64");
 }
 
 static int enable_peer(const struct gpu *peer)
@@ -195,7 +234,12 @@ const struct runtime hip_runtime = {
     .load_kernels = load_kernels,
     .load_program = load_program,
     .explain_copies = explain_copies,
+    .copy_batch = copy_batch,
+    .store_word = store_word,
     .locate = locate,
+    .identify = identify,
+    .find_pinned = find_pinned,
     .classify = classify,
+    .alloc_shared = alloc_shared,
     .enable_peer = enable_peer,
 };

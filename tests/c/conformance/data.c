@@ -244,8 +244,7 @@ TEST(an_agent_copies_within_itself)
     assert_ok(tl_transfer_set_notification(copy, "copied", 6));
     assert_ok(run(copy));
     assert_notified(us.agent, "us", "copied");
-    assert_string_equal(transfer_info(copy).transport,
-                        IS_ON_GPU(setup->ours) ? setup->transport : "self");
+    assert_string_equal(transfer_info(copy).transport, "self");
     assert_same_bytes(us.spare.bytes - GUARD, expected, POOL_SIZE + 2 * GUARD);
     assert_pool_untouched(&us.main);
     assert_ptr_equal(add_peer(agent_metadata(us.agent)), self);

@@ -31,7 +31,7 @@ SAME_FIELD(access_grant, rights, hipMemAccessDesc, flags);
 SAME_FIELD(hip_pointer, type, hipPointerAttribute_t, type);
 SAME_FIELD(hip_pointer, gpu, hipPointerAttribute_t, device);
 SAME_FIELD(hip_pointer, is_managed, hipPointerAttribute_t, isManaged);
-SAME_FIELD(hip_chunk_properties, handle_types, hipMemAllocationProp, requestedHandleType);
+SAME_FIELD(chunk_properties, handle_types, hipMemAllocationProp, requestedHandleType);
 
 SAME_VALUE(RESULT_INVALID_VALUE, hipErrorInvalidValue);
 SAME_VALUE(RESULT_OUT_OF_MEMORY, hipErrorOutOfMemory);
@@ -60,3 +60,6 @@ SAME_VALUE(ACCESS_READ_WRITE, hipMemAccessFlagsProtReadWrite);
 
 SAME_VALUE(HIP_MULTIPROCESSOR_COUNT, hipDeviceAttributeMultiprocessorCount);
 SAME_VALUE(HIP_PINNED_COHERENT, hipHostMallocCoherent);
+SAME_VALUE(HIP_DEVICE_UNCACHED, hipDeviceMallocUncached);
+SAME_VALUE(HIP_COPY_BY_ADDRESS, hipMemcpyDefault);
+SAME_VALUE(HIP_BUFFER_ID, HIP_POINTER_ATTRIBUTE_BUFFER_ID);

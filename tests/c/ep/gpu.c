@@ -3,12 +3,13 @@
 #include "ep/rig.h"
 
 #include "memory/device/embedded.h"
+#include "support/fixture.h"
 
 #define ALL 7u
 
 static struct rank ranks[RANKS], twins[RANKS];
 static const char *transport;
-static bool is_mixed;
+static bool is_mixed, has_fabric;
 
 static void open_rank(int number, int64_t timeout)
 {
@@ -39,6 +40,7 @@ static void close_all(void)
 {
     on_both(ALL, rank_close);
     assert_int_equal(standin_count(STANDIN_DEVICE_BYTES), 0);
+    assert_int_equal(standin_count(STANDIN_CHUNK_MAPPINGS), 0);
     assert_int_equal(standin_count(STANDIN_PINNED_BYTES), 0);
 }
 
@@ -67,15 +69,18 @@ static void run_and_compare(unsigned members, void (*job)(struct rank *rank), ui
     compare(members);
 }
 
+static void assert_route(bool is_mapped)
+{
+    tl_ep_rank_info info;
+    assert_ok(tl_ep_describe_rank(ranks[0].ep, 2, &info, sizeof info));
+    assert_string_equal(info.transport, is_mapped ? "mapped" : transport);
+    require(standin_count(STANDIN_UNCACHED_ALLOCATIONS) ||
+            !strstr(getenv("GPU_STANDIN") ?: "", "hip"));
+}
+
 TEST(every_call_gives_the_hosts_bytes)
 {
     open_all(ALL, PATIENCE);
-    tl_ep_rank_info info;
-    tl_gpu_info runtime;
-    assert_ok(tl_ep_describe_rank(ranks[0].ep, 2, &info, sizeof info));
-    assert_ok(tl_gpu_describe(&runtime, sizeof runtime));
-    bool can_map = !strcmp(transport, "shm") && !strcmp(runtime.runtime, "cuda");
-    assert_string_equal(info.transport, can_map ? "mapped" : transport);
     run_and_compare(ALL, bf16_layer, 0);
     require(ranks[0].arrays->counts[0] && ranks[0].arrays->sums[1][0]);
     run_and_compare(ALL, fp8_layers, 1);
@@ -88,23 +93,51 @@ TEST(every_call_gives_the_hosts_bytes)
     close_all();
 }
 
-static int64_t count_driver_work(void)
+/* The application may hold the driver's lock for as long as a step waits. */
+TEST(a_peer_is_reached_without_the_driver_whether_or_not_it_is_mapped)
 {
-    return standin_count(STANDIN_LAUNCHES) + standin_count(STANDIN_BATCH_COPIES) +
-           standin_count(STANDIN_STREAMS) + standin_count(STANDIN_PINNED_BYTES);
+    for (unsigned forbids = 0; forbids < 2; forbids++) {
+        ranks_without_ipc = 4 * forbids; /* rank 2 can map rank 0's buffer, but not the reverse */
+        open_all(5, PATIENCE);
+        ranks_without_ipc = 0;
+        assert_route(!forbids && (is_mixed || has_fabric));
+        fill_both(5, 0, 6);
+        standin_hold_work(true);
+        for (int number = 0; number < RANKS; number += 2) {
+            bf16_layer(&ranks[number]);
+            run_barrier(&ranks[number]);
+        }
+        standin_block_until_idle();
+        on_ranks(twins, 5, bf16_layer);
+        compare(5);
+        close_all();
+    }
 }
 
-/* The application may hold the driver's lock for as long as a step waits. */
-TEST(a_peer_that_is_not_mapped_is_reached_without_the_driver)
+static void drop_rank_2(struct rank *rank)
 {
-    ranks_without_ipc = 4; /* rank 2 can map rank 0's buffer, but not the reverse */
-    open_all(ALL, PATIENCE);
-    ranks_without_ipc = 0;
-    int64_t before = count_driver_work();
-    run_and_compare(ALL, bf16_layer, 0);
-    run_and_compare(ALL, run_barrier, 0);
-    assert_int_equal(count_driver_work(), before);
+    assert_ok(tl_ep_disconnect(rank->ep, 2, rank->stream));
+}
+
+TEST(another_domain_gets_copies_and_a_buffer_that_another_host_has_mapped_is_not_used_again)
+{
+    if (!has_fabric)
+        skip_because("this set-up has no fabric handles");
+    standin_inject(STANDIN_OTHER_DOMAIN, true);
+    open_all(5, PATIENCE);
+    standin_inject(STANDIN_OTHER_DOMAIN, false);
+    assert_route(false);
+    run_and_compare(5, run_barrier, 0);
     close_all();
+
+    open_all(5, PATIENCE);
+    int64_t created = standin_count(STANDIN_CHUNKS_CREATED);
+    tl_agent_close(ranks[2].agent);
+    assert_eventually(state_of(&ranks[0], 2) == TL_EP_DEAD);
+    on_ranks(ranks, 1, drop_rank_2);
+    connect_ranks(ranks, 3);
+    assert_int_equal(standin_count(STANDIN_CHUNKS_CREATED), created + 1);
+    on_both(ALL, rank_close);
 }
 
 static void capture_layer(struct rank *rank)
@@ -235,17 +268,29 @@ TEST(an_expert_that_does_not_exist_is_reported_and_passed_over)
     close_all();
 }
 
+/* The arguments are `mixed`, `fabric` or a transport, and a pattern that picks tests. */
 int main(int argc, char **argv)
 {
-    is_mixed = argc > 1 && !strcmp(argv[1], "mixed");
-    transport = argc > 1 && !is_mixed ? argv[1] : "shm";
+    require(argc > 1);
+    is_mixed = !strcmp(argv[1], "mixed");
+    has_fabric = !strcmp(argv[1], "fabric");
+    transport = is_mixed ? "shm" : has_fabric ? "tcp" : argv[1];
+    standin_inject(STANDIN_HAS_IMEX, has_fabric);
+    if (!strcmp(transport, "libfabric")) {
+        setenv("TOWLINE_RDMA_DEVICES", "tcp", 1);
+        need_rdma_library("transports=libfabric");
+    }
+    if (argc > 2)
+        cmocka_set_test_filter(argv[2]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_call_gives_the_hosts_bytes),
-        cmocka_unit_test(a_peer_that_is_not_mapped_is_reached_without_the_driver),
+        cmocka_unit_test(a_peer_is_reached_without_the_driver_whether_or_not_it_is_mapped),
         cmocka_unit_test(a_silent_rank_is_masked_and_rejoins_once_both_unmask),
         cmocka_unit_test(the_call_after_a_loss_reports_it_and_the_ranks_stay_in_step),
         cmocka_unit_test(an_expert_that_does_not_exist_is_reported_and_passed_over),
         cmocka_unit_test(a_graph_stays_valid_while_ranks_join_die_and_are_replaced),
+        cmocka_unit_test(
+            another_domain_gets_copies_and_a_buffer_that_another_host_has_mapped_is_not_used_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

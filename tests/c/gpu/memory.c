@@ -41,7 +41,8 @@ TEST(each_kind_of_memory_is_usable_and_says_if_it_cannot_be_shared)
         assert_int_equal(range.gpu, gpu);
         if (kinds[i].reason) {
             assert_contains(range.unshareable, kinds[i].reason);
-            assert_fails(device_export(address, MIB, &offer), TL_ERR_UNSUPPORTED, kinds[i].reason);
+            assert_fails(device_export(address, MIB, false, &offer), TL_ERR_UNSUPPORTED,
+                         kinds[i].reason);
         } else {
             assert_null(range.unshareable);
         }
@@ -49,6 +50,20 @@ TEST(each_kind_of_memory_is_usable_and_says_if_it_cannot_be_shared)
         copy_on(gpu, address + MIB / 2, address, MIB / 2);
         assert_same_bytes(standin_back_door(address + MIB / 2), standin_back_door(address),
                           MIB / 2);
+        standin_free(address);
+    }
+}
+
+TEST(a_synchronous_fill_has_landed_when_it_returns)
+{
+    if (!poses_as("cuda"))
+        skip_because("only CUDA has such a flag");
+    for (enum standin_kind kind = STANDIN_BLOCK; kind <= STANDIN_CHUNKS; kind++) {
+        uint64_t address = standin_alloc(0, kind, MIB, 0);
+        struct device_range range;
+        assert_ok(device_inspect(address + 8, 8, &range));
+        standin_fill(address + 8, 7, 8);
+        assert_int_equal(*(uint8_t *)standin_back_door(address + 8), 7);
         standin_free(address);
     }
 }
@@ -147,6 +162,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         GPU_CASE(the_stand_in_keeps_the_host_out_of_device_memory),
+        GPU_CASE(a_synchronous_fill_has_landed_when_it_returns),
         GPU_CASE(each_kind_of_memory_is_usable_and_says_if_it_cannot_be_shared),
         GPU_CASE(host_memory_is_not_taken_for_a_gpus),
         GPU_CASE(a_range_must_be_allocated_to_its_end),

@@ -17,6 +17,7 @@ struct tensor {
 };
 
 struct chunk_request {
+    struct device_offer offer;
     struct device_chunk chunk;
     int fd;
 };
@@ -29,22 +30,24 @@ static void make_tensor(struct node *node, void *argument)
     tensor->address = tensor->allocation + CHUNK + 100;
     tensor->size = 5 * CHUNK;
     fill_pattern(standin_back_door(tensor->address), tensor->size, SEED);
-    assert_ok(device_export(tensor->address, tensor->size, &tensor->offer));
+    assert_ok(device_export(tensor->address, tensor->size, false, &tensor->offer));
 }
 
 static void export_again(struct node *node, void *argument)
 {
     (void)node;
     struct tensor *tensor = argument;
-    assert_ok(device_export(tensor->allocation, 1, &tensor->offer));
+    assert_ok(device_export(tensor->allocation, 1, false, &tensor->offer));
 }
 
 static void export_chunk(struct node *node, void *argument)
 {
     (void)node;
     struct chunk_request *request = argument;
-    assert_ok(device_export_chunk(0, request->chunk.address, &request->chunk, &request->fd));
-    require(fcntl(request->fd, F_GETFD) == FD_CLOEXEC);
+    assert_ok(device_export_chunk(&request->offer, request->chunk.address, &request->chunk,
+                                  &request->fd));
+    require(request->offer.sharing == SHARED_BY_FABRIC ? request->fd < 0
+                                                       : fcntl(request->fd, F_GETFD) == FD_CLOEXEC);
     assert_int_equal(standin_count(STANDIN_CHUNK_HANDLES), 0);
 }
 
@@ -69,14 +72,16 @@ static struct tensor their_tensor(enum standin_kind kind)
 }
 
 /* From the child if there is one. The descriptor is for fd_close(). */
-static struct chunk_request fetch_chunk(uint64_t address)
+static struct chunk_request fetch_chunk(const struct tensor *tensor, uint64_t address)
 {
-    struct chunk_request request = {{address}};
+    struct chunk_request request = {tensor->offer, {address}};
     if (!them.pid) {
         export_chunk(NULL, &request);
         return request;
     }
     CALL(&them, export_chunk, &request);
+    if (request.fd < 0)
+        return request;
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", them.pid, request.fd);
     require((request.fd = FD_OPEN(open(path, O_RDWR | O_CLOEXEC))) >= 0);
@@ -88,8 +93,8 @@ static struct device_mapping *import_all(const struct tensor *tensor, int gpu)
     struct device_mapping *mapping;
     assert_ok(device_import(&tensor->offer, gpu, &mapping));
     for (uint64_t wanted; (wanted = device_mapping_wants(mapping));) {
-        struct chunk_request request = fetch_chunk(wanted);
-        assert_ok(device_import_chunk(mapping, request.chunk, request.fd));
+        struct chunk_request request = fetch_chunk(tensor, wanted);
+        assert_ok(device_import_chunk(mapping, &request.chunk, request.fd));
         fd_close(&request.fd);
     }
     return mapping;
@@ -135,6 +140,17 @@ TEST(a_tensor_over_many_chunks_is_read_and_written_from_either_gpu)
     struct tensor tensor = their_tensor(STANDIN_CHUNKS);
     assert_int_equal(tensor.offer.base, tensor.allocation + CHUNK);
     assert_int_equal(tensor.offer.size, 6 * CHUNK);
+}
+
+TEST(fabric_handles_are_plain_bytes_and_the_only_ones_for_another_host)
+{
+    struct device_offer offer;
+    uint64_t block = standin_alloc(0, STANDIN_BLOCK, SIZE, 0);
+    assert_fails(device_export(block, SIZE, true, &offer), TL_ERR_UNSUPPORTED, "no fabric handles");
+    standin_free(block);
+    if (!poses_as("cuda"))
+        skip_because("only CUDA has fabric handles");
+    read_and_write(STANDIN_FABRIC_CHUNKS);
 }
 
 TEST(tensors_of_one_block_share_a_mapping_on_each_gpu)
@@ -207,16 +223,16 @@ TEST(a_false_chunk_is_refused_and_the_mapping_can_go_on_or_close)
     struct tensor tensor = their_tensor(STANDIN_CHUNKS);
     struct device_mapping *mapping;
     assert_ok(device_import(&tensor.offer, 0, &mapping));
-    struct chunk_request first = fetch_chunk(tensor.offer.base);
+    struct chunk_request first = fetch_chunk(&tensor, tensor.offer.base);
     const struct device_chunk wrong[] = {{tensor.offer.base + CHUNK, CHUNK},
                                          {tensor.offer.base, 0},
                                          {tensor.offer.base, tensor.offer.size + CHUNK}};
     for (size_t i = 0; i < COUNT_OF(wrong); i++)
-        assert_status(device_import_chunk(mapping, wrong[i], first.fd), TL_ERR_PROTOCOL);
+        assert_status(device_import_chunk(mapping, &wrong[i], first.fd), TL_ERR_PROTOCOL);
     struct device_chunk inflated = {tensor.offer.base, 2 * CHUNK};
-    assert_fails(device_import_chunk(mapping, inflated, first.fd), TL_ERR_SYSTEM, "MemMap failed");
-    assert_fails(device_import_chunk(mapping, first.chunk, -1), TL_ERR_SYSTEM, "ShareableHandle");
-    assert_ok(device_import_chunk(mapping, first.chunk, first.fd));
+    assert_fails(device_import_chunk(mapping, &inflated, first.fd), TL_ERR_SYSTEM, "MemMap failed");
+    assert_fails(device_import_chunk(mapping, &first.chunk, -1), TL_ERR_SYSTEM, "ShareableHandle");
+    assert_ok(device_import_chunk(mapping, &first.chunk, first.fd));
     assert_int_equal(device_mapping_wants(mapping), tensor.offer.base + CHUNK);
     fd_close(&first.fd);
     device_mapping_close(mapping);
@@ -228,9 +244,11 @@ TEST(only_the_start_of_a_chunk_is_exported)
     uint64_t chunks = standin_alloc(0, STANDIN_CHUNKS, SIZE, CHUNK);
     const uint64_t wrong[] = {0, block, chunks + 1, chunks + SIZE};
     struct device_chunk chunk;
+    struct device_offer offer = {.sharing = SHARED_BY_DESCRIPTORS};
     int fd;
     for (size_t i = 0; i < COUNT_OF(wrong); i++)
-        assert_fails(device_export_chunk(0, wrong[i], &chunk, &fd), TL_ERR_RANGE, "no shareable");
+        assert_fails(device_export_chunk(&offer, wrong[i], &chunk, &fd), TL_ERR_RANGE,
+                     "no shareable");
     standin_free(block);
     standin_free(chunks);
 }
@@ -240,6 +258,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         GPU_CASE(a_slice_of_a_block_is_read_and_written_from_either_gpu),
         GPU_CASE(a_tensor_over_many_chunks_is_read_and_written_from_either_gpu),
+        GPU_CASE(fabric_handles_are_plain_bytes_and_the_only_ones_for_another_host),
         GPU_CASE(tensors_of_one_block_share_a_mapping_on_each_gpu),
         GPU_CASE(a_frozen_owner_can_be_mapped_and_a_mapping_outlives_a_dead_one),
         GPU_CASE(a_process_uses_its_own_memory_without_a_handle),

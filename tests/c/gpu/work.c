@@ -96,6 +96,33 @@ TEST(a_batched_copy_merges_neighbours_of_one_region)
     assert_int_equal(standin_count(STANDIN_SEGMENTS) - before, 3);
 }
 
+TEST(long_stretches_go_to_the_copy_engines_unless_the_share_is_whole)
+{
+    enum { LONG = 2 * MIB / SEGMENT_BYTES, SHORT = 3, COUNT = 2 * (SHORT + LONG) };
+    if (!uses_kernel())
+        skip_because("everything goes to the engines");
+    const size_t size = (size_t)COUNT * SEGMENT_BYTES;
+    for (unsigned share = 25; share <= 100; share += 75) {
+        uint64_t from = alloc_pattern(GPU, STANDIN_BLOCK, size, 0, share);
+        uint64_t to = standin_alloc(GPU, STANDIN_BLOCK, size, 0);
+        for (size_t i = 0; i < COUNT; i++) { /* four stretches, each a region */
+            size_t region = i / (SHORT + LONG) * 2 + (i % (SHORT + LONG) >= SHORT);
+            list[i] = (struct segment){to + i * SEGMENT_BYTES, from + i * SEGMENT_BYTES,
+                                       SEGMENT_BYTES, (unsigned short)region};
+        }
+        device_queue_close(queue);
+        assert_ok(device_queue_open(GPU, share, &queue));
+        int64_t before = standin_count(STANDIN_SEGMENTS);
+        assert_ok(device_queue_copy(queue, list, COUNT));
+        assert_ok(finish());
+        assert_int_equal(standin_count(STANDIN_SEGMENTS) - before,
+                         share < 100 ? 2 * (SHORT + 1) : COUNT);
+        assert_same_bytes(standin_back_door(to), standin_back_door(from), size);
+        standin_free(from);
+        standin_free(to);
+    }
+}
+
 TEST(an_event_is_pending_until_the_work_before_it_has_ended)
 {
     uint64_t *word;
@@ -138,6 +165,9 @@ TEST(a_capture_refuses_an_event_and_hinders_nothing_else)
     assert_ok(device_inspect(source, BLOCK, &range));
     copy_on(GPU, list->to, list->from, BLOCK);
     assert_list_was_copied(1);
+    assert_ok(device_event_record(event, device_queue_stream(queue)));
+    assert_eventually(device_event_query(event) == TL_OK);
+    assert_int_equal(standin_count(STANDIN_RUINED_CAPTURES), 0);
     standin_stream_capture(stream, false);
     standin_stream_close(stream);
 }
@@ -182,6 +212,7 @@ int main(int argc, char **argv)
         WORK_CASE(a_list_is_one_call_of_the_kind_that_the_explanation_names),
         WORK_CASE(the_share_caps_the_grid),
         WORK_CASE(a_batched_copy_merges_neighbours_of_one_region),
+        WORK_CASE(long_stretches_go_to_the_copy_engines_unless_the_share_is_whole),
         WORK_CASE(an_event_is_pending_until_the_work_before_it_has_ended),
         WORK_CASE(an_event_follows_an_applications_stream_of_its_own_gpu),
         WORK_CASE(a_capture_refuses_an_event_and_hinders_nothing_else),

@@ -116,7 +116,7 @@ static int lend_main(struct raw_link *link)
     struct loan_message loan = next_message(socket);
     require(loan.kind == LOAN_ASK && loan.key == us.main.id);
     loan = (struct loan_message){LOAN_OFFER, us.main.id, us.main.address, us.main.size};
-    assert_ok(device_export(loan.address, loan.size, &loan.offer));
+    assert_ok(device_export(loan.address, loan.size, false, &loan.offer));
     require(send(socket, &loan, sizeof loan, 0) == sizeof loan);
     return socket;
 }

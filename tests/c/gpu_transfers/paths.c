@@ -1,8 +1,7 @@
 /* Which way GPU memory moves, what that costs in launches, and what is said when it is the slow
  * way.
  */
-#include "standin/control.h"
-#include "support/fixture.h"
+#include "gpu_transfers/rig.h"
 
 static int64_t copies_here(void)
 {
@@ -20,38 +19,6 @@ static int64_t copies_there(void)
     int64_t count = 0;
     CALL(&them, count_copies, &count);
     return count;
-}
-
-static void inject_there(struct node *node, void *fault)
-{
-    (void)node;
-    standin_inject(*(enum standin_fault *)fault, true);
-}
-
-static int undo_faults(void **state)
-{
-    for (enum standin_fault fault = 0; fault < STANDIN_FAULTS; fault++)
-        standin_inject(fault, false);
-    choose_setup("gpu_ipc");
-    return clean_up(state);
-}
-
-static void move_main_and_compare(enum direction direction, uint64_t mapped)
-{
-    refill_main(&us, NULL);
-    uint8_t *expected = pool_pattern(direction == READ ? &us.main : &them.node.main);
-    uint8_t *source = pool_pattern(direction == READ ? &them.node.main : &us.main);
-    memcpy(expected + GUARD, source + GUARD, POOL_SIZE);
-    tl_transfer *transfer = main_transfer(direction, 0, POOL_SIZE);
-    assert_ok(run(transfer));
-    assert_int_equal(transfer_info(transfer).bytes_done, POOL_SIZE);
-    assert_int_equal(transfer_info(transfer).bytes_mapped, mapped);
-    if (direction == READ)
-        assert_same_bytes(us.main.bytes - GUARD, expected, POOL_SIZE + 2 * GUARD);
-    else
-        assert_child_holds(&them, expected);
-    free(expected);
-    free(source);
 }
 
 TEST(launches_follow_batches_and_not_blocks)
@@ -74,19 +41,79 @@ TEST(launches_follow_batches_and_not_blocks)
     }
 }
 
-TEST(the_share_of_the_gpu_can_be_set)
+TEST(a_transfer_takes_a_small_share_of_the_gpu_unless_told_otherwise)
 {
-    int64_t grids[2];
-    for (int is_limited = 0; is_limited < 2; is_limited++) {
-        open_pair(is_limited ? "gpu_share=10%" : "", "", 32 * MIB);
+    const tl_run pages = {0, 4 * KIB, 8 * KIB, POOL_SIZE / (8 * KIB)};
+    for (int is_whole = 0; is_whole < 2; is_whole++) {
+        open_pair(is_whole ? "gpu_share=100%" : "", "", POOL_SIZE);
         int64_t launches = standin_count(STANDIN_LAUNCHES);
-        assert_ok(run(main_transfer(READ, 0, 32 * MIB)));
+        assert_ok(run(directed(READ, layout_of(self, us.main.id, pages),
+                               layout_of(peer, them.node.main.id, pages))));
         if (standin_count(STANDIN_LAUNCHES) == launches)
             skip_because("this build has no kernel for the driver, so it makes batched copies");
-        grids[is_limited] = standin_count(STANDIN_LAST_GRID);
+        int64_t grid = standin_count(STANDIN_LAST_GRID);
+        require(is_whole ? grid == STANDIN_MULTIPROCESSORS : grid <= STANDIN_MULTIPROCESSORS / 10);
+        move_main_and_compare(READ, POOL_SIZE);
+        assert_int_equal(standin_count(STANDIN_LAUNCHES) - launches, 1 + is_whole);
         start_over();
     }
-    require(grids[1] <= STANDIN_MULTIPROCESSORS / 10 && grids[0] >= STANDIN_MULTIPROCESSORS);
+}
+
+static int64_t count_made(void)
+{
+    return standin_count(STANDIN_STREAMS) + standin_count(STANDIN_EVENTS) +
+           standin_count(STANDIN_PINNED_BYTES);
+}
+
+/* Making any of them can wait for a kernel that waits for the transfer. */
+TEST(streams_events_and_buffers_exist_before_the_first_transfer_and_serve_all_peers)
+{
+    open_pair("", "", POOL_SIZE);
+    open_child(&bystander, "bystander", "", POOL_SIZE);
+    tl_peer *other = add_peer(child_metadata(&bystander));
+    int64_t before = count_made();
+    assert_works(&us, peer);
+    assert_works(&us, other);
+    move_main_and_compare(READ, POOL_SIZE);
+    assert_int_equal(count_made(), before);
+}
+
+static void copy_there_and_back(const struct pool *host, bool mapped)
+{
+    const tl_run pages = {0, 1000, 1500, POOL_SIZE / 1500}, all = {0, 1000 * pages.count, 0, 1};
+    refill_main(&us, NULL);
+    tl_transfer *there =
+        transfer_of(layout_of(self, us.main.id, pages), layout_of(self, host->id, all));
+    tl_transfer *back =
+        transfer_of(layout_of(self, host->id, all), layout_of(self, us.spare.id, pages));
+    assert_ok(run(there));
+    assert_ok(run(back));
+    assert_int_equal(transfer_info(there).bytes_mapped, mapped ? all.size : 0);
+    assert_int_equal(transfer_info(back).bytes_mapped, mapped ? all.size : 0);
+    for (size_t i = 0; i < pages.count; i++) {
+        assert_same_bytes(host->bytes + i * 1000, us.main.bytes + i * 1500, 1000);
+        assert_same_bytes(us.spare.bytes + i * 1500, us.main.bytes + i * 1500, 1000);
+    }
+}
+
+TEST(pinned_memory_is_copied_to_in_place_for_as_long_as_it_is_pinned)
+{
+    struct pool host;
+    open_us("", POOL_SIZE);
+    pool_map(&host, POOL_SIZE, (struct placement){HOST});
+    standin_pin(host.bytes, POOL_SIZE);
+    assert_ok(pool_register(us.agent, &host, 0, POOL_SIZE, 0, NULL, &host.id));
+    int64_t before = copies_here();
+    copy_there_and_back(&host, true);
+    assert_int_equal(copies_here() - before, 2);
+    standin_pin(host.bytes, 0);
+    copy_there_and_back(&host, false);
+    standin_pin(host.bytes, POOL_SIZE / 2);
+    copy_there_and_back(&host, false);
+    standin_pin(host.bytes, 0);
+    start_over();
+    assert_guards_untouched(&host);
+    pool_unmap(&host);
 }
 
 TEST(memory_that_cannot_be_exported_is_staged_and_the_peer_says_why)
@@ -267,14 +294,13 @@ TEST(closing_gives_everything_back_to_the_driver)
     }
 }
 
-#undef CASE
-#define CASE(test) cmocka_unit_test_teardown(test, undo_faults)
-
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         CASE(launches_follow_batches_and_not_blocks),
-        CASE(the_share_of_the_gpu_can_be_set),
+        CASE(a_transfer_takes_a_small_share_of_the_gpu_unless_told_otherwise),
+        CASE(streams_events_and_buffers_exist_before_the_first_transfer_and_serve_all_peers),
+        CASE(pinned_memory_is_copied_to_in_place_for_as_long_as_it_is_pinned),
         CASE(memory_that_cannot_be_exported_is_staged_and_the_peer_says_why),
         CASE(a_mapping_that_fails_falls_back_with_the_drivers_reason),
         CASE(a_failing_gpu_fails_the_transfer_and_the_next_one_works),

@@ -152,6 +152,23 @@ TEST(a_view_that_cannot_be_made_says_why)
     assert_int_equal(standin_count(STANDIN_DEVICE_BYTES), 0);
 }
 
+/* Pinning memory would wait for the kernel that waits for the proxy. */
+TEST(the_proxy_pins_no_memory_however_much_it_moves)
+{
+    open_pair("transports=tcp streams=2", "", 32 * MIB);
+    tl_view *view;
+    assert_ok(tl_view_create(us.agent, 0, &(tl_layout *){element_in(peer)}, 1, &view));
+    int64_t pinned = standin_count(STANDIN_PINNED_BYTES);
+    standin_hold_work(true);
+    tl_transfer *write = main_transfer(WRITE, 0, 32 * MIB);
+    assert_ok(tl_transfer_post(write));
+    assert_status(tl_transfer_wait(write, 100 * MILLISECOND), TL_PENDING);
+    standin_hold_work(false);
+    assert_ends(write, TL_OK);
+    assert_int_equal(standin_count(STANDIN_PINNED_BYTES), pinned);
+    tl_view_release(view);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -159,6 +176,7 @@ int main(int argc, char **argv)
         CASE(memory_that_cannot_be_mapped_goes_through_the_proxy),
         CASE(a_lost_peer_fails_its_own_commands_and_a_frozen_one_delays_no_other),
         CASE(an_add_never_follows_a_put_that_failed),
+        CASE(the_proxy_pins_no_memory_however_much_it_moves),
         CASE(a_view_that_cannot_be_made_says_why),
     };
     return RUN_SUITE(tests, "gpu_ipc");

@@ -352,6 +352,31 @@ TEST(kernels_pack_into_slots_on_the_gpu_or_else_in_pinned_memory)
     standin_expose(fakes_gpudirect = false);
 }
 
+TEST(fabric_handles_come_before_rdma_and_swappable_memory_is_never_pinned)
+{
+    if (!getenv("GPU_STANDIN"))
+        skip_because("it needs the stand-in for CUDA, which UCX would try to use");
+    struct config ours = config_for("us", options("rdma_direct=on"), POOL_SIZE),
+                  theirs = config_for("them", options("rdma_direct=on"), POOL_SIZE);
+    ours.placement = (struct placement){GPU_CHUNKS, 0};
+    theirs.placement = (struct placement){GPU_FABRIC, 1};
+    child_spawn(&them, NULL);
+    child_open(&them, &theirs);
+    node_open(&us, &ours);
+    self = tl_agent_self(us.agent);
+    peer = add_peer(child_metadata(&them));
+    for (enum direction direction = READ; direction <= WRITE; direction++) {
+        tl_transfer *transfer = main_transfer(direction, 0, POOL_SIZE);
+        assert_ok(run(transfer));
+        assert_int_equal(transfer_info(transfer).bytes_mapped, direction == READ ? POOL_SIZE : 0);
+        assert_int_equal(transfer_info(transfer).bytes_direct, 0);
+    }
+    context_lock(&us.agent->context);
+    bool has_pinned = us.agent->rdma.running->mrs;
+    context_unlock(&us.agent->context);
+    require(!has_pinned);
+}
+
 int main(int argc, char **argv)
 {
     serve_if_child(argc, argv);
@@ -369,6 +394,7 @@ int main(int argc, char **argv)
         CASE(an_idle_peer_holds_no_buffer),
         CASE(a_frozen_peer_that_holds_every_buffer_stops_no_other),
         CASE(kernels_pack_into_slots_on_the_gpu_or_else_in_pinned_memory),
+        CASE(fabric_handles_come_before_rdma_and_swappable_memory_is_never_pinned),
     };
     return RUN_SUITE(tests, "tcp");
 }

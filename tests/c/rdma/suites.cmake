@@ -45,7 +45,8 @@ endforeach()
 
 standin_environment(environment cuda-13.0)
 # UCX would try to use the stand-in for CUDA itself.
-set(on_standin rdma.choice.libfabric rdma.paths.libfabric)
+add_rdma_test(ep.gpu.libfabric ep_gpu libfabric "a_peer_is_*")
+set(on_standin rdma.choice.libfabric rdma.paths.libfabric ep.gpu.libfabric)
 foreach(suite access completion data leases peers)
   add_rdma_test(conformance.${suite}.gpu_rdma conformance_${suite} gpu_rdma)
   list(APPEND on_standin conformance.${suite}.gpu_rdma)

@@ -31,16 +31,21 @@ enum standin_kind {
     STANDIN_POOLED,         /* as from cudaMallocAsync; it cannot be exported */
     STANDIN_MANAGED,        /* the host can touch it; it cannot be exported */
     STANDIN_CLOSED_CHUNKS,  /* mapped, but no access was granted */
+    STANDIN_FABRIC_CHUNKS, /* CUDA's, with only the fabric handle type, as torch makes on a GB200 */
 };
 
 enum standin_counter {
     /* These only grow. */
-    STANDIN_LAUNCHES, /* of the gather */
-    STANDIN_BATCH_COPIES,
-    STANDIN_SEGMENTS, /* in both of those, after merging */
+    STANDIN_LAUNCHES,     /* of the gather */
+    STANDIN_BATCH_COPIES, /* and single copies by the driver */
+    STANDIN_SEGMENTS,     /* in both of those, after merging */
     STANDIN_ADDS,
     STANDIN_CUFILE_READS,
     STANDIN_CUFILE_WRITES,
+    STANDIN_ID_QUERIES,
+    STANDIN_UNCACHED_ALLOCATIONS,
+    STANDIN_CHUNKS_CREATED,
+    STANDIN_RUINED_CAPTURES, /* HIP 7.0 to 7.2 do that when asked about an event */
     /* These count what the library holds now. */
     STANDIN_IPC_MAPPINGS,
     STANDIN_CHUNK_MAPPINGS,
@@ -65,7 +70,9 @@ enum standin_fault {
     STANDIN_FAIL_CUFILE,      /* opening the driver or a file, and moving bytes */
     STANDIN_HIDE_KERNELS,     /* inject it before the GPU's first use */
     STANDIN_NO_PEER_ACCESS,
-    STANDIN_SHUT_DOWN, /* as CUDA has at exit */
+    STANDIN_HAS_IMEX,     /* no fault: the library may create chunks with fabric handles */
+    STANDIN_OTHER_DOMAIN, /* no fabric handle can be imported */
+    STANDIN_SHUT_DOWN,    /* as CUDA has at exit */
     STANDIN_FAULTS
 };
 
@@ -78,6 +85,19 @@ void standin_start(void);
  * holds a descriptor. */
 uint64_t standin_alloc(int gpu, enum standin_kind kind, size_t size, size_t chunk_size);
 void standin_free(uint64_t address);
+
+/* Puts fresh, zeroed pages under the one chunk at `address`. Mappings keep the old ones. */
+void standin_swap_chunk(uint64_t address);
+/* Makes all chunks of that allocation look unmapped, as in an engine's sleep mode, or ends that. */
+void standin_sleep(uint64_t address, bool is_asleep);
+
+/* Pins host memory, as cudaHostRegister does, or unpins it if `size` is 0. */
+void standin_pin(void *address, size_t size);
+
+/* Fills device memory as cudaMemset does: unless the library has asked for synchronous memory
+ * operations there, the bytes land only at standin_finish_fill(). */
+void standin_fill(uint64_t address, int byte, size_t size);
+void standin_finish_fill(void);
 
 /* Where the host can reach device memory, from `address` to the end of its allocation or range of
  * chunks. Mappings count. For any other address, NULL. */
@@ -98,6 +118,10 @@ void standin_stream_replay(void *stream);
 
 /* Holds the library's copies and adds, but not one that is already running. */
 void standin_hold_work(bool is_held);
+
+/* Blocks every call into the driver, lets held work go, and returns once all work has ended. A
+ * kernel's first launch, and a copy to pageable memory, do that on a real GPU. */
+void standin_block_until_idle(void);
 
 int64_t standin_count(enum standin_counter counter);
 void standin_inject(enum standin_fault fault, bool is_injected);

@@ -120,7 +120,8 @@ static int model_describe_pointer(unsigned count, int *attributes, void **values
             *(int *)value = span.physical ? MEMORY_TYPE_DEVICE : is_known ? MEMORY_TYPE_HOST : 0;
             break;
         case CUDA_POINTER_DEVICE_POINTER:
-            *(uint64_t *)value = is_known && model_current_gpu() == span.gpu ? address : 0;
+            *(uint64_t *)value =
+                is_known && (model_current_gpu() == span.gpu || !span.physical) ? address : 0;
             break;
         case CUDA_POINTER_IS_MANAGED:
             *(int *)value = span.kind == SPAN_MANAGED;
@@ -132,7 +133,10 @@ static int model_describe_pointer(unsigned count, int *attributes, void **values
             *(int *)value = span.kind == SPAN_BLOCK;
             break;
         case CUDA_POINTER_HANDLE_TYPES:
-            *(uint64_t *)value = span.physical && span.physical->is_exportable ? HANDLE_TYPE_FD : 0;
+            *(uint64_t *)value = span.physical ? (uint64_t)span.physical->handle_types : 0;
+            break;
+        case CUDA_POINTER_BUFFER_ID:
+            *(uint64_t *)value = model_buffer_id(address);
             break;
         case CUDA_POINTER_POOL:
             *(void **)value = span.kind == SPAN_POOLED ? contexts : NULL;
@@ -142,6 +146,60 @@ static int model_describe_pointer(unsigned count, int *attributes, void **values
         }
     }
     return model_check_started();
+}
+
+static int model_set_pointer_attribute(const void *value, int attribute, uint64_t address)
+{
+    ADMIT();
+    pthread_rwlock_wrlock(&model_spans_lock);
+    struct span *span = span_at(address);
+    bool is_valid = attribute == CUDA_POINTER_SYNC_MEMOPS && span && span->kind == SPAN_BLOCK;
+    if (is_valid)
+        span->has_sync_memops = *(const unsigned *)value;
+    pthread_rwlock_unlock(&model_spans_lock);
+    return is_valid ? 0 : RESULT_NOT_SUPPORTED;
+}
+
+static int model_get_context_flags(unsigned *flags)
+{
+    ADMIT();
+    *flags = model_context_flags[model_current_gpu()] | CUDA_CONTEXT_MAPS_HOST;
+    return 0;
+}
+
+static int model_set_context_flags(unsigned flags)
+{
+    ADMIT();
+    if (atomic_exchange(&model_context_flags[model_current_gpu()], flags) & ~flags)
+        model_abort("a flag of the application's context was cleared");
+    return 0;
+}
+
+static int model_get_granularity(size_t *granularity, const struct chunk_properties *properties,
+                                 int kind)
+{
+    *granularity = (size_t)2 << 20;
+    return model_check_started();
+}
+
+static int model_chunk_create(uint64_t *chunk, size_t size,
+                              const struct chunk_properties *properties, unsigned long long flags)
+{
+    ADMIT();
+    EXPECT(properties->type == CUDA_CHUNK_PINNED && properties->location.type == LOCATION_DEVICE &&
+               size % ((size_t)2 << 20) == 0 && !flags,
+           RESULT_INVALID_VALUE);
+    EXPECT(model_has_fault(STANDIN_HAS_IMEX), RESULT_NOT_PERMITTED);
+    EXPECT(!model_has_fault(STANDIN_FAIL_ALLOCATIONS), RESULT_OUT_OF_MEMORY);
+    *chunk = (uintptr_t)physical_create(properties->location.id, size, properties->handle_types);
+    model_tally(STANDIN_CHUNK_HANDLES, 1);
+    model_tally(STANDIN_CHUNKS_CREATED, 1);
+    return 0;
+}
+
+static int model_copy(uint64_t to, uint64_t from, size_t size, void *stream)
+{
+    return model_copy_batch(&to, &from, &size, 1, stream);
 }
 
 static int model_copy_batch_13(uint64_t *to, uint64_t *from, size_t *sizes, size_t count,

@@ -66,16 +66,46 @@ static int model_describe_pointer(struct hip_pointer *pointer, const void *addre
                         : span.physical     ? MEMORY_TYPE_DEVICE
                                             : MEMORY_TYPE_HOST;
         pointer->gpu = span.gpu;
+        pointer->device_address = (void *)address;
     }
     return model_check_started();
 }
 
-static int model_describe_chunk(struct hip_chunk_properties *properties, uint64_t chunk)
+static int model_describe_chunk(struct chunk_properties *properties, uint64_t chunk)
 {
     const struct physical *physical = (const struct physical *)(uintptr_t)chunk;
-    *properties = (struct hip_chunk_properties){
-        1, physical->is_exportable ? HANDLE_TYPE_FD : 0, {LOCATION_DEVICE, physical->gpu}};
+    *properties =
+        (struct chunk_properties){1, physical->handle_types, {LOCATION_DEVICE, physical->gpu}};
     return 0;
+}
+
+static int model_get_pointer_attribute(void *value, int attribute, uint64_t address)
+{
+    uint32_t id = (uint32_t)model_buffer_id(address);
+    EXPECT(attribute == HIP_BUFFER_ID && id, RESULT_INVALID_VALUE);
+    memcpy(value, &id, sizeof id);
+    return model_check_started();
+}
+
+static int model_alloc_with_flags(uint64_t *address, size_t size, unsigned flags)
+{
+    model_tally(STANDIN_UNCACHED_ALLOCATIONS, flags == HIP_DEVICE_UNCACHED);
+    return model_alloc_device(address, size);
+}
+
+static int model_copy(uint64_t to, uint64_t from, size_t size, int kind, void *stream)
+{
+    EXPECT(kind == HIP_COPY_BY_ADDRESS, RESULT_INVALID_VALUE);
+    return model_copy_batch(&to, &from, &size, 1, stream);
+}
+
+static int model_store_word(void *stream, void *word, uint64_t value, unsigned flags)
+{
+    ADMIT();
+    struct span span;
+    EXPECT(!flags && model_find_span((uintptr_t)word, &span) && span.kind == SPAN_PINNED,
+           RESULT_INVALID_VALUE);
+    return model_post(stream, (struct work){WORK_STORE, .to = (uintptr_t)word, .value = value});
 }
 
 #define model_init init

@@ -1,4 +1,5 @@
 /* Allocating, for the test and for the library. */
+#include "memory/cuda/calls.h"
 #include "model.h"
 
 #include <stdlib.h>
@@ -15,7 +16,11 @@ static uint64_t allocate(int gpu, enum standin_kind kind, size_t size, size_t st
     static const enum span_kind kinds[] = {
         [STANDIN_BLOCK] = SPAN_BLOCK,          [STANDIN_CHUNKS] = SPAN_CHUNK,
         [STANDIN_PRIVATE_CHUNKS] = SPAN_CHUNK, [STANDIN_POOLED] = SPAN_POOLED,
-        [STANDIN_MANAGED] = SPAN_MANAGED,      [STANDIN_CLOSED_CHUNKS] = SPAN_CHUNK};
+        [STANDIN_MANAGED] = SPAN_MANAGED,      [STANDIN_CLOSED_CHUNKS] = SPAN_CHUNK,
+        [STANDIN_FABRIC_CHUNKS] = SPAN_CHUNK};
+    int handle_types = kind == STANDIN_CHUNKS          ? HANDLE_TYPE_FD
+                       : kind == STANDIN_FABRIC_CHUNKS ? HANDLE_TYPE_FABRIC
+                                                       : 0;
     step = kinds[kind] != SPAN_CHUNK ? size : step ?: (size_t)2 << 20;
     size = roundup(size, step);
     unsigned users = kind == STANDIN_MANAGED         ? EVERY_GPU
@@ -25,7 +30,7 @@ static uint64_t allocate(int gpu, enum standin_kind kind, size_t size, size_t st
     uint64_t address = reservation_add(size);
     for (size_t offset = 0; offset < size; offset += step)
         span_add((struct span){address + offset, step, .kind = kinds[kind], gpu, users,
-                               physical_create(gpu, step, kind == STANDIN_CHUNKS)});
+                               physical_create(gpu, step, handle_types)});
     pthread_rwlock_unlock(&model_spans_lock);
     return address;
 }
@@ -43,6 +48,39 @@ void standin_free(uint64_t address)
     pthread_rwlock_wrlock(&model_spans_lock);
     reservation_remove(address);
     pthread_rwlock_unlock(&model_spans_lock);
+}
+
+void standin_pin(void *address, size_t size)
+{
+    standin_start();
+    pthread_rwlock_wrlock(&model_spans_lock);
+    if (size)
+        span_add((struct span){(uintptr_t)address, size, .kind = SPAN_PINNED, 0, EVERY_GPU});
+    else
+        span_remove(span_at((uintptr_t)address));
+    pthread_rwlock_unlock(&model_spans_lock);
+}
+
+static struct {
+    uint64_t address;
+    int byte;
+    size_t size;
+} late_fill;
+
+void standin_fill(uint64_t address, int byte, size_t size)
+{
+    struct span span;
+    model_find_span(address, &span);
+    late_fill = (__typeof__(late_fill)){address, byte, size};
+    if (span.has_sync_memops || model_context_flags[span.gpu] & CUDA_CONTEXT_SYNC_MEMOPS)
+        standin_finish_fill();
+}
+
+void standin_finish_fill(void)
+{
+    if (late_fill.size)
+        memset(standin_back_door(late_fill.address), late_fill.byte, late_fill.size);
+    late_fill.size = 0;
 }
 
 int model_alloc_device(uint64_t *address, size_t size)

@@ -17,6 +17,7 @@ enum {
     RESULT_NOT_FOUND = 500,
     RESULT_ILLEGAL_ADDRESS = 700,
     RESULT_LAUNCH_FAILED = 719,
+    RESULT_NOT_PERMITTED = 800,
     RESULT_CAPTURE_UNSUPPORTED = 900,
 };
 
@@ -34,7 +35,8 @@ enum {
 struct physical {
     int fd, gpu;
     size_t size;
-    bool is_exportable;
+    int handle_types;
+    uint64_t id;
     atomic_int references;
 };
 
@@ -55,12 +57,21 @@ struct span {
     int gpu;
     unsigned users; /* a bit for each GPU that may use it */
     struct physical *physical;
+    bool is_asleep, has_sync_memops;
 };
 
 struct segment;
 
 struct work {
-    enum { WORK_GATHER, WORK_BATCH, WORK_ADD, WORK_STEP, WORK_UPLOAD, WORK_RECORD } kind;
+    enum {
+        WORK_GATHER,
+        WORK_BATCH,
+        WORK_ADD,
+        WORK_STEP,
+        WORK_UPLOAD,
+        WORK_STORE,
+        WORK_RECORD
+    } kind;
     const struct segment *segments; /* the library's */
     uint64_t to, value;             /* the value is a count, an amount, a size or a ticket */
     void *payload;                  /* freed with the work */
@@ -105,13 +116,19 @@ void *model_allocate(size_t size);
 void model_tally(enum standin_counter counter, int64_t change);
 bool model_has_fault(enum standin_fault fault);
 void model_count_capture(int change);
+bool model_is_capturing(void);
+
+/* Every call into the driver passes through this lock for reading. */
+extern pthread_rwlock_t model_driver_lock;
+/* CUDA's flags of each GPU's context. */
+extern atomic_uint model_context_flags[STANDIN_GPUS];
 
 /* ---- spans.c ---- */
 
 /* Guards spans and reservations. Work holds it for reading as it runs. */
 extern pthread_rwlock_t model_spans_lock;
 
-struct physical *physical_create(int gpu, size_t size, bool is_exportable);
+struct physical *physical_create(int gpu, size_t size, int handle_types);
 struct physical *physical_adopt(int fd, int gpu);
 void physical_drop(struct physical *physical);
 
@@ -128,6 +145,7 @@ char *span_reach(int gpu, uint64_t address, size_t size);
 /* These take it. */
 bool model_find_span(uint64_t address, struct span *span);
 int model_enable_peer(int peer);
+uint64_t model_buffer_id(uint64_t address);
 
 /* ---- streams.c and work.c ---- */
 

@@ -22,6 +22,23 @@ static uint64_t inode_of(int fd)
     return fstat(fd, &file) == 0 && S_ISREG(file.st_mode) ? file.st_ino : 0;
 }
 
+static void write_handle(void *bytes, const struct physical *physical)
+{
+    struct handle handle = {HANDLE_MAGIC, inode_of(physical->fd), getpid(), physical->fd,
+                            physical->gpu};
+    memcpy(bytes, &handle, offsetof(struct handle, gpu) + sizeof handle.gpu);
+}
+
+/* -1 unless the exporter still has that memory. */
+static int open_handle(const struct handle *handle)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle->pid, handle->fd);
+    struct stat file;
+    return stat(path, &file) == 0 && file.st_ino == handle->inode ? open(path, O_RDWR | O_CLOEXEC)
+                                                                  : -1;
+}
+
 int model_ipc_export(struct ipc_handle *bytes, uint64_t base)
 {
     ADMIT();
@@ -29,9 +46,7 @@ int model_ipc_export(struct ipc_handle *bytes, uint64_t base)
     EXPECT(model_find_span(base, &span) && span.kind == SPAN_BLOCK && span.address == base,
            RESULT_INVALID_VALUE);
     EXPECT(span.gpu == model_current_gpu(), RESULT_INVALID_CONTEXT);
-    struct handle handle = {HANDLE_MAGIC, inode_of(span.physical->fd), getpid(), span.physical->fd,
-                            span.gpu};
-    memcpy(bytes, &handle, offsetof(struct handle, gpu) + sizeof handle.gpu);
+    write_handle(bytes, span.physical);
     return 0;
 }
 
@@ -45,11 +60,7 @@ int model_ipc_open(uint64_t *base, struct ipc_handle bytes, unsigned flags)
     EXPECT(handle.pid != getpid(), RESULT_INVALID_CONTEXT);
     EXPECT(!model_has_fault(STANDIN_FAIL_IMPORTS), RESULT_MAP_FAILED);
     EXPECT(handle.gpu == gpu || !model_has_fault(STANDIN_NO_PEER_ACCESS), RESULT_NO_PEER_ACCESS);
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.pid, handle.fd);
-    struct stat file;
-    EXPECT(stat(path, &file) == 0 && file.st_ino == handle.inode, RESULT_INVALID_HANDLE);
-    int fd = open(path, O_RDWR | O_CLOEXEC);
+    int fd = open_handle(&handle);
     EXPECT(fd >= 0, RESULT_INVALID_HANDLE);
     struct physical *physical = physical_adopt(fd, gpu);
     pthread_rwlock_wrlock(&model_spans_lock);
@@ -99,22 +110,45 @@ int model_chunk_release(uint64_t chunk)
     return 0;
 }
 
-int model_chunk_export(void *fd, uint64_t chunk, int type, unsigned long long flags)
+int model_chunk_export(void *handle, uint64_t chunk, int type, unsigned long long flags)
 {
     ADMIT();
-    EXPECT(type == HANDLE_TYPE_FD && !flags && physical_of(chunk)->is_exportable,
-           RESULT_INVALID_VALUE);
-    EXPECT((*(int *)fd = dup(physical_of(chunk)->fd)) >= 0, RESULT_OUT_OF_MEMORY);
+    EXPECT(!flags && (physical_of(chunk)->handle_types & type) == type, RESULT_INVALID_VALUE);
+    if (type == HANDLE_TYPE_FABRIC)
+        write_handle(handle, physical_of(chunk));
+    else
+        EXPECT((*(int *)handle = dup(physical_of(chunk)->fd)) >= 0, RESULT_OUT_OF_MEMORY);
     return 0;
 }
 
-int model_chunk_import(uint64_t *chunk, void *descriptor, int type)
+static int open_fabric_handle(const void *bytes, int *fd)
+{
+    struct handle handle;
+    memcpy(&handle, bytes, sizeof handle);
+    EXPECT(model_pose().is_cuda && handle.magic == HANDLE_MAGIC, RESULT_INVALID_VALUE);
+    EXPECT(!model_has_fault(STANDIN_OTHER_DOMAIN), RESULT_NOT_PERMITTED);
+    EXPECT((*fd = open_handle(&handle)) >= 0, RESULT_INVALID_HANDLE);
+    return 0;
+}
+
+static int open_descriptor(void *descriptor, int *fd)
+{
+    int given = model_is_hip_before(7, 1) ? *(int *)descriptor : (int)(intptr_t)descriptor;
+    EXPECT(inode_of(given), RESULT_INVALID_VALUE);
+    EXPECT((*fd = fcntl(given, F_DUPFD_CLOEXEC, 0)) >= 0, RESULT_OUT_OF_MEMORY);
+    return 0;
+}
+
+int model_chunk_import(uint64_t *chunk, void *handle, int type)
 {
     ADMIT();
-    int fd = model_is_hip_before(7, 1) ? *(int *)descriptor : (int)(intptr_t)descriptor;
-    EXPECT(type == HANDLE_TYPE_FD && inode_of(fd), RESULT_INVALID_VALUE);
+    EXPECT(type == HANDLE_TYPE_FD || type == HANDLE_TYPE_FABRIC, RESULT_INVALID_VALUE);
     EXPECT(!model_has_fault(STANDIN_FAIL_IMPORTS), RESULT_MAP_FAILED);
-    EXPECT((fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) >= 0, RESULT_OUT_OF_MEMORY);
+    int fd = -1;
+    int result =
+        type == HANDLE_TYPE_FD ? open_descriptor(handle, &fd) : open_fabric_handle(handle, &fd);
+    if (result)
+        return result;
     *chunk = (uintptr_t)physical_adopt(fd, model_current_gpu());
     model_tally(STANDIN_CHUNK_HANDLES, 1);
     return 0;

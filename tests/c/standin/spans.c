@@ -24,18 +24,19 @@ struct physical *physical_adopt(int fd, int gpu)
     struct stat file;
     if (fstat(fd, &file))
         model_abort("cannot examine device memory: %m");
+    static _Atomic uint64_t last_id;
     struct physical *physical = model_allocate(sizeof *physical);
-    *physical = (struct physical){fd, gpu, (size_t)file.st_size, .references = 1};
+    *physical = (struct physical){fd, gpu, (size_t)file.st_size, .id = ++last_id, .references = 1};
     return physical;
 }
 
-struct physical *physical_create(int gpu, size_t size, bool is_exportable)
+struct physical *physical_create(int gpu, size_t size, int handle_types)
 {
     int fd = memfd_create("standin", MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, (off_t)size))
         model_abort("cannot make %zu bytes of device memory: %m", size);
     struct physical *physical = physical_adopt(fd, gpu);
-    physical->is_exportable = is_exportable;
+    physical->handle_types = handle_types;
     return physical;
 }
 
@@ -110,7 +111,8 @@ void reservation_remove(uint64_t address)
 struct span *span_at(uint64_t address)
 {
     size_t at = position(address);
-    return at < span_count && spans[at].address <= address ? &spans[at] : NULL;
+    return at < span_count && spans[at].address <= address && !spans[at].is_asleep ? &spans[at]
+                                                                                   : NULL;
 }
 
 static int host_rights(const struct span *span)
@@ -164,6 +166,39 @@ bool model_find_span(uint64_t address, struct span *span)
     *span = found ? *found : (struct span){0};
     pthread_rwlock_unlock(&model_spans_lock);
     return found != NULL;
+}
+
+uint64_t model_buffer_id(uint64_t address)
+{
+    pthread_rwlock_rdlock(&model_spans_lock);
+    const struct span *span = span_at(address);
+    uint64_t id = span && span->physical ? span->physical->id : 0;
+    pthread_rwlock_unlock(&model_spans_lock);
+    model_tally(STANDIN_ID_QUERIES, 1);
+    return id;
+}
+
+void standin_swap_chunk(uint64_t address)
+{
+    pthread_rwlock_wrlock(&model_spans_lock);
+    struct span *old = span_at(address);
+    if (!old || old->kind != SPAN_CHUNK)
+        model_abort("there is no chunk at %#" PRIx64, address);
+    struct span fresh = *old;
+    fresh.physical = physical_create(old->gpu, old->size, old->physical->handle_types);
+    span_remove(old);
+    span_add(fresh);
+    pthread_rwlock_unlock(&model_spans_lock);
+}
+
+void standin_sleep(uint64_t address, bool is_asleep)
+{
+    pthread_rwlock_wrlock(&model_spans_lock);
+    const struct reservation *all = reservation_at(address);
+    for (size_t at = position(all->address);
+         at < span_count && spans[at].address < all->address + all->size; at++)
+        spans[at].is_asleep = is_asleep;
+    pthread_rwlock_unlock(&model_spans_lock);
 }
 
 int model_enable_peer(int peer)

@@ -16,6 +16,9 @@ static _Atomic int64_t counters[STANDIN_COUNTERS];
 static atomic_bool faults[STANDIN_FAULTS];
 static _Thread_local struct thread_state thread;
 
+pthread_rwlock_t model_driver_lock = PTHREAD_RWLOCK_INITIALIZER;
+atomic_uint model_context_flags[STANDIN_GPUS];
+
 static void read_pose(void)
 {
     const char *text = getenv("GPU_STANDIN") ?: "cuda-13.0";
@@ -69,6 +72,8 @@ int model_check_started(void)
 {
     EXPECT(starter == getpid(), RESULT_NOT_INITIALIZED);
     EXPECT(!faults[STANDIN_SHUT_DOWN], RESULT_SHUT_DOWN);
+    pthread_rwlock_rdlock(&model_driver_lock);
+    pthread_rwlock_unlock(&model_driver_lock);
     return 0;
 }
 
@@ -119,6 +124,11 @@ void model_count_capture(int change)
     captures += change;
 }
 
+bool model_is_capturing(void)
+{
+    return captures;
+}
+
 int model_init(unsigned flags)
 {
     EXPECT(!flags, RESULT_INVALID_VALUE);
@@ -149,8 +159,9 @@ int model_get_device(int *device, int gpu)
 int model_get_attribute(int *value, int attribute, int device)
 {
     EXPECT(device >= 0 && device < STANDIN_GPUS, RESULT_INVALID_DEVICE);
-    EXPECT(attribute == (model_pose().is_hip ? 63 : 16), RESULT_INVALID_VALUE);
-    *value = STANDIN_MULTIPROCESSORS;
+    bool asks_for_fabric = model_pose().is_cuda && attribute == 128;
+    EXPECT(asks_for_fabric || attribute == (model_pose().is_hip ? 63 : 16), RESULT_INVALID_VALUE);
+    *value = asks_for_fabric ? 1 : STANDIN_MULTIPROCESSORS;
     return model_check_started();
 }
 

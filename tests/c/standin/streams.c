@@ -15,7 +15,8 @@ struct stream {
     struct work *first, **last; /* the first stays until it has ended */
     struct work *graph;         /* steps that were captured */
     bool is_held, is_capturing, is_closing;
-    int error; /* for the next event */
+    int error;       /* for the next event */
+    bool has_failed; /* its latest event has */
     struct stream *next;
 };
 
@@ -34,7 +35,7 @@ static bool work_is_held;
 
 static bool is_kernel(const struct work *work)
 {
-    return work->kind != WORK_UPLOAD && work->kind != WORK_RECORD;
+    return work->kind < WORK_UPLOAD;
 }
 
 static void drop_event(struct event *event)
@@ -56,9 +57,13 @@ static void run_first(struct stream *stream)
             work->event->reached = work->value;
             work->event->error = stream->error;
         }
+        stream->has_failed = stream->error;
         if (!model_has_fault(STANDIN_FAIL_WORK))
             stream->error = 0;
         drop_event(work->event);
+    } else if (work->kind == WORK_STORE) {
+        if (!stream->has_failed)
+            __atomic_store_n((uint64_t *)(uintptr_t)work->to, work->value, __ATOMIC_RELEASE);
     } else if (is_kernel(work) && model_has_fault(STANDIN_FAIL_WORK)) {
         stream->error = RESULT_ILLEGAL_ADDRESS;
     } else {
@@ -177,6 +182,25 @@ void standin_hold_work(bool is_held)
     pthread_mutex_unlock(&lock);
 }
 
+static bool is_busy(void)
+{
+    const struct stream *stream = streams;
+    while (stream && !stream->first)
+        stream = stream->next;
+    return stream;
+}
+
+void standin_block_until_idle(void)
+{
+    pthread_rwlock_wrlock(&model_driver_lock);
+    standin_hold_work(false);
+    pthread_mutex_lock(&lock);
+    while (is_busy())
+        pthread_cond_wait(&progressed, &lock);
+    pthread_mutex_unlock(&lock);
+    pthread_rwlock_unlock(&model_driver_lock);
+}
+
 static void append(struct stream *stream, struct work work)
 {
     struct work *posted = model_allocate(sizeof *posted);
@@ -211,7 +235,8 @@ int model_post(void *handle, struct work work)
 {
     struct stream *stream = lock_stream(handle);
     int gpu = work.event ? work.event->gpu : model_current_gpu();
-    bool is_usable = stream && (stream->gpu == gpu || (work.event && stream->gpu == EITHER_GPU));
+    bool is_usable =
+        stream && (stream->gpu == gpu || (work.kind >= WORK_STORE && stream->gpu == EITHER_GPU));
     if (is_usable && stream->is_capturing) {
         capture(stream, work);
     } else if (is_usable) {
@@ -307,6 +332,10 @@ int model_event_record(void *event, void *stream)
 static int outcome(const struct event *event, bool waits)
 {
     ADMIT();
+    bool ruins_capture =
+        model_is_capturing() && model_is_hip_before(7, 3) && !model_is_hip_before(7, 0);
+    model_tally(STANDIN_RUINED_CAPTURES, ruins_capture);
+    EXPECT(!ruins_capture, RESULT_CAPTURE_UNSUPPORTED);
     pthread_mutex_lock(&lock);
     while (waits && event->reached != event->recorded)
         pthread_cond_wait(&progressed, &lock);

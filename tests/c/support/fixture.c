@@ -34,6 +34,8 @@ static const struct setup setups[] = {
     {"gpu_vmm", "", "shm", {GPU_CHUNKS, 1}, {GPU_CHUNKS, 0}, true},
     {"gpu_staged", "", "shm", {GPU_PRIVATE, 0}, {GPU_PRIVATE, 1}},
     {"gpu_tcp", "transports=tcp streams=2", "tcp", {GPU_BLOCK, 0}, {GPU_BLOCK, 1}},
+    {"gpu_fabric", "transports=tcp streams=2", "tcp", {GPU_FABRIC, 1}, {GPU_FABRIC, 0}, true},
+    {"gpu_fabric_shm", "", "shm", {GPU_FABRIC, 1}, {GPU_FABRIC, 0}, true},
     {"gpu_rdma",
      "transports=libfabric rdma_devices=tcp streams=2",
      "libfabric",

@@ -84,7 +84,8 @@ void pool_map(struct pool *pool, size_t size, struct placement placement)
 {
     static const enum standin_kind kinds[] = {[GPU_BLOCK] = STANDIN_BLOCK,
                                               [GPU_CHUNKS] = STANDIN_CHUNKS,
-                                              [GPU_PRIVATE] = STANDIN_PRIVATE_CHUNKS};
+                                              [GPU_PRIVATE] = STANDIN_PRIVATE_CHUNKS,
+                                              [GPU_FABRIC] = STANDIN_FABRIC_CHUNKS};
     size_t whole = size + 2 * GUARD;
     bool is_on_gpu = placement.memory >= GPU_BLOCK;
     void *start;
@@ -125,7 +126,8 @@ tl_status pool_register(tl_agent *agent, const struct pool *pool, uint64_t offse
 uint32_t pool_reported_flags(const struct pool *pool)
 {
     bool is_private = pool->memory == HOST || pool->memory == GPU_PRIVATE;
-    return pool->flags | (is_private ? 0 : TL_REGION_SHAREABLE);
+    return pool->flags | (is_private ? 0 : TL_REGION_SHAREABLE) |
+           (pool->memory == GPU_FABRIC ? TL_REGION_FABRIC : 0);
 }
 
 void pool_fill(struct pool *pool, uint64_t seed)

@@ -8,7 +8,7 @@
 #define POOL_SIZE (3 * MIB)
 
 /* The GPUs are the stand-in's. */
-enum memory { HOST, SHAREABLE, GPU_BLOCK, GPU_CHUNKS, GPU_PRIVATE };
+enum memory { HOST, SHAREABLE, GPU_BLOCK, GPU_CHUNKS, GPU_PRIVATE, GPU_FABRIC };
 
 struct placement {
     enum memory memory;

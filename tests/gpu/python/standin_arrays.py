@@ -119,8 +119,6 @@ def random_bytes(size, seed, gpu=0):
 
 
 def pinned_copy(tensor):
-    if not hasattr(_library, "standin_pin"):
-        raise NotImplementedError("the stand-in cannot pin memory for an application")
     return PinnedBytes(download(tensor))
 
 

@@ -73,10 +73,7 @@ def test_one_transfer_mixes_pieces_for_the_kernel_and_the_copy_engines(mapped_pa
 @pytest.mark.parametrize("block", [4 * KIB, COPY_ENGINES_FROM])
 @pytest.mark.parametrize("source", ["gpu", "host"])
 def test_memory_that_the_caller_has_pinned_is_copied_directly(source, block):
-    try:
-        on_host = pinned_copy(upload(data(0)))
-    except NotImplementedError as error:
-        pytest.skip(str(error))
+    on_host = pinned_copy(upload(data(0)))
     on_gpu = upload(data(1), gpu=gpu_count() - 1)
     tensors = (on_gpu, on_host) if source == "gpu" else (on_host, on_gpu)
     blocks = [download(tensors[0])[at : at + block] for at in range(0, SIZE, block)]
