@@ -12,6 +12,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* More than a worker opens. UCX aborts the process if it runs out of them as it starts. */
+#define WORKER_DESCRIPTORS 32
+
 static atomic_uint open_backends, backends_generation;
 
 static tl_status open_worker(struct backend *backend, const tl_nic *nic,
@@ -25,6 +28,9 @@ static tl_status open_worker(struct backend *backend, const tl_nic *nic,
 static tl_status open_as_preferred(struct backend *backend, const tl_nic *nic,
                                    const tl_rdma_events *events)
 {
+    int numbers[WORKER_DESCRIPTORS];
+    if (fd_forecast(numbers, COUNT_OF(numbers)) < COUNT_OF(numbers))
+        return FAIL(TL_ERR_SYSTEM, "cannot open a NIC: " FD_SHORTAGE);
     struct overlay overlay;
     if (backend->table->preferences && !overlay_begin(&overlay, backend->table->preferences)) {
         tl_status status = open_worker(backend, nic, events);

@@ -52,7 +52,7 @@ static unsigned class_of(const tl_transfer *transfer)
         return FEW_CLASS;
     if (class_of_size(mean) == LARGE_CLASS || layout_is_leased(transfer->remote))
         return class_of_size(mean);
-    bytes = MIN(bytes, SAMPLE_PIECES * (mean + 1));
+    bytes = MIN(bytes, SAMPLE_PIECES * MAX(mean, 1));
     bytes = layout_reach(transfer->local, (struct cursor){0}, bytes);
     bytes = layout_reach(transfer->remote, (struct cursor){0}, bytes);
     pieces = MAX(count_pieces(transfer->local, bytes), count_pieces(transfer->remote, bytes));

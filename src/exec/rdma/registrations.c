@@ -114,11 +114,18 @@ static void pin(struct slow_call *call)
     release_if_unused(mr);
 }
 
-/* A NIC would go on using pages that had been swapped out, and would keep them allocated. */
+/* A NIC would go on using GPU pages that had been swapped out, and would keep them allocated. A TCP
+ * provider pins nothing, so a truncated file would raise SIGBUS in it. */
+static bool may_be_pinned(struct rdma *rdma, const struct region *region)
+{
+    return !region->is_swappable &&
+           !(region->is_file_backed && workers_are_software(workers_of(rdma)));
+}
+
 struct mr *mr_request(struct rdma *rdma, const struct region *region)
 {
     struct mr *mr = mr_find(rdma, region->key);
-    if (mr || region->is_swappable || !(mr = HASH_ADD_NEW(rdma->mrs, key, region->key)))
+    if (mr || !may_be_pinned(rdma, region) || !(mr = HASH_ADD_NEW(rdma->mrs, key, region->key)))
         return mr;
     unsigned rights = TL_RDMA_LOCAL_WRITE | TL_RDMA_REMOTE_READ | TL_RDMA_REMOTE_WRITE;
     if (region->flags & TL_REGION_READ_ONLY)

@@ -56,7 +56,8 @@ static void failed(struct upgrade *upgrade, struct session *session, tl_stream *
                    const char *reason)
 {
     static const char remedy[] = "check that the two hosts' NICs share a fabric, with the same MTU "
-                                 "and GID type, or choose others with `rdma_devices`";
+                                 "and GID type, or choose others with `rdma_devices`; and that "
+                                 "neither process has reached `ulimit -n`";
     struct rdma *rdma = rdma_of(upgrade);
     struct rdma_link *link = rdma_link_find(rdma->executor, session);
     count_fallback(session->net->dispatcher, session->contact.name, FALLBACK_RDMA);

@@ -38,13 +38,17 @@ tl_status endpoint_open(struct fabric_worker *worker, struct endpoint *endpoint)
             ?: open_completions(worker, endpoint)
             ?: check(fi_endpoint(worker->domain, worker->info, &handle, NULL), "fi_endpoint");
     if (!status) {
-        endpoint->handle = handle;
         /* Without an event queue, EFA aborts the process on an error that belongs to no operation
          * of ours, such as a peer's emulated write with a revoked key. */
         int result = fi_ep_bind(handle, &endpoint->address_vector->fid, 0)
                          ?: fi_ep_bind(handle, &endpoint->completions->fid, FI_TRANSMIT | FI_RECV)
                          ?: fi_ep_bind(handle, &worker->event_queue->fid, 0);
         status = check(result, "fi_ep_bind") ?: check(fi_enable(handle), "fi_enable");
+        /* Reading its queue would drive an endpoint that was never enabled, and crash RxM. */
+        if (status)
+            close_object(handle);
+        else
+            endpoint->handle = handle;
     }
     if (status)
         endpoint_close(worker, endpoint);

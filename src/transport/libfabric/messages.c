@@ -14,6 +14,7 @@
 #define MAX_PARTIALS 1024     /* beyond these, the oldest is taken to be a dead sender's */
 #define MAX_DESTINATIONS 1024 /* beyond these, unused ones are removed */
 #define RETRY_INTERVAL MILLISECOND
+#define LONGEST_RETRY_INTERVAL (20 * MILLISECOND) /* while the channel is open */
 #define LINGER (30 * SECOND) /* how long a closed channel waits for its peer to take a packet */
 
 struct queued {
@@ -223,10 +224,13 @@ tl_status channel_send(void *argument, void *bytes, size_t size)
 }
 
 /* Sends from a blocked channel's queue. Each try at a dead peer dials it again, so a channel that
- * has been stuck for a while is tried only now and then. */
+ * has been stuck for a while is tried ever less often. */
 static bool retry(struct channel *channel, int64_t now)
 {
-    if (now - channel->moved_at > RETRY_INTERVAL && now - channel->tried_at < RETRY_INTERVAL)
+    int64_t stuck = now - channel->moved_at, interval = MAX(stuck / 16, RETRY_INTERVAL);
+    if (!channel->is_closed)
+        interval = MIN(interval, LONGEST_RETRY_INTERVAL);
+    if (stuck > RETRY_INTERVAL && now - channel->tried_at < interval)
         return false;
     channel->tried_at = now;
     bool has_moved = false;

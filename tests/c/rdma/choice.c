@@ -9,6 +9,7 @@
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -322,6 +323,33 @@ TEST(a_malformed_grant_fails_the_link)
     assert_pool_untouched(&us.main);
 }
 
+static void start_with_few_descriptors(struct node *node, void *argument)
+{
+    const char *text = argument;
+    struct rlimit usual;
+    getrlimit(RLIMIT_NOFILE, &usual);
+    for (size_t spare = 1; spare < 48; spare++) {
+        int numbers[48];
+        require(fd_forecast(numbers, spare) == spare);
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)numbers[spare - 1] + 1, usual.rlim_max});
+        tl_agent *agent = NULL;
+        tl_status status = agent_create("few", text, &agent);
+        setrlimit(RLIMIT_NOFILE, &usual);
+        tl_agent_release(agent);
+        if (!status)
+            return;
+    }
+    require(false);
+}
+
+TEST(starting_with_too_few_descriptors_is_an_error)
+{
+    char text[200];
+    snprintf(text, sizeof text, "%s", options("%s", "log=off"));
+    child_spawn(&them, NULL);
+    CALL(&them, start_with_few_descriptors, &text);
+}
+
 int main(int argc, char **argv)
 {
     serve_if_child(argc, argv);
@@ -342,6 +370,7 @@ int main(int argc, char **argv)
         CASE(a_nic_at_both_ends_is_used_unasked),
         CASE(encryption_rules_it_out),
         CASE(a_forked_child_is_told_why_it_has_none),
+        CASE(starting_with_too_few_descriptors_is_an_error),
         CASE(gpu_memory_that_cannot_be_pinned_is_packed),
         CASE(a_target_grants_only_its_regions_and_tells_of_their_end),
         CASE(no_key_has_more_rights_than_its_region),
