@@ -1,7 +1,7 @@
 # The benchmarks; docs/performance.md says what each measures.
 
 .PHONY: bench bench-targets bench-cluster bench-interfaces bench-ep compare compare-ucx \
-	compare-storage
+	compare-mooncake compare-storage
 
 bench: all ## Move scattered KV blocks between two processes, and print the table
 	build/release/towline bench $(ARGS)
@@ -42,6 +42,10 @@ compare: package build/rivals/.ready ## Measure beside NIXL and Mooncake, bulk a
 compare-ucx: package build/rivals/.ready
 	$(VENV)/bin/pip install --quiet matplotlib
 	$(VENV)/bin/python bench/compare/ucx.py --rivals build/rivals/bin/python $(ARGS)
+
+compare-mooncake: package build/rivals/.ready
+	$(VENV)/bin/pip install --quiet matplotlib
+	$(VENV)/bin/python bench/compare/transfer_engine.py --rivals build/rivals/bin/python $(ARGS)
 
 compare-storage: package build/rivals/.ready
 	tools/fetch-minio build/minio
