@@ -29,14 +29,14 @@ def test_every_name_and_signature_of_nixl_is_there():
     assert {name: ours.get(name, "missing") for name in theirs} == theirs
 
 
-def test_the_distribution_and_its_other_name():
-    import nixl_rocm._api
-    from nixl_rocm._bindings import nixlXferTelemetry
-
-    assert importlib.metadata.version("nixl") == nixl.__version__ == "1.5.1+towline"
+@pytest.mark.parametrize("name", ["nixl_cu12", "nixl_cu13", "nixl_rocm"])
+def test_the_distribution_and_its_other_names(name):
+    api, bindings = (importlib.import_module(f"{name}.{part}") for part in ("_api", "_bindings"))
+    assert importlib.metadata.version("nixl") == nixl.__version__ == "1.5.2+towline"
     assert "Not NVIDIA's" in importlib.metadata.metadata("nixl")["Summary"]
-    assert nixl_rocm._api.nixl_agent is nixl_rocm.nixl_agent is nixl._api.nixl_agent
-    assert nixlXferTelemetry is nixl._api.nixlBind.nixlXferTelemetry
+    assert api.nixl_agent is importlib.import_module(name).nixl_agent is nixl._api.nixl_agent
+    assert not [path for path in importlib.metadata.files("nixl") if "mooncake" in str(path)]
+    assert bindings.nixlXferTelemetry is nixl._api.nixlBind.nixlXferTelemetry
 
 
 def test_backends_and_what_is_not_supported(alone):
