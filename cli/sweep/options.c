@@ -59,7 +59,8 @@ struct flag process_flags[] = {
     {"filenames", .text = &given.file_names},
     {"num_files", FLAG_COUNT, &given.file_count, .least = 1, MAX_FILES},
     {"storage_enable_direct", FLAG_SWITCH, &given.is_direct},
-    {"posix_api_type", FLAG_CHOICE, .choices = CHOICES("URING"), .text = &given.posix_api},
+    {"posix_api_type", FLAG_CHOICE, .choices = CHOICES("AIO", "URING", "POSIXAIO"),
+     .text = &given.posix_api},
     {"gds_mt_num_threads", FLAG_COUNT, .least = 1, 256, .text = &given.gds_threads},
     {"obj_access_key", .text = &given.access_key},
     {"obj_secret_key", .text = &given.secret_key},
@@ -99,7 +100,9 @@ static tl_status choose_files(struct store_spec *store)
                                  .is_direct = given.is_direct,
                                  .may_overwrite = given.operation};
     add_option(store, "gpudirect", backend == POSIX ? NULL : "on");
-    add_option(store, "engine", backend == POSIX && given.posix_api ? "uring" : NULL);
+    add_option(store, "engine",
+               backend == POSIX && given.posix_api && strcasestr(given.posix_api, "URING") ? "uring"
+                                                                                           : NULL);
     add_option(store, "threads", backend == GDS_MT ? given.gds_threads : NULL);
     if (!(store->file_names = text_or(given.file_names, NULL)))
         return TL_OK;

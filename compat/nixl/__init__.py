@@ -8,6 +8,9 @@ from nixl._bindings import *  # noqa: F403
 from nixl._utils import *  # noqa: F403
 from nixl.logging import *  # noqa: F403
 
+# Both layers have an enumeration of this name, and NIXL exports the upper one.
+globals()["nixl_thread_sync_t"] = _api.nixl_thread_sync_t
+
 # The local part lets pins on NIXL's own version match.
 __version__ = "1.5.1+towline"
 

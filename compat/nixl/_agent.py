@@ -104,7 +104,7 @@ class nixlAgent:
         if not self._name:
             raise ValueError("an agent needs a name")
         self.listen_port = config.listenPort if config.useListenThread else None
-        self._has_telemetry = config.captureTelemetry or _telemetry.is_on()
+        self._has_telemetry = _telemetry.is_on(config.captureTelemetry)
         self._lock = threading.RLock()
         self._backends: dict[str, Backend] = {}
         self._notifiers: dict[Text, Callable[[Text], None]] = {}
@@ -173,6 +173,8 @@ class nixlAgent:
 
     def createBackend(self, name: str, parameters: Mapping[str, str], /) -> Backend:
         self.getPluginParams(name)
+        if not all(isinstance(text, Text) for item in parameters.items() for text in item):
+            raise TypeError("a backend's parameters and their values must be text")
         with self._lock:
             if name in self._backends:
                 raise nixlInvalidParamError.because(f"backend {name!r} exists already")
@@ -314,6 +316,7 @@ class nixlAgent:
         request: Request = new_handle()
         sides = local_side, local_indices, remote_side, remote_indices
         self._fill_request(request, operation, *sides, notif_msg)
+        request._unmerged = len(local_indices) if skip_desc_merg else 0
         return request
 
     def createXferReq(
@@ -330,7 +333,9 @@ class nixlAgent:
             if not isinstance(descs, nixlXferDList):
                 raise TypeError(f"expected a nixlXferDList, not {type(descs).__name__}")
             sides.append(self._prepare(name, descs._type, descs._words, 3, backend))
-        return self.makeXferReq(operation, sides[0], ..., sides[1], ..., notif_msg)
+        request = self.makeXferReq(operation, sides[0], ..., sides[1], ..., notif_msg)
+        request._unmerged = local_descs.descCount()
+        return request
 
     def postXferReq(self, reqh: Request, notif_msg: Text = "") -> nixl_status_t:
         """Always "in progress", which some clients assert; the outcome comes from the status."""
@@ -373,9 +378,8 @@ class nixlAgent:
         # Clients divide by the durations, so they are never zero.
         durations = transfer.post_duration or 0, transfer.duration or time.monotonic() - start
         posting, moving = (max(round(seconds * 1e6), 1) for seconds in durations)
-        return nixlXferTelemetry(
-            int(start * 1e6), posting, moving, transfer.nbytes, transfer.segments
-        )
+        count = getattr(reqh, "_unmerged", 0) or transfer.segments
+        return nixlXferTelemetry(int(start * 1e6), posting, moving, transfer.nbytes, count)
 
     def estimateXferCost(self, req_handle: Request) -> tuple[int, int, int]:
         """No estimate, in the form that NIXL gives when it has none."""

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import pickle
 import threading
-from typing import Any, Self
+from enum import Enum
+from typing import Any
 
 from nixl import _bindings as nixlBind
 from nixl._agent import SUCCESS, Text, nixlAgent
 from nixl._background import DEFAULT_COMM_PORT
 from nixl._convert import MEMORY_TYPES, convert, convert_or_none
-from nixl._descs import as_bytes, as_name, deserialize, is_table
-from nixl._enums import nixl_thread_sync_t
+from nixl._descs import as_bytes, as_name, is_table
 from nixl._errors import logger
-from nixl._handles import Backend, PreparedList, Request, release_request
+from nixl._handles import Backend, PreparedList, Request, alias_of, release_request
+from nixl._pickles import deserialize
 
 __all__ = [
     "DEFAULT_COMM_PORT",
@@ -32,6 +33,18 @@ __all__ = [
 
 nixl_backend_handle = int
 _allocate = object.__new__  # without __init__, whose call is a tenth of a small request's cost
+_THREAD_COUNTS = dict.fromkeys(("UCX", "LIBFABRIC", "OBJ"), "num_threads") | {
+    "GDS_MT": "thread_count"
+}
+
+
+class nixl_thread_sync_t(Enum):
+    """The values are members of the lower layer's enumeration."""
+
+    NIXL_THREAD_SYNC_NONE = nixlBind.NIXL_THREAD_SYNC_NONE
+    NIXL_THREAD_SYNC_STRICT = nixlBind.NIXL_THREAD_SYNC_STRICT
+    NIXL_THREAD_SYNC_RW = nixlBind.NIXL_THREAD_SYNC_RW
+    NIXL_THREAD_SYNC_DEFAULT = nixlBind.NIXL_THREAD_SYNC_DEFAULT
 
 
 class _OwnedHandle:
@@ -39,18 +52,24 @@ class _OwnedHandle:
 
     __slots__ = ("_agent",)
     _agent: nixlAgent
+    _HELD: str  # the slot that releasing empties
 
     @property
-    def _handle(self) -> Self:
+    def _handle(self) -> Any:
         """What NIXL's own handles pass to the lower agent."""
-        return self
+        return alias_of(self)
+
+    @property
+    def _released(self) -> bool:
+        return getattr(self, self._HELD) is None
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({id(self):#x})"
+        return f"{type(self).__name__}({id(self):#x}, released={self._released})"
 
 
 class nixl_prepped_dlist_handle(_OwnedHandle):
     __slots__ = ("_blocks", "_owner", "_store")
+    _HELD = "_blocks"
 
     def __init__(self, agent: nixlAgent, value: PreparedList) -> None:
         self._agent = agent
@@ -61,11 +80,13 @@ class nixl_prepped_dlist_handle(_OwnedHandle):
 
 
 class nixl_xfer_handle(_OwnedHandle):
-    __slots__ = ("_peer", "_store", "_transfer")
+    __slots__ = ("_peer", "_store", "_transfer", "_unmerged")
+    _HELD = "_transfer"
 
     def __init__(self, agent: nixlAgent, value: Request) -> None:
         self._agent = agent
         self._transfer, self._peer, self._store = value._transfer, value._peer, value._store
+        self._unmerged = getattr(value, "_unmerged", 0)
 
     release = __del__ = release_request
 
@@ -101,6 +122,8 @@ class nixl_agent:
     ) -> None:
         config = nixl_conf or nixl_agent_config()
         lower = nixlBind.nixlAgentConfig(config.enable_pthread, config.enable_listen, config.port)
+        usual = nixlBind.NIXL_THREAD_SYNC_STRICT if config.enable_listen else lower.syncMode
+        lower.syncMode = config.sync_mode.value if config.sync_mode else usual
         lower.captureTelemetry = config.capture_telemetry
         self.agent = nixlBind.nixlAgent(agent_name, lower)
         self.name = agent_name
@@ -110,12 +133,15 @@ class nixl_agent:
         self.backends: dict[str, Backend] = {}
         self.backend_mems: dict[str, list[str]] = {}
         self.backend_options: dict[str, dict[str, str]] = {}
+        self.plugin_b_options: dict[str, dict[str, str]] = {}
+        self.plugin_mem_types: dict[str, list[str]] = {}
         self.nixl_mems = dict(MEMORY_TYPES)
         self.nixl_ops = {"WRITE": nixlBind.NIXL_WRITE, "READ": nixlBind.NIXL_READ}
         self.plugin_list = self.agent.getAvailPlugins()
         for backend in self.plugin_list if instantiate_all and not nixl_conf else config.backends:
             if backend in self.plugin_list:
-                self.create_backend(backend)
+                key = _THREAD_COUNTS.get(backend) if config.num_threads > 0 else None
+                self.create_backend(backend, {key: str(config.num_threads)} if key else {})
             else:
                 logger.warning("skipping backend %s, which Towline does not have", backend)
 
@@ -127,11 +153,18 @@ class nixl_agent:
     def get_plugin_list(self) -> list[str]:
         return self.plugin_list
 
+    def _describe_plugin(self, name: str) -> tuple[dict[str, str], list[str]]:
+        if name not in self.plugin_list:
+            return {}, []
+        options, mem_types = self.agent.getPluginParams(name)
+        self.plugin_b_options[name], self.plugin_mem_types[name] = options, mem_types
+        return options, mem_types
+
     def get_plugin_mem_types(self, backend: str) -> list[str]:
-        return self.agent.getPluginParams(backend)[1] if backend in self.plugin_list else []
+        return self._describe_plugin(backend)[1]
 
     def get_plugin_params(self, backend: str) -> dict[str, str]:
-        return self.agent.getPluginParams(backend)[0] if backend in self.plugin_list else {}
+        return self._describe_plugin(backend)[0]
 
     def get_backend_mem_types(self, backend: str) -> list[str]:
         return self.backend_mems.get(backend, [])
@@ -169,7 +202,7 @@ class nixl_agent:
         return pickle.dumps(descs)
 
     def deserialize_descs(self, serialized_descs: bytes) -> Any:
-        """Accepts a descriptor list and nothing else."""
+        """Accepts descriptor lists and plain data, and nothing that would run code."""
         return deserialize(serialized_descs)
 
     # Memory
@@ -238,6 +271,8 @@ class nixl_agent:
         handle._transfer, handle._agent = None, (agent := self.agent)
         local, remote, op = local_xfer_side, remote_xfer_side, self.nixl_ops[operation]
         agent._fill_request(handle, op, local, local_indices, remote, remote_indices, notif_msg)
+        if skip_desc_merge:
+            handle._unmerged = len(local_indices)
         return handle
 
     def initialize_xfer(

@@ -29,4 +29,4 @@ def storage_for(mem_type: nixl_mem_t, backends: Iterable[Backend]) -> tuple[Back
             return backend, backend.storage
     if names := [name for name, (_, its_type, _) in STORES.items() if its_type == mem_type]:
         raise nixlNotFoundError.because(f"{mem_type.name} needs the backend {' or '.join(names)}")
-    raise nixlNotSupportedError.because(f"this version of Towline has no {mem_type.name}")
+    raise nixlNotFoundError.because(f"this version of Towline has no {mem_type.name}")

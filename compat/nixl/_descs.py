@@ -209,18 +209,3 @@ def _restore(payload: bytes) -> _DescList:
         raise ValueError("its length is wrong")
     texts = [payload[start:end] for start, end in pairwise(edges)]
     return cls._of(nixl_mem_t(mem_type), numbers[: 3 * rows], texts)
-
-
-def deserialize(pickled: bytes) -> _DescList:
-    """Reads a pickled list without unpickling it: bytes from a peer must never run code."""
-    import pickletools
-    from itertools import islice
-
-    try:
-        operations = list(islice(pickletools.genops(as_bytes(pickled)), 32))
-        *names, payload = (value for _, value, _ in operations if isinstance(value, str | bytes))
-        if " ".join(map(str, names)) != f"{__name__} _restore" or not isinstance(payload, bytes):
-            raise ValueError("it holds something else")
-        return _restore(payload)
-    except (ValueError, IndexError, OverflowError, MemoryError, struct.error) as error:
-        raise ValueError(f"these bytes are not a descriptor list of Towline's: {error}") from None

@@ -1,11 +1,16 @@
 """NIXL's enumerations."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 
 class _Enum(IntEnum):
     def __bool__(self) -> bool:
         return True  # as in NIXL, whatever the value
+
+    __str__ = Enum.__str__
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
 
 
 class nixl_thread_sync_t(_Enum):

@@ -3,14 +3,15 @@
 import os
 
 import towline
-from nixl._errors import nixlNotSupportedError, translated
+from nixl import _config
+from nixl._errors import nixlInvalidParamError, translated
 
 PATIENCE = 30.0  # seconds
 
 
 def setting(name: str) -> str:
-    values = (os.environ.get(f"{owner}_ETCD_{name}", "").strip() for owner in ("TOWLINE", "NIXL"))
-    return next(filter(None, values), "")
+    own = os.environ.get(f"TOWLINE_ETCD_{name}", "").strip()
+    return own or _config.setting(f"NIXL_ETCD_{name}")
 
 
 def open_directory(engine: towline.Agent) -> towline.Directory:
@@ -21,7 +22,7 @@ def open_directory(engine: towline.Agent) -> towline.Directory:
 class Etcd:
     def __init__(self, engine: towline.Agent, timeout: float) -> None:
         if not setting("ENDPOINTS"):
-            raise nixlNotSupportedError.because("give ip_addr, or set NIXL_ETCD_ENDPOINTS")
+            raise nixlInvalidParamError.because("give ip_addr, or set NIXL_ETCD_ENDPOINTS")
         try:
             self.directory = open_directory(engine)
         except towline.TowlineError as error:

@@ -27,6 +27,9 @@ class PreparedList(Protocol):
 
 
 class Request(Protocol):
+    """Telemetry counts `_unmerged` descriptors, if that is set, and otherwise the merged ones."""
+
+    _unmerged: int
     _store: Backend | None
     _peer: towline.Peer
     _transfer: towline.Transfer | None  # None once released
@@ -34,6 +37,21 @@ class Request(Protocol):
 
 class _Number(int):
     pass
+
+
+class _Alias(int):
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["handle"], name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(vars(self)["handle"], name, value)
+
+
+def alias_of(handle: object) -> Any:
+    """An integer that shares the fields of one of the upper layer's handles."""
+    alias = _Alias(id(handle))
+    vars(alias)["handle"] = handle
+    return alias
 
 
 def new_handle(**fields: object) -> Any:

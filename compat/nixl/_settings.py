@@ -36,9 +36,17 @@ def _is_usable(interface: str) -> bool:
     return True
 
 
+def _expand(name: str) -> list[str]:
+    """UCX takes one range in a name, as in "mlx5_[0-3]:1"."""
+    if not (found := re.fullmatch(r"(.*)\[(\d{1,3})-(\d{1,3})\](.*)", name)):
+        return [name]
+    return [f"{found[1]}{number}{found[4]}" for number in range(int(found[2]), int(found[3]) + 1)]
+
+
 def _parse(devices: str) -> tuple[list[str], bool]:
     """UCX's syntax: a list, "all", or "^" and a list of those to leave out."""
-    names = devices.strip().removeprefix("^").replace(",", " ").split()
+    given = devices.strip().removeprefix("^").replace(",", " ").split()
+    names = [each for name in given for each in _expand(name) or [name]]
     is_all = [name.lower() for name in names] == ["all"]
     return [] if is_all else names, devices.strip().startswith("^")
 

@@ -4,14 +4,18 @@ A storage descriptor is (offset, length, id). Registering binds the id to a desc
 key, which transfers then name by the id alone.
 """
 
+import fcntl
 import os
 import re
 import threading
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 import towline
+from nixl._config import setting
 from nixl._descs import nixlRegDList
 from nixl._enums import nixl_mem_t
 from nixl._errors import logger, nixlInvalidParamError, nixlNotFoundError
@@ -19,14 +23,16 @@ from nixl._settings import YES
 
 _PATH_MODE = re.compile(rb"(ro|rw)((?:,(?:direct|sync|noatime|create))*):(.+)", re.DOTALL)
 _ANY_SIZE = 1 << 62
+_DESCRIPTOR = b"descriptor "  # begins the name of a file that is registered by one
 Options = dict[str, str | None]
+Row = tuple[int, int, int, bytes]  # offset, length, id and name
 
 
 def _s3_options(given: Mapping[str, str]) -> Options:
     passed_on = ("region", "access_key", "secret_key", "session_token", "ca_bundle")
     options: Options = {name: given.get(name) or None for name in passed_on}
-    options["bucket"] = given.get("bucket") or os.environ.get("AWS_DEFAULT_BUCKET")
-    endpoint = given.get("endpoint_override") or os.environ.get("AWS_ENDPOINT_OVERRIDE")
+    options["bucket"] = given.get("bucket") or setting("AWS_DEFAULT_BUCKET") or None
+    endpoint = given.get("endpoint_override") or setting("AWS_ENDPOINT_OVERRIDE")
     if endpoint and "://" not in endpoint:
         endpoint = f"{given.get('scheme') or 'https'}://{endpoint}"
     options["endpoint"] = endpoint or None
@@ -39,7 +45,7 @@ def _azure_options(given: Mapping[str, str]) -> Options:
     passed_on = ("account_name", "account_key", "sas_token", "connection_string", "ca_bundle")
     options: Options = {name: given.get(name) or None for name in passed_on}
     for ours, theirs in (("account_url", "account_url"), ("container", "container_name")):
-        options[ours] = given.get(theirs) or os.environ.get(f"AZURE_STORAGE_{theirs.upper()}")
+        options[ours] = given.get(theirs) or setting(f"AZURE_STORAGE_{theirs.upper()}") or None
     return options
 
 
@@ -60,16 +66,36 @@ class _Binding:
         self.name = name
         self.ranges: Counter[tuple[int, int]] = Counter()
         self.items: dict[int, towline.Region] = {}  # by size
+        self.index: tuple[list[int], list[int]] | None = (
+            None  # of `ranges`, unless they have changed
+        )
 
     def covers(self, start: int, end: int) -> bool:
-        """Whether the bytes lie within the ranges' extent. A length of 0 takes all that follows."""
-        has_start = has_end = False
-        for first, length in self.ranges:
-            has_start |= first <= start
-            has_end |= end <= first + (length or _ANY_SIZE)
-            if has_start and has_end:
-                return True
-        return False
+        """Whether the bytes lie within one range. A length of 0 takes all that follows."""
+        if self.index is None:
+            ranges = sorted(self.ranges)
+            ends = accumulate((first + (length or _ANY_SIZE) for first, length in ranges), max)
+            self.index = [first for first, _ in ranges], [-1, *ends]
+        starts, farthest = self.index
+        return end <= farthest[bisect_right(starts, start)]
+
+
+def _name_of_descriptor(number: int) -> bytes:
+    """Tells a descriptor from an earlier one of that number, which was closed while registered."""
+    try:
+        file, flags = os.fstat(number), fcntl.fcntl(number, fcntl.F_GETFL)
+    except (OSError, OverflowError):  # opening it as an item gives the error
+        return _DESCRIPTOR
+    return _DESCRIPTOR + b"%d %d %d" % (file.st_dev, file.st_ino, flags)
+
+
+def _describe_file(path: bytes, size: int | None) -> dict[str, str] | None:
+    try:
+        file = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    facts = {"size": size or file.st_size, "mode": file.st_mode, "mtime": int(file.st_mtime)}
+    return {name: str(value) for name, value in facts.items()}
 
 
 class Storage:
@@ -88,11 +114,11 @@ class Storage:
         """NIXL's AWS SDK drops leading and repeated slashes. vLLM's keys have them."""
         return re.sub(rb"/+", b"/", text).lstrip(b"/") if self._is_s3 else text
 
-    def _named_rows(self, descs: nixlRegDList) -> Iterator[tuple[int, int, int, bytes]]:
-        """Rows of (offset, length, id, name). A file descriptor's row has an empty name."""
+    def _named_rows(self, descs: nixlRegDList) -> Iterator[Row]:
         for (start, length, number), text in zip(descs._rows(), descs._texts, strict=True):
             if self._holds_files:
-                yield start, length, number, text if _PATH_MODE.fullmatch(text) else b""
+                is_path = _PATH_MODE.fullmatch(text)
+                yield start, length, number, text if is_path else _name_of_descriptor(number)
             else:
                 yield start, length, number, self._key(text) or b"%d" % number
 
@@ -119,8 +145,11 @@ class Storage:
                     start, length, number, name = row
                     binding = self._bindings.get(number, {}).get(name) or _Binding(name)
                     times = binding.ranges[start, length] + 1
-                    self._bindings.setdefault(number, {})[name] = binding
-                    binding.ranges[start, length] = times
+                    named = self._bindings.setdefault(number, {})
+                    if name in named and len(named) > 1:
+                        del named[name]  # the latest comes last
+                    named[name] = binding
+                    binding.ranges[start, length], binding.index = times, None
                     added += [row]  # no call, so no signal's handler comes in between
                     if self._holds_files and not binding.items:
                         binding.items[_ANY_SIZE] = self._open_file(number, name)
@@ -129,24 +158,36 @@ class Storage:
                 self._drop(Counter(added))
             raise
 
+    def _name_to_remove(
+        self, start: int, length: int, number: int, text: bytes, taken: Counter[Row]
+    ) -> bytes:
+        """NIXL ignores the text. Here it picks among several names, and else the oldest goes."""
+        names = [
+            name
+            for name, binding in self._bindings.get(number, {}).items()
+            if binding.ranges[start, length] > taken[start, length, number, name]
+        ]
+        if not names:
+            raise nixlNotFoundError.because(
+                f"{length} bytes at {start} of id {number} are not registered"
+            )
+        return text if text in names else names[0]
+
     def remove(self, descs: nixlRegDList) -> None:
         """Deregisters all of the rows, or none."""
-        wanted = Counter(self._named_rows(descs))
+        wanted: Counter[Row] = Counter()
         with self._lock:
-            for (start, length, number, name), times in wanted.items():
-                binding = self._bindings.get(number, {}).get(name)
-                if not binding or binding.ranges[start, length] < times:
-                    raise nixlNotFoundError.because(
-                        f"{length} bytes at {start} of id {number} {name!r} are not registered"
-                    )
+            for row, text in zip(descs._rows(), descs._texts, strict=True):
+                wanted[*row, self._name_to_remove(*row, self._key(text), wanted)] += 1
             self._drop(wanted)
 
-    def _drop(self, rows: Counter[tuple[int, int, int, bytes]]) -> None:
+    def _drop(self, rows: Counter[Row]) -> None:
         for (start, length, number, name), times in rows.items():
             binding = self._bindings[number][name]
             binding.ranges[start, length] -= times
             if not binding.ranges[start, length]:
                 del binding.ranges[start, length]
+            binding.index = None
             if binding.ranges:
                 continue
             del self._bindings[number][name]
@@ -155,19 +196,26 @@ class Storage:
             for item in binding.items.values():
                 item.deregister()
 
-    def _item(self, number: int, start: int, end: int) -> towline.Region:
+    def _binding(self, number: int) -> _Binding:
+        """A descriptor's number stands for the file that it was last registered with."""
         bindings = list(self._bindings.get(number, {}).values())
-        if len(bindings) > 1:
+        if len(bindings) > 1 and not all(each.name.startswith(_DESCRIPTOR) for each in bindings):
             names = " and ".join(repr(binding.name) for binding in bindings)
             raise nixlInvalidParamError.because(f"id {number} is registered for both {names}")
-        if not (bindings and bindings[0].covers(start, end)):
+        return bindings[-1] if bindings else _Binding(b"")
+
+    def _check(self, number: int, start: int, end: int) -> None:
+        if not self._binding(number).covers(start, end):
             raise nixlNotFoundError.because(
-                f"bytes {start} to {end} of id {number} are not registered"
+                f"bytes {start} to {end} of id {number} are not within one registration"
             )
+
+    def _item(self, number: int, end: int) -> towline.Region:
+        binding = self._binding(number)
         # An object is written whole, so it ends where this list's last range in it ends.
-        items, size = bindings[0].items, _ANY_SIZE if self._holds_files else end
+        items, size = binding.items, _ANY_SIZE if self._holds_files else end
         if size not in items:
-            items[size] = self._store.register(bindings[0].name, size, write=True)
+            items[size] = self._store.register(binding.name, size, write=True)
         return items[size]
 
     def blocks(self, words: Any, width: int) -> towline.Blocks:
@@ -175,7 +223,8 @@ class Storage:
         if len(words) == 3:  # one range, as in most small requests
             start, length, number = words
             with self._lock:
-                return self._item(number, start, start + length).ranges(start, length)
+                self._check(number, start, start + length)
+                return self._item(number, start + length).ranges(start, length)
         with memoryview(words) as view:
             starts, lengths, numbers, *strided = (view[at::width].tolist() for at in range(width))
         ends = [start + length for start, length in zip(starts, lengths, strict=True)]
@@ -187,11 +236,19 @@ class Storage:
             least, most = spans.get(number, (start, end))
             spans[number] = min(least, start), max(most, end)
         with self._lock:
-            items = {number: self._item(number, *span) for number, span in spans.items()}
+            # One check covers all of an id's rows, unless they lie in several registrations.
+            apart = {each for each, span in spans.items() if not self._binding(each).covers(*span)}
+            for number, start, end in zip(numbers, starts, ends, strict=True) if apart else ():
+                if number in apart:
+                    self._check(number, start, end)
+            items = {number: self._item(number, span[1]) for number, span in spans.items()}
         return self._store.ranges(map(items.__getitem__, numbers), starts, lengths, *strided)
 
     def query(self, descs: nixlRegDList) -> list[dict[str, str] | None]:
         names = list(map(self._key, descs._texts))
         if self._holds_files:
             names = [mode[3] if (mode := _PATH_MODE.fullmatch(name)) else name for name in names]
-        return [None if size is None else {"size": str(size)} for size in self._store.query(names)]
+        sizes = self._store.query(names)  # waits for a slow disk, in a way that Ctrl-C can end
+        if self._holds_files:
+            return list(map(_describe_file, names, sizes))
+        return [None if size is None else {"size": str(size)} for size in sizes]

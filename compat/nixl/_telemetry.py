@@ -3,16 +3,19 @@
 import os
 
 import towline
+from nixl._config import setting
 from nixl._errors import logger
 from nixl._settings import NO, YES
 
 
 def _setting(name: str) -> str:
-    return os.environ.get(f"NIXL_TELEMETRY_{name}", "").strip().lower()
+    return setting(f"NIXL_TELEMETRY_{name}").lower()
 
 
-def is_on() -> bool:
-    return _setting("ENABLE") in YES
+def is_on(by_default: bool = False) -> bool:
+    if (given := _setting("ENABLE")) and given not in (*YES, *NO):
+        raise RuntimeError(f"NIXL_TELEMETRY_ENABLE is {given!r}, which is neither yes nor no")
+    return given in YES if given else by_default
 
 
 def _address() -> str | None:
@@ -28,7 +31,7 @@ def _address() -> str | None:
 
 
 def export(engine: towline.Agent) -> None:
-    """Every rank is given the same port, and the clients expect those that lose it to run on."""
+    """Every rank is given the same port, and clients expect a process that loses it to run on."""
     if address := _address():
         try:
             engine.metrics.serve(address, nixl_names=True)

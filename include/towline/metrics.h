@@ -56,7 +56,8 @@ TL_API tl_status tl_metrics_text(tl_agent *agent, uint32_t flags, char **text);
 
 /* Serves that text at /metrics from one more thread, until the agent closes; the `metrics` option
  * does the same. `address` is "port" or "host:port", where no host means loopback, port 0 picks
- * one, and "first-last" takes the first that is free. An agent serves once.
+ * one, and "first-last" takes the first that is free. An agent serves once. With
+ * TL_METRICS_NIXL_NAMES, the agents of a process that give the same one port share its page.
  * Errors: TL_ERR_UNSUPPORTED without the http plugin. */
 TL_API tl_status tl_metrics_serve(tl_agent *agent, const char *address, uint32_t flags);
 

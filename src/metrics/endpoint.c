@@ -1,6 +1,7 @@
 #include "metrics/endpoint.h"
 
 #include "agent/service.h"
+#include "metrics/merge.h"
 #include "metrics/server.h"
 #include "platform/fd.h"
 #include "platform/loader.h"
@@ -13,10 +14,21 @@
 
 #define OPEN_TRIES 16
 
-struct metrics_endpoint {
+/* An agent on an endpoint's page. */
+struct member {
     struct service service;
+    struct metrics_endpoint *endpoint;
     tl_agent *agent;
+    struct member *next;
+};
+
+struct metrics_endpoint {
+    struct metrics_endpoint *next;
+    char *shared_address; /* if other agents may join it there */
+    pthread_mutex_t members_lock;
+    struct member *members;
     uint32_t flags;
+    uint16_t port;
     tl_listener ports;
     int stop_flag;
     const struct server_table *table;
@@ -24,6 +36,22 @@ struct metrics_endpoint {
     int pipe[2]; /* libevent's, for signals; -1 if they are not known */
     pthread_t thread;
 };
+
+/* Held while an endpoint opens or closes, so that its port is either shared or free. */
+static pthread_mutex_t endpoints_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct metrics_endpoint *endpoints;
+
+/* A forked child has none of the endpoints, nor the thread that may have held their lock. */
+static void forget_endpoints(void)
+{
+    endpoints_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    endpoints = NULL;
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_endpoints);
+}
 
 static void destroy(struct metrics_endpoint *endpoint)
 {
@@ -36,22 +64,40 @@ static void destroy(struct metrics_endpoint *endpoint)
     }
     ports_close(&endpoint->ports);
     fd_close(&endpoint->stop_flag);
+    free(endpoint->shared_address);
     free(endpoint);
 }
 
 static void stop(struct service *service)
 {
-    struct metrics_endpoint *endpoint = CONTAINER_OF(service, struct metrics_endpoint, service);
-    flag_set(endpoint->stop_flag, true);
-    pthread_join(endpoint->thread, NULL);
-    destroy(endpoint);
+    struct member *member = CONTAINER_OF(service, struct member, service);
+    struct metrics_endpoint *endpoint = member->endpoint;
+    pthread_mutex_lock(&endpoints_lock);
+    pthread_mutex_lock(&endpoint->members_lock);
+    LL_DELETE(endpoint->members, member);
+    pthread_mutex_unlock(&endpoint->members_lock);
+    if (!endpoint->members) {
+        LL_DELETE(endpoints, endpoint);
+        flag_set(endpoint->stop_flag, true);
+        pthread_join(endpoint->thread, NULL);
+        destroy(endpoint);
+    }
+    pthread_mutex_unlock(&endpoints_lock);
+    free(member);
 }
 
+/* An agent that is closing is left out. */
 static char *render(void *argument)
 {
-    const struct metrics_endpoint *endpoint = argument;
-    char *text;
-    return tl_metrics_text(endpoint->agent, endpoint->flags, &text) ? NULL : text;
+    struct metrics_endpoint *endpoint = argument;
+    char *page = NULL, *text;
+    pthread_mutex_lock(&endpoint->members_lock);
+    for (const struct member *member = endpoint->members; member; member = member->next) {
+        if (!tl_metrics_text(member->agent, endpoint->flags, &text))
+            page = page ? metrics_merge(page, text) : text;
+    }
+    pthread_mutex_unlock(&endpoint->members_lock);
+    return page;
 }
 
 static void *run(void *argument)
@@ -91,6 +137,7 @@ static tl_status open_ports(struct metrics_endpoint *endpoint, const char *addre
     const char *host = NULL;
     uint64_t port = 1, last = 0;
     tl_status status = parse_address(text, &host, &port, &last);
+    bool is_one_port = port && port == last;
     if (status)
         error_set("%s; write a port, host:port or host:first-last", tl_last_error());
     else
@@ -98,9 +145,12 @@ static tl_status open_ports(struct metrics_endpoint *endpoint, const char *addre
     for (; status == TL_ERR_SYSTEM && port <= last; port++) {
         char one[TL_MAX_MESSAGE + 1];
         snprintf(one, sizeof one, "%s:%u", host, (unsigned)port);
-        status = ports_open(one, "", &endpoint->ports, &endpoint->service.port);
+        status = ports_open(one, "", &endpoint->ports, &endpoint->port);
     }
     free(text);
+    /* NIXL gives every agent of a process the same port, and one page. */
+    if (!status && is_one_port && endpoint->flags & TL_METRICS_NIXL_NAMES)
+        endpoint->shared_address = strdup(address);
     if (status)
         error_set("cannot serve metrics at '%s': %s%s", address, tl_last_error(),
                   status == TL_ERR_SYSTEM ? "; agents on one host can share a range, first-last"
@@ -162,6 +212,59 @@ static tl_status open_server(struct metrics_endpoint *endpoint)
     return status;
 }
 
+/* With `endpoints_lock`. */
+static tl_status open_endpoint(tl_agent *agent, const char *address, uint32_t flags,
+                               struct metrics_endpoint **result)
+{
+    struct metrics_endpoint *endpoint = malloc(sizeof *endpoint);
+    if (!endpoint)
+        return FAIL_NO_MEMORY("an endpoint");
+    *endpoint = (struct metrics_endpoint){
+        .members_lock = PTHREAD_MUTEX_INITIALIZER, .flags = flags, .stop_flag = -1};
+    tl_status status = open_ports(endpoint, address) ?: open_server(endpoint);
+    if (!status)
+        status = system_start_thread(&endpoint->thread, &agent_context(agent)->progress.cores, run,
+                                     endpoint);
+    if (status) {
+        destroy(endpoint);
+        return status;
+    }
+    LL_PREPEND(endpoints, endpoint);
+    *result = endpoint;
+    return TL_OK;
+}
+
+/* Two agents of one name would give the same series twice, and Prometheus would refuse the page. */
+static bool may_join(const struct metrics_endpoint *endpoint, tl_agent *agent, const char *address,
+                     uint32_t flags)
+{
+    const struct member *other = endpoint->members;
+    while (other && strcmp(agent_context(other->agent)->name, agent_context(agent)->name) != 0)
+        other = other->next;
+    return !other && endpoint->flags == flags && endpoint->shared_address &&
+           strcmp(endpoint->shared_address, address) == 0;
+}
+
+static tl_status join(struct member *member, const char *address, uint32_t flags)
+{
+    static pthread_once_t forks_are_watched = PTHREAD_ONCE_INIT;
+    pthread_once(&forks_are_watched, watch_forks);
+    pthread_mutex_lock(&endpoints_lock);
+    struct metrics_endpoint *endpoint = endpoints;
+    while (endpoint && !may_join(endpoint, member->agent, address, flags))
+        endpoint = endpoint->next;
+    tl_status status = endpoint ? TL_OK : open_endpoint(member->agent, address, flags, &endpoint);
+    if (!status) {
+        member->endpoint = endpoint;
+        member->service.port = endpoint->port;
+        pthread_mutex_lock(&endpoint->members_lock);
+        LL_APPEND(endpoint->members, member);
+        pthread_mutex_unlock(&endpoint->members_lock);
+    }
+    pthread_mutex_unlock(&endpoints_lock);
+    return status;
+}
+
 tl_status tl_metrics_serve(tl_agent *agent, const char *address, uint32_t flags)
 {
     REQUIRE(agent && address);
@@ -170,19 +273,16 @@ tl_status tl_metrics_serve(tl_agent *agent, const char *address, uint32_t flags)
     tl_status status = agent_check_service(agent, &kind);
     if (status)
         return status;
-    struct metrics_endpoint *endpoint = malloc(sizeof *endpoint);
-    if (!endpoint)
+    struct member *member = malloc(sizeof *member);
+    if (!member)
         return FAIL_NO_MEMORY("an endpoint");
-    *endpoint = (struct metrics_endpoint){kind, agent, flags, .stop_flag = -1};
-    status = open_ports(endpoint, address) ?: open_server(endpoint);
-    if (!status)
-        status = system_start_thread(&endpoint->thread, &agent_context(agent)->progress.cores, run,
-                                     endpoint);
-    unsigned port = endpoint->service.port;
+    *member = (struct member){kind, .agent = agent};
+    status = join(member, address, flags);
+    unsigned port = member->service.port;
     if (status)
-        destroy(endpoint);
-    else if ((status = agent_add_service(agent, &endpoint->service)))
-        stop(&endpoint->service);
+        free(member);
+    else if ((status = agent_add_service(agent, &member->service)))
+        stop(&member->service);
     else
         log_write(&agent_context(agent)->log, LOG_INFO, "serving metrics on port %u", port);
     return status;

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 def try_input(data):
     """Both as it is, and as the payload of a list that was pickled rightly."""
-    from nixl import _descs
+    from nixl import _descs, _pickles
 
     class Wrapped:
         def __reduce__(self):
@@ -16,16 +16,16 @@ def try_input(data):
 
     for pickled in (data, pickle.dumps(Wrapped())):
         with suppress(ValueError):
-            descs = _descs.deserialize(pickled)
-            assert _descs.deserialize(pickle.dumps(descs)) == descs
+            if isinstance(descs := _pickles.deserialize(pickled), _descs._DescList):
+                assert _pickles.deserialize(pickle.dumps(descs)) == descs
 
 
 if __name__ == "__main__":
     import atheris
 
-    with atheris.instrument_imports(include=["nixl._descs", "pickletools"]):
+    with atheris.instrument_imports(include=["nixl._descs", "nixl._pickles", "pickletools"]):
         import pickletools  # noqa: F401
 
-        import nixl._descs  # noqa: F401
+        import nixl._pickles  # noqa: F401
     atheris.Setup(sys.argv, try_input)
     atheris.Fuzz()

@@ -170,7 +170,14 @@ def test_nixl_variables_serve_nixl_names(monkeypatch):
         assert value_of(text, "agent_rx_requests_num_total") == 1
         assert value_of(text, "agent_xfer_time_us_count") == 2
         assert f'{{agent_name="near",hostname="{socket.gethostname()}"}}' in text
-        assert nixl.nixl_agent("another rank").agent.engine.metrics.port is None
+        other = nixl.nixl_agent("another rank")
+        assert other.agent.engine.metrics.port == port
+        text = get(port)
+        assert text.count("# TYPE agent_tx_bytes_total ") == 1
+        for name in ("near", "another rank"):
+            assert f'agent_tx_bytes_total{{agent_name="{name}"' in text
+        del other
+        assert "another rank" not in get(port)
 
 
 @pytest.mark.cluster

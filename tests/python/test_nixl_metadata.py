@@ -203,6 +203,8 @@ def test_devices_choose_interfaces(monkeypatch, tmp_path, devices, interfaces):
         ("all", None, None),
         ("mlx5_1:1, lo", "mlx5_1:1", None),
         ("^mlx5_0:1", "mlx5_1", None),
+        ("mlx5_[0-1]:1", "mlx5_0:1,mlx5_1:1", None),
+        ("^mlx5_[1-3]", "mlx5_0", None),
         ("^nonesuch0", None, None),
         ("lo", None, "shm,tcp"),
     ],

@@ -47,10 +47,8 @@ def test_backends_and_what_is_not_supported(alone):
         agent.create_backend("PIGEON")
     for call in (
         lambda: agent.create_backend("HF3FS"),
-        lambda: agent.register_memory([(0, 8, 0, "")], "BLOCK"),
         lambda: agent.prep_mem_view(agent.get_remote_descs([(0, 8, 0, "b")], "DRAM")),
         lambda: agent.query_memory([(0, 0, 0, "key")], "UCX", "DRAM"),
-        lambda: agent.fetch_remote_metadata("through etcd"),
     ):
         with pytest.raises(nixl.nixlNotSupportedError, match="NIXL_ERR_NOT_SUPPORTED"):
             call()
@@ -116,8 +114,8 @@ class Trap:
 def test_deserializing_runs_no_code(alone, tmp_path):
     descs = alone.get_xfer_descs([(1, 2, 3)], "DRAM")
     trap = Trap(bytes(tmp_path / "ran"))
-    for value in (trap, [descs, trap], "text", None):
-        with pytest.raises(ValueError, match="not a descriptor list"):
+    for value in (trap, [descs, trap], {(1, 2): descs}, {descs.getType(): os.getpid}):
+        with pytest.raises(ValueError, match="not descriptor lists"):
             alone.deserialize_descs(pickle.dumps(value))
     assert not list(tmp_path.iterdir())
 
@@ -132,7 +130,8 @@ def test_damaged_lists_give_a_list_or_a_value_error(alone, data):
         result = alone.deserialize_descs(bytes(good))
     except ValueError:
         return
-    assert result.descCount() == len(list(result)) == 2
+    if isinstance(result, nixl.nixlRegDList):
+        assert result.descCount() == len(list(result)) == 2
 
 
 def test_editing_a_list():

@@ -78,7 +78,8 @@ def test_registering_a_missing_path_raises_and_does_no_harm(files, tmp_path):
     assert len(os.listdir("/proc/self/fd")) == descriptors
     files.register((0, PAGE, 1, f"rw:{tmp_path}/good"))
     files.move("WRITE", [0], [(0, PAGE, 1)])
-    assert files.query(tmp_path / "good", tmp_path / "missing") == [{"size": str(PAGE)}, None]
+    good, missing = files.query(tmp_path / "good", tmp_path / "missing")
+    assert (good["size"], missing) == (str(PAGE), None)
 
 
 def test_nothing_is_cached_by_descriptor_past_deregistration(files, tmp_path):
@@ -115,7 +116,8 @@ def check_two_names_under_one_id(client, first, second):
 
 def test_two_paths_under_one_id(files, tmp_path):
     check_two_names_under_one_id(files, f"rw,create:{tmp_path}/a", f"rw,create:{tmp_path}/b")
-    assert files.query(tmp_path / "a", tmp_path / "b") == [{"size": "0"}, {"size": str(PAGE)}]
+    found = files.query(tmp_path / "a", tmp_path / "b")
+    assert [each["size"] for each in found] == ["0", str(PAGE)]
 
 
 def test_storage_needs_its_backend():

@@ -112,7 +112,7 @@ def test_flags_are_spelled_as_for_gflags(flags, name, value):
     [
         ("--backend GUSLI", "--backend: 'GUSLI' is not supported; choose from UCX"),
         ("--op_type QUERY", "--op_type: 'QUERY'"),
-        ("--posix_api_type AIO", "--posix_api_type: 'AIO'"),
+        ("--posix_api_type SPDK", "--posix_api_type: 'SPDK'"),
         ("--enable_vmm", "--enable_vmm is not supported"),
         ("--runtime_type ASIO", "--runtime_type other than ETCD is not supported"),
         ("--config_file a.toml", "--config_file is not supported"),

@@ -303,7 +303,8 @@ tl_status file_query(void *worker, tl_job *job, const char *path, int64_t *size)
     *size = -1;
     if (stat(path, &found)) {
         tl_status status = status_from_errno();
-        return status == TL_ERR_NOT_FOUND ? TL_OK : FAIL(status, "cannot look at '%s': %m", path);
+        bool is_absent = status == TL_ERR_NOT_FOUND || errno == ENAMETOOLONG;
+        return is_absent ? TL_OK : FAIL(status, "cannot look at '%s': %m", path);
     }
     if (S_ISREG(found.st_mode))
         *size = found.st_size;
