@@ -16,11 +16,12 @@ TEST(small_writes_leave_nothing_behind)
     int period = strcmp(setup->transport, "shm") == 0 && !is_on_gpu ? 10 : 2;
     int usual = ROUNDS(100000, 4000) / (setup->rdma ? 16 : is_on_gpu ? 4 : 1);
     int count = LONG_ROUNDS(1000000 / period, usual);
+    int warm_up = setup->rdma ? period : 0; /* rounds in which the libraries' pools grow */
     open_pair("", "", 4 * KIB);
     assert_works(&us, peer);
     assert_ok(run(main_transfer(WRITE, 0, 8))); /* a GPU keeps what it has mapped */
     struct usage ours = usage_of(NULL), theirs = usage_of(&them);
-    for (int round = 0; round < period * count / BATCH; round++) {
+    for (int round = 0; round < warm_up + period * count / BATCH; round++) {
         tl_transfer *writes[BATCH];
         for (size_t i = 0; i < BATCH; i++) {
             writes[i] =
@@ -33,7 +34,7 @@ TEST(small_writes_leave_nothing_behind)
                 assert_ends(writes[i], TL_OK);
             tl_transfer_release(writes[i]);
         }
-        if (setup->rdma && round == period) /* the libraries' pools have grown by now */
+        if (round + 1 == warm_up)
             ours = usage_of(NULL), theirs = usage_of(&them);
     }
     assert_works(&us, peer);
