@@ -4,7 +4,7 @@ import os as _os
 
 from nixl import _api, _bindings, _utils, logging  # noqa: F401 - clients reach these as attributes
 from nixl._api import *  # noqa: F403
-from nixl._bindings import *  # noqa: F403
+from nixl._bindings import *  # type: ignore[assignment]  # noqa: F403
 from nixl._utils import *  # noqa: F403
 from nixl.logging import *  # noqa: F403
 
