@@ -20,10 +20,10 @@ PACKAGE = Path(__file__).absolute().parents[2] / "compat/mooncake"
 
 def main() -> int:
     options = make_parser(__doc__, SIZES).parse_args()
-    rivals = entries("tcp", options.rivals, options.sizes)
-    theirs = next(entry for entry in rivals if entry.column == "Mooncake")
+    others = {entry.column: entry for entry in entries("tcp", options.rivals, options.sizes)}
+    theirs = others["Mooncake"]
     ours = Entry("Towline", theirs.job, environment={"PYTHONPATH": str(PACKAGE)})
-    columns = take_turns([ours, theirs], options.runs, "tcp")
+    columns = take_turns([ours, theirs, others["Plain socket"]], options.runs, "tcp")
     heading("tcp", *columns, "Over Mooncake", "Target")
     for case, seconds in columns["Towline"].items():
         ratio = columns["Mooncake"][case] / seconds

@@ -27,7 +27,7 @@ START = """
 os.environ.update(variables)
 engine = None  # closes the last one, and its port
 engine, pool = TransferEngine(), pattern(POOL_SIZE)
-assert engine.initialize(host, "P2PHANDSHAKE", "rdma", "") == 0
+assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "rdma", "") == 0
 assert engine.register_memory(pool.ctypes.data, POOL_SIZE) == 0
 for name in variables:
     del os.environ[name]
@@ -40,9 +40,9 @@ def start(host="127.0.0.1", devices=""):
     return engine
 
 
-def start_in(process, host="127.0.0.1", **variables):
+def start_in(process, **variables):
     """Gives the new engine's name and the address of its pool."""
-    process.execute(START, host=host, variables=variables)
+    process.execute(START, variables=variables)
     return process.evaluate("f'127.0.0.1:{engine.get_rpc_port()}', pool.ctypes.data")
 
 
@@ -234,7 +234,8 @@ def test_managed_buffers(engine):
 def test_a_successor_on_the_port_gets_no_write_meant_for_its_forerunner(process, far, engine, pool):
     (target, base), at = far, pool.ctypes.data
     assert engine.transfer_sync_read(target, at + 100, base, 9) == 0
-    successor, base = start_in(process, target, MC_LEGACY_RPC_PORT_BINDING="1")
+    port = target.partition(":")[2]
+    successor, base = start_in(process, MC_MIN_RPC_PORT=port, MC_MAX_PRC_PORT=port)
     assert successor == target
     assert engine.transfer_sync_write(target, at, base, 9) == -1
     assert np.array_equal(process.evaluate("pool[:9]"), THEIRS[:9])
@@ -354,6 +355,19 @@ def test_each_form_of_the_local_name(engine, host):
     assert engine.send_probe(target) == 0
     del other
     assert engine.send_probe(target) == -1
+
+
+def test_the_port_is_a_free_one_of_mooncakes_range(engine, monkeypatch, caplog):
+    taken = engine.get_rpc_port()
+    assert 15000 <= taken <= 17000
+    monkeypatch.setenv("MC_MIN_RPC_PORT", str(taken))
+    monkeypatch.setenv("MC_MAX_RPC_PORT", str(taken))
+    assert TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == -1
+    assert "widen MC_MIN_RPC_PORT" in caplog.text
+    monkeypatch.setenv("MC_MAX_RPC_PORT", str(taken + 9))
+    assert taken < start().get_rpc_port() <= taken + 9
+    monkeypatch.setenv("MC_MAX_RPC_PORT", "9")
+    assert 15000 <= start().get_rpc_port() <= 17000
 
 
 def test_settings_become_towlines_options(tmp_path, monkeypatch):

@@ -4,14 +4,16 @@ import ipaddress
 import os
 import re
 import secrets
-from contextlib import suppress
+import socket
 from pathlib import Path
 
 import towline
-from mooncake.engine._types import logger
+from mooncake.engine._types import FAILED, CodedError, logger
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
 DEFAULT_TIMEOUT, LEAST_TIMEOUT = 30, 5  # seconds
+DEFAULT_PORTS = range(15000, 17001)
+PORT_ATTEMPTS = 500
 
 
 def transfer_timeout() -> float:
@@ -53,16 +55,43 @@ def open_agent(devices: str, timeout: float) -> towline.Agent:
     return towline.Agent(f"mooncake-{secrets.token_hex(8)}", **chosen)
 
 
-def listen(agent: towline.Agent, local_hostname: str) -> int:
-    """Listens on the host's address, and gives the port.
+def _ports() -> range:
+    """The ports that firewalls open for Mooncake. "PRC" is its older spelling."""
 
-    A name may resolve differently for peers, and an address behind NAT cannot be bound. Both get
-    the wildcard address, which Mooncake always uses.
+    def limit(end: str, default: int) -> int:
+        text = os.environ.get(f"MC_{end}_RPC_PORT") or os.environ.get(f"MC_{end}_PRC_PORT", "")
+        return int(text) if re.fullmatch(r"[0-9]{1,5}", text) else default
+
+    first, last = limit("MIN", DEFAULT_PORTS[0]), limit("MAX", DEFAULT_PORTS[-1])
+    return range(first, last + 1) if 0 < first <= last < 1 << 16 else DEFAULT_PORTS
+
+
+def _bindable(host: str) -> str:
+    """A name may resolve differently for peers, and an address behind NAT cannot be bound.
+
+    Both get the wildcard address.
     """
-    host, port = split_address(local_hostname)
-    port = port if "MC_LEGACY_RPC_PORT_BINDING" in os.environ else 0
     is_ipv6 = ":" in host
-    with suppress(ValueError, towline.SystemCallError):
+    try:
         ipaddress.ip_address(host)
-        return agent.listen(f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}")
-    return agent.listen(f"[::]:{port}" if is_ipv6 else f"0.0.0.0:{port}")
+        with socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET) as trial:
+            trial.bind((host, 0))
+    except (OSError, ValueError):
+        host = "::" if is_ipv6 else "0.0.0.0"
+    return f"[{host}]" if is_ipv6 else host
+
+
+def listen(agent: towline.Agent, local_hostname: str) -> int:
+    """Gives the port. As in Mooncake, a port in `local_hostname` is ignored."""
+    host, ports = _bindable(split_address(local_hostname)[0]), _ports()
+    # The system's generator, because engines give the global one the same seed in every rank.
+    for port in secrets.SystemRandom().sample(ports, min(len(ports), PORT_ATTEMPTS)):
+        try:
+            return agent.listen(f"{host}:{port}")
+        except towline.SystemCallError as error:
+            cause = str(error)
+    raise CodedError(
+        FAILED,
+        f"no port from {ports[0]} to {ports[-1]} is free ({cause}); "
+        "widen MC_MIN_RPC_PORT and MC_MAX_RPC_PORT",
+    )
