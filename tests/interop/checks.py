@@ -9,11 +9,12 @@ PATIENCE = 120  # seconds; only ever reached by a test that is failing
 
 
 def assert_runs_on_towline(*pids):
-    """No test imports towline, so only the client's `nixl` can have loaded it into a process."""
+    """No test imports towline, so only the client's `nixl` or `mooncake` can have loaded it."""
     assert importlib.metadata.version("nixl").endswith("+towline")
     mapped = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in pids)
     assert f"{sysconfig.get_path('platlib')}/towline/" in mapped
     assert "libnixl" not in mapped
+    assert "/mooncake/engine.so" not in mapped
 
 
 def eventually(condition, patience=PATIENCE):

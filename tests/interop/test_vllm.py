@@ -2,6 +2,7 @@
 
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from checks import assert_runs_on_towline, eventually
@@ -98,3 +99,30 @@ def test_decode_pulls_over_tcp_and_outlives_prefill_killed_during_a_pull(start):
 def test_prefill_pushes(start):
     prefill, decode = start("NixlPushConnector")
     assert_same_text_as_one_server(prefill, decode, prefill, PROMPTS)
+
+
+def test_prefill_writes_through_mooncake(start):
+    site = str(Path(__file__).with_name("vllm_cpu_site"))
+    prefill, decode = start("MooncakeConnector", PYTHONPATH=site)
+
+    def together(prompt):
+        """Does as vLLM's proxy for Mooncake, which names the transfer to both servers."""
+        shared = {"transfer_id": str(uuid.uuid4())}
+        prefill.complete(prompt, 1, kv_transfer_params=shared | {"do_remote_decode": True})
+        shared |= {
+            "do_remote_prefill": True,
+            "remote_engine_id": "kv_producer",
+            "remote_bootstrap_addr": prefill.bootstrap_url,
+        }
+        return text(decode, prompt, {"kv_transfer_params": shared})
+
+    answers = list(map(together, PROMPTS))
+    assert answers == [text(decode, prompt) for prompt in PROMPTS]
+    # Recomputing would hide a broken transfer, so decode must have taken the prompts from prefill.
+    taken = decode.metric("prompt_tokens_by_source_total", "external_kv_transfer")
+    assert taken >= prefill.metric("prompt_tokens_total") - len(PROMPTS) > 0
+    moved = prefill.towline_metric("transfer_bytes_total")
+    print(f"{moved:.0f} bytes for {taken:.0f} tokens gave {answers}")
+    assert moved > 0
+    assert prefill.towline_metric("transfer_errors_total") == 0
+    eventually(lambda: prefill.metric("kv_cache_usage_perc") == 0)

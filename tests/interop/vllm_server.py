@@ -32,12 +32,20 @@ _ports = itertools.count(8100, 10)  # the namespace is ours, so they are free
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def ask(url, body=None):
+    data = body and json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    with _http.open(request, timeout=PATIENCE) as reply:
+        return reply.read().decode()
+
+
 class Server:
     def __init__(self, log, connector, role, **environment):
         port = next(_ports)
         self.url, self.log = f"http://127.0.0.1:{port}", log
         config = {
             "kv_connector": connector,
+            "engine_id": role,
             "kv_role": role,
             "kv_buffer_device": "cpu",
             "kv_load_failure_policy": "recompute",
@@ -46,6 +54,10 @@ class Server:
         command += ["--host=127.0.0.1", f"--port={port}"]
         command += ["--kv-transfer-config", json.dumps(config)]
         environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(port + 1)
+        environment["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(port + 2)
+        self.bootstrap_url = f"http://127.0.0.1:{port + 2}"
+        environment["TOWLINE_METRICS"] = f"127.0.0.1:{port + 3}"
+        self._towline_url = f"http://127.0.0.1:{port + 3}"
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 command,
@@ -55,18 +67,10 @@ class Server:
                 start_new_session=True,
             )
 
-    def _ask(self, path, body=None):
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
-        with _http.open(request, timeout=PATIENCE) as reply:
-            return reply.read().decode()
-
     def _is_ready(self):
         assert self.process.poll() is None, f"vLLM ended:\n{self.log.read_text()[-4000:]}"
         try:
-            self._ask("/health")
+            ask(f"{self.url}/health")
         except OSError:
             return False
         return True
@@ -76,13 +80,18 @@ class Server:
 
     def complete(self, prompt, tokens, **fields):
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        return json.loads(self._ask("/v1/completions", body | fields))
+        return json.loads(ask(f"{self.url}/v1/completions", body | fields))
 
     def metric(self, name, label=""):
-        lines = self._ask("/metrics").splitlines()
+        lines = ask(f"{self.url}/metrics").splitlines()
         lines = [line for line in lines if line.startswith(f"vllm:{name}{{") and label in line]
         assert lines, f"vLLM has no metric {name} {label}"
         return sum(float(line.split()[-1]) for line in lines)
+
+    def towline_metric(self, name):
+        """For Mooncake's connector, which exports no metrics of its own."""
+        lines = ask(f"{self._towline_url}/metrics").splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"towline_{name}"))
 
     def pids(self):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
