@@ -252,7 +252,8 @@ static enum refusal import(struct borrower *borrower, struct borrowed *borrowed)
     refusal = import_chunks(borrower, borrowed);
     if (!refusal)
         borrowed->window = (struct window){
-            loan.address, loan.size, device_mapping_base(borrowed->mapping) - loan.offer.base};
+            loan.address, loan.size, device_mapping_base(borrowed->mapping) - loan.offer.base,
+            .may_lose_pages = loan.offer.sharing != SHARED_BY_HANDLE && !borrowed->chunk_count};
     return refusal;
 }
 

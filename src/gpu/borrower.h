@@ -8,6 +8,7 @@
 /* The addresses that a segment may name, and what turns them into this process's. */
 struct window {
     uint64_t address, size, shift;
+    bool may_lose_pages; /* chunks of this process, used in place: no mapping keeps their pages */
 };
 
 static inline bool window_covers(const struct window *window, uint64_t address, uint64_t size)

@@ -14,17 +14,37 @@ void job_find_windows(const struct access *access, struct window *windows)
 
 /* A kernel that touches a sleeping engine's memory would end the process's use of its GPU. An
  * allocator unmaps whole regions, so one piece of each is asked about. */
+static tl_status check_piece(const struct piece *piece)
+{
+    if (device_claiming(piece->address) >= 0)
+        return TL_OK;
+    return FAIL(TL_ERR_INVALID,
+                "the registered memory at %#" PRIx64 " has no pages now; its allocator "
+                "has unmapped them, as an engine's sleep mode does",
+                piece->address);
+}
+
 static tl_status check_pages(const struct access *access)
 {
     const struct piece *pieces = access->pieces.at;
-    for (size_t i = 0; access->is_swappable && i < access->pieces.count; i++) {
-        if ((!i || pieces[i].key != pieces[i - 1].key) && device_claiming(pieces[i].address) < 0)
-            return FAIL(TL_ERR_INVALID,
-                        "the registered memory at %#" PRIx64 " has no pages now; its allocator "
-                        "has unmapped them, as an engine's sleep mode does",
-                        pieces[i].address);
+    tl_status status = TL_OK;
+    for (size_t i = 0; access->is_swappable && i < access->pieces.count && !status; i++) {
+        if (!i || pieces[i].key != pieces[i - 1].key)
+            status = check_piece(&pieces[i]);
     }
-    return TL_OK;
+    return status;
+}
+
+static tl_status check_source_pages(const struct gpu_job *job, const struct window *sources)
+{
+    if (job->source)
+        return check_pages(job->source);
+    tl_status status = TL_OK;
+    for (size_t i = 0; job->kind == JOB_MAPPED && i < job->remote.count && !status; i++) {
+        if (sources[i].may_lose_pages)
+            status = check_piece(&job->remote.at[i]);
+    }
+    return status;
 }
 
 /* Asked at each launch, because registered memory may be unpinned at any time. */
@@ -42,7 +62,7 @@ static enum refusal make_list(struct gpu_job *job, struct borrower *borrower,
                               struct window *destinations, struct window *sources)
 {
     int gpu = job_gpu(job);
-    if (check_pages(job->access) || (job->source && check_pages(job->source)))
+    if (check_pages(job->access) || check_source_pages(job, sources))
         return REFUSAL_GPU_FAILED;
     if (job->kind == JOB_PACK || job->kind == JOB_UNPACK)
         segments_stage(job);

@@ -115,6 +115,37 @@ TEST(the_owner_is_asked_only_about_the_chunks_that_were_read)
     assert_int_equal(transfer_info(write).bytes_mapped, 0);
 }
 
+/* Within a process and a GPU the source is used in place, so no mapping keeps its old pages. */
+TEST(a_source_of_this_process_that_has_no_pages_fails_a_transfer)
+{
+    choose_setup("gpu_vmm");
+    open_us("", POOL_SIZE);
+    struct node other;
+    struct config config = us.config;
+    strcpy(config.name, "other");
+    node_open(&other, &config);
+    tl_peer *neighbour = add_peer(agent_metadata(other.agent));
+    const tl_run start = {0, KIB, 0, 1};
+    tl_layout *ours = layout_of(self, us.spare.id, start);
+    tl_transfer *transfers[] = {transfer_of(layout_of(neighbour, other.main.id, start), ours),
+                                transfer_of(layout_of(self, us.main.id, start),
+                                            layout_of(neighbour, other.spare.id, start)),
+                                transfer_of(redeem(self, grant(&us, whole_pool()), start), ours)};
+    for (size_t i = 0; i < COUNT_OF(transfers); i++) {
+        for (int step = 0; step < 3; step++) {
+            bool is_asleep = step == 1;
+            set_asleep(i ? &us : &other, &is_asleep);
+            if (is_asleep) {
+                assert_fails(run(transfers[i]), TL_ERR_SYSTEM, "no pages");
+                continue;
+            }
+            assert_ok(run(transfers[i]));
+            assert_int_equal(transfer_info(transfers[i]).bytes_mapped, KIB);
+        }
+    }
+    node_close(&other);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -123,6 +154,7 @@ int main(int argc, char **argv)
         CASE(memory_without_pages_fails_a_transfer_and_harms_nobody),
         CASE(an_idle_peer_lets_go_of_a_sleeping_engines_pages),
         CASE(the_owner_is_asked_only_about_the_chunks_that_were_read),
+        CASE(a_source_of_this_process_that_has_no_pages_fails_a_transfer),
     };
     return RUN_SUITE(tests, "gpu_ipc");
 }
