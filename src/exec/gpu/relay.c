@@ -4,6 +4,9 @@
  * numbers the two, with its lowest bit set if the target's side has the borrower; the first frame
  * with a new number opens a lender. An empty body says that the sender's socket has hung up. When
  * the lane closes, so do its relays, and all their loans end.
+ *
+ * No transfer's stall timer covers a recall or an idle borrower's question, and TCP sends no
+ * keepalive while their bytes are unacknowledged. So the relays watch the link after each message.
  */
 #include "exec/gpu/gpu.h"
 #include "platform/fd.h"
@@ -14,6 +17,8 @@
 #define MAX_RELAYS 256 /* on one lane */
 /* Only recalls come unasked, and there is at most one for each loan. */
 #define MAX_QUEUED_BYTES (2 * MAX_LOANS * sizeof(struct loan_message))
+/* A link looks down only once the kernel has retransmitted, which may take this long. */
+#define WATCH_TIME (2 * SECOND)
 
 _Static_assert(sizeof(struct loan_validation) <= MAX_BODY_SIZE, "a message fits in a body");
 
@@ -39,7 +44,47 @@ struct relays {
     struct relay *list;
     size_t count, queued_bytes;
     uint64_t opened; /* by borrowers at this end */
+    struct timer link_timer;
+    int64_t watch_until, down_since; /* the second is 0 while the link looks up */
 };
+
+/* ---- Watching the link ---- */
+
+static void schedule_check(struct relays *all, int64_t now)
+{
+    struct context *context = all->extension.lane->context;
+    if (!all->link_timer.running)
+        timer_start(&context->progress.timers, &all->link_timer,
+                    clock_after(now, context->options.stall_timeout / 8));
+}
+
+/* A frozen peer's kernel still acknowledges, so that peer keeps its link and its loans. */
+static void check_link(struct timer *timer)
+{
+    struct relays *all = CONTAINER_OF(timer, struct relays, link_timer);
+    struct lane *lane = all->extension.lane;
+    if (lane->task.ended)
+        return;
+    int64_t now = clock_now();
+    all->down_since = lane->transport->is_down(lane->stream) ? all->down_since ?: now : 0;
+    if (all->down_since && now - all->down_since >= lane->context->options.stall_timeout)
+        lane->role->lost(lane, TL_ERR_DISCONNECTED,
+                         "its host has acknowledged nothing for `stall_timeout`");
+    else if (all->down_since || now < all->watch_until)
+        schedule_check(all, now);
+}
+
+static void watch_link(struct relays *all)
+{
+    if (!all->extension.lane->transport->is_down)
+        return;
+    int64_t now = clock_now();
+    all->watch_until = now + WATCH_TIME;
+    all->link_timer.fire = check_link;
+    schedule_check(all, now);
+}
+
+/* ---- Closing ---- */
 
 static void dequeue(struct relay *relay)
 {
@@ -131,13 +176,16 @@ static void send_frame(struct lane_extension *extension)
     struct frame frame = {relay->all->is_target ? FRAME_LOAN_BACK : FRAME_LOAN,
                           .value = relay->number};
     lane_send_private(extension->lane, frame, body + MAX(size, 0), NULL, 0);
+    watch_link(relay->all);
     relay->has_hung_up = size <= 0;
     deliver(relay);
 }
 
 static void close_all(struct lane_extension *extension)
 {
-    for (struct relays *all = (struct relays *)extension; all->list;)
+    struct relays *all = (struct relays *)extension;
+    timer_stop(&extension->lane->context->progress.timers, &all->link_timer);
+    while (all->list)
         close_relay(all->list);
     lane_drop_extension(extension);
 }

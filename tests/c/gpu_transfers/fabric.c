@@ -1,5 +1,6 @@
 /* Fabric handles between hosts, which two processes that use TCP stand for. */
 #include "gpu_transfers/rig.h"
+#include "support/network.h"
 
 static void open_hosts(const char *our_options, const char *their_options)
 {
@@ -96,6 +97,23 @@ TEST(a_view_maps_another_host_of_its_domain)
     DO(&them, deregister_main);
 }
 
+static void deregister_when_given_up(struct node *node, void *unused)
+{
+    assert_status(tl_deregister(node->agent, node->main.id), TL_ERR_BUSY);
+    assert_eventually(tl_deregister(node->agent, node->main.id) != TL_ERR_BUSY);
+}
+
+/* The program stays in this test's network namespace. */
+TEST(an_owner_gives_up_a_borrower_whose_host_has_vanished)
+{
+    enter_new_network();
+    open_hosts("", "stall_timeout=100ms");
+    move_main_and_compare(READ, POOL_SIZE);
+    run_in(NULL, "ip link set lo down");
+    DO(&them, deregister_when_given_up);
+    run_in(NULL, "ip link set lo up");
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -105,6 +123,7 @@ int main(int argc, char **argv)
         CASE(deregistering_has_the_other_host_unmap),
         CASE(a_read_succeeds_only_when_the_owner_has_answered_after_the_copy),
         CASE(a_view_maps_another_host_of_its_domain),
+        CASE(an_owner_gives_up_a_borrower_whose_host_has_vanished),
     };
     return RUN_SUITE(tests, "gpu_ipc");
 }
