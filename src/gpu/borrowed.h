@@ -31,6 +31,7 @@ struct borrower {
     bool has_ended; /* the lender has gone, or is no longer listened to */
     bool has_returns;
     struct borrowed *table;
+    int64_t forget_at; /* 0 unless the table has failures to map another host's memory */
 
     struct validation *asking; /* whose question has yet to be answered */
     struct validation idle;

@@ -8,6 +8,9 @@
 #include <poll.h>
 #include <stdio.h>
 
+/* Long enough for the requests that were on their way when an import from another host failed. */
+#define REMOTE_FAILURE_TIME (100 * MILLISECOND)
+
 tl_status borrower_open(int socket, bool is_remote, int64_t patience, struct borrower **result)
 {
     struct borrower *borrower = malloc(sizeof *borrower);
@@ -257,7 +260,8 @@ static enum refusal import(struct borrower *borrower, struct borrowed *borrowed)
     return refusal;
 }
 
-/* A failure is remembered too, until the region is recalled: trying is slow. */
+/* A failure is remembered too, because trying is slow: on one host, until the region is recalled.
+ */
 static enum refusal borrow(struct borrower *borrower, uint64_t key, int gpu)
 {
     if (HASH_COUNT(borrower->table) >= MAX_LOANS)
@@ -270,11 +274,25 @@ static enum refusal borrow(struct borrower *borrower, uint64_t key, int gpu)
     if (refusal) {
         snprintf(borrowed->reason, sizeof borrowed->reason, "%.*s", MAX_REASON, tl_last_error());
         unmap(borrowed);
+        if (borrower->is_remote)
+            borrower->forget_at = clock_now() + REMOTE_FAILURE_TIME;
     }
     /* The recall of one that is gone has come, or is on its way and would find nothing. */
     if (refusal == REFUSAL_RECALLED || refusal == REFUSAL_SWAPPED)
         end_loan(borrower, key, refusal);
     return REFUSAL_NONE;
+}
+
+/* The lender counts a failed import as a loan, so forgetting one has to return it. */
+void borrower_forget_failures(struct borrower *borrower)
+{
+    if (!borrower->forget_at || clock_now() < borrower->forget_at)
+        return;
+    borrower->forget_at = 0;
+    for (const struct borrowed *at = borrower->table; at; at = at->hh.next) {
+        if (!at->mapping && !at->end)
+            end_loan(borrower, at->name.key, REFUSAL_SWAPPED);
+    }
 }
 
 void borrower_settle(struct borrower *borrower)

@@ -44,6 +44,10 @@ int borrower_socket(const struct borrower *borrower);
 /* Unmaps and returns what was recalled or swapped. No kernel may be using any of its mappings. */
 void borrower_settle(struct borrower *borrower);
 
+/* Lets borrower_map() try again what it failed to import from another host a while ago; the
+ * initiator spaces such tries out. No kernel may be using the borrower's mappings. */
+void borrower_forget_failures(struct borrower *borrower);
+
 /* Whether borrower_map() would neither wait for the peer nor unmap anything. */
 bool borrower_has_all(const struct borrower *borrower, const struct pieces *regions, int gpu);
 

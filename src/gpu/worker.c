@@ -111,6 +111,8 @@ static bool start_next(struct gpu_worker *worker)
     struct window sources[MAX_PIECES];
     if (worker->borrower && !job->access->refusal) {
         context_unlock(gpus->context);
+        if (!worker->running)
+            borrower_forget_failures(worker->borrower);
         job_refuse(job, borrower_map(worker->borrower, &job->remote, job->access->gpu, sources));
         context_lock(gpus->context);
     }

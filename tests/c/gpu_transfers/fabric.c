@@ -1,4 +1,5 @@
 /* Fabric handles between hosts, which two processes that use TCP stand for. */
+#include "exec/gpu/gpu.h"
 #include "gpu_transfers/rig.h"
 #include "support/network.h"
 
@@ -19,6 +20,42 @@ TEST(another_domain_falls_back_once_and_says_why)
             move_main_and_compare(direction, 0);
         assert_contains(peer_info(peer).explanation, "does not go over NVLink: ");
         assert_contains(peer_info(peer).explanation, "IMEX channel");
+        assert_ok(tl_deregister(us.agent, us.main.id));
+        DO(&them, deregister_main);
+        start_over();
+    }
+}
+
+static void set_apart(struct node *node, void *is_apart)
+{
+    standin_inject(STANDIN_OTHER_DOMAIN, *(bool *)is_apart);
+}
+
+/* Ends the minute for which the link maps nothing after a failure. */
+static void let_mapping_be_tried(void)
+{
+    context_lock(peer->context);
+    const struct lane *lane = &session_of(peer->endpoint)->initiators[0]->lane;
+    for (struct lane_extension *at = lane->extensions; at; at = at->next) {
+        if (at->ops->close == lane_jobs_close)
+            ((struct lane_jobs *)at)->mapping_retry_at = clock_now();
+    }
+    context_unlock(peer->context);
+}
+
+TEST(a_region_that_could_not_be_imported_is_mapped_at_the_next_try)
+{
+    for (enum direction direction = READ; direction <= WRITE; direction++) {
+        open_hosts("", "");
+        for (int step = 0; step < 2; step++) {
+            bool is_apart = !step;
+            set_apart(&us, &is_apart);
+            CALL(&them, set_apart, &is_apart);
+            move_main_and_compare(direction, 0);
+        }
+        pause_for(100 * MILLISECOND);
+        let_mapping_be_tried();
+        move_main_and_compare(direction, POOL_SIZE);
         assert_ok(tl_deregister(us.agent, us.main.id));
         DO(&them, deregister_main);
         start_over();
@@ -118,6 +155,7 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         CASE(another_domain_falls_back_once_and_says_why),
+        CASE(a_region_that_could_not_be_imported_is_mapped_at_the_next_try),
         CASE(an_owner_that_encrypts_or_forbids_mapping_gives_no_handle),
         CASE(many_first_writes_do_not_block_the_loans_that_they_need),
         CASE(deregistering_has_the_other_host_unmap),
