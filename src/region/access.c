@@ -124,6 +124,7 @@ bool access_open(struct registry *registry, struct access *access, unsigned mode
     access->registry = registry;
     access->owner = owner;
     access->is_open = true;
+    access->is_awaited = false;
     DL_APPEND(registry->accesses, access);
     return true;
 }
@@ -188,8 +189,9 @@ void access_leave(struct access *access)
     if (access->refusal && access->is_open) {
         access->owner = NULL;
         access->lease = NULL;
-        progress_wake_waiters(&access->registry->context->progress);
     }
+    if ((access->refusal || access->is_awaited) && access->is_open)
+        progress_wake_waiters(&access->registry->context->progress);
     if (lease)
         lease_release_access(lease);
     if (owner)
@@ -213,17 +215,29 @@ bool accesses_use_region(const struct registry *registry, uint64_t key)
     return access;
 }
 
-/* Rebinds the access, if other regions cover it. */
-static bool outlives_region(const struct region_table *regions, struct access *access)
+static bool rebind_for(const struct access *access, const struct region_table *regions,
+                       struct pieces *pieces)
 {
-    if (!access->owner || (access->is_for_kernel && access->in_use) ||
-        !pieces_rebind(regions, &access->pieces, access->layout, access->gpu))
+    if (!pieces_rebind(regions, pieces, access->layout, access->gpu))
         return false;
-    for (size_t i = 0; access->writes && i < access->pieces.count; i++) {
-        if (region_by_key(regions, access->pieces.at[i].key)->flags & TL_REGION_READ_ONLY)
+    for (size_t i = 0; access->writes && i < pieces->count; i++) {
+        if (region_by_key(regions, pieces->at[i].key)->flags & TL_REGION_READ_ONLY)
             return false;
     }
     return true;
+}
+
+/* Rebinds the access, if other regions cover it. A launched job is reading its pieces and is never
+ * launched again, so it keeps the old key, for which deregistering waits. */
+static bool outlives_region(const struct region_table *regions, struct access *access)
+{
+    if (!access->owner)
+        return false;
+    if (!access->is_for_kernel || !access->in_use)
+        return rebind_for(access, regions, &access->pieces);
+    struct pieces copy = access->pieces;
+    access->is_awaited = true;
+    return rebind_for(access, regions, &copy);
 }
 
 void accesses_revoke_region(struct registry *registry, const struct region *region)

@@ -47,7 +47,11 @@ static void conclude(struct lane_jobs *jobs, tl_transfer *transfer, bool is_mapp
         if (!jobs->extension.lane->transport->pass)
             leave_nvlink(jobs);
     }
-    if (is_mapped && (refusal == REFUSAL_UNMAPPED || refusal == REFUSAL_SWAPPED)) {
+    /* Other regions may cover a source that was named by address. If none does, staging says so. */
+    const tl_layout *source = transfer->kind == TRANSFER_WRITE ? transfer->local : transfer->remote;
+    bool may_be_covered = refusal == REFUSAL_RECALLED && source->table.last_region;
+    if (is_mapped &&
+        (refusal == REFUSAL_UNMAPPED || refusal == REFUSAL_SWAPPED || may_be_covered)) {
         transfer_fall_back(transfer);
         return;
     }

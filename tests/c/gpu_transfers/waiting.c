@@ -207,6 +207,62 @@ TEST(a_copy_that_ran_after_its_source_was_closed_does_not_count)
     assert_eventually(standin_count(STANDIN_IPC_MAPPINGS) == 0);
 }
 
+struct twin {
+    tl_region_id id;
+    bool is_deregistered; /* or else the main region is */
+};
+
+static void register_twin(struct node *node, void *twin)
+{
+    assert_ok(
+        pool_register(node->agent, &node->main, 0, POOL_SIZE, 0, NULL, &((struct twin *)twin)->id));
+}
+
+static void deregister_one(struct node *node, void *argument)
+{
+    const struct twin *twin = argument;
+    assert_ok(tl_deregister(node->agent, twin->is_deregistered ? twin->id : node->main.id));
+}
+
+static void *release_work_soon(void *unused)
+{
+    pause_for(20 * MILLISECOND);
+    standin_hold_work(false);
+    return NULL;
+}
+
+TEST(blocks_named_by_address_outlive_one_of_two_regions_under_a_kernel)
+{
+    for (int round = 0; round < 4; round++) {
+        bool is_source = round / 2;
+        struct twin twin = {.is_deregistered = round % 2};
+        open_pair("", "", POOL_SIZE);
+        if (is_source)
+            CALL(&them, register_twin, &twin);
+        else
+            register_twin(&us, &twin);
+        tl_peer *owner = add_peer(child_metadata(&them));
+        tl_transfer *read = transfer_of(
+            layout_of(owner, TL_BY_ADDRESS, (tl_run){them.node.main.address, MIB, 0, 1}),
+            layout_of(self, TL_BY_ADDRESS, (tl_run){us.main.address, MIB, 0, 1}));
+        standin_hold_work(true);
+        assert_ok(tl_transfer_post(read));
+        assert_eventually(standin_count(STANDIN_PENDING_WORK) > 0);
+        pthread_t thread;
+        require(!pthread_create(&thread, NULL, release_work_soon, NULL));
+        if (is_source)
+            CALL(&them, deregister_one, &twin);
+        else
+            deregister_one(&us, &twin);
+        pthread_join(thread, NULL);
+        assert_ends(read, TL_OK);
+        uint8_t *theirs = pool_pattern(&them.node.main);
+        assert_same_bytes(us.main.bytes, theirs + GUARD, MIB);
+        free(theirs);
+        start_over();
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -217,6 +273,7 @@ int main(int argc, char **argv)
         CASE(cancelling_and_deregistering_wait_for_a_kernel_that_was_launched),
         CASE(deregistering_is_busy_until_a_frozen_importer_thaws_or_dies),
         CASE(a_copy_that_ran_after_its_source_was_closed_does_not_count),
+        CASE(blocks_named_by_address_outlive_one_of_two_regions_under_a_kernel),
     };
     return RUN_SUITE(tests, "gpu_ipc");
 }
