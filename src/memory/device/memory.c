@@ -99,12 +99,14 @@ bool device_has_pinned(uint64_t address)
     return runtime_is_open() && driver.runtime->locate(address, &gpu) == IN_PINNED_MEMORY;
 }
 
+/* HIP gives a base of 0 for memory of hipHostRegister, whose end is therefore unknown. */
 static tl_status find_pinned(uint64_t address, uint64_t size, uint64_t *found)
 {
     uint64_t base;
     size_t whole;
     if (!(*found = driver.runtime->find_pinned(address)) ||
-        DRIVER_QUIETLY(find_allocation, &base, &whole, *found) || size > base + whole - *found)
+        DRIVER_QUIETLY(find_allocation, &base, &whole, *found) || *found - base >= whole ||
+        size > whole - (*found - base))
         return FAIL(TL_ERR_UNSUPPORTED, RANGE " are not all in one pinned allocation", size,
                     address);
     return TL_OK;

@@ -110,6 +110,8 @@ TEST(pinned_memory_is_copied_to_in_place_for_as_long_as_it_is_pinned)
     copy_there_and_back(&host, false);
     standin_pin(host.bytes, POOL_SIZE / 2);
     copy_there_and_back(&host, false);
+    standin_inject(STANDIN_HIDE_PINNED_BASE, true);
+    copy_there_and_back(&host, false);
     standin_pin(host.bytes, 0);
     start_over();
     assert_guards_untouched(&host);

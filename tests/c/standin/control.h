@@ -70,9 +70,10 @@ enum standin_fault {
     STANDIN_FAIL_CUFILE,      /* opening the driver or a file, and moving bytes */
     STANDIN_HIDE_KERNELS,     /* inject it before the GPU's first use */
     STANDIN_NO_PEER_ACCESS,
-    STANDIN_HAS_IMEX,     /* no fault: the library may create chunks with fabric handles */
-    STANDIN_OTHER_DOMAIN, /* no fabric handle can be imported */
-    STANDIN_SHUT_DOWN,    /* as CUDA has at exit */
+    STANDIN_HAS_IMEX,         /* no fault: the library may create chunks with fabric handles */
+    STANDIN_OTHER_DOMAIN,     /* no fabric handle can be imported */
+    STANDIN_SHUT_DOWN,        /* as CUDA has at exit */
+    STANDIN_HIDE_PINNED_BASE, /* it is given as 0, as by HIP for memory of hipHostRegister */
     STANDIN_FAULTS
 };
 

@@ -142,7 +142,8 @@ int model_find_allocation(uint64_t *base, size_t *size, uint64_t address)
     ADMIT();
     struct span span;
     EXPECT(model_find_span(address, &span), RESULT_NOT_FOUND);
-    *base = span.address;
+    bool is_hidden = span.kind == SPAN_PINNED && model_has_fault(STANDIN_HIDE_PINNED_BASE);
+    *base = is_hidden ? 0 : span.address;
     *size = span.size;
     return 0;
 }
