@@ -62,6 +62,7 @@ static tl_status place_on_gpu(tl_agent *agent, struct region *region)
     if (!region->unshareable && range.has_fabric && !agent->context.options.encrypt)
         region->flags |= TL_REGION_FABRIC;
     region->is_swappable = range.is_swappable;
+    region->is_divided = range.is_divided;
     return status ?: gpus_prepare(&agent->gpus, range.gpu);
 }
 

@@ -88,8 +88,10 @@ static tl_status move_event(struct gpu_job *job, int gpu)
 
 static tl_status queue_work(struct gpu_job *job, struct device_queue *queue)
 {
+    bool is_divided = job->access->is_divided || (job->source && job->source->is_divided);
     if (job->kind != JOB_ADD)
-        return device_queue_copy(queue, job->segments, job->segment_count);
+        return (is_divided ? device_queue_copy_divided : device_queue_copy)(queue, job->segments,
+                                                                            job->segment_count);
     struct reader operand = {.next = (uint8_t *)job->data, .left = sizeof(uint64_t)};
     return device_queue_add(queue, job->access->pieces.at->address, read_u64(&operand));
 }

@@ -25,7 +25,7 @@ static enum refusal resolve(const struct registry *registry, struct access *acce
     struct iovec *part = access->parts;
     const struct piece *piece = access->pieces.at, *end = piece + access->pieces.count;
     access->gpu = -1;
-    access->is_swappable = false;
+    access->is_swappable = access->is_divided = false;
     while (piece < end) {
         access->refused = *piece;
         const struct region *region = region_by_key(&registry->regions, piece->key);
@@ -34,6 +34,7 @@ static enum refusal resolve(const struct registry *registry, struct access *acce
             return refusal;
         access->vector.is_file_backed |= region->is_file_backed;
         access->is_swappable |= region->is_swappable;
+        access->is_divided |= region->is_divided;
         /* Copies, which the stores cannot alias. */
         const uint64_t key = region->key, address = region->address, size = region->size;
         for (; piece < end && piece->key == key; piece++) {

@@ -36,7 +36,7 @@ struct access {
     int gpu;                    /* that all pieces are on, or -1; the host must not touch a GPU's */
     bool is_for_kernel;         /* a GPU's job reads the pieces while the access is in use */
     bool is_awaited;            /* a region was deregistered under that job */
-    bool is_swappable;          /* some piece's region is */
+    bool is_swappable, is_divided; /* some piece's region is */
     /* Under ACCESS_TILED the pieces are tiles, and the vector is the staging buffer. */
     bool awaits_staging, is_file_backed;
     struct tiling tiling;

@@ -18,6 +18,7 @@ struct region {
 
     bool is_file_backed;          /* the agent's own region: a page of it may raise SIGBUS */
     bool is_swappable;            /* the agent's own GPU memory: its pages may be replaced */
+    bool is_divided;              /* the agent's own GPU memory: see `struct device_range` */
     bool was_exposed;             /* the agent's own region: a peer may read it one-sidedly */
     bool rkey_was_wanted;         /* the agent's own region: peers keep the answer until told */
     int64_t expose_retry_at;      /* the agent's own region: after it could not be exposed */

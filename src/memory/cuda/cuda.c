@@ -280,6 +280,7 @@ const struct runtime cuda_runtime = {
     .library = "libcuda",
     .companion = "libcudart",
     .multiprocessor_attribute = CUDA_MULTIPROCESSOR_COUNT,
+    .copies_across_chunks = true,
     .pinned_flags = PINNED_PORTABLE | PINNED_MAPPED,
     .is_started = is_started,
     .open = open_driver,

@@ -20,6 +20,7 @@ struct device_range {
     const char *unshareable; /* why no other process can map it, and the remedy; or NULL. Static. */
     bool has_fabric;         /* it has fabric handles, which hosts of one NVLink domain can map */
     bool is_swappable; /* virtual memory management: its allocator can change the pages under it */
+    bool is_divided;   /* into allocations that no single copy of the driver's may cross */
 };
 
 /* Slow. Checks that the range, which is not empty, is all memory of one GPU that a kernel can use.
@@ -85,6 +86,10 @@ void device_queue_close(struct device_queue *queue);
 /* At most one launch and one batch for the copy engines. The list is in pinned memory and is not
  * empty. This call reorders it, and it must then stay as it is until the copy has ended. */
 tl_status device_queue_copy(struct device_queue *queue, struct segment *segments, size_t count);
+/* Like device_queue_copy(), for a list with segments in a range that `is_divided`. It asks the
+ * driver where each allocation ends, and may make more batches. */
+tl_status device_queue_copy_divided(struct device_queue *queue, struct segment *segments,
+                                    size_t count);
 /* Adds to an aligned 64-bit word, atomically at system scope, after the queue's earlier work. */
 tl_status device_queue_add(struct device_queue *queue, uint64_t address, uint64_t value);
 /* Slow. Waits for all its work. After an error, part of a copy may be running until then. */

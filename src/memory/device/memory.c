@@ -48,6 +48,9 @@ static tl_status cover_range(int gpu, uint64_t address, uint64_t end, struct all
         if ((status = find_allocation(gpu, cover->base + cover->size, &next)))
             break;
         cover->size = next.base + next.size - cover->base;
+        /* CUDA copies across chunks. HIP does only within a reservation, whose end it hides. */
+        cover->is_divided |=
+            !cover->is_swappable || !next.is_swappable || !driver.runtime->copies_across_chunks;
         cover->is_swappable |= next.is_swappable;
         cover->sharing &= next.sharing & ~(uint32_t)SHARED_BY_HANDLE;
         if (!cover->sharing && !cover->unshareable)
@@ -80,6 +83,7 @@ tl_status device_inspect(uint64_t address, uint64_t size, struct device_range *r
     range->unshareable = cover.unshareable;
     range->has_fabric = cover.sharing & SHARED_BY_FABRIC;
     range->is_swappable = cover.is_swappable;
+    range->is_divided = cover.is_divided;
     if (!status && driver.runtime->sync_memops)
         status = ON_GPU(range->gpu, (driver.runtime->sync_memops(&cover), TL_OK));
     return status;

@@ -91,8 +91,39 @@ static size_t take_stretches(struct segment *segments, size_t count, uint64_t le
     return kept;
 }
 
+/* How much of the range lies in its first allocation. `last` saves asking about that again. */
+static uint64_t size_in_allocation(struct allocation *last, uint64_t address, uint64_t size)
+{
+    if (address - last->base >= last->size &&
+        DRIVER_QUIETLY(find_allocation, &last->base, &last->size, address))
+        last->size = 0;
+    uint64_t offset = address - last->base;
+    return offset < last->size ? MIN(size, last->size - offset) : size;
+}
+
+/* Posts the front of each copy that crosses allocations, and leaves its last part in the batch. */
+static tl_status post_fronts(void *stream, struct copy_batch *batch)
+{
+    struct allocation destination = {0}, source = {0};
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < batch->count && !status;) {
+        uint64_t size = size_in_allocation(&destination, batch->to[i], batch->sizes[i]);
+        size = size_in_allocation(&source, batch->from[i], size);
+        if (size == batch->sizes[i]) {
+            i++;
+            continue;
+        }
+        status = driver.runtime->copy_batch(
+            stream, &(struct copy_batch){batch->to + i, batch->from + i, &size, 1});
+        batch->to[i] += size;
+        batch->from[i] += size;
+        batch->sizes[i] -= size;
+    }
+    return status;
+}
+
 static tl_status copy_by_engines(struct device_queue *queue, struct segment *segments,
-                                 size_t *count)
+                                 size_t *count, bool is_divided)
 {
     size_t most = *count / MAX(queue->least_engine_bytes / SEGMENT_BYTES, 1);
     if (most > queue->batch_capacity) {
@@ -107,17 +138,19 @@ static tl_status copy_by_engines(struct device_queue *queue, struct segment *seg
     *count = take_stretches(segments, *count, queue->least_engine_bytes, &batch);
     if (!batch.count)
         return TL_OK;
-    return ON_GPU(queue->gpu->number, driver.runtime->copy_batch(queue->stream, &batch));
+    return ON_GPU(queue->gpu->number, (is_divided ? post_fronts(queue->stream, &batch) : TL_OK)
+                                          ?: driver.runtime->copy_batch(queue->stream, &batch));
 }
 
-tl_status device_queue_copy(struct device_queue *queue, struct segment *segments, size_t count)
+static tl_status copy(struct device_queue *queue, struct segment *segments, size_t count,
+                      bool is_divided)
 {
     if (count > GATHER_MOST_SEGMENTS)
         return FAIL(TL_ERR_LIMIT, "%zu segments are too many for one copy on a GPU", count);
     tl_status status = TL_OK;
     if (count * SEGMENT_BYTES >= queue->least_engine_bytes) {
         pthread_mutex_lock(&queue->batch_lock);
-        status = copy_by_engines(queue, segments, &count);
+        status = copy_by_engines(queue, segments, &count, is_divided);
         pthread_mutex_unlock(&queue->batch_lock);
     }
     if (status || !count)
@@ -125,6 +158,17 @@ tl_status device_queue_copy(struct device_queue *queue, struct segment *segments
     unsigned length = (unsigned)count;
     return launch(queue, queue->gpu->gather, MIN(length, queue->most_blocks), GATHER_THREADS,
                   (void *[]){&segments, &length});
+}
+
+tl_status device_queue_copy(struct device_queue *queue, struct segment *segments, size_t count)
+{
+    return copy(queue, segments, count, false);
+}
+
+tl_status device_queue_copy_divided(struct device_queue *queue, struct segment *segments,
+                                    size_t count)
+{
+    return copy(queue, segments, count, true);
 }
 
 tl_status device_queue_add(struct device_queue *queue, uint64_t address, uint64_t value)

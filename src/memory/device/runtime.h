@@ -35,6 +35,7 @@ struct allocation {
     uint32_t sharing; /* every enum device_sharing that works; or 0, and then there is a reason */
     const char *unshareable;
     bool is_swappable;
+    bool is_divided; /* of a cover, as in `struct device_range` */
 };
 
 /* Copies for the copy engines, as the three arrays that CUDA's batched copy takes. */
@@ -50,6 +51,7 @@ struct runtime {
     uint32_t id;
     const char *library, *companion; /* how their file names begin; a companion only hints */
     int multiprocessor_attribute;
+    bool copies_across_chunks;
     unsigned pinned_flags;
 
     /* Whether the process has initialised this library, which it has loaded. Starts nothing. */

@@ -296,6 +296,29 @@ TEST(closing_gives_everything_back_to_the_driver)
     }
 }
 
+TEST(a_long_copy_crosses_the_allocations_of_one_region)
+{
+    open_pair("", "", POOL_SIZE);
+    uint64_t address = standin_alloc(0, STANDIN_ADJACENT_BLOCKS, POOL_SIZE, 768 * KIB);
+    tl_region_id id;
+    assert_ok(tl_register(us.agent, (void *)address, POOL_SIZE, TL_REGION_ON_GPU(0), NULL, &id));
+    const tl_run most = {100, POOL_SIZE - 100, 0, 1};
+    tl_layout *divided = layout_of(self, id, most);
+    for (int is_local = 0; is_local < 2; is_local++) {
+        const struct pool *pool = is_local ? &us.main : &them.node.main;
+        tl_layout *whole = layout_of(is_local ? self : peer, pool->id, most);
+        uint8_t *expected = pool_pattern(pool);
+        assert_ok(run(transfer_of(whole, divided)));
+        assert_same_bytes(standin_back_door(address + 100), expected + GUARD + 100, most.size);
+        assert_ok(run(transfer_of(divided, whole)));
+        free(expected);
+    }
+    assert_pool_untouched(&us.main);
+    DO(&them, check_main_untouched);
+    start_over();
+    standin_free(address);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -311,6 +334,7 @@ int main(int argc, char **argv)
         CASE(registering_names_what_is_wrong),
         CASE(a_wrong_number_makes_no_context_on_that_gpu),
         CASE(closing_gives_everything_back_to_the_driver),
+        CASE(a_long_copy_crosses_the_allocations_of_one_region),
     };
     return RUN_SUITE(tests, "gpu_ipc");
 }

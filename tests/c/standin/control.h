@@ -32,6 +32,7 @@ enum standin_kind {
     STANDIN_MANAGED,        /* the host can touch it; it cannot be exported */
     STANDIN_CLOSED_CHUNKS,  /* mapped, but no access was granted */
     STANDIN_FABRIC_CHUNKS, /* CUDA's, with only the fabric handle type, as torch makes on a GB200 */
+    STANDIN_ADJACENT_BLOCKS, /* several as from cudaMalloc, each of the chunk size */
 };
 
 enum standin_counter {

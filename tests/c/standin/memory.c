@@ -17,11 +17,11 @@ static uint64_t allocate(int gpu, enum standin_kind kind, size_t size, size_t st
         [STANDIN_BLOCK] = SPAN_BLOCK,          [STANDIN_CHUNKS] = SPAN_CHUNK,
         [STANDIN_PRIVATE_CHUNKS] = SPAN_CHUNK, [STANDIN_POOLED] = SPAN_POOLED,
         [STANDIN_MANAGED] = SPAN_MANAGED,      [STANDIN_CLOSED_CHUNKS] = SPAN_CHUNK,
-        [STANDIN_FABRIC_CHUNKS] = SPAN_CHUNK};
+        [STANDIN_FABRIC_CHUNKS] = SPAN_CHUNK,  [STANDIN_ADJACENT_BLOCKS] = SPAN_BLOCK};
     int handle_types = kind == STANDIN_CHUNKS          ? HANDLE_TYPE_FD
                        : kind == STANDIN_FABRIC_CHUNKS ? HANDLE_TYPE_FABRIC
                                                        : 0;
-    step = kinds[kind] != SPAN_CHUNK ? size : step ?: (size_t)2 << 20;
+    step = kinds[kind] != SPAN_CHUNK && kind != STANDIN_ADJACENT_BLOCKS ? size : step ?: (size_t)2 << 20;
     size = roundup(size, step);
     unsigned users = kind == STANDIN_MANAGED         ? EVERY_GPU
                      : kind == STANDIN_CLOSED_CHUNKS ? 0

@@ -59,12 +59,23 @@ int model_launch(void *handle, unsigned grid_x, unsigned grid_y, unsigned grid_z
                       (struct work){WORK_GATHER, *(struct segment **)arguments[0], .value = count});
 }
 
+/* The driver's copies may cross chunks, but no other allocations. */
+static bool crosses_allocations(uint64_t address, size_t size)
+{
+    struct span span;
+    return model_find_span(address, &span) && span.kind != SPAN_CHUNK &&
+           size > span.address + span.size - address;
+}
+
 int model_copy_batch(const uint64_t *to, const uint64_t *from, const size_t *sizes, size_t count,
                      void *stream)
 {
     ADMIT();
     EXPECT(stream && count, RESULT_INVALID_VALUE);
     EXPECT(!model_has_fault(STANDIN_FAIL_LAUNCHES), RESULT_LAUNCH_FAILED);
+    for (size_t i = 0; i < count; i++)
+        EXPECT(!crosses_allocations(to[i], sizes[i]) && !crosses_allocations(from[i], sizes[i]),
+               RESULT_INVALID_VALUE);
     struct copy *copies = model_allocate(count * sizeof *copies);
     for (size_t i = 0; i < count; i++)
         copies[i] = (struct copy){to[i], from[i], sizes[i]};
