@@ -45,7 +45,8 @@ bool validation_list(struct validation *validation, struct borrower *borrower,
     }
     begin(validation);
     uint64_t listing = ++borrower->listings;
-    if (unlisted)
+    /* A copy vouches only for the chunks that it reads, so it does not put off the idle check. */
+    if (unlisted && !borrower->idle_due)
         borrower->idle_due = clock_now() + IDLE_INTERVAL;
     for (const struct segment *at = segments; at < segments + count && unlisted; at++) {
         const struct borrowed *source = sources[at->from_region];

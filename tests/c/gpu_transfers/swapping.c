@@ -82,14 +82,37 @@ TEST(memory_without_pages_fails_a_transfer_and_harms_nobody)
     }
 }
 
-TEST(an_idle_peer_lets_go_of_a_sleeping_engines_pages)
+static void count_chunks(struct node *node, void *count)
+{
+    *(int64_t *)count = standin_count(STANDIN_CHUNK_MAPPINGS);
+}
+
+/* Has the child copy from our spare pool, and returns how many chunks it then has mapped. */
+static int64_t their_chunks_after(tl_transfer *write)
+{
+    int64_t count = 0;
+    assert_ok(run(write));
+    CALL(&them, count_chunks, &count);
+    return count;
+}
+
+/* Both engines sleep at once. We are idle, and the child goes on copying from another region. */
+TEST(a_peer_lets_go_of_a_sleeping_engines_pages_whether_idle_or_not)
 {
     choose_setup("gpu_vmm");
     open_pair("", "", POOL_SIZE);
     move_main_and_compare(READ, POOL_SIZE);
     require(standin_count(STANDIN_CHUNK_MAPPINGS));
+    const tl_run byte = {0, 1, 0, 1};
+    tl_transfer *write =
+        transfer_of(layout_of(self, us.spare.id, byte), layout_of(peer, them.node.spare.id, byte));
+    int64_t of_spare = their_chunks_after(write);
+    move_main_and_compare(WRITE, POOL_SIZE);
     put_source_to_sleep(READ, true);
+    put_source_to_sleep(WRITE, true);
+    assert_eventually(their_chunks_after(write) <= of_spare);
     assert_eventually(!standin_count(STANDIN_CHUNK_MAPPINGS));
+    put_source_to_sleep(WRITE, false);
     put_source_to_sleep(READ, false);
     swap_source(READ);
     move_main_and_compare(READ, POOL_SIZE);
@@ -152,7 +175,7 @@ int main(int argc, char **argv)
         CASE(a_transfer_after_a_swap_moves_the_new_bytes_and_the_next_is_mapped_again),
         CASE(a_leased_read_after_a_swap_moves_the_new_bytes),
         CASE(memory_without_pages_fails_a_transfer_and_harms_nobody),
-        CASE(an_idle_peer_lets_go_of_a_sleeping_engines_pages),
+        CASE(a_peer_lets_go_of_a_sleeping_engines_pages_whether_idle_or_not),
         CASE(the_owner_is_asked_only_about_the_chunks_that_were_read),
         CASE(a_source_of_this_process_that_has_no_pages_fails_a_transfer),
     };
