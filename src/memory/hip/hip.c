@@ -200,12 +200,13 @@ static tl_status alloc_shared(const struct gpu *gpu, size_t size, uint64_t *addr
                          "hipExtMallocWithFlags");
 }
 
+/* Left to choose, HIP copies within a GPU by a kernel of its own, which no share confines. */
 static tl_status copy_batch(void *stream, const struct copy_batch *batch)
 {
+    int kind = is_at_least(6, 2) ? HIP_COPY_BY_ENGINE : HIP_COPY_BY_ADDRESS;
     int result = 0;
     for (size_t i = 0; i < batch->count && !result; i++)
-        result =
-            hip.copy(batch->to[i], batch->from[i], batch->sizes[i], HIP_COPY_BY_ADDRESS, stream);
+        result = hip.copy(batch->to[i], batch->from[i], batch->sizes[i], kind, stream);
     return driver_status(result, "hipMemcpyAsync");
 }
 

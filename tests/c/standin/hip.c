@@ -95,7 +95,8 @@ static int model_alloc_with_flags(uint64_t *address, size_t size, unsigned flags
 
 static int model_copy(uint64_t to, uint64_t from, size_t size, int kind, void *stream)
 {
-    EXPECT(kind == HIP_COPY_BY_ADDRESS, RESULT_INVALID_VALUE);
+    EXPECT(kind == (model_is_hip_before(6, 2) ? HIP_COPY_BY_ADDRESS : HIP_COPY_BY_ENGINE),
+           RESULT_INVALID_VALUE);
     return model_copy_batch(&to, &from, &size, 1, stream);
 }
 
