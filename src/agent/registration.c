@@ -1,5 +1,6 @@
 /* Checking the memory that a user registers, and making regions of it. */
 #include "agent/agent.h"
+#include "agent/service.h"
 #include "memory/host/shareable.h"
 #include "platform/mappings.h"
 #include "platform/text.h"
@@ -168,6 +169,17 @@ tl_status tl_deregister(tl_agent *agent, tl_region_id id)
         return FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
     free_region(region);
     return status;
+}
+
+void agent_abandon_region(tl_agent *agent, tl_region_id id)
+{
+    if (context_enter(&agent->context)) {
+        tl_agent_close(agent); /* waits for a close in another thread */
+        return;
+    }
+    struct region *region = registry_remove(&agent->registry, id);
+    context_unlock(&agent->context);
+    free_region(region);
 }
 
 void agent_deregister_all(tl_agent *agent)

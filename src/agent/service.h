@@ -63,6 +63,8 @@ tl_status agent_borrow_from(tl_peer *owner, bool has_fabric, int64_t patience,
                             struct borrower **borrower);
 /* Whether no peer has that GPU region mapped, by the end of the wait. */
 bool agent_has_region_back(tl_agent *agent, tl_region_id region, int64_t patience);
+/* Deregisters without waiting for peers to unmap the region, whose pages must never be reused. */
+void agent_abandon_region(tl_agent *agent, tl_region_id region);
 
 /* ---- Transfers ---- */
 

@@ -89,6 +89,7 @@ void link_map(tl_ep *ep, struct ep_link *link, int64_t patience)
         log_write(&agent_context(ep->agent)->log, is_remote ? LOG_INFO : LOG_WARN,
                   "rank %d %s, but its messages will be copied: %s", link->rank,
                   is_remote ? "has fabric handles" : "is on this host", tl_last_error());
+    link->is_remote = is_remote;
     link->may_stay_mapped =
         link->remote_buffer && region_has_fabric(tl_agent_self(ep->agent), link->buffer_id);
     /* A GPU mapping keeps its borrower open, so that the owner knows when the buffer is free. */
@@ -232,6 +233,13 @@ void links_reap(tl_ep *ep, int64_t patience)
     pthread_mutex_unlock(&ep->link_lock);
 }
 
+/* The peer's import keeps the pages for as long as its GPU may store into them. */
+static void leave_buffer_to_peer(tl_ep *ep, struct ep_link *link)
+{
+    agent_abandon_region(ep->agent, link->buffer_id);
+    ep->backend->release_buffer(ep, link->buffer_kind, link->buffer, true);
+}
+
 /* The links share each deadline, so that many frozen peers cost no more than one. */
 void links_close(tl_ep *ep)
 {
@@ -247,7 +255,10 @@ void links_close(tl_ep *ep)
     until = clock_now() + UNMAPPING_TIME;
     LL_FOREACH_SAFE(links, link, next)
     {
-        try_to_free_buffer(ep, link, until);
+        if (link->buffer && link->may_stay_mapped && link->is_remote)
+            leave_buffer_to_peer(ep, link);
+        else
+            try_to_free_buffer(ep, link, until);
         free(link);
     }
 }

@@ -72,6 +72,7 @@ struct ep_link {
     bool shares_cores; /* the peer's CPU mask overlaps ours */
     /* Our buffer has fabric handles. Its loan ends with the link, though NVLink may still work. */
     bool may_stay_mapped;
+    bool is_remote; /* the peer imports our buffer, and cannot be using it in place */
 
     char *remote_buffer; /* if it is mapped */
     struct borrower *borrower;
@@ -129,7 +130,7 @@ struct ep_route link_route(const tl_ep *ep, const struct ep_link *link);
 void link_retire(tl_ep *ep, int rank);
 /* Waits up to `patience` for retired links' last messages, and frees the links that are done. */
 void links_reap(tl_ep *ep, int64_t patience);
-/* Frees all retired links. A buffer that a peer still has mapped stays allocated. */
+/* Frees all retired links. A buffer that a peer on this host still maps stays allocated. */
 void links_close(tl_ep *ep);
 
 /* The rank's link, if it has one whose handshake is over (or is not). Takes the lock. */

@@ -140,6 +140,18 @@ TEST(another_domain_gets_copies_and_a_buffer_that_another_host_has_mapped_is_not
     on_both(ALL, rank_close);
 }
 
+TEST(a_rank_that_closes_first_leaks_no_buffer_that_another_host_has_mapped)
+{
+    if (!has_fabric)
+        skip_because("this set-up has no fabric handles");
+    open_all(5, PATIENCE);
+    assert_route(true);
+    on_ranks(ranks, 1, rank_close);
+    on_ranks(ranks, ALL & ~1u, rank_close);
+    on_ranks(twins, ALL, rank_close);
+    assert_int_equal(standin_count(STANDIN_CHUNK_MAPPINGS), 0);
+}
+
 static void capture_layer(struct rank *rank)
 {
     if (!rank->stream)
@@ -289,6 +301,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(the_call_after_a_loss_reports_it_and_the_ranks_stay_in_step),
         cmocka_unit_test(an_expert_that_does_not_exist_is_reported_and_passed_over),
         cmocka_unit_test(a_graph_stays_valid_while_ranks_join_die_and_are_replaced),
+        cmocka_unit_test(a_rank_that_closes_first_leaks_no_buffer_that_another_host_has_mapped),
         cmocka_unit_test(
             another_domain_gets_copies_and_a_buffer_that_another_host_has_mapped_is_not_used_again),
     };
