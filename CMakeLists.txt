@@ -63,6 +63,8 @@ set_property(SOURCE src/ep/cpu/arithmetic.c PROPERTY COMPILE_OPTIONS -O3 -ffp-co
 add_library(towline_internal STATIC)
 target_link_libraries(towline_internal PUBLIC towline_objects)
 
+add_subdirectory(compat)
+
 if(TOWLINE_CLI)
   add_subdirectory(cli)
 endif()
