@@ -6,6 +6,10 @@ target_include_directories(nixl_core PUBLIC . "${PROJECT_SOURCE_DIR}/include"
                                      PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(nixl_core PRIVATE xxhash uthash)
 
+# For the Python extension, whose copy stays private.
+add_library(nixl_internal STATIC)
+target_link_libraries(nixl_internal PUBLIC nixl_core towline_internal)
+
 set(TOWLINE_NIXL_INSTALL_DIR "${TOWLINE_PLUGIN_INSTALL_DIR}/nixl")
 add_custom_target(nixl_libraries)
 

@@ -297,6 +297,9 @@ typedef struct nx_place {
     const char *label; /* in etcd; may be NULL */
 } nx_place;
 
+/* Reads the settings for etcd now, and not at its first use. It waits for no network. */
+NX_API nx_status nx_etcd_open(nx_agent *agent);
+
 /* These three return at once. They run in the background, in order for each place. */
 NX_API nx_status nx_metadata_send(nx_agent *agent, const nx_descs *only, nx_place place);
 NX_API nx_status nx_metadata_withdraw(nx_agent *agent, nx_place place);

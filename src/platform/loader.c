@@ -126,6 +126,8 @@ static void look_near_origin(struct search *search)
         return;
     }
     look_in(search, origin.directory, "/plugins"); /* a build folder, or the Python package */
+    if (!origin.is_program && !strcmp(basename(origin.directory), "nixl"))
+        look_in(search, origin.directory, "/.."); /* NIXL's libraries lie below the plugins */
     glob_t packages;
     origin_match_packages(&origin, "towline/plugins", &packages);
     for (size_t i = 0; i < packages.gl_pathc; i++)
