@@ -7,6 +7,7 @@ project(towline VERSION ${version} LANGUAGES C)
 option(TOWLINE_CLI "Build the towline program" ON)
 option(TOWLINE_TESTS "Build the C tests and examples" OFF)
 option(TOWLINE_PYTHON "Build the Python extension, as pip does" OFF)
+option(TOWLINE_NIXL_CXX "Build libnixl.so, NIXL's C++ API, if there is a C++ compiler" ON)
 option(TOWLINE_COVERAGE "Count the lines that run, for gcov" OFF)
 option(TOWLINE_FUZZ "Build the tests for libFuzzer, with Clang" OFF)
 option(TOWLINE_WERROR "Treat warnings as errors" OFF)
@@ -21,7 +22,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wshadow -Wmissing-prototypes -Wno-missing-field-initializers
+add_compile_options(-Wall -Wextra -Wshadow $<$<COMPILE_LANGUAGE:C>:-Wmissing-prototypes>
+                    -Wno-missing-field-initializers
                     -Wno-unused-parameter # tables fix their functions' parameters
                     -fstack-protector-strong $<$<BOOL:${TOWLINE_WERROR}>:-Werror>)
 if(TOWLINE_SANITIZE)
@@ -40,6 +42,7 @@ if(TOWLINE_FUZZ)
 endif()
 
 include(GNUInstallDirs)
+include(cmake/Cxx.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Kernels.cmake)
 include(cmake/Plugins.cmake)

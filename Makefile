@@ -12,7 +12,7 @@ PRESETS := release dev asan tsan coverage fuzz
 PRESET := dev
 # More than the cores, because tests spend much of their time waiting.
 JOBS := $(shell expr $$(nproc) + 2)
-C_FILES = $(shell find include src cli python compat tests examples -regex '.*\.\([ch]\|cuh?\)')
+C_FILES = $(shell find include src cli python compat tests examples bench -regex '.*\.\([ch]\|cpp\|cuh?\)')
 
 .PHONY: help all package test test-all test-rdma interop soak fuzz coverage lint format clean \
 	gpu-check gpu-check-prepare gpu-check-rehearse $(PRESETS:%=configure-%) $(PRESETS:%=build-%)
