@@ -1,0 +1,5 @@
+file(GLOB capi_sources CONFIGURE_DEPENDS *.c)
+nixl_library(nixl_capi ${capi_sources})
+target_include_directories(nixl_capi INTERFACE .)
+target_link_libraries(nixl_capi PRIVATE towline_nixl)
+install(FILES nixl_capi.h DESTINATION "${TOWLINE_NIXL_INSTALL_DIR}/include")
