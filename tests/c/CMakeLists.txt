@@ -80,6 +80,7 @@ add_dependencies(stores_added_kind towline-store_ram)
 add_test(NAME stores.added_kind COMMAND stores_added_kind)
 
 include(gpu_contract.cmake)
+include(capi/suites.cmake)
 include(ep/suites.cmake)
 include(injection/suites.cmake)
 add_subdirectory(../fuzz ../fuzz)
