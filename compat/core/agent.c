@@ -50,7 +50,7 @@ static nx_status start_locked(nx_agent *agent, const tl_option *parameters, size
     tl_agent *engine = NULL;
     nx_status status = settings_for_agent(parameters, count, RDMA_FOLDER, &options)
                            ?: open_engine(agent, &options, &engine);
-    options_free(&options);
+    options_drop(&options);
     if (status)
         tl_agent_release(engine);
     else

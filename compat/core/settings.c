@@ -24,7 +24,7 @@ void options_add(struct options *options, const char *name, const char *value)
         options->is_incomplete = true;
 }
 
-void options_free(struct options *options)
+void options_drop(struct options *options)
 {
     while (options->count) {
         char *value = (char *)options->at[--options->count].value;

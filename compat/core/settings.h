@@ -36,7 +36,7 @@ const char *parameter(const tl_option *parameters, size_t count, const char *nam
 
 /* Leaves out a NULL or empty value. */
 void options_add(struct options *options, const char *name, const char *value);
-void options_free(struct options *options);
+void options_drop(struct options *options);
 
 /* Whether the user has set TOWLINE_<name>. */
 bool settings_has_own(const char *name);

@@ -37,7 +37,7 @@ nx_status storage_open(tl_agent *engine, const char *backend, const char *kind,
         settings_for_store(kind, parameters, count, &options)
             ?: outcome_as(NX_ERR_BACKEND,
                           tl_store_open(engine, kind, options.at, options.count, &storage->store));
-    options_free(&options);
+    options_drop(&options);
     tl_peer_info info;
     if (!status && !tl_peer_describe(storage->store, &info, sizeof info) &&
         strstr(info.explanation, "staged"))
