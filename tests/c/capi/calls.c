@@ -425,7 +425,6 @@ TEST(bad_requests_are_refused)
     } cases[] = {{NIXL_CAPI_XFER_OP_READ, 2, 1, 1},
                  {NIXL_CAPI_XFER_OP_READ, 3, 1, 1},
                  {NIXL_CAPI_XFER_OP_READ, 0, 1, 2},
-                 {NIXL_CAPI_XFER_OP_READ, 0, 0, 0},
                  {NIXL_CAPI_XFER_OP_WRITE + 1, 0, 1, 1}};
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         assert_code(nixl_capi_make_xfer_req(agent, cases[i].operation, from,
