@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy
 import pytest
-from nixl._api import nixl_agent, nixl_agent_config
 from nixl_support import until
 
 import towline
+from nixl._api import nixl_agent, nixl_agent_config
 
 LIBRARY = Path(towline.__file__).parent / "plugins/nixl/libnixl_capi.so"
 HEADER = Path(__file__).parents[2] / "compat/capi/nixl_capi.h"
@@ -31,7 +31,9 @@ SCALARS = {
 # For each function that gives a status, its parameters as (type, name).
 SIGNATURES = {
     name: re.findall(r"\s*([^,]*[ *])(\w+)(?:,|$)", parameters)
-    for name, parameters in re.findall(r"_status_t\s+nixl_capi_(\w+)\((.*?)\);", HEADER.read_text(), re.S)
+    for name, parameters in re.findall(
+        r"_status_t\s+nixl_capi_(\w+)\((.*?)\);", HEADER.read_text(), re.S
+    )
 }
 NULLABLE = {
     ("check_remote_md", "descs"),
@@ -155,7 +157,10 @@ def test_each_null_pointer_is_refused(c, native, capfd):
         for at, (kind, parameter) in enumerate(parameters):
             if kind.strip() in SCALARS or parameter == "opt_args" or (name, parameter) in NULLABLE:
                 continue
-            assert c.call(name, *good[:at], None, *good[at + 1 :]) == INVALID_PARAM, (name, parameter)
+            assert c.call(name, *good[:at], None, *good[at + 1 :]) == INVALID_PARAM, (
+                name,
+                parameter,
+            )
             assert "null" in capfd.readouterr().err
 
 

@@ -10,6 +10,8 @@
 #define assert_code(call, code) assert_int_equal(call, code)
 #define assert_done(call) assert_code(call, NIXL_CAPI_SUCCESS)
 
+/* NOLINTBEGIN(clang-analyzer-optin.core.EnumCastOutOfRange): wrong enums are input here. */
+
 enum { BLOCK = 4096, BLOCKS = 8, POOL = BLOCK * BLOCKS };
 
 /* An agent with the backend UCX and one registered pool. */
@@ -646,6 +648,8 @@ TEST(views_are_made_of_local_and_remote_gpu_memory)
     assert_done(nixl_capi_destroy_reg_dlist(registered));
     standin_free(address);
 }
+
+/* NOLINTEND(clang-analyzer-optin.core.EnumCastOutOfRange) */
 
 #define WITH_PAIR(test) cmocka_unit_test_setup_teardown(test, start_pair, stop_pair)
 
