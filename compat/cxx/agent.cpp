@@ -59,8 +59,7 @@ static nx_backends backends_of(const nixl_opt_args_t *options)
 static nx_status set_notification(nx_request *request, const nixl_opt_args_t &options)
 {
     if (!options.notif && !options.hasNotif)
-        return request->has_notification ? nx_request_set_notification(request, nullptr)
-                                         : NX_SUCCESS;
+        return nx_request_set_notification(request, nullptr);
     nx_text message = front::text_of(options.notif ? *options.notif : options.notifMsg);
     return nx_request_set_notification(request, &message);
 }
@@ -512,6 +511,9 @@ nixl_status_t nixlAgent::checkRemoteMD(std::string peer, const nixl_xfer_dlist_t
 {
     nx_descs rows = rows_of(descs);
     nixl_status_t status = guarded([&] { return nx_peer_check(core, c_string(peer), &rows); });
+    /* Here NOT_FOUND tells clients to keep polling, so a fetch that has failed must not give it. */
+    if (status == NIXL_ERR_NOT_FOUND)
+        return NIXL_ERR_BACKEND;
     return status == NIXL_IN_PROG ? NIXL_ERR_NOT_FOUND : status;
 }
 // NOLINTEND(performance-unnecessary-value-param)
