@@ -9,6 +9,8 @@
 #include "platform/text.h"
 #include "platform/util.h"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -170,6 +172,29 @@ static bool find_distribution(const struct origin *origin, const char *pattern, 
     return found;
 }
 
+/* Only the loader knows all the places where it would look, so the library is really loaded. */
+static void check_nixl_library(json_t *checks, const char *name, bool has_our_package)
+{
+    static const char folder[] = "$(python -m nixl --library-dir)";
+    struct link_map *found = NULL;
+    void *library = dlopen(name, RTLD_LAZY | RTLD_LOCAL);
+    const char *reason = library ? NULL : dlerror();
+    if (library && !dlinfo(library, RTLD_DI_LINKMAP, (void *)&found)) {
+        if (dlsym(library, "nx_agent_create"))
+            add_check(checks, name, "ok", "a program gets Towline's, %s", found->l_name);
+        else
+            add_check(checks, name, "warning",
+                      "a program gets %s, which is not Towline's; put %s first in LD_LIBRARY_PATH",
+                      found->l_name, folder);
+    } else if (reason && strncmp(reason, name, strlen(name)) != 0) {
+        add_check(checks, name, "warning", "a program finds one that cannot load: %s", reason);
+    } else if (has_our_package) {
+        add_check(checks, name, "off",
+                  "only a program that imports nixl gets it; for others, put %s in LD_LIBRARY_PATH",
+                  folder);
+    }
+}
+
 static void check_nixl(json_t *checks)
 {
     struct origin origin;
@@ -185,6 +210,8 @@ static void check_nixl(json_t *checks)
                   theirs, has_ours ? " beside Towline's nixl" : "");
     else if (has_ours)
         add_check(checks, "nixl", "ok", "Towline's %s is installed", ours);
+    check_nixl_library(checks, "libnixl.so", has_ours);
+    check_nixl_library(checks, "libnixl_capi.so", has_ours);
 }
 
 static void check_gpu(json_t *checks)

@@ -54,6 +54,7 @@ sdist: $(VENV)/.packaging
 	$(VENV)/bin/python -m build --quiet --no-isolation --sdist --outdir dist .
 
 wheel-compat: $(VENV)/.packaging
+	rm -f dist/nixl-*.whl
 	$(VENV)/bin/python -m build --quiet --no-isolation --wheel --outdir dist compat
 
 wheel-free-threaded: $(VENV)/.packaging toolchain-x86_64 $(WHEELS)/python-3.14t/bin/python

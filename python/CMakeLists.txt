@@ -9,7 +9,7 @@ else()
   target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000)
   set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
 endif()
-target_link_libraries(_native PRIVATE towline_internal)
+target_link_libraries(_native PRIVATE nixl_internal)
 # Its copy of the library stays private, so that it cannot clash with a libtowline in the process.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _native DESTINATION towline)

@@ -61,6 +61,9 @@ NX_API const char *nx_memory_name(nx_memory memory);
 NX_API const char *nx_last_error(void);
 NX_API tl_status nx_last_cause(void);
 
+/* For a front that has made the call on another thread. */
+NX_API void nx_set_last_error(tl_status cause, const char *message);
+
 /* Errors come from a background thread that holds no lock. Other levels come from the calling
  * thread, which may hold one. Without a callback, lines go to standard error, as NIXL_LOG_LEVEL
  * allows. Set it before the first agent is made. */

@@ -74,6 +74,11 @@ tl_status nx_last_cause(void)
     return last.cause;
 }
 
+void nx_set_last_error(tl_status cause, const char *message)
+{
+    failure_set(cause, "%s", message);
+}
+
 void nx_log_set_callback(void (*callback)(tl_log_level level, const char *message))
 {
     log_callback = callback;

@@ -11,13 +11,13 @@ from enum import Enum
 from typing import Any
 
 from nixl import _bindings as nixlBind
-from nixl._agent import SUCCESS, Text, nixlAgent
-from nixl._background import DEFAULT_COMM_PORT
+from nixl._agent import DEFAULT_COMM_PORT, SUCCESS, Text, nixlAgent
 from nixl._convert import MEMORY_TYPES, convert, convert_or_none
 from nixl._descs import as_bytes, as_name, is_table
-from nixl._errors import logger
-from nixl._handles import Backend, PreparedList, Request, alias_of, release_request
+from nixl._errors import argument_error, logger
+from nixl._handles import PreparedList, Request, alias_of, release_request
 from nixl._pickles import deserialize
+from towline import TowlineError
 
 __all__ = [
     "DEFAULT_COMM_PORT",
@@ -68,25 +68,24 @@ class _OwnedHandle:
 
 
 class nixl_prepped_dlist_handle(_OwnedHandle):
-    __slots__ = ("_blocks", "_owner", "_store")
-    _HELD = "_blocks"
+    __slots__ = ("_list",)
+    _HELD = "_list"
 
     def __init__(self, agent: nixlAgent, value: PreparedList) -> None:
         self._agent = agent
-        self._blocks, self._owner, self._store = value._blocks, value._owner, value._store
+        self._list = value._list
 
     def release(self) -> None:
-        self._blocks = None
+        self._list = None
 
 
 class nixl_xfer_handle(_OwnedHandle):
-    __slots__ = ("_peer", "_store", "_transfer", "_unmerged")
-    _HELD = "_transfer"
+    __slots__ = ("_request",)
+    _HELD = "_request"
 
     def __init__(self, agent: nixlAgent, value: Request) -> None:
         self._agent = agent
-        self._transfer, self._peer, self._store = value._transfer, value._peer, value._store
-        self._unmerged = getattr(value, "_unmerged", 0)
+        self._request = value._request
 
     release = __del__ = release_request
 
@@ -130,7 +129,7 @@ class nixl_agent:
         self.notifs: dict[str, list[bytes]] = {}
         self._unmerged: dict[str, list[bytes]] = {}  # taken, and not yet in `notifs`
         self._notifs_lock = threading.RLock()
-        self.backends: dict[str, Backend] = {}
+        self.backends: dict[str, int] = {}
         self.backend_mems: dict[str, list[str]] = {}
         self.backend_options: dict[str, dict[str, str]] = {}
         self.plugin_b_options: dict[str, dict[str, str]] = {}
@@ -145,7 +144,7 @@ class nixl_agent:
             else:
                 logger.warning("skipping backend %s, which Towline does not have", backend)
 
-    def _handles(self, backends: list[str] | None) -> list[Backend]:
+    def _handles(self, backends: list[str] | None) -> list[int]:
         return [self.backends[name] for name in backends] if backends else []
 
     # Backends
@@ -267,12 +266,16 @@ class nixl_agent:
     ) -> nixl_xfer_handle:
         if backends:
             self._handles(backends)  # refuses unknown names; the lists have chosen the backend
+        agent, local, remote = self.agent, local_xfer_side._list, remote_xfer_side._list
+        make, op = agent._core._make_request, self.nixl_ops[operation]
+        try:
+            made = make(
+                op, local, local_indices, remote, remote_indices, notif_msg, skip_desc_merge
+            )
+        except (TypeError, TowlineError) as error:
+            raise argument_error(error) from None
         handle = _allocate(nixl_xfer_handle)
-        handle._transfer, handle._agent = None, (agent := self.agent)
-        local, remote, op = local_xfer_side, remote_xfer_side, self.nixl_ops[operation]
-        agent._fill_request(handle, op, local, local_indices, remote, remote_indices, notif_msg)
-        if skip_desc_merge:
-            handle._unmerged = len(local_indices)
+        handle._request, handle._agent = made, agent
         return handle
 
     def initialize_xfer(
@@ -306,7 +309,7 @@ class nixl_agent:
         return duration, margin, "UNKNOWN"
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
-        return self.agent.queryXferBackend(handle).name
+        return self.agent._backends[self.agent.queryXferBackend(handle)][0]
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
         handle.release()

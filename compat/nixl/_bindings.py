@@ -2,8 +2,7 @@
 
 # ruff: noqa: F401
 
-from nixl._agent import nixlAgent, nixlAgentConfig, nixlXferTelemetry
-from nixl._background import DEFAULT_COMM_PORT
+from nixl._agent import DEFAULT_COMM_PORT, nixlAgent, nixlAgentConfig, nixlXferTelemetry
 from nixl._descs import nixlRegDList, nixlRemoteDList, nixlXferDList
 from nixl._enums import nixl_cost_t, nixl_mem_t, nixl_status_t, nixl_thread_sync_t, nixl_xfer_op_t
 from nixl._errors import (

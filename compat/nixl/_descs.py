@@ -1,22 +1,19 @@
-"""Descriptor lists, and their bytes.
+"""Descriptor lists.
 
 A list keeps its numbers in one flat array, three to a row, which Towline reads in place.
 """
 
 import operator
-import struct
-import sys
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import towline
 from nixl._enums import nixl_mem_t
-from nixl._errors import nixlNotFoundError, translated
+from nixl._errors import argument_error, nixlNotFoundError
+from towline import _native
 
-_HEADER = struct.Struct("<4sBBQ")  # magic, kind, memory type, rows
-_MAGIC = b"TLD1"
 _MOST_BLOCKS, _MOST_REGIONS = (1 << 32) - 1, 1 << 20
 
 
@@ -72,7 +69,9 @@ class _DescList:
         most = _MOST_REGIONS if is_memory and isinstance(self, nixlRegDList) else _MOST_BLOCKS
         if rows > most:
             kind = type(self).__name__
-            raise translated(towline.LimitError(f"a {kind} holds at most {most} rows, not {rows}"))
+            raise argument_error(
+                towline.LimitError(f"a {kind} holds at most {most} rows, not {rows}")
+            )
 
     @classmethod
     def _parse(cls, rows: Sequence[Any]) -> tuple["array[int]", list[bytes]]:
@@ -150,9 +149,17 @@ class _DescList:
         return f"<{type(self).__name__} of {self.descCount()} in {self._type.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        header = _HEADER.pack(_MAGIC, _KINDS.index(type(self)), self._type, self.descCount())
-        numbers = _little_endian(self._words + array("Q", map(len, self._texts)))
-        return _restore, (b"".join([header, numbers.tobytes(), *self._texts]),)
+        fields = self._fields(with_texts=self._WIDTH == 4)
+        return _restore, (_native.nixl_serialize(fields, _KINDS.index(type(self))),)
+
+    def _fields(self, with_texts: bool = False) -> "_native.NixlDescs":
+        """For the core, which reads the words in place."""
+        return self._type, self._words, 3, tuple(self._texts) if with_texts else None
+
+    def _frozen(self) -> "_native.NixlDescs":
+        """For a call that may run on after an interrupt. Only storage has a use for texts."""
+        has_texts = self._WIDTH == 4 and self._type > nixl_mem_t.VRAM_SEG
+        return self._type, self._words.tobytes(), 3, tuple(self._texts) if has_texts else None
 
     @classmethod
     def _of(cls, mem_type: nixl_mem_t, words: "array[int]", texts: list[bytes]) -> Self:
@@ -192,20 +199,6 @@ class nixlRemoteDList(_DescList):
 _KINDS: list[type[_DescList]] = [nixlXferDList, nixlRegDList, nixlRemoteDList]
 
 
-def _little_endian(numbers: "array[int]") -> "array[int]":
-    if sys.byteorder == "big":
-        numbers.byteswap()
-    return numbers
-
-
 def _restore(payload: bytes) -> _DescList:
-    """After the header come the rows, then each text's length, then the texts."""
-    magic, kind, mem_type, rows = _HEADER.unpack_from(payload)
-    cls: type[_DescList] = _KINDS[kind]
-    texts_at = _HEADER.size + 8 * cls._WIDTH * rows
-    numbers = _little_endian(array("Q", payload[_HEADER.size : texts_at]))
-    edges = list(accumulate(numbers[3 * rows :], initial=texts_at))
-    if magic != _MAGIC or edges[-1] != len(payload):
-        raise ValueError("its length is wrong")
-    texts = [payload[start:end] for start, end in pairwise(edges)]
-    return cls._of(nixl_mem_t(mem_type), numbers[: 3 * rows], texts)
+    kind, mem_type, words, texts = _native.nixl_deserialize(payload)
+    return _KINDS[kind]._of(nixl_mem_t(mem_type), array("Q", words), texts)

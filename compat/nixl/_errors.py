@@ -1,10 +1,12 @@
 """NIXL's exceptions. Their text is only the status name, which clients match; the cause is logged,
 and attached as a note."""
 
+import logging
 from typing import ClassVar
 
 import towline
 from nixl.logging import get_logger
+from towline._errors import _type_for
 
 logger = get_logger("towline")
 
@@ -83,20 +85,28 @@ _PAST_A_LIMIT: dict[type[_Error], type[_Error]] = {
     nixlInvalidParamError: _ParameterLimitError,
 }
 
-_COUNTERPARTS: dict[type[Exception], type[_Error]] = {
-    towline.InvalidError: nixlInvalidParamError,
-    towline.MetadataError: nixlMismatchError,
-    towline.RangeError: nixlNotFoundError,
-    towline.NotFoundError: nixlNotFoundError,
-    towline.StaleError: nixlNotFoundError,
-    towline.DeniedError: nixlNotAllowedError,
-    towline.BusyError: nixlRepostActiveError,
-    towline.UnsupportedError: nixlNotSupportedError,
-    towline.LinkError: nixlRemoteDisconnectError,
-    towline.TransferCancelledError: nixlCancelledError,
-}
+_BY_STATUS = {kind.status: kind for kind in _Error.__subclasses__()}
+_LEVELS = (0, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)  # by the core's
 
 
-def translated(error: Exception) -> Exception:
-    kinds = (theirs for ours, theirs in _COUNTERPARTS.items() if isinstance(error, ours))
-    return next(kinds, nixlBackendError).because(error)
+def error_for(status: str, message: str, cause: str | None) -> BaseException:
+    """Called by the extension: the exception for NIXL's status, and for Towline's if it has one."""
+    if status == nixlUnknownError.status:  # NIXL's own failure to read a setting is no status
+        return RuntimeError(message)
+    ours = _type_for(cause)(message) if cause else message
+    return ours if isinstance(ours, SystemExit) else _BY_STATUS[status].because(ours)
+
+
+def argument_error(error: Exception) -> Exception:
+    """For what the extension has refused before the core saw it."""
+    if isinstance(error, _Error):
+        return error
+    if isinstance(error, towline.NotFoundError):
+        return nixlNotFoundError.because(error)
+    is_limit = isinstance(error, towline.LimitError)
+    return (nixlBackendError if is_limit else nixlInvalidParamError).because(error)
+
+
+def emit(level: int, message: str) -> None:
+    """Called by the extension, for a line of the core's log."""
+    logger.log(_LEVELS[level], "%s", message)

@@ -2,37 +2,23 @@
 no table to search on each poll, or to leak from.
 
 An integer's attributes are slow to set and to look up. So the upper layer's handles have the same
-fields in slots, and the lower layer takes either kind.
+field in a slot, and the lower layer takes either kind.
 """
 
 import itertools
 from typing import Any, Protocol
 
-import towline
-from nixl._storage import Storage
+from towline._native import NixlList, NixlRequest
 
 _numbers = itertools.count(1)
 
 
-class Backend(Protocol):
-    storage: Storage | None
-    name: str
-    parameters: dict[str, str]
-
-
 class PreparedList(Protocol):
-    _store: Backend | None  # None for memory
-    _owner: towline.Peer | None  # None for the local side
-    _blocks: towline.Blocks | None  # None once released
+    _list: NixlList | None  # None once released
 
 
 class Request(Protocol):
-    """Telemetry counts `_unmerged` descriptors, if that is set, and otherwise the merged ones."""
-
-    _unmerged: int
-    _store: Backend | None
-    _peer: towline.Peer
-    _transfer: towline.Transfer | None  # None once released
+    _request: NixlRequest | None  # None once released
 
 
 class _Number(int):
@@ -62,6 +48,6 @@ def new_handle(**fields: object) -> Any:
 
 def release_request(self: Request) -> None:
     """Cancels the transfer if it is running. Afterwards nothing touches its local memory."""
-    if (transfer := self._transfer) is not None:
-        transfer.cancel()
-        self._transfer = None
+    if (request := self._request) is not None:
+        request.cancel()
+        self._request = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import towline
-from nixl import _etcd, _settings
+from nixl import _settings, nixlInvalidParamError
 from nixl_ep._base import require, translating
 from nixl_ep._high_throughput import HighThroughput
 from nixl_ep._low_latency import LowLatency
@@ -84,7 +84,7 @@ class Buffer(LowLatency, HighThroughput):
         return True
 
     def _options(self, gpu: int | None) -> dict[str, Any]:
-        options = _settings.agent_options({})
+        options: dict[str, Any] = _settings.agent_options({})
         if not self._maps_peers:
             options |= {"transports": "tcp"} if gpu is None else {"gpu_ipc": "off"}
         return options
@@ -136,8 +136,10 @@ class Buffer(LowLatency, HighThroughput):
             torch.distributed.all_gather_object(contacts, (self.rank, group.contact), self.group)
             return dict(contacts)
         if self._directory is None:
-            require(_etcd.setting("ENDPOINTS"), "give tcp_store_group, or set NIXL_ETCD_ENDPOINTS")
-            self._directory = _etcd.open_directory(group.agent)
+            try:
+                self._directory = _settings.open_etcd(group.agent)
+            except nixlInvalidParamError as error:
+                raise RuntimeError(f"without tcp_store_group: {error.__notes__[0]}") from None
         return self._directory
 
     @translating

@@ -27,7 +27,7 @@ static PyObject *close_if_dying(PyObject *address, PyObject *Py_UNUSED(reference
  * __del__ or through weakref.finalize(). Callbacks of weak references run before any __del__, and
  * an object's newest runs first. They run only if the reference itself seems alive, which is why
  * traverse() hides the agent's. */
-static bool close_before_finalisers(PyObject *self)
+bool agent_watch_finalisers(PyObject *self)
 {
     static PyMethodDef definition = {"close", close_if_dying, METH_O};
     struct agent *agent = AGENT(self);
@@ -46,7 +46,7 @@ static PyObject *open_agent(PyObject *self, PyObject *args)
         return NULL;
     if (agent_of(self))
         return raise_as(TL_ERR_INVALID, "the agent is open already");
-    if (!AGENT(self)->on_death && !close_before_finalisers(self))
+    if (!AGENT(self)->on_death && !agent_watch_finalisers(self))
         return NULL;
     /* With the GIL, which keeps os.environ still while the options are read. No other caller can
      * hold the lock of an agent that is only now being made. */
@@ -95,7 +95,7 @@ static int traverse(PyObject *self, visitproc visit, void *arg)
     return handle_traverse(self, visit, arg);
 }
 
-static void dealloc(PyObject *self)
+void agent_dealloc(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(AGENT(self)->references);
@@ -182,7 +182,6 @@ static PyMethodDef methods[] = {
      "`duration` seconds, after `uses` transfers, or when it is revoked or dropped."},
     {"fileno", inbox_descriptor, METH_NOARGS,
      "fileno($self)\n--\n\nA descriptor for select(), readable while notifications wait."},
-    {"_prepare_chosen", METHOD(posting_prepare_chosen), METH_FASTCALL},
     {"_open", open_agent, METH_VARARGS},
     {"_close", close_agent, METH_NOARGS},
     {"_as_owner", peer_wrap_self, METH_NOARGS},
@@ -212,5 +211,5 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {{"_kept", T_OBJECT, offsetof(struct agent, kept), READONLY}, {0}};
 
 DEFINE_TYPE(agent, "towline._native.Agent", struct agent, Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
-            {Py_tp_new, create}, {Py_tp_dealloc, dealloc}, {Py_tp_traverse, traverse},
+            {Py_tp_new, create}, {Py_tp_dealloc, agent_dealloc}, {Py_tp_traverse, traverse},
             {Py_tp_methods, methods}, {Py_tp_members, members});

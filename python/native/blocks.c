@@ -65,7 +65,7 @@ static PyObject *item(PyObject *self, Py_ssize_t index)
     return slice(self, index, 1, 1);
 }
 
-tl_layout *blocks_select(PyObject *self, PyObject *numbers)
+static tl_layout *blocks_select(PyObject *self, PyObject *numbers)
 {
     struct integers indices;
     tl_layout *layout = NULL;

@@ -1,4 +1,4 @@
-#include "native.h"
+#include "nixl.h"
 
 PyTypeObject *notification_type;
 
@@ -13,6 +13,12 @@ static PyMethodDef functions[] = {
     {"locate_dlpack", dlpack_locate, METH_O},
     {"ep_buffer_size", ep_buffer_size, METH_VARARGS},
     {"describe_gpu", gpu_describe, METH_NOARGS},
+    {"nixl_serialize", nixl_serialize, METH_VARARGS},
+    {"nixl_deserialize", nixl_deserialize, METH_O},
+    {"nixl_plugin_names", nixl_plugin_names, METH_NOARGS},
+    {"nixl_describe_plugin", nixl_describe_plugin, METH_VARARGS},
+    {"nixl_agent_options", nixl_agent_options, METH_VARARGS},
+    {"nixl_open_etcd", nixl_open_etcd, METH_VARARGS},
     {0}};
 
 static PyStructSequence_Field notification_fields[] = {
@@ -27,6 +33,8 @@ static bool add_type(PyObject *module, PyTypeObject **type, void *made)
 }
 
 #define ADD(stem) add_type(module, &stem##_type, PyType_FromSpec(&stem##_spec))
+#define DERIVE(stem, base) \
+    add_type(module, &stem##_type, PyType_FromSpecWithBases(&stem##_spec, (PyObject *)base##_type))
 
 PyMODINIT_FUNC PyInit__native(void);
 
@@ -34,6 +42,7 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "towline._native",
                                      .m_size = -1, .m_methods = functions};
+    nx_log_set_callback(nixl_log);
     PyObject *module = PyModule_Create(&definition);
 #ifdef Py_GIL_DISABLED
     if (module)
@@ -41,7 +50,8 @@ PyMODINIT_FUNC PyInit__native(void)
 #endif
     if (module && ADD(agent) && ADD(peer) && ADD(blocks) && ADD(transfer) && ADD(lease) &&
         ADD(queue) && ADD(pin) && ADD(shared) && ADD(view) && ADD(directory) && ADD(group) &&
-        ADD(pooled) && ADD(awaiting) &&
+        ADD(pooled) && ADD(awaiting) && DERIVE(nixl_agent, agent) && ADD(nixl_list) &&
+        DERIVE(nixl_request, transfer) &&
         add_type(module, &notification_type, PyStructSequence_NewType(&notification_description)) &&
         PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)
         return module;

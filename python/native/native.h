@@ -113,9 +113,10 @@ typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t 
 
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
     *pin_type, *shared_type, *view_type, *directory_type, *group_type, *pooled_type, *awaiting_type,
-    *notification_type;
+    *notification_type, *nixl_agent_type, *nixl_list_type, *nixl_request_type;
 extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, lease_spec, queue_spec,
-    pin_spec, shared_spec, view_spec, directory_spec, group_spec, pooled_spec, awaiting_spec;
+    pin_spec, shared_spec, view_spec, directory_spec, group_spec, pooled_spec, awaiting_spec,
+    nixl_agent_spec, nixl_list_spec, nixl_request_spec;
 
 /* ---- support.c ---- */
 
@@ -265,6 +266,9 @@ void integers_release(struct integers *integers);
 
 /* Whether ending a transfer or a registration may have to wait for a disk that hangs. */
 bool agent_may_hang(PyObject *agent);
+/* Has the agent closed before any finaliser of a cycle that it is in. */
+bool agent_watch_finalisers(PyObject *agent);
+void agent_dealloc(PyObject *agent);
 
 /* ---- registration.c and inbox.c: methods of an agent ---- */
 
@@ -319,9 +323,6 @@ plain_method store_remove, store_register, store_deregister, store_query;
 /* ---- posting.c: methods of an agent, and of a transfer ---- */
 
 fast_method posting_read, posting_write, posting_copy, posting_prepare;
-/* For the nixl package: prepare(source[source_indices], into[into_indices], notify) in one call,
- * for as many blocks on each side. `...` as the indices takes all blocks. */
-PyObject *posting_prepare_chosen(PyObject *agent, PyObject *const *args, Py_ssize_t count);
 
 /* An argument is NULL if it was not given; a `message` of None removes the notification. */
 bool posting_repost(tl_transfer *transfer, PyObject *message, PyObject *after);
@@ -335,6 +336,8 @@ plain_method ticket_describe, ticket_redeem;
 
 plain_method blocks_concat, transfer_wait_any, reshard_read_ids, buffer_locate, buffer_pin_covering,
     log_forward, dlpack_locate, ep_buffer_size, gpu_describe;
+plain_method nixl_serialize, nixl_deserialize, nixl_plugin_names, nixl_describe_plugin,
+    nixl_agent_options, nixl_open_etcd;
 
 /* ---- others ---- */
 
@@ -345,8 +348,6 @@ plain_method peer_wrap_self, peer_list_regions;
 PyObject *blocks_wrap(PyObject *agent, tl_status status, tl_layout *layout);
 /* A new reference to Blocks, from Blocks, a Region or a Tensor. */
 PyObject *blocks_from(PyObject *object);
-/* A new layout of the blocks with those numbers, or NULL with an exception. */
-tl_layout *blocks_select(PyObject *blocks, PyObject *numbers);
 /* The layouts of a list of Blocks, with NULL for each None, to PyMem_Free(); or an exception. */
 tl_layout **blocks_layouts(PyObject *list);
 PyObject *reshard_blocks(PyObject *blocks, PyObject *args);

@@ -155,35 +155,6 @@ static PyObject *make_single(PyObject *self, enum intent intent, const struct re
     return transfer;
 }
 
-static PyObject *prepare_pairs(PyObject *self, tl_layout *source, tl_layout *into,
-                               PyObject *message)
-{
-    unsigned long long sources = tl_layout_blocks(source), destinations = tl_layout_blocks(into);
-    if (sources != destinations)
-        return raise_as(TL_ERR_INVALID, "the source has %llu descriptors and the destination %llu",
-                        sources, destinations);
-    return make_transfer(self, PREPARE, (struct sides){&source, &into},
-                         &(struct request){.message = message});
-}
-
-PyObject *posting_prepare_chosen(PyObject *self, PyObject *const *args, Py_ssize_t count)
-{
-    if (count != 5 || Py_TYPE(args[0]) != blocks_type || Py_TYPE(args[2]) != blocks_type)
-        return PyErr_Format(PyExc_TypeError, "expected Blocks and indices, twice, and a message");
-    tl_layout *sides[2], *chosen[2] = {0};
-    bool ok = check_sides(self, PREPARE, args[0], args[2]);
-    for (size_t i = 0; ok && i < 2; i++) {
-        PyObject *blocks = args[2 * i], *indices = args[2 * i + 1];
-        sides[i] = indices == Py_Ellipsis ? HANDLE(blocks)->as_layout
-                                          : (chosen[i] = blocks_select(blocks, indices));
-        ok = sides[i];
-    }
-    PyObject *transfer = ok ? prepare_pairs(self, sides[0], sides[1], args[4]) : NULL;
-    tl_layout_release(chosen[0]);
-    tl_layout_release(chosen[1]);
-    return transfer;
-}
-
 static void add_part_note(Py_ssize_t number)
 {
     PyObject *type, *error, *traceback;

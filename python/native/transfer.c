@@ -1,25 +1,11 @@
 /* towline.Transfer. A transfer that is dropped while live runs on, like a task or a future. */
+#include "transfer.h"
+
 #include "background.h"
-
-/* Cancelling or freeing a transfer that has ended needs no call that takes the agent's lock. To
- * know that without asking, posts are counted once they return, and a wait that sees an end notes
- * the count that it began with. */
-struct transfer {
-    struct handle handle;
-    atomic_uint posts, posts_ended;
-    atomic_uint posting; /* threads that are half-way through a post */
-};
-
-#define TRANSFER(object) ((struct transfer *)(object))
 
 static bool has_ended(PyObject *self)
 {
     return !TRANSFER(self)->posting && TRANSFER(self)->posts == TRANSFER(self)->posts_ended;
-}
-
-static void note_end(PyObject *self, unsigned posts)
-{
-    atomic_store_explicit(&TRANSFER(self)->posts_ended, posts, memory_order_release);
 }
 
 PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer)
@@ -34,7 +20,7 @@ PyObject *transfer_wrap(PyObject *agent, tl_transfer *transfer)
     return self;
 }
 
-static void dealloc(PyObject *self)
+void transfer_dealloc(PyObject *self)
 {
     if (has_ended(self)) {
         tl_transfer_detach(HANDLE(self)->as_transfer);
@@ -231,6 +217,8 @@ static PyGetSetDef attributes[] = {
 PyDoc_STRVAR(doc, "A read, write or copy. Wait for it, poll it or await it.\n\n"
                   "Leaving a `with` block cancels it if it still runs.");
 
-DEFINE_HANDLE_TYPE(transfer, "towline.Transfer", struct transfer, NO_CONSTRUCTOR,
-                   {Py_tp_doc, (char *)doc}, {Py_tp_repr, repr}, {Py_tp_getset, attributes},
-                   {Py_am_await, awaiting_begin});
+DEFINE_TYPE(transfer, "towline.Transfer", struct transfer,
+            Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE | NO_CONSTRUCTOR,
+            {Py_tp_dealloc, transfer_dealloc}, {Py_tp_traverse, handle_traverse},
+            {Py_tp_methods, methods}, {Py_tp_doc, (char *)doc}, {Py_tp_repr, repr},
+            {Py_tp_getset, attributes}, {Py_am_await, awaiting_begin});

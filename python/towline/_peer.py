@@ -8,7 +8,6 @@ from towline._region import Regions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Self
 
     from towline._native import Message, Owner, Transfer
@@ -54,10 +53,6 @@ class Peer(Regions):
             self._notify_once_linked(message)
         else:
             self._owner.notify(message)
-
-    def _notifier(self) -> Callable[[Message], None]:
-        """For the nixl package: what notify() calls in this process, to call directly."""
-        return self._notify_once_linked if _exit.is_pool_worker else self._owner.notify
 
     def _notify_once_linked(self, message: Message) -> None:
         """A Pool kills its workers as soon as it has their results, so no dial may be left over."""

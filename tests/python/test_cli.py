@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -318,3 +319,14 @@ def test_doctor_notices_nvidias_nixl(tmp_path, installed, state):
     if state in ("warning", "failed"):
         assert installed[-1] in check["detail"]
         assert "pip uninstall -y nixl nixl-cu12 nixl-cu13" in check["detail"]
+
+
+def test_doctor_says_which_native_nixl_a_program_gets(tmp_path):
+    command = [sys.executable, "-m", "nixl", "--library-dir"]
+    ours = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    maps = Path("/proc/self/maps").read_text()
+    shutil.copy(re.search(r"/\S*/libm[.-]\S*", maps)[0], tmp_path / "libnixl_capi.so")
+    for first, state in ((ours, "ok"), (tmp_path, "warning")):
+        result = run("doctor", "--json", LD_LIBRARY_PATH=f"{first}:{ours}")
+        check = checks(result)["libnixl_capi.so"]
+        assert (check["state"], f"{first}/libnixl_capi.so" in check["detail"]) == (state, True)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -424,10 +425,11 @@ def test_nixl(etcd, monkeypatch):
         assert etcd.entries() == []
 
 
-def test_nixl_hears_of_an_absent_etcd(etcd, monkeypatch):
+def test_nixl_hears_of_an_absent_etcd(etcd):
     etcd.kill()
-    monkeypatch.setattr("nixl._etcd.PATIENCE", 0)
     agent = nixl.nixl_agent("near")
+    config = nixl.nixlAgentConfig(etcdWatchTimeout=timedelta(seconds=1))
+    agent.agent = nixl.nixlAgent("near", config)
     agent.fetch_remote_metadata("far")
     with pytest.raises(nixl.nixlRemoteDisconnectError) as failure:
         until(lambda: agent.check_remote_metadata("far"))

@@ -4,7 +4,6 @@ import itertools
 import select
 import signal
 import sys
-import threading
 import weakref
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from test_files_in_trouble import NO_STALLS, hang, held_calls, start  # noqa: F4
 
 import nixl
 import towline
-from nixl._background import BackgroundCalls
 
 
 class Interrupt(BaseException):
@@ -164,21 +162,10 @@ for failing in range(100):
 """)
 
 
-@pytest.mark.parametrize("error", [ValueError, MemoryError, SystemExit, KeyboardInterrupt])
-def test_background_calls_go_on_after_any_exception(error):
-    def fail():
-        raise error
-
-    calls, done = BackgroundCalls(), threading.Event()
-    calls.start("address", fail)
-    calls.start("address", done.set)
-    assert done.wait(PATIENCE)
-
-
 def test_a_fetch_that_fails_in_any_way_ends_the_polling():
     agent = nixl.nixl_agent("near")
-    agent.fetch_remote_metadata("far", "127.0.0.1\0", 1)
-    with pytest.raises(nixl._bindings.nixlBackendError):  # noqa: PT012
+    agent.fetch_remote_metadata("far", "127.0.0.1", 1 << 16)
+    with pytest.raises(nixl._bindings.nixlInvalidParamError):  # noqa: PT012
         while not agent.check_remote_metadata("far"):
             pass
 

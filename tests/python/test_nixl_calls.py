@@ -74,3 +74,23 @@ def test_the_toml_file_applies_unless_a_variable_is_set(monkeypatch, tmp_path, s
     monkeypatch.setenv("NIXL_CONFIG_FILE", str(tmp_path / "missing.cfg"))
     with pytest.raises(RuntimeError, match="missing"):
         nixl.nixl_agent("a")
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("# a comment\n\nA = [1, 'two', # more\n]\n'NIXL_TELEMETRY_ENABLE'=' Y ' # on\n", "256"),
+        ('A = """\nNIXL_TELEMETRY_ENABLE = true\n"""\n', "raises nixlNoTelemetryError"),
+        ('A = "\\" # "\n[table]\nNIXL_TELEMETRY_ENABLE = true', "raises nixlNoTelemetryError"),
+        ("NIXL_TELEMETRY_ENABLE = true false", "raises RuntimeError"),
+        ("NIXL_TELEMETRY_ENABLE = 'yes", "raises RuntimeError"),
+        ("NIXL_TELEMETRY_ENABLE: yes", "raises RuntimeError"),
+        ('A = "\\', "raises RuntimeError"),
+        (f"A = '{'x' * 5000}'", "raises RuntimeError"),
+    ],
+    ids=range(8),
+)
+def test_forms_of_the_toml_file(monkeypatch, tmp_path, text, outcome):
+    (tmp_path / "nixl.cfg").write_text(text)
+    monkeypatch.setenv("NIXL_CONFIG_FILE", str(tmp_path / "nixl.cfg"))
+    assert nixl_calls.outcome_of("make_a(); telemetry(request())[0]") == outcome

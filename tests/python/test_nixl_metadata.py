@@ -189,12 +189,11 @@ def test_an_occupied_listener_port_fails_at_creation():
 def test_devices_choose_interfaces(monkeypatch, tmp_path, devices, interfaces):
     (tmp_path / "mlx5_3/device/net/lo").mkdir(parents=True)
     monkeypatch.setattr(_settings, "RDMA_DEVICES", tmp_path)
-    assert _settings._interfaces_of("mlx5_3:1") == ["lo"]
     assert _settings.agent_options({"device_list": devices}).get("interfaces") == interfaces
     monkeypatch.setenv("UCX_NET_DEVICES", devices)
     assert "interfaces" not in _settings.agent_options({})  # TOWLINE_INTERFACES is set
     monkeypatch.delenv("TOWLINE_INTERFACES")
-    assert _settings.agent_options({})["interfaces"] == interfaces
+    assert _settings.agent_options({}).get("interfaces") == interfaces
 
 
 @pytest.mark.parametrize(
@@ -215,7 +214,7 @@ def test_devices_choose_rdma_nics(monkeypatch, tmp_path, devices, cards, transpo
     monkeypatch.setattr(_settings, "RDMA_DEVICES", tmp_path)
     options = _settings.agent_options({"device_list": devices})
     assert (options.get("rdma_devices"), options.get("transports")) == (cards, transports)
-    assert _settings.agent_options({"device_list": "mlx5_0:1"})["interfaces"] is None
+    assert "interfaces" not in _settings.agent_options({"device_list": "mlx5_0:1"})
 
 
 def test_libfabric_is_a_backend_like_ucx():
