@@ -4,8 +4,11 @@ if(NOT TOWLINE_HAS_CXX)
   return()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nixl_library(nixl ${sources})
+nixl_library(nixl abi.cpp agent.cpp descriptors.cpp serdes.cpp)
+if(TOWLINE_BUNDLE)
+  target_sources(nixl PRIVATE portable.cpp)
+  set_source_files_properties(portable.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/libnixl.map")
 # Most of the time to compile a file goes to the standard headers, so the files are compiled as one.
 set_target_properties(nixl PROPERTIES CXX_STANDARD 20 UNITY_BUILD ON LINK_DEPENDS "${exports}")

@@ -34,6 +34,19 @@ UCX_CUDA_MODULE = f"{UCX}lib/ucx/libuct_cuda.towline.so"
 DRIVER_LIBRARIES = {"libcuda.so.1", "libnvidia-ml.so.1"}
 DRIVER_CALL = re.compile(r"(cu|nvml)[A-Z]")
 
+NIXL = "towline/plugins/nixl/"
+NIXL_CXX_ARCHITECTURES = ("x86_64", "aarch64")
+NIXL_CXX = f"{NIXL}libnixl.so"
+NIXL_EMPTY = [f"{NIXL}lib{name}.so" for name in ("nixl_build", "nixl_common", "serdes")]
+NIXL_EXPORTS = {
+    f"{NIXL}libtowline_nixl.so": re.compile(r"nx_\w+"),
+    f"{NIXL}libnixl_capi.so": re.compile(r"nixl_capi_\w+"),
+    NIXL_CXX: re.compile(r"_Z(NK?|T[ISV]|eq|eqI|ne)?(RK)?\d+(nixl|default_metadata_label)\w*"),
+}
+CXX_LIBRARIES = {"libstdc++.so.6", "libgcc_s.so.1"}
+CXX_RUNTIME = re.compile(r"_Z(N?K?S[a-z]|T[ISV](N?St|N10__cxxabiv1)|[nd][wal])")
+CXX11_ABI_SYMBOL = b"_ZN9nixlAgentC1ERKNSt7__cxx1112basic_string"
+
 
 def plugin_names() -> list[str]:
     lists = "".join(path.read_text() for path in ROOT.glob("src/**/CMakeLists.txt"))
@@ -63,11 +76,28 @@ def ucx_faults(files: dict[str, bytes]) -> Iterator[str]:
             yield f"there is no licenses/bundled/{licence}"
 
 
+def nixl_faults(files: dict[str, bytes], needs_cxx: bool) -> Iterator[str]:
+    """auditwheel holds libnixl.so to the libstdc++ of the wheel's tag."""
+    wanted = set(NIXL_EXPORTS) - {NIXL_CXX}
+    if needs_cxx or NIXL_CXX in files:
+        cxx = ROOT / "compat/cxx"
+        wanted |= {NIXL_CXX, *NIXL_EMPTY, f"{NIXL}pkgconfig/nixl.pc"}
+        wanted |= {f"{NIXL}{path.relative_to(cxx)}" for path in cxx.glob("include/**/*.h")}
+    yield from (f"there is no {name}" for name in wanted - set(files))
+    if NIXL_CXX in files and CXX11_ABI_SYMBOL not in files[NIXL_CXX]:
+        yield f"{NIXL_CXX} does not have libstdc++'s C++11 ABI"
+
+
 def linkage_faults(name: str, files: dict[str, bytes]) -> Iterator[str]:
     content = files[name]
     is_ucx, uses_driver = name.startswith(UCX), name == UCX_CUDA_MODULE
-    siblings = {Path(other).name for other in files if is_ucx and other.startswith(UCX)}
-    libraries = siblings | DRIVER_LIBRARIES if uses_driver else siblings
+    is_cxx = name == NIXL_CXX
+    home = tuple(folder for folder in (UCX, NIXL) if name.startswith(folder))
+    libraries = {Path(other).name for other in files if other.startswith(home)}
+    if uses_driver:
+        libraries |= DRIVER_LIBRARIES
+    if is_cxx or name in NIXL_EMPTY:
+        libraries |= CXX_LIBRARIES
     elf = ELFFile(io.BytesIO(content))
     dynamic = next(part for part in elf.iter_segments() if isinstance(part, DynamicSegment))
     for tag in dynamic.iter_tags():
@@ -87,9 +117,11 @@ def linkage_faults(name: str, files: dict[str, bytes]) -> Iterator[str]:
             continue
         if uses_driver and is_import and DRIVER_CALL.match(symbol.name):
             continue
+        if is_cxx and is_import and CXX_RUNTIME.match(symbol.name):
+            continue
         if is_import and FOREIGN_IMPORT.match(symbol.name):
             yield f"imports {symbol.name}"
-        if is_export and not ALLOWED_EXPORT.fullmatch(symbol.name):
+        if is_export and not NIXL_EXPORTS.get(name, ALLOWED_EXPORT).fullmatch(symbol.name):
             yield f"exports {symbol.name}"
     page = LARGEST_PAGE.get(elf["e_machine"], 4096)
     if any(part["p_align"] < page for part in elf.iter_segments("PT_LOAD")):
@@ -119,6 +151,7 @@ def faults(wheel: Path) -> Iterator[str]:
     yield from missing_contents(files)
     if wheel.stem.endswith(UCX_ARCHITECTURES):
         yield from ucx_faults(files)
+    yield from nixl_faults(files, wheel.stem.endswith(NIXL_CXX_ARCHITECTURES))
     for name, content in files.items():
         if content.startswith(b"\x7fELF"):
             yield from (f"{name} {fault}" for fault in linkage_faults(name, files))
