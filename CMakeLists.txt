@@ -103,6 +103,10 @@ if(NOT SKBUILD)
 endif()
 include(cmake/Package.cmake)
 
+if(TOWLINE_HAS_CXX AND NOT SKBUILD)
+  add_subdirectory(bench)
+endif()
+
 if(TOWLINE_TESTS)
   enable_testing()
   add_subdirectory(tests)

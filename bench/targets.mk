@@ -1,7 +1,7 @@
 # The benchmarks; docs/performance.md says what each measures.
 
-.PHONY: bench bench-targets bench-cluster bench-interfaces bench-ep compare compare-ucx \
-	compare-mooncake compare-storage
+.PHONY: bench bench-targets bench-cluster bench-interfaces bench-ep bench-cxx compare \
+	compare-ucx compare-mooncake compare-storage
 
 bench: all ## Move scattered KV blocks between two processes, and print the table
 	build/release/towline bench $(ARGS)
@@ -33,6 +33,12 @@ build/rivals/.ready: bench/compare/requirements-rivals.txt
 	# Mooncake links these even when it uses TCP.
 	-tools/unpack-debian-packages build/rivals/system libibverbs1 libnl-3-200 libnl-route-3-200
 	@touch $@
+
+bench-cxx: configure-release build/rivals/.ready
+	$(VENV)/bin/cmake --build --preset release --target bench_nixl_cxx
+	tools/on-loopback build/release/bench/bench_nixl_cxx
+	LD_LIBRARY_PATH=$$(echo build/rivals/lib/*/site-packages/.nixl_cu12.mesonpy.libs) \
+		tools/on-loopback build/release/bench/bench_nixl_cxx
 
 compare: package build/rivals/.ready ## Measure beside NIXL and Mooncake, bulk and serving; ARGS=--help lists the settings
 	$(VENV)/bin/pip install --quiet matplotlib
