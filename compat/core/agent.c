@@ -73,6 +73,11 @@ nx_status nx_agent_engine(nx_agent *agent, tl_agent **engine)
     return NX_SUCCESS;
 }
 
+bool nx_agent_has_engine(const nx_agent *agent)
+{
+    return agent->engine;
+}
+
 nx_status nx_agent_create(const char *name, const nx_config *config, nx_agent **result)
 {
     if (!*name || strlen(name) > TL_MAX_NAME)

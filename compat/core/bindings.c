@@ -4,7 +4,7 @@
 
 struct id {
     uint64_t number;
-    struct binding *bindings;
+    struct binding *bindings, *by_name;
     UT_hash_handle hh;
 };
 
@@ -35,19 +35,33 @@ static void clear_index(struct binding *binding)
     binding->index = NULL;
 }
 
-/* Leaves the binding out of its id's list. */
-static struct binding *take_binding(struct id *id, const char *name)
+static struct binding *find_binding(const struct id *id, const char *name)
 {
-    struct binding *binding = id->bindings;
-    while (binding && strcmp(binding->name, name) != 0)
-        binding = binding->next;
-    if (binding) {
-        DL_DELETE(id->bindings, binding);
-    } else if ((binding = calloc(1, sizeof *binding + strlen(name) + 1))) {
-        memcpy(binding->name, name, strlen(name) + 1);
-        binding->id = id;
-    }
+    struct binding *binding;
+    HASH_FIND_STR(id->by_name, name, binding);
     return binding;
+}
+
+static struct binding *add_binding(struct id *id, const char *name)
+{
+    struct binding *binding = calloc(1, sizeof *binding + strlen(name) + 1);
+    if (!binding)
+        return NULL;
+    memcpy(binding->name, name, strlen(name) + 1);
+    binding->id = id;
+    HASH_ADD_STR(id->by_name, name, binding);
+    if (!HASH_ADDED(binding, hh)) {
+        free(binding);
+        return NULL;
+    }
+    DL_APPEND(id->bindings, binding);
+    return binding;
+}
+
+static void unlink_binding(struct id *id, struct binding *binding)
+{
+    HASH_DEL(id->by_name, binding);
+    DL_DELETE(id->bindings, binding);
 }
 
 static void drop_id_if_unused(struct id **ids, struct id *id)
@@ -64,7 +78,7 @@ struct range *bindings_add(struct id **ids, const nx_desc *desc, const char *nam
     if (!id)
         return NULL;
     struct span span = {desc->address, desc->length};
-    struct binding *binding = take_binding(id, name);
+    struct binding *binding = find_binding(id, name) ?: add_binding(id, name);
     struct range *range =
         binding ? find_range(binding, desc) ?: HASH_ADD_NEW(binding->ranges, span, span) : NULL;
     if (range) {
@@ -72,26 +86,34 @@ struct range *bindings_add(struct id **ids, const nx_desc *desc, const char *nam
         range->times++;
         range->pending++;
         clear_index(binding);
-    }
-    if (binding && binding->ranges)
+        DL_DELETE(id->bindings, binding);
         DL_APPEND(id->bindings, binding);
-    else
+    } else if (binding && !binding->ranges) {
+        unlink_binding(id, binding);
         free(binding);
+    }
     drop_id_if_unused(ids, id);
+    return range;
+}
+
+static struct range *claim(const struct binding *binding, const nx_desc *desc)
+{
+    struct range *range = binding ? find_range(binding, desc) : NULL;
+    if (!range || range->pending == range->times)
+        return NULL;
+    range->pending++;
     return range;
 }
 
 struct range *bindings_claim(struct id *ids, const nx_desc *desc, const char *name)
 {
-    struct range *chosen = NULL;
-    for (struct binding *each = bindings_of(ids, desc->device); each; each = each->next) {
-        struct range *range = find_range(each, desc);
-        if (range && range->pending < range->times && (!chosen || !strcmp(each->name, name)))
-            chosen = range;
-    }
-    if (chosen)
-        chosen->pending++;
-    return chosen;
+    const struct id *id = find_id(ids, desc->device);
+    if (!id)
+        return NULL;
+    struct range *range = claim(find_binding(id, name), desc);
+    for (const struct binding *each = id->bindings; !range && each; each = each->next)
+        range = claim(each, desc);
+    return range;
 }
 
 void bindings_drop(struct id **ids, struct range *range, struct binding **unbound)
@@ -105,7 +127,7 @@ void bindings_drop(struct id **ids, struct range *range, struct binding **unboun
     clear_index(binding);
     if (binding->ranges)
         return;
-    DL_DELETE(binding->id->bindings, binding);
+    unlink_binding(binding->id, binding);
     drop_id_if_unused(ids, binding->id);
     LL_PREPEND(*unbound, binding);
 }
@@ -180,10 +202,7 @@ void binding_free(struct binding *binding)
 
 static void free_id(struct id *id)
 {
-    for (struct binding *binding = id->bindings, *next; binding; binding = next) {
-        next = binding->next;
-        binding_free(binding);
-    }
+    HASH_DESTROY_ALL(hh, id->by_name, binding_free);
     free(id);
 }
 

@@ -36,6 +36,7 @@ struct binding {
         uint64_t start, end;
     } *index;
     uint64_t list_end; /* for the list that is being prepared */
+    UT_hash_handle hh;
     char name[];
 };
 

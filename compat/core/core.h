@@ -134,6 +134,7 @@ NX_API void nx_agent_release(nx_agent *agent);
 /* The Towline agent beneath, borrowed. It starts when it is first needed, because the choice of
  * interfaces may come with the first backend; that choice may also close it and start another. */
 NX_API nx_status nx_agent_engine(nx_agent *agent, tl_agent **engine);
+NX_API bool nx_agent_has_engine(const nx_agent *agent);
 
 /* The port that it listens on, or -1. */
 NX_API int nx_agent_port(const nx_agent *agent);

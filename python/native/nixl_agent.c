@@ -126,7 +126,7 @@ static PyObject *create_backend(PyObject *self, PyObject *args)
         wait_until_unlocked(self);
     if (run_in_background(&call))
         return follow_engine(self) ? PyLong_FromVoidPtr((void *)call.backend) : NULL;
-    if (!is_storage) /* the engine may have been closed for one with other devices */
+    if (!nx_agent_has_engine(CORE(self))) /* it was closed for one that then failed to start */
         HANDLE(self)->as_agent = NULL;
     return NULL;
 }

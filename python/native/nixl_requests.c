@@ -96,7 +96,7 @@ PyObject *nixl_make_request(PyObject *agent, PyObject *const *args, Py_ssize_t c
     long operation = PyLong_AsLong(args[0]);
     int skips_merge = PyErr_Occurred() ? -1 : PyObject_IsTrue(args[6]);
     struct integers indices[2] = {0};
-    nx_side local, remote;
+    nx_side local = {0}, remote = {0};
     nx_request request;
     PyObject *self = NULL;
     if (skips_merge >= 0 && nixl_agent_start(agent) &&

@@ -246,3 +246,12 @@ def test_device_list_reaches_the_agent_and_other_settings_are_harmless(monkeypat
     assert agent.get_backend_params("UCX") == parameters
     with pytest.raises(nixl.nixlBackendError):
         nixl.nixl_agent("b")
+
+
+def test_an_agent_works_after_a_backend_is_refused():
+    agent = nixl.nixl_agent("a")
+    with pytest.raises(nixl.nixlInvalidParamError):
+        agent.create_backend("LIBFABRIC", {"device_list": "lo"})
+    assert agent.get_new_notifs() == {}
+    agent.send_notif("a", b"x")
+    assert until(agent.get_new_notifs) == {"a": [b"x"]}
