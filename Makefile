@@ -85,7 +85,8 @@ coverage: build/rdma/lib/libucp.so.0 build-coverage
 	$(VENV)/bin/gcovr --filter src/ --exclude 'src/(platform|memory|storage|security|discovery|metrics|ep)/' \
 		--fail-under-line 90 --gcov-ignore-parse-errors all --txt - build/coverage
 
-# -O0 keeps libc's inline functions and macros out of clang-tidy's analysis.
+# -O0 keeps libc's inline functions and macros out of clang-tidy's analysis. The C++ front is checked
+# as it is compiled, in one file.
 lint: configure-dev ## Check formatting, ruff, mypy, the layers and clang-tidy
 	@$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
 	$(VENV)/bin/ruff format --check .
@@ -93,10 +94,10 @@ lint: configure-dev ## Check formatting, ruff, mypy, the layers and clang-tidy
 	$(VENV)/bin/mypy
 	$(VENV)/bin/cmake --build --preset dev --target towline_objects towline_plugins
 	tools/check-layers src build/dev
-	@ls -S $(filter %.c,$(C_FILES)) | \
+	@{ find build/dev/compat -name 'unity_*.cxx'; ls -S $(filter %.c,$(C_FILES)); } | \
 		xargs -n 1 -P $$(nproc) clang-tidy --quiet --extra-arg=-O0 -p build/dev
 
-format: $(VENV)/.ready ## Format the C and the Python
+format: $(VENV)/.ready ## Format the C, the C++ and the Python
 	@$(VENV)/bin/clang-format -i $(C_FILES)
 	$(VENV)/bin/ruff format .
 
