@@ -87,7 +87,8 @@ test-install: all
 # Build the x86_64 wheel, install it, and try it on glibc 2.28.
 test-wheel: wheel-x86_64 wheel-compat build/rdma/lib/libucp.so.0
 	tests/packaging/check-wheels dist $(OLDEST_SYSROOT) 3.11 \
-		tests/python/test_cli.py tests/python/test_headers.py tests/python/test_threads.py
+		tests/python/test_cli.py tests/python/test_headers.py tests/python/test_nixl_cxx.py \
+		tests/python/test_threads.py
 
 # Install the x86_64 wheel, and try the UCX that it carries on Soft-RoCE.
 test-wheel-on-verbs: wheel-x86_64 build/rdma/lib/libucp.so.0

@@ -26,7 +26,7 @@ outputs:
     requirements:
       build:
         - ${{ compiler('c') }}
-        - ${{ compiler('cxx') }} # for nvcc
+        - ${{ compiler('cxx') }} # for nvcc and libnixl.so
         - ${{ stdlib('c') }}
         - cmake
         - cuda-nvcc-impl
@@ -36,7 +36,6 @@ outputs:
       # These are opened at run time if they are there, or are only headers.
       ignore_run_exports:
         from_package: [cuda-nvcc-impl, ucx, xxhash]
-        by_name: [libstdcxx]
       run_exports:
         - ${{ pin_subpackage('libtowline', upper_bound='x.x') }}
     tests:
@@ -68,7 +67,7 @@ outputs:
     build:
       script:
         - cmake -B build -G Ninja $CMAKE_ARGS -DTOWLINE_FETCH_DEPENDENCIES=OFF -DTOWLINE_CLI=OFF
-          -Duthash_INCLUDE_DIR="$SRC_DIR/headers" -DTOWLINE_NVCC=none --log-level=ERROR
+          -Duthash_INCLUDE_DIR="$SRC_DIR/headers" -DTOWLINE_NVCC=none -DTOWLINE_NIXL_CXX=OFF --log-level=ERROR
         - cmake --install build --component device
     requirements:
       build: ["${{ compiler('c') }}", "${{ stdlib('c') }}", cmake, ninja]
@@ -112,7 +111,6 @@ outputs:
         - ${{ pin_subpackage('libtowline', exact=True) }} # for the towline program
       ignore_run_exports:
         from_package: [cuda-nvcc-impl, ucx, xxhash]
-        by_name: [libstdcxx]
     tests:
       - script:
           - pip install --no-deps --no-build-isolation ./compat
