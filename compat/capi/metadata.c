@@ -81,5 +81,7 @@ nixl_capi_status_t nixl_capi_check_remote_md(nixl_capi_agent_t agent, const char
     REQUIRE(agent && remote_agent);
     nx_descs rows = descs_of(descs ? &descs->list : &(struct dlist){NIXL_CAPI_MEM_DRAM});
     nx_status status = nx_peer_check(core_of(agent), remote_agent, &rows);
+    if (status == NX_ERR_NOT_FOUND) /* a failed fetch, which must not read as "keep polling" */
+        return coarse_outcome(status);
     return status == NX_IN_PROG ? NIXL_CAPI_ERROR_NOT_FOUND : outcome(status);
 }
