@@ -50,6 +50,16 @@ foreach(pose cuda-13.0 hip-7.14)
                                                      ENVIRONMENT "${environment}")
 endforeach()
 
+# The cheapest of the real clients: NVIDIA's own binaries, on our libnixl.so.
+add_download(clients "${Python_EXECUTABLE}" -m pip download --quiet --disable-pip-version-check
+             --no-deps --only-binary=:all: --dest "${fetched}/nvidia/index" nixl-cu12==1.5.2)
+add_extra_test(clients.nvidia clients sh -c "\"$0\" true || exit 77 && exec \"$0\" \"$@\""
+               "${tools}/on-loopback" ${pytest} tests/interop/test_nvidia.py)
+set_tests_properties(clients.nvidia PROPERTIES FIXTURES_REQUIRED "python;clients"
+                     SKIP_RETURN_CODE 77 # no network namespace can be made
+                     ENVIRONMENT "INTEROP_DOWNLOADS=${fetched}/nvidia")
+set_property(TEST clients.nvidia APPEND PROPERTY LABELS repeat) # so that `make test-all` runs it
+
 # Without bytecode, every process that a test starts would compile its imports anew.
 get_property(all_tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${all_tests} PROPERTIES WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
