@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
-OWN_PYTHON := $(shell command -v $(PYTHON))
+OWN_PYTHON := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 export PATH := $(VENV)/bin:$(PATH)
 
 DEPENDENCIES := TOWLINE_DEPENDENCY_DIR=$(CURDIR)/build/dependencies
