@@ -533,6 +533,9 @@ TEST(metadata_travels_to_and_from_a_listener)
     assert_done(nixl_capi_create_opt_args(&place));
     assert_done(nixl_capi_opt_args_set_ip_addr(place, "127.0.0.1"));
     assert_done(nixl_capi_opt_args_set_port(place, port));
+    assert_done(nixl_capi_fetch_remote_md(client.agent, "nobody", place));
+    assert_eventually(nixl_capi_check_remote_md(client.agent, "nobody", NULL) ==
+                      NIXL_CAPI_ERROR_BACKEND);
     assert_done(nixl_capi_fetch_remote_md(client.agent, "server", place));
     assert_eventually(nixl_capi_check_remote_md(client.agent, "server", NULL) == NIXL_CAPI_SUCCESS);
     assert_done(nixl_capi_send_local_md(client.agent, place));
