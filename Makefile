@@ -51,7 +51,7 @@ test: build/rdma/lib/libucp.so.0 build-$(PRESET) ## Run the C and Python tests; 
 
 # The suites on servers mostly wait, so the sanitizers run meanwhile.
 test-all: test build-asan build-tsan ## Also run them on more set-ups, on servers, which it downloads, and under sanitizers
-	$(call ctest,dev,repeat)
+	$(call ctest,dev,repeat|clients)
 	$(call ctest,dev,objects|cluster) --parallel 2 >build/servers.log 2>&1 & servers=$$!; status=0; \
 		$(call ctest,asan) || status=1; \
 		$(call ctest,tsan) || status=1; \

@@ -58,7 +58,6 @@ add_extra_test(clients.nvidia clients sh -c "\"$0\" true || exit 77 && exec \"$0
 set_tests_properties(clients.nvidia PROPERTIES FIXTURES_REQUIRED "python;clients"
                      SKIP_RETURN_CODE 77 # no network namespace can be made
                      ENVIRONMENT "INTEROP_DOWNLOADS=${fetched}/nvidia")
-set_property(TEST clients.nvidia APPEND PROPERTY LABELS repeat) # so that `make test-all` runs it
 
 # Without bytecode, every process that a test starts would compile its imports anew.
 get_property(all_tests DIRECTORY PROPERTY TESTS)
