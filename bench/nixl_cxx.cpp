@@ -12,6 +12,7 @@
 #include <dlfcn.h>
 #include <numeric>
 #include <random>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -43,6 +44,20 @@ static void check(tl_status status)
 {
     if (status != TL_OK)
         require(false, tl_last_error());
+}
+
+/* On a shared core, a post that wakes the owner's thread would be charged for that thread's work.
+ */
+static void keep_to_half_the_cores(bool first_half)
+{
+    cpu_set_t cores;
+    require(!sched_getaffinity(0, sizeof cores, &cores), "cannot list the cores");
+    int count = CPU_COUNT(&cores);
+    require(count >= 2, "this benchmark needs two cores");
+    for (int core = 0, seen = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &cores) && (seen++ < count / 2) != first_half)
+            CPU_CLR(core, &cores);
+    require(!sched_setaffinity(0, sizeof cores, &cores), "cannot choose cores");
 }
 
 struct Agents {
@@ -223,6 +238,7 @@ int main()
     require(!pipe(channel), "cannot make a pipe");
     pid_t child = fork();
     require(child >= 0, "cannot fork");
+    keep_to_half_the_cores(child == 0);
     if (child == 0)
         own(fdopen(channel[1], "w"));
     close(channel[1]);
