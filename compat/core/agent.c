@@ -9,6 +9,26 @@ struct old_engine {
     tl_directory *directory;
 };
 
+static unsigned forks;
+
+static void count_fork(void)
+{
+    forks++;
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, count_fork);
+}
+
+nx_status agent_check(const nx_agent *agent)
+{
+    if (!agent->engine || agent->forks == forks)
+        return NX_SUCCESS;
+    failure_set(TL_ERR_CLOSED, "agent '%s' belongs to the parent process", agent->name);
+    return NX_ERR_BACKEND;
+}
+
 static nx_status open_engine(nx_agent *agent, const struct options *options, tl_agent **engine)
 {
     TRY(outcome_as(NX_ERR_BACKEND,
@@ -46,6 +66,8 @@ static nx_status start_locked(nx_agent *agent, const tl_option *parameters, size
         return NX_SUCCESS;
     if (agent->engine)
         TRY(retire_engine(agent));
+    if (agent->forks != forks)
+        agent->forks = forks;
     struct options options = {0};
     tl_agent *engine = NULL;
     nx_status status = settings_for_agent(parameters, count, RDMA_FOLDER, &options)
@@ -60,6 +82,7 @@ static nx_status start_locked(nx_agent *agent, const tl_option *parameters, size
 
 nx_status agent_start(nx_agent *agent, const tl_option *parameters, size_t count)
 {
+    TRY(agent_check(agent));
     pthread_mutex_lock(&agent->lock);
     nx_status status = start_locked(agent, parameters, count);
     pthread_mutex_unlock(&agent->lock);
@@ -70,7 +93,7 @@ nx_status nx_agent_engine(nx_agent *agent, tl_agent **engine)
 {
     while (!(*engine = agent->engine))
         TRY(agent_start(agent, NULL, 0));
-    return NX_SUCCESS;
+    return agent_check(agent);
 }
 
 bool nx_agent_has_engine(const nx_agent *agent)
@@ -86,6 +109,9 @@ nx_status nx_agent_create(const char *name, const nx_config *config, nx_agent **
     nx_agent *agent = calloc(1, sizeof *agent);
     if (!agent)
         return OUT_OF_MEMORY();
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    agent->forks = forks;
     agent->references = 1;
     snprintf(agent->name, sizeof agent->name, "%s", name);
     agent->config = *config;
@@ -96,7 +122,7 @@ nx_status nx_agent_create(const char *name, const nx_config *config, nx_agent **
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&agent->fetch_ended, &attributes);
+    pthread_cond_init(&agent->errand_ended, &attributes);
     nx_status status = settings_has_telemetry(config->captures_telemetry, &agent->has_telemetry);
     if (!status && config->listens)
         status = agent_start(agent, NULL, 0);
@@ -132,6 +158,7 @@ void nx_agent_release(nx_agent *agent)
 {
     if (!agent)
         return;
+    nx_metadata_flush(agent);
     agent->is_released = true;
     views_free(agent);
     if (agent->engine)

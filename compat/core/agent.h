@@ -20,6 +20,7 @@ struct nx_agent {
     char name[TL_MAX_NAME + 1];
     nx_config config;
     bool has_telemetry;
+    unsigned forks; /* the process's count when the engine started */
 
     /* Guards what follows, and is never held while waiting for a disk or a peer. The atomic fields
      * change under it, and are read without. */
@@ -34,8 +35,9 @@ struct nx_agent {
     struct watch *watches;
     struct errand_queue *queues;
     struct fetch_failure *failures;
-    unsigned fetches; /* that have not ended */
-    pthread_cond_t fetch_ended;
+    unsigned fetches, updates; /* errands that have not ended; the latter send or withdraw */
+    bool is_flushed;           /* waiting for the updates has timed out, and is not tried again */
+    pthread_cond_t errand_ended;
     int64_t last_check_at;
     char last_checked[TL_MAX_NAME + 1];
 
@@ -90,15 +92,22 @@ FORMAT_AT(2) void log_line(tl_log_level level, const char *format, ...);
 nx_status agent_start(nx_agent *agent, const tl_option *parameters, size_t count);
 void agent_drop(nx_agent *agent);
 
+/* Refuses an agent that a forked child has inherited, since its locks may be held for ever. */
+nx_status agent_check(const nx_agent *agent);
+
 /* A handle for peer_put(). The agent's own name needs no metadata. */
 nx_status peer_get(nx_agent *agent, const char *name, tl_peer **peer);
 void peer_put(nx_agent *agent, tl_peer *peer);
 
 /* ---- backends.c ---- */
 
-/* The first of the backends that has this kind of storage; NULL for host and GPU memory. */
-nx_status backend_for(nx_agent *agent, nx_memory memory, nx_backends allowed,
-                      const nx_backend **store);
+struct stores {
+    const nx_backend *at[PLUGIN_COUNT];
+    size_t count;
+};
+
+/* Those of the backends that have this kind of storage; none for host and GPU memory. */
+nx_status stores_for(nx_agent *agent, nx_memory memory, nx_backends allowed, struct stores *stores);
 void backend_free(nx_backend *backend);
 
 /* ---- descs.c ---- */

@@ -107,7 +107,7 @@ nx_status nx_backend_create(nx_agent *agent, const char *name, const tl_option *
     return status;
 }
 
-static nx_status check_own(const nx_agent *agent, const nx_backend *backend)
+nx_status nx_backend_check(const nx_agent *agent, const nx_backend *backend)
 {
     for (size_t i = 0; i < agent->backend_count; i++) {
         if (agent->backends[i] == backend)
@@ -116,58 +116,70 @@ static nx_status check_own(const nx_agent *agent, const nx_backend *backend)
     return REFUSE(NX_ERR_INVALID_PARAM, "the handle is not of a backend of this agent");
 }
 
-nx_status backend_for(nx_agent *agent, nx_memory memory, nx_backends allowed,
-                      const nx_backend **store)
+static bool is_allowed(nx_backends allowed, const nx_backend *backend)
 {
-    *store = NULL;
+    for (size_t i = 0; i < allowed.count; i++) {
+        if (allowed.at[i] == backend)
+            return true;
+    }
+    return !allowed.count;
+}
+
+nx_status stores_for(nx_agent *agent, nx_memory memory, nx_backends allowed, struct stores *stores)
+{
+    stores->count = 0;
     for (size_t i = 0; i < allowed.count; i++)
-        TRY(check_own(agent, allowed.at[i]));
+        TRY(nx_backend_check(agent, allowed.at[i]));
     if (is_memory(memory))
         return NX_SUCCESS;
     TRY(memory_check(memory));
-    if (!allowed.count)
-        allowed = (nx_backends){(const nx_backend *const *)agent->backends, agent->backend_count};
-    for (size_t i = 0; i < allowed.count; i++) {
-        if (allowed.at[i]->storage && allowed.at[i]->plugin->memory[2] == memory) {
-            *store = allowed.at[i];
-            return NX_SUCCESS;
-        }
+    for (size_t i = 0; i < agent->backend_count; i++) {
+        const nx_backend *each = agent->backends[i];
+        if (each->storage && each->plugin->memory[2] == memory && is_allowed(allowed, each))
+            stores->at[stores->count++] = each;
     }
+    if (stores->count)
+        return NX_SUCCESS;
     if (memory == NX_BLK)
         return REFUSE(NX_ERR_NOT_FOUND, "this version of Towline has no BLK_SEG");
     return REFUSE(NX_ERR_NOT_FOUND, "%s needs the backend %s", nx_memory_name(memory),
                   memory == NX_OBJ ? "OBJ or AZURE_BLOB" : "POSIX, GDS or GDS_MT");
 }
 
-static nx_status find_registry(nx_agent *agent, const nx_descs *descs, nx_backends allowed,
-                               const nx_backend **store)
+/* As in NIXL, storage goes to each backend that has its type, and one that takes it is enough. An
+ * agent that has a backend has its last engine. */
+static nx_status change_registry(nx_agent *agent, const nx_descs *descs, nx_backends allowed,
+                                 bool adds)
 {
-    TRY(backend_for(agent, descs->memory, allowed, store));
-    return agent->backend_count
-               ? NX_SUCCESS
-               : REFUSE(NX_ERR_NOT_FOUND, "the agent has no backend; create one first");
+    struct stores stores;
+    TRY(agent_check(agent));
+    TRY(stores_for(agent, descs->memory, allowed, &stores));
+    if (!agent->backend_count)
+        return REFUSE(NX_ERR_NOT_FOUND, "the agent has no backend; create one first");
+    if (!stores.count)
+        return (adds ? regions_add : regions_remove)(agent, agent->engine, descs);
+    nx_status status = NX_ERR_NOT_FOUND;
+    for (size_t i = 0; i < stores.count; i++) {
+        nx_status own = (adds ? storage_add : storage_remove)(stores.at[i]->storage, descs);
+        status = status ? own : status;
+    }
+    return status;
 }
 
-/* An agent that has a backend has its last engine. */
 nx_status nx_register(nx_agent *agent, const nx_descs *descs, nx_backends backends)
 {
-    const nx_backend *store;
-    TRY(find_registry(agent, descs, backends, &store));
-    return store ? storage_add(store->storage, descs) : regions_add(agent, agent->engine, descs);
+    return change_registry(agent, descs, backends, true);
 }
 
 nx_status nx_deregister(nx_agent *agent, const nx_descs *descs, nx_backends backends)
 {
-    const nx_backend *store;
-    TRY(find_registry(agent, descs, backends, &store));
-    return store ? storage_remove(store->storage, descs)
-                 : regions_remove(agent, agent->engine, descs);
+    return change_registry(agent, descs, backends, false);
 }
 
 nx_status nx_query(nx_agent *agent, const nx_descs *descs, const nx_backend *backend,
                    nx_item *items)
 {
-    TRY(check_own(agent, backend));
+    TRY(nx_backend_check(agent, backend));
     TRY(memory_check(descs->memory));
     return backend->storage ? storage_query(backend->storage, descs, items)
                             : REFUSE(NX_ERR_NOT_SUPPORTED, "only storage can be queried");
@@ -177,6 +189,8 @@ nx_status nx_request_backend(nx_agent *agent, const nx_request *request, const n
 {
     if (!agent->backend_count)
         return REFUSE(NX_ERR_NOT_FOUND, "the agent has no backend");
+    if (request->store)
+        TRY(nx_backend_check(agent, request->store));
     *backend = request->store ?: agent->backends[0];
     for (size_t i = 0; !request->store && i < agent->backend_count; i++) {
         if (!agent->backends[i]->storage && (*backend)->plugin != &plugins->head)

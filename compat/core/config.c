@@ -1,5 +1,6 @@
-/* NIXL's TOML file. NIXL reads only the keys before the first table, whose values are strings,
- * numbers, booleans or arrays of those. An array becomes a list with commas. */
+/* NIXL's TOML file. Its settings are keys before the first table, whose values are strings,
+ * numbers, booleans or arrays of those. An array becomes a list with commas. Other keys may have
+ * any value. */
 #include "agent.h"
 #include "settings.h"
 
@@ -32,12 +33,15 @@ struct parser {
     const char *at;
     char text[SETTING_SIZE]; /* the key or value that is being read */
     size_t size;
+    bool is_unusable; /* too long, or with an escape that no setting needs */
 };
 
 static void put(struct parser *parser, char letter)
 {
-    if (parser->size < sizeof parser->text)
+    if (parser->size < sizeof parser->text - 1)
         parser->text[parser->size++] = letter;
+    else
+        parser->is_unusable = true;
 }
 
 static bool skip(struct parser *parser, const char *expected)
@@ -58,55 +62,74 @@ static void skip_space(struct parser *parser, bool crosses_lines)
     }
 }
 
+static void read_escape(struct parser *parser)
+{
+    static const char escapes[] = "\"\\nrt", meanings[] = "\"\\\n\r\t";
+    size_t space = strspn(parser->at, SPACE); /* a line that goes on */
+    const char *escape = *parser->at ? strchr(escapes, *parser->at) : NULL;
+    if (escape)
+        put(parser, meanings[escape - escapes]);
+    parser->is_unusable |= !escape && !space;
+    parser->at += escape ? 1 : space;
+}
+
 static bool read_string(struct parser *parser)
 {
-    static const char escapes[] = "\"\\nt", meanings[] = "\"\\\n\t";
     char quote[4] = {*parser->at, *parser->at, *parser->at};
     if (!skip(parser, quote)) {
         quote[1] = '\0';
         parser->at++;
     }
-    for (; !skip(parser, quote); parser->at++) {
-        char letter = *parser->at;
-        if (!letter || (letter == '\n' && !quote[1]))
+    /* A long string may have quotes just before its closing three. */
+    while ((quote[1] && strspn(parser->at, quote) > 3) || !skip(parser, quote)) {
+        if (!*parser->at || (*parser->at == '\n' && !quote[1]))
             return false;
-        if (letter == '\\' && *quote == '"') {
-            const char *escape = *++parser->at ? strchr(escapes, *parser->at) : NULL;
-            if (!escape)
-                return false;
-            letter = meanings[escape - escapes];
-        }
-        put(parser, letter);
+        if (*quote == '"' && skip(parser, "\\"))
+            read_escape(parser);
+        else
+            put(parser, *parser->at++);
     }
     return true;
 }
 
-static bool read_word(struct parser *parser, const char *letters)
+static bool is_at_string(const struct parser *parser)
 {
-    if (*parser->at == '"' || *parser->at == '\'')
-        return read_string(parser);
-    size_t size = strspn(parser->at, letters);
-    for (size_t i = 0; i < size; i++)
-        put(parser, *parser->at++);
-    return size;
+    return *parser->at == '"' || *parser->at == '\'';
 }
 
+static bool read_key(struct parser *parser)
+{
+    for (parser->size = 0; !skip(parser, "="); skip_space(parser, false)) {
+        if (*parser->at && strchr(BARE_KEY, *parser->at))
+            put(parser, *parser->at++);
+        else if (!is_at_string(parser) || !read_string(parser))
+            return false;
+    }
+    return true;
+}
+
+/* Reads to the end of the line on which all brackets are closed. */
 static bool read_value(struct parser *parser)
 {
-    if (!skip(parser, "["))
-        return read_word(parser, BARE_KEY "+:");
-    for (bool is_first = true;; is_first = false) {
-        skip_space(parser, true);
-        if (skip(parser, "]"))
-            return true;
-        if (!is_first)
-            put(parser, ',');
-        if (!read_word(parser, BARE_KEY "+:"))
-            return false;
-        skip_space(parser, true);
-        if (!skip(parser, ","))
-            return skip(parser, "]");
+    skip_space(parser, false);
+    const char *start = parser->at;
+    ptrdiff_t depth = 0;
+    parser->size = parser->is_unusable = 0;
+    for (; *parser->at && *parser->at != '\n' && depth >= 0; skip_space(parser, depth)) {
+        if (is_at_string(parser)) {
+            if (!read_string(parser))
+                return false;
+        } else if (strchr("[]{}", *parser->at)) {
+            depth += strchr("[{", *parser->at++) ? 1 : -1;
+        } else if (!strchr("0123456789", *start) || !skip(parser, "_")) { /* as in 9_090 */
+            put(parser, *parser->at++);
+        }
     }
+    parser->size -= *start == '[' && parser->size && parser->text[parser->size - 1] == ',';
+    parser->text[parser->size] = '\0';
+    if (!strncmp(start, "0x", 2))
+        snprintf(parser->text, sizeof parser->text, "%llu", strtoull(parser->text, NULL, 16));
+    return parser->at != start && !depth;
 }
 
 /* Reads every key, so that a damaged file is refused whichever setting is asked for. */
@@ -114,24 +137,14 @@ static bool find_key(struct parser *parser, const char *name, char value[SETTING
 {
     skip(parser, "\xef\xbb\xbf");
     for (skip_space(parser, true); *parser->at && *parser->at != '['; skip_space(parser, true)) {
-        parser->size = 0;
-        if (!read_word(parser, BARE_KEY))
+        if (!read_key(parser))
             return false;
         bool is_wanted = parser->size == strlen(name) && !memcmp(parser->text, name, parser->size);
-        skip_space(parser, false);
-        if (!skip(parser, "="))
+        if (!read_value(parser) || (is_wanted && parser->is_unusable))
             return false;
-        skip_space(parser, false);
-        parser->size = 0;
-        if (!read_value(parser) || parser->size == sizeof parser->text)
-            return false;
-        put(parser, '\0');
         nx_text found = trimmed(parser->text);
         if (is_wanted)
             snprintf(value, SETTING_SIZE, "%.*s", (int)found.size, found.bytes);
-        skip_space(parser, false);
-        if (*parser->at && *parser->at != '\n')
-            return false;
     }
     return true;
 }
@@ -145,8 +158,8 @@ static nx_status parse(const char *path, const char *text, const char *name, cha
     for (; text < parser.at; text++)
         line += *text == '\n';
     return REFUSE(NX_ERR_UNKNOWN,
-                  "line %zu of NIXL's TOML file %s is not KEY = VALUE, with a string, number, "
-                  "boolean or array of fewer than %d bytes",
+                  "line %zu of NIXL's TOML file %s is not KEY = VALUE, or has a setting with a "
+                  "\\u escape or of %d bytes or more",
                   line, path, SETTING_SIZE);
 }
 

@@ -170,6 +170,9 @@ NX_API nx_status nx_plugin_find(const char *name, const nx_plugin **plugin);
 NX_API nx_status nx_backend_create(nx_agent *agent, const char *name, const tl_option *parameters,
                                    size_t count, const nx_backend **backend);
 
+/* Refuses a handle that is not of this agent, without reading it. */
+NX_API nx_status nx_backend_check(const nx_agent *agent, const nx_backend *backend);
+
 /* ---- Registration, by value: all of a list or none of it, and repeats are counted ---- */
 
 NX_API nx_status nx_register(nx_agent *agent, const nx_descs *descs, nx_backends backends);
@@ -308,6 +311,9 @@ NX_API nx_status nx_etcd_open(nx_agent *agent);
 NX_API nx_status nx_metadata_send(nx_agent *agent, const nx_descs *only, nx_place place);
 NX_API nx_status nx_metadata_withdraw(nx_agent *agent, nx_place place);
 NX_API nx_status nx_metadata_fetch(nx_agent *agent, const char *name, nx_place place);
+
+/* Gives sends and withdrawals up to a second to end. Releasing the agent does this too. */
+NX_API void nx_metadata_flush(nx_agent *agent);
 
 #ifdef __cplusplus
 }

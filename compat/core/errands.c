@@ -9,6 +9,7 @@
 #define NIXL_ETCD_TIMEOUT                                                   \
     (5 * SECOND) /* its default, which is too short for a large job's start \
                   */
+#define FLUSH_TIME SECOND
 #define SPINNING_GAP (100 * MICROSECOND)
 #define LONGEST_PAUSE MILLISECOND
 #define PLACE_SIZE (2 * TL_MAX_NAME + 16)
@@ -183,12 +184,10 @@ static void *work(void *argument)
             log_line(TL_LOG_ERROR, "%s", nx_last_error());
         free(errand->regions);
         pthread_mutex_lock(&agent->lock);
-        if (errand->kind != FETCH)
-            continue;
-        if (status)
+        if (status && errand->kind == FETCH)
             note_failure(agent, errand->name);
-        agent->fetches--;
-        pthread_cond_broadcast(&agent->fetch_ended);
+        --*(errand->kind == FETCH ? &agent->fetches : &agent->updates);
+        pthread_cond_broadcast(&agent->errand_ended);
     }
     HASH_DEL(agent->queues, queue);
     pthread_mutex_unlock(&agent->lock);
@@ -268,6 +267,8 @@ static nx_status enqueue_locked(nx_agent *agent, const struct errand *given)
     if (errand->kind == FETCH) {
         free(take_failure(agent, errand->name));
         agent->fetches++;
+    } else {
+        agent->updates++;
     }
     return NX_SUCCESS;
 }
@@ -322,6 +323,17 @@ nx_status nx_metadata_fetch(nx_agent *agent, const char *name, nx_place place)
     return enqueue(agent, &errand, place);
 }
 
+void nx_metadata_flush(nx_agent *agent)
+{
+    if (agent_check(agent))
+        return;
+    struct timespec until = clock_timespec(clock_now() + FLUSH_TIME);
+    pthread_mutex_lock(&agent->lock);
+    while (agent->updates && !agent->is_flushed)
+        agent->is_flushed = pthread_cond_timedwait(&agent->errand_ended, &agent->lock, &until);
+    pthread_mutex_unlock(&agent->lock);
+}
+
 /* A client that polls for one peer back to back takes the core that the fetch needs. */
 static void pause_if_spinning(nx_agent *agent, const char *name)
 {
@@ -329,7 +341,7 @@ static void pause_if_spinning(nx_agent *agent, const char *name)
     struct timespec until = clock_timespec(now + LONGEST_PAUSE);
     if (agent->fetches && now - agent->last_check_at < SPINNING_GAP &&
         !strcmp(name, agent->last_checked))
-        pthread_cond_timedwait(&agent->fetch_ended, &agent->lock, &until);
+        pthread_cond_timedwait(&agent->errand_ended, &agent->lock, &until);
     snprintf(agent->last_checked, sizeof agent->last_checked, "%s", name);
     agent->last_check_at = clock_now();
 }

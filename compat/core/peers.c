@@ -68,7 +68,9 @@ static nx_status check_known(nx_agent *agent, const char *name, const nx_descs *
 nx_status nx_peer_check(nx_agent *agent, const char *name, const nx_descs *descs)
 {
     TRY(memory_check(descs->memory));
-    nx_status status = check_known(agent, name, descs);
+    nx_status status = descs->count && !is_memory(descs->memory) /* no peer has storage */
+                           ? agent_check(agent) ?: NX_ERR_NOT_FOUND
+                           : check_known(agent, name, descs);
     return status == NX_ERR_NOT_FOUND ? errands_poll(agent, name) : status;
 }
 

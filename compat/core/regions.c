@@ -175,6 +175,7 @@ nx_status regions_remove(nx_agent *agent, tl_agent *engine, const nx_descs *desc
 
 nx_status regions_find(nx_agent *agent, const nx_descs *descs, tl_region_id **regions)
 {
+    TRY(agent_check(agent));
     TRY(memory_check(descs->memory));
     if (!agent->backend_count)
         return REFUSE(NX_ERR_NOT_FOUND, "the agent has no backend; create one first");

@@ -8,19 +8,31 @@ static nx_status refuse_released(const char *what)
     return REFUSE(NX_ERR_INVALID_PARAM, "the %s handle has been released", what);
 }
 
+/* Takes the first store that has the rows registered. */
+static nx_status prepare_storage(const struct stores *stores, const nx_descs *descs, nx_list *list)
+{
+    nx_status status = NX_ERR_NOT_FOUND;
+    for (size_t i = 0; status == NX_ERR_NOT_FOUND && i < stores->count; i++) {
+        list->store = stores->at[i];
+        status = storage_layout(list->store->storage, descs, &list->layout);
+    }
+    return status;
+}
+
 nx_status nx_list_prepare(nx_agent *agent, const char *owner, const nx_descs *descs,
                           nx_backends backends, nx_list *list)
 {
     nx_list made = {.agent = agent, .is_local = !*owner};
     tl_peer *peer;
     TRY(peer_get(agent, made.is_local ? agent->name : owner, &peer));
-    nx_status status = backend_for(agent, descs->memory, backends, &made.store);
-    if (!status && !made.store)
+    struct stores stores;
+    nx_status status = stores_for(agent, descs->memory, backends, &stores);
+    if (!status && !stores.count)
         status = outcome(descs_to_layout(descs, peer, NULL, &made.layout));
     else if (!status && peer != tl_agent_self(agent->engine))
         status = REFUSE(NX_ERR_NOT_SUPPORTED, "storage is reached under the agent's own name");
     else if (!status)
-        status = storage_layout(made.store->storage, descs, &made.layout);
+        status = prepare_storage(&stores, descs, &made);
     peer_put(agent, peer);
     if (!status)
         *list = made;

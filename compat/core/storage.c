@@ -12,7 +12,8 @@
 #include <inttypes.h>
 #include <sys/stat.h>
 
-#define DESCRIPTOR "descriptor " /* begins the name of a file that is registered by one */
+#define DESCRIPTOR "descriptor "         /* begins the name of a file that is registered by one */
+#define FIXED_FLAGS (O_ACCMODE | O_SYNC) /* which fcntl() cannot change */
 
 struct storage {
     tl_peer *store;
@@ -85,6 +86,8 @@ static const char *parse_path(const char *text, uint32_t *flags)
  * have. */
 static nx_status copy_key(const struct storage *storage, nx_text text, char **key)
 {
+    if (storage->holds_files) /* a path ends at a zero byte, as the kernel reads it */
+        text.size = strnlen(text.bytes, text.size);
     TRY(text_copy(text, key));
     char *end = *key;
     for (const char *next = *key; storage->is_s3 && *next; next++) {
@@ -106,16 +109,14 @@ static int as_descriptor(uint64_t id)
 static nx_status name_row(const struct storage *storage, uint64_t id, nx_text text, char **name)
 {
     char made[128];
-    if (!storage->holds_files || !memchr(text.bytes, 0, text.size)) {
-        TRY(copy_key(storage, text, name));
-        if (storage->holds_files ? parse_path(*name, &(uint32_t){0}) != NULL : **name)
-            return NX_SUCCESS;
-        free(*name);
-    }
+    TRY(copy_key(storage, text, name));
+    if (storage->holds_files ? parse_path(*name, &(uint32_t){0}) != NULL : **name)
+        return NX_SUCCESS;
+    free(*name);
     struct stat file = {0};
     if (storage->holds_files && !fstat(as_descriptor(id), &file))
         snprintf(made, sizeof made, DESCRIPTOR "%ju %ju %d", (uintmax_t)file.st_dev,
-                 (uintmax_t)file.st_ino, fcntl(as_descriptor(id), F_GETFL));
+                 (uintmax_t)file.st_ino, fcntl(as_descriptor(id), F_GETFL) & FIXED_FLAGS);
     else
         snprintf(made, sizeof made, "%s%" PRIu64, storage->holds_files ? DESCRIPTOR : "", id);
     return (*name = strdup(made)) ? NX_SUCCESS : OUT_OF_MEMORY();

@@ -83,6 +83,8 @@ static void free_view(struct view *entry)
 void nx_view_release(nx_agent *agent, const void *handle)
 {
     struct view *entry;
+    if (agent_check(agent))
+        return;
     pthread_mutex_lock(&agent->lock);
     HASH_FIND_PTR(agent->views, &handle, entry);
     if (entry)

@@ -53,6 +53,10 @@ class _Engine(_native.NixlAgent, towline.Agent):
     def _open(self, name: str, options: object) -> None:
         """The core opens it, and late, because the interfaces may come with a backend."""
 
+    def _close(self) -> None:
+        self._flush_metadata()
+        super()._close()
+
 
 def _running(handle: Request) -> _native.NixlRequest:
     if (request := handle._request) is None:
@@ -94,7 +98,7 @@ class nixlAgent:
         return _native.nixl_plugin_names()
 
     def getPluginParams(self, name: str, /) -> tuple[dict[str, str], list[str]]:
-        return _native.nixl_describe_plugin(name)
+        return _native.nixl_describe_plugin(as_name(name))
 
     def getBackendParams(self, backend: int, /) -> tuple[dict[str, str], list[str]]:
         if backend not in self._backends:
@@ -106,7 +110,7 @@ class nixlAgent:
         if not all(isinstance(text, Text) for item in parameters.items() for text in item):
             raise TypeError("a backend's parameters and their values must be text")
         given = {as_name(key): as_name(value) for key, value in parameters.items()}
-        handle = self._core._create_backend(name, tuple(given.items()))
+        handle = self._core._create_backend(name := as_name(name), tuple(given.items()))
         self._backends[handle] = name, given
         return handle
 
@@ -155,7 +159,7 @@ class nixlAgent:
             *arguments,
             *(named[key] for key in ("agent_name", "mem_type", "descs") if key in named),
         ]
-        name = as_name(given.pop(0)) if isinstance(given[0], str | bytes) else ""
+        name: Any = given.pop(0) if isinstance(given[0], str | bytes | bytearray) else ""
         if isinstance(given[-1], list | tuple):
             backend = given.pop()
         if isinstance(given[0], nixlXferDList):
@@ -163,7 +167,7 @@ class nixlAgent:
         else:
             width = 3 if given[1].shape[1:] == (3,) else 5
             fields = nixl_mem_t(given[0]), table_words(given[1], width), width, None
-        owner = "" if name == "NIXL_INIT_AGENT" else name
+        owner = "" if name in ("NIXL_INIT_AGENT", b"NIXL_INIT_AGENT") else name
         handle: PreparedList = new_handle(_list=self._core._prepare_list(owner, fields, backend))
         return handle
 
@@ -290,7 +294,7 @@ class nixlAgent:
         return SUCCESS
 
     def sendLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
-        self._core._send_metadata(ip_addr, port, "")
+        self._core._send_metadata(as_name(ip_addr), port, "")
 
     def sendLocalPartialMD(
         self,
@@ -301,12 +305,12 @@ class nixlAgent:
         port: int = 0,
         label: str = "",
     ) -> None:
-        self._core._send_metadata(ip_addr, port, label, descs._fields())
+        self._core._send_metadata(as_name(ip_addr), port, as_name(label), descs._fields())
 
     def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
-        self._core._withdraw_metadata(ip_addr, port)
+        self._core._withdraw_metadata(as_name(ip_addr), port)
 
     def fetchRemoteMD(
         self, remote_agent: Text, ip_addr: str = "", port: int = 0, label: str = ""
     ) -> None:
-        self._core._fetch_metadata(remote_agent, ip_addr, port, label)
+        self._core._fetch_metadata(remote_agent, as_name(ip_addr), port, as_name(label))

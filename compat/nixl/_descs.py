@@ -36,7 +36,7 @@ def as_bytes(text: str | bytes) -> bytes:
 
 
 def as_name(name: str | bytes) -> str:
-    return name if isinstance(name, str) else name.decode()
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
 class _DescList:

@@ -22,7 +22,8 @@ bool nixl_succeeded(nx_status status);
 PyObject *nixl_none_or_raise(nx_status status);
 void nixl_log(tl_log_level level, const char *message);
 
-/* A converter for PyArg_ParseTuple, from str or bytes to a `const char *` that it borrows. */
+/* A converter for PyArg_ParseTuple, from str, bytes or a bytearray to a `const char *` that lasts
+ * for the call. */
 int parse_name(PyObject *text, void *result);
 
 struct backend_list {

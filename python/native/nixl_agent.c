@@ -65,7 +65,8 @@ struct core_call {
     union {
         struct {
             const char *name;
-            struct option_list parameters;
+            tl_option *parameters;
+            size_t parameter_count;
             const nx_backend *backend;
         };
         struct {
@@ -102,17 +103,31 @@ static bool run_in_background(struct core_call *call)
 
 static nx_status run_create_backend(struct core_call *call)
 {
-    return nx_backend_create(CORE(call->call.self), call->name, call->parameters.at,
-                             call->parameters.count, &call->backend);
+    return nx_backend_create(CORE(call->call.self), call->name, call->parameters,
+                             call->parameter_count, &call->backend);
 }
 
-static PyObject *create_backend(PyObject *self, PyObject *args)
+/* Gives what owns the call's parameters. */
+static PyObject *read_parameters(PyObject *args, struct core_call *call)
 {
-    struct core_call call = {{.self = self, .arguments = args, .keeps_gil = true},
-                             run_create_backend};
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "sO!", &call->name, &PyTuple_Type, &pairs))
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(pairs);
+    PyObject *room = PyByteArray_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(tl_option));
+    tl_option *each = call->parameters = room ? (tl_option *)PyByteArray_AsString(room) : NULL;
+    call->parameter_count = (size_t)count;
+    for (Py_ssize_t i = 0; room && i < count; i++) {
+        if (!PyArg_ParseTuple(PyTuple_GetItem(pairs, i), "ss", &each[i].name, &each[i].value))
+            Py_CLEAR(room);
+    }
+    return Py_BuildValue("ON", args, room);
+}
+
+static PyObject *open_backend(PyObject *self, struct core_call call)
+{
     const nx_plugin *plugin;
-    if (!PyArg_ParseTuple(args, "sO&", &call.name, parse_options, &call.parameters) ||
-        !nixl_succeeded(nx_plugin_find(call.name, &plugin)))
+    if (!nixl_succeeded(nx_plugin_find(call.name, &plugin)))
         return NULL;
     /* A network backend may start the engine, which takes the calling thread's cores. */
     bool is_storage = plugin->memory_count > 2;
@@ -129,6 +144,16 @@ static PyObject *create_backend(PyObject *self, PyObject *args)
     if (!nx_agent_has_engine(CORE(self))) /* it was closed for one that then failed to start */
         HANDLE(self)->as_agent = NULL;
     return NULL;
+}
+
+static PyObject *create_backend(PyObject *self, PyObject *args)
+{
+    struct core_call call = {{.self = self, .keeps_gil = true}, run_create_backend};
+    if (!(call.call.arguments = read_parameters(args, &call)))
+        return NULL;
+    PyObject *handle = open_backend(self, call);
+    Py_DECREF(call.call.arguments);
+    return handle;
 }
 
 static nx_status run_register(struct core_call *call)
@@ -354,6 +379,13 @@ static PyObject *fetch_metadata(PyObject *self, PyObject *args)
     return nixl_none_or_raise(WITHOUT_GIL(nx_metadata_fetch(CORE(self), name, place)));
 }
 
+static PyObject *flush_metadata(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    if (CORE(self))
+        RUN_WITHOUT_GIL(nx_metadata_flush(CORE(self)));
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {{"_create", create, METH_VARARGS},
                                 {"_start", start, METH_NOARGS},
                                 {"_create_backend", create_backend, METH_VARARGS},
@@ -374,6 +406,7 @@ static PyMethodDef methods[] = {{"_create", create, METH_VARARGS},
                                 {"_send_metadata", send_metadata, METH_VARARGS},
                                 {"_withdraw_metadata", withdraw_metadata, METH_VARARGS},
                                 {"_fetch_metadata", fetch_metadata, METH_VARARGS},
+                                {"_flush_metadata", flush_metadata, METH_NOARGS},
                                 {0}};
 
 DEFINE_TYPE(nixl_agent, "towline._native.NixlAgent", struct nixl_agent, Py_TPFLAGS_BASETYPE,

@@ -78,6 +78,12 @@ PyObject *nixl_none_or_raise(nx_status status)
 
 int parse_name(PyObject *text, void *result)
 {
+    if (PyByteArray_Check(text)) { /* copied, since another thread could resize it */
+        static _Thread_local char copy[TL_MAX_NAME + 2];
+        *stpncpy(copy, PyByteArray_AsString(text), sizeof copy - 1) = '\0';
+        *(const char **)result = copy;
+        return true;
+    }
     return PyArg_Parse(text, PyBytes_Check(text) ? "y" : "s", result);
 }
 

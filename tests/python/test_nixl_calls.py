@@ -86,9 +86,11 @@ def test_the_toml_file_applies_unless_a_variable_is_set(monkeypatch, tmp_path, s
         ("NIXL_TELEMETRY_ENABLE = 'yes", "raises RuntimeError"),
         ("NIXL_TELEMETRY_ENABLE: yes", "raises RuntimeError"),
         ('A = "\\', "raises RuntimeError"),
-        (f"A = '{'x' * 5000}'", "raises RuntimeError"),
+        (f"NIXL_TELEMETRY_ENABLE = 'yes{' ' * 5000}'", "raises RuntimeError"),
+        (f"A = '{'x' * 5000}'\nb . 'c' = {{d = [[1], [2]]}}\nNIXL_TELEMETRY_ENABLE = 0x1", "256"),
+        ('A = """\\u00e9\\\n""""\nB = 1979-05-27 07:32:00Z\nNIXL_TELEMETRY_ENABLE = "y\\r"', "256"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_forms_of_the_toml_file(monkeypatch, tmp_path, text, outcome):
     (tmp_path / "nixl.cfg").write_text(text)

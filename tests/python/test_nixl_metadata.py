@@ -5,6 +5,7 @@ import socket
 import numpy as np
 import pytest
 from nixl_support import BLOCK, descs_of, start_target, until
+from processes import run_script
 
 import nixl
 from nixl import _settings
@@ -255,3 +256,36 @@ def test_an_agent_works_after_a_backend_is_refused():
     assert agent.get_new_notifs() == {}
     agent.send_notif("a", b"x")
     assert until(agent.get_new_notifs) == {"a": [b"x"]}
+
+
+def test_a_withdrawal_arrives_although_its_agent_ends():
+    listener = nixl.nixl_agent("far", nixl.nixl_agent_config(True, True, 0))
+    agent, port = nixl.nixl_agent("near"), listener.agent.listen_port
+    agent.send_local_metadata(b"127.0.0.1", port)
+    until(lambda: listener.check_remote_metadata(bytearray(b"near")))
+    agent.invalidate_local_metadata("127.0.0.1", port)
+    del agent
+    assert not listener.check_remote_metadata("near")
+
+
+def test_a_forked_child_is_refused_while_its_parent_registers():
+    script = """
+import os, threading, numpy as np, nixl
+agent, pool, is_over = nixl.nixl_agent("a"), np.zeros(50_000, np.uint8), False
+rows = [(pool.ctypes.data + at, 1, 0, "") for at in range(len(pool))]
+descs = agent.get_reg_descs(rows, "DRAM")
+def churn():
+    while not is_over:
+        agent.deregister_memory(agent.register_memory(descs))
+threading.Thread(target=churn).start()
+for _ in range(5):
+    if not os.fork():
+        try:
+            agent.register_memory(rows[:1], "DRAM")
+        except nixl.nixlBackendError as error:
+            os._exit("parent process" not in error.__notes__[0])
+        os._exit(1)
+    print(os.wait()[1], end="", flush=True)
+is_over = True
+"""
+    assert run_script(script) == "00000"

@@ -123,3 +123,29 @@ def test_two_paths_under_one_id(files, tmp_path):
 def test_storage_needs_its_backend():
     with pytest.raises(nixl.nixlNotFoundError):
         nixl.nixl_agent("a").register_memory([(0, 1, 0, "key")], "OBJ")
+
+
+def test_a_path_ends_at_a_zero_byte(files, tmp_path):
+    with open(tmp_path / "other", "wb") as other:
+        files.register((0, PAGE, other.fileno(), f"rw,create:{tmp_path}/wanted\0"))
+        files.move("WRITE", [0], [(0, PAGE, other.fileno())])
+    assert [(tmp_path / name).stat().st_size for name in ("wanted", "other")] == [PAGE, 0]
+
+
+def test_a_descriptor_keeps_its_ranges_when_its_flags_change(files, tmp_path):
+    with open(tmp_path / "file", "wb") as file:
+        files.register((0, PAGE, file.fileno(), ""))
+        os.set_blocking(file.fileno(), False)
+        files.register((PAGE, PAGE, file.fileno(), ""))
+        files.move("WRITE", [0], [(0, PAGE, file.fileno())])
+    assert (tmp_path / "file").stat().st_size == PAGE
+
+
+@pytest.mark.parametrize(("registered", "used"), [([], ["GDS_MT"]), (["GDS_MT"], [])])
+def test_a_file_is_found_in_whichever_backend_has_it(tmp_path, registered, used):
+    agent = nixl.nixl_agent("a", nixl.nixl_agent_config(backends=["POSIX", "GDS_MT"]))
+    descs = agent.register_memory([(0, 8, 1, f"rw,create:{tmp_path}/file")], "FILE", registered)
+    assert agent.prep_xfer_dlist("a", descs.trim(), backends=used)
+    agent.deregister_memory(descs)
+    with pytest.raises(nixl.nixlNotFoundError):
+        agent.prep_xfer_dlist("a", descs.trim(), backends=used)
