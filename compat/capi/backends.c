@@ -80,6 +80,9 @@ nixl_capi_status_t nixl_capi_get_backend_params(nixl_capi_agent_t agent,
 {
     REQUIRE(agent && backend && mems && params);
     const nx_backend *made = backend->backend;
+    nx_status status = nx_backend_check(core_of(agent), made);
+    if (status)
+        return coarse_outcome(status);
     return describe(made->plugin, made->parameters, made->parameter_count, mems, params);
 }
 

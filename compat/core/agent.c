@@ -138,6 +138,7 @@ void agent_drop(nx_agent *agent)
 {
     if (--agent->references)
         return;
+    tl_peer_release(agent->last_peer);
     errands_free(agent);
     regions_free(agent);
     for (size_t i = 0; i < agent->backend_count; i++)
@@ -171,18 +172,21 @@ int nx_agent_port(const nx_agent *agent)
     return agent->port;
 }
 
-nx_status peer_get(nx_agent *agent, const char *name, tl_peer **peer)
+nx_status peer_use(nx_agent *agent, const char *name,
+                   nx_status (*use)(tl_peer *peer, void *argument), void *argument)
 {
     tl_agent *engine;
     TRY(nx_agent_engine(agent, &engine));
-    if (strcmp(name, agent->name) != 0)
-        return outcome(tl_peer_find(engine, name, peer));
-    *peer = tl_agent_self(engine);
-    return NX_SUCCESS;
-}
-
-void peer_put(nx_agent *agent, tl_peer *peer)
-{
-    if (strcmp(tl_peer_name(peer), agent->name) != 0)
+    if (!strcmp(name, agent->name))
+        return use(tl_agent_self(engine), argument);
+    tl_peer *peer = atomic_exchange(&agent->last_peer, NULL);
+    nx_status status = NX_SUCCESS;
+    /* A peer that has been removed or replaced since refuses every use. */
+    if (!peer || strcmp(tl_peer_name(peer), name) != 0 || use(peer, argument)) {
         tl_peer_release(peer);
+        TRY(outcome(tl_peer_find(engine, name, &peer)));
+        status = use(peer, argument);
+    }
+    tl_peer_release(atomic_exchange(&agent->last_peer, peer));
+    return status;
 }

@@ -20,7 +20,8 @@ struct nx_agent {
     char name[TL_MAX_NAME + 1];
     nx_config config;
     bool has_telemetry;
-    unsigned forks; /* the process's count when the engine started */
+    tl_peer *_Atomic last_peer; /* saves a look-up; whoever takes it out owns the handle */
+    unsigned forks;             /* the process's count when the engine started */
 
     /* Guards what follows, and is never held while waiting for a disk or a peer. The atomic fields
      * change under it, and are read without. */
@@ -95,9 +96,10 @@ void agent_drop(nx_agent *agent);
 /* Refuses an agent that a forked child has inherited, since its locks may be held for ever. */
 nx_status agent_check(const nx_agent *agent);
 
-/* A handle for peer_put(). The agent's own name needs no metadata. */
-nx_status peer_get(nx_agent *agent, const char *name, tl_peer **peer);
-void peer_put(nx_agent *agent, tl_peer *peer);
+/* Calls `use` with the peer of that name, which for the agent's own is the agent. After a failure
+ * it may be called once more. */
+nx_status peer_use(nx_agent *agent, const char *name,
+                   nx_status (*use)(tl_peer *peer, void *argument), void *argument);
 
 /* ---- backends.c ---- */
 

@@ -52,54 +52,55 @@ nx_status nx_peer_remove(nx_agent *agent, const char *name)
     return status;
 }
 
-static nx_status check_known(nx_agent *agent, const char *name, const nx_descs *descs)
+static nx_status check_known(tl_peer *peer, void *argument)
 {
-    tl_peer *peer;
+    const nx_descs *descs = argument;
     tl_layout *layout = NULL;
-    TRY(peer_get(agent, name, &peer));
-    bool is_lost = peer != tl_agent_self(agent->engine) && peer_forget_if_lost(peer);
-    nx_status status =
-        is_lost ? NX_ERR_NOT_FOUND : outcome(descs_to_layout(descs, peer, NULL, &layout));
+    if (peer_forget_if_lost(peer) || (descs->count && !is_memory(descs->memory)))
+        return NX_ERR_NOT_FOUND;
+    nx_status status = outcome(descs_to_layout(descs, peer, NULL, &layout));
     tl_layout_release(layout);
-    peer_put(agent, peer);
     return status;
 }
 
 nx_status nx_peer_check(nx_agent *agent, const char *name, const nx_descs *descs)
 {
     TRY(memory_check(descs->memory));
-    nx_status status = descs->count && !is_memory(descs->memory) /* no peer has storage */
-                           ? agent_check(agent) ?: NX_ERR_NOT_FOUND
-                           : check_known(agent, name, descs);
+    nx_status status = peer_use(agent, name, check_known, (void *)descs);
     return status == NX_ERR_NOT_FOUND ? errands_poll(agent, name) : status;
 }
 
 /* An empty read makes the link. */
-nx_status nx_peer_connect(nx_agent *agent, const char *name)
+static nx_status ping(tl_peer *peer, void *agent)
 {
     static const tl_run empty = {.count = 1};
-    tl_peer *peer;
+    tl_peer *self = tl_agent_self(((nx_agent *)agent)->engine);
     tl_layout *theirs = NULL, *ours = NULL;
-    tl_transfer *ping = NULL;
-    TRY(peer_get(agent, name, &peer));
-    nx_status status = outcome(
-        tl_layout_create(peer, TL_BY_ADDRESS, &empty, 1, &theirs)
-            ?: tl_layout_create(tl_agent_self(agent->engine), TL_BY_ADDRESS, &empty, 1, &ours)
-                   ?: tl_transfer_create(theirs, ours, &ping) ?: tl_transfer_post(ping));
-    tl_transfer_detach(ping);
+    tl_transfer *read = NULL;
+    tl_status status = tl_layout_create(peer, TL_BY_ADDRESS, &empty, 1, &theirs);
+    status = status ?: tl_layout_create(self, TL_BY_ADDRESS, &empty, 1, &ours);
+    status = status ?: tl_transfer_create(theirs, ours, &read);
+    nx_status result = outcome(status ?: tl_transfer_post(read));
+    tl_transfer_detach(read);
     tl_layout_release(ours);
     tl_layout_release(theirs);
-    peer_put(agent, peer);
-    return status;
+    return result;
+}
+
+nx_status nx_peer_connect(nx_agent *agent, const char *name)
+{
+    return peer_use(agent, name, ping, agent);
+}
+
+static nx_status notify(tl_peer *peer, void *argument)
+{
+    const nx_text *message = argument;
+    return outcome(tl_notify(peer, message->bytes ?: "", message->size, NULL));
 }
 
 nx_status nx_notify(nx_agent *agent, const char *name, nx_text message)
 {
-    tl_peer *peer;
-    TRY(peer_get(agent, name, &peer));
-    nx_status status = outcome(tl_notify(peer, message.bytes ?: "", message.size, NULL));
-    peer_put(agent, peer);
-    return status;
+    return peer_use(agent, name, notify, &message);
 }
 
 nx_status nx_notifications_take(nx_agent *agent,

@@ -19,24 +19,32 @@ static nx_status prepare_storage(const struct stores *stores, const nx_descs *de
     return status;
 }
 
+struct preparation {
+    nx_agent *agent;
+    const nx_descs *descs;
+    nx_backends backends;
+    nx_list list;
+};
+
+static nx_status prepare(tl_peer *owner, void *argument)
+{
+    struct preparation *it = argument;
+    struct stores stores;
+    TRY(stores_for(it->agent, it->descs->memory, it->backends, &stores));
+    if (!stores.count)
+        return outcome(descs_to_layout(it->descs, owner, NULL, &it->list.layout));
+    if (owner != tl_agent_self(it->agent->engine))
+        return REFUSE(NX_ERR_NOT_SUPPORTED, "storage is reached under the agent's own name");
+    return prepare_storage(&stores, it->descs, &it->list);
+}
+
 nx_status nx_list_prepare(nx_agent *agent, const char *owner, const nx_descs *descs,
                           nx_backends backends, nx_list *list)
 {
-    nx_list made = {.agent = agent, .is_local = !*owner};
-    tl_peer *peer;
-    TRY(peer_get(agent, made.is_local ? agent->name : owner, &peer));
-    struct stores stores;
-    nx_status status = stores_for(agent, descs->memory, backends, &stores);
-    if (!status && !stores.count)
-        status = outcome(descs_to_layout(descs, peer, NULL, &made.layout));
-    else if (!status && peer != tl_agent_self(agent->engine))
-        status = REFUSE(NX_ERR_NOT_SUPPORTED, "storage is reached under the agent's own name");
-    else if (!status)
-        status = prepare_storage(&stores, descs, &made);
-    peer_put(agent, peer);
-    if (!status)
-        *list = made;
-    return status;
+    struct preparation it = {agent, descs, backends, {.agent = agent, .is_local = !*owner}};
+    TRY(peer_use(agent, *owner ? owner : agent->name, prepare, &it));
+    *list = it.list;
+    return NX_SUCCESS;
 }
 
 void nx_list_release(nx_list *list)

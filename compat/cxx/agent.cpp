@@ -152,6 +152,8 @@ nixl_status_t nixlAgent::getBackendParams(const nixlBackendH *backend, nixl_mem_
 {
     return guarded([&] {
         const nx_backend &it = required(reinterpret_cast<const nx_backend *>(backend));
+        if (nx_status status = nx_backend_check(core, &it))
+            return status;
         return describe_backend(*it.plugin, it.parameters, it.parameter_count, memory, parameters);
     });
 }

@@ -6,9 +6,10 @@
 
 #include <inttypes.h>
 
+#define BATCH_RUNS 64
+
 struct builder {
     tl_peer *owner;
-    tl_region_id region;
     struct run_table table;
     uint64_t bytes;
     bool names_regions; /* some run was not named by address */
@@ -149,20 +150,28 @@ static tl_status place_by_address(struct builder *builder, tl_run run)
     return status;
 }
 
-/* Locks for one run at a time, so that a long list does not hold up the agent. */
-static tl_status place(struct builder *builder, const tl_run *run)
+/* Runs that are placed in one turn of the lock, so that a long list does not hold up the agent. */
+struct batch {
+    size_t count;
+    tl_region_id regions[BATCH_RUNS];
+    tl_run runs[BATCH_RUNS];
+};
+
+static tl_status place(struct builder *builder, struct batch *batch)
 {
     tl_status status = peer_enter(builder->owner);
     if (status)
         return status;
-    if (run->count && builder->region)
-        status =
-            place_in_region(builder, region_by_key(builder->owner->regions, builder->region), *run);
-    else if (run->count)
-        status = place_by_address(builder, *run);
-    builder->names_regions |= run->count && builder->region;
+    for (size_t i = 0; i < batch->count && !status; i++) {
+        tl_region_id key = batch->regions[i];
+        status = key ? place_in_region(builder, region_by_key(builder->owner->regions, key),
+                                       batch->runs[i])
+                     : place_by_address(builder, batch->runs[i]);
+        builder->names_regions |= key != TL_BY_ADDRESS;
+    }
     builder->table.last_region = builder->names_regions ? 0 : builder->owner->regions->last_number;
     context_unlock(builder->owner->context);
+    batch->count = 0;
     return status;
 }
 
@@ -193,20 +202,23 @@ tl_status tl_layout_from_columns(tl_peer *owner, const tl_run_columns *columns, 
     REQUIRE(!count || (columns->region.first && columns->start.first && columns->size.first &&
                        columns->stride.first && columns->count.first));
     struct builder builder = {.owner = owner};
-    tl_run pending = {0};
+    struct batch batch;
+    batch.count = 0;
     tl_status status = TL_OK;
-    for (size_t row = 0; row < count && !status; row++) {
+    for (size_t row = 0; row < count; row++) {
         tl_region_id region = cell(&columns->region, row);
         tl_run run = {cell(&columns->start, row), cell(&columns->size, row),
                       cell(&columns->stride, row), cell(&columns->count, row)};
-        if (!run.count || (pending.count && region == builder.region && absorb(&pending, &run)))
+        size_t last = batch.count - 1;
+        if (!run.count ||
+            (batch.count && region == batch.regions[last] && absorb(&batch.runs[last], &run)))
             continue;
-        if (pending.count)
-            status = place(&builder, &pending);
-        pending = run;
-        builder.region = region;
+        if (batch.count == BATCH_RUNS && (status = place(&builder, &batch)))
+            break;
+        batch.regions[batch.count] = region;
+        batch.runs[batch.count++] = run;
     }
-    return finish(&builder, status ? status : place(&builder, &pending), layout);
+    return finish(&builder, status ? status : place(&builder, &batch), layout);
 }
 
 tl_status tl_layout_create(tl_peer *owner, tl_region_id region, const tl_run *runs, size_t count,
