@@ -269,4 +269,5 @@ int main()
     }
     kill(child, SIGKILL);
     waitpid(child, nullptr, 0);
+    std::_Exit(0); /* NVIDIA's library can crash while it is torn down here */
 }

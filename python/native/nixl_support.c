@@ -78,6 +78,13 @@ PyObject *nixl_none_or_raise(nx_status status)
 
 int parse_name(PyObject *text, void *result)
 {
+    Py_ssize_t size;
+    const char *bytes = PyUnicode_CheckExact(text) ? PyUnicode_AsUTF8AndSize(text, &size) : NULL;
+    if (bytes && strlen(bytes) == (size_t)size) { /* PyArg_Parse() is a tenth of a notification */
+        *(const char **)result = bytes;
+        return true;
+    }
+    PyErr_Clear();
     if (PyByteArray_Check(text)) { /* copied, since another thread could resize it */
         static _Thread_local char copy[TL_MAX_NAME + 2];
         *stpncpy(copy, PyByteArray_AsString(text), sizeof copy - 1) = '\0';
