@@ -31,7 +31,7 @@ function(label_exhaustive)
          "^conformance\\..*gpu_vmm" "^(gpu_transfers|ep\\.gpu)\\..*hip" # so does gpu_ipc on CUDA
          "^faults\\.paths\\.gpu$" "warp64"
          "^conformance\\.(leases|peers|resharding)\\.gpu_tcp"
-         "^conformance\\.(data|leases|regions|resharding)\\.gpu_fabric"
+         "^conformance\\.(data|leases|peers|regions|resharding)\\.gpu_fabric"
          # Lending host memory changes only how a READ's bytes move.
          "^conformance\\.(descriptors|fairness|notifications|peers|resharding|threads)\\.shm_mapped$"
          "^conformance\\.(access|peers)\\.gpu_rdma$" "^conformance\\.completion\\.ucx_nics$"
@@ -43,7 +43,8 @@ function(label_exhaustive)
          "^conformance\\.(data|fairness|notifications|peers|process|regions|threads)\\.gpu"
          "^conformance\\.(leases\\.gpu_ipc|completion\\.gpu_rdma|access\\.libfabric$)"
          "^conformance\\.(data|leases|peers)\\.shm$" "^conformance\\.resharding\\."
-         "^rdma\\.(plugin|choice|paths\\.libfabric)" "^ep\\.gpu\\.mixed" "^gpu\\.gather$")
+         "^rdma\\.(plugin|choice|paths\\.libfabric)" "^ep\\.gpu\\.(mixed|fabric)" "^gpu\\.gather$"
+         "^conformance\\.(access\\.(gpu_fabric|libfabric_direct)|(peers|notifications)\\.libfabric$)")
   endif()
   list(JOIN patterns | pattern)
   set_on_tests(LABELS exhaustive "${pattern}")

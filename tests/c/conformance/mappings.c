@@ -26,9 +26,10 @@ static void unmap_file(struct node *node, void *id)
     close(file);
 }
 
-/* Between the file and `other`, which is a main pool. */
+/* Between the file and the pools of `other`. A peer may go on with a transfer that has failed here,
+ * so one pool is only read, and the other only written. */
 static void assert_only_the_missing_pages_fail(tl_peer *owner, tl_region_id id, tl_peer *other,
-                                               tl_region_id main)
+                                               const struct node *pools)
 {
     static const tl_run missing[] = {{KEPT, 8, 0, 1},
                                      {KEPT - 5000, 40000, 0, 1},
@@ -36,9 +37,10 @@ static void assert_only_the_missing_pages_fail(tl_peer *owner, tl_region_id id, 
                                      {0, FILE_SIZE, 0, 1}};
     for (size_t i = 0; i < COUNT_OF(missing); i++) {
         tl_layout *in_file = layout_of(owner, id, missing[i]);
-        tl_layout *in_pool = layout_of(other, main, missing[i]);
-        assert_fails(run(transfer_of(in_file, in_pool)), TL_ERR_IO, "truncated");
-        assert_fails(run(transfer_of(in_pool, in_file)), TL_ERR_IO, "truncated");
+        tl_layout *source = layout_of(other, pools->main.id, missing[i]);
+        tl_layout *destination = layout_of(other, pools->spare.id, missing[i]);
+        assert_fails(run(transfer_of(in_file, destination)), TL_ERR_IO, "truncated");
+        assert_fails(run(transfer_of(source, in_file)), TL_ERR_IO, "truncated");
     }
 }
 
@@ -48,7 +50,7 @@ TEST(a_truncated_file_of_the_targets_fails_only_what_lies_past_its_end)
     tl_region_id id;
     CALL(&them, register_file, &id);
     add_peer(child_metadata(&them));
-    assert_only_the_missing_pages_fail(peer, id, self, us.main.id);
+    assert_only_the_missing_pages_fail(peer, id, self, &us);
     refill_main(&us, NULL);
     assert_ok(run(keep_transfer(transfer_between(self, us.main.id, 0, peer, id, 3, KEPT - 3))));
     assert_ok(run(keep_transfer(transfer_between(peer, id, 3, self, us.spare.id, 0, KEPT - 3))));
@@ -62,8 +64,8 @@ TEST(a_truncated_file_of_the_initiators_fails_its_transfers_and_copies)
     connect_pair();
     tl_region_id id;
     register_file(&us, &id);
-    assert_only_the_missing_pages_fail(self, id, peer, them.node.main.id);
-    assert_only_the_missing_pages_fail(self, id, self, us.main.id);
+    assert_only_the_missing_pages_fail(self, id, peer, &them.node);
+    assert_only_the_missing_pages_fail(self, id, self, &us);
     refill_main(&us, NULL);
     assert_ok(run(keep_transfer(transfer_between(self, us.main.id, 0, self, id, 0, KEPT))));
     assert_same_bytes(mapping, us.main.bytes, KEPT);
