@@ -1,5 +1,6 @@
 """Second processes, with an agent and a pool of patterned bytes."""
 
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,14 @@ def run_script(script, *arguments, **keywords):
     source = [script] if isinstance(script, Path) else ["-c", script]
     keywords.setdefault("timeout", PATIENCE)
     return subprocess.check_output([sys.executable, *source, *arguments], text=True, **keywords)
+
+
+def has_ipv6_loopback():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
 
 
 def need_plugin(name):

@@ -9,19 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from processes import PATIENCE, POOL_SIZE, TOWLINE_SET_UP, Remote, need_plugin, pattern
+from processes import (
+    PATIENCE,
+    POOL_SIZE,
+    TOWLINE_SET_UP,
+    Remote,
+    has_ipv6_loopback,
+    need_plugin,
+    pattern,
+)
 
 import towline
 
 SECRET = "correct horse battery staple"
-
-
-def has_ipv6():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
 
 
 @pytest.fixture(params=["plain", "secret"])
@@ -47,7 +47,7 @@ def vacant():
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "[::1]", "localhost"])
 def test_fetch_then_read(trust, agent, remote, host):
-    if host == "[::1]" and not has_ipv6():
+    if host == "[::1]" and not has_ipv6_loopback():
         pytest.skip("loopback has no IPv6 address")
     peer = agent.fetch(f"{host}:{remote.evaluate('agent.listen(at)', at=f'{host}:0')}")
     landing = np.zeros(POOL_SIZE, np.uint8)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import POOL_SIZE, Remote, need_plugin, pattern
+from processes import POOL_SIZE, Remote, has_ipv6_loopback, need_plugin, pattern
 from remote import PATIENCE
 
 SOURCE = Path(__file__).parents[2] / "compat/mooncake"
@@ -52,14 +52,6 @@ def outcome(engine, batch):
         assert time.monotonic() < deadline
         time.sleep(0.001)
     return status
-
-
-def has_ipv6_loopback():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
 
 
 def agent_of(engine):

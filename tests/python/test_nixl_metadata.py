@@ -5,7 +5,7 @@ import socket
 import numpy as np
 import pytest
 from nixl_support import BLOCK, descs_of, start_target, until
-from processes import run_script
+from processes import has_ipv6_loopback, run_script
 
 import nixl
 from nixl import _settings
@@ -124,14 +124,6 @@ def test_the_agents_own_name_needs_no_metadata(pair, local_side):
         agent.add_remote_agent(agent.get_agent_metadata())
     with pytest.raises(nixl.nixlMismatchError):
         agent.add_remote_agent(b"nixlSerDes|from NVIDIA's library")
-
-
-def has_ipv6_loopback():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("secret", ["", "a secret that is long enough to use"])
