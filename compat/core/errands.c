@@ -6,9 +6,7 @@
 #include <signal.h>
 
 #define PATIENCE (30 * SECOND)
-#define NIXL_ETCD_TIMEOUT                                                   \
-    (5 * SECOND) /* its default, which is too short for a large job's start \
-                  */
+#define NIXL_ETCD_TIMEOUT (5 * SECOND) /* its default; too short for a large job's start */
 #define FLUSH_TIME SECOND
 #define SPINNING_GAP (100 * MICROSECOND)
 #define LONGEST_PAUSE MILLISECOND
