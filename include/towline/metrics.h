@@ -30,9 +30,11 @@ typedef struct tl_traffic {
     uint64_t requests; /* that have ended, well or badly */
     uint64_t failures;
     uint64_t bytes; /* of those that succeeded */
-    /* `causes` and `durations` cover the agent's own transfers only. */
+    /* The rest covers the agent's own transfers only. */
     uint64_t causes[TL_CAUSES]; /* failures, indexed by the negated tl_status */
     tl_histogram durations;     /* of successes, from posting to the end */
+    uint64_t
+        queued_time; /* of `durations.sum`: the nanoseconds before a transfer's first request */
 } tl_traffic;
 
 typedef struct tl_fallbacks {

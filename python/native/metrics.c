@@ -15,10 +15,10 @@ static PyObject *traffic_tuple(const void *entry)
             Py_CLEAR(causes);
         Py_XDECREF(count);
     }
-    return Py_BuildValue("NssKKKNKy#", text_from(traffic->peer), traffic->transport,
+    return Py_BuildValue("NssKKKNKy#K", text_from(traffic->peer), traffic->transport,
                          traffic->operation, traffic->requests, traffic->failures, traffic->bytes,
                          causes, traffic->durations.sum, traffic->durations.buckets,
-                         (Py_ssize_t)sizeof traffic->durations.buckets);
+                         (Py_ssize_t)sizeof traffic->durations.buckets, traffic->queued_time);
 }
 
 static PyObject *fallbacks_tuple(const void *entry)

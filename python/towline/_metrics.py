@@ -11,13 +11,15 @@ class Traffic:
     """The counts for one peer, transport and operation. The peer "" is all that have no row.
 
     `errors` maps causes to counts. `durations` maps each bucket's upper bound in seconds to the
-    successes in it, and `seconds` is their sum. Those three cover the agent's own transfers only.
+    successes in it, and `seconds` is their sum. `queued_seconds` is the part of that before each
+    transfer's first request. Those four cover the agent's own transfers only.
     """
 
     def __init__(self, fields: TrafficFields) -> None:
         self.peer, self.transport, self.operation = fields[:3]
         self.requests, self.failures, self.nbytes, self.errors = fields[3:7]
         self.seconds = fields[7] / 1e9
+        self.queued_seconds = fields[9] / 1e9
         *bounded, rest = memoryview(fields[8]).cast("Q")
         self.durations = {2**i / 1e6: count for i, count in enumerate(bounded)}
         self.durations[float("inf")] = rest

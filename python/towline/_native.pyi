@@ -18,7 +18,7 @@ RegionFields: TypeAlias = tuple[int, int, int, bool, str | None, int | None]
 # What keeps a region's memory alive, and the shape and element of the array that it was.
 Kept: TypeAlias = tuple[object, tuple[tuple[int, ...], Element] | None]
 # Peer, transport, operation, requests, failures, bytes, causes, nanoseconds, buckets.
-TrafficFields: TypeAlias = tuple[str, str, str, int, int, int, dict[str, int], int, bytes]
+TrafficFields: TypeAlias = tuple[str, str, str, int, int, int, dict[str, int], int, bytes, int]
 # Count, stride, and the chosen steps as int64 values.
 Axis: TypeAlias = tuple[int, int, bytes | None]
 _Side: TypeAlias = Blocks | Region

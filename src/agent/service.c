@@ -146,6 +146,15 @@ bool transfer_has_failed(const tl_transfer *transfer)
     return transfer_status(transfer) < 0;
 }
 
+void agent_count_pull(tl_agent *agent, tl_status outcome, uint64_t bytes, int64_t duration)
+{
+    if (!context_is_ours(&agent->context))
+        return;
+    context_lock(&agent->context);
+    count_pull(&agent->dispatcher, outcome, bytes, duration);
+    context_unlock(&agent->context);
+}
+
 tl_status agent_totals(tl_agent *agent, struct totals *totals)
 {
     return counters_totals(&agent->dispatcher, totals);

@@ -11,7 +11,7 @@
 
 struct page {
     FILE *out;
-    char agent[QUOTED_SIZE];
+    char agent[QUOTED_SIZE], agent_label[LABELS_SIZE];
     tl_agent_info info;
     struct totals totals;
     tl_traffic *traffic;
@@ -69,6 +69,24 @@ static void put(const struct page *page, const char *name, const char *labels, u
     fprintf(page->out, "%s{%s} %" PRIu64 "\n", name, labels, value);
 }
 
+/* printf's %g would follow the locale's decimal comma. */
+static void put_seconds(const struct page *page, const char *name, const char *labels,
+                        uint64_t nanoseconds)
+{
+    fprintf(page->out, "%s{%s} %" PRIu64 ".%09" PRIu64 "\n", name, labels, nanoseconds / SECOND,
+            nanoseconds % SECOND);
+}
+
+static void put_causes(const struct page *page, const char *name, const char *labels,
+                       const uint64_t causes[TL_CAUSES])
+{
+    for (int cause = 1; cause < TL_CAUSES; cause++) {
+        if (causes[cause])
+            fprintf(page->out, "%s{%s,cause=\"%s\"} %" PRIu64 "\n", name, labels,
+                    tl_status_name(-cause), causes[cause]);
+    }
+}
+
 static void put_family(const struct page *page, const char *name, const char *labels,
                        uint64_t value, const char *help)
 {
@@ -79,7 +97,6 @@ static void put_family(const struct page *page, const char *name, const char *la
 static void put_histogram(const struct page *page, const char *name, const char *labels,
                           const tl_histogram *histogram, int64_t unit)
 {
-    /* printf's %g would follow the locale's decimal comma. */
     uint64_t count = 0;
     for (size_t i = 0; i < TL_BUCKETS; i++) {
         char bound[32] = "+Inf";
@@ -97,7 +114,7 @@ static void put_histogram(const struct page *page, const char *name, const char 
             histogram->sum % (uint64_t)unit, name, labels, count);
 }
 
-enum measure { REQUESTS, BYTES, FAILURES, CAUSES, DURATIONS };
+enum measure { REQUESTS, BYTES, FAILURES, CAUSES, DURATIONS, QUEUED, MOVING };
 
 static void put_measure(const struct page *page, const char *name, const char *labels,
                         const tl_traffic *traffic, enum measure measure)
@@ -107,11 +124,12 @@ static void put_measure(const struct page *page, const char *name, const char *l
             (uint64_t[]){traffic->requests, traffic->bytes, traffic->failures}[measure]);
     if (measure == DURATIONS && traffic->requests > traffic->failures)
         put_histogram(page, name, labels, &traffic->durations, SECOND);
-    for (int cause = 1; measure == CAUSES && cause < TL_CAUSES; cause++) {
-        if (traffic->causes[cause])
-            fprintf(page->out, "%s{%s,cause=\"%s\"} %" PRIu64 "\n", name, labels,
-                    tl_status_name(-cause), traffic->causes[cause]);
-    }
+    if (measure == CAUSES)
+        put_causes(page, name, labels, traffic->causes);
+    if (measure == QUEUED)
+        put_seconds(page, name, labels, traffic->queued_time);
+    if (measure == MOVING)
+        put_seconds(page, name, labels, traffic->durations.sum - traffic->queued_time);
 }
 
 static void put_traffic(const struct page *page)
@@ -126,6 +144,10 @@ static void put_traffic(const struct page *page)
         {"towline_transfer_bytes_total", "Bytes of the transfers that succeeded", BYTES},
         {"towline_transfer_errors_total", "Transfers that failed", CAUSES},
         {"towline_transfer_duration_seconds", "From posting to success", DURATIONS},
+        {"towline_transfer_queued_seconds_total", "Time of successes before their first request",
+         QUEUED},
+        {"towline_transfer_moving_seconds_total", "Time of successes from their first request on",
+         MOVING},
         {"towline_served_requests_total", "Requests of peers that were answered", REQUESTS, true},
         {"towline_served_bytes_total", "Bytes of the requests that were granted", BYTES, true},
         {"towline_served_refusals_total", "Requests of peers that were refused", FAILURES, true},
@@ -153,29 +175,59 @@ static void put_rdma(const struct page *page)
     const struct rdma_counts *counts = &page->totals.rdma;
     if (!counts->operations && !counts->messages)
         return;
-    char labels[LABELS_SIZE];
-    snprintf(labels, sizeof labels, "agent=\"%s\"", page->agent);
+    const char *labels = page->agent_label;
     put_family(page, "towline_rdma_operations_total", labels, counts->operations,
                "One-sided reads and writes posted");
     put_family(page, "towline_rdma_messages_total", labels, counts->messages, "Messages sent");
     begin(page, "towline_rdma_posting_seconds_total", "counter",
           "Time in the calls that post both");
-    fprintf(page->out, "towline_rdma_posting_seconds_total{%s} %" PRId64 ".%09" PRId64 "\n", labels,
-            counts->posting_time / SECOND, counts->posting_time % SECOND);
+    put_seconds(page, "towline_rdma_posting_seconds_total", labels, (uint64_t)counts->posting_time);
 }
 
-static void put_state(const struct page *page)
+static void put_leases(const struct page *page)
 {
-    char labels[LABELS_SIZE], peer[QUOTED_SIZE];
+    static const char *const outcomes[LEASE_STATES] = {
+        [TL_LEASE_USED] = "used", [TL_LEASE_EXPIRED] = "expired", [TL_LEASE_REVOKED] = "revoked"};
+    const uint64_t *counts = page->totals.leases;
+    put_family(page, "towline_live_leases", page->agent_label, counts[TL_LEASE_LIVE],
+               "Leases that have not ended");
+    begin(page, "towline_leases_ended_total", "counter", "Leases that have ended");
+    for (size_t i = TL_LEASE_LIVE + 1; i < LEASE_STATES; i++)
+        fprintf(page->out, "towline_leases_ended_total{%s,outcome=\"%s\"} %" PRIu64 "\n",
+                page->agent_label, outcomes[i], counts[i]);
+}
+
+/* Pulls are rare, so these series start at 0: Prometheus sees no increase in a first sample. */
+static void put_pulls(const struct page *page)
+{
+    const struct pull_counts *pulls = &page->totals.pulls;
+    const char *labels = page->agent_label;
+    put_family(page, "towline_weight_pulls_total", labels, pulls->ended,
+               "Pulls of weights that have ended, well or badly");
+    put_family(page, "towline_weight_pull_bytes_total", labels, pulls->bytes,
+               "Bytes of the pulls that succeeded");
+    begin(page, "towline_weight_pull_errors_total", "counter", "Pulls that failed");
+    put_causes(page, "towline_weight_pull_errors_total", labels, pulls->causes);
+    begin(page, "towline_weight_pull_duration_seconds", "histogram", "Of the pulls that succeeded");
+    put_histogram(page, "towline_weight_pull_duration_seconds", labels, &pulls->durations, SECOND);
+}
+
+static void put_fallbacks(const struct page *page)
+{
     begin(page, "towline_fallbacks_total", "counter", "Times that a slower way had to be taken");
     for (size_t i = 0; i < page->fallback_count; i++) {
         const tl_fallbacks *entry = &page->fallbacks[i];
+        char labels[LABELS_SIZE], peer[QUOTED_SIZE];
         snprintf(labels, sizeof labels, "agent=\"%s\",peer=\"%s\",kind=\"%s\"", page->agent,
                  quote(entry->peer, peer), entry->kind);
         put(page, "towline_fallbacks_total", labels, entry->count);
     }
+}
+
+static void put_state(const struct page *page)
+{
     const tl_agent_info *info = &page->info;
-    snprintf(labels, sizeof labels, "agent=\"%s\"", page->agent);
+    const char *labels = page->agent_label;
     put_family(page, "towline_regions", labels, info->regions, "Registered regions");
     put_family(page, "towline_peers", labels, info->peers, "Peers whose metadata is loaded");
     put_family(page, "towline_live_transfers", labels, info->live_transfers, "Running transfers");
@@ -274,7 +326,10 @@ static tl_status render(struct page *page, uint32_t flags, char **result)
     if (!(page->out = open_memstream(&text, &size)))
         return FAIL_NO_MEMORY("metrics");
     put_traffic(page);
+    put_fallbacks(page);
     put_state(page);
+    put_leases(page);
+    put_pulls(page);
     put_rdma(page);
     if (flags & TL_METRICS_NIXL_NAMES)
         put_nixl(page);
@@ -293,6 +348,7 @@ tl_status tl_metrics_text(tl_agent *agent, uint32_t flags, char **text)
     REQUIRE(flags <= TL_METRICS_NIXL_NAMES);
     struct page page = {0};
     quote(agent_context(agent)->name, page.agent);
+    snprintf(page.agent_label, sizeof page.agent_label, "agent=\"%s\"", page.agent);
     tl_status status = take_copy(&page, agent) ?: render(&page, flags, text);
     free(page.traffic);
     free(page.fallbacks);

@@ -43,6 +43,8 @@ static void end(tl_lease *lease, tl_lease_state outcome)
     if (lease->outcome != TL_LEASE_LIVE)
         return;
     lease->outcome = outcome;
+    lease->registry->lease_counts[TL_LEASE_LIVE]--;
+    lease->registry->lease_counts[outcome]++;
     timer_stop(&context_of(lease)->progress.timers, &lease->expiry);
     accesses_revoke_lease(lease->registry, lease, refusals[outcome]);
     publish_if_ended(lease);
@@ -215,8 +217,10 @@ static tl_status enlist(struct registry *registry, tl_lease *lease, int64_t dura
         HASH_ADD(hh, registry->leases, key, sizeof lease->key, lease);
         status = HASH_ADDED(lease, hh) ? TL_OK : FAIL_NO_MEMORY("a lease");
     }
-    if (!status)
+    if (!status) {
+        registry->lease_counts[TL_LEASE_LIVE]++;
         run_for(lease, duration);
+    }
     context_unlock(registry->context);
     return status;
 }

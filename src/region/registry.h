@@ -23,6 +23,8 @@ struct region_observer {
     struct region_observer *next;
 };
 
+#define LEASE_STATES (TL_LEASE_REVOKED + 1)
+
 struct registry {
     struct context *context;
     struct region_table regions;
@@ -32,6 +34,7 @@ struct registry {
     struct access *accesses; /* the open ones */
     tl_lease *leases;        /* by key */
     struct ended_leases ended_leases;
+    uint64_t lease_counts[LEASE_STATES]; /* of all leases ever granted, by tl_lease_state */
     struct region_observer *observers;
 };
 

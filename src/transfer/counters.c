@@ -172,6 +172,11 @@ static inline void add_to_totals(struct totals *totals, const tl_transfer *trans
     observe(&totals->posting.histogram, totals->posting.last);
 }
 
+static inline size_t cause_of(tl_status failure)
+{
+    return (size_t)-failure % TL_CAUSES;
+}
+
 void count_transfer(const tl_transfer *transfer)
 {
     struct dispatcher *dispatcher = transfer->peer->dispatcher;
@@ -184,7 +189,7 @@ void count_transfer(const tl_transfer *transfer)
         return;
     traffic->requests++;
     if (transfer->outcome) {
-        size_t cause = (size_t)-transfer->outcome % TL_CAUSES;
+        size_t cause = cause_of(transfer->outcome);
         traffic->failures++;
         traffic->causes[cause]++;
         dispatcher->counters->totals.causes[cause]++;
@@ -192,6 +197,7 @@ void count_transfer(const tl_transfer *transfer)
     }
     traffic->bytes += info->bytes;
     observe(&traffic->durations, (uint64_t)info->duration);
+    traffic->queued_time += (uint64_t)MAX(transfer->queued_time, 0);
     if (operation != NOTIFY)
         add_to_totals(&dispatcher->counters->totals, transfer);
 }
@@ -218,6 +224,18 @@ void count_fallback(struct dispatcher *dispatcher, const char *peer, enum fallba
     struct counters_row *row = row_named(dispatcher, peer);
     row->is_active = true;
     row->fallbacks[fallback]++;
+}
+
+void count_pull(struct dispatcher *dispatcher, tl_status outcome, uint64_t bytes, int64_t duration)
+{
+    struct pull_counts *pulls = &dispatcher->counters->totals.pulls;
+    pulls->ended++;
+    if (outcome) {
+        pulls->causes[cause_of(outcome)]++;
+        return;
+    }
+    pulls->bytes += bytes;
+    observe(&pulls->durations, (uint64_t)MAX(duration, 0));
 }
 
 struct listing {
@@ -295,6 +313,7 @@ tl_status counters_totals(struct dispatcher *dispatcher, struct totals *totals)
     tl_status status = context_enter(dispatcher->context);
     if (!status) {
         *totals = dispatcher->counters->totals;
+        memcpy(totals->leases, dispatcher->registry->lease_counts, sizeof totals->leases);
         context_unlock(dispatcher->context);
     }
     return status;

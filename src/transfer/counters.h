@@ -26,6 +26,15 @@ void count_served(struct dispatcher *dispatcher, const char *peer, const char *t
 
 void count_fallback(struct dispatcher *dispatcher, const char *peer, enum fallback fallback);
 
+/* Counts a pull of weights that has ended. Bytes and duration count only for a success. */
+void count_pull(struct dispatcher *dispatcher, tl_status outcome, uint64_t bytes, int64_t duration);
+
+struct pull_counts {
+    uint64_t ended, bytes;
+    uint64_t causes[TL_CAUSES];
+    tl_histogram durations;
+};
+
 /* What the RDMA library has been given, and how long its calls for that took. */
 struct rdma_counts {
     uint64_t operations, messages;
@@ -43,6 +52,8 @@ struct totals {
     } moving, posting;
     uint64_t causes[TL_CAUSES];
     struct rdma_counts rdma; /* for peers' transfers too */
+    struct pull_counts pulls;
+    uint64_t leases[LEASE_STATES]; /* as in the registry */
 };
 
 /* The counts that RDMA adds to. They last as long as the agent. */

@@ -14,6 +14,7 @@ struct returned {
 void transfer_issued(tl_transfer *transfer, uint64_t bytes, bool was_last)
 {
     assert(transfer_is_active(transfer) && bytes <= transfer->bytes_at_cursors);
+    transfer_note_moving(transfer);
     transfer->bytes_unsent -= bytes;
     transfer->bytes_at_cursors -= bytes;
     transfer->unanswered++;

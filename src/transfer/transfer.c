@@ -160,6 +160,7 @@ void transfer_fail(tl_transfer *transfer, tl_status status, const char *format, 
 static struct task *finish_phase(tl_transfer *transfer)
 {
     struct endpoint *endpoint = transfer->endpoint;
+    transfer_note_moving(transfer); /* one without bytes may have made no request */
     if (transfer->phase == PHASE_MOVING && layout_is_leased(transfer->remote)) {
         set_phase(transfer, PHASE_CONFIRMING);
         return endpoint->ops->confirm_lease(endpoint, transfer);
@@ -262,6 +263,7 @@ void transfer_start(tl_transfer *transfer, int64_t now)
     free(transfer->failure);
     transfer->failure = NULL;
     transfer->info = (tl_transfer_info){.bytes = transfer->info.bytes, .posted_at = now};
+    transfer->queued_time = STILL_QUEUED;
     transfer->retry = RETRY_NONE;
     transfer->rebind_retries = 0;
     transfer->peer->dispatcher->live_transfers += !transfer->parent;

@@ -62,6 +62,7 @@ struct tl_transfer {
     struct endpoint *endpoint;
     tl_transfer *prev_active, *next_active;
     tl_transfer_info info;
+    int64_t queued_time; /* from the post to the first request; STILL_QUEUED before that */
 
     struct executor *executor;
     _Alignas(uint64_t) char state[24]; /* see EXECUTOR_STATE */
@@ -83,6 +84,8 @@ struct tl_transfer {
     bool has_read_by_map; /* of its lease, bypassing the owner, who has to be told */
 };
 
+#define STILL_QUEUED (-1)
+
 /* A transfer of at least this size gets streams of its own. */
 #define BULK_BYTES (1024 * KIB)
 
@@ -96,6 +99,16 @@ static inline bool transfer_is_active(const tl_transfer *transfer)
 {
     enum transfer_phase phase = atomic_load_explicit(&transfer->phase, memory_order_relaxed);
     return phase > PHASE_NEW && phase < PHASE_DRAINING;
+}
+
+/* Ends the transfer's time in the queue, unless that has ended. A transfer that starts within its
+ * post has not waited, so the usual small one reads no clock. */
+static inline void transfer_note_moving(tl_transfer *transfer)
+{
+    if (transfer->queued_time != STILL_QUEUED)
+        return;
+    bool is_in_post = !(transfer->parent ?: transfer)->info.post_duration;
+    transfer->queued_time = is_in_post ? 0 : clock_now() - transfer->info.posted_at;
 }
 
 /* The status as the public calls give it. Needs no lock. */

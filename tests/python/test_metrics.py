@@ -56,6 +56,39 @@ def test_each_outcome_is_counted(transport, agent, remote, peer):
     assert agent.metrics.port is None
 
 
+def test_time_in_the_queue_is_told_from_time_moving(transport, agent, remote, peer):
+    ours, theirs = agent.register(bytearray(100)), peer["pool"][:100]
+
+    def times_after_a_pause():
+        remote.freeze()
+        transfer = agent.read(theirs, into=ours)
+        time.sleep(0.05)
+        remote.thaw()
+        transfer.wait(PATIENCE)
+        text = agent.metrics.text()
+        return [value_of(text, f"towline_transfer_{x}_seconds_total") for x in ("queued", "moving")]
+
+    queued, moving = times_after_a_pause()  # it waits for the link
+    assert queued >= 0.05
+    assert agent.metrics.traffic()[0].queued_seconds == pytest.approx(queued)
+    both = times_after_a_pause()  # its request is out, and it waits for the answer
+    assert both[1] > moving
+    assert sum(both) == pytest.approx(agent.metrics.traffic()[0].seconds)
+
+
+def test_leases_are_counted_by_how_they_ended(agent):
+    blocks = agent.register(bytearray(8))
+    used, live, revoked, dropped = (agent.lease(blocks, 600, uses=1) for _ in range(4))
+    agent.read(agent.redeem(used.ticket), into=agent.register(bytearray(8))).wait(PATIENCE)
+    agent.lease(blocks, 0.001).wait(PATIENCE)
+    revoked.revoke()
+    del dropped, revoked, used
+    text = agent.metrics.text()
+    for outcome, count in [("used", 1), ("expired", 1), ("revoked", 2)]:
+        assert f'towline_leases_ended_total{{agent="near",outcome="{outcome}"}} {count}\n' in text
+    assert (value_of(text, "towline_live_leases"), live.state) == (1, "live")
+
+
 @pytest.mark.parametrize(
     "form",
     ["{}", " {}\r\n", ":{}", "localhost:{}", "HTTP://127.0.0.1:{}/metrics", "{0}-{0}", "{0} - {0}"],

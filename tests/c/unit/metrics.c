@@ -2,6 +2,7 @@
 #include "transfer/counters.h"
 #include "transfer/transfer.h"
 
+#include "agent/service.h"
 #include "platform/address.h"
 #include "support/fixture.h"
 
@@ -97,6 +98,27 @@ TEST(rows_are_bounded_and_those_of_the_departed_are_reused)
     assert_int_equal(traffic(tl_peer_name(peer), "write").bytes, 16);
 }
 
+TEST(pulls_are_counted_by_outcome)
+{
+    open_us("", 4 * KIB);
+    agent_count_pull(us.agent, TL_OK, 100, 3 * SECOND);
+    agent_count_pull(us.agent, TL_ERR_STALE, 50, SECOND);
+    static const char *const samples[][2] = {{"pulls_total", "} 2"},
+                                             {"pull_bytes_total", "} 100"},
+                                             {"pull_errors_total", ",cause=\"stale\"} 1"},
+                                             {"pull_duration_seconds_sum", "} 3.000000000"}};
+    char *text, line[256];
+    assert_ok(tl_metrics_text(us.agent, 0, &text));
+    for (size_t i = 0; i < COUNT_OF(samples); i++) {
+        snprintf(line, sizeof line, "towline_weight_%s{agent=\"%s\"%s\n", samples[i][0],
+                 us.config.name, samples[i][1]);
+        assert_contains(text, line);
+    }
+    free(text);
+    tl_agent_close(us.agent);
+    agent_count_pull(us.agent, TL_ERR_CLOSED, 0, SECOND);
+}
+
 TEST(any_name_stays_one_label)
 {
     static const char *const cases[][2] = {
@@ -168,6 +190,7 @@ int main(int argc, char **argv)
         CASE(transfers_are_counted),
         CASE(a_duration_falls_in_the_first_bucket_that_holds_it),
         CASE(rows_are_bounded_and_those_of_the_departed_are_reused),
+        CASE(pulls_are_counted_by_outcome),
         CASE(any_name_stays_one_label),
         CASE(idlers_make_way_for_a_scraper),
     };
