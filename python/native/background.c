@@ -240,3 +240,16 @@ tl_status background_run_on(PyObject *self,
         {run_handle_call, .self = self, .is_quick = is_quick}, function, region};
     return background_run(&own.call, sizeof own);
 }
+
+static _Thread_local const volatile char *cancel_flag;
+
+PyObject *background_cancel_on(PyObject *Py_UNUSED(module), PyObject *flag)
+{
+    cancel_flag = PyByteArray_Check(flag) ? PyByteArray_AsString(flag) : NULL;
+    Py_RETURN_NONE;
+}
+
+bool background_is_cancelled(void)
+{
+    return cancel_flag && *cancel_flag;
+}

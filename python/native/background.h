@@ -33,3 +33,9 @@ tl_status background_run_on(PyObject *self,
 
 /* Ends the idle thread, and drops the references of abandoned calls that have returned. */
 void background_tidy(void);
+
+/* For a thread that makes a call for an asyncio task: the thread's calls end early once the first
+ * byte of `flag`, a bytearray, is set. The caller keeps the flag alive until it has passed None. */
+PyObject *background_cancel_on(PyObject *module, PyObject *flag);
+/* Whether the calling thread's flag is set. Needs no GIL. */
+bool background_is_cancelled(void);

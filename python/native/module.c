@@ -1,3 +1,4 @@
+#include "background.h"
 #include "nixl.h"
 
 PyTypeObject *notification_type;
@@ -9,6 +10,7 @@ static PyMethodDef functions[] = {
     {"read_ids", reshard_read_ids, METH_VARARGS},
     {"locate_buffer", buffer_locate, METH_O},
     {"pin_covering", buffer_pin_covering, METH_VARARGS},
+    {"cancel_on", background_cancel_on, METH_O},
     {"forward_log", log_forward, METH_O},
     {"locate_dlpack", dlpack_locate, METH_O},
     {"ep_buffer_size", ep_buffer_size, METH_VARARGS},

@@ -2,6 +2,8 @@
  * disk or wait for a server is a background call. */
 #include "background.h"
 
+#include "platform/error.h"
+
 #define NAMES_AT_ONCE 1024 /* an interrupted query ends after that many */
 
 struct opening {
@@ -133,7 +135,9 @@ static tl_status run_query(struct background_call *call)
         status = tl_store_query(HANDLE(call->self)->as_peer, query->names + done, count,
                                 query->sizes + done);
         done += count;
-    } while (!status && done < query->count && !call->is_abandoned);
+        if (call->is_abandoned || background_is_cancelled())
+            return FAIL(TL_ERR_CANCELLED, "the query was interrupted");
+    } while (!status && done < query->count);
     return status;
 }
 

@@ -1,4 +1,4 @@
-#include "native.h"
+#include "background.h"
 
 #include "platform/patience.h"
 #include "platform/system.h"
@@ -172,6 +172,8 @@ bool wait_for_handle(PyObject *self, tl_status (*attempt)(void *self, int64_t ti
 
 int handler_raised(void *Py_UNUSED(unused))
 {
+    if (background_is_cancelled())
+        return true;
     PyGILState_STATE state = PyGILState_Ensure();
     int failed = PyErr_CheckSignals();
     PyGILState_Release(state);

@@ -17,6 +17,7 @@ from towline._metrics import Metrics
 from towline._peer import Peer
 from towline._region import Region, RegionList, Regions, ids_of
 from towline._store import Store
+from towline._threads import in_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -185,6 +186,21 @@ class Agent(_native.Agent, Regions, Closing):
     def withdraw(self, address: str, timeout: float | None = 30) -> None:
         """Have the agent that listens there remove this one from its peers."""
         self._withdraw(address, timeout)
+
+    async def fetch_async(self, address: str, timeout: float | None = 30) -> Peer:
+        """`fetch`, in asyncio. Cancelling ends its tries."""
+        return await in_thread(lambda: self.fetch(address, timeout))
+
+    async def announce_async(
+        self, address: str, regions: Iterable[Region] | None = None, timeout: float | None = 30
+    ) -> None:
+        """`announce`, in asyncio. Cancelling ends its tries, but one may have got through."""
+        ids = ids_of(regions)
+        await in_thread(lambda: self._announce(address, ids, timeout))
+
+    async def withdraw_async(self, address: str, timeout: float | None = 30) -> None:
+        """`withdraw`, in asyncio. Cancelling ends its tries, but one may have got through."""
+        await in_thread(lambda: self.withdraw(address, timeout))
 
     @property
     def as_peer(self) -> Peer:

@@ -6,6 +6,7 @@ from towline._errors import InvalidError
 from towline._exit import Closing
 from towline._peer import Peer
 from towline._region import ids_of
+from towline._threads import in_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,6 +54,17 @@ class Directory(Closing):
     ) -> Peer:
         """Load that agent's entry, waiting for it if need be; with `watch`, go on to watch it."""
         return Peer(self._handle.look_up(name, label, timeout, True, watch))
+
+    async def fetch_async(
+        self,
+        name: str,
+        label: str | None = None,
+        timeout: float | None = 30,
+        *,
+        watch: bool = False,
+    ) -> Peer:
+        """`fetch`, in asyncio. Cancelling ends the wait."""
+        return await in_thread(lambda: self.fetch(name, label, timeout, watch=watch))
 
     def watch(self, name: str, label: str | None = None, timeout: float | None = 30) -> None:
         """From now on, load the entry when it appears or changes, and remove the peer when it goes.

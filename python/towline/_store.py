@@ -8,6 +8,7 @@ from array import array
 from towline._errors import ClosedError, InvalidError
 from towline._exit import Closing
 from towline._region import Region
+from towline._threads import Threads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
     from towline._native import Blocks, Integers, Owner, RegionFields
 
     Name = str | bytes | os.PathLike[str]
+
+
+_QUERIES_AT_ONCE = 32  # that are awaited; a hung disk keeps a thread for each
+
+
+def _listed(names: Iterable[Name]) -> list[Name]:
+    if isinstance(names, str | bytes):
+        raise TypeError("query() takes a list of names")
+    return list(names)
 
 
 class _Item(Region):
@@ -28,10 +38,11 @@ class _Item(Region):
 class Store(Closing):
     """Storage that an agent has opened. Its items are regions, to read and write like a peer's."""
 
-    __slots__ = ("_owner", "kind", "name")
+    __slots__ = ("_owner", "_threads", "kind", "name")
 
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
+        self._threads = Threads(_QUERIES_AT_ONCE)
         self.name = owner.identify()[0]
         self.kind = owner.describe()[1]
 
@@ -86,9 +97,12 @@ class Store(Closing):
 
     def query(self, names: Iterable[Name]) -> list[int | None]:
         """The size of each item, or None where there is none. Waits for the store."""
-        if isinstance(names, str | bytes):
-            raise TypeError("query() takes a list of names")
-        return self._owner.query(tuple(map(self._encode, names)))
+        return self._owner.query(tuple(map(self._encode, _listed(names))))
+
+    async def query_async(self, names: Iterable[Name]) -> list[int | None]:
+        """`query`, in asyncio. Cancelling returns at once, even if the store hangs."""
+        listed = _listed(names)
+        return await self._threads.run(lambda: self.query(listed))
 
     def ranges(
         self,

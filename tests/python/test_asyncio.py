@@ -1,9 +1,13 @@
 import asyncio
 import os
+import socket
 
 import numpy as np
 import pytest
-from processes import POOL_SIZE, pattern, run_script
+from nixl_support import until
+from processes import PATIENCE, POOL_SIZE, pattern, run_script
+from remote import Process
+from test_files_in_trouble import held_calls  # noqa: F401
 
 import towline
 
@@ -149,3 +153,95 @@ asyncio.run(main())
 """
     output = run_script(script, remote.evaluate("agent.metadata().hex()"), str(remote.process.pid))
     assert output == "done expired\nb'late'\n"
+
+
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
+
+
+def test_metadata_by_address_is_awaited(agent, remote):
+    address = f"127.0.0.1:{remote.evaluate('agent.listen()')}"
+    shown, _ = (agent.register(bytearray(8), name) for name in ("shown", "hidden"))
+
+    async def main():
+        remote.freeze()
+        asyncio.get_running_loop().call_later(0.05, remote.thaw)  # the loop is not blocked
+        calls = agent.fetch_async(address, PATIENCE), agent.announce_async(address, [shown])
+        peer, _ = await asyncio.gather(*calls)
+        assert peer["pool"].nbytes == POOL_SIZE
+        assert remote.evaluate("[region.name for region in agent.peer('near').regions]") == [
+            "shown"
+        ]
+        await agent.withdraw_async(address)
+        assert remote.evaluate("agent.stats()['peers']") == 0
+        assert agent.fetch(address).name == "far"  # the plain form still blocks here
+
+    asyncio.run(main())
+
+
+def test_waiting_fetches_hold_nobody_up_and_end_when_cancelled(agent, remote):
+    address = f"127.0.0.1:{remote.evaluate('agent.listen()')}"
+    before = thread_ids()
+
+    async def main(silent):
+        waiting = [asyncio.create_task(agent.fetch_async(silent, None)) for _ in range(40)]
+        await asyncio.sleep(0)
+        assert (await agent.fetch_async(address)).name == "far"
+        with pytest.raises(towline.UnreachableError, match=silent):
+            await agent.announce_async(silent, timeout=0.01)
+        assert not any(task.done() for task in waiting)
+
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        asyncio.run(main(f"127.0.0.1:{refusing.getsockname()[1]}"))  # which cancels the rest
+        until(lambda: thread_ids() <= before)
+
+
+def test_a_fetch_that_still_waits_does_not_hold_up_the_exit():
+    script = """
+import asyncio, socket, towline
+silent = socket.create_server(("127.0.0.1", 0))
+loop = asyncio.new_event_loop()
+address = f"127.0.0.1:{silent.getsockname()[1]}"
+task = loop.create_task(towline.Agent("a").fetch_async(address, None))
+loop.set_exception_handler(lambda *_: None)
+loop.run_until_complete(asyncio.sleep(0.02))
+"""
+    assert run_script(script) == ""
+
+
+def test_many_queries_are_awaited_at_once(agent, tmp_path):
+    store = agent.open_store("file")
+    for size in range(3):
+        (tmp_path / str(size)).write_bytes(bytes(size))
+
+    async def main():
+        queries = (store.query_async(iter([tmp_path / str(i % 4)])) for i in range(200))
+        assert await asyncio.gather(*queries) == [[0], [1], [2], [None]] * 50
+        with pytest.raises(TypeError, match="list of names"):
+            await store.query_async("one")
+        store.close()
+        with pytest.raises(towline.ClosedError):
+            await store.query_async(["one"])
+
+    asyncio.run(main())
+
+
+def test_a_query_of_a_hung_disk_is_cancelled_at_once(held_calls, tmp_path):  # noqa: F811
+    script = """
+import asyncio, os, towline
+os.chdir(folder)
+store = towline.Agent("a").open_store("file")
+async def main():
+    hung = asyncio.create_task(store.query_async(["slow"]))
+    while not os.path.exists("held-stat"):
+        await asyncio.sleep(0.001)
+    sizes = await store.query_async(["held-stat"])
+    hung.cancel()
+    await asyncio.wait([hung])
+    return sizes, hung.cancelled()
+"""
+    (tmp_path / "hold-stat").touch()
+    with Process("", LD_PRELOAD=str(held_calls)) as process:
+        process.execute(script, folder=tmp_path)
+        assert process.evaluate("asyncio.run(main())") == ([0], True)

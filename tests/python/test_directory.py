@@ -1,5 +1,6 @@
 """Discovery through a real etcd, from Python, `nixl` and C."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -70,6 +71,20 @@ def test_a_fetch_waits_for_the_entry(etcd, agent):
         assert_readable(agent, directory.fetch("far", timeout=PATIENCE))
         far.execute("agent.close()")
         assert etcd.entries() == []
+
+
+def test_a_fetch_is_awaited_and_cancelled(etcd, agent):
+    directory = agent.open_directory()
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(directory.fetch_async("nobody", timeout=None), 0.1)
+        fetching = asyncio.create_task(directory.fetch_async("far", timeout=PATIENCE))
+        await asyncio.sleep(0)
+        with publisher():
+            assert_readable(agent, await fetching)
+
+    asyncio.run(main())
 
 
 def test_a_watch_follows_changes_withdrawal_death_and_rebirth(etcd, agent):
