@@ -2,9 +2,13 @@
 #include "agent/agent.h"
 
 #include "agent/options.h"
+#include "agent/variables.h"
 #include "platform/fd.h"
 #include "platform/text.h"
 #include "region/lease.h"
+#include "transfer/trace.h"
+
+#include <unistd.h>
 
 #define LINGER_TIME SECOND /* without any unattended work ending */
 
@@ -35,6 +39,17 @@ static void add_executors(tl_agent *agent)
         LL_CONCAT(agent->dispatcher.executors, executors[i]);
 }
 
+/* The agent's own log is not up yet, and a start that fails may have failed for this reason. */
+static void warn_of_unknown_variables(const struct context *context)
+{
+    struct log log = {context->options.log_level, context->name, .doorbell = -1};
+    struct unknown_variable unknown;
+    for (char **entry = environ; entry && *entry; entry++) {
+        if (variable_is_unknown(*entry, &unknown))
+            log_write(&log, LOG_WARN, "%s", unknown.warning);
+    }
+}
+
 static tl_status start(tl_agent *agent, const tl_option *options, size_t option_count)
 {
     struct context *context = &agent->context;
@@ -46,7 +61,8 @@ static tl_status start(tl_agent *agent, const tl_option *options, size_t option_
     status = dispatcher_init(&agent->dispatcher, &agent->registry) ?: status;
     net_init(&agent->net, &agent->dispatcher);
     add_executors(agent);
-    if (status)
+    warn_of_unknown_variables(context);
+    if (status || (status = trace_start(context, &agent->dispatcher.trace)))
         return status;
     context->log =
         (struct log){context->options.log_level, context->name, context->progress.loops->kick};
@@ -119,9 +135,12 @@ static void shut_down(tl_agent *agent)
     dispatcher_close(&agent->dispatcher);
     gpus_close(&agent->gpus);
 
+    struct trace *trace = agent->dispatcher.trace;
+    agent->dispatcher.trace = NULL;
     context_unlock(context);
     log_forget_doorbell(&context->log);
     progress_stop(&context->progress);
+    trace_stop(trace, agent->has_started ? LOG_LINGER : 0);
     context_lock(context);
     agent_deregister_all(agent);
     context->state = CONTEXT_CLOSED;

@@ -133,6 +133,7 @@ static const struct option_spec specs[] = {
     {"rdma_devices", "TOWLINE_RDMA_DEVICES", FIELD(rdma_devices), OPTION_TEXT},
     {"rdma_direct", "TOWLINE_RDMA_DIRECT", FIELD(rdma_direct), .parse = parse_tristate},
     {"metrics", "TOWLINE_METRICS", FIELD(metrics), OPTION_TEXT},
+    {"trace", "TOWLINE_TRACE", FIELD(trace), OPTION_TEXT},
     {"log", "TOWLINE_LOG", FIELD(log_level), .parse = parse_log_level},
 };
 

@@ -1,5 +1,6 @@
 #include "agent/agent.h"
 #include "net/peers.h"
+#include "transfer/trace.h"
 
 struct context *agent_context(tl_agent *agent)
 {
@@ -152,6 +153,9 @@ void agent_count_pull(tl_agent *agent, tl_status outcome, uint64_t bytes, int64_
         return;
     context_lock(&agent->context);
     count_pull(&agent->dispatcher, outcome, bytes, duration);
+    struct span span = {"pull weights", NULL, clock_now() - duration, 0, duration, bytes, outcome};
+    if (agent->dispatcher.trace)
+        trace_add(agent->dispatcher.trace, &span, "", "");
     context_unlock(&agent->context);
 }
 

@@ -73,8 +73,8 @@ bool transfer_has_failed(const tl_transfer *transfer);
 
 /* ---- Metrics ---- */
 
-/* Counts a pull of weights that has ended; `duration` is in nanoseconds. Leaves the thread's last
- * error alone, also on a closed agent. */
+/* Counts and traces a pull of weights that has just ended; `duration` is in nanoseconds. Leaves the
+ * thread's last error alone, also on a closed agent. */
 void agent_count_pull(tl_agent *agent, tl_status outcome, uint64_t bytes, int64_t duration);
 
 tl_status agent_totals(tl_agent *agent, struct totals *totals);

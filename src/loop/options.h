@@ -31,7 +31,8 @@ struct options {
     size_t transport_count;
     bool transports_chosen;
     struct rdma_options rdma;
-    char *interfaces, *advertise, *socket_dir, *metrics, *rdma_devices; /* NULL when unset */
+    char *interfaces, *advertise, *socket_dir, *metrics, *trace,
+        *rdma_devices; /* NULL when unset */
     uint16_t tcp_port;
     unsigned streams; /* 0 leaves it to the number of cores */
     unsigned threads; /* likewise */

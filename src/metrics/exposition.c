@@ -1,5 +1,6 @@
 /* Writes an agent's metrics in Prometheus's text format, from a copy and without the lock. */
 #include "agent/service.h"
+#include "platform/text.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -19,23 +20,11 @@ struct page {
     size_t traffic_count, fallback_count;
 };
 
-static bool is_utf8(const unsigned char *text)
+static bool is_utf8(const char *text)
 {
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    while (*text) {
-        int length = __builtin_clz(~((uint32_t)*text << 24));
-        uint32_t code = *text++ & 0x7fU >> length;
-        if (length == 1 || length > 4)
-            return false;
-        for (int i = 1; i < length; i++) {
-            if (*text >> 6 != 2)
-                return false;
-            code = code << 6 | (*text++ & 0x3f);
-        }
-        if (code < least[length] || code > 0x10ffff || (code >= 0xd800 && code < 0xe000))
-            return false;
-    }
-    return true;
+    for (size_t size = 1; *text && size; text += size)
+        size = text_utf8_size(text);
+    return !*text;
 }
 
 /* One label that is not UTF-8 would make Prometheus reject the page. Such a name goes in
@@ -43,7 +32,7 @@ static bool is_utf8(const unsigned char *text)
 static const char *quote(const char *name, char quoted[QUOTED_SIZE])
 {
     char *next = quoted;
-    bool is_text = is_utf8((const unsigned char *)name);
+    bool is_text = is_utf8(name);
     if (!is_text)
         *next++ = '\t';
     for (; *name; name++) {

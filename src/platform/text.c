@@ -196,6 +196,22 @@ void text_append(char *buffer, size_t capacity, const char *format, ...)
     va_end(arguments);
 }
 
+size_t text_utf8_size(const char *text)
+{
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    const unsigned char *bytes = (const unsigned char *)text;
+    size_t size = (size_t)__builtin_clz(~((uint32_t)*bytes << 24));
+    if (size < 2 || size > 4)
+        return size == 0;
+    uint32_t code = *bytes & 0x7fU >> size;
+    for (size_t i = 1; i < size; i++) {
+        if (bytes[i] >> 6 != 2)
+            return 0;
+        code = code << 6 | (bytes[i] & 0x3f);
+    }
+    return code < least[size] || code > 0x10ffff || (code >= 0xd800 && code < 0xe000) ? 0 : size;
+}
+
 bool text_is_name(const char *name, size_t length)
 {
     return length > 0 && length <= TL_MAX_NAME && !has_control_character(name, length);

@@ -51,5 +51,8 @@ tl_status text_to_duration(const char *text, int64_t *duration);
 /* Appends to a string, as far as there is room. */
 PRINTF_LIKE(3) void text_append(char *buffer, size_t capacity, const char *format, ...);
 
+/* The size of the character at `text`, or 0 if it is not valid UTF-8. */
+size_t text_utf8_size(const char *text);
+
 /* Names reach logs and error messages, so they hold no control characters. */
 bool text_is_name(const char *name, size_t length);

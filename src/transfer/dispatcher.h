@@ -38,6 +38,7 @@ struct dispatcher {
     struct task local_delivery;
     struct inbox inbox;
     struct counters *counters;
+    struct trace *trace; /* or NULL */
 
     uint64_t live_transfers;
     _Atomic uint64_t ended_transfers; /* written under the lock */

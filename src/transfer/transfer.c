@@ -2,6 +2,7 @@
 
 #include "transfer/counters.h"
 #include "transfer/executor.h"
+#include "transfer/trace.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -45,6 +46,25 @@ void transfer_destroy(tl_transfer *transfer)
 
 /* ---- Ending ---- */
 
+__attribute__((cold)) static void add_to_trace(struct trace *trace, const tl_transfer *transfer)
+{
+    static const char *const operations[] = {"read from", "write to", "copy within"};
+    const tl_transfer_info *info = &transfer->info;
+    struct span span = {operations[transfer->kind], info->transport, info->posted_at,
+                        transfer->queued_time,      info->duration,  info->bytes,
+                        transfer->outcome};
+    if (transfer->message && !info->bytes)
+        span.operation = "notify";
+    if (has_children(transfer)) { /* its parts have spans of their own */
+        span.operation = "group";
+        span.queued_time = 0;
+    } else if (span.queued_time == STILL_QUEUED) {
+        span.queued_time = span.duration;
+    }
+    trace_add(trace, &span, has_children(transfer) ? "" : transfer->peer->name,
+              transfer->failure ?: "");
+}
+
 /* The one place where a transfer ends. */
 static void publish(tl_transfer *transfer)
 {
@@ -55,6 +75,8 @@ static void publish(tl_transfer *transfer)
     transfer->info.duration = MAX(clock_now() - transfer->info.posted_at, 1);
     if (!has_children(transfer))
         count_transfer(transfer);
+    if (dispatcher->trace)
+        add_to_trace(dispatcher->trace, transfer);
     dispatcher->ended_candidates += transfer->is_candidate;
     completions_deliver(&transfer->watchers);
     /* After this store, whoever has the transfer's handle may free it without the lock. */
