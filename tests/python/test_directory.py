@@ -60,6 +60,14 @@ def assert_readable(agent, peer):
     assert np.array_equal(ours, pattern(POOL_SIZE))
 
 
+def test_an_etcd_without_its_gateway_is_told_how_to_turn_it_on(tmp_path, monkeypatch, agent):
+    monkeypatch.setenv("ETCD_ENABLE_GRPC_GATEWAY", "false")
+    with Etcd(tmp_path).start() as server:
+        server.entries()
+        with pytest.raises(towline.UnreachableError, match="--enable-grpc-gateway=true"):
+            agent.open_directory(server.address).publish(timeout=2)
+
+
 def test_a_fetch_waits_for_the_entry(etcd, agent):
     directory = agent.open_directory()
     with pytest.raises(towline.NotFoundError, match="published /towline/agents/far/metadata"):

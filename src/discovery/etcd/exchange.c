@@ -19,6 +19,7 @@ struct exchange {
     char *unread;
     size_t unread_size;
     int64_t silent_at;
+    bool has_answered; /* in JSON, ever */
 };
 
 static size_t receive(const char *bytes, size_t one, size_t size, void *argument)
@@ -110,15 +111,23 @@ static tl_status explain_end(const struct exchange *exchange)
         return FAIL(TL_ERR_DENIED, "%s; see the options certificate and key", failure);
     if (result == CURLE_WRITE_ERROR)
         return FAIL(TL_ERR_UNREACHABLE, "its reply is larger than %zu MiB", MAX_UNREAD / MIB);
+    /* A port that speaks only gRPC answers in HTTP/2, or hangs up. */
+    bool hints_at_grpc = result == CURLE_OK || result == CURLE_UNSUPPORTED_PROTOCOL ||
+                         result == CURLE_WEIRD_SERVER_REPLY || result == CURLE_GOT_NOTHING ||
+                         result == CURLE_RECV_ERROR || result == CURLE_SEND_ERROR ||
+                         result == CURLE_HTTP2 || result == CURLE_HTTP2_STREAM ||
+                         strstr(failure, "application protocol");
     bool hints_at_tls = result == CURLE_GOT_NOTHING || result == CURLE_SSL_CONNECT_ERROR;
-    return FAIL(TL_ERR_UNREACHABLE, "%s%s", result ? failure : "it ended its reply",
-                hints_at_tls ? "; check whether it speaks http or https" : "");
+    return FAIL(TL_ERR_UNREACHABLE, "%s%s%s", result ? failure : "it ended its reply",
+                hints_at_tls ? "; check whether it speaks http or https" : "",
+                hints_at_grpc && !exchange->has_answered ? NO_GATEWAY : "");
 }
 
 static tl_status take_line(struct exchange *exchange, size_t size, json_t **line)
 {
     *line = json_loadb(exchange->unread, size, JSON_DISABLE_EOF_CHECK, NULL);
     memmove(exchange->unread, exchange->unread + size, exchange->unread_size -= size);
+    exchange->has_answered |= *line != NULL;
     if (*line)
         return TL_OK;
     long code = 0;
@@ -126,8 +135,8 @@ static tl_status take_line(struct exchange *exchange, size_t size, json_t **line
     if (code == 400 && *exchange->setup->certificate)
         return FAIL(TL_ERR_DENIED, "it answered HTTP 400, as etcd does when it has users and the "
                                    "client's certificate has a common name");
-    return FAIL(TL_ERR_UNREACHABLE, "it answered HTTP %ld, but not as etcd's JSON gateway does",
-                code);
+    return FAIL(TL_ERR_UNREACHABLE,
+                "it answered HTTP %ld, but not as etcd's JSON gateway does" NO_GATEWAY, code);
 }
 
 static const char *end_of_line(const struct exchange *exchange)

@@ -8,6 +8,10 @@
 
 #include <jansson.h>
 
+#define NO_GATEWAY                                                                               \
+    "; Towline needs etcd's JSON gateway, so set --enable-grpc-gateway=true (in a config file, " \
+    "enable-grpc-gateway: true), and use the port of --listen-client-http-urls if etcd has that"
+
 struct exchange;
 
 /* The setup must outlive the exchange. After a failure, a retry may succeed. */

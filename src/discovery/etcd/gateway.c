@@ -90,6 +90,7 @@ static tl_status classify_error(const char *message)
         {"request is too large", TL_ERR_LIMIT, too_large},
         {"larger than max", TL_ERR_LIMIT, too_large},
         {"database space exceeded", TL_ERR_LIMIT},
+        {"Not Found", TL_ERR_UNREACHABLE, NO_GATEWAY},
     };
     for (size_t i = 0; i < COUNT_OF(errors); i++) {
         if (strstr(message, errors[i].words))
@@ -110,7 +111,8 @@ tl_status gateway_unwrap(json_t **reply)
         !json_unpack(*reply, "{ss}", "cancel_reason", &message))
         status = classify_error(message);
     else if (!json_object_get(*reply, "header"))
-        status = FAIL(TL_ERR_UNREACHABLE, "it does not answer as etcd's JSON gateway does");
+        status =
+            FAIL(TL_ERR_UNREACHABLE, "it does not answer as etcd's JSON gateway does" NO_GATEWAY);
     *reply = status ? NULL : json_incref(*reply);
     json_decref(whole);
     return status;
@@ -208,18 +210,23 @@ static bool record_attempt(struct client *client, const struct limits *limits, s
     return has_failed;
 }
 
+/* The remedy for a missing gateway is long, so it is given once, after all the endpoints. */
 static tl_status explain_failures(struct client *client, tl_status status)
 {
     char tried[TL_MAX_MESSAGE + 1] = "";
+    bool lacks_gateway = false;
     pthread_mutex_lock(&client->lock);
     for (size_t i = 0; i < client->endpoint_count; i++) {
         const struct endpoint *endpoint = &client->endpoints[i];
-        text_append(tried, sizeof tried, "%s%s (%s)", i ? ", " : "", endpoint->url,
-                    *endpoint->failure ? endpoint->failure : "no time was left");
+        const char *failure = *endpoint->failure ? endpoint->failure : "no time was left";
+        const char *remedy = strstr(failure, NO_GATEWAY);
+        lacks_gateway |= remedy != NULL;
+        text_append(tried, sizeof tried, "%s%s (%.*s)", i ? ", " : "", endpoint->url,
+                    (int)(remedy ? (size_t)(remedy - failure) : strlen(failure)), failure);
     }
     pthread_mutex_unlock(&client->lock);
-    return FAIL(status, "cannot %s etcd; tried %s", status == TL_ERR_DENIED ? "use" : "reach",
-                tried);
+    return FAIL(status, "cannot %s etcd; tried %s%s", status == TL_ERR_DENIED ? "use" : "reach",
+                tried, lacks_gateway ? NO_GATEWAY : "");
 }
 
 tl_status gateway_call(struct client *client, const struct limits *limits, struct query *query)

@@ -13,7 +13,7 @@ struct client {
     struct client_setup setup;
     struct endpoint {
         char url[URL_SIZE];
-        char failure[320]; /* the latest error; guarded by the lock */
+        char failure[512]; /* the latest error; guarded by the lock */
     } endpoints[MAX_ENDPOINTS];
     size_t endpoint_count;
     json_t *credentials; /* NULL without a user */
