@@ -31,8 +31,7 @@ nx_status agent_check(const nx_agent *agent)
 
 static nx_status open_engine(nx_agent *agent, const struct options *options, tl_agent **engine)
 {
-    TRY(outcome_as(NX_ERR_BACKEND,
-                   tl_agent_create(agent->name, options->at, options->count, engine)));
+    TRY(settings_create_agent(agent->name, options, engine));
     if (agent->config.listens) {
         char address[16];
         uint16_t port;

@@ -4,7 +4,10 @@
 #include "settings.h"
 
 #include <dirent.h>
+#include <ifaddrs.h>
 #include <net/if.h>
+#include <netdb.h>
+#include <strings.h>
 #include <unistd.h>
 
 #define SEPARATORS ", \t\r\n"
@@ -134,21 +137,33 @@ static bool choose_cards(const struct choice *choice, struct names *chosen)
     return narrows;
 }
 
-static bool is_usable(const char *interface)
+/* Whether the option `interfaces` takes the name: an interface that is up with an address other
+ * than a link-local one, or such an address. */
+static bool is_usable(const struct ifaddrs *all, const char *name)
 {
-    const tl_option options[] = {
-        {"transports", "tcp"}, {"interfaces", interface}, {"tcp_port", "0"}, {"metrics", "off"}};
-    tl_agent *probe = NULL;
-    tl_status status = tl_agent_create("probe", options, COUNT_OF(options), &probe);
-    tl_agent_release(probe);
-    return status != TL_ERR_INVALID && status != TL_ERR_UNSUPPORTED;
+    for (; all; all = all->ifa_next) {
+        const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)all->ifa_addr;
+        int family = v6 ? all->ifa_addr->sa_family : AF_UNSPEC;
+        if (!(all->ifa_flags & IFF_UP) ||
+            (family != AF_INET && (family != AF_INET6 || IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr))))
+            continue;
+        char address[NI_MAXHOST] = "";
+        if (strpbrk(name, ".:"))
+            getnameinfo(all->ifa_addr, family == AF_INET ? sizeof(struct sockaddr_in) : sizeof *v6,
+                        address, sizeof address, NULL, 0, NI_NUMERICHOST);
+        if (!strcasecmp(name, all->ifa_name) || !strcasecmp(name, address) ||
+            !strcasecmp(name, "all"))
+            return true;
+    }
+    return false;
 }
 
-static void add_others(struct names *usable, const struct names *named)
+static void add_others(const struct ifaddrs *addresses, struct names *usable,
+                       const struct names *named)
 {
     struct if_nameindex *all = if_nameindex();
     for (const struct if_nameindex *each = all; each && each->if_name; each++) {
-        if (!has(named, each->if_name, false) && is_usable(each->if_name))
+        if (!has(named, each->if_name, false) && is_usable(addresses, each->if_name))
             add(usable, each->if_name);
     }
     if (all)
@@ -165,10 +180,14 @@ static void choose_interfaces(const struct choice *choice, const char *setting, 
         if (!add_entries(&named, card_path(choice, name, "/net", path)))
             add(&named, name);
     }
+    struct ifaddrs *addresses = NULL;
+    getifaddrs(&addresses); /* a failure leaves nothing usable, which is warned of below */
     if (choice->leaves_out)
-        add_others(&usable, &named);
+        add_others(addresses, &usable, &named);
     FOR_EACH_NAME (name, choice->leaves_out ? NULL : named.text)
-        add(is_usable(name) ? &usable : &missing, name);
+        add(is_usable(addresses, name) ? &usable : &missing, name);
+    if (addresses)
+        freeifaddrs(addresses);
     /* On InfiniBand without IP, the link goes over any interface. */
     if (usable.text || !has_cards || choice->leaves_out) {
         if (missing.text)

@@ -63,6 +63,32 @@ static bool forbids_gpu_ipc(const char *engine_config)
            (strcasestr(list.bytes, "cuda_ipc") || strcasestr(list.bytes, "rocm_ipc"));
 }
 
+static void choose_ports(const char *engine_config, struct options *options)
+{
+    const char *given = engine_config ? strstr(engine_config, "TCP_PORT_RANGE=") : NULL;
+    char range[SETTING_SIZE];
+    if (given) {
+        given += strlen("TCP_PORT_RANGE=");
+        snprintf(range, sizeof range, "%.*s", (int)strcspn(given, ","), given);
+    }
+    const char *ports = given ? range : secure_getenv("UCX_TCP_PORT_RANGE");
+    if (!trimmed(ports).size || (!given && settings_has_own("TCP_PORT")))
+        return;
+    options_add(options, "tcp_port", ports);
+    options->source_of_ports = given ? "engine_config's TCP_PORT_RANGE" : "UCX_TCP_PORT_RANGE";
+}
+
+nx_status settings_create_agent(const char *name, const struct options *options, tl_agent **engine)
+{
+    tl_status status = tl_agent_create(name, options->at, options->count, engine);
+    const char *error = tl_last_error();
+    if (!status || !options->source_of_ports ||
+        !(strstr(error, "tcp_port") || strstr(error, "cannot listen")))
+        return outcome_as(NX_ERR_BACKEND, status);
+    failure_set(status, "%s (the ports are from %s)", error, options->source_of_ports);
+    return NX_ERR_BACKEND;
+}
+
 nx_status settings_for_agent(const tl_option *parameters, size_t count, const char *rdma_folder,
                              struct options *options)
 {
@@ -71,6 +97,7 @@ nx_status settings_for_agent(const tl_option *parameters, size_t count, const ch
     if (forbids_gpu_ipc(parameter(parameters, count, "engine_config")) &&
         !settings_has_own("GPU_IPC"))
         options_add(options, "gpu_ipc", "off");
+    choose_ports(parameter(parameters, count, "engine_config"), options);
     options_add(options, "metrics", "off"); /* settings_serve_metrics() starts the endpoint */
     if (!settings_has_own("LOG"))
         options_add(options, "log", levels[settings_log_level()]);

@@ -12,7 +12,8 @@
 struct options {
     tl_option at[8];
     size_t count;
-    bool is_incomplete; /* for lack of memory */
+    const char *source_of_ports; /* the setting of NIXL's that gave `tcp_port`, if one did */
+    bool is_incomplete;          /* for lack of memory */
 };
 
 /* ---- config.c ---- */
@@ -40,6 +41,9 @@ void options_drop(struct options *options);
 
 /* Whether the user has set TOWLINE_<name>. */
 bool settings_has_own(const char *name);
+
+/* tl_agent_create(), with errors that name the setting that the user gave. */
+nx_status settings_create_agent(const char *name, const struct options *options, tl_agent **engine);
 
 /* Each of the two adds to `options`, which the caller frees even after a failure. */
 nx_status settings_for_agent(const tl_option *parameters, size_t count, const char *rdma_folder,

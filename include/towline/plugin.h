@@ -18,8 +18,8 @@
 extern "C" {
 #endif
 
-#define TL_MAX_ROUTES 32
-#define TL_MAX_ADDRESS 1024
+#define TL_MAX_ROUTES 2048
+#define TL_MAX_ADDRESS 40960
 #define TL_INCARNATION_SIZE 16
 
 /* A plugin is a shared object, towline-NAME.so, that exports one table, tl_NAME_plugin, which
@@ -50,7 +50,7 @@ typedef struct tl_site {
     const char *interfaces; /* the options of these names; "" when unset */
     const char *advertise;
     const char *socket_dir;
-    uint16_t tcp_port;
+    uint16_t first_port, last_port; /* the option `tcp_port` */
 } tl_site;
 
 typedef struct tl_listener {
@@ -59,6 +59,7 @@ typedef struct tl_listener {
     uint8_t address[TL_MAX_ADDRESS]; /* travels in the metadata */
     size_t address_size;
     char description[TL_MAX_MESSAGE + 1];
+    size_t left_out; /* addresses past TL_MAX_ROUTES, which the core warns of */
 } tl_listener;
 
 typedef enum tl_distance {
@@ -111,12 +112,15 @@ typedef struct tl_transport {
     uint32_t chunk_bytes;     /* the most payload in one request */
     uint32_t window_bytes;    /* the most unanswered payload on one stream */
 
-    /* Errors: TL_ERR_UNSUPPORTED lets the agent start without a transport nobody asked for. */
+    /* May block to look up a name. Errors: TL_ERR_UNSUPPORTED lets the agent start without a
+     * transport nobody asked for; after TL_ERR_UNREACHABLE, for a name that does not resolve yet,
+     * no socket is open, and the core tries again. */
     tl_status (*listen)(const tl_site *site, tl_listener *listener);
     /* Optional. Removes what `listen` left outside the process. */
     void (*unlisten)(const tl_site *site);
-    /* Gives 1 to TL_MAX_ROUTES routes, best first, or fails with the reason that there is none. */
-    tl_status (*find_routes)(const tl_site *site, const tl_remote *remote, tl_route *routes,
+    /* Gives 1 to TL_MAX_ROUTES routes, best first, or fails with the reason that there is none.
+     * `*routes` begins as NULL, and is the caller's to free either way. */
+    tl_status (*find_routes)(const tl_site *site, const tl_remote *remote, tl_route **routes,
                              size_t *count);
 
     /* The socket stays the core's, and is closed after the stream. After TL_ERR_SYSTEM, here and in

@@ -62,6 +62,11 @@ static tl_status parse_folder(const char *value, void *field)
     return *(char **)field ? TL_OK : FAIL(TL_ERR_INVALID, "cannot use '%s': %m", value);
 }
 
+static tl_status parse_ports(const char *value, void *field)
+{
+    return text_to_ports(value, field);
+}
+
 static tl_status parse_cpus(const char *value, void *field)
 {
     return cores_from_text(value, field);
@@ -118,7 +123,7 @@ static const struct option_spec specs[] = {
     {"advertise", "TOWLINE_ADVERTISE", FIELD(advertise), OPTION_TEXT},
     {"socket_dir", "TOWLINE_SOCKET_DIR", FIELD(socket_dir), .parse = parse_folder},
     /* Not TOWLINE_PORT, which Kubernetes sets for any service called "towline". */
-    {"tcp_port", "TOWLINE_TCP_PORT", FIELD(tcp_port), OPTION_INTEGER, 0, UINT16_MAX},
+    {"tcp_port", "TOWLINE_TCP_PORT", FIELD(tcp_port), .parse = parse_ports},
     {"streams", "TOWLINE_STREAMS", FIELD(streams), OPTION_INTEGER, 1, MAX_STREAMS},
     {"progress_threads", "TOWLINE_PROGRESS_THREADS", FIELD(threads), OPTION_INTEGER, 1, MAX_LOOPS},
     {"cpus", "TOWLINE_CPUS", FIELD(cpus), .parse = parse_cpus},

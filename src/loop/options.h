@@ -3,6 +3,7 @@
 #pragma once
 
 #include "platform/log.h"
+#include "platform/text.h"
 #include "transport/builtin.h"
 
 #include <sched.h>
@@ -33,7 +34,7 @@ struct options {
     struct rdma_options rdma;
     char *interfaces, *advertise, *socket_dir, *metrics, *trace,
         *rdma_devices; /* NULL when unset */
-    uint16_t tcp_port;
+    struct port_range tcp_port;
     unsigned streams; /* 0 leaves it to the number of cores */
     unsigned threads; /* likewise */
     cpu_set_t cpus;   /* empty for those of the thread that makes the agent */

@@ -1,5 +1,6 @@
 #include "net/acceptor.h"
 
+#include "net/name_wait.h"
 #include "net/target.h"
 #include "platform/fd.h"
 
@@ -42,13 +43,16 @@ struct receipt {
     uint64_t attempt, queued;
 };
 
+/* Where the agent listens for one transport. */
+struct listening {
+    bool is_up;
+    char detail[TL_MAX_MESSAGE + 1];
+    size_t socket_count;
+    struct listen_socket *sockets; /* followed by the bytes of the contact's address */
+};
+
 struct acceptor {
-    struct {
-        bool listening;
-        char detail[TL_MAX_MESSAGE + 1];
-    } transports[MAX_TRANSPORTS];
-    struct listen_socket listeners[MAX_TRANSPORTS * TL_MAX_ROUTES];
-    size_t listener_count;
+    struct listening transports[MAX_TRANSPORTS];
     struct pending_connection *pending;
     size_t pending_count;
     struct receipt receipts[MAX_RECEIPTS];
@@ -272,29 +276,65 @@ static void listener_retry(struct timer *timer)
     accept_some(CONTAINER_OF(timer, struct listen_socket, retry));
 }
 
+/* Drops the lock. */
+static tl_status bind_sockets(struct net *net, const tl_transport *transport, tl_listener *bound)
+{
+    context_unlock(net->context);
+    tl_status status;
+    struct name_wait wait = {net->context};
+    do {
+        status = transport->listen(&net->site, bound);
+    } while (name_wait_goes_on(&wait, &status));
+    context_lock(net->context);
+    if (!status && bound->left_out)
+        log_write(
+            &net->context->log, LOG_WARN,
+            "%s: peers are offered %d addresses, and not the other %zu; choose among them with "
+            "`interfaces` (TOWLINE_INTERFACES)",
+            transport->name, TL_MAX_ROUTES, bound->left_out);
+    return status;
+}
+
+/* Takes the sockets out of `bound`; after a failure, some remain there. */
+static tl_status watch_sockets(struct net *net, size_t index, tl_listener *bound)
+{
+    struct listening *listening = &net->acceptor->transports[index];
+    listening->sockets =
+        malloc(bound->socket_count * sizeof *listening->sockets + bound->address_size);
+    if (!listening->sockets)
+        return FAIL_NO_MEMORY("an agent");
+    net->contact.addresses[index].size = bound->address_size;
+    net->contact.addresses[index].bytes =
+        memcpy(listening->sockets + bound->socket_count, bound->address, bound->address_size);
+    tl_status status = TL_OK;
+    while (bound->socket_count && !status) {
+        struct listen_socket *listener = &listening->sockets[listening->socket_count++];
+        *listener = (struct listen_socket){
+            .watch = {.fd = bound->sockets[--bound->socket_count], .ready = listener_ready},
+            .retry.fire = listener_retry,
+            .net = net,
+            .transport = known_transports[index]};
+        status = watch_start(net->context->progress.loops, &listener->watch, EPOLLIN);
+    }
+    return status;
+}
+
+/* Drops the lock. */
 static tl_status listen_on(struct net *net, size_t index)
 {
-    struct acceptor *acceptor = net->acceptor;
-    tl_listener bound = {0};
-    tl_status status = known_transports[index]->listen(&net->site, &bound);
-    acceptor->transports[index].listening = !status;
-    for (size_t i = 0; i < bound.socket_count; i++) {
-        struct listen_socket *listener = &acceptor->listeners[acceptor->listener_count++];
-        *listener =
-            (struct listen_socket){.watch = {.fd = bound.sockets[i], .ready = listener_ready},
-                                   .retry.fire = listener_retry,
-                                   .net = net,
-                                   .transport = known_transports[index]};
-        if (!status)
-            status = watch_start(net->context->progress.loops, &listener->watch, EPOLLIN);
-    }
-    snprintf(acceptor->transports[index].detail, sizeof acceptor->transports[index].detail, "%s",
-             status ? tl_last_error() : bound.description);
-    if (status)
-        return FAIL(status, "%s: %s", known_transports[index]->name, tl_last_error());
-    net->contact.addresses[index].size = bound.address_size;
-    memcpy(net->contact.addresses[index].bytes, bound.address, bound.address_size);
-    return TL_OK;
+    struct listening *listening = &net->acceptor->transports[index];
+    tl_listener *bound = calloc(1, sizeof *bound);
+    if (!bound)
+        return FAIL_NO_MEMORY("an agent");
+    tl_status status = bind_sockets(net, known_transports[index], bound);
+    listening->is_up = !status;
+    status = status ?: watch_sockets(net, index, bound);
+    snprintf(listening->detail, sizeof listening->detail, "%s",
+             status ? tl_last_error() : bound->description);
+    while (bound->socket_count)
+        fd_close(&bound->sockets[--bound->socket_count]);
+    free(bound);
+    return status ? FAIL(status, "%s: %s", known_transports[index]->name, tl_last_error()) : TL_OK;
 }
 
 tl_status acceptor_start(struct net *net)
@@ -323,18 +363,24 @@ void acceptor_stop(struct net *net)
     struct pending_connection *pending, *next;
     DL_FOREACH_SAFE (acceptor->pending, pending, next)
         end_handshake(pending);
-    for (size_t i = 0; i < acceptor->listener_count; i++) {
-        timer_stop(&net->context->progress.timers, &acceptor->listeners[i].retry);
-        watch_stop(&acceptor->listeners[i].watch);
+    for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
+        struct listening *listening = &acceptor->transports[i];
+        for (size_t j = 0; j < listening->socket_count; j++) {
+            timer_stop(&net->context->progress.timers, &listening->sockets[j].retry);
+            watch_stop(&listening->sockets[j].watch);
+        }
+        net->contact.addresses[i].size = 0;
     }
     net->acceptor = NULL;
     context_unlock(net->context);
     for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
-        if (acceptor->transports[i].listening && known_transports[i]->unlisten)
+        struct listening *listening = &acceptor->transports[i];
+        if (listening->is_up && known_transports[i]->unlisten)
             known_transports[i]->unlisten(&net->site);
+        while (listening->socket_count)
+            fd_close(&listening->sockets[--listening->socket_count].watch.fd);
+        free(listening->sockets);
     }
-    for (size_t i = 0; i < acceptor->listener_count; i++)
-        fd_close(&acceptor->listeners[i].watch.fd);
     free(acceptor);
     context_lock(net->context);
 }
@@ -342,7 +388,7 @@ void acceptor_stop(struct net *net)
 void acceptor_describe(const struct net *net, size_t index, tl_transport_info *info)
 {
     info->name = known_transports[index]->name;
-    info->listening = net->acceptor->transports[index].listening;
+    info->listening = net->acceptor->transports[index].is_up;
     snprintf(info->detail, sizeof info->detail, "%s",
              options_allow(&net->context->options, index)
                  ? net->acceptor->transports[index].detail

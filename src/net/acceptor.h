@@ -4,7 +4,8 @@
 
 #include "net/net.h"
 
-/* Fills in the addresses of the agent's contact. Stop the acceptor even if this fails. */
+/* Fills in the addresses of the agent's contact. Drops the lock. Stop the acceptor even if this
+ * fails. */
 tl_status acceptor_start(struct net *net);
 /* Drops the lock. */
 void acceptor_stop(struct net *net);

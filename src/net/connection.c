@@ -95,21 +95,24 @@ static tl_status exchange_encrypted(struct connection *connection, tl_vector *by
     return FAIL(TL_ERR_UNREACHABLE, "TLS: %s", tls->plugin.last_error());
 }
 
+tl_status connection_check(const struct connection *connection)
+{
+    if (send(connection->socket, "", 0, MSG_DONTWAIT | MSG_NOSIGNAL) == 0)
+        return TL_OK;
+    return errno == EAGAIN ? TL_PENDING : FAIL(TL_ERR_UNREACHABLE, "%m");
+}
+
 tl_status connection_send(struct connection *connection, const void *bytes, size_t size)
 {
-    /* TLS would only say that the connection is closed, so an empty send asks the kernel first. */
-    size_t plain_size = is_encrypted(connection) ? 0 : size;
-    if (plain_size || !connection->is_connected) {
-        ssize_t sent = send(connection->socket, bytes, plain_size, MSG_DONTWAIT | MSG_NOSIGNAL);
-        if (sent < 0 && errno == EAGAIN)
-            return TL_PENDING;
-        if (sent != (ssize_t)plain_size)
-            return FAIL(TL_ERR_UNREACHABLE, "%m");
+    if (is_encrypted(connection)) {
+        struct iovec part;
+        tl_vector all = vector_of(&part, bytes, size);
+        return exchange_encrypted(connection, &all, true);
     }
-    connection->is_connected = true;
-    struct iovec part;
-    tl_vector all = vector_of(&part, bytes, size);
-    return plain_size ? TL_OK : exchange_encrypted(connection, &all, true);
+    ssize_t sent = send(connection->socket, bytes, size, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0 && errno == EAGAIN)
+        return TL_PENDING;
+    return sent == (ssize_t)size ? TL_OK : FAIL(TL_ERR_UNREACHABLE, "%m");
 }
 
 tl_status connection_receive(struct connection *connection, size_t size)

@@ -16,7 +16,7 @@ struct connection {
     struct net *net;
     const tl_transport *transport;
     int socket;
-    bool dialled, is_connected, is_secured;
+    bool dialled, is_secured;
     tl_tls_link *tls; /* with `encrypt`; it comes first, so that the token is never seen */
 
     size_t received;
@@ -37,10 +37,13 @@ struct connection {
 struct connection *connection_new(struct net *net, const tl_transport *transport, int socket,
                                   bool dialled);
 
+/* How a TCP connect() has gone: TL_OK, TL_PENDING, or TL_ERR_UNREACHABLE with errno. */
+tl_status connection_check(const struct connection *connection);
+
 /* The next two are called without the lock. Each gives TL_PENDING until an event on the socket lets
  * it go on. Errors: TL_ERR_UNREACHABLE, and TL_ERR_DENIED for a different secret. */
 
-/* Sends a message that a new socket has room for. It also reports how connecting went. */
+/* Sends a message that a new socket has room for. */
 tl_status connection_send(struct connection *connection, const void *bytes, size_t size);
 /* Receives until `handshake` holds that many bytes. */
 tl_status connection_receive(struct connection *connection, size_t size);

@@ -16,7 +16,8 @@ void net_init(struct net *net, struct dispatcher *dispatcher)
                           .interfaces = options->interfaces ?: "",
                           .advertise = options->advertise ?: "",
                           .socket_dir = options->socket_dir ?: "",
-                          .tcp_port = options->tcp_port};
+                          .first_port = options->tcp_port.first,
+                          .last_port = options->tcp_port.last};
 }
 
 void net_add_protocol(struct net *net, struct protocol *protocol)

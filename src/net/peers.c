@@ -176,16 +176,15 @@ static tl_status probe(struct net *net, const struct contact *contact)
 /* Whether the newcomer is to replace the known incarnation. Drops the lock. */
 static bool takes_name(struct net *net, const struct contact *newcomer, tl_peer *known)
 {
-    const struct contact contact = session_to(known)->contact;
     bool was_lost = session_to(known)->state == TL_PEER_LOST;
-    bool seems_later = newcomer->started_at >= contact.started_at;
+    bool seems_later = newcomer->started_at >= session_to(known)->contact.started_at;
     /* Usually the one that seems later answers, or the one that seems earlier does not. */
-    if ((probe(net, newcomer) == TL_OK) == seems_later)
+    if ((probe(net, newcomer) == TL_OK) == seems_later || known->state != PEER_CURRENT)
         return seems_later;
     /* A link that is up needs no descriptor. */
-    tl_status status = known->state == PEER_CURRENT && session_to(known)->state == TL_PEER_CONNECTED
-                           ? ping(known)
-                           : probe(net, &contact);
+    struct session *session = session_to(known);
+    tl_status status =
+        session->state == TL_PEER_CONNECTED ? ping(known) : probe(net, &session->contact);
     return seems_later ? status != TL_OK : status < 0 || (status && was_lost);
 }
 

@@ -188,7 +188,7 @@ struct session *session_hold(struct net *net, const struct contact *contact)
     struct session *session;
     HASH_FIND(hh, net->sessions, &contact->identity, sizeof contact->identity, session);
     if (!session) {
-        if (!(session = malloc(sizeof *session)))
+        if (!(session = malloc(sizeof *session + contact_address_bytes(contact))))
             return NULL;
         bool is_own = !memcmp(&contact->identity, &net->contact.identity, sizeof contact->identity);
         *session = (struct session){
@@ -200,6 +200,7 @@ struct session *session_hold(struct net *net, const struct contact *contact)
             .contact = *contact,
             .is_own = is_own,
             .watchdog.timer.fire = check};
+        contact_keep_addresses(&session->contact, session->address_bytes);
         HASH_ADD(hh, net->sessions, contact.identity, sizeof contact->identity, session);
         if (!HASH_ADDED(session, hh)) {
             free(session);

@@ -45,6 +45,8 @@ struct session {
 
     struct watchdog watchdog; /* ticks while there is work, or the session waits to be dropped */
     int64_t unused_time;
+
+    uint8_t address_bytes[]; /* the contact's */
 };
 
 extern const struct endpoint_ops session_endpoint_ops;

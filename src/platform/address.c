@@ -2,14 +2,16 @@
 
 #include "platform/error.h"
 #include "platform/fd.h"
-#include "platform/text.h"
+#include "platform/util.h"
 
 #include <netdb.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/un.h>
 
-static tl_status split_host_and_port(const char *text, char host[NI_MAXHOST], uint16_t *port)
+/* Points `port` at the text after the colon, or at NULL. */
+static tl_status split_host_and_port(const char *text, char host[NI_MAXHOST], const char **port)
 {
     const char *start = text, *end = text + strlen(text), *colon = strchr(text, ':');
     if (*text == '[') {
@@ -26,37 +28,89 @@ static tl_status split_host_and_port(const char *text, char host[NI_MAXHOST], ui
     if (end == start || end - start >= NI_MAXHOST)
         return FAIL(TL_ERR_INVALID, "'%s' has no usable host", text);
     snprintf(host, NI_MAXHOST, "%.*s", (int)(end - start), start);
-    uint64_t number = *port;
-    if (colon && text_to_integer(colon + 1, 0, UINT16_MAX, &number))
-        return FAIL(TL_ERR_INVALID, "the port in '%s' is wrong: %s", text, tl_last_error());
-    *port = (uint16_t)number;
+    *port = colon ? colon + 1 : NULL;
     return TL_OK;
+}
+
+/* False for numeric addresses, and for text that no name service will ever resolve. */
+static bool is_host_name(const char *host)
+{
+    return host[strspn(host, "0123456789.")] && !strpbrk(host, ":/\\,;@=$%(){}<>*?\"' \t\r\n");
+}
+
+bool address_has_name(const char *text)
+{
+    char host[NI_MAXHOST];
+    const char *port;
+    return !split_host_and_port(text + strspn(text, " \t\r\n"), host, &port) && is_host_name(host);
+}
+
+tl_status address_list_add(struct address_list *list, const union ip_address *address)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        if (memcmp(&list->at[i], address, address_size(address)) == 0)
+            return TL_OK;
+    }
+    union ip_address *grown = realloc(list->at, (list->count + 1) * sizeof *grown);
+    if (!grown)
+        return FAIL_NO_MEMORY("an address");
+    list->at = grown;
+    grown[list->count++] = *address;
+    return TL_OK;
+}
+
+static tl_status look_up(struct address_list *list, const char *host, uint16_t port)
+{
+    bool is_ipv6 = strchr(host, ':');
+    struct addrinfo *found,
+        hints = {.ai_socktype = SOCK_STREAM, .ai_flags = is_host_name(host) ? 0 : AI_NUMERICHOST};
+    int error = getaddrinfo(host, NULL, &hints, &found);
+    /* The resolver needs descriptors, and without them reports that there is no such name. */
+    if (error)
+        return FAIL(is_host_name(host) ? TL_ERR_UNREACHABLE : TL_ERR_INVALID,
+                    "cannot resolve '%s': %s%s", host, gai_strerror(error),
+                    is_ipv6          ? "; an IPv6 address with a port is written [address]:port"
+                    : fd_is_scarce() ? "; " FD_SHORTAGE
+                                     : "");
+    tl_status status = TL_OK;
+    for (struct addrinfo *entry = found; entry && !status; entry = entry->ai_next) {
+        union ip_address address;
+        memset(&address, 0, sizeof address);
+        memcpy(&address, entry->ai_addr, entry->ai_addrlen);
+        address_set_port(&address, port);
+        status = address_list_add(list, &address);
+    }
+    freeaddrinfo(found);
+    return status;
+}
+
+tl_status address_list_resolve(struct address_list *list, const char *text,
+                               struct port_range *ports)
+{
+    char host[NI_MAXHOST];
+    const char *port;
+    tl_status status = split_host_and_port(text, host, &port);
+    if (status)
+        return status;
+    uint64_t number = 0;
+    if (port &&
+        (ports ? text_to_ports(port, ports) : text_to_integer(port, 0, UINT16_MAX, &number)))
+        return FAIL(TL_ERR_INVALID, "the port in '%s' is wrong: %s", text, tl_last_error());
+    return look_up(list, host, (uint16_t)number);
 }
 
 tl_status address_resolve(const char *text, uint16_t default_port, union ip_address *addresses,
                           size_t capacity, size_t *count)
 {
-    char host[NI_MAXHOST];
-    uint16_t port = default_port;
-    tl_status status = split_host_and_port(text, host, &port);
-    if (status)
-        return status;
-    bool is_ipv6 = strchr(host, ':');
-    struct addrinfo *found,
-        hints = {.ai_socktype = SOCK_STREAM, .ai_flags = is_ipv6 ? AI_NUMERICHOST : 0};
-    int error = getaddrinfo(host, NULL, &hints, &found);
-    if (error)
-        return FAIL(TL_ERR_INVALID, "cannot resolve '%s': %s%s", host, gai_strerror(error),
-                    is_ipv6 ? "; an IPv6 address with a port is written [address]:port" : "");
-    *count = 0;
-    for (struct addrinfo *entry = found; entry && *count < capacity; entry = entry->ai_next) {
-        union ip_address *address = &addresses[(*count)++];
-        memset(address, 0, sizeof *address);
-        memcpy(address, entry->ai_addr, entry->ai_addrlen);
-        address_set_port(address, port);
+    struct address_list list = {0};
+    tl_status status = address_list_resolve(&list, text, NULL);
+    *count = MIN(list.count, capacity);
+    for (size_t i = 0; i < *count; i++) {
+        addresses[i] = list.at[i];
+        address_set_port(&addresses[i], address_port(&addresses[i]) ?: default_port);
     }
-    freeaddrinfo(found);
-    return TL_OK;
+    free(list.at);
+    return status;
 }
 
 socklen_t address_size(const union ip_address *address)

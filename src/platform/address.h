@@ -1,6 +1,8 @@
 /* Socket addresses, to and from text. */
 #pragma once
 
+#include "platform/text.h"
+
 #include <netinet/in.h>
 #include <towline/plugin.h>
 
@@ -12,11 +14,28 @@ union ip_address {
     struct sockaddr_in6 v6;
 };
 
-/* Takes "host", "host:80", "10.0.0.1:80", "::1", "[::1]:80" and "[fe80::1%eth0]:80". A bare IPv6
- * address never has a port. A host name is looked up, which may block. Stores at most `capacity`
- * addresses. */
+/* Distinct addresses. A list begins zeroed, and its owner frees `at`. */
+struct address_list {
+    union ip_address *at;
+    size_t count;
+};
+
+/* Ignores an address that the list has already. */
+tl_status address_list_add(struct address_list *list, const union ip_address *address);
+
+/* Adds every address that the text stands for: "host", "host:80", "10.0.0.1:80", "::1", "[::1]:80"
+ * or "[fe80::1%eth0]:80". A bare IPv6 address never has a port. A host name is looked up, which may
+ * block. With `ports`, the port may be a range, which is stored there and not in the addresses.
+ * Errors: TL_ERR_UNREACHABLE for a name that may resolve later, TL_ERR_INVALID. */
+tl_status address_list_resolve(struct address_list *list, const char *text,
+                               struct port_range *ports);
+
+/* As address_list_resolve(), for the first `capacity` addresses. */
 tl_status address_resolve(const char *text, uint16_t default_port, union ip_address *addresses,
                           size_t capacity, size_t *count);
+
+/* Whether resolving the text needs the name service, and so may block. */
+bool address_has_name(const char *text);
 
 socklen_t address_size(const union ip_address *address);
 uint16_t address_port(const union ip_address *address);

@@ -18,7 +18,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define MAX_PORTS 4
 #define PORT_ACTIVE 4
 
 /* The verbs character devices. Sysfs lists all of the host's, while a container gets only some. */
@@ -161,7 +160,7 @@ static tl_status find_fastest(struct search *search, struct nics *nics)
     long best = 0;
     for (int i = 0; i < count; free(names[i++])) {
         const char *name = names[i]->d_name;
-        for (unsigned number = 1; *name != '.' && number <= MAX_PORTS; number++) {
+        for (unsigned number = 1; *name != '.' && number <= UINT8_MAX; number++) {
             struct port port = inspect(search->sysfs, name, number);
             if (!port.exists)
                 break;
@@ -170,10 +169,12 @@ static tl_status find_fastest(struct search *search, struct nics *nics)
                                 name, number);
             } else if (is_usable(search, &port) && port.score >= best) {
                 if (port.score > best)
-                    nics->count = 0;
+                    nics->count = nics->left_out = 0;
                 best = port.score;
                 if (nics->count < TL_MAX_NICS)
                     add(nics, &port);
+                else
+                    nics->left_out++;
             }
         }
     }
@@ -236,7 +237,7 @@ static tl_status find_chosen(struct search *search, const char *chosen, struct n
 tl_status nics_find(const char *sysfs, const char *chosen, struct nics *nics)
 {
     struct search search = {sysfs, try_nodes(sysfs)};
-    nics->count = 0;
+    nics->count = nics->left_out = 0;
     tl_status status = chosen ? find_chosen(&search, chosen, nics) : find_fastest(&search, nics);
     free(search.nodes.at);
     nics->lacks_access = search.lacks_access;

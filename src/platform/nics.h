@@ -12,6 +12,7 @@ struct nics {
         int numa_node;  /* or -1 */
         char path[256]; /* of its PCI device, through every bridge; or "" */
     } places[TL_MAX_NICS];
+    size_t left_out;   /* as fast as those taken, and past TL_MAX_NICS */
     bool lacks_access; /* to some NIC that would have been taken; set even on failure */
 };
 

@@ -151,6 +151,26 @@ tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint6
                 least, most);
 }
 
+tl_status text_to_ports(const char *text, struct port_range *ports)
+{
+    static const char *const separators[] = {"-", ":", "..", "\xe2\x80\x93" /* an en dash */};
+    const char *end = text + strspn(text, SPACE "0123456789"), *second = text;
+    for (size_t i = 0; i < COUNT_OF(separators); i++) {
+        if (!strncmp(end, separators[i], strlen(separators[i])))
+            second = end + strlen(separators[i]);
+    }
+    char head[32];
+    uint64_t first, last;
+    if (snprintf(head, sizeof head, "%.*s", (int)(end - text), text) >= (int)sizeof head ||
+        text_to_integer(head, 0, UINT16_MAX, &first) ||
+        text_to_integer(second, first, first ? UINT16_MAX : 0, &last) || (*end && second == text))
+        return FAIL(TL_ERR_INVALID,
+                    "'%s' is not a port from 0 to 65535, or a rising range such as 7600-7607",
+                    text);
+    *ports = (struct port_range){(uint16_t)first, (uint16_t)last};
+    return TL_OK;
+}
+
 tl_status text_to_switch(const char *text, bool *is_on)
 {
     static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1", NULL};

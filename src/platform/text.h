@@ -39,6 +39,13 @@ tl_status text_to_path(const char *text, char **path);
 
 tl_status text_to_integer(const char *text, uint64_t least, uint64_t most, uint64_t *value);
 
+struct port_range {
+    uint16_t first, last; /* both 0 for any free port */
+};
+
+/* "7600", or a range with both ends included: "7600-7607", "7600:7607", "7600..7607". */
+tl_status text_to_ports(const char *text, struct port_range *ports);
+
 /* "on", "true", "yes" and "1", or their opposites. */
 tl_status text_to_switch(const char *text, bool *is_on);
 

@@ -16,7 +16,7 @@
 #define CHECKSUM_SIZE 8
 #define REGION_SIZE 35 /* at most, without its name */
 #define LEAST_REGION_SIZE 11
-/* More than everything but the regions takes. */
+/* More than everything but the addresses and the regions takes. */
 #define FIXED_SIZE \
     (sizeof(struct contact) + sizeof(struct gaps) + (size_t)MAX_TRANSPORTS * TL_MAX_NAME)
 
@@ -37,7 +37,8 @@ static void write_contact(uint8_t **next, const struct contact *contact)
     for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
         write_name(next, known_transports[i]->name);
         write_u16(next, contact->addresses[i].size);
-        write_bytes(next, contact->addresses[i].bytes, contact->addresses[i].size);
+        if (contact->addresses[i].size)
+            write_bytes(next, contact->addresses[i].bytes, contact->addresses[i].size);
     }
 }
 
@@ -55,7 +56,7 @@ static tl_status encode(struct registry *registry, const struct contact *contact
                         const struct region **regions, size_t count, void **result,
                         size_t *result_size)
 {
-    size_t capacity = FIXED_SIZE;
+    size_t capacity = FIXED_SIZE + contact_address_bytes(contact);
     uint64_t address_bits = 0, size_bits = 0;
     for (size_t i = 0; i < count; i++) {
         capacity += REGION_SIZE + strlen(regions[i]->name);
@@ -162,7 +163,7 @@ static bool read_contact(struct reader *reader, struct contact *contact)
         for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
             if (!strcmp(name, known_transports[i]->name)) {
                 contact->addresses[i].size = size;
-                memcpy(contact->addresses[i].bytes, address, size);
+                contact->addresses[i].bytes = address;
             }
         }
     }

@@ -18,6 +18,7 @@ struct metadata {
 tl_status metadata_export(struct registry *registry, const struct contact *contact, bool is_full,
                           const tl_region_id *ids, size_t count, void **metadata, size_t *size);
 
-/* Checks everything. Free the result afterwards, whether or not this fails. */
+/* Checks everything. The contact's addresses point into `bytes`. Free the result afterwards,
+ * whether or not this fails. */
 tl_status metadata_parse(struct metadata *metadata, const uint8_t *bytes, size_t size);
 void metadata_free(struct metadata *metadata);

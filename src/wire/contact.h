@@ -4,6 +4,8 @@
 #include "loop/options.h"
 #include "platform/system.h"
 
+#include <string.h>
+
 #define TOKEN_SIZE 16
 
 /* The dialler shows the client token and the listener answers with the server token, so a process
@@ -21,7 +23,27 @@ struct contact {
     struct place place;
     bool encrypts;
     struct {
-        size_t size; /* 0 if the agent does not offer this transport */
-        uint8_t bytes[TL_MAX_ADDRESS];
+        size_t size;          /* 0 if the agent does not offer this transport */
+        const uint8_t *bytes; /* borrowed, as from the metadata that was parsed */
     } addresses[MAX_TRANSPORTS];
 };
+
+static inline size_t contact_address_bytes(const struct contact *contact)
+{
+    size_t size = 0;
+    for (size_t i = 0; i < MAX_TRANSPORTS; i++)
+        size += contact->addresses[i].size;
+    return size;
+}
+
+/* Copies the addresses to `storage`, which has room for contact_address_bytes(), and points the
+ * contact at the copies. */
+static inline void contact_keep_addresses(struct contact *contact, uint8_t *storage)
+{
+    for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
+        if (contact->addresses[i].size)
+            memcpy(storage, contact->addresses[i].bytes, contact->addresses[i].size);
+        contact->addresses[i].bytes = storage;
+        storage += contact->addresses[i].size;
+    }
+}

@@ -10,11 +10,12 @@ static void find_routes(const struct contact *contact)
     for (size_t i = 0; i < MAX_TRANSPORTS; i++) {
         tl_remote remote = {contact->identity.incarnation, TL_SAME_NETWORK,
                             contact->addresses[i].bytes, contact->addresses[i].size};
-        tl_route routes[TL_MAX_ROUTES];
+        tl_route *routes = NULL;
         size_t count;
         if (remote.address_size && known_transports[i]->find_routes)
             known_transports[i]->find_routes(&(tl_site){.socket_dir = "/", .interfaces = ""},
-                                             &remote, routes, &count);
+                                             &remote, &routes, &count);
+        free(routes);
     }
 }
 

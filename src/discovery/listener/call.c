@@ -1,28 +1,34 @@
 /* Calls a listener, on the caller's own thread.
  *
  * Nothing is sent until the listener has authenticated itself. Every request can be repeated
- * harmlessly, so a connection that is refused or lost is tried again until the timeout. Waits wake
- * periodically, to check whether the agent has closed or the call was interrupted.
+ * harmlessly, so a name that does not resolve, or a connection that is refused or lost, is tried
+ * again until the timeout. Waits wake periodically, to check whether the agent has closed or the
+ * call was interrupted.
  */
 #include "discovery/listener/channel.h"
+#include "discovery/listener/lookup.h"
 #include "discovery/listener/peercred.h"
+#include "discovery/listener/race.h"
 #include "platform/fd.h"
 #include "platform/patience.h"
 #include "platform/text.h"
 #include "platform/vector.h"
-#include "transport/tcp/ports.h"
 
 #include <errno.h>
 #include <poll.h>
+#include <stdio.h>
 
-#define CONNECT_TIME (3500 * MILLISECOND) /* for one attempt: the first SYN and two more */
 #define FIRST_PAUSE (5 * MILLISECOND)
 #define LONGEST_PAUSE (200 * MILLISECOND)
+#define ADDRESS_LIFETIME SECOND /* a restarted pod keeps its name, and not its address */
 
 struct call {
     tl_agent *agent;
     const tl_patience *patience;
     int64_t deadline;
+    struct address_list addresses;
+    int64_t resolved_at;
+    char failure[TL_MAX_MESSAGE + 1]; /* of the latest try */
     struct channel channel;
     struct message_header request;
     void *content;
@@ -71,58 +77,53 @@ static tl_status move_all(struct call *call, tl_status (*move)(struct channel *,
     return status;
 }
 
-/* Dialling a free port of this host, the kernel may pick that same port to dial from. */
-static bool is_connected_to_itself(int socket)
+static int64_t next_check(const struct call *call)
 {
-    union ip_address ours = {0}, theirs = {0};
-    return getsockname(socket, &ours.any, &(socklen_t){sizeof ours}) == 0 &&
-           getpeername(socket, &theirs.any, &(socklen_t){sizeof theirs}) == 0 &&
-           memcmp(&ours, &theirs, address_size(&ours)) == 0;
+    return MIN(call->deadline, clock_now() + INTERRUPT_INTERVAL);
 }
 
-static tl_status dial(struct call *call, const union ip_address *address)
+/* Follows a slice of a wait: TL_PENDING if the wait goes on, or TL_ERR_DEADLINE. */
+static tl_status check_wait(const struct call *call)
 {
-    int fd = FD_OPEN(socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    call->channel = (struct channel){.fd = fd, .awaited = POLLOUT};
-    if (fd < 0 && fd_is_shortage(errno))
-        return FAIL(TL_ERR_DISCONNECTED, FD_SHORTAGE);
-    if (fd < 0 || (connect(fd, &address->any, address_size(address)) && errno != EINPROGRESS))
-        return FAIL(TL_ERR_DISCONNECTED, "%m");
-    tl_status status = await(call, CONNECT_TIME);
-    if (status < 0)
+    return check_still_wanted(call) ?: clock_now() < call->deadline ? TL_PENDING : TL_ERR_DEADLINE;
+}
+
+/* Addresses that were found earlier stay in use while the name does not resolve. */
+static tl_status resolve(struct call *call, const char *address)
+{
+    if (call->addresses.count && clock_now() < call->resolved_at + ADDRESS_LIFETIME)
+        return TL_OK;
+    struct lookup *lookup;
+    tl_status status = lookup_start(address, &agent_context(call->agent)->progress.cores, &lookup);
+    if (status)
         return status;
-    int error = 0;
-    getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
-    if (!error && is_connected_to_itself(fd)) {
-        /* A reset frees the port at once, for the listener that is to come. */
-        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
-        error = ECONNREFUSED;
-    }
-    errno = error ? error : ETIMEDOUT;
-    return error || status ? FAIL(TL_ERR_DISCONNECTED, "%m") : TL_OK;
+    while ((status = lookup_wait(lookup, next_check(call), &call->addresses)) == TL_PENDING &&
+           (status = check_wait(call)) == TL_PENDING)
+        continue;
+    lookup_release(lookup);
+    call->resolved_at = clock_now();
+    if (status == TL_ERR_DEADLINE)
+        return FAIL(TL_ERR_DISCONNECTED, "%s",
+                    *call->failure ? call->failure : "the name service did not answer in time");
+    if (status == TL_ERR_UNREACHABLE)
+        return call->addresses.count ? TL_OK : TL_ERR_DISCONNECTED;
+    return status;
 }
 
-static tl_status receive_greeting(struct call *call, struct greeting *greeting)
+/* Opens the channel to whichever address greets first. */
+static tl_status dial(struct call *call, struct greeting *greeting)
 {
-    uint8_t bytes[GREETING_SIZE] = {0};
-    struct iovec storage;
-    tl_vector remaining = vector_of(&storage, bytes, sizeof bytes);
-    for (;;) {
-        tl_status status = channel_receive(&call->channel, &remaining);
-        if (greeting_decode(bytes, sizeof bytes - remaining.bytes, greeting))
-            return TL_ERR_PROTOCOL;
-        if (status != TL_PENDING)
-            return status;
-        status =
-            await(call, MIN(HANDSHAKE_TIME, agent_context(call->agent)->options.stall_timeout));
-        if (status == TL_PENDING)
-            return FAIL(TL_ERR_UNREACHABLE,
-                        "the port is open but silent, so its process is frozen or out of file "
-                        "descriptors, or it is not a Towline listener (NIXL's, perhaps); both ends "
-                        "must run Towline");
-        if (status)
-            return status;
-    }
+    int64_t stall_timeout = agent_context(call->agent)->options.stall_timeout;
+    struct race race = {&call->addresses, MIN(HANDSHAKE_TIME, stall_timeout)};
+    tl_status status;
+    while ((status = race_run(&race, next_check(call), &call->channel.fd, greeting)) ==
+               TL_PENDING &&
+           (status = check_wait(call)) == TL_PENDING)
+        continue;
+    if (status == TL_ERR_DEADLINE)
+        status = race_abandon(&race);
+    race_close(&race);
+    return status;
 }
 
 static tl_status connect_unix_socket(struct call *call, const struct greeting *greeting)
@@ -195,62 +196,39 @@ static tl_status exchange(struct call *call)
 }
 
 /* TL_ERR_DISCONNECTED means that it is worth another try. */
-static tl_status attempt(struct call *call, const union ip_address *address)
+static tl_status attempt(struct call *call, const char *address)
 {
     struct greeting greeting = {0};
-    tl_status status = dial(call, address) ?: receive_greeting(call, &greeting);
-    if (!status)
-        status = authenticate(call, &greeting) ?: exchange(call);
+    tl_status status = resolve(call, address) ?: dial(call, &greeting);
+    if (status)
+        return status;
+    status = authenticate(call, &greeting) ?: exchange(call);
     channel_close(&call->channel);
-    return status;
-}
-
-static tl_status attempt_each(struct call *call, const union ip_address *addresses, size_t count)
-{
-    char tried[TL_MAX_MESSAGE + 1] = "", shown[ADDRESS_TEXT_SIZE];
-    for (size_t i = 0; i < count; i++) {
-        tl_status status = attempt(call, &addresses[i]);
-        if (status != TL_ERR_DISCONNECTED)
-            return status;
-        text_append(tried, sizeof tried, "%s%s (%s)", i ? ", " : "",
-                    address_format(&addresses[i], address_size(&addresses[i]), shown),
-                    tl_last_error());
-    }
-    return FAIL(TL_ERR_DISCONNECTED, "no listener answered in time; tried %s", tried);
-}
-
-/* The resolver needs descriptors, and without them reports that there is no such name. */
-static tl_status resolve(const char *text, union ip_address addresses[TL_MAX_ROUTES], size_t *count)
-{
-    tl_status status = ports_resolve(text, addresses, count);
-    if (status && !*count && fd_is_scarce())
-        return FAIL(TL_ERR_DISCONNECTED, "%s; " FD_SHORTAGE, tl_last_error());
+    if (status == TL_ERR_DISCONNECTED)
+        return FAIL(status, "no listener answered in time (%s)", tl_last_error());
     return status;
 }
 
 static tl_status call_with_retries(struct call *call, const char *address)
 {
-    union ip_address addresses[TL_MAX_ROUTES];
-    size_t count = 0;
+    call->channel.fd = -1;
     call->deadline = clock_after(clock_now(), call->patience->timeout);
     tl_status status = check_still_wanted(call);
     for (int64_t pause = FIRST_PAUSE; !status; pause = MIN(2 * pause, LONGEST_PAUSE)) {
-        status = count ? TL_OK : resolve(address, addresses, &count);
-        if (!status)
-            status = attempt_each(call, addresses, count);
-        if (status != TL_ERR_DISCONNECTED)
+        if ((status = attempt(call, address)) != TL_ERR_DISCONNECTED)
             break;
         /* The check for an interruption may make other calls on this thread. */
-        char reason[TL_MAX_MESSAGE + 1] = "";
-        text_append(reason, sizeof reason, "%s", tl_last_error());
+        snprintf(call->failure, sizeof call->failure, "%s", tl_last_error());
         if ((status = await(call, pause)) == TL_PENDING)
-            status = clock_now() < call->deadline ? TL_OK : FAIL(TL_ERR_UNREACHABLE, "%s", reason);
+            status = clock_now() < call->deadline ? TL_OK
+                                                  : FAIL(TL_ERR_UNREACHABLE, "%s", call->failure);
     }
     return status;
 }
 
 static tl_status finish(struct call *call, tl_status status, const char *verb, const char *address)
 {
+    free(call->addresses.at);
     free(call->content);
     free(call->reply);
     return status ? FAIL(status, "cannot %s '%s': %s", verb, address, tl_last_error()) : TL_OK;

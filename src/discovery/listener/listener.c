@@ -6,6 +6,7 @@
  */
 #include "discovery/listener/client.h"
 #include "discovery/listener/peercred.h"
+#include "net/name_wait.h"
 #include "platform/fd.h"
 #include "transport/tcp/ports.h"
 
@@ -194,8 +195,12 @@ static tl_status open_sockets(struct listener *listener, const char *address)
 {
     const struct options *options = &agent_context(listener->shared.agent)->options;
     struct greeting greeting = {.has_secret = options->secret.key != NULL};
-    tl_status status = ports_open(address, options->interfaces ?: "", &listener->shared.ports,
-                                  &listener->service.port);
+    tl_status status;
+    struct name_wait wait = {agent_context(listener->shared.agent)};
+    do {
+        status = ports_open(address, options->interfaces ?: "", &listener->shared.ports,
+                            &listener->service.port);
+    } while (name_wait_goes_on(&wait, &status));
     if (!status && !greeting.has_secret)
         status = listen_on_unix_socket(listener, greeting.unix_socket);
     if (!status && ((listener->stop_flag = flag_open()) < 0 ||

@@ -131,6 +131,11 @@ tl_status rdma_start(struct rdma_executor *executor)
     } else if (status || (status = start_library(executor, &nics))) {
         return status;
     }
+    if (nics.left_out)
+        log_write(&context->log, LOG_WARN,
+                  "RDMA uses %d NICs, and not the other %zu; choose among them with `rdma_devices` "
+                  "(TOWLINE_RDMA_DEVICES)",
+                  TL_MAX_NICS, nics.left_out);
     executor->is_missed = !executor->running && (!status || nics.lacks_access);
     if (executor->running || !options->transports_chosen)
         return TL_OK;

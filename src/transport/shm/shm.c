@@ -17,6 +17,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -140,7 +141,7 @@ static void shm_unlisten(const tl_site *site)
         unlink(path_of(&route));
 }
 
-static tl_status shm_find_routes(const tl_site *site, const tl_remote *remote, tl_route *routes,
+static tl_status shm_find_routes(const tl_site *site, const tl_remote *remote, tl_route **result,
                                  size_t *count)
 {
     if (remote->distance == TL_OTHER_HOST)
@@ -149,6 +150,9 @@ static tl_status shm_find_routes(const tl_site *site, const tl_remote *remote, t
     snprintf(name, sizeof name, "%.*s", (int)remote->address_size, (const char *)remote->address);
     if (strncmp(name, "towline-", strlen("towline-")) != 0 || strchr(name, '/'))
         return FAIL(TL_ERR_METADATA, "its address in the metadata is malformed");
+    tl_route *routes = *result = malloc(2 * sizeof *routes);
+    if (!routes)
+        return FAIL_NO_MEMORY("a peer's addresses");
     *count = 0;
     if (remote->distance != TL_SAME_HOST)
         *count += route_to(&routes[*count], "", name);

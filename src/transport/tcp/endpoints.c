@@ -3,156 +3,121 @@
 
 #include "platform/bytes.h"
 #include "platform/error.h"
-#include "platform/text.h"
+#include "platform/fd.h"
+#include "platform/util.h"
 
 #include <errno.h>
-#include <net/if.h>
 #include <netdb.h>
-#include <strings.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #define ENDPOINT_SIZE 20
+#define LEAST_ENDPOINT_SIZE 8
+/* A port that the kernel picks for one address may be taken on the next, and two processes that
+ * listen on a free port at the same moment may both be refused. */
+#define PASSES 8
 
 enum audience { FOR_THIS_NETWORK = 1, FOR_OTHERS = 2 };
 
-void endpoints_add(struct endpoints *list, const union ip_address *address)
+static void keep_within_limit(struct address_list *list, tl_listener *listener)
 {
-    for (size_t i = 0; i < list->count; i++) {
-        if (memcmp(&list->addresses[i], address, address_size(address)) == 0)
-            return;
-    }
-    if (list->count < TL_MAX_ROUTES)
-        list->addresses[list->count++] = *address;
+    listener->left_out = list->count - MIN(list->count, TL_MAX_ROUTES);
+    list->count -= listener->left_out;
 }
 
-/* Link-local addresses are left out: their zone means nothing on another host. */
-static bool usable_address(const struct ifaddrs *entry, union ip_address *address)
+void endpoints_close(tl_listener *listener)
 {
-    int family = entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
-    if (!(entry->ifa_flags & IFF_UP) || (family != AF_INET && family != AF_INET6))
-        return false;
-    memset(address, 0, sizeof *address);
-    memcpy(address, entry->ifa_addr, family == AF_INET ? sizeof address->v4 : sizeof address->v6);
-    return !address_is_link_local(address);
+    while (listener->socket_count)
+        fd_close(&listener->sockets[--listener->socket_count]);
+    *listener->description = '\0';
 }
 
-/* `wanted` is an interface's name, one of its addresses, or "all". Returns how many matched. */
-static size_t add_matching(struct endpoints *list, const struct ifaddrs *all, const char *wanted)
-{
-    size_t matches = 0;
-    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
-        union ip_address address;
-        if (usable_address(entry, &address) && interface_matches(entry, wanted)) {
-            endpoints_add(list, &address);
-            matches++;
-        }
-    }
-    return matches;
-}
-
-static tl_status no_such_interface(const struct ifaddrs *all, const char *wanted)
-{
-    char known[TL_MAX_MESSAGE / 2] = "";
-    const char *previous = "";
-    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
-        union ip_address address;
-        if (!usable_address(entry, &address) || !strcmp(entry->ifa_name, previous))
-            continue;
-        previous = entry->ifa_name;
-        if (!strstr(known, previous))
-            text_append(known, sizeof known, "%s%s", *known ? ", " : "", previous);
-    }
-    return FAIL(TL_ERR_INVALID, "interfaces: '%s' is not up with an address here; there is %s",
-                wanted, *known ? known : "none");
-}
-
-/* The chosen interfaces' addresses, and the loopback ones. */
-static tl_status find_local(const char *interfaces, struct endpoints *local, bool *everywhere)
-{
-    struct ifaddrs *all;
-    if (getifaddrs(&all))
-        return FAIL(TL_ERR_UNSUPPORTED, "cannot list the network interfaces: %m");
-    add_matching(local, all, "127.0.0.1");
-    add_matching(local, all, "::1");
-    tl_status status = TL_OK;
-    char item[ADDRESS_TEXT_SIZE];
-    *everywhere = !text_next_item(&(const char *){interfaces}, item, sizeof item);
-    while (!status && text_next_item(&interfaces, item, sizeof item)) {
-        if (!strcasecmp(item, "all"))
-            *everywhere = true;
-        else if (!add_matching(local, all, item))
-            status = no_such_interface(all, item);
-    }
-    if (*everywhere)
-        add_matching(local, all, "all");
-    freeifaddrs(all);
-    if (!status && !local->count)
-        status = FAIL(TL_ERR_UNSUPPORTED, "no network interface is up");
-    return status;
-}
-
-/* Sets the address's port to the one that was bound. */
-static tl_status listen_at(union ip_address *address, uint16_t port, tl_listener *listener)
+/* Sets a `port` of 0 to the one that was bound. TL_ERR_BUSY if another port may do. */
+static tl_status listen_at(union ip_address address, uint16_t *port, tl_listener *listener)
 {
     char text[ADDRESS_TEXT_SIZE];
-    socklen_t size = address_size(address);
-    address_set_port(address, port);
-    address_format(address, size, text);
-    int fd = address_listen(address, size, SOCK_STREAM);
-    if (fd < 0)
-        return FAIL(errno == EAFNOSUPPORT || errno == EADDRNOTAVAIL ? TL_ERR_UNSUPPORTED
-                                                                    : TL_ERR_SYSTEM,
-                    "cannot listen on %s: %m", text);
+    socklen_t size = address_size(&address);
+    address_set_port(&address, *port);
+    address_format(&address, size, text);
+    int fd = address_listen(&address, size, SOCK_STREAM);
+    if (fd < 0) {
+        tl_status status = errno == EAFNOSUPPORT || errno == EADDRNOTAVAIL ? TL_ERR_UNSUPPORTED
+                           : errno == EADDRINUSE || errno == EACCES        ? TL_ERR_BUSY
+                                                                           : TL_ERR_SYSTEM;
+        return FAIL(status, "cannot listen on %s: %m", text);
+    }
     listener->sockets[listener->socket_count++] = fd;
-    if (getsockname(fd, &address->any, &size))
+    if (getsockname(fd, &address.any, &size))
         return FAIL(TL_ERR_SYSTEM, "cannot learn the port that %s got: %m", text);
+    *port = address_port(&address);
     text_append(listener->description, sizeof listener->description, "%s%s",
-                listener->socket_count > 1 ? ", " : "", address_format(address, size, text));
+                listener->socket_count > 1 ? ", " : "", address_format(&address, size, text));
     return TL_OK;
 }
 
-static tl_status listen_everywhere(struct endpoints *local, uint16_t port, tl_listener *listener)
+static tl_status listen_at_each(struct address_list *local, uint16_t port, tl_listener *listener)
 {
-    union ip_address any = {.v6 = {.sin6_family = AF_INET6}};
-    tl_status status = listen_at(&any, port, listener);
-    if (status == TL_ERR_UNSUPPORTED) {
-        any.any.sa_family = AF_INET;
-        status = listen_at(&any, port, listener);
+    for (size_t i = 0; i < local->count;) {
+        tl_status status = listen_at(local->at[i], &port, listener);
+        if (!status) {
+            i++;
+        } else if (status == TL_ERR_UNSUPPORTED && local->count > 1) {
+            memmove(&local->at[i], &local->at[i + 1], (--local->count - i) * sizeof *local->at);
+        } else {
+            endpoints_close(listener);
+            return status;
+        }
     }
     for (size_t i = 0; i < local->count; i++)
-        address_set_port(&local->addresses[i], address_port(&any));
+        address_set_port(&local->at[i], port);
+    return TL_OK;
+}
+
+tl_status endpoints_listen(struct address_list *local, struct port_range ports,
+                           tl_listener *listener)
+{
+    local->count = MIN(local->count, TL_MAX_ROUTES);
+    for (int pass = 0; pass < PASSES; pass++) {
+        for (unsigned port = ports.first; port <= ports.last; port++) {
+            tl_status status = listen_at_each(local, (uint16_t)port, listener);
+            if (status != TL_ERR_BUSY)
+                return status;
+        }
+        usleep((useconds_t)(clock_now() % 251)); /* falls out of step with the other process */
+    }
+    if (ports.first == ports.last)
+        return FAIL(TL_ERR_SYSTEM, "%s; agents on one host can share a range, first-last",
+                    tl_last_error());
+    return FAIL(TL_ERR_SYSTEM, "no port from %u to %u is free, so widen the range; %s", ports.first,
+                ports.last, tl_last_error());
+}
+
+static tl_status listen_everywhere(struct address_list *local, struct port_range ports,
+                                   tl_listener *listener)
+{
+    union ip_address any = {.v6 = {.sin6_family = AF_INET6}};
+    tl_status status = endpoints_listen(&(struct address_list){&any, 1}, ports, listener);
+    if (status == TL_ERR_UNSUPPORTED) {
+        any.any.sa_family = AF_INET;
+        status = endpoints_listen(&(struct address_list){&any, 1}, ports, listener);
+    }
+    for (size_t i = 0; i < local->count; i++)
+        address_set_port(&local->at[i], address_port(&any));
     return status;
 }
 
-tl_status endpoints_listen(struct endpoints *local, uint16_t port, tl_listener *listener)
-{
-    tl_status status = TL_OK;
-    size_t kept = 0;
-    for (size_t i = 0; i < local->count && status != TL_ERR_SYSTEM; i++) {
-        /* One port for all, where it is free, so that `advertise` has one to default to. */
-        uint16_t shared = kept ? address_port(&local->addresses[0]) : port;
-        status = listen_at(&local->addresses[i], shared, listener);
-        if (status == TL_ERR_SYSTEM && shared != port)
-            status = listen_at(&local->addresses[i], port, listener);
-        if (!status)
-            local->addresses[kept++] = local->addresses[i];
-    }
-    local->count = kept;
-    return status == TL_ERR_UNSUPPORTED && kept ? TL_OK : status;
-}
-
-static tl_status find_advertised(const char *list, uint16_t port, struct endpoints *advertised)
+static tl_status find_advertised(const char *list, struct address_list *advertised)
 {
     char item[NI_MAXHOST];
-    while (text_next_item(&list, item, sizeof item)) {
-        struct endpoints found;
-        if (address_resolve(item, port, found.addresses, TL_MAX_ROUTES, &found.count))
-            return FAIL(TL_ERR_INVALID, "advertise: %s", tl_last_error());
-        for (size_t i = 0; i < found.count; i++) {
-            if (address_is_link_local(&found.addresses[i]))
+    for (size_t checked = 0; text_next_item(&list, item, sizeof item);) {
+        tl_status status = address_list_resolve(advertised, item, NULL);
+        if (status)
+            return FAIL(status, "advertise: %s", tl_last_error());
+        for (; checked < advertised->count; checked++) {
+            if (address_is_link_local(&advertised->at[checked]))
                 return FAIL(TL_ERR_INVALID,
                             "advertise: '%s' is link-local, and its zone means nothing to a peer",
                             item);
-            endpoints_add(advertised, &found.addresses[i]);
         }
     }
     return TL_OK;
@@ -189,34 +154,41 @@ static unsigned decode(struct reader *reader, union ip_address *address)
 
 tl_status tcp_listen(const tl_site *site, tl_listener *listener)
 {
-    struct endpoints local = {0}, advertised = {0};
-    bool everywhere;
-    tl_status status = find_local(site->interfaces, &local, &everywhere);
+    struct address_list local = {0}, advertised = {0};
+    struct port_range ports = {site->first_port, site->last_port};
+    bool is_all = false;
+    tl_status status = interfaces_list(site->interfaces, &local, &is_all)
+                           ?: find_advertised(site->advertise, &advertised);
+    struct address_list *published = advertised.count ? &advertised : &local;
+    keep_within_limit(published, listener);
     if (!status)
-        status =
-            (everywhere ? listen_everywhere : endpoints_listen)(&local, site->tcp_port, listener);
-    if (!status)
-        status = find_advertised(site->advertise, address_port(&local.addresses[0]), &advertised);
-    if (status)
-        return status;
-    for (size_t i = 0; i < advertised.count; i++)
-        encode(listener, &advertised.addresses[i], FOR_THIS_NETWORK | FOR_OTHERS);
-    for (size_t i = 0; i < local.count && !advertised.count; i++) {
-        const union ip_address *address = &local.addresses[i];
-        encode(listener, address, address_is_loopback(address) ? FOR_THIS_NETWORK : FOR_OTHERS);
+        status = (is_all ? listen_everywhere : endpoints_listen)(&local, ports, listener);
+    for (size_t i = 0; !status && i < published->count; i++) {
+        union ip_address *address = &published->at[i];
+        address_set_port(address, address_port(address) ?: address_port(local.at));
+        encode(listener, address,
+               advertised.count               ? FOR_THIS_NETWORK | FOR_OTHERS
+               : address_is_loopback(address) ? FOR_THIS_NETWORK
+                                              : FOR_OTHERS);
     }
-    return TL_OK;
+    free(local.at);
+    free(advertised.at);
+    return status;
 }
 
-tl_status tcp_find_routes(const tl_site *site, const tl_remote *remote, tl_route *routes,
+tl_status tcp_find_routes(const tl_site *site, const tl_remote *remote, tl_route **result,
                           size_t *count)
 {
     /* Loopback comes first in the list, and a wrong guess there is refused at once. */
     unsigned wanted = remote->distance == TL_SAME_NETWORK       ? FOR_THIS_NETWORK
                       : remote->distance == TL_UNKNOWN_DISTANCE ? FOR_THIS_NETWORK | FOR_OTHERS
                                                                 : FOR_OTHERS;
+    size_t most = MIN(remote->address_size / LEAST_ENDPOINT_SIZE + 1, TL_MAX_ROUTES);
+    tl_route *routes = *result = malloc(most * sizeof *routes);
+    if (!routes)
+        return FAIL_NO_MEMORY("a peer's addresses");
     struct reader reader = {.next = remote->address, .left = remote->address_size};
-    for (*count = 0; reader.left && *count < TL_MAX_ROUTES;) {
+    for (*count = 0; reader.left && *count < most;) {
         union ip_address address;
         if (!(decode(&reader, &address) & wanted))
             continue;
@@ -224,9 +196,8 @@ tl_status tcp_find_routes(const tl_site *site, const tl_remote *remote, tl_route
         *route = (tl_route){.address_size = address_size(&address), .socket_type = SOCK_STREAM};
         memcpy(&route->address, &address, route->address_size);
     }
-    if (*count > 1 && remote->distance != TL_SAME_NETWORK &&
-        !routes_name_interfaces(site->interfaces, routes, *count))
-        return FAIL(TL_ERR_SYSTEM, "cannot list this host's interfaces: %m");
+    if (*count > 1 && remote->distance != TL_SAME_NETWORK)
+        return routes_name_interfaces(site->interfaces, routes, *count);
     if (*count)
         return TL_OK;
     return FAIL(TL_ERR_UNREACHABLE, "%s",

@@ -3,29 +3,24 @@
 
 #include "platform/address.h"
 
-#include <ifaddrs.h>
-
-struct endpoints {
-    union ip_address addresses[TL_MAX_ROUTES];
-    size_t count;
-};
-
-/* Ignores an address that the list has already, or has no room for. */
-void endpoints_add(struct endpoints *list, const union ip_address *address);
-/* Listens on each address, and drops those that this host lacks, as long as another remains. That
- * includes an IPv6 address that the kernel still checks for duplicates. Errors: TL_ERR_UNSUPPORTED
- * if none remains, TL_ERR_SYSTEM. */
-tl_status endpoints_listen(struct endpoints *local, uint16_t port, tl_listener *listener);
+/* Listens on each address, at the first port of the range that is free on all of them, and sets
+ * their ports. Drops the addresses that this host lacks, as long as another remains; that includes
+ * an IPv6 address that the kernel still checks for duplicates. On failure no socket is left open.
+ * Errors: TL_ERR_UNSUPPORTED if no address remains, TL_ERR_SYSTEM. */
+tl_status endpoints_listen(struct address_list *local, struct port_range ports,
+                           tl_listener *listener);
+void endpoints_close(tl_listener *listener);
 
 tl_status tcp_listen(const tl_site *site, tl_listener *listener);
-tl_status tcp_find_routes(const tl_site *site, const tl_remote *remote, tl_route *routes,
+tl_status tcp_find_routes(const tl_site *site, const tl_remote *remote, tl_route **routes,
                           size_t *count);
 
 /* interfaces.c */
 
-/* `wanted` is an interface's name, one of its addresses, or "all". */
-bool interface_matches(const struct ifaddrs *entry, const char *wanted);
+/* Lists the addresses that the option `interfaces` chooses, likeliest first: loopback, then NICs,
+ * then bridges and interfaces without a carrier. `is_all` says whether the option chooses all. */
+tl_status interfaces_list(const char *chosen, struct address_list *local, bool *is_all);
 
-/* Names the interface of each route that leaves by one of the allowed ones, and moves those
- * routes to the front. It sends nothing. False if that has to wait for a free descriptor. */
-bool routes_name_interfaces(const char *allowed, tl_route *routes, size_t count);
+/* Names the interface of each route that leaves by an allowed one, and sorts the routes, likeliest
+ * first. Sends nothing. Errors: TL_ERR_NO_MEMORY, and TL_ERR_SYSTEM for want of a descriptor. */
+tl_status routes_name_interfaces(const char *allowed, tl_route *routes, size_t count);

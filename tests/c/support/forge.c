@@ -8,6 +8,9 @@ struct contact contact_in(struct blob metadata)
     struct metadata parsed;
     assert_ok(metadata_parse(&parsed, metadata.bytes, metadata.size));
     struct contact contact = parsed.contact;
+    static uint8_t kept[8][sizeof metadata.bytes];
+    static atomic_uint turn;
+    contact_keep_addresses(&contact, kept[turn++ % COUNT_OF(kept)]);
     metadata_free(&parsed);
     return contact;
 }

@@ -4,6 +4,7 @@
 #include "support/node.h"
 #include "wire/contact.h"
 
+/* The contact's addresses last for seven more calls. */
 struct contact contact_in(struct blob metadata);
 
 void forge_checksum(struct blob *metadata);

@@ -21,10 +21,12 @@ static tl_route route_to(const struct contact *contact)
     size_t index = transport_index(), count;
     tl_remote remote = {contact->identity.incarnation, TL_SAME_NETWORK,
                         contact->addresses[index].bytes, contact->addresses[index].size};
-    tl_route routes[TL_MAX_ROUTES];
-    assert_ok(known_transports[index]->find_routes(&(tl_site){.socket_dir = ""}, &remote, routes,
+    tl_route *routes = NULL;
+    assert_ok(known_transports[index]->find_routes(&(tl_site){.socket_dir = ""}, &remote, &routes,
                                                    &count));
-    return routes[0];
+    tl_route first = routes[0];
+    free(routes);
+    return first;
 }
 
 static void receive_greeting(int socket, uint8_t *into, size_t size)
