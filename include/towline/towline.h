@@ -279,18 +279,20 @@ TL_API tl_status tl_peer_describe(tl_peer *peer, tl_peer_info *info, size_t info
  * With it, those that have the same secret do, and no others.
  */
 
-/* How long a call to a listener may take. Until then, a refused connection is tried again. */
+/* How long a call to a listener may take. Until then, a refused connection or a name that does not
+ * resolve is tried again. */
 typedef struct tl_patience {
     int64_t timeout;
-    /* May be NULL. Asked on the calling thread, at least every 50 ms except while a host name is
-     * looked up; anything but 0 ends the call with TL_ERR_CANCELLED. */
+    /* May be NULL. Asked on the calling thread, at least every 50 ms; anything but 0 ends the call
+     * with TL_ERR_CANCELLED. */
     int (*is_interrupted)(void *argument);
     void *argument;
 } tl_patience;
 
 /* Serves the calls below from one more thread, until the agent closes. `address` is "host:port",
  * "[IPv6]:port", ":port" or NULL; no host means the agent's `interfaces`, and no port, or 0, picks
- * one. `port`, if not NULL, gets the one that was bound. An agent listens once. */
+ * one. Of a range, as in ":8888-8895", it takes the first that is free. `port`, if not NULL, gets
+ * the one that was bound. An agent listens once. */
 TL_API tl_status tl_agent_listen(tl_agent *agent, const char *address, uint16_t *port);
 
 /* These four block. One that fails after its request was sent may still have taken effect there.
