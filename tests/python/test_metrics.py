@@ -4,10 +4,12 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import time
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from nixl_support import BLOCK, Pair, start_target, until
@@ -213,6 +215,27 @@ def test_nixl_variables_serve_nixl_names(monkeypatch):
         assert "another rank" not in get(port)
 
 
+@contextlib.contextmanager
+def prometheus(target, folder):
+    """Scrapes that port. Gives a function that answers a query, or None if that fails."""
+    port, targets = free_port(), [{"targets": [f"127.0.0.1:{target}"]}]
+    job = {"job_name": "a", "scrape_interval": "200ms", "static_configs": targets}
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+
+    def query(text):
+        time.sleep(0.01)
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return json.loads(get(port, f"/api/v1/query?query={quote(text)}"))["data"]["result"]
+
+    command = [program("prometheus"), f"--web.listen-address=127.0.0.1:{port}", "--log.level=error"]
+    command += ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    with subprocess.Popen(command, cwd=folder) as server:
+        try:
+            yield query
+        finally:
+            server.kill()
+
+
 @pytest.mark.cluster
 def test_prometheus_takes_the_page(agent, tmp_path):
     need_plugin("http")
@@ -223,23 +246,48 @@ def test_prometheus_takes_the_page(agent, tmp_path):
     page = agent.metrics.text().encode()
     subprocess.run([program("promtool"), "check", "metrics"], input=page, check=True)
 
-    target, port = f"127.0.0.1:{agent.metrics.serve(nixl_names=True)}", free_port()
-    job = {"job_name": "a", "scrape_interval": "200ms", "static_configs": [{"targets": [target]}]}
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    with prometheus(agent.metrics.serve(nixl_names=True), tmp_path) as query:
+        (found,) = until(lambda: query("towline_transfer_bytes_total"))
+        assert (found["metric"]["peer"], found["value"][1]) == (name, "64")
+        assert query("agent_rx_bytes_total")[0]["value"][1] == "64"
 
-    def query(series):
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(get(port, f"/api/v1/query?query={series}"))["data"]["result"]
 
-    command = [program("prometheus"), f"--web.listen-address=127.0.0.1:{port}", "--log.level=error"]
-    command += ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-    with subprocess.Popen(command, cwd=tmp_path) as server:
-        try:
-            (found,) = until(lambda: time.sleep(0.1) or query("towline_transfer_bytes_total"))
-            assert (found["metric"]["peer"], found["value"][1]) == (name, "64")
-            assert query("agent_rx_bytes_total")[0]["value"][1] == "64"
-        finally:
-            server.kill()
+def do_one_of_everything(agent, other):
+    """Leaves a sample in each series of `agent`, but for those of weights and RDMA."""
+    ours, theirs = agent.register(bytearray(64)), other.register(bytearray(64))
+    peer, gone = agent.connect(other.metadata()), other.register(bytearray(64), "gone")
+    lease = agent.lease(ours, 600, uses=1)
+    other.read(other.connect(agent.metadata()).redeem(lease.ticket), into=theirs).wait(PATIENCE)
+    stale = agent.connect(other.metadata())["gone"]
+    agent.read(stale, into=ours).wait(PATIENCE)
+    gone.deregister()
+    with pytest.raises(towline.StaleError):
+        agent.read(stale, into=ours).wait(PATIENCE)
+    peer.notify(b"unread")
+
+
+@pytest.mark.cluster
+def test_each_query_of_the_dashboard_finds_data(agent, tmp_path):
+    need_plugin("http")
+    dashboard = json.loads((Path(__file__).parents[2] / "docs/grafana-dashboard.json").read_text())
+    queries = [t["expr"] for panel in dashboard["panels"] for t in panel.get("targets", [])]
+    legends = [t["legendFormat"] for panel in dashboard["panels"] for t in panel.get("targets", [])]
+    for variable in dashboard["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        queries.append(series)
+        legends.append(f"{{{{{label}}}}}")
+    # These two have no sample until a link has fallen back, or a pull has failed.
+    rare = re.compile("fallbacks_total|pull_errors_total")
+    with towline.Agent("far") as other, prometheus(agent.metrics.serve(), tmp_path) as query:
+        do_one_of_everything(agent, other)
+        until(lambda: query("rate(towline_transfer_errors_total[1m])"))
+        families = set(re.findall(r"# TYPE (\w+)", agent.metrics.text()))
+        for text, legend in zip(queries, legends, strict=True):
+            assert set(re.findall(r"(towline_\w+?)(?:_bucket|_sum|_count)?\b", text)) <= families
+            found = query(re.sub(r"\$\w+", ".*", text.replace("$__rate_interval", "1m")))
+            assert found or (found == [] and rare.search(text)), text
+            for sample in found:
+                assert set(re.findall(r"{{(\w+)}}", legend)) <= set(sample["metric"]), text
 
 
 SERVING = """
