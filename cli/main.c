@@ -9,7 +9,7 @@ static const char usage[] =
     "Usage: towline COMMAND [OPTIONS]\n"
     "\n"
     "  bench    Move scattered blocks between two processes, beside the machine's ceilings\n"
-    "  doctor   Show what works on this machine, and why the rest does not\n"
+    "  doctor   Show what works on this machine or towards a peer, and why the rest does not\n"
     "\n"
     "`towline COMMAND --help` lists the options. `towline --version` prints the version.\n";
 

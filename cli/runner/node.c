@@ -62,9 +62,11 @@ static tl_status create_agent(struct node *node)
                                 {"interfaces", interfaces},
                                 {"rdma_devices", rdma}};
     /* Ports and addresses from the environment suit one agent on a host, not several. */
-    enum { LOCAL_OPTIONS = 4 };
+    enum { LOCAL_OPTIONS = 3 };
     tl_option options[LOCAL_OPTIONS + COUNT_OF(chosen)] = {
-        {"interfaces", "lo"}, {"tcp_port", "0"}, {"advertise", ""}, {"metrics", "off"}};
+        {"interfaces", "lo"}, {"tcp_port", "0"}, {"metrics", "off"}};
+    if (plan->is_local)
+        unsetenv("TOWLINE_ADVERTISE"); /* an empty option would take the variable's value */
     size_t count = plan->is_local ? LOCAL_OPTIONS : 0;
     for (size_t i = 0; i < COUNT_OF(chosen); i++) {
         if (*chosen[i].value)
