@@ -59,8 +59,9 @@ target_link_libraries(towline_objects PUBLIC xxhash uthash Threads::Threads ${CM
 file(RELATIVE_PATH libraries "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
 set_property(SOURCE src/platform/loader.c
              PROPERTY COMPILE_DEFINITIONS "LIBRARIES_FROM_PROGRAMS=\"${libraries}\"")
-# Its loops are only of use vectorised, and fmaf() would otherwise be a call into libm.
-set_property(SOURCE src/ep/cpu/arithmetic.c PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=off)
+# Their loops are only of use vectorised, and fmaf() would otherwise be a call into libm.
+set_property(SOURCE src/ep/cpu/arithmetic.c src/weights/cast.c
+             PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=off)
 
 # For the program, the Python extension and the tests, which each carry their own copy.
 add_library(towline_internal STATIC)

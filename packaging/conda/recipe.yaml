@@ -47,6 +47,7 @@ outputs:
             - lib/towline/towline-http.so
             - lib/towline/towline-libfabric.so
             - lib/towline/towline-objects.so
+            - lib/towline/towline-safetensors.so
             - lib/towline/towline-tls.so
             - lib/towline/towline-ucx.so
             - lib/towline/towline-uring.so

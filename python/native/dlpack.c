@@ -51,11 +51,36 @@ PyObject *dlpack_export(PyObject *object, struct tensor *tensor, bool *read_only
     return capsule;
 }
 
+/* dlpack_export(), for memory that can be registered. `gpu` gets a new reference: None, or a
+ * number. */
+static PyObject *export_memory(PyObject *object, struct tensor *tensor, bool *read_only,
+                               PyObject **gpu)
+{
+    PyObject *capsule = dlpack_export(object, tensor, read_only);
+    if (!capsule)
+        return NULL;
+    int type = tensor->device_type;
+    bool is_host = type == DLPACK_CPU || type == DLPACK_CUDA_HOST || type == DLPACK_ROCM_HOST;
+    if (!is_host && type != DLPACK_CUDA && type != DLPACK_ROCM && type != DLPACK_CUDA_MANAGED) {
+        Py_DECREF(capsule);
+        return raise_as(TL_ERR_UNSUPPORTED,
+                        "this %R is on a device of DLPack's type %d, not the host, CUDA or ROCm",
+                        Py_TYPE(object), type);
+    }
+    *gpu = is_host ? Py_NewRef(Py_None) : PyLong_FromLong(tensor->device_id);
+    return capsule;
+}
+
+static unsigned long long address_of(const struct tensor *tensor)
+{
+    return (uintptr_t)tensor->data + tensor->byte_offset;
+}
+
 PyObject *dlpack_locate(PyObject *Py_UNUSED(module), PyObject *object)
 {
     struct tensor tensor;
     bool read_only;
-    PyObject *capsule = dlpack_export(object, &tensor, &read_only);
+    PyObject *gpu, *capsule = export_memory(object, &tensor, &read_only, &gpu);
     if (!capsule)
         return NULL;
     int64_t items = 1;
@@ -65,17 +90,31 @@ PyObject *dlpack_locate(PyObject *Py_UNUSED(module), PyObject *object)
             !tensor.strides || tensor.shape[axis] == 1 || tensor.strides[axis] == items;
         items *= tensor.shape[axis];
     }
-    int type = tensor.device_type;
-    bool is_host = type == DLPACK_CPU || type == DLPACK_CUDA_HOST || type == DLPACK_ROCM_HOST;
-    if (!is_host && type != DLPACK_CUDA && type != DLPACK_ROCM && type != DLPACK_CUDA_MANAGED) {
-        Py_DECREF(capsule);
-        return raise_as(TL_ERR_UNSUPPORTED,
-                        "this %R is on a device of DLPack's type %d, not the host, CUDA or ROCm",
-                        Py_TYPE(object), type);
-    }
-    return Py_BuildValue("NKLNNN", capsule,
-                         (unsigned long long)(uintptr_t)tensor.data + tensor.byte_offset,
+    return Py_BuildValue("NKLNNN", capsule, address_of(&tensor),
                          (long long)items * ITEM_SIZE(tensor), PyBool_FromLong(read_only),
-                         PyBool_FromLong(is_contiguous || !items),
-                         is_host ? Py_NewRef(Py_None) : PyLong_FromLong(tensor.device_id));
+                         PyBool_FromLong(is_contiguous || !items), gpu);
+}
+
+static PyObject *tuple_of(const int64_t *numbers, Py_ssize_t count)
+{
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t i = 0; tuple && i < count; i++) {
+        PyObject *number = PyLong_FromLongLong(numbers[i]);
+        if (!number || PyTuple_SetItem(tuple, i, number))
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+PyObject *dlpack_describe(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    struct tensor tensor;
+    bool read_only;
+    PyObject *gpu, *capsule = export_memory(object, &tensor, &read_only, &gpu);
+    if (!capsule)
+        return NULL;
+    return Py_BuildValue(
+        "NKNN(iii)NN", capsule, address_of(&tensor), PyBool_FromLong(read_only), gpu,
+        tensor.type_code, tensor.bits, tensor.lanes, tuple_of(tensor.shape, tensor.dimensions),
+        tensor.strides ? tuple_of(tensor.strides, tensor.dimensions) : Py_NewRef(Py_None));
 }

@@ -13,6 +13,8 @@ static PyMethodDef functions[] = {
     {"cancel_on", background_cancel_on, METH_O},
     {"forward_log", log_forward, METH_O},
     {"locate_dlpack", dlpack_locate, METH_O},
+    {"describe_dlpack", dlpack_describe, METH_O},
+    {"weights_dtypes", weights_dtypes, METH_NOARGS},
     {"ep_buffer_size", ep_buffer_size, METH_VARARGS},
     {"describe_gpu", gpu_describe, METH_NOARGS},
     {"nixl_serialize", nixl_serialize, METH_VARARGS},
@@ -52,8 +54,8 @@ PyMODINIT_FUNC PyInit__native(void)
 #endif
     if (module && ADD(agent) && ADD(peer) && ADD(blocks) && ADD(transfer) && ADD(lease) &&
         ADD(queue) && ADD(pin) && ADD(shared) && ADD(view) && ADD(directory) && ADD(group) &&
-        ADD(pooled) && ADD(awaiting) && DERIVE(nixl_agent, agent) && ADD(nixl_list) &&
-        DERIVE(nixl_request, transfer) &&
+        ADD(pooled) && ADD(awaiting) && ADD(model) && ADD(pull) && DERIVE(nixl_agent, agent) &&
+        ADD(nixl_list) && DERIVE(nixl_request, transfer) &&
         add_type(module, &notification_type, PyStructSequence_NewType(&notification_description)) &&
         PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)
         return module;

@@ -21,6 +21,7 @@
 #include <towline/directory.h>
 #include <towline/ep.h>
 #include <towline/towline.h>
+#include <towline/weights.h>
 
 /* From 3.13 the headers no longer pick the calls whose `#` formats take a Py_ssize_t, though 3.11
  * and 3.12, which the same binary serves, still have two of each. */
@@ -54,6 +55,8 @@ struct handle {
         tl_view *as_view;
         tl_directory *as_directory;
         tl_ep *as_group;
+        tl_model *as_model;
+        tl_pull *as_pull;
     };
 };
 
@@ -113,10 +116,11 @@ typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t 
 
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
     *pin_type, *shared_type, *view_type, *directory_type, *group_type, *pooled_type, *awaiting_type,
-    *notification_type, *nixl_agent_type, *nixl_list_type, *nixl_request_type;
+    *notification_type, *nixl_agent_type, *nixl_list_type, *nixl_request_type, *model_type,
+    *pull_type;
 extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, lease_spec, queue_spec,
     pin_spec, shared_spec, view_spec, directory_spec, group_spec, pooled_spec, awaiting_spec,
-    nixl_agent_spec, nixl_list_spec, nixl_request_spec;
+    nixl_agent_spec, nixl_list_spec, nixl_request_spec, model_spec, pull_spec;
 
 /* ---- support.c ---- */
 
@@ -335,7 +339,7 @@ plain_method ticket_describe, ticket_redeem;
 /* ---- The module's functions ---- */
 
 plain_method blocks_concat, transfer_wait_any, reshard_read_ids, buffer_locate, buffer_pin_covering,
-    log_forward, dlpack_locate, ep_buffer_size, gpu_describe;
+    log_forward, dlpack_locate, dlpack_describe, ep_buffer_size, gpu_describe, weights_dtypes;
 plain_method nixl_serialize, nixl_deserialize, nixl_plugin_names, nixl_describe_plugin,
     nixl_agent_options, nixl_open_etcd;
 

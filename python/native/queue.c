@@ -29,13 +29,15 @@ static PyObject *watch(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "OK", &watched, &tag))
         return NULL;
     tl_queue *queue = HANDLE(self)->as_queue;
-    bool is_lease = Py_TYPE(watched) == lease_type;
-    if (!is_lease && Py_TYPE(watched) != transfer_type)
-        return PyErr_Format(PyExc_TypeError, "expected a Transfer or a Lease, not %R",
-                            Py_TYPE(watched));
+    const PyTypeObject *type = Py_TYPE(watched);
+    if (type != lease_type && type != transfer_type && type != pull_type)
+        return PyErr_Format(PyExc_TypeError, "expected a Transfer, a Lease or a Pull, not %R",
+                            type);
+    const struct handle *handle = HANDLE(watched);
     return none_or_raise(
-        WITHOUT_GIL(is_lease ? tl_queue_watch_lease(queue, HANDLE(watched)->as_lease, tag)
-                             : tl_queue_watch(queue, HANDLE(watched)->as_transfer, tag)));
+        WITHOUT_GIL(type == lease_type  ? tl_queue_watch_lease(queue, handle->as_lease, tag)
+                    : type == pull_type ? tl_queue_watch_pull(queue, handle->as_pull, tag)
+                                        : tl_queue_watch(queue, handle->as_transfer, tag)));
 }
 
 static tl_status take_batch(tl_queue *queue, uint64_t tags[TAKE_BATCH], Py_ssize_t *count)

@@ -17,6 +17,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
+    Handle = _native.Transfer | _native.Lease | _native.Pull
+
 _POLL_INTERVAL = 0.005  # seconds
 # Sleeping on a descriptor and waking again costs a loop about this long, so a small transfer is
 # polled for as long first.
@@ -42,7 +44,7 @@ class _Watcher:
         self.queue, self.loop = _native.Queue(agent), loop
         self.futures: dict[int, Future[None]] = {}
 
-    def watch(self, handle: _native.Transfer | _native.Lease, future: Future[None]) -> None:
+    def watch(self, handle: Handle, future: Future[None]) -> None:
         future.add_done_callback(self.forget)
         if not self.futures:
             self.loop.add_reader(self.queue.fileno(), self.drain)
@@ -68,7 +70,7 @@ class _Watcher:
 _watchers: WeakValueDictionary[tuple[int, int], _Watcher] = WeakValueDictionary()
 
 
-def _when_ended(agent: _native.Agent, handle: _native.Transfer | _native.Lease) -> Future[None]:
+def _when_ended(agent: _native.Agent, handle: Handle) -> Future[None]:
     """A future that is resolved once the handle has ended, or sooner."""
     loop = _running_loop()
     future = loop.create_future()

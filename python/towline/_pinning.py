@@ -106,7 +106,7 @@ def is_torch_tensor(value: object) -> bool:
     return hasattr(value, "data_ptr") and hasattr(value, "untyped_storage")
 
 
-def _pin_storage(storage: Any, address: int, size: int) -> list[object]:
+def pin_storage(storage: Any, address: int, size: int) -> list[object]:
     """A storage that cannot be resized may be another object's memory, as from frombuffer()."""
     if not _is_instance(storage, "torch", "UntypedStorage"):
         return []
@@ -146,7 +146,7 @@ def pin_owners(memory: Any, address: int, size: int) -> list[object]:
                 return pins
             memory = _ctypes_source(memory)
         elif is_torch_tensor(memory):
-            return pins + _pin_storage(memory.untyped_storage(), address, size)
+            return pins + pin_storage(memory.untyped_storage(), address, size)
         elif (pin := _native.pin_covering(memory, address, size)) is not None:
             return [*pins, pin]
         elif isinstance(memory, bytearray | array) or _is_instance(memory, "mmap", "mmap"):

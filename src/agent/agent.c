@@ -61,6 +61,7 @@ static tl_status start(tl_agent *agent, const tl_option *options, size_t option_
     status = dispatcher_init(&agent->dispatcher, &agent->registry) ?: status;
     net_init(&agent->net, &agent->dispatcher);
     add_executors(agent);
+    callees_init(&agent->callees, &agent->net);
     warn_of_unknown_variables(context);
     if (status || (status = trace_start(context, &agent->dispatcher.trace)))
         return status;

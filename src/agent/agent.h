@@ -20,6 +20,7 @@ struct tl_agent {
     struct rdma_executor rdma;
     struct gpu_executor gpu;
     struct stream_executor stream;
+    struct callees callees;
 
     struct service *services;
     bool has_started;

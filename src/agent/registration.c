@@ -96,8 +96,10 @@ static tl_status add_regions(tl_agent *agent, struct region **regions, size_t co
     return status;
 }
 
+/* A NULL `name` makes the regions unlisted. `file_backed` may be NULL. */
 static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
-                                 size_t count, uint32_t flags, const char *name, tl_region_id *ids)
+                                 size_t count, uint32_t flags, const char *name, tl_region_id *ids,
+                                 bool *file_backed)
 {
     if (flags & ~(uint32_t)(GIVEN_FLAGS | TL_REGION_ON_ANY_GPU))
         return FAIL(TL_ERR_INVALID, "%#x is not a set of flags for registering", flags);
@@ -114,9 +116,16 @@ static tl_status register_ranges(tl_agent *agent, const uint64_t *addresses, con
     if (!status)
         status = region_random_keys(ids, count);
     for (size_t i = 0; i < count && !status; i++) {
-        if (!(regions[i] = region_new(ids[i], addresses[i], sizes[i], flags, name, strlen(name))))
+        regions[i] =
+            region_new(ids[i], addresses[i], sizes[i], flags, name ?: "", name ? strlen(name) : 0);
+        if (!regions[i]) {
             status = FAIL_NO_MEMORY("a region");
-        else if (is_on_gpu)
+            break;
+        }
+        regions[i]->is_unlisted = !name;
+        if (file_backed)
+            file_backed[i] = is_file_backed[i];
+        if (is_on_gpu)
             status = place_on_gpu(agent, regions[i]);
         else
             place_on_host(regions[i], is_file_backed[i]);
@@ -139,7 +148,7 @@ tl_status tl_register(tl_agent *agent, void *address, size_t size, uint32_t flag
                     TL_MAX_NAME);
     tl_region_id key;
     tl_status status = register_ranges(agent, &(uint64_t){(uintptr_t)address}, &(uint64_t){size}, 1,
-                                       flags, name, &key);
+                                       flags, name, &key, NULL);
     if (!status)
         *id = key;
     return status;
@@ -150,7 +159,18 @@ tl_status tl_register_many(tl_agent *agent, const uint64_t *addresses, const uin
 {
     REQUIRE(agent);
     REQUIRE((addresses && sizes && ids) || !count);
-    return register_ranges(agent, addresses, sizes, count, flags, "", ids);
+    return register_ranges(agent, addresses, sizes, count, flags, "", ids, NULL);
+}
+
+tl_status agent_register_unlisted(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                                  size_t count, uint32_t flags, tl_region_id *ids,
+                                  bool *is_file_backed)
+{
+    tl_status status =
+        register_ranges(agent, addresses, sizes, count, flags, NULL, ids, is_file_backed);
+    if (status)
+        memset(ids, 0, count * sizeof *ids);
+    return status;
 }
 
 tl_status tl_deregister(tl_agent *agent, tl_region_id id)
@@ -168,6 +188,27 @@ tl_status tl_deregister(tl_agent *agent, tl_region_id id)
     if (!region && !status)
         return FAIL(TL_ERR_NOT_FOUND, "that region is not registered");
     free_region(region);
+    return status;
+}
+
+tl_status agent_deregister_many(tl_agent *agent, const tl_region_id *ids, size_t count)
+{
+    struct context *context = &agent->context;
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < count && context_is_ours(context); i++) {
+        if (!ids[i])
+            continue;
+        context_lock(context);
+        if (context->state > CONTEXT_LINGERING) {
+            context_unlock(context);
+            tl_agent_close(agent); /* waits for a close in another thread */
+            break;
+        }
+        struct region *region = registry_remove(&agent->registry, ids[i]);
+        status = status ?: registry_await_peers(&agent->registry, ids[i]);
+        context_unlock(context);
+        free_region(region);
+    }
     return status;
 }
 

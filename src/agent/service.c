@@ -82,6 +82,11 @@ tl_status agent_service_port(tl_agent *agent, void (*stop)(struct service *), ui
     return status;
 }
 
+struct callees *agent_callees(tl_agent *agent)
+{
+    return &agent->callees;
+}
+
 const struct contact *agent_contact(const tl_agent *agent)
 {
     return &agent->net.contact;
@@ -99,6 +104,16 @@ tl_status metadata_contact(const void *bytes, size_t size, struct contact *conta
 bool agent_has_peer(const tl_agent *agent, const tl_peer *peer)
 {
     return agent_of(peer) == agent;
+}
+
+bool peer_is_store(const tl_peer *peer)
+{
+    return !peer->ops->has_addresses;
+}
+
+tl_peer *peer_duplicate(tl_peer *peer)
+{
+    return peer_hold(peer);
 }
 
 tl_status agent_add_peer(tl_agent *agent, const void *metadata, size_t size, tl_peer **peer)
@@ -145,6 +160,21 @@ bool agent_has_region_back(tl_agent *agent, tl_region_id region, int64_t patienc
 bool transfer_has_failed(const tl_transfer *transfer)
 {
     return transfer_status(transfer) < 0;
+}
+
+bool transfer_has_ended(const tl_transfer *transfer)
+{
+    return transfer_status(transfer) != TL_PENDING;
+}
+
+uint64_t agent_ended_transfers(const tl_agent *agent)
+{
+    return atomic_load_explicit(&agent->dispatcher.ended_transfers, memory_order_acquire);
+}
+
+tl_status agent_create_fence(tl_agent *agent, tl_transfer **transfer)
+{
+    return transfer_create_empty(agent->dispatcher.self, transfer);
 }
 
 void agent_count_pull(tl_agent *agent, tl_status outcome, uint64_t bytes, int64_t duration)

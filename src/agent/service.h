@@ -1,7 +1,8 @@
-/* The one header through which discovery, metrics and experts use an agent, beside the public ones.
- * Every call here is made without the lock. */
+/* The one header through which discovery, metrics, experts and weights use an agent, beside the
+ * public ones. Every call here is made without the lock, unless it says otherwise. */
 #pragma once
 
+#include "exec/call/call.h"
 #include "gpu/borrower.h"
 #include "loop/context.h"
 #include "transfer/counters.h"
@@ -40,6 +41,21 @@ bool agent_remove_service(tl_agent *agent, struct service *service);
 /* Gives the port of the service that has that `stop`, or 0 if there is none. */
 tl_status agent_service_port(tl_agent *agent, void (*stop)(struct service *), uint16_t *port);
 
+/* Where an agent's callees are listed, under its lock. */
+struct callees *agent_callees(tl_agent *agent);
+
+/* ---- Regions ---- */
+
+/* tl_register_many(), for regions that only partial metadata names. `is_file_backed` may be NULL.
+ */
+tl_status agent_register_unlisted(tl_agent *agent, const uint64_t *addresses, const uint64_t *sizes,
+                                  size_t count, uint32_t flags, tl_region_id *ids,
+                                  bool *is_file_backed);
+/* Deregisters each region that is not 0, also while the agent waits for its services to stop. Waits
+ * for one frozen peer at most. Errors: TL_ERR_BUSY; the memory must then stay allocated for good.
+ */
+tl_status agent_deregister_many(tl_agent *agent, const tl_region_id *ids, size_t count);
+
 /* ---- Peers ---- */
 
 const struct contact *agent_contact(const tl_agent *agent);
@@ -47,6 +63,9 @@ const struct contact *agent_contact(const tl_agent *agent);
 tl_status metadata_contact(const void *metadata, size_t size, struct contact *contact);
 
 bool agent_has_peer(const tl_agent *agent, const tl_peer *peer);
+bool peer_is_store(const tl_peer *peer);
+/* Gives one more handle to release. */
+tl_peer *peer_duplicate(tl_peer *peer);
 
 /* As in net/peers.h. */
 tl_status agent_add_peer(tl_agent *agent, const void *metadata, size_t size, tl_peer **peer);
@@ -68,8 +87,13 @@ void agent_abandon_region(tl_agent *agent, tl_region_id region);
 
 /* ---- Transfers ---- */
 
-/* Unlike a poll, this takes no lock and does no work. */
+/* Unlike a poll, these three take no lock and do no work. The count grows after each end. */
 bool transfer_has_failed(const tl_transfer *transfer);
+bool transfer_has_ended(const tl_transfer *transfer);
+uint64_t agent_ended_transfers(const tl_agent *agent);
+
+/* Makes a transfer of nothing, to post behind a GPU's stream. */
+tl_status agent_create_fence(tl_agent *agent, tl_transfer **transfer);
 
 /* ---- Metrics ---- */
 

@@ -27,6 +27,8 @@ static const struct needs {
      PACKAGES("libcurl4-openssl-dev libssl-dev libjansson-dev",
               "libcurl-devel openssl-devel jansson-devel"),
      PACKAGES("libcurl4 libjansson4", "libcurl jansson")},
+    {"safetensors", PACKAGES("libjansson-dev", "jansson-devel"),
+     PACKAGES("libjansson4", "jansson")},
     {"http", PACKAGES("libevent-dev", "libevent-devel"), PACKAGES("libevent-2.1-7", "libevent")},
     {"uring", PACKAGES("liburing-dev", "liburing-devel"), PACKAGES("liburing2", "liburing")},
     {"ucx", PACKAGES("libucx-dev", "ucx-devel")},

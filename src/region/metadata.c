@@ -102,7 +102,7 @@ static size_t list_open_regions(const struct registry *registry, const struct re
 {
     size_t count = 0;
     for (const struct region *at = registry->regions.by_key; at; at = at->by_key.next) {
-        if (!(at->flags & TL_REGION_LEASE_ONLY))
+        if (!(at->flags & TL_REGION_LEASE_ONLY) && !at->is_unlisted)
             regions[count++] = at;
     }
     return count;

@@ -16,6 +16,7 @@ struct region {
     uint64_t seen;   /* the newest snapshot that listed it */
     bool is_gone;    /* the owner has said so */
 
+    bool is_unlisted;             /* the agent's own region: a service's, in no full metadata */
     bool is_file_backed;          /* the agent's own region: a page of it may raise SIGBUS */
     bool is_swappable;            /* the agent's own GPU memory: its pages may be replaced */
     bool is_divided;              /* the agent's own GPU memory: see `struct device_range` */

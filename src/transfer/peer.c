@@ -125,10 +125,12 @@ tl_status tl_region_list(tl_peer *owner, tl_region_info *infos, size_t info_size
     tl_status status = peer_enter(owner);
     if (status)
         return status;
-    *count = region_table_count(owner->regions);
-    const struct region *region = owner->regions->by_key;
-    for (size_t i = 0; i < capacity && region; i++, region = region->by_key.next)
-        describe(region, (char *)infos + i * info_size, info_size);
+    *count = 0;
+    for (const struct region *region = owner->regions->by_key; region;
+         region = region->by_key.next) {
+        if (!region->is_unlisted && (*count)++ < capacity)
+            describe(region, (char *)infos + (*count - 1) * info_size, info_size);
+    }
     context_unlock(owner->context);
     return TL_OK;
 }

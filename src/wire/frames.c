@@ -3,7 +3,7 @@
 #include "platform/text.h"
 
 #define MAGIC 0x4e4c5754 /* "TWLN" */
-#define PROTOCOL_VERSION 4
+#define PROTOCOL_VERSION 5
 #define GRID_MARK 0x8000 /* with a rank, in place of a list's count */
 
 static void write_preamble(uint8_t **next)

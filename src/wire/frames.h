@@ -76,6 +76,9 @@ enum frame_type {
     /* A message between a borrower and a lender on two hosts; see exec/gpu/relay.c. */
     FRAME_LOAN,      /* from the initiator */
     FRAME_LOAN_BACK, /* from the target */
+    /* A remote procedure call, which gets no DONE. The value is a number that the caller chose. */
+    FRAME_CALL,  /* body: the callee's key, and the request */
+    FRAME_REPLY, /* body: a negated status, and the reply or why there is none */
     FRAME_TYPES
 };
 

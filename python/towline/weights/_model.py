@@ -1,0 +1,95 @@
+"""The publisher's side."""
+
+from __future__ import annotations
+
+from towline import _native
+from towline._errors import ClosedError
+from towline._exit import Closing
+from towline.weights._tensors import Tensors, await_streams
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+    from towline._agent import Agent
+    from towline._region import Region
+
+
+class Model(Closing):
+    """Tensors that peers may pull. It stays published until it or its agent is closed."""
+
+    def __init__(self, agent: Agent, name: str, tensors: Mapping[str, Any], version: int) -> None:
+        self.name, self._agent = name, agent
+        self._tensors = Tensors(tensors, are_written=False)
+        await_streams(agent, sorted(self._tensors.gpus))
+        self._model = _native.Model(agent, name, *self._tensors.hand_over(), version)
+        self._region_id = self._model.describe()[2]
+        agent._kept[self._region_id] = self._model, None
+
+    @property
+    def version(self) -> int:
+        """It grows by one at the end of each update."""
+        return self._model.describe()[0]
+
+    @property
+    def pulls(self) -> int:
+        """How many are in flight."""
+        return self._model.describe()[1]
+
+    @property
+    def region(self) -> Region:
+        """Metadata that has this region is the permission to pull: `agent.metadata([region])`."""
+        return self._agent[f"weights/{self.name}"]
+
+    def update(self, timeout: float | None = 5) -> _Update:
+        """A `with` block in which the tensors may change, in place.
+
+        Entering gives the pulls in flight `timeout` seconds to end; the rest will raise StaleError.
+        New pulls wait for the end of the block. If an exception leaves it, pulls raise StaleError
+        until a later update has ended well.
+        """
+        return _Update(self, timeout)
+
+    def close(self) -> None:
+        """Withdraw the model, and let go of its tensors. Closing again does nothing."""
+        self._model.close()
+        self._agent._kept.pop(self._region_id, None)
+        self._tensors.forget()
+
+    def __repr__(self) -> str:
+        try:
+            return f"<Model {self.name!r} at version {self.version}>"
+        except ClosedError:
+            return f"<Model {self.name!r} of the parent process>"
+
+
+class _Update:
+    def __init__(self, model: Model, timeout: float | None) -> None:
+        self._model, self._timeout = model, timeout
+
+    def __enter__(self) -> Model:
+        self._model._model.begin_update(self._timeout)
+        return self._model
+
+    def __exit__(self, error_type: type[BaseException] | None, *error: object) -> None:
+        model, is_complete = self._model, False
+        try:
+            if error_type is None:
+                model._tensors.check_unmoved()
+                await_streams(model._agent, sorted(model._tensors.gpus))
+                is_complete = True
+        finally:
+            try:  # noqa: SIM105 - contextlib is slow to import
+                model._model.end_update(is_complete)
+            except ClosedError:
+                pass
+
+
+def publish(agent: Agent, name: str, tensors: Mapping[str, Any], *, version: int = 1) -> Model:
+    """Let peers pull these tensors, which are served in place. Export metadata afterwards.
+
+    Each rank publishes its own shards under the same name. A rank that restarts gives the `version`
+    that the others have.
+    """
+    return Model(agent, name, tensors, version)
