@@ -9,7 +9,7 @@
 #define INFINITE 0x7f800000u
 #define REBIAS ((127u - 15) << 23)
 #define LEAST_NORMAL_HALF (113u << 23)
-#define FIRST_INFINITE_HALF 0x477ff000u /* 65520 */
+#define PAST_LARGEST_HALF (143u << 23) /* 2^16, which becomes infinity */
 
 typedef uint32_t __attribute__((aligned(1), may_alias)) word;
 typedef uint16_t __attribute__((aligned(1), may_alias)) half_word;
@@ -40,8 +40,7 @@ ALWAYS_INLINE uint32_t round_to_fp16(uint32_t bits)
 {
     uint32_t size = bits & MAGNITUDE;
     uint32_t normal =
-        (MIN((int32_t)size, (int32_t)FIRST_INFINITE_HALF) - REBIAS + 0xfff + (size >> 13 & 1)) >>
-        13;
+        (MIN((int32_t)size, (int32_t)PAST_LARGEST_HALF) - REBIAS + 0xfff + (size >> 13 & 1)) >> 13;
     /* Floats from 0.5 are 2^-24 apart, as fp16's subnormals are, so the addition rounds. */
     union number sum = {.value = (union number){size}.value + 0.5f};
     uint32_t finite = choose(is_above(LEAST_NORMAL_HALF, size), sum.bits - 0x3f000000u, normal);

@@ -44,6 +44,7 @@ foreach(suite access data mappings regions) # the others freeze a peer to keep a
   add_test(NAME conformance.${suite}.shm_cma COMMAND conformance_${suite} shm_cma)
 endforeach()
 add_suites(faults)
+add_suites(weights)
 if(TARGET towline-tls)
   set(suites access blocking completion data descriptors mappings notifications peers regions)
   if(NOT TOWLINE_SANITIZE) # each of their many agents stretches the secret, which is slow there

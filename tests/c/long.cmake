@@ -12,7 +12,7 @@ if(TOWLINE_SANITIZE MATCHES address)
     add_long_test(kills.${setup} conformance_peers ${setup} a_peer_killed_*)
     add_long_test(restarts.${setup} conformance_peers ${setup} a_peer_that_restarts_*)
   endforeach()
-  foreach(scenario tls experts_shm experts_tcp)
+  foreach(scenario tls weights experts_shm experts_tcp)
     add_extra_test(long.injection.${scenario} long fail_in_turn ${scenario})
   endforeach()
 elseif(NOT TOWLINE_SANITIZE) # these measure the heap, which a sanitizer replaces

@@ -1,6 +1,6 @@
 # With TOWLINE_FUZZ, libFuzzer's programs; see `run`. Otherwise, tests that replay each corpus.
 
-foreach(target answers metadata replies requests ring)
+foreach(target answers metadata replies requests ring safetensors weights)
   add_executable(fuzz_${target} ${target}.c script.c)
   target_link_libraries(fuzz_${target} PRIVATE test_support)
   if(TOWLINE_FUZZ)
@@ -10,7 +10,8 @@ foreach(target answers metadata replies requests ring)
   target_sources(fuzz_${target} PRIVATE replay.c)
   set(corpus "${CMAKE_CURRENT_SOURCE_DIR}/corpus/${target}.tar.xz")
   if((TOWLINE_SANITIZE MATCHES address OR TOWLINE_COVERAGE)
-     AND (TARGET towline-etcd OR NOT target STREQUAL replies))
+     AND (TARGET towline-etcd OR NOT target STREQUAL replies)
+     AND (TARGET towline-safetensors OR NOT target STREQUAL safetensors))
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${corpus}")
     file(ARCHIVE_EXTRACT INPUT "${corpus}" DESTINATION "${CMAKE_CURRENT_BINARY_DIR}")
     add_test(NAME corpus.${target} COMMAND sh -c "$<TARGET_FILE:fuzz_${target}> ${target}/*")

@@ -154,7 +154,7 @@ class Tensors:
         return given
 
     def check_unmoved(self) -> None:
-        """After `parameter.data = ...` or `module.to()`, the registered memory is not the model's."""
+        """After `parameter.data = ...`, the registered memory is no longer the tensor's."""
         for name, tensor, address in self._addresses:
             if getattr(tensor, "_local_tensor", tensor).data_ptr() != address:
                 raise InvalidError(

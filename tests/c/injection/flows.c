@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <towline/metrics.h>
+#include <towline/weights.h>
 
 #define MEMORY_SIZE (2 * (MARGIN + BYTES))
 #define TRY(call) (status = status ?: (call))
@@ -318,4 +319,64 @@ tl_status experts_flow(struct world *world)
     pthread_join(thread, NULL);
     status = members[0].status ?: members[1].status;
     return status ? FAIL(status, "a rank failed") : TL_OK;
+}
+
+/* Writes a safetensors file of one tensor, in the first run, when no call is made to fail. */
+static void write_checkpoint(const char *path, const void *bytes, size_t size)
+{
+    static const char header[64] =
+        "{\"w\":{\"dtype\":\"F32\",\"shape\":[300,9],\"data_offsets\":[0,10800]}}  ";
+    static bool is_written;
+    if (is_written)
+        return;
+    is_written = true;
+    FILE *file = fopen(path, "we");
+    require(file && fwrite(&(uint64_t){htole64(sizeof header)}, 8, 1, file) &&
+            fwrite(header, sizeof header, 1, file) && fwrite(bytes, size, 1, file) &&
+            !fclose(file));
+}
+
+static tl_status run_pull(tl_pull *pull, uint16_t *into, const float *expected, size_t count)
+{
+    memset(into, 0, count * sizeof *into);
+    tl_status status = tl_pull_post(pull) ?: tl_pull_wait(pull, PATIENCE);
+    require(status != TL_PENDING);
+    for (size_t i = 0; i < count && !status; i++)
+        assert_same_bytes(&into[i % 9 * 300 + i / 9], (const char *)&expected[i] + 2, 2);
+    return status;
+}
+
+/* Pulls and loads fp32 into a transposed bf16 tensor. */
+tl_status weights_flow(struct world *world)
+{
+    static float values[2700];
+    static uint16_t into[2700];
+    const uint64_t shape[] = {300, 9};
+    tl_tensor theirs = {"w", values, 0, TL_DTYPE_FLOAT32, 2, shape};
+    tl_tensor ours = {"w", into, 0, TL_DTYPE_BFLOAT16, 2, shape, (int64_t[]){2, 600}};
+    char path[256];
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        values[i] = (float)(i % 199);
+    snprintf(path, sizeof path, "%s/file", world->folder);
+    write_checkpoint(path, values, sizeof values);
+
+    tl_model *model = NULL;
+    tl_pull *pull = NULL, *load = NULL;
+    tl_peer *far = NULL, *store = NULL;
+    tl_status status = open_both(world);
+    TRY(tl_model_publish(world->far.agent, "policy", &theirs, 1, 1, &model));
+    TRY(introduce(&world->far, &world->near, &far));
+    TRY(tl_pull_create(world->near.agent, "policy", &far, 1, &ours, 1, &pull));
+    TRY(run_pull(pull, into, values, COUNT_OF(values)));
+    TRY(tl_store_open(world->near.agent, "file", NULL, 0, &store));
+    TRY(tl_pull_create_load(world->near.agent, store, path, &ours, 1, &load));
+    TRY(run_pull(load, into, values, COUNT_OF(values)));
+    tl_pull_release(pull);
+    tl_pull_release(load);
+    tl_model_release(model);
+    if (store)
+        tl_peer_remove(store);
+    tl_peer_release(store);
+    tl_peer_release(far);
+    return status;
 }

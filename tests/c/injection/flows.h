@@ -29,6 +29,6 @@ struct world {
 
 typedef tl_status flow_fn(struct world *world);
 
-flow_fn transfers_flow, leases_flow, listener_flow, files_flow, experts_flow;
+flow_fn transfers_flow, leases_flow, listener_flow, files_flow, experts_flow, weights_flow;
 
 void world_close(struct world *world);

@@ -20,6 +20,7 @@ static const struct scenario {
     {"leases", leases_flow, {"shm", .shares = true}},
     {"listener", listener_flow, {"tcp"}},
     {"files", files_flow, {"shm"}},
+    {"weights", weights_flow, {"shm"}},
     {"experts_shm", experts_flow, {"shm"}},
     {"experts_tcp", experts_flow, {"tcp"}},
 };

@@ -74,6 +74,14 @@ class Tensor:
         self._described = _DLTensor(self._address, self.__dlpack_device__(), 1, (1, 8, 1, 0), shape)
         return _new_capsule(ctypes.addressof(self._described), _CAPSULE_NAME, None)
 
+    def as_floats(self, bits, numbers):
+        """A matrix, known only through DLPack. `numbers` has its shape and then its strides."""
+        described = _DLTensor(self._address, self.__dlpack_device__(), 2, (2, bits, 1, 0), numbers)
+        described.rest[0] = ctypes.addressof(numbers) + 16
+        return SimpleNamespace(
+            __dlpack__=lambda: _new_capsule(ctypes.addressof(described), _CAPSULE_NAME, None)
+        )
+
 
 class PinnedBytes(bytearray):
     def __init__(self, data):
