@@ -75,6 +75,7 @@ static void check_plugins(struct doctor *doctor)
     } plugins[] = {
         {"objects", "S3 and Azure", "the plugin loads; no server was contacted"},
         {"etcd", "etcd plugin", "loads, for finding peers by name; no server was contacted"},
+        {"safetensors", "safetensors plugin", "loads, for loading weights"},
         {"http", "http plugin", "loads, for serving metrics"},
         {"uring", "uring plugin", "loads, for files"},
         {"ucx", "ucx plugin", "loads; it opens UCX when an agent uses RDMA"},

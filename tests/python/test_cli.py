@@ -21,6 +21,7 @@ PLUGINS = {
     "tls": ("tls plugin", "libssl-dev"),
     "objects": ("S3 and Azure", "libcurl4-openssl-dev"),
     "etcd": ("etcd plugin", "libjansson-dev"),
+    "safetensors": ("safetensors plugin", "libjansson-dev"),
     "http": ("http plugin", "libevent-dev"),
     "uring": ("uring plugin", "liburing-dev"),
     "ucx": ("ucx plugin", "libucx-dev"),
