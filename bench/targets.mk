@@ -1,7 +1,7 @@
 # The benchmarks; docs/performance.md says what each measures.
 
-.PHONY: bench bench-targets bench-cluster bench-interfaces bench-ep bench-cxx compare \
-	compare-ucx compare-mooncake compare-storage
+.PHONY: bench bench-targets bench-cluster bench-interfaces bench-ep bench-cxx bench-weights \
+	compare compare-ucx compare-mooncake compare-storage
 
 bench: all ## Move scattered KV blocks between two processes, and print the table
 	build/release/towline bench $(ARGS)
@@ -11,6 +11,10 @@ bench-targets: package
 
 bench-cluster: package
 	PYTHONPATH=tests/python:bench tools/on-loopback $(VENV)/bin/python bench/cluster.py $(ARGS)
+
+bench-weights: package ## Measure syncing and loading models beside gloo and safetensors; ARGS=--help lists the rows
+	$(VENV)/bin/pip install --quiet torch 'safetensors>=0.8'
+	OPENBLAS_NUM_THREADS=1 tools/on-loopback $(VENV)/bin/python bench/weights.py --dir build $(ARGS)
 
 bench-interfaces: package
 	OPENBLAS_NUM_THREADS=1 tools/on-loopback $(VENV)/bin/python bench/compare/interfaces.py $(ARGS)
