@@ -28,6 +28,11 @@ static bool has_children(const tl_transfer *transfer)
     return transfer->is_bound && transfer->executor->ops->start_children;
 }
 
+__attribute__((noinline)) int64_t transfer_age(const tl_transfer *transfer)
+{
+    return clock_now() - transfer->info.posted_at;
+}
+
 bool transfer_is_idle(void *transfer)
 {
     return transfer_status(transfer) != TL_PENDING;

@@ -62,7 +62,6 @@ struct tl_transfer {
     struct endpoint *endpoint;
     tl_transfer *prev_active, *next_active;
     tl_transfer_info info;
-    int64_t queued_time; /* from the post to the first request; STILL_QUEUED before that */
 
     struct executor *executor;
     _Alignas(uint64_t) char state[24]; /* see EXECUTOR_STATE */
@@ -82,6 +81,7 @@ struct tl_transfer {
     uint32_t rebind_retries;
     bool rebinds_pieces;  /* a remote run has lost its region, and no one other region covers it */
     bool has_read_by_map; /* of its lease, bypassing the owner, who has to be told */
+    int64_t queued_time; /* from the post to the first request; STILL_QUEUED before that */
 };
 
 #define STILL_QUEUED (-1)
@@ -101,6 +101,9 @@ static inline bool transfer_is_active(const tl_transfer *transfer)
     return phase > PHASE_NEW && phase < PHASE_DRAINING;
 }
 
+/* The time since the post. Inlined, its clock would give each caller a stack protector. */
+int64_t transfer_age(const tl_transfer *transfer);
+
 /* Ends the transfer's time in the queue, unless that has ended. A transfer that starts within its
  * post has not waited, so the usual small one reads no clock. */
 static inline void transfer_note_moving(tl_transfer *transfer)
@@ -108,7 +111,7 @@ static inline void transfer_note_moving(tl_transfer *transfer)
     if (transfer->queued_time != STILL_QUEUED)
         return;
     bool is_in_post = !(transfer->parent ?: transfer)->info.post_duration;
-    transfer->queued_time = is_in_post ? 0 : clock_now() - transfer->info.posted_at;
+    transfer->queued_time = is_in_post ? 0 : transfer_age(transfer);
 }
 
 /* The status as the public calls give it. Needs no lock. */
