@@ -46,9 +46,9 @@ static bool route_to(tl_route *route, const char *directory, const char *name)
     int length = snprintf(address.sun_path, sizeof address.sun_path, "%s/%s", directory, name);
     if (!*directory)
         address.sun_path[0] = '\0';
+    *route = (tl_route){.socket_type = SOCK_SEQPACKET};
     memcpy(&route->address, &address, sizeof address);
     route->address_size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + (size_t)length);
-    route->socket_type = SOCK_SEQPACKET;
     return length < (int)sizeof address.sun_path;
 }
 
