@@ -107,6 +107,11 @@ static void report_measured(struct doctor *doctor, const tl_route *route,
 
 /* ---- No address answers ---- */
 
+static tl_distance distance_to_peer(const struct visit *visit)
+{
+    return place_distance(agent_contact(visit->agent)->place, contact_of(visit->peer)->place);
+}
+
 static bool is_same_host(const tl_route *route, const tl_route *other)
 {
     union ip_address a = *route_address(route), b = *route_address(other);
@@ -116,14 +121,15 @@ static bool is_same_host(const tl_route *route, const tl_route *other)
 
 /* Without `advertise`, an agent gives those in its own namespace only loopback, and others never.
  */
-static bool is_advertised(tl_peer *peer, const tl_route *route)
+static bool is_advertised(const struct visit *visit, const tl_route *route)
 {
     tl_route *near;
     size_t count = 0;
-    bool is_for_all = !routes_to(peer, TL_SAME_NETWORK, &near, &count) &&
+    bool is_for_all = !routes_to(visit->peer, TL_SAME_NETWORK, &near, &count) &&
                       !address_is_loopback(route_address(near));
     free(near);
-    return is_for_all || address_is_loopback(route_address(route));
+    return is_for_all || (distance_to_peer(visit) != TL_SAME_NETWORK &&
+                          address_is_loopback(route_address(route)));
 }
 
 /* The peer has not published that address, so the token is withheld. Only the peer itself gets as
@@ -147,7 +153,7 @@ static void explain_isolation(const struct visit *visit, const struct survey *su
         best = is_same_host(&at->probe.route, &visit->listener) ? at : best;
     const tl_route *route = &best->probe.route;
     bool is_known_host = is_same_host(route, &visit->listener),
-         was_advertised = is_advertised(visit->peer, route);
+         was_advertised = is_advertised(visit, route);
 
     char text[ADDRESS_TEXT_SIZE], guessed[ADDRESS_TEXT_SIZE];
     union ip_address guess = *route_address(&visit->listener);
@@ -165,6 +171,12 @@ static void explain_isolation(const struct visit *visit, const struct survey *su
     else if (best->status == TL_ERR_LIMIT)
         add_remedy(doctor, state,
                    "raise `ulimit -n` on the peer, which has no room for another connection");
+    else if (is_known_host && !was_advertised && !best->probe.error &&
+             best->status != TL_ERR_STALLED)
+        add_remedy(doctor, state,
+                   "run the same version of Towline at both ends, with no proxy between them: %s "
+                   "takes the connection and refuses the handshake",
+                   text);
     else if (!is_known_host && answers_at(visit, at_guess))
         add_remedy(doctor, state,
                    "set TOWLINE_ADVERTISE=%s on the peer, which answers there but publishes %s",
@@ -263,9 +275,7 @@ bool visit_addresses(struct visit *visit)
 {
     struct doctor *doctor = visit->doctor;
     struct survey survey;
-    tl_distance distance =
-        place_distance(agent_contact(visit->agent)->place, contact_of(visit->peer)->place);
-    tl_status status = survey_run(&survey, doctor, visit->peer, distance);
+    tl_status status = survey_run(&survey, doctor, visit->peer, distance_to_peer(visit));
     if (status) {
         enum state state = visit->if_lost == FAILED ? FAILED : OFF;
         add_finding(doctor, "address", state, "%s", tl_last_error());

@@ -81,7 +81,7 @@ struct tl_transfer {
     uint32_t rebind_retries;
     bool rebinds_pieces;  /* a remote run has lost its region, and no one other region covers it */
     bool has_read_by_map; /* of its lease, bypassing the owner, who has to be told */
-    int64_t queued_time; /* from the post to the first request; STILL_QUEUED before that */
+    int64_t queued_time;  /* from the post to the first request; STILL_QUEUED before that */
 };
 
 #define STILL_QUEUED (-1)
