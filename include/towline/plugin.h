@@ -110,7 +110,7 @@ typedef struct tl_transport {
     bool needs_control_stream;
     uint32_t default_streams; /* the most that one transfer gains from */
     uint32_t chunk_bytes;     /* the most payload in one request */
-    uint32_t window_bytes;    /* the most unanswered payload on one stream */
+    uint32_t window_bytes;    /* the most unanswered payload on one stream, unless it is long */
 
     /* May block to look up a name. Errors: TL_ERR_UNSUPPORTED lets the agent start without a
      * transport nobody asked for; after TL_ERR_UNREACHABLE, for a name that does not resolve yet,
@@ -186,6 +186,14 @@ typedef struct tl_transport {
     bool (*is_exposed)(tl_stream *stream, uint64_t key, uint64_t address, uint64_t size);
     /* Copies all of `from`, which has the other end's addresses. Consumes neither vector. */
     bool (*read)(tl_stream *stream, const tl_vector *into, const tl_vector *from);
+
+    /* Optional: links whose round trip is long enough to need more in flight. */
+
+    /* Asked once. The round trip in nanoseconds if the link is long, or else 0. */
+    int64_t (*long_round_trip)(tl_stream *stream);
+    /* Follows `arm` on a long link. The nanoseconds after which to `wake` the stream with EPOLLOUT,
+     * because room will have come without an event; or 0. */
+    int64_t (*refill_delay)(tl_stream *stream);
 } tl_transport;
 
 typedef struct tl_tls_key tl_tls_key;

@@ -83,7 +83,7 @@ static inline struct request *request_at(const struct initiator *initiator, uint
 
 static inline bool initiator_measures_rate(const struct initiator *initiator)
 {
-    return initiator->session->paths.count > 1 ||
+    return initiator->session->paths.count > 1 || initiator->lane.long_round_trip ||
            (initiator->number && session_first_stream(initiator->session));
 }
 

@@ -30,7 +30,7 @@ static const char *done_arrived(struct initiator *initiator, const struct frame 
     initiator->answered++;
     initiator->bytes_unanswered -= request.weight;
     if (initiator_measures_rate(initiator))
-        rate_record(&initiator->rate, request.weight);
+        rate_record(&initiator->rate, request.weight, initiator->lane.long_round_trip);
     struct session *session = initiator->session;
     bool was_last_orphan =
         !request.transfer && request.is_write && !--session->endpoint.outbox->orphaned_writes;

@@ -32,11 +32,17 @@ static bool may_request(const struct initiator *initiator, const tl_transfer *tr
            (!payload->may_send || payload->may_send(initiator, transfer));
 }
 
+/* Widens a window that suits a cluster's own network to what a long link holds. */
+static uint64_t widened(const struct initiator *initiator, uint64_t window)
+{
+    return MAX(window, rate_long_window(&initiator->rate));
+}
+
 static bool may_send_small(const struct initiator *initiator)
 {
     return may_request(initiator, initiator->session->small) &&
            !(initiator->lane.transport->needs_control_stream &&
-             initiator->bytes_unanswered >= CONTROL_WINDOW_BYTES);
+             initiator->bytes_unanswered >= widened(initiator, CONTROL_WINDOW_BYTES));
 }
 
 /* With several paths, a lane takes a request only if that will not make it the last to finish; the
@@ -78,9 +84,9 @@ static uint64_t window_for(const struct initiator *initiator, const tl_transfer 
         return ONE_COPY_WINDOW_BYTES;
     if (transport->is_polled)
         return transport->window_bytes / ring_divisor(initiator, transfer);
-    return initiator->session->paths.count > 1
-               ? transport->window_bytes
-               : MIN(transport->window_bytes, rate_window(&initiator->rate));
+    return widened(initiator, initiator->session->paths.count > 1
+                                  ? transport->window_bytes
+                                  : MIN(transport->window_bytes, rate_window(&initiator->rate)));
 }
 
 uint64_t initiator_request_limit(const struct initiator *initiator, const tl_transfer *transfer)

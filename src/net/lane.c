@@ -326,6 +326,10 @@ static bool arm(struct task *task)
     bool is_armed = lane->transport->arm(lane->stream, wants_input(lane), lane->out->busy);
     if (!is_armed)
         lane->pages_state = PAGES_IN_USE;
+    int64_t delay =
+        is_armed && lane->long_round_trip ? lane->transport->refill_delay(lane->stream) : 0;
+    if (delay)
+        timer_start(&lane->context->progress.timers, &lane->retry_timer, clock_now() + delay);
     return is_armed;
 }
 
@@ -361,7 +365,8 @@ static void socket_ready(struct watch *watch, uint32_t events)
 
 static void retry(struct timer *timer)
 {
-    socket_ready(&CONTAINER_OF(timer, struct lane, retry_timer)->watch, EPOLLIN);
+    struct lane *lane = CONTAINER_OF(timer, struct lane, retry_timer);
+    socket_ready(&lane->watch, lane->long_round_trip ? EPOLLOUT : EPOLLIN);
 }
 
 tl_status lane_open(struct lane *lane, const struct lane_role *role, struct connection *connection,
@@ -381,6 +386,8 @@ tl_status lane_open(struct lane *lane, const struct lane_role *role, struct conn
     lane->connection = connection;
     lane->transport = connection->transport;
     lane->stream = connection->stream;
+    if (lane->transport->long_round_trip)
+        lane->long_round_trip = lane->transport->long_round_trip(lane->stream);
     lane->task = (struct task){.ops = &ops,
                                .loop = connection->loop,
                                .fed_by_events = !lane->transport->is_polled,

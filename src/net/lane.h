@@ -96,6 +96,7 @@ struct lane {
     struct connection *connection;
     const tl_transport *transport; /* this and `stream` are the connection's */
     tl_stream *stream;
+    int64_t long_round_trip; /* 0 unless the transport finds the link long */
     uint32_t events;
     bool is_own; /* a target that the agent has dialled itself */
     bool has_begun, needs_wake;
@@ -112,7 +113,7 @@ struct lane {
     struct timer trim_timer;
     enum { PAGES_IN_USE, PAGES_TO_TRIM, PAGES_TRIMMED } pages_state;
 
-    struct timer retry_timer; /* while the stream waits for a free descriptor */
+    struct timer retry_timer; /* while the stream waits for a free descriptor, or to refill */
 };
 
 /* The size to give connection_prepare(). */

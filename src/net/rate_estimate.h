@@ -10,8 +10,9 @@
 
 struct rate_estimate {
     double bytes, time;
-    int64_t since;      /* the latest answer, or the request that ended a pause */
-    int64_t round_trip; /* the shortest time to the first answer after a pause; 0 until one */
+    double latest_flight; /* on a long link, the bytes answered in about the last round trip */
+    int64_t since;        /* the latest answer, or the request that ended a pause */
+    int64_t round_trip;   /* the shortest time to the first answer after a pause; 0 until one */
     bool is_known, was_paused;
 };
 
@@ -21,7 +22,7 @@ static inline void rate_start(struct rate_estimate *rate)
     rate->was_paused = true;
 }
 
-static inline void rate_record(struct rate_estimate *rate, uint64_t bytes)
+static inline void rate_record(struct rate_estimate *rate, uint64_t bytes, int64_t long_round_trip)
 {
     int64_t now = clock_now();
     if (rate->was_paused && (!rate->round_trip || now - rate->since < rate->round_trip))
@@ -32,6 +33,9 @@ static inline void rate_record(struct rate_estimate *rate, uint64_t bytes)
     double kept = 1 / (1 + time / (double)(250 * MILLISECOND));
     rate->bytes = rate->bytes * kept + (double)bytes;
     rate->time = rate->time * kept + time;
+    if (long_round_trip)
+        rate->latest_flight =
+            rate->latest_flight / (1 + time / (double)long_round_trip) + (double)bytes;
     rate->since = now;
     rate->is_known |= rate->bytes >= 2 * RATE_TRIAL_BYTES || (bytes && rate->time >= 1e8);
 }
@@ -52,6 +56,12 @@ static inline uint64_t rate_request_bytes(const struct rate_estimate *rate)
 {
     double bytes = rate->is_known ? rate_of(rate) * (double)(4 * MILLISECOND) : 0;
     return (uint64_t)MIN(MAX(bytes, 128 * KIB), MIB) / (4 * KIB) * (4 * KIB);
+}
+
+/* What a long link may have unanswered: enough to keep up with TCP's slow start. */
+static inline uint64_t rate_long_window(const struct rate_estimate *rate)
+{
+    return (uint64_t)(3 * rate->latest_flight);
 }
 
 /* Twice what a round trip holds, so that the window can grow, and what a hiccup at either end does.

@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import os
 import re
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from remote import Process
 
 import towline
 
+ROOT = Path(__file__).parents[2]
 SECRET = "correct-horse-battery-staple"
 
 SET_UP = """
@@ -137,7 +139,7 @@ def test_nixl_listens_in_the_range_of_ucx(hosts, capfd):
 def test_the_kubernetes_recipe_runs_eight_ranks_in_a_pod(hosts, tmp_path):
     need_plugin("tls")
     need_plugin("http")
-    page = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
+    page = (ROOT / "docs/deployment.md").read_text()
     variables = dict(re.findall(r'\{name: (TOWLINE_\w+), value: "?([^"}]+)', page))
     variables |= {"TOWLINE_SECRET": SECRET, "TOWLINE_SOCKET_DIR": str(tmp_path)}
     listen = re.search(r"`(agent\.listen\(.*?\))`", page)[1]
@@ -257,6 +259,26 @@ def test_a_dead_peer_is_not_waited_for_at_its_silent_addresses(host):
     host.start("reader", transports="tcp", stall_timeout="1h")
     with pytest.raises(towline.UnreachableError, match=r"refused.*nothing answers there"):
         host.read_from(metadata)
+
+
+@pytest.mark.skipif(not os.access("/dev/net/tun", os.W_OK), reason="needs /dev/net/tun")
+def test_bytes_arrive_over_a_link_with_delay_and_loss(hosts):
+    near = hosts()
+    far, wire = hosts(inside=near), hosts(beside=near, PYTHONPATH=str(ROOT / "bench"))
+    wire.execute("from long_links import Link, Wire; wire = Wire(); wire.emulate(Link(0.01, 0.01))")
+    near.ip(f"link set far netns {far.process.pid}")
+    for host, device, address in (near, "near", "192.0.2.1"), (far, "far", "192.0.2.2"):
+        host.ip(f"address add {address}/24 dev {device}", f"link set {device} mtu 9000 up")
+        host.execute("shell('echo 4096 16384 262144 > /proc/sys/net/ipv4/tcp_wmem')")
+        host.start(device)
+        host.execute("data = bytearray(os.urandom(4 << 20)); big = agent.register(data, 'big')")
+    wire.begin("while True: wire.idle()", "exec")
+    theirs = far.evaluate("bytes(data)")
+    near.execute("peer = agent.connect(metadata)", metadata=far.evaluate("agent.metadata()"))
+    near.execute("agent.read(peer['big'], into=big).wait(PATIENCE)")
+    assert near.evaluate("data") == theirs
+    near.execute("data.reverse(); agent.write(big, into=peer['big']).wait(PATIENCE)")
+    assert far.evaluate("data") == theirs[::-1]
 
 
 # ---- Names ----

@@ -48,6 +48,7 @@ struct placing {
 
 struct tl_stream {
     int socket;
+    int64_t long_round_trip;
     bool readable, writable;
     bool closing;    /* the end is queued behind the data, and no further event will say so */
     int send_error;  /* kept for `receive` to report */
@@ -60,13 +61,18 @@ struct tl_stream {
     tl_tls_link *link; /* if set, everything passes through it, from and to the buffers */
 };
 
-/* Loopback has no congestion to control, and the pacing of an algorithm such as BBR only costs. */
-static void stop_pacing_on_loopback(int socket)
+static void tune_for_link(const tl_stream *stream)
 {
     union ip_address peer = {0};
-    if (getpeername(socket, &peer.any, &(socklen_t){sizeof peer}) == 0 &&
-        address_is_loopback(&peer))
-        setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+    bool is_loopback = getpeername(stream->socket, &peer.any, &(socklen_t){sizeof peer}) == 0 &&
+                       address_is_loopback(&peer);
+    /* Loopback has no congestion to control, and the pacing of an algorithm such as BBR only costs.
+     */
+    if (is_loopback)
+        setsockopt(stream->socket, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+    /* One lost acknowledgement can stop a short link for a whole timeout, by default 200 ms. */
+    else if (!stream->long_round_trip)
+        socket_set(stream->socket, IPPROTO_TCP, TCP_RTO_MIN_US, SHORT_LINK_RTO_US);
 }
 
 static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
@@ -79,12 +85,13 @@ static tl_status tcp_open(int socket, bool dialled, tl_stream **result)
         return FAIL_NO_MEMORY("a stream");
     }
     *stream = (tl_stream){.socket = socket,
+                          .long_round_trip = tcp_socket_long_round_trip(socket),
                           .readable = true,
                           .writable = true,
                           .out.bytes = buffers,
                           .in.bytes = buffers + OUT_SIZE};
     tcp_set_options(socket);
-    stop_pacing_on_loopback(socket);
+    tune_for_link(stream);
     *result = stream;
     return TL_OK;
 }
@@ -347,6 +354,16 @@ static bool tcp_arm(tl_stream *stream, bool for_input, bool for_room)
     return !(for_input && has_input) && !(wants_room && stream->writable);
 }
 
+static int64_t tcp_long_round_trip(tl_stream *stream)
+{
+    return stream->long_round_trip;
+}
+
+static int64_t tcp_refill_delay(tl_stream *stream)
+{
+    return stream->writable ? 0 : tcp_socket_refill_delay(stream->socket);
+}
+
 static void tcp_trim(tl_stream *stream)
 {
     if (!held(&stream->out) && !held(&stream->in))
@@ -372,4 +389,6 @@ const tl_transport tcp_transport = {
     .receive = tcp_receive,
     .arm = tcp_arm,
     .trim = tcp_trim,
+    .long_round_trip = tcp_long_round_trip,
+    .refill_delay = tcp_refill_delay,
 };
