@@ -1,13 +1,16 @@
 # The benchmarks; docs/performance.md says what each measures.
 
 .PHONY: bench bench-targets bench-cluster bench-interfaces bench-ep bench-cxx bench-weights \
-	compare compare-ucx compare-mooncake compare-storage
+	bench-long-links compare compare-ucx compare-mooncake compare-storage
 
 bench: all ## Move scattered KV blocks between two processes, and print the table
 	build/release/towline bench $(ARGS)
 
 bench-targets: package
 	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python bench/targets.py
+
+bench-long-links: package
+	tools/on-loopback $(VENV)/bin/python bench/long_links.py $(ARGS)
 
 bench-cluster: package
 	PYTHONPATH=tests/python:bench tools/on-loopback $(VENV)/bin/python bench/cluster.py $(ARGS)
