@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from checks import assert_runs_on_towline, eventually
-from vllm_server import Server
+from vllm_server import Server, kv_transfer_option
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -27,7 +27,8 @@ def start(tmp_path):
 
     def start_pair(connector="NixlConnector", **environment):
         for name, role in ("prefill", "kv_producer"), ("decode", "kv_consumer"):
-            servers.append(Server(tmp_path / f"{name}.log", connector, role, **environment))
+            option = kv_transfer_option(connector, role)
+            servers.append(Server(tmp_path / f"{name}.log", option, **environment))
         for server in servers:
             server.wait_until_ready()
             assert_runs_on_towline(*server.pids())

@@ -33,26 +33,29 @@ _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def ask(url, body=None):
-    data = body and json.dumps(body).encode()
+    data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     with _http.open(request, timeout=PATIENCE) as reply:
         return reply.read().decode()
 
 
+def kv_transfer_option(connector, role):
+    config = {
+        "kv_connector": connector,
+        "engine_id": role,
+        "kv_role": role,
+        "kv_buffer_device": "cpu",
+        "kv_load_failure_policy": "recompute",
+    }
+    return f"--kv-transfer-config={json.dumps(config)}"
+
+
 class Server:
-    def __init__(self, log, connector, role, **environment):
+    def __init__(self, log, *options, **environment):
         port = next(_ports)
         self.url, self.log = f"http://127.0.0.1:{port}", log
-        config = {
-            "kv_connector": connector,
-            "engine_id": role,
-            "kv_role": role,
-            "kv_buffer_device": "cpu",
-            "kv_load_failure_policy": "recompute",
-        }
         command = [*SERVE, "--model", os.environ["INTEROP_MODEL"], *OPTIONS.split()]
-        command += ["--host=127.0.0.1", f"--port={port}"]
-        command += ["--kv-transfer-config", json.dumps(config)]
+        command += ["--host=127.0.0.1", f"--port={port}", *options]
         environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(port + 1)
         environment["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(port + 2)
         self.bootstrap_url = f"http://127.0.0.1:{port + 2}"
@@ -78,9 +81,12 @@ class Server:
     def wait_until_ready(self):
         eventually(self._is_ready, START_PATIENCE)
 
+    def post(self, route, **body):
+        return json.loads(ask(f"{self.url}/{route}", body))
+
     def complete(self, prompt, tokens, **fields):
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        return json.loads(ask(f"{self.url}/v1/completions", body | fields))
+        return self.post("v1/completions", **body | fields)
 
     def metric(self, name, label=""):
         lines = ask(f"{self.url}/metrics").splitlines()
@@ -89,7 +95,7 @@ class Server:
         return sum(float(line.split()[-1]) for line in lines)
 
     def towline_metric(self, name):
-        """For Mooncake's connector, which exports no metrics of its own."""
+        """For Mooncake's connector and for weights, of which vLLM has no metrics."""
         lines = ask(f"{self._towline_url}/metrics").splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"towline_{name}"))
 
