@@ -21,9 +21,9 @@ extern "C" {
 typedef struct tl_model tl_model;
 typedef struct tl_pull tl_pull;
 
-/* The first three are cast into one another. */
 typedef enum tl_dtype {
-    TL_DTYPE_FLOAT32 = 1,
+    TL_DTYPE_NONE,
+    TL_DTYPE_FLOAT32, /* this and the next two are cast into one another */
     TL_DTYPE_BFLOAT16,
     TL_DTYPE_FLOAT16,
     TL_DTYPE_FLOAT64,
@@ -46,7 +46,7 @@ typedef enum tl_dtype {
     TL_DTYPE_COMPLEX128
 } tl_dtype;
 
-/* torch's name, such as "bfloat16", and the bytes of an element; NULL and 0 for any other value. */
+/* torch's name, such as "bfloat16", and the bytes of an element; NULL and 0 if it is no dtype. */
 TL_API const char *tl_dtype_name(tl_dtype dtype);
 TL_API size_t tl_dtype_size(tl_dtype dtype);
 

@@ -20,17 +20,35 @@ struct tensor_list {
     size_t count;
 };
 
-enum { NAME, ADDRESS, FLAGS, DTYPE, SHAPE, STRIDES, STRIDE_UNIT, FULL_SHAPE, OFFSET, FIELDS };
+enum {
+    NAME,
+    ADDRESS,
+    FLAGS,
+    DTYPE,
+    SHAPE,
+    STRIDES,
+    STRIDES_ARE_IN_BYTES,
+    FULL_SHAPE,
+    OFFSET,
+    FIELDS
+};
 
-/* Reads None, or a tuple of `rank` integers, which it multiplies by `unit`. */
-static const uint64_t *read_numbers(PyObject *tuple, size_t rank, uint64_t unit, uint64_t **next)
+/* Reads a tuple of `rank` integers, and multiplies them by `unit`. Gives NULL for anything else,
+ * and for a negative one unless `is_signed`. */
+static const uint64_t *read_numbers(PyObject *tuple, size_t rank, uint64_t unit, bool is_signed,
+                                    uint64_t **next)
 {
-    uint64_t *numbers = tuple == Py_None ? NULL : *next;
-    for (size_t axis = 0; numbers && axis < rank; axis++) {
-        PyObject *item = PyTuple_GetItem(tuple, (Py_ssize_t)axis);
-        *(*next)++ = item ? (uint64_t)PyLong_AsLongLong(item) * unit : 0;
+    if (tuple == Py_None || (size_t)PyTuple_Size(tuple) != rank)
+        return NULL;
+    for (size_t axis = 0; axis < rank; axis++) {
+        int overflows;
+        long long number =
+            PyLong_AsLongLongAndOverflow(PyTuple_GetItem(tuple, (Py_ssize_t)axis), &overflows);
+        if (number < 0 && !is_signed)
+            return NULL;
+        (*next)[axis] = (uint64_t)number * unit;
     }
-    return numbers;
+    return (*next += rank) - rank;
 }
 
 static bool read_tensor(PyObject *record, tl_tensor *tensor, uint64_t **next)
@@ -51,11 +69,14 @@ static bool read_tensor(PyObject *record, tl_tensor *tensor, uint64_t **next)
     tensor->flags = (uint32_t)PyLong_AsLong(fields[FLAGS]);
     tensor->dtype = (tl_dtype)PyLong_AsLong(fields[DTYPE]);
     size_t rank = tensor->rank = (size_t)PyTuple_Size(fields[SHAPE]);
-    uint64_t unit = (uint64_t)PyLong_AsLong(fields[STRIDE_UNIT]);
-    tensor->shape = read_numbers(fields[SHAPE], rank, 1, next);
-    tensor->strides = (const int64_t *)read_numbers(fields[STRIDES], rank, unit, next);
-    tensor->full_shape = read_numbers(fields[FULL_SHAPE], rank, 1, next);
-    tensor->offset = read_numbers(fields[OFFSET], rank, 1, next);
+    uint64_t unit = fields[STRIDES_ARE_IN_BYTES] == Py_True ? 1 : tl_dtype_size(tensor->dtype);
+    tensor->shape = read_numbers(fields[SHAPE], rank, 1, false, next);
+    tensor->strides = (const int64_t *)read_numbers(fields[STRIDES], rank, unit, true, next);
+    tensor->full_shape = read_numbers(fields[FULL_SHAPE], rank, 1, false, next);
+    tensor->offset = read_numbers(fields[OFFSET], rank, 1, false, next);
+    if (fields[OFFSET] != Py_None && !(tensor->full_shape && tensor->offset) && !PyErr_Occurred())
+        return raise_as(TL_ERR_INVALID, "for %R, a shard of shape %R cannot start at %R of %R",
+                        fields[NAME], fields[SHAPE], fields[OFFSET], fields[FULL_SHAPE]);
     return !PyErr_Occurred();
 }
 
@@ -85,7 +106,7 @@ PyObject *weights_dtypes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused
 {
     PyObject *dtypes = PyDict_New();
     for (tl_dtype dtype = 1; dtypes && tl_dtype_name(dtype); dtype++) {
-        PyObject *entry = Py_BuildValue("in", dtype, (Py_ssize_t)tl_dtype_size(dtype));
+        PyObject *entry = PyLong_FromLong(dtype);
         if (!entry || PyDict_SetItemString(dtypes, tl_dtype_name(dtype), entry))
             Py_CLEAR(dtypes);
         Py_XDECREF(entry);

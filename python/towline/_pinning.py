@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _SHARING_CALLS = ("_share_fd_cpu_", "_share_filename_cpu_")  # behind share_memory_(), and pickling
-_HOLDS, _OWNER = "_towline_holds", "_towline_owner"
+_HOLD, _OWNER = "_towline_hold_", "_towline_owner"
 
 _mappings: WeakSet[object] = WeakSet()
 _other_references = -1
@@ -32,50 +32,50 @@ def _refuse_to_move(*arguments: object) -> NoReturn:
 
 
 class StorageHold:
-    """While one lives, a torch storage refuses to be resized or moved to shared memory.
+    """While one lives, its torch storages refuse to be resized or moved to shared memory.
 
     Torch has no call for that. Python's ways in are shadowed on the storage's own object. Against
-    Tensor.resize_(), which is C++, the storage swaps its allocation for a fixed alias of it.
+    Tensor.resize_(), which is C++, the storage swaps its allocation for a fixed alias of it. One
+    hold takes many storages, because a model may have 100,000.
     """
 
-    __slots__ = ("_storage",)
+    __slots__ = ("_key", "_pins", "_storages")
 
-    def __init__(self, storage: Any) -> None:
-        self._storage = storage
-        attributes = vars(storage)
-        attributes.setdefault(_HOLDS, set()).add(id(self))
-        moving_calls = ("resize_", *(() if storage.is_shared() else _SHARING_CALLS))
-        attributes.update(dict.fromkeys(moving_calls, _refuse_to_move))
-        if self._may_swap():
-            alias = sys.modules["torch"]._C._construct_storage_from_data_pointer(
-                storage.data_ptr(), storage.device, storage.nbytes()
-            )
-            # On the storage, so that the allocation lives as long, even if __del__ is cut short.
-            if attributes.setdefault(_OWNER, alias) is alias:
-                storage._swap_data_ptr_(alias)
-
-    def _may_swap(self) -> bool:
-        """The allocators of GPU and pinned memory track streams by the pointer that they gave."""
-        storage = self._storage
-        return bool(
-            hasattr(storage, "_swap_data_ptr_")
-            and storage.device.type == "cpu"
-            and storage.resizable()
-            and not (sys.modules["torch"].cuda.is_initialized() and storage.is_pinned())
-        )
+    def __init__(self, storages: list[Any]) -> None:
+        self._storages, self._key = storages, f"{_HOLD}{id(self)}"
+        self._pins: list[object] = []
+        torch, mappings = sys.modules["torch"], None
+        if_shared = {self._key: True, "resize_": _refuse_to_move}
+        if_private = if_shared | dict.fromkeys(_SHARING_CALLS, _refuse_to_move)
+        host = torch.device("cpu") if hasattr(torch.UntypedStorage, "_swap_data_ptr_") else None
+        # The allocators of GPU and pinned memory track streams by the pointer that they gave.
+        may_be_pinned = torch.cuda.is_initialized()
+        make_alias = torch._C._construct_storage_from_data_pointer
+        for storage in storages:
+            attributes, is_shared = vars(storage), storage.is_shared()
+            attributes.update(if_shared if is_shared else if_private)
+            if not storage.resizable():
+                # It may be another object's memory, as from frombuffer().
+                if not is_shared and _OWNER not in attributes:
+                    mappings = _all_mappings() if mappings is None else mappings
+                    self._pins += _pin_covering(mappings, storage.data_ptr(), 1)
+            elif storage.device == host and not (may_be_pinned and storage.is_pinned()):
+                alias = make_alias(storage.data_ptr(), host, storage.nbytes())
+                # On the storage, so that the allocation lives as long, even if __del__ is cut short.
+                if attributes.setdefault(_OWNER, alias) is alias:
+                    storage._swap_data_ptr_(alias)
 
     def __del__(self) -> None:
-        storage = self._storage
-        attributes = vars(storage)
-        holds = attributes.get(_HOLDS, set())
-        holds.discard(id(self))
-        if holds:
-            return
-        owner = attributes.get(_OWNER)
-        if owner is not None and owner.resizable() and owner.data_ptr() == storage.data_ptr():
-            storage._swap_data_ptr_(owner)
-        for name in ("resize_", *_SHARING_CALLS, _OWNER, _HOLDS):
-            attributes.pop(name, None)
+        for storage in self._storages:
+            attributes = vars(storage)
+            attributes.pop(self._key, None)
+            if _HOLD in "".join(attributes):  # another hold's key
+                continue
+            owner = attributes.get(_OWNER)
+            if owner is not None and owner.resizable() and owner.data_ptr() == storage.data_ptr():
+                storage._swap_data_ptr_(owner)
+            for name in ("resize_", *_SHARING_CALLS, _OWNER):
+                attributes.pop(name, None)
 
 
 def _all_mappings() -> list[object]:
@@ -92,9 +92,9 @@ def _all_mappings() -> list[object]:
     return list(_mappings)
 
 
-def pin_mappings(address: int, size: int) -> list[object]:
+def _pin_covering(mappings: list[object], address: int, size: int) -> list[object]:
     """For memory whose wrapper does not tell its owner: pins any mmap that covers it."""
-    pins = (_native.pin_covering(mapping, address, size) for mapping in _all_mappings())
+    pins = (_native.pin_covering(mapping, address, size) for mapping in mappings)
     return [pin for pin in pins if pin is not None]
 
 
@@ -104,14 +104,6 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 def is_torch_tensor(value: object) -> bool:
     return hasattr(value, "data_ptr") and hasattr(value, "untyped_storage")
-
-
-def pin_storage(storage: Any, address: int, size: int) -> list[object]:
-    """A storage that cannot be resized may be another object's memory, as from frombuffer()."""
-    if not _is_instance(storage, "torch", "UntypedStorage"):
-        return []
-    is_own = storage.resizable() or storage.is_shared() or _OWNER in vars(storage)
-    return [StorageHold(storage), *([] if is_own else pin_mappings(address, size))]
 
 
 def _ctypes_source(value: Any) -> object:
@@ -146,7 +138,9 @@ def pin_owners(memory: Any, address: int, size: int) -> list[object]:
                 return pins
             memory = _ctypes_source(memory)
         elif is_torch_tensor(memory):
-            return pins + pin_storage(memory.untyped_storage(), address, size)
+            storage = memory.untyped_storage()
+            is_torchs = _is_instance(storage, "torch", "UntypedStorage")
+            return [*pins, StorageHold([storage])] if is_torchs else pins
         elif (pin := _native.pin_covering(memory, address, size)) is not None:
             return [*pins, pin]
         elif isinstance(memory, bytearray | array) or _is_instance(memory, "mmap", "mmap"):
@@ -154,4 +148,4 @@ def pin_owners(memory: Any, address: int, size: int) -> list[object]:
         elif hasattr(memory, "__array_interface__") and hasattr(memory, "base"):
             memory = memory.base  # as from numpy's as_strided()
         else:
-            return pins + pin_mappings(address, size)
+            return pins + _pin_covering(_all_mappings(), address, size)

@@ -26,9 +26,9 @@ static enum refusal resolve(const struct registry *registry, struct access *acce
     const struct piece *piece = access->pieces.at, *end = piece + access->pieces.count;
     access->gpu = -1;
     access->is_swappable = access->is_divided = false;
-    while (piece < end) {
+    for (const struct region *region = NULL; piece < end;) {
         access->refused = *piece;
-        const struct region *region = region_by_key(&registry->regions, piece->key);
+        region = region_after(&registry->regions, region, piece->key);
         enum refusal refusal = admit(access, region, mode);
         if (refusal)
             return refusal;

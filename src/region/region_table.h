@@ -70,6 +70,16 @@ void region_table_free(struct region_table *table);
 
 size_t region_table_count(const struct region_table *table);
 struct region *region_by_key(const struct region_table *table, uint64_t key);
+/* region_by_key(), for one of a list of keys. A list that spans many regions often names them in
+ * the order of their registration, so the one after `previous`, which may be NULL, is tried first.
+ */
+static inline struct region *region_after(const struct region_table *table,
+                                          const struct region *previous, uint64_t key)
+{
+    struct region *next = previous ? previous->by_key.next : NULL;
+    return next && next->key == key ? next : region_by_key(table, key);
+}
+
 struct region *region_by_name(const struct region_table *table, const char *name);
 
 /* Of the regions that cover the range, the one most likely to stay registered for as long as the

@@ -30,9 +30,10 @@ struct registry {
     struct region_table regions;
     uint64_t snapshot; /* counts changes to `regions` */
     struct region *gap_ends;
-    uint64_t last_loan;      /* the id of the latest shareable region */
-    struct access *accesses; /* the open ones */
-    tl_lease *leases;        /* by key */
+    uint64_t last_loan;       /* the id of the latest shareable region */
+    int64_t looks_paid_until; /* limits the rate of looks at regions to expose */
+    struct access *accesses;  /* the open ones */
+    tl_lease *leases;         /* by key */
     struct ended_leases ended_leases;
     uint64_t lease_counts[LEASE_STATES]; /* of all leases ever granted, by tl_lease_state */
     struct region_observer *observers;

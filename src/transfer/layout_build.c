@@ -162,10 +162,11 @@ static tl_status place(struct builder *builder, struct batch *batch)
     tl_status status = peer_enter(builder->owner);
     if (status)
         return status;
+    const struct region *region = NULL;
     for (size_t i = 0; i < batch->count && !status; i++) {
         tl_region_id key = batch->regions[i];
-        status = key ? place_in_region(builder, region_by_key(builder->owner->regions, key),
-                                       batch->runs[i])
+        region = key ? region_after(builder->owner->regions, region, key) : NULL;
+        status = key ? place_in_region(builder, region, batch->runs[i])
                      : place_by_address(builder, batch->runs[i]);
         builder->names_regions |= key != TL_BY_ADDRESS;
     }

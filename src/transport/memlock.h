@@ -18,7 +18,7 @@ static inline tl_status memlock_reserve(atomic_size_t *reserved, const tl_nic *n
 {
     if (!size)
         return TL_OK;
-    size_t needed = 2 * (*reserved += size);
+    size_t needed = 2 * (atomic_fetch_add(reserved, size) + size);
     if (pages_may_lock(needed))
         return TL_OK;
     *reserved -= size;

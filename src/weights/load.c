@@ -62,7 +62,7 @@ static tl_status open_checkpoint(tl_pull *pull, struct opener **opener)
     }
     pthread_detach(thread);
     *opener = NULL;
-    return pull_pause(pull, 0, 0);
+    return pull_pause(pull, 0, 0) ?: TL_ERR_CANCELLED;
 }
 
 tl_status load_run(tl_pull *pull)

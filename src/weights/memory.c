@@ -94,7 +94,7 @@ static tl_status find_spans(struct tensors *tensors, const tl_tensor *list, bool
     size_t most = tensors->shards.count + 1, count = 0;
     struct spans *spans = &tensors->spans;
     struct extent *extents = malloc(most * sizeof *extents);
-    spans->addresses = malloc(most * (2 * sizeof(uint64_t) + sizeof(int)));
+    spans->addresses = calloc(most, 2 * sizeof(uint64_t) + sizeof(int));
     tl_status status = extents && spans->addresses ? TL_OK : FAIL_NO_MEMORY("a list of tensors");
     for (uint32_t i = 0; i < tensors->shards.count && !status; i++) {
         struct shard *shard = &tensors->shards.at[i];

@@ -107,7 +107,7 @@ tl_status tl_model_publish(tl_agent *agent, const char *name, const tl_tensor *t
     model->beginning.context = model->casters.queue.context = model->lifetime.context;
     model->version = version;
     condition_init(&model->casters.has_work);
-    memcpy(model->name, name, strlen(name));
+    memcpy(model->name, name, strlen(name) + 1);
     status = tensors_register(&model->tensors, agent, tensors, count, TL_REGION_READ_ONLY)
                  ?: casters_start(model)
                  ?: make_manifest(model)

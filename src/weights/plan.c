@@ -2,13 +2,15 @@
 
 #include "weights/messages.h"
 
-#define SLICE_BYTES MIB
+#define SLICE_BYTES (512 * KIB)
 /* A relay lags a chunk behind, so a model has many, as far as each is still a large transfer. */
 #define CHUNKS 128
-#define LEAST_CHUNK (2 * MIB)
+#define LEAST_CHUNK MIB
 #define MOST_CHUNK (16 * MIB)
 #define STORE_CHUNK (32 * MIB)
 #define WINDOW_CHUNKS 8
+#define LEAST_WINDOW (16 * MIB)
+#define SHORT_GAP (8 * KIB)
 #define MAX_SLICES (1 << 24)
 
 struct planner {
@@ -56,15 +58,26 @@ static uint64_t bytes_in_slot(const struct slice *slice)
 
 /* ---- Slices ---- */
 
+/* A request for each row would cost an object store far more than the gaps do, and a file too if
+ * they are short. */
+static bool is_read_with_gaps(enum source_kind kind, const struct shard *held,
+                              const struct box *box)
+{
+    struct view view = view_in_shard(held, box);
+    uint64_t gaps = view_reach(&view, box) - box_volume(box) * tl_dtype_size(held->dtype), rows = 1;
+    unsigned cut = box->rank;
+    while (cut && box->shape[cut - 1] == held->shape[cut - 1])
+        cut--;
+    for (unsigned axis = 0; axis + 1 < cut; axis++)
+        rows *= box->shape[axis];
+    return gaps && (kind == SOURCE_OBJECTS || gaps / rows <= SHORT_GAP);
+}
+
 static tl_status add_slice(struct planner *planner, const struct shard *held, const struct box *box)
 {
     struct plan *plan = planner->plan;
     struct slice slice = {planner->need->shard, held, .box = *box};
-    /* A request for each row would cost an object store far more than the gaps do. */
-    if (planner->kind == SOURCE_OBJECTS) {
-        struct view view = view_in_shard(held, box);
-        slice.has_gaps = view_reach(&view, box) > box_volume(box) * tl_dtype_size(held->dtype);
-    }
+    slice.has_gaps = planner->kind != SOURCE_AGENT && is_read_with_gaps(planner->kind, held, box);
     if (slice.has_gaps || held->dtype != slice.need->dtype)
         slice.path =
             held->dtype == TL_DTYPE_FLOAT32 && planner->sources[held->source].manifest.cast_slots
@@ -216,8 +229,8 @@ tl_status plan_make(struct plan *plan, const struct matches *matches, const stru
                               : STORE_CHUNK;
     /* An object store needs many large requests in flight. */
     *plan = (struct plan){.bytes = matches->bytes,
-                          .window = WINDOW_CHUNKS * chunk_size,
-                          .slot_size = (kind == SOURCE_OBJECTS ? 4 : 2) * SLICE_BYTES,
+                          .window = MAX(WINDOW_CHUNKS * chunk_size, LEAST_WINDOW),
+                          .slot_size = (kind == SOURCE_OBJECTS ? 4 : 2) * MIB,
                           .slot_count = kind == SOURCE_OBJECTS ? 12 : 8};
     struct planner planner = {plan, sources, kind, calloc(source_count + 1, sizeof(uint64_t)),
                               .chunk_size = chunk_size};

@@ -28,6 +28,12 @@ static struct pin *keep_pin(tl_model *model, uint64_t id, const struct inbound *
     return pin;
 }
 
+static void free_pin(struct pin *pin)
+{
+    free(pin->offer.iov_base);
+    free(pin);
+}
+
 static void drop_pin(tl_model *model, struct pin *pin)
 {
     if (!pin)
@@ -35,17 +41,16 @@ static void drop_pin(tl_model *model, struct pin *pin)
     if (pin->prev)
         DL_DELETE(model->joined, pin);
     HASH_DEL(model->pins, pin);
-    free(pin->offer.iov_base);
-    free(pin);
+    free_pin(pin);
     if (!model->pins)
         progress_wake_waiters(&model->lifetime.context->progress);
 }
 
 void model_drop_pins(tl_model *model)
 {
-    struct pin *pin, *next;
-    HASH_ITER (hh, model->pins, pin, next)
-        drop_pin(model, pin);
+    model->joined = NULL;
+    HASH_DESTROY_ALL(hh, model->pins, free_pin);
+    progress_wake_waiters(&model->lifetime.context->progress);
 }
 
 void model_hung_up(struct callee *callee, const struct caller *caller)

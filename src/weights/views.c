@@ -8,6 +8,9 @@
 /* A transfer copies rows of fewer elements a matrix at a time. */
 #define TILED_ROW_LENGTH 16
 
+#define STRETCH 128 /* elements that are cast between two rounds of prefetching */
+#define LEAD 1024   /* elements that are prefetched ahead */
+
 enum { TO, FROM };
 
 /* A box as rows that are contiguous on both sides, in the destination's order. */
@@ -99,24 +102,63 @@ bool views_suit_host(const struct view *to, const struct view *from, const struc
            (box_volume(box) < MANY_ROWS || rows_of(to, from, box).length >= TILED_ROW_LENGTH);
 }
 
+/* Steps through the rows, in stretches of up to STRETCH elements. */
+struct walk {
+    uint64_t position[TL_MAX_DIMENSIONS];
+    uint64_t row[2], column; /* the row's offset in bytes on each side, and an element in it */
+    uint64_t left;           /* elements */
+};
+
+static inline uint64_t next_length(const struct walk *walk, const struct rows *rows)
+{
+    return MIN(rows->length - walk->column, STRETCH);
+}
+
+static inline void walk_on(struct walk *walk, const struct rows *rows, uint64_t length)
+{
+    walk->left -= length;
+    if ((walk->column += length) < rows->length)
+        return;
+    walk->column = 0;
+    for (unsigned axis = rows->rank; axis--; walk->position[axis] = 0) {
+        bool wraps = ++walk->position[axis] == rows->axes[axis].count;
+        for (int side = TO; side <= FROM; side++)
+            walk->row[side] +=
+                rows->axes[axis].strides[side] * (wraps ? 1 - walk->position[axis] : 1);
+        if (!wraps)
+            break;
+    }
+}
+
+static inline char *walk_at(const struct walk *walk, const struct view *view, int side, size_t size)
+{
+    return view->address + (int64_t)(walk->row[side] + walk->column * size);
+}
+
+/* Short rows and small pages defeat the processor's prefetcher, so a second walk runs ahead. */
 void view_cast(const struct view *to, const struct view *from, const struct box *box)
 {
-    struct rows rows = rows_of(to, from, box);
+    const struct rows rows = rows_of(to, from, box);
     cast_fn *cast = to->dtype == from->dtype ? NULL : cast_between(to->dtype, from->dtype);
-    size_t size = rows.length * tl_dtype_size(to->dtype);
-    uint64_t position[TL_MAX_DIMENSIONS] = {0}, at[2] = {0};
-    for (uint64_t left = box_volume(box) / rows.length; left; left--) {
-        if (cast)
-            cast(to->address + (int64_t)at[TO], from->address + (int64_t)at[FROM], rows.length);
-        else
-            memcpy(to->address + (int64_t)at[TO], from->address + (int64_t)at[FROM], size);
-        for (unsigned axis = rows.rank; axis--; position[axis] = 0) {
-            bool wraps = ++position[axis] == rows.axes[axis].count;
-            for (int side = TO; side <= FROM; side++)
-                at[side] += rows.axes[axis].strides[side] * (wraps ? 1 - position[axis] : 1);
-            if (!wraps)
-                break;
+    const size_t to_size = tl_dtype_size(to->dtype), from_size = tl_dtype_size(from->dtype);
+    struct walk at = {.left = box_volume(box)}, ahead = at;
+    for (uint64_t length; at.left; walk_on(&at, &rows, length)) {
+        for (; ahead.left && at.left - ahead.left < LEAD; walk_on(&ahead, &rows, length)) {
+            const char *source = walk_at(&ahead, from, FROM, from_size);
+            const char *destination = walk_at(&ahead, to, TO, to_size);
+            length = next_length(&ahead, &rows);
+            for (size_t line = 0; line < length * from_size; line += CACHE_LINE)
+                __builtin_prefetch(source + line);
+            for (size_t line = 0; line < length * to_size; line += CACHE_LINE)
+                __builtin_prefetch(destination + line, 1);
         }
+        char *destination = walk_at(&at, to, TO, to_size);
+        const char *source = walk_at(&at, from, FROM, from_size);
+        length = next_length(&at, &rows);
+        if (cast)
+            cast(destination, source, length);
+        else
+            memcpy(destination, source, length * to_size);
     }
 }
 

@@ -21,9 +21,13 @@ class Model(Closing):
 
     def __init__(self, agent: Agent, name: str, tensors: Mapping[str, Any], version: int) -> None:
         self.name, self._agent = name, agent
-        self._tensors = Tensors(tensors, are_written=False)
-        await_streams(agent, sorted(self._tensors.gpus))
-        self._model = _native.Model(agent, name, *self._tensors.hand_over(), version)
+        self._tensors = Tensors(are_written=False)
+
+        def start(records: list[Any], keep: object) -> _native.Model:
+            await_streams(agent, sorted(self._tensors.gpus))
+            return _native.Model(agent, name, records, keep, version)
+
+        self._model = self._tensors.give(tensors, start)
         self._region_id = self._model.describe()[2]
         agent._kept[self._region_id] = self._model, None
 

@@ -36,10 +36,19 @@ class Pull(Closing):
         into: Mapping[str, Any],
     ) -> None:
         self._agent = agent
-        self._tensors = Tensors(into, are_written=True)
-        self._pull = _native.Pull(agent, name, source, *self._tensors.hand_over())
+        self._tensors = Tensors(are_written=True)
         self._close_store: finalize[[], Pull] | None = None
-        self._start()
+
+        def start(records: list[Any], keep: object) -> None:
+            self._pull = _native.Pull(agent, name, source, records, keep)
+            self._start()
+
+        try:
+            self._tensors.give(into, start)
+        except BaseException:
+            if hasattr(self, "_pull"):  # the traceback would keep it running
+                self.close()
+            raise
 
     def _start(self) -> None:
         gpus = sorted(self._tensors.gpus)

@@ -6,6 +6,8 @@
 #define CMA_BYTES (256 * KIB) /* in one call, which a cancel waits for */
 #define TALLY_DELAY (100 * MILLISECOND)
 #define EXPOSE_RETRY SECOND
+/* A look at a region takes some 15 us, and a model may be read from 100,000. */
+#define LOOKS_PER_SECOND 1024
 
 /* One-sided reads that the owner has yet to be told of, for its metrics. */
 struct tally {
@@ -55,15 +57,25 @@ static void count_read(struct lane *lane, uint64_t bytes)
     tally->bytes += bytes;
 }
 
+static bool may_look(struct registry *registry, int64_t now)
+{
+    int64_t due = MAX(registry->looks_paid_until, now - SECOND) + SECOND / LOOKS_PER_SECOND;
+    if (due <= now)
+        registry->looks_paid_until = due;
+    return due <= now;
+}
+
 /* Reading a page one-sidedly would wait for its fault, which may take a hung disk or a thread of
  * the owner's; and would give the owner a copy of it, if it is shared with a forked process. */
 static void expose_if_safe(struct lane *lane, uint64_t key)
 {
     const struct region_table *regions = &lane->net->registry->regions;
     struct region *region = region_by_key(regions, key);
-    if (!region || region->is_file_backed || clock_now() < region->expose_retry_at)
+    int64_t now = clock_now();
+    if (!region || region->is_file_backed || now < region->expose_retry_at ||
+        !may_look(lane->net->registry, now))
         return;
-    region->expose_retry_at = clock_now() + EXPOSE_RETRY;
+    region->expose_retry_at = now + EXPOSE_RETRY;
     uint64_t address = region->address, size = region->size;
     context_unlock(lane->context);
     bool is_safe = mappings_look_resident_and_private(address, size);
