@@ -2,6 +2,7 @@
 
 WHEELS := build/wheels
 MICROMAMBA_CREATE := micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
+AWS_SOURCES := build/dependencies/awscrt
 WHEEL_NVCC := $(WHEELS)/cuda/bin/nvcc
 CROSS_ARCHITECTURES := aarch64 riscv64
 OLDEST_SYSROOT := $(WHEELS)/x86_64/compiler/x86_64-conda-linux-gnu/sysroot
@@ -14,12 +15,19 @@ $(VENV)/.packaging: packaging/requirements.txt $(VENV)/.ready
 	$(VENV)/bin/pip install --quiet --requirement $<
 	@touch $@
 
-$(WHEELS)/sources/.ready: packaging/wheels/fetch-sources
+# The other builds keep AWS's sources in the same folder.
+$(AWS_SOURCES)/PKG-INFO: tools/fetch-aws-sources | $(VENV)/.ready
+	$< $(@D) $(VENV)/bin/python
+	@touch $@
+
+$(WHEELS)/sources/.ready: packaging/wheels/fetch-sources $(AWS_SOURCES)/PKG-INFO
 	$< $(@D)
+	cp -R $(AWS_SOURCES) $(@D)
 	@touch $@
 
 $(WHEELS)/%/.ready: $(addprefix packaging/wheels/,fetch-toolchain build-libraries merge-libraries \
-		build-rdma isolate-rdma NOTICE) $(WHEELS)/sources/.ready | $(VENV)/.packaging
+		build-rdma isolate-rdma NOTICE) cmake/aws/CMakeLists.txt \
+		$(WHEELS)/sources/.ready | $(VENV)/.packaging
 	rm -rf $(@D)
 	packaging/wheels/fetch-toolchain $* $(@D)
 	packaging/wheels/build-libraries $* $(WHEELS)/sources $(@D)
@@ -74,7 +82,7 @@ build/conda/tools/bin/rattler-build:
 	$(MICROMAMBA_CREATE) $(CURDIR)/build/conda/tools rattler-build
 
 # The conda packages, in build/conda/channel, each tested in a new environment.
-conda: build/conda/tools/bin/rattler-build
+conda: build/conda/tools/bin/rattler-build $(AWS_SOURCES)/PKG-INFO
 	rm -rf build/conda/channel
 	tools/unpack-debian-packages build/conda/headers libfabric-dev uthash-dev
 	PATH=$(CURDIR)/$(<D):$$PATH rattler-build build --recipe packaging/conda \

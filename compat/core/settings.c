@@ -104,24 +104,45 @@ nx_status settings_for_agent(const tl_option *parameters, size_t count, const ch
     return options->is_incomplete ? OUT_OF_MEMORY() : NX_SUCCESS;
 }
 
+static const char *to_addressing(const char *value)
+{
+    return is_one_of(trimmed(value), YES) ? "virtual" : "path";
+}
+
+/* Whatever is neither of NIXL's words is left for the store to refuse. */
+static const char *to_checksum(const char *value)
+{
+    return is_one_of(trimmed(value), "required")    ? "off"
+           : is_one_of(trimmed(value), "supported") ? "on"
+                                                    : value;
+}
+
 static const struct store_option {
     const char *kind, *ours;
-    const char *theirs;  /* the parameter, if its name differs */
-    const char *setting; /* applies without the parameter */
+    const char *theirs;   /* the parameter, if its name differs */
+    const char *setting;  /* applies without the parameter */
+    const char *fallback; /* where NIXL's default is not the store's */
+    const char *(*convert)(const char *value);
 } store_options[] = {
     {"s3", "region"},
     {"s3", "access_key"},
     {"s3", "secret_key"},
     {"s3", "session_token"},
     {"s3", "ca_bundle"},
+    {"s3", "scheme"},
     {"s3", "bucket", NULL, "AWS_DEFAULT_BUCKET"},
     {"s3", "endpoint", "endpoint_override", "AWS_ENDPOINT_OVERRIDE"},
-    {"s3", "addressing", "use_virtual_addressing"},
+    {"s3", "addressing", "use_virtual_addressing", .fallback = "auto", to_addressing},
+    {"s3", "checksum", "req_checksum", .convert = to_checksum},
+    {"s3", "read_checksum", "resp_checksum", .convert = to_checksum},
+    /* AWS's C++ SDK ignores http_proxy, and signs nothing if it finds no credentials. */
+    {"s3", "proxy", .fallback = "off"},
+    {"s3", "anonymous", .fallback = "auto"},
     {"azure", "account_name"},
     {"azure", "account_key"},
     {"azure", "sas_token"},
-    {"azure", "connection_string"},
-    {"azure", "ca_bundle"},
+    {"azure", "connection_string", NULL, "AZURE_STORAGE_CONNECTION_STRING"},
+    {"azure", "ca_bundle", NULL, "AZURE_CA_BUNDLE"},
     {"azure", "account_url", NULL, "AZURE_STORAGE_ACCOUNT_URL"},
     {"azure", "container", "container_name", "AZURE_STORAGE_CONTAINER_NAME"},
 };
@@ -133,20 +154,14 @@ nx_status settings_for_store(const char *kind, const tl_option *parameters, size
          each < store_options + COUNT_OF(store_options); each++) {
         if (strcmp(each->kind, kind) != 0)
             continue;
-        char setting[SETTING_SIZE] = "", url[2 * SETTING_SIZE];
+        char setting[SETTING_SIZE] = "";
         const char *value = parameter(parameters, count, each->theirs ?: each->ours);
         if (!value && each->setting)
             TRY(config_get(each->setting, setting));
         if (!*(value = value ?: setting))
-            continue;
-        if (!strcmp(each->ours, "addressing")) {
-            value = is_one_of(trimmed(value), YES) ? "virtual" : "path";
-        } else if (!strcmp(each->ours, "endpoint") && !strstr(value, "://")) {
-            nx_text scheme = trimmed(parameter(parameters, count, "scheme") ?: "https");
-            snprintf(url, sizeof url, "%.*s://%s", (int)scheme.size, scheme.bytes,
-                     trimmed(value).bytes);
-            value = url;
-        }
+            value = each->fallback;
+        else if (each->convert)
+            value = each->convert(value);
         options_add(options, each->ours, value);
     }
     return options->is_incomplete ? OUT_OF_MEMORY() : NX_SUCCESS;

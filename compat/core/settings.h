@@ -10,7 +10,7 @@
 
 /* Options that own their values. */
 struct options {
-    tl_option at[8];
+    tl_option at[16];
     size_t count;
     const char *source_of_ports; /* the setting of NIXL's that gave `tcp_port`, if one did */
     bool is_incomplete;          /* for lack of memory */

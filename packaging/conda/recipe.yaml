@@ -12,6 +12,11 @@ source:
   - path: ../../build/conda/headers/usr/include
     use_gitignore: false
     target_directory: headers
+  # conda-forge's builds of AWS's libraries lack the endpoint rules and two headers that the objects
+  # plugin needs, so they are linked statically. `make conda` puts their sources here.
+  - path: ../../build/dependencies/awscrt
+    use_gitignore: false
+    target_directory: awscrt
 
 outputs:
   - package:
@@ -20,7 +25,7 @@ outputs:
       script:
         - cmake -B build -G Ninja $CMAKE_ARGS -DTOWLINE_FETCH_DEPENDENCIES=OFF
           -Duthash_INCLUDE_DIR="$SRC_DIR/headers" -Dlibfabric_INCLUDE_DIR="$SRC_DIR/headers"
-          -DTOWLINE_NVCC="$BUILD_PREFIX/bin/nvcc"
+          -DTOWLINE_AWS_SOURCES="$SRC_DIR/awscrt" -DTOWLINE_NVCC="$BUILD_PREFIX/bin/nvcc"
         - cmake --build build
         - cmake --install build --component library
     requirements:
@@ -94,7 +99,7 @@ outputs:
       script:
         - export CMAKE_ARGS="$CMAKE_ARGS -DTOWLINE_FETCH_DEPENDENCIES=OFF -DTOWLINE_CLI=OFF
           -Duthash_INCLUDE_DIR=$SRC_DIR/headers -Dlibfabric_INCLUDE_DIR=$SRC_DIR/headers
-          -DTOWLINE_NVCC=$BUILD_PREFIX/bin/nvcc"
+          -DTOWLINE_AWS_SOURCES=$SRC_DIR/awscrt -DTOWLINE_NVCC=$BUILD_PREFIX/bin/nvcc"
         - $PYTHON -m pip install --no-deps --no-build-isolation .
     requirements:
       build:
@@ -124,4 +129,7 @@ outputs:
 about:
   summary: Moves KV caches and other scattered blocks between processes, GPUs, hosts and storage
   license: Apache-2.0
-  license_file: LICENSE
+  license_file:
+    - LICENSE
+    - awscrt/crt/aws-c-common/NOTICE
+    - awscrt/crt/aws-c-common/THIRD-PARTY-LICENSES.txt

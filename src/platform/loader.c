@@ -21,7 +21,7 @@ static const struct needs {
     {"tls", PACKAGES("libssl-dev", "openssl-devel"), PACKAGES("libssl3", "openssl-libs")},
     {"objects",
      PACKAGES("libcurl4-openssl-dev libssl-dev libexpat1-dev",
-              "libcurl-devel openssl-devel expat-devel"),
+              "libcurl-devel openssl-devel expat-devel") ", let pip download awscrt,",
      PACKAGES("libcurl4 libexpat1", "libcurl expat")},
     {"etcd",
      PACKAGES("libcurl4-openssl-dev libssl-dev libjansson-dev",

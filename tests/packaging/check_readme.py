@@ -12,8 +12,8 @@ from replay_dockerfile import bootstrap, copy_project
 
 NEEDED = "ca-certificates gcc libc6-dev make python3-venv"
 AS_USER = ["setpriv", "--reuid=user", "--regid=user", "--clear-groups"]
-TEST_TOOLS = "numpy pytest pytest-timeout hypothesis boto3 azure-storage-blob"
-PLUGIN_SUITES = "cli files listener metrics azure directory"
+TEST_TOOLS = "numpy pytest pytest-timeout hypothesis boto3 azure-identity azure-storage-blob"
+PLUGIN_SUITES = "cli files listener metrics azure s3_credentials directory"
 
 # Each starts in a new checkout. The first two use what they installed after its build has gone.
 STEPS = {

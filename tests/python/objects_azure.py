@@ -1,4 +1,4 @@
-"""A mock of Azure's block blobs, which verifies shared keys and shared access signatures."""
+"""A mock of Azure's block blobs, which verifies shared keys, signatures and bearer tokens."""
 
 import base64
 import contextlib
@@ -35,7 +35,7 @@ def _error(status, code):
     return Reply(status, headers, body.encode())
 
 
-def _check_shared_key(request):
+def _check_shared_key(request, now):
     headers = {name.lower(): value for name, value in request.headers.items()}
     if headers.get("content-length") == "0":
         del headers["content-length"]
@@ -44,7 +44,7 @@ def _check_shared_key(request):
     lines += [f"{name}:{headers[name]}" for name in sorted(headers) if name.startswith("x-ms-")]
     lines += [f"/{ACCOUNT}{request.path}"]
     lines += [f"{name.lower()}:{value}" for name, value in sorted(request.query.items())]
-    age = time.time() - parsedate_to_datetime(headers["x-ms-date"]).timestamp()
+    age = now - parsedate_to_datetime(headers["x-ms-date"]).timestamp()
     if headers["authorization"] != f"SharedKey {ACCOUNT}:{_sign(lines)}" or abs(age) > 900:
         return _error(403, "AuthenticationFailed")
     return None
@@ -65,11 +65,22 @@ class BlobService:
     def __init__(self):
         self.blobs, self.tags, self.committed, self.uncommitted = {}, {}, {}, {}
         self.lock = threading.Lock()
+        self.tokens, self.ahead = {}, 0  # each bearer token's expiry; the seconds on its clock
+
+    def _check_credential(self, request, container):
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if scheme == "Bearer":
+            is_valid = self.tokens.get(token, 0) > time.time()
+            return None if is_valid else _error(401, "InvalidAuthenticationInfo")
+        now = time.time() + self.ahead
+        refusal = _check_shared_key(request, now) if scheme else _check_sas(request, container)
+        if refusal:
+            refusal.headers["Date"] = formatdate(now, usegmt=True)
+        return refusal
 
     def __call__(self, request):
         _, account, container, name = unquote(request.path).split("/", 3)
-        has_key = "Authorization" in request.headers
-        if refusal := _check_shared_key(request) if has_key else _check_sas(request, container):
+        if refusal := self._check_credential(request, container):
             return refusal
         if "x-ms-version" not in request.headers:
             return _error(400, "MissingRequiredHeader")

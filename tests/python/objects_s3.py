@@ -1,7 +1,10 @@
 """MinIO on loopback, a proxy for it, and botocore's opinion of a signature."""
 
+import base64
 import contextlib
+import hashlib
 import http.client
+import json
 import os
 import re
 import shutil
@@ -38,7 +41,7 @@ def boto_client(options):
 
 
 @contextlib.contextmanager
-def minio(folder=None):
+def minio(folder=None, **variables):
     """Runs MinIO with one empty bucket, its data below `folder`. Gives an s3 store's options."""
     require_isolation()
     fetched = Path(__file__).parents[2] / "build/minio/bin"
@@ -63,6 +66,7 @@ def minio(folder=None):
             "MINIO_UPDATE": "off",
             "MINIO_CALLHOME_ENABLE": "off",
             "MINIO_BROWSER": "off",
+            **variables,
         }
         command = [program, "server", "--quiet", "--address", address, f"{home}/data"]
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
@@ -77,6 +81,37 @@ def minio(folder=None):
                 yield options
             finally:
                 process.kill()
+
+
+@contextlib.contextmanager
+def openid_provider():
+    """Stands for a cluster's API server. Gives MinIO's variables, their role and a signed token."""
+    from cryptography.hazmat.primitives import hashes
+    from cryptography.hazmat.primitives.asymmetric import padding, rsa
+
+    def encode(data):
+        return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+    def answer(request):
+        keys = [{"kty": "RSA", "kid": "only", "e": "AQAB", "n": encode(modulus.to_bytes(256))}]
+        document = {"issuer": server.url, "jwks_uri": f"{server.url}/keys", "keys": keys}
+        return Reply(200, {"Content-Type": "application/json"}, json.dumps(document).encode())
+
+    require_isolation()
+    key = rsa.generate_private_key(65537, 2048)
+    modulus = key.public_key().public_numbers().n
+    with Server(answer) as server:
+        claims = {"iss": server.url, "sub": "pod", "aud": "kv", "exp": int(time.time()) + 3600}
+        parts = [{"alg": "RS256", "kid": "only", "typ": "JWT"}, claims]
+        text = ".".join(encode(json.dumps(part).encode()) for part in parts)
+        signature = key.sign(text.encode(), padding.PKCS1v15(), hashes.SHA256())
+        variables = {
+            "MINIO_IDENTITY_OPENID_CONFIG_URL": server.url,
+            "MINIO_IDENTITY_OPENID_CLIENT_ID": "kv",
+            "MINIO_IDENTITY_OPENID_ROLE_POLICY": "readwrite",
+        }
+        role = f"arn:minio:iam:::role/{encode(hashlib.sha1(b'kv').digest())}"
+        yield variables, role, f"{text}.{encode(signature)}"
 
 
 def proxy_to(endpoint, certificate=None):
@@ -103,22 +138,25 @@ def signed_as(request):
     return re.search(r"Credential=(.*?)/\d{8}/(.*?)/", request.headers["Authorization"]).groups()
 
 
-def botocore_agrees(request, secret_key=SECRET_KEY):
+def botocore_agrees(request, secret_key=SECRET_KEY, service="s3"):
     """Signs the request again, from its decoded path, with every header that AWS wants signed."""
     from botocore.auth import S3SigV4Auth
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials
     from botocore.utils import percent_encode
 
+    chosen = re.search(r"SignedHeaders=([^,]*)", request.headers["Authorization"])[1].split(";")
     headers = {
         name: value
         for name, value in request.headers.items()
-        if name.lower().startswith(("x-amz-", "host"))
+        if name.lower().startswith(("x-amz-", "host")) or name.lower() in chosen
     }
     path = percent_encode(unquote(request.path), safe="/~")
-    again = AWSRequest(request.method, f"http://unused{path}", headers, params=request.query)
+    again = AWSRequest(
+        request.method, f"http://unused{path}", headers, request.body, params=request.query
+    )
     again.context["timestamp"] = request.headers["x-amz-date"]
     access_key, region = signed_as(request)
-    signer = S3SigV4Auth(Credentials(access_key, secret_key), "s3", region)
+    signer = S3SigV4Auth(Credentials(access_key, secret_key), service, region)
     text = signer.string_to_sign(again, signer.canonical_request(again))
     return request.headers["Authorization"].endswith(f"={signer.signature(text, again)}")

@@ -2,13 +2,16 @@
 
 import contextlib
 import hashlib
+import json
 import socket
 import uuid
+from dataclasses import replace
 from urllib.parse import unquote
 
+import numpy as np
 import objects_http as http
 import pytest
-from objects_s3 import boto_client, botocore_agrees, minio, proxy_to
+from objects_s3 import boto_client, botocore_agrees, minio, openid_provider, proxy_to, signed_as
 from objects_transfers import MIB, read, round_trips, start_write, write
 from processes import PATIENCE, pattern
 
@@ -196,11 +199,124 @@ def test_a_cancelled_upload_leaves_no_parts(agent, options, proxy, store, boto, 
     assert agent.open_store("s3", **options).query([key]) == [None]
 
 
-def test_a_wrong_region_names_the_right_one(agent, proxy, store):
+def test_the_buckets_region_is_followed_unless_one_is_set(agent, options, proxy, store):
     moved = http.Reply(301, {"x-amz-bucket-region": "eu-west-2"})
     proxy.inject(lambda request, answer: moved, "HEAD")
+    assert store.query(["key"]) == [None]
+    assert [signed_as(r)[1] for r in proxy.requests] == ["us-east-1", "eu-west-2", "eu-west-2"]
+    proxy.inject(lambda request, answer: moved, "HEAD")
+    wrong = agent.open_store("s3", **options | {"endpoint": proxy.url, "region": "us-west-1"})
     with pytest.raises(towline.StorageError, match="set the option region to eu-west-2"):
-        store.query(["key"])
+        wrong.query(["key"])
+
+
+def _flip_a_bit(request, answer):
+    return answer(replace(request, body=bytes([request.body[0] ^ 1]) + request.body[1:]))
+
+
+@pytest.mark.parametrize("size", [1000, len(TWO_PARTS)])
+def test_minio_refuses_bytes_that_changed_on_their_way(agent, proxy, store, boto, key, size):
+    proxy.inject(_flip_a_bit, "PUT")
+    assert round_trips(agent, store, key, TWO_PARTS[:size])
+    assert not proxy.faults
+    assert boto.head_object(Bucket="bucket", Key=key, ChecksumMode="ENABLED")["ChecksumCRC32C"]
+
+
+def test_a_checksum_covers_scattered_blocks_of_a_mapped_file(agent, store, boto, key, tmp_path):
+    pool = np.memmap(tmp_path / "pool", np.uint8, "w+", shape=(8, 50000))
+    pool[:] = pattern(pool.size).reshape(pool.shape)
+    for memory in pool, np.array(pool):
+        blocks = agent.register(memory).blocks(50000)[[5, 0, 3]]
+        agent.write(blocks, into=store.register(key, 150000, write=True)).wait(PATIENCE)
+        assert boto.get_object(Bucket="bucket", Key=key)["Body"].read() == pool[[5, 0, 3]].tobytes()
+
+
+def test_a_bucket_with_object_lock_takes_writes(agent, options, boto):
+    boto.create_bucket(Bucket="locked", ObjectLockEnabledForBucket=True)
+    rule = {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}
+    configuration = {"ObjectLockEnabled": "Enabled", "Rule": rule}
+    boto.put_object_lock_configuration(Bucket="locked", ObjectLockConfiguration=configuration)
+    store = agent.open_store("s3", **options | {"bucket": "locked"})
+    assert round_trips(agent, store, "key", TWO_PARTS)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "checksum"),
+    [("crc32", "y/Q5Jg=="), ("crc32c", "4waSgw=="), ("crc64nvme", "rosUhgp5mIg=")],
+)
+def test_a_whole_read_is_checked(agent, options, proxy, store, algorithm, checksum):
+    def serve(body, total=9, suffix=""):
+        headers = {
+            "Content-Range": f"bytes 0-8/{total}",
+            f"x-amz-checksum-{algorithm}": checksum + suffix,
+        }
+        proxy.inject(lambda request, answer: http.Reply(206, headers, body), "GET")
+
+    serve(b"123456780")
+    serve(b"123456789")
+    assert read(agent, store, "key", 9).tobytes() == b"123456789"
+    serve(b"one range", total=10)
+    assert read(agent, store, "key", 9).tobytes() == b"one range"
+    serve(b"two parts", suffix="-2")
+    assert read(agent, store, "key", 9).tobytes() == b"two parts"
+    serve(b"unchecked")
+    trusting = agent.open_store("s3", **options | {"endpoint": proxy.url, "read_checksum": False})
+    assert read(agent, trusting, "key", 9).tobytes() == b"unchecked"
+
+
+@pytest.mark.parametrize("size", [1000, len(TWO_PARTS)])
+def test_a_server_that_refuses_checksums_gets_no_more(agent, options, proxy, store, key, size):
+    def has_checksum(request):
+        return any(name.startswith("x-amz-checksum") for name in request.headers)
+
+    forward, refuse = proxy.answer, http.refuse(501, "NotImplemented")
+    proxy.answer = lambda r: refuse(r, None) if has_checksum(r) else forward(r)
+    for _ in range(2):
+        assert round_trips(agent, store, key, TWO_PARTS[:size])
+    assert len(list(filter(has_checksum, proxy.requests))) == 2
+    strict = agent.open_store("s3", **options | {"endpoint": proxy.url, "checksum": True})
+    with pytest.raises(towline.StorageError, match="501 NotImplemented"):
+        write(agent, strict, key, TWO_PARTS[:size])
+
+
+def test_a_public_bucket_needs_no_credentials(agent, options, boto, key):
+    rights = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject"}
+    policy = {"Version": "2012-10-17", "Statement": [rights | {"Resource": "arn:aws:s3:::open/*"}]}
+    boto.create_bucket(Bucket="open")
+    boto.put_bucket_policy(Bucket="open", Policy=json.dumps(policy))
+    boto.put_object(Bucket="open", Key=f"team/{key}", Body=b"public")
+    store = agent.open_store("s3", bucket="open/team", endpoint=options["endpoint"], anonymous=True)
+    assert read(agent, store, key, 6).tobytes() == b"public"
+    with pytest.raises(towline.DeniedError, match="the request was unsigned"):
+        write(agent, store, key, pattern(1))
+
+
+def test_minios_sts_gives_a_role_that_is_renewed(agent, options, proxy, key, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(
+        "[default]\nrole_arn = arn:minio:iam:::role/kv\nsource_profile = default\n"
+        f"aws_access_key_id = {options['access_key']}\n"
+        f"aws_secret_access_key = {options['secret_key']}\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    store = agent.open_store("s3", bucket="bucket")
+    assert round_trips(agent, store, key, pattern(10))
+    proxy.inject(http.refuse(400, "ExpiredToken"), "PUT")
+    assert round_trips(agent, store, key, pattern(20))
+    signers = {signed_as(request)[0] for request in proxy.seen("PUT")}
+    assert len(signers - {options["access_key"]}) == 2
+
+
+def test_minios_sts_takes_a_web_identity(agent, key, tmp_path, monkeypatch):
+    with openid_provider() as (variables, role, token), minio(**variables) as options:
+        (tmp_path / "token").write_text(token)
+        monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+        monkeypatch.setenv("AWS_ROLE_ARN", role)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", options["endpoint"])
+        assert round_trips(agent, agent.open_store("s3", bucket="bucket"), key, pattern(10))
+        (tmp_path / "token").write_text(token[:-8] + "A" * 8)
+        with pytest.raises(towline.DeniedError, match=r"from STS .*HTTP 40.*trusts the token"):
+            agent.open_store("s3", bucket="bucket").query([key])
 
 
 def test_a_closed_port_is_unreachable(agent, options):

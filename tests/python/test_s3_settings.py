@@ -1,11 +1,13 @@
 """Where an s3 store finds its address and its credentials, as seen on the wire."""
 
 import os
+from urllib.parse import urlsplit
 
 import objects_http as http
 import pytest
 from objects_s3 import botocore_agrees, signed_as
 from processes import run_script
+from test_nixl_storage import PAGE, Client
 
 import towline
 
@@ -131,6 +133,109 @@ def test_a_profile_may_name_the_endpoint(ask, server, aws_folder, monkeypatch, c
     assert ask(profile="work", region="auto", **KEYS).target == "/right/bucket/key"
 
 
+@pytest.mark.parametrize(
+    ("options", "host", "target"),
+    [
+        ({"bucket": "/kv//"}, "s3.localhost", "/kv/key"),
+        ({"bucket": "kv/a b//c/"}, "s3.localhost", "/kv/a%20b/c/key"),
+        ({"bucket": "tenant:kv"}, "s3.localhost", "/tenant%3Akv/key"),
+        ({"bucket": "pool/team", "addressing": "virtual"}, "pool.s3.localhost", "/team/key"),
+        ({"bucket": "Old_Name", "addressing": "virtual"}, "s3.localhost", "/Old_Name/key"),
+        ({"addressing": "virtual"}, "127.0.0.1", "/bucket/key"),
+        ({"region": "Rack_1"}, "s3.localhost", "/bucket/key"),
+    ],
+)
+def test_each_spelling_of_a_bucket_is_signed(ask, server, options, host, target):
+    endpoint = f"{host.removeprefix('pool.')}:{server.server_port}"
+    request = ask(**KEYS, endpoint=endpoint, scheme="http", **options)
+    assert (request.headers["Host"], request.target) == (f"{host}:{server.server_port}", target)
+    assert signed_as(request)[1] == options.get("region", "us-east-1")
+    assert botocore_agrees(request, "option-secret")
+
+
+@pytest.mark.parametrize(
+    ("bucket", "config"),
+    [
+        ("bucket", "region = eu-west-1"),
+        ("dotted.bucket", "region = eu-west-1"),
+        ("bucket", "region = cn-north-1"),
+        ("bucket", "region = us-iso-east-1"),
+        ("bucket", "region = aws-global"),
+        ("bucket", "region = us-west-2\nuse_fips_endpoint = true\nuse_dualstack_endpoint = true"),
+        ("bucket", "region = us-west-2\ns3 =\n  addressing_style = path"),
+        ("bucket", "region = us-west-2\ns3 =\n  use_accelerate_endpoint = true"),
+        ("kv--use1-az4--x-s3", "region = us-east-1"),
+        ("arn:aws:s3:eu-west-1:123456789012:accesspoint/kv", "region = us-west-2"),
+    ],
+)
+def test_a_bucket_at_aws_has_the_host_that_botocore_gives_it(
+    agent, aws_folder, monkeypatch, bucket, config
+):
+    """Neither client sends a request."""
+    import boto3
+    from botocore.config import Config
+
+    class Resolved(Exception):
+        pass
+
+    def stop(request, **_):
+        raise Resolved(urlsplit(request.url).netloc)
+
+    monkeypatch.setenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true")
+    (aws_folder / "credentials").unlink()
+    (aws_folder / "config").write_text(f"[default]\n{config}\n")
+    client = boto3.Session("a", "s").client("s3", config=Config(signature_version="s3v4"))
+    client.meta.events.register("before-sign.s3", stop)
+    with pytest.raises(Resolved) as resolved:
+        client.head_object(Bucket=bucket, Key="key")
+    store = agent.open_store("s3", bucket=bucket, **KEYS)
+    assert f"https://{resolved.value}," in store.explanation
+
+
+def test_an_endpoints_path_is_escaped_once(ask, server):
+    assert ask(**KEYS, endpoint=f"{server.url}/a%20b/{{c}}").target == "/a%20b/%7Bc%7D/bucket/key"
+
+
+@pytest.mark.parametrize("host", ["[::1]:9000", "minio_1.localhost:9000"])
+@pytest.mark.parametrize("addressing", ["path", "virtual"])
+def test_unusual_hosts_are_taken(agent, host, addressing):
+    store = agent.open_store("s3", bucket="bucket", endpoint=host, addressing=addressing, **KEYS)
+    label = "bucket." if addressing == "virtual" and "[" not in host else ""
+    assert f"https://{label}{host}," in store.explanation
+
+
+def test_the_proxy_is_the_environments_unless_an_option_says_otherwise(ask, server, monkeypatch):
+    assert ask(**KEYS, proxy=server.url).target == f"{server.url}/bucket/key"
+    monkeypatch.setenv("http_proxy", server.url)
+    assert ask(**KEYS).target == f"{server.url}/bucket/key"
+    assert ask(**KEYS, proxy="off").target == "/bucket/key"
+
+
+def test_nixl_has_the_defaults_of_aws_cpp_sdk(server, monkeypatch):
+    def write_one(**parameters):
+        client = Client("OBJ", "OBJ", {"bucket": "kv/team", **parameters})
+        client.register((0, PAGE, 1, "page"))
+        client.move("WRITE", [0], [(0, PAGE, 1)])
+        return server.requests[-1]
+
+    monkeypatch.setenv("http_proxy", server.url)
+    request = write_one(use_virtual_addressing="true")
+    assert request.target == "/kv/team/page"
+    assert "Authorization" not in request.headers
+    assert "x-amz-checksum-crc32c" in request.headers
+    request = write_one(**KEYS, req_checksum="required", proxy="auto")
+    assert request.target == f"{server.url}/kv/team/page"
+    assert "x-amz-checksum-crc32c" not in request.headers
+
+
+def test_anonymous_requests_are_unsigned(ask, server):
+    assert "Authorization" not in ask(**KEYS, anonymous=True).headers
+    assert "Authorization" in ask(**KEYS, anonymous="auto").headers
+    server.answer = lambda request: http.Reply(403)
+    with pytest.raises(towline.DeniedError, match="unsigned, so give credentials"):
+        ask(anonymous="auto")
+
+
 def test_a_profiles_missing_services_are_named(ask, aws_folder):
     (aws_folder / "config").write_text("[default]\nservices = own\n")
     with pytest.raises(towline.InvalidError, match=r"no \[services own\]"):
@@ -210,7 +315,11 @@ def test_a_servers_words_do_not_reach_a_message(ask, server):
         ({**KEYS, "endpoint": "http://me:hush@127.0.0.1"}, "endpoint may hold no user"),
         ({**KEYS, "endpoint": "http://127.0.0.1/?hush"}, "endpoint may hold no"),
         ({**KEYS, "addressing": "dns"}, "addressing: 'dns'"),
-        ({**KEYS, "addressing": "virtual"}, "needs an endpoint with a host name"),
+        ({**KEYS, "bucket": "kv/../other"}, "bucket must be a bare name"),
+        ({**KEYS, "bucket": "arn:aws:s3:::bucket"}, "give no address: .*ARN"),
+        ({**KEYS, "scheme": "ftp"}, "scheme: 'ftp'"),
+        ({**KEYS, "checksum": "md5"}, "checksum: 'md5' is not on, off or auto"),
+        ({**KEYS, "proxy": "on"}, "proxy must be off, auto or a URL"),
         ({**KEYS, "connections": 0}, "connections: '0'"),
         ({**KEYS, "part_size": "4MiB"}, "part_size: '4MiB' is not from 5 MiB"),
         ({**KEYS, "part_size": "8MB"}, "part_size: '8MB' may count"),

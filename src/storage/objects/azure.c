@@ -14,20 +14,21 @@
 #define BLOCK_ID_BYTES 48
 
 /* Not strftime(), whose names follow the program's locale. */
-static void format_date(char *date, size_t capacity)
+static void format_date(time_t moment, char *date, size_t capacity)
 {
     static const char days[] = "SunMonTueWedThuFriSat";
     static const char months[] = "JanFebMarAprMayJunJulAugSepOctNovDec";
     struct tm now;
-    gmtime_r(&(time_t){time(NULL)}, &now);
+    gmtime_r(&moment, &now);
     snprintf(date, capacity, "%.3s, %02d %.3s %d %02d:%02d:%02d GMT", &days[3 * now.tm_wday],
              now.tm_mday, &months[3 * now.tm_mon], now.tm_year + 1900, now.tm_hour, now.tm_min,
              now.tm_sec);
 }
 
-static bool add_shared_key(const struct store *store, const struct request *request,
-                           const char *path, const char *date, struct curl_slist **headers)
+static bool add_shared_key(const struct request *request, const char *path, const char *date,
+                           struct curl_slist **headers)
 {
+    const struct credential *account = request->credential;
     struct string text = {0};
     /* The empty lines stand for standard headers that are never sent, and for a length of 0. */
     string_add(&text, "%s\n\n\n", request->method);
@@ -36,7 +37,7 @@ static bool add_shared_key(const struct store *store, const struct request *requ
     string_add(&text, "\n\n\n\n\n%s\n\n\n%s\n", request->if_match, request->range);
     if (request->header.name)
         string_add(&text, "%s:%s\n", request->header.name, request->header.value);
-    string_add(&text, "x-ms-date:%s\nx-ms-version:" API_VERSION "\n/%s%s", date, store->identity,
+    string_add(&text, "x-ms-date:%s\nx-ms-version:" API_VERSION "\n/%s%s", date, account->identity,
                path);
     for (size_t i = 0; i < COUNT_OF(request->query) && request->query[i].name; i++)
         string_add(&text, "\n%s:%s", request->query[i].name, request->query[i].value);
@@ -44,28 +45,33 @@ static bool add_shared_key(const struct store *store, const struct request *requ
     uint8_t key[MAX_AZURE_KEY_TEXT], digest[DIGEST_SIZE], signature[BASE64_SIZE(DIGEST_SIZE)];
     bool is_done =
         !text.is_broken &&
-        hmac_sha256(key, azure_decode_key(store->secret, key), text.data, digest) &&
+        hmac_sha256(key, azure_decode_key(account->secret, key), text.data, digest) &&
         EVP_EncodeBlock(signature, digest, sizeof digest) &&
-        http_add_header(headers, "Authorization: SharedKey %s:%s", store->identity, signature);
+        http_add_header(headers, "Authorization: SharedKey %s:%s", account->identity, signature);
     explicit_bzero(key, sizeof key);
     string_free(&text);
     return is_done;
 }
 
-static bool sign(const struct store *store, const struct request *request, const char *path,
-                 struct string *query, struct curl_slist **headers)
+static bool sign(const struct request *request, const char *path, struct string *query,
+                 struct curl_slist **headers)
 {
     char date[64];
-    format_date(date, sizeof date);
+    format_date(time(NULL) + request->clock_offset, date, sizeof date);
     const struct field *own = &request->header;
     if ((own->name && !http_add_header(headers, "%s: %s", own->name, own->value)) ||
         !http_add_header(headers, "x-ms-date: %s", date) ||
         !http_add_header(headers, "x-ms-version: " API_VERSION))
         return false;
-    if (store->secret)
-        return add_shared_key(store, request, path, date, headers);
-    string_add(query, "%s", query->length ? "&" : "");
-    string_add_escaped(query, store->token, "%&=");
+    const struct credential *credential = request->credential;
+    if (credential->secret)
+        return add_shared_key(request, path, date, headers);
+    if (credential->token && credential->is_bearer)
+        return http_add_header(headers, "Authorization: Bearer %s", credential->token);
+    if (credential->token) {
+        string_add(query, "%s", query->length ? "&" : "");
+        string_add_escaped(query, credential->token, "%&=");
+    }
     return true;
 }
 

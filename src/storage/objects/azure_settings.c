@@ -97,10 +97,10 @@ static char **first_with(char *accounts[SOURCES][ACCOUNT_FIELDS], size_t one, si
     return NULL;
 }
 
-static tl_status set_address(struct store *store, char **account)
+static tl_status set_address(struct address *address, char **account)
 {
     if (account[URL])
-        return settings_apply_url(store, "account_url", account[URL], &account[SAS]);
+        return address_parse(address, "account_url", account[URL], &account[SAS]);
     if (!is_made_of(account[NAME], ""))
         return FAIL(TL_ERR_INVALID, "account_name may hold only letters and digits");
     struct string url = {0};
@@ -108,7 +108,7 @@ static tl_status set_address(struct store *store, char **account)
                account[SUFFIX] ?: "core.windows.net");
     tl_status status = url.is_broken
                            ? FAIL_NO_MEMORY("a URL")
-                           : settings_apply_url(store, "the account's address", url.data, NULL);
+                           : address_parse(address, "the account's address", url.data, NULL);
     string_free(&url);
     return status;
 }
@@ -120,50 +120,70 @@ static bool is_azures_host(const char *host)
 
 /* Azure's portal hands out URLs that end in the container. Adding the container again would make it
  * part of every blob's name. */
-static tl_status add_container(struct store *store, const char *container)
+static tl_status add_container(struct address *address, const char *container)
 {
-    if (!is_azures_host(string_text(&store->host)) || !store->path.length)
-        string_add(&store->path, "/%s", container);
-    else if (strcmp(store->path.data + 1, container) != 0)
+    if (!is_azures_host(string_text(&address->host)) || !address->path.length)
+        string_add(&address->path, "/%s", container);
+    else if (strcmp(address->path.data + 1, container) != 0)
         return FAIL(TL_ERR_INVALID, "account_url names another container than '%s', or a blob",
                     container);
     return TL_OK;
 }
 
 /* An emulator has the account in its path, and Azure at the start of its host. */
-static tl_status set_account_name(struct store *store, const char *given)
+static tl_status find_account_name(const struct address *address, const char *given, char **name)
 {
-    const char *host = string_text(&store->host), *path = string_text(&store->path);
+    const char *host = string_text(&address->host), *path = string_text(&address->path);
     if (given)
-        store->identity = strdup(given);
+        *name = strdup(given);
     else if (*path && !is_azures_host(host))
-        store->identity = strndup(path + 1, strcspn(path + 1, "/"));
+        *name = strndup(path + 1, strcspn(path + 1, "/"));
     else if (strstr(host, ".blob."))
-        store->identity = strndup(host, strcspn(host, ".-"));
+        *name = strndup(host, strcspn(host, ".-"));
     else
         return FAIL(TL_ERR_INVALID, "account_key needs account_name");
-    if (!store->identity)
+    if (!*name)
         return FAIL_NO_MEMORY("an option");
-    text_lower(store->identity);
+    text_lower(*name);
     return TL_OK;
 }
 
-static tl_status set_credential(struct store *store, char **account, const char *name)
+static tl_status read_credential(const struct address *address, char **account, const char *given,
+                                 struct credential **credential)
 {
     if (!account[KEY]) {
         const char *token = account[SAS] + (*account[SAS] == '?');
         if (strncmp(token, "sig=", 4) != 0 && !strstr(token, "&sig="))
             return FAIL(TL_ERR_INVALID,
                         "sas_token has no sig=; give the whole query, with plain &");
-        return text_default(&store->token, token, "sas_token");
+        return credential_new(NULL, NULL, token, "sas_token", credential);
     }
     uint8_t key[MAX_AZURE_KEY_TEXT];
     size_t size = azure_decode_key(account[KEY], key);
     explicit_bzero(key, sizeof key);
     if (!size)
         return FAIL(TL_ERR_INVALID, "account_key is not base64");
-    store->secret = text_take(&account[KEY]);
-    return set_account_name(store, name ?: account[NAME]);
+    char *name = NULL;
+    tl_status status = find_account_name(address, given ?: account[NAME], &name);
+    if (!status && !*name)
+        status = FAIL(TL_ERR_INVALID, "account_key needs account_name");
+    if (!status)
+        status = credential_new(name, NULL, NULL, "account_name", credential);
+    if (!status)
+        (*credential)->secret = text_take(&account[KEY]);
+    free(name);
+    return status;
+}
+
+static tl_status set_credentials(struct store *store, char **account, const char *name)
+{
+    if (store->anonymous == SWITCH_ON || (store->anonymous == SWITCH_AUTO && !account))
+        return store_go_unsigned(store);
+    if (!account)
+        return azure_use_identity(store);
+    struct credential *credential;
+    TRY(read_credential(&store->first_route.address, account, name, &credential));
+    return credentials_open(NULL, credential, &store->network, &store->credentials);
 }
 
 static tl_status configure(struct store *store, struct settings *settings)
@@ -187,14 +207,10 @@ static tl_status configure(struct store *store, struct settings *settings)
     char **place = first_with(accounts, URL, NAME);
     if (!place)
         return FAIL(TL_ERR_INVALID, "give account_url, account_name or connection_string");
-    if ((status = set_address(store, place)))
-        return status;
-    char **credential = first_with(accounts, KEY, SAS);
-    if (!credential)
-        return FAIL(TL_ERR_INVALID, "no credentials: give account_key, sas_token or "
-                                    "connection_string, or set AZURE_STORAGE_KEY");
-    status = set_credential(store, credential, place[NAME]);
-    return status ?: add_container(store, container);
+    struct address *address = &store->first_route.address;
+    TRY(set_address(address, place));
+    TRY(set_credentials(store, first_with(accounts, KEY, SAS), place[NAME]));
+    return add_container(address, container);
 }
 
 tl_status azure_configure(struct store *store, const tl_option *options, size_t count)

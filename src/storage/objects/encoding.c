@@ -1,14 +1,17 @@
 /* Nothing here depends on the program's locale. */
 #include "encoding.h"
 
+#include "platform/fd.h"
 #include "platform/util.h"
 
+#include <fcntl.h>
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static bool reserve(struct string *string, size_t extra)
 {
@@ -60,6 +63,26 @@ void string_add_escaped(struct string *string, const char *text, const char *kep
     string->length = (size_t)(end - string->data);
 }
 
+tl_status string_add_file(struct string *string, const char *path, size_t most)
+{
+    int fd = FD_OPEN_BLOCKING(open(path, O_RDONLY | O_CLOEXEC));
+    char buffer[4 * KIB];
+    ssize_t size = -1;
+    for (size_t total = 0; fd >= 0 && total < most; total += (size_t)size) {
+        if ((size = read(fd, buffer, sizeof buffer)) <= 0)
+            break;
+        string_add(string, "%.*s", (int)size, buffer);
+    }
+    explicit_bzero(buffer, sizeof buffer);
+    fd_close(&fd);
+    if (size >= 0)
+        return string->is_broken ? FAIL_NO_MEMORY("a file's text") : TL_OK;
+    tl_status status = errno == ENOENT || errno == ENOTDIR        ? TL_ERR_NOT_FOUND
+                       : fd_is_shortage(errno) || errno == ENOMEM ? TL_ERR_SYSTEM
+                                                                  : TL_ERR_DENIED;
+    return FAIL(status, "cannot read '%s': %m", path);
+}
+
 const char *string_text(const struct string *string)
 {
     return string->data ? string->data : "";
@@ -80,21 +103,10 @@ void hex_encode(const uint8_t *bytes, size_t size, char *hex)
     *hex = '\0';
 }
 
-bool sha256_hex(const char *text, char hex[HEX_SIZE(DIGEST_SIZE)])
-{
-    uint8_t digest[DIGEST_SIZE] = {0};
-    bool is_done = EVP_Digest(text, strlen(text), digest, NULL, EVP_sha256(), NULL);
-    hex_encode(digest, sizeof digest, hex);
-    return is_done;
-}
-
 bool hmac_sha256(const void *key, size_t key_size, const char *text, uint8_t digest[DIGEST_SIZE])
 {
-    uint8_t result[DIGEST_SIZE] = {0};
-    bool is_done =
-        HMAC(EVP_sha256(), key, (int)key_size, (const uint8_t *)text, strlen(text), result, NULL);
-    memcpy(digest, result, sizeof result);
-    return is_done;
+    return HMAC(EVP_sha256(), key, (int)key_size, (const uint8_t *)text, strlen(text), digest,
+                NULL);
 }
 
 bool is_made_of(const char *text, const char *others)

@@ -28,6 +28,14 @@ static bool copy_file_backed(tl_job *job, char *memory, char *buffer, size_t siz
     return !mapped.has_faulted;
 }
 
+static void cursor_advance(struct cursor *cursor, size_t step)
+{
+    if ((cursor->offset += step) == cursor->part->iov_len) {
+        cursor->part++;
+        cursor->offset = 0;
+    }
+}
+
 static bool copy(struct exchange *exchange, char *buffer, size_t size, bool is_download)
 {
     tl_job *job = exchange->job;
@@ -45,10 +53,7 @@ static bool copy(struct exchange *exchange, char *buffer, size_t size, bool is_d
             memcpy(is_download ? memory : buffer, is_download ? buffer : memory, step);
         buffer += step;
         size -= step;
-        if ((cursor->offset += step) == cursor->part->iov_len) {
-            cursor->part++;
-            cursor->offset = 0;
-        }
+        cursor_advance(cursor, step);
     }
     job->leave(job);
     if (!is_copied) {
@@ -56,6 +61,40 @@ static bool copy(struct exchange *exchange, char *buffer, size_t size, bool is_d
         exchange->stop_reason = CANCELLED;
     }
     return is_copied;
+}
+
+static bool sum_in_place(struct exchange *exchange, size_t size)
+{
+    tl_job *job = exchange->job;
+    if (!job->enter(job))
+        return false;
+    for (struct cursor *cursor = &exchange->cursor; size;) {
+        size_t step = MIN(size, cursor->part->iov_len - cursor->offset);
+        checksum_update(&exchange->checksum, (char *)cursor->part->iov_base + cursor->offset, step);
+        size -= step;
+        cursor_advance(cursor, step);
+    }
+    job->leave(job);
+    return true;
+}
+
+bool exchange_sum_upload(tl_job *job, struct request *request)
+{
+    const tl_extent *extent = request->upload;
+    struct exchange exchange = {job, .checksum = {CRC32C}};
+    char buffer[32 * KIB]; /* only the kernel may touch memory that maps a file */
+    cursor_seek(&exchange.cursor, extent, 0);
+    for (uint64_t left = extent->size, step; left; left -= step) {
+        step = MIN(left, extent->is_file_backed ? sizeof buffer : MIB);
+        if (!(extent->is_file_backed ? copy(&exchange, buffer, step, false)
+                                     : sum_in_place(&exchange, step)))
+            return false;
+        if (extent->is_file_backed)
+            checksum_update(&exchange.checksum, buffer, step);
+    }
+    checksum_format(&exchange.checksum, request->upload_checksum);
+    request->checksum.value = request->upload_checksum;
+    return true;
 }
 
 static size_t send_body(char *buffer, size_t unit, size_t count, void *context)
@@ -126,6 +165,11 @@ static void note_header(struct reply *reply, const char *name, const char *value
         keep(reply->region, sizeof reply->region, value, "-_.");
     } else if (!strcasecmp(name, "x-amz-meta-towline-draft")) {
         keep(reply->draft_id, sizeof reply->draft_id, value, "");
+    } else if (!strcasecmp(name, "date") && reply->status >= 400) {
+        reply->date = MAX(curl_getdate(value, NULL), 0);
+    } else if (checksum_kind_of(name, value)) {
+        reply->checksum_kind = checksum_kind_of(name, value);
+        keep(reply->checksum, sizeof reply->checksum, value, "+/=");
     }
 }
 
@@ -163,6 +207,9 @@ static bool check_range(struct exchange *exchange)
     exchange->is_range_checked = true;
     if (*request->if_match && strcmp(request->if_match, reply->tag) != 0)
         return false;
+    /* Some servers state the whole object's checksum beside any range of it. */
+    if (request->checksum.name && first == 0 && (reply->status == 200 || reply->total == end))
+        exchange->checksum.kind = reply->checksum_kind;
     if (reply->status == 200)
         return first == 0 && reply->length == end;
     return reply->status == 206 && reply->first == first && reply->last == end - 1 &&
@@ -179,6 +226,7 @@ static bool store_object_bytes(struct exchange *exchange, char *data, size_t siz
     }
     if (!copy(exchange, data, size, true))
         return false;
+    checksum_update(&exchange->checksum, data, size);
     request->downloaded += size;
     exchange->events++;
     return true;
@@ -239,5 +287,11 @@ enum outcome exchange_finish_download(struct exchange *exchange)
 {
     if (!exchange->is_range_checked && !check_range(exchange))
         return WRONG_RANGE;
-    return exchange->request->downloaded == exchange->request->download->size ? ANSWERED : BROKEN;
+    if (exchange->request->downloaded != exchange->request->download->size)
+        return BROKEN;
+    if (!exchange->checksum.kind)
+        return ANSWERED;
+    char actual[CHECKSUM_TEXT_SIZE];
+    checksum_format(&exchange->checksum, actual);
+    return strcmp(actual, exchange->reply->checksum) ? CORRUPT : ANSWERED;
 }

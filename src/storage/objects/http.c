@@ -17,13 +17,12 @@ uint64_t request_body_size(const struct request *request)
     return request->xml ? strlen(request->xml) : 0;
 }
 
-static bool add_plain_headers(const struct store *store, const struct request *request,
-                              struct curl_slist **headers)
+static bool add_plain_headers(const struct request *request, struct curl_slist **headers)
 {
     /* 100-continue costs a round trip, so only retries use it. A server that refuses a body may
      * hang up in the middle of it, and then its reason is lost. */
     bool expects_continue = request->attempts > 1 && request->upload && request->upload->size;
-    return http_add_header(headers, "Host: %s", string_text(&store->host)) &&
+    return http_add_header(headers, "Host: %s", string_text(&request->route->address.host)) &&
            http_add_header(headers, "Expect:%s", expects_continue ? " 100-continue" : "") &&
            (!*request->range || http_add_header(headers, "Range: %s", request->range)) &&
            (!*request->if_match || http_add_header(headers, "If-Match: %s", request->if_match));
@@ -35,16 +34,17 @@ static bool start(const struct store *store, struct connection *connection,
 {
     struct curl_slist **headers = &connection->http.headers;
     struct string path = {0}, query = {0}, url = {0};
-    string_add(&path, "%s/", string_text(&store->path));
+    const struct address *address = &request->route->address;
+    string_add(&path, "%s/", string_text(&address->path));
     string_add_escaped(&path, request->key, "/");
     for (size_t i = 0; i < COUNT_OF(request->query) && request->query[i].name; i++) {
         string_add(&query, "%s%s=", i ? "&" : "", request->query[i].name);
         string_add_escaped(&query, request->query[i].value, "");
     }
-    bool is_set = add_plain_headers(store, request, headers) &&
-                  store->service->sign(store, request, string_text(&path), &query, headers);
-    string_add(&url, "%s://%s%s%s%s", store->is_secure ? "https" : "http",
-               string_text(&store->host), string_text(&path), query.length ? "?" : "",
+    bool is_set = add_plain_headers(request, headers) &&
+                  store->service->sign(request, string_text(&path), &query, headers);
+    string_add(&url, "%s://%s%s%s%s", address->is_secure ? "https" : "http",
+               string_text(&address->host), string_text(&path), query.length ? "?" : "",
                string_text(&query));
     is_set = is_set && !path.is_broken && !query.is_broken && !url.is_broken &&
              http_client_start(&connection->http, url.data);
@@ -66,17 +66,6 @@ static bool set_method(CURL *easy, const struct request *request)
     return !curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method);
 }
 
-static void describe_failure(struct worker *worker, const struct http_client *http)
-{
-    const char *error = http_client_error(http);
-    /* libcurl repeats the address of a proxy that it cannot use, with its password. */
-    snprintf(worker->failure, sizeof worker->failure, "%s",
-             strchr(error, '@') ? "the proxy's address cannot be used" : error);
-    if (http->result == CURLE_SSL_CONNECT_ERROR)
-        text_append(worker->failure, sizeof worker->failure,
-                    "; if the server has no TLS, begin its address with http://");
-}
-
 static enum outcome classify(struct worker *worker, struct connection *connection)
 {
     struct exchange *exchange = &connection->exchange;
@@ -85,7 +74,7 @@ static enum outcome classify(struct worker *worker, struct connection *connectio
         return exchange->stop_reason;
     if (http_client_was_starved(&connection->http))
         return STARVED;
-    describe_failure(worker, &connection->http);
+    network_describe_failure(&connection->http, worker->failure, sizeof worker->failure);
     if (result == CURLE_OUT_OF_MEMORY)
         return NO_MEMORY;
     if (http_client_was_untrusted(&connection->http))

@@ -3,6 +3,7 @@
  * Each extent is one request. A draft of one part is a plain upload, which the server publishes
  * only if all of it arrives.
  */
+#include "aws_library.h"
 #include "pool.h"
 
 #include <inttypes.h>
@@ -22,13 +23,14 @@ static void store_close(void *handle)
 {
     struct store *store = handle;
     pool_destroy(&store->pool);
-    string_free(&store->host);
-    string_free(&store->path);
-    free(store->ca_bundle);
-    free(store->identity);
-    text_wipe(store->secret);
-    text_wipe(store->token);
-    free(store->region);
+    credentials_close(store->credentials);
+    if (store->service->close)
+        store->service->close(store);
+    route_free(&store->first_route);
+    if (store->moved_route)
+        route_free(store->moved_route);
+    free(store->moved_route);
+    network_free(&store->network);
     free(store);
 }
 
@@ -41,6 +43,7 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
     tl_status status = http_global_init();
     if (status)
         return status;
+    aws_library_init();
 
     struct store *store = calloc(1, sizeof *store);
     if (!store)
@@ -48,11 +51,12 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
     store->service = service;
     pool_init(&store->pool);
     /* A third of the stall timeout leaves room for a retry that waits twice as long. */
-    store->silence_timeout =
+    store->network.silence_timeout =
         stall_timeout > 0 ? MAX(MIN_SILENCE_TIMEOUT, MIN(stall_timeout / 3, MAX_SILENCE_TIMEOUT))
                           : MAX_SILENCE_TIMEOUT;
     status = service->configure(store, options, option_count);
-    if (!status && (store->host.is_broken || store->path.is_broken))
+    const struct address *address = &store->first_route.address;
+    if (!status && address->path.is_broken)
         status = FAIL_NO_MEMORY("a store");
     if (status) {
         store_close(store);
@@ -65,7 +69,7 @@ static tl_status store_open(const char *kind, const tl_option *options, size_t o
                                 .needs_connection = true};
     memcpy(traits->name, store->name, sizeof traits->name);
     snprintf(traits->detail, sizeof traits->detail, "%s://%s, on up to %u connections",
-             store->is_secure ? "https" : "http", store->host.data, store->connections);
+             address->is_secure ? "https" : "http", address->host.data, store->connections);
     *handle = store;
     return TL_OK;
 }
@@ -86,7 +90,7 @@ static tl_status open_item(void *handle, tl_item *spec, void **item)
     tl_status status = check_key(store, spec->name);
     if (status)
         return status;
-    const char *server = store->host.data + store->bucket_in_host;
+    const char *server = store->first_route.address.host.data + store->first_route.bucket_in_host;
     size_t prefix = strlen(server) + strlen(store->name) + 2,
            size = prefix + strlen(spec->name) + 1;
     struct object *object = malloc(sizeof *object + size);
@@ -125,30 +129,32 @@ static tl_status probe_with_get(struct worker *worker, tl_job *job, const char *
     return TL_OK;
 }
 
+static tl_status ask_size(struct worker *worker, tl_job *job, const char *key, int64_t *size)
+{
+    struct request request = {.method = "HEAD", .key = key};
+    tl_status status = request_run(worker, job, &request);
+    *size = status ? -1 : worker->reply.length;
+    if (!status && *size < 0)
+        return FAIL_OBJECT(TL_ERR_IO, worker->store, key, "the server did not state its size");
+    return status == TL_ERR_NOT_FOUND ? TL_OK : status;
+}
+
 static tl_status query(void *context, tl_job *job, const char *key, int64_t *size)
 {
     struct worker *worker = context;
     const struct reply *reply = &worker->reply;
-    tl_status status = check_key(worker->store, key);
-    if (status)
-        return status;
-    struct request request = {.method = "HEAD", .key = key};
-    status = request_run(worker, job, &request);
-    *size = status ? -1 : reply->length;
-    if (!status && *size < 0)
-        return FAIL_OBJECT(TL_ERR_IO, worker->store, key, "the server did not state its size");
-    if (!status || status == TL_ERR_NOT_FOUND)
-        return TL_OK;
-    if (*reply->code || reply->status / 100 != 4 || reply->status == 429)
+    TRY(check_key(worker->store, key));
+    tl_status status = ask_size(worker, job, key, size);
+    if (!status || *reply->code || reply->status / 100 != 4 || reply->status == 429)
         return status;
     if (reply->status == 404)
         return clock_now() < worker->store->container_trusted_until
                    ? TL_OK
                    : probe_with_get(worker, job, key);
-    long refusal = reply->status;
-    tl_status reason = probe_with_get(worker, job, key);
-    return reason ? reason
-                  : FAIL_OBJECT(status, worker->store, key, "HEAD failed with HTTP %ld", refusal);
+    /* The GET's reason may have led to a remedy, such as a new credential. */
+    TRY(probe_with_get(worker, job, key));
+    status = ask_size(worker, job, key, size);
+    return status && reply->status == 404 ? TL_OK : status;
 }
 
 static tl_status read_extent(void *context, tl_job *job, tl_extent *extent, size_t count)
@@ -157,6 +163,9 @@ static tl_status read_extent(void *context, tl_job *job, tl_extent *extent, size
     struct worker *worker = context;
     const struct object *object = extent->item;
     struct request request = {.method = "GET", .key = object->key, .download = extent};
+    /* Only a whole object has a checksum. */
+    if (worker->store->read_checksums && !extent->offset)
+        request.checksum = (struct field){"x-amz-checksum-mode", "ENABLED"};
     tl_status status = request_run(worker, job, &request);
     if (status || !*worker->reply.tag)
         return status;
@@ -176,6 +185,8 @@ static tl_status write_extent(void *context, tl_job *job, tl_extent *extent, siz
         return service->put_part(context, job, draft, extent->offset / draft->part_size, extent);
     struct request request = {"PUT", draft->object->key, .header = service->put_header,
                               .upload = extent, .publishes = draft};
+    if (draft->object->store->write_checksums)
+        request.checksum.name = CRC32C_HEADER;
     return request_run(context, job, &request);
 }
 
@@ -191,7 +202,7 @@ static tl_status begin(void *context, tl_job *job, void *item, uint64_t size, ui
     uint8_t id[DRAFT_ID_BYTES] = {0};
     if (part_count > 1 && getrandom(id, sizeof id, 0) != sizeof id)
         return FAIL(TL_ERR_SYSTEM, "cannot get random bytes: %m");
-    struct draft *draft = calloc(1, sizeof *draft + part_count * sizeof *draft->part_tags);
+    struct draft *draft = calloc(1, sizeof *draft + part_count * sizeof *draft->parts);
     if (!draft)
         return FAIL_NO_MEMORY("an upload");
     draft->object = object;
@@ -240,7 +251,7 @@ static void end(void *context, void *handle)
     struct draft *draft = handle;
     abandon(context, draft);
     for (uint64_t i = 0; i < draft->part_count; i++)
-        free(draft->part_tags[i]);
+        free(draft->parts[i].tag);
     free(draft);
 }
 

@@ -27,7 +27,7 @@ static struct connection *connection_open(const struct store *store)
     struct connection *connection = calloc(1, sizeof *connection);
     if (!connection)
         return NULL;
-    if (!http_client_open(&connection->http, store->ca_bundle)) {
+    if (!network_open_client(&store->network, &connection->http)) {
         connection_close(connection);
         return NULL;
     }
@@ -38,7 +38,6 @@ static struct connection *connection_open(const struct store *store)
     curl_easy_setopt(easy, CURLOPT_TCP_KEEPALIVE, 1L);
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, buffer_size);
     curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, buffer_size);
-    curl_easy_setopt(easy, CURLOPT_USERAGENT, "towline/" TL_VERSION);
     return connection;
 }
 

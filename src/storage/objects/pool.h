@@ -23,6 +23,7 @@ struct exchange {
     uint64_t sent;
     uint64_t events; /* grows whenever bytes move */
     bool is_range_checked;
+    struct checksum checksum; /* of a download, if the reply states one for exactly its bytes */
     enum outcome stop_reason; /* why a callback stopped the attempt; otherwise ANSWERED */
 };
 
@@ -47,5 +48,7 @@ void connection_close(struct connection *connection);
 /* exchange.c: the callbacks through which libcurl moves one attempt's bytes. */
 void reply_clear(struct reply *reply);
 void exchange_attach(struct exchange *exchange, CURL *easy);
+/* Sets the request's checksum to that of its upload. False if the job has ended. */
+bool exchange_sum_upload(tl_job *job, struct request *request);
 /* The outcome of a download whose body has ended. */
 enum outcome exchange_finish_download(struct exchange *exchange);

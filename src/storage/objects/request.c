@@ -3,9 +3,8 @@
  * Of a server's words, only its error code and the bucket's region reach a message: the rest of an
  * error's body may repeat a token or a signature.
  */
-#include "http.h"
-
 #include "platform/fd.h"
+#include "pool.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -30,27 +29,25 @@ void error_name_object(const struct store *store, const char *key)
               tl_last_error());
 }
 
-static bool has_code(const struct reply *reply, const char *code)
-{
-    return !strcmp(reply->code, code);
-}
-
-static const char *advice_for(const struct reply *reply)
+static const char *advice_for(const struct reply *reply, const struct credential *credential)
 {
     static const struct field advice[] = {
         {"NoSuchBucket", "; the bucket does not exist"},
         {"ContainerNotFound", "; the container does not exist"},
         {"RequestTimeTooSkewed", "; set this machine's clock"},
-        {"ExpiredToken", "; open the store again with fresh credentials"},
+        {"ExpiredToken", "; give fresh credentials, or a profile or role that renews them"},
         {"AuthorizationHeaderMalformed", "; check the option region"},
+        {"BadDigest", "; the bytes changed on their way, or while they were being written"},
         {"InvalidBlockList", "; another writer may have replaced the blob meanwhile"},
     };
     for (size_t i = 0; i < COUNT_OF(advice); i++) {
-        if (has_code(reply, advice[i].name))
+        if (reply_has_code(reply, advice[i].name))
             return advice[i].value;
     }
     if (reply->status == 401 || reply->status == 403)
-        return "; check the credentials and what they permit";
+        return credential_is_anonymous(credential)
+                   ? "; the request was unsigned, so give credentials"
+                   : "; check the credentials and what they permit";
     return reply->status / 100 == 3 ? "; redirects are not followed, so check the address" : "";
 }
 
@@ -58,7 +55,7 @@ static tl_status explain_refusal(const struct worker *worker, const struct reque
 {
     const struct reply *reply = &worker->reply;
     const struct store *store = worker->store;
-    if (has_code(reply, store->service->missing_object_code))
+    if (reply_has_code(reply, store->service->missing_object_code))
         return FAIL(TL_ERR_NOT_FOUND, "there is no such object");
     if (reply->status == 416 && request->download)
         return FAIL(TL_ERR_RANGE,
@@ -71,12 +68,13 @@ static tl_status explain_refusal(const struct worker *worker, const struct reque
               *reply->code ? " " : "", reply->code);
     if (request->attempts > 1)
         error_set("%s after %u attempts", tl_last_error(), request->attempts);
-    if (*reply->region && store->region && strcmp(reply->region, store->region) != 0)
+    if (*reply->region && request->route->region &&
+        strcmp(reply->region, request->route->region) != 0)
         return FAIL(TL_ERR_IO, "%s; set the option region to %s", tl_last_error(), reply->region);
-    bool is_denied = reply->status == 401 || reply->status == 403 ||
-                     has_code(reply, "ExpiredToken") || has_code(reply, "InvalidToken") ||
-                     has_code(reply, "InvalidTokenId");
-    return FAIL(is_denied ? TL_ERR_DENIED : TL_ERR_IO, "%s%s", tl_last_error(), advice_for(reply));
+    bool is_denied =
+        reply->status == 401 || reply->status == 403 || reply_rejects_credential(reply);
+    return FAIL(is_denied ? TL_ERR_DENIED : TL_ERR_IO, "%s%s", tl_last_error(),
+                advice_for(reply, request->credential));
 }
 
 static tl_status explain_wrong_range(const struct reply *reply, const struct request *request)
@@ -96,12 +94,16 @@ static tl_status explain_wrong_range(const struct reply *reply, const struct req
 static tl_status explain(const struct worker *worker, const struct request *request,
                          enum outcome outcome)
 {
-    const char *host = string_text(&worker->store->host);
+    const char *host = string_text(&request->route->address.host);
     switch (outcome) {
     case ANSWERED:
         return explain_refusal(worker, request);
     case WRONG_RANGE:
         return explain_wrong_range(&worker->reply, request);
+    case CORRUPT:
+        return FAIL(TL_ERR_IO,
+                    "its bytes from %s did not match its checksum in %u attempts; write it again",
+                    host, request->attempts);
     case UNTRUSTED:
         return FAIL(TL_ERR_DENIED,
                     "cannot verify the certificate of %s (%s); for a private authority, set the "
@@ -132,9 +134,11 @@ static bool is_transient(const struct reply *reply)
     if (reply_is_success(reply) && !*reply->code)
         return true;
     return (reply->status >= 500 && reply->status != 501 && reply->status != 507) ||
-           reply->status == 408 || reply->status == 429 || has_code(reply, "RequestTimeout") ||
-           has_code(reply, "InternalError") || has_code(reply, "SlowDown") ||
-           has_code(reply, "ServiceUnavailable") || has_code(reply, "OperationAborted");
+           reply->status == 408 || reply->status == 429 ||
+           reply_has_code(reply, "RequestTimeout") || reply_has_code(reply, "InternalError") ||
+           reply_has_code(reply, "SlowDown") || reply_has_code(reply, "ServiceUnavailable") ||
+           reply_has_code(reply, "OperationAborted") || reply_has_code(reply, "BadDigest") ||
+           reply_has_code(reply, "XAmzContentChecksumMismatch");
 }
 
 /* Sleeps between a half and the whole of the interval, so that refused workers do not return
@@ -145,11 +149,7 @@ static void back_off(tl_job *job, const struct request *request)
     if (getrandom(&chance, sizeof chance, GRND_NONBLOCK) != sizeof chance)
         chance = (uint16_t)clock_now();
     int64_t half = MIN(FIRST_BACKOFF << (request->attempts - 1), MAX_BACKOFF) / 2;
-    int64_t end = clock_now() + half + half * chance / UINT16_MAX;
-    for (int64_t left; (left = end - clock_now()) > 0 && !(job && job->is_cancelled(job));) {
-        struct timespec pause = clock_timespec(MIN(left, CANCEL_CHECK_INTERVAL));
-        nanosleep(&pause, NULL);
-    }
+    job_sleep(job, half + half * chance / UINT16_MAX);
 }
 
 /* A download goes on where it stopped only if a strong ETag ties the rest to the same version. */
@@ -172,34 +172,67 @@ static enum outcome attempt(struct worker *worker, tl_job *job, struct request *
         return CANCELLED;
     if (request->download)
         set_range(request, reply);
+    if (request->upload && request->checksum.name && !exchange_sum_upload(job, request))
+        return CANCELLED;
     request->attempts++;
     enum outcome outcome = http_exchange(worker, job, request, silence_timeout);
     if (!*reply->code && xml_find(reply->text, "Code", reply->code, sizeof reply->code) &&
         !is_made_of(reply->code, "."))
         *reply->code = '\0';
+    if (reply_has_code(reply, "AuthorizationHeaderMalformed") && !*reply->region &&
+        xml_find(reply->text, "Region", reply->region, sizeof reply->region) &&
+        !is_made_of(reply->region, "-_."))
+        *reply->region = '\0';
     return outcome;
+}
+
+/* Takes the store's route, clock and credential as they are now. */
+static tl_status prepare(struct store *store, tl_job *job, struct request *request)
+{
+    credential_release(request->credential);
+    request->credential = NULL;
+    TRY(credentials_get(store->credentials, job, request->deadline, &request->credential));
+    request->route = store->moved_route;
+    if (!request->route)
+        request->route = &store->first_route;
+    request->clock_offset = credentials_clock_offset(store->credentials);
+    return TL_OK;
+}
+
+static tl_status run_attempts(struct worker *worker, tl_job *job, struct request *request)
+{
+    struct reply *reply = &worker->reply;
+    for (unsigned silences = 0;;) {
+        TRY(prepare(worker->store, job, request));
+        /* The timeout doubles, because the server may only be slow. */
+        int64_t silence_timeout = worker->store->network.silence_timeout << silences;
+        enum outcome outcome = attempt(worker, job, request, silence_timeout);
+        if (outcome == ANSWERED && has_succeeded(reply, request))
+            return TL_OK;
+        bool is_remedied = false;
+        if (outcome == ANSWERED)
+            TRY(request_remedy(worker, job, request, &is_remedied));
+        bool should_retry = is_remedied || outcome == BROKEN || outcome == SILENT ||
+                            outcome == CORRUPT || (outcome == ANSWERED && is_transient(reply));
+        silences += outcome == SILENT;
+        if (!should_retry || request->attempts == MAX_ATTEMPTS || silences == MAX_SILENCES ||
+            (request->deadline && clock_now() >= request->deadline))
+            return explain(worker, request, outcome);
+        if (!is_remedied)
+            back_off(job, request);
+    }
 }
 
 tl_status request_run(struct worker *worker, tl_job *job, struct request *request)
 {
-    struct reply *reply = &worker->reply;
-    reply->status = 0;
-    *reply->code = '\0';
-    for (unsigned silences = 0;;) {
-        /* The timeout doubles, because the server may only be slow. */
-        int64_t silence_timeout = worker->store->silence_timeout << silences;
-        enum outcome outcome = attempt(worker, job, request, silence_timeout);
-        if (outcome == ANSWERED && has_succeeded(reply, request))
-            return TL_OK;
-        bool should_retry =
-            outcome == BROKEN || outcome == SILENT || (outcome == ANSWERED && is_transient(reply));
-        silences += outcome == SILENT;
-        if (!should_retry || request->attempts == MAX_ATTEMPTS || silences == MAX_SILENCES ||
-            (request->deadline && clock_now() >= request->deadline)) {
-            tl_status status = explain(worker, request, outcome);
-            error_name_object(worker->store, request->key);
-            return status;
-        }
-        back_off(job, request);
-    }
+    worker->reply.status = 0;
+    *worker->reply.code = '\0';
+    tl_status status = run_attempts(worker, job, request);
+    credential_release(request->credential);
+    request->credential = NULL;
+    if (status)
+        error_name_object(worker->store, request->key);
+    else
+        request_confirm_remedies(worker->store, request);
+    return status;
 }

@@ -1,74 +1,54 @@
 /* Signing for S3, and writing objects. A multipart upload whose id is known is either completed or
  * aborted. */
+#include "s3.h"
+
+#include "aws_sign.h"
 #include "http.h"
 
 #include <inttypes.h>
-#include <openssl/crypto.h>
 #include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 
-#define ALGORITHM "AWS4-HMAC-SHA256"
 /* How long a cancelled upload may hold its worker, to learn its id and then to abort it. */
 #define BEGIN_GRACE (3 * SECOND)
 #define ABORT_TIME (5 * SECOND)
 
-static bool sign_text(const struct store *store, const char *day, const char *text,
-                      char signature[HEX_SIZE(DIGEST_SIZE)])
+/* An object's bytes are not hashed: SHA-256 is many times slower than their checksum. */
+static bool sign(const struct request *request, const char *path, struct string *query,
+                 struct curl_slist **headers)
 {
-    struct string secret = {0};
-    uint8_t key[DIGEST_SIZE] = {0};
-    string_add(&secret, "AWS4%s", store->secret);
-    bool is_done = !secret.is_broken && hmac_sha256(secret.data, secret.length, day, key);
-    const char *steps[] = {store->region, "s3", "aws4_request", text};
-    for (size_t i = 0; i < COUNT_OF(steps); i++)
-        is_done = is_done && hmac_sha256(key, sizeof key, steps[i], key);
-    hex_encode(key, sizeof key, signature);
-    OPENSSL_cleanse(key, sizeof key);
-    string_free(&secret);
+    const struct route *route = request->route;
+    const struct field own[] = {request->header, request->checksum};
+    struct string target = {0};
+    string_add(&target, "%s%s%s", path, query->length ? "?" : "", string_text(query));
+    struct aws_signing signing = {request->credential, route->signing_name, route->region,
+                                  route->is_multi_region};
+    struct aws_request plain = {.method = request->method,
+                                .host = string_text(&route->address.host),
+                                .target = target.data,
+                                .headers = own,
+                                .header_count = COUNT_OF(own),
+                                .body = request->xml,
+                                .has_unsigned_body = request->upload};
+    bool is_done = !target.is_broken &&
+                   aws_sign(&signing, time(NULL) + request->clock_offset, &plain, headers);
+    string_free(&target);
     return is_done;
 }
 
-/* Signature Version 4. The path is signed as it is sent: S3 neither normalises it nor escapes it
- * twice. An object's bytes are not hashed, as that would take a second pass over them.
- */
-static bool sign(const struct store *store, const struct request *request, const char *path,
-                 struct string *query, struct curl_slist **headers)
+static tl_status reroute(const struct store *store, const char *region, struct route *route)
 {
-    char moment[32], day[16], payload[HEX_SIZE(DIGEST_SIZE)] = "UNSIGNED-PAYLOAD";
-    struct tm now;
-    gmtime_r(&(time_t){time(NULL)}, &now);
-    strftime(moment, sizeof moment, "%Y%m%dT%H%M%SZ", &now);
-    strftime(day, sizeof day, "%Y%m%d", &now);
-    bool is_done = request->upload || sha256_hex(request->xml ?: "", payload);
+    return s3_find_route(store->bucket, region, route);
+}
 
-    const struct field sorted[] = {{"x-amz-content-sha256", payload},
-                                   {"x-amz-date", moment},
-                                   request->header,
-                                   {"x-amz-security-token", store->token}};
-    struct string canonical = {0};
-    char names[256] = "host", scope[128], text[256];
-    string_add(&canonical, "%s\n%s\n%s\nhost:%s\n", request->method, path, string_text(query),
-               string_text(&store->host));
-    for (const struct field *field = sorted; field < sorted + COUNT_OF(sorted); field++) {
-        if (!field->value)
-            continue;
-        string_add(&canonical, "%s:%s\n", field->name, field->value);
-        text_append(names, sizeof names, ";%s", field->name);
-        is_done = is_done && http_add_header(headers, "%s: %s", field->name, field->value);
-    }
-    string_add(&canonical, "\n%s\n%s", names, payload);
-
-    char hash[HEX_SIZE(DIGEST_SIZE)], signature[HEX_SIZE(DIGEST_SIZE)];
-    snprintf(scope, sizeof scope, "%s/%s/s3/aws4_request", day, store->region);
-    is_done = sha256_hex(string_text(&canonical), hash) && is_done;
-    snprintf(text, sizeof text, ALGORITHM "\n%s\n%s\n%s", moment, scope, hash);
-    is_done = is_done && !canonical.is_broken && sign_text(store, day, text, signature) &&
-              http_add_header(headers,
-                              "Authorization: " ALGORITHM
-                              " Credential=%s/%s, SignedHeaders=%s, Signature=%s",
-                              store->identity, scope, names, signature);
-    string_free(&canonical);
-    return is_done;
+static void close_bucket(struct store *store)
+{
+    if (!store->bucket)
+        return;
+    free(store->bucket->name);
+    free(store->bucket->prefix);
+    free(store->bucket->endpoint);
+    free(store->bucket);
 }
 
 static tl_status begin(struct worker *worker, tl_job *job, struct draft *draft)
@@ -80,7 +60,10 @@ static tl_status begin(struct worker *worker, tl_job *job, struct draft *draft)
                               .xml = "",
                               .result = "UploadId",
                               .grace = BEGIN_GRACE};
+    if (worker->store->write_checksums)
+        request.checksum = (struct field){"x-amz-checksum-algorithm", "CRC32C"};
     tl_status status = request_run(worker, job, &request);
+    draft->has_checksums = request.checksum.name;
     if (!status)
         xml_find(worker->reply.text, "UploadId", draft->upload_id, sizeof draft->upload_id);
     if (!status && !*draft->upload_id)
@@ -98,6 +81,8 @@ static tl_status put_part(struct worker *worker, tl_job *job, struct draft *draf
                               .key = draft->object->key,
                               .query = {{"partNumber", number}, {"uploadId", draft->upload_id}},
                               .upload = extent};
+    if (draft->has_checksums)
+        request.checksum.name = CRC32C_HEADER;
     tl_status status = request_run(worker, job, &request);
     if (status || request.attempts > 1)
         draft->has_stray_part = true;
@@ -106,8 +91,12 @@ static tl_status put_part(struct worker *worker, tl_job *job, struct draft *draf
     if (!*worker->reply.tag)
         return FAIL_OBJECT(TL_ERR_IO, worker->store, request.key,
                            "the server gave no usable ETag for part %s", number);
-    draft->part_tags[index] = strdup(worker->reply.tag);
-    return draft->part_tags[index] ? TL_OK : FAIL_NO_MEMORY("a part's tag");
+    struct part *part = &draft->parts[index];
+    /* A server that does not repeat the checksum would not know it in the list of parts either. */
+    if (request.checksum.name && worker->reply.checksum_kind == CRC32C)
+        memcpy(part->checksum, request.upload_checksum, sizeof part->checksum);
+    part->tag = strdup(worker->reply.tag);
+    return part->tag ? TL_OK : FAIL_NO_MEMORY("a part's tag");
 }
 
 /* An upload is gone both once it is complete and once someone has aborted it. The object's ETag
@@ -127,9 +116,14 @@ static tl_status commit(struct worker *worker, tl_job *job, struct draft *draft)
     struct string list = {0};
     string_add(&list,
                "<CompleteMultipartUpload xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">");
-    for (uint64_t i = 0; i < draft->part_count; i++)
-        string_add(&list, "<Part><PartNumber>%" PRIu64 "</PartNumber><ETag>%s</ETag></Part>", i + 1,
-                   draft->part_tags[i]);
+    for (uint64_t i = 0; i < draft->part_count; i++) {
+        const struct part *part = &draft->parts[i];
+        string_add(&list, "<Part><PartNumber>%" PRIu64 "</PartNumber><ETag>%s</ETag>", i + 1,
+                   part->tag);
+        if (*part->checksum)
+            string_add(&list, "<ChecksumCRC32C>%s</ChecksumCRC32C>", part->checksum);
+        string_add(&list, "</Part>");
+    }
     string_add(&list, "</CompleteMultipartUpload>");
     struct request request = {.method = "POST",
                               .key = draft->object->key,
@@ -171,6 +165,8 @@ const struct service s3_service = {
     .max_part_size = 5 * GIB,
     .most_parts = 10000,
     .configure = s3_configure,
+    .close = close_bucket,
+    .reroute = reroute,
     .sign = sign,
     .begin = begin,
     .put_part = put_part,
