@@ -28,7 +28,7 @@ RESHARD_COLUMNS = (
     *("2 shards of fp32 into 3 of bf16", "First call", "Repost", "gloo", "gloo's best form"),
     *("Repost's speed / gloo (3)", "First call's / gloo"),
 )
-BUCKETS = 0, 4 * MIB, 16 * MIB, 32 * MIB, 64 * MIB, 128 * MIB  # bytes; 0 is a broadcast for each tensor
+BUCKETS = [size * MIB for size in (0, 4, 16, 32, 64, 128)]  # 0 is a broadcast for each tensor
 QUICK_BUCKET = 32 * MIB
 
 
