@@ -9,8 +9,7 @@
 
 #include <poll.h>
 
-#define TRANSFERS_PURPOSE "towline transfers 1" /* as in docs/protocol.md */
-#define TIMESTAMPS_SIZE 12                      /* a TCP option, in each packet */
+#define TIMESTAMPS_SIZE 12 /* a TCP option, in each packet */
 
 tl_route route_to(const union ip_address *address)
 {

@@ -61,7 +61,7 @@ class StorageHold:
                     self._pins += _pin_covering(mappings, storage.data_ptr(), 1)
             elif storage.device == host and not (may_be_pinned and storage.is_pinned()):
                 alias = make_alias(storage.data_ptr(), host, storage.nbytes())
-                # On the storage, so that the allocation lives as long, even if __del__ is cut short.
+                # On the storage, so that the allocation lives as long if __del__ is cut short.
                 if attributes.setdefault(_OWNER, alias) is alias:
                     storage._swap_data_ptr_(alias)
 

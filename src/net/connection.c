@@ -7,7 +7,6 @@
 
 #include <errno.h>
 
-#define PURPOSE "towline transfers 1"
 /* Each has two mappings, and the kernel allows a process 65,530 by default. */
 #define MOST_BUDGETED 8192
 
@@ -78,9 +77,10 @@ static tl_status exchange_encrypted(struct connection *connection, tl_vector *by
 {
     const struct secret *secret = &connection->net->context->options.secret;
     const tl_tls *tls = secret->tls;
-    tl_status status = connection->tls ? TL_OK
-                                       : tls->open(secret->key, PURPOSE, connection->socket,
-                                                   connection->dialled, &connection->tls);
+    tl_status status = connection->tls
+                           ? TL_OK
+                           : tls->open(secret->key, TRANSFERS_PURPOSE, connection->socket,
+                                       connection->dialled, &connection->tls);
     if (status)
         return plugin_result(&tls->plugin, status);
     short awaited;

@@ -287,9 +287,6 @@ tl_status fetch_route(tl_pull *pull, struct route *route)
 {
     struct fetcher fetcher = {pull, route, .cast_patience = FIRST_CAST_PATIENCE};
     const struct plan *plan = &route->plan;
-    while (fetcher.next < plan->step_count &&
-           plan->steps[fetcher.next].chunk_start < pull->info.bytes_done)
-        fetcher.next++;
     tl_status status = TL_OK;
     while (!status) {
         uint64_t seen = agent_ended_transfers(pull->lifetime.agent);

@@ -3,15 +3,20 @@
 #include "weights/messages.h"
 
 #define SLICE_BYTES (512 * KIB)
-/* A relay lags a chunk behind, so a model has many, as far as each is still a large transfer. */
-#define CHUNKS 128
-#define LEAST_CHUNK MIB
-#define MOST_CHUNK (16 * MIB)
-#define STORE_CHUNK (32 * MIB)
 #define WINDOW_CHUNKS 8
 #define LEAST_WINDOW (16 * MIB)
 #define SHORT_GAP (8 * KIB)
 #define MAX_SLICES (1 << 24)
+
+/* Each receiver of a chain lags a chunk behind, so those from a relay are small. Larger ones cost
+ * fewer round trips. An object store needs many large requests in flight. */
+static const struct sizes {
+    uint64_t chunks, least_chunk, most_chunk;
+    size_t slot_size, slot_count;
+} sizes_for[] = {[SOURCE_PUBLISHERS] = {32, 4 * MIB, 16 * MIB, 2 * MIB, 8},
+                 [SOURCE_RELAY] = {128, MIB, 16 * MIB},
+                 [SOURCE_FILES] = {1, 32 * MIB, 32 * MIB, 2 * MIB, 8},
+                 [SOURCE_OBJECTS] = {1, 32 * MIB, 32 * MIB, 4 * MIB, 12}};
 
 struct planner {
     struct plan *plan;
@@ -77,7 +82,7 @@ static tl_status add_slice(struct planner *planner, const struct shard *held, co
 {
     struct plan *plan = planner->plan;
     struct slice slice = {planner->need->shard, held, .box = *box};
-    slice.has_gaps = planner->kind != SOURCE_AGENT && is_read_with_gaps(planner->kind, held, box);
+    slice.has_gaps = planner->kind >= SOURCE_FILES && is_read_with_gaps(planner->kind, held, box);
     if (slice.has_gaps || held->dtype != slice.need->dtype)
         slice.path =
             held->dtype == TL_DTYPE_FLOAT32 && planner->sources[held->source].manifest.cast_slots
@@ -214,26 +219,27 @@ static tl_status add_box(struct planner *planner, const struct box *box)
         box_halve(box, halves);
         return add_box(planner, &halves[0]) ?: add_box(planner, &halves[1]);
     }
+    if ((planner->position += bytes) <= planner->chunk_start)
+        return TL_OK;
     tl_status status = cover(planner, *box, planner->need->holder_count);
-    planner->position += bytes;
     return status || planner->position - planner->chunk_start < planner->chunk_size
                ? status
                : end_chunk(planner);
 }
 
 tl_status plan_make(struct plan *plan, const struct matches *matches, const struct source *sources,
-                    size_t source_count, enum source_kind kind)
+                    size_t source_count, enum source_kind kind, uint64_t start)
 {
-    uint64_t chunk_size = kind == SOURCE_AGENT
-                              ? MIN(MAX(matches->bytes / CHUNKS, LEAST_CHUNK), MOST_CHUNK)
-                              : STORE_CHUNK;
-    /* An object store needs many large requests in flight. */
+    const struct sizes *sizes = &sizes_for[kind];
+    uint64_t chunk_size =
+        MIN(MAX(matches->bytes / sizes->chunks, sizes->least_chunk), sizes->most_chunk);
     *plan = (struct plan){.bytes = matches->bytes,
                           .window = MAX(WINDOW_CHUNKS * chunk_size, LEAST_WINDOW),
-                          .slot_size = (kind == SOURCE_OBJECTS ? 4 : 2) * MIB,
-                          .slot_count = kind == SOURCE_OBJECTS ? 12 : 8};
-    struct planner planner = {plan, sources, kind, calloc(source_count + 1, sizeof(uint64_t)),
-                              .chunk_size = chunk_size};
+                          sizes->slot_size,
+                          sizes->slot_count};
+    struct planner planner = {
+        plan, sources, kind, calloc(source_count + 1, sizeof(uint64_t)), .chunk_size = chunk_size,
+        start};
     tl_status status = planner.loads ? system_random(&planner.random, sizeof planner.random)
                                      : FAIL_NO_MEMORY("a plan");
     for (size_t i = 0; i < matches->count && !status; i++) {

@@ -1,8 +1,8 @@
 /* A plan says which source supplies each element of a pull, and in which transfers.
  *
- * The needs, end to end, are cut into chunks. Those depend on the needs alone, so a relay can say
- * how far it has got with one number. Each chunk is cut into slices, which one holder has, and a
- * step is slices of one source that move together.
+ * The needs, end to end, are cut into boxes. Those depend on the needs alone, so a relay can say
+ * how far it has got with one number. Each box is cut into slices, which one holder has. A chunk is
+ * a run of boxes, and a step is slices of one chunk and one source that move together.
  */
 #pragma once
 
@@ -38,11 +38,12 @@ struct plan {
     size_t slot_size, slot_count; /* for staging */
 };
 
-enum source_kind { SOURCE_AGENT, SOURCE_FILES, SOURCE_OBJECTS };
+enum source_kind { SOURCE_PUBLISHERS, SOURCE_RELAY, SOURCE_FILES, SOURCE_OBJECTS };
 
-/* Free the plan after any result. Errors: TL_ERR_NOT_FOUND for a part that nobody holds. */
+/* Plans the bytes from `start` on, which is between two boxes. Free the plan after any result.
+ * Errors: TL_ERR_NOT_FOUND for a part that nobody holds. */
 tl_status plan_make(struct plan *plan, const struct matches *matches, const struct source *sources,
-                    size_t source_count, enum source_kind kind);
+                    size_t source_count, enum source_kind kind, uint64_t start);
 void plan_free(struct plan *plan);
 
 /* Where a slice that is not direct lies in a slot, from `*start`, which is moved past it. */

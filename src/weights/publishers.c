@@ -64,8 +64,8 @@ tl_status route_open(tl_pull *pull, struct route *route, int64_t silence)
 static tl_status plan(tl_pull *pull)
 {
     struct route *route = &pull->route;
-    tl_status status =
-        route_open(pull, route, TL_FOREVER) ?: pull_plan(pull, SOURCE_AGENT, "at any of the peers");
+    tl_status status = route_open(pull, route, TL_FOREVER)
+                           ?: pull_plan(pull, SOURCE_PUBLISHERS, "at any of the peers");
     pull->is_planned = !status;
     if (status)
         route_clear(route);

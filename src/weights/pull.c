@@ -84,10 +84,10 @@ void route_clear(struct route *route)
 tl_status pull_plan(tl_pull *pull, enum source_kind kind, const char *where)
 {
     struct route *route = &pull->route;
-    tl_status status =
-        matches_make(&route->matches, &pull->tensors.shards, route->sources, route->source_count,
-                     where)
-            ?: plan_make(&route->plan, &route->matches, route->sources, route->source_count, kind);
+    tl_status status = matches_make(&route->matches, &pull->tensors.shards, route->sources,
+                                    route->source_count, where)
+                           ?: plan_make(&route->plan, &route->matches, route->sources,
+                                        route->source_count, kind, 0);
     context_lock(pull->lifetime.context);
     pull->info.plan_duration = clock_now() - pull->posted_at;
     pull->info.bytes = route->plan.bytes;

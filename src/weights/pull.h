@@ -116,7 +116,8 @@ tl_status load_run(tl_pull *pull);
 
 /* ---- fetch.c ---- */
 
-/* Runs the route's plan from `info.bytes_done` on. No transfer of it is live afterwards. */
+/* Runs the route's plan, which starts at `info.bytes_done`. No transfer of it is live afterwards.
+ */
 tl_status fetch_route(tl_pull *pull, struct route *route);
 /* Fills the shards that are tied at the sources. */
 tl_status fetch_copies(tl_pull *pull);

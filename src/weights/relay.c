@@ -118,7 +118,7 @@ void relay_stop(tl_pull *pull, bool has_succeeded)
     int64_t now = clock_now(), until = now + LINGER_TIME;
     context_lock(context);
     while (has_succeeded && now < until && relay->child &&
-           relay->child_at + 2 * plan->window >= plan->bytes) {
+           relay->child_at + plan->window >= plan->bytes) {
         context_unlock(context);
         has_succeeded = !pull_pause(pull, agent_ended_transfers(pull->lifetime.agent), until - now);
         now = clock_now();
@@ -206,12 +206,24 @@ static tl_status fetch_from(tl_pull *pull, uint64_t key, struct reader contact)
     tl_status status = open_parent(pull, &parent, contact)
                            ?: route_open(pull, &route, RELAY_SILENCE)
                            ?: match_relay(&route.matches, &pull->route.matches, &parent)
-                           ?: plan_make(&route.plan, &route.matches, &parent, 1, SOURCE_AGENT)
+                           ?: plan_make(&route.plan, &route.matches, &parent, 1, SOURCE_RELAY, pull->info.bytes_done)
                            ?: fetch_route(pull, &route);
     if (!status && !call_post(&parent.call, parent.peer, key, &(uint8_t){MESSAGE_LEAVE}, 1))
         tl_transfer_wait(parent.call.transfer, FAREWELL_TIME);
     route_clear(&route);
     forget(parent.peer);
+    return status;
+}
+
+/* What has landed may have been passed on, and must not be written again; so the plan that is kept
+ * for the publishers cannot serve. */
+static tl_status fetch_rest(tl_pull *pull)
+{
+    struct route route = pull->route;
+    tl_status status = plan_make(&route.plan, &route.matches, route.sources, route.source_count,
+                                 SOURCE_PUBLISHERS, pull->info.bytes_done)
+                           ?: fetch_route(pull, &route);
+    plan_free(&route.plan);
     return status;
 }
 
@@ -236,5 +248,5 @@ tl_status relay_fetch(tl_pull *pull)
         silent += status == TL_ERR_STALLED;
         status = pull_pause(pull, 0, 0);
     }
-    return status ?: fetch_route(pull, &pull->route);
+    return status ?: pull->info.bytes_done ? fetch_rest(pull) : fetch_route(pull, &pull->route);
 }

@@ -21,6 +21,8 @@
 
 #define MAX_RKEYS_SIZE (10 * KIB) /* of the addresses or the rkeys of all NICs, in one RKEY */
 
+#define TRANSFERS_PURPOSE "towline transfers 1" /* the identity of a lane's pre-shared key */
+
 #define HELLO_SIZE 336
 #define WELCOME_SIZE 32
 #define HEADER_SIZE 16

@@ -32,7 +32,7 @@ static void plan_against(const tl_model *model, struct reader *input)
     struct plan plan = {0};
     if (!manifest_decode(&source.manifest, bytes, size) &&
         !matches_make(&matches, &model->tensors.shards, &source, 1, "there") &&
-        !plan_make(&plan, &matches, &source, 1, SOURCE_AGENT)) {
+        !plan_make(&plan, &matches, &source, 1, SOURCE_PUBLISHERS, 0)) {
         uint64_t planned = 0;
         for (const struct slice *at = plan.slices; at < plan.slices + plan.slice_count; at++) {
             require(box_is_within(&at->box, at->need) && box_is_within(&at->box, at->held));

@@ -13,7 +13,7 @@ import towline
 from towline import weights
 
 SIZE = 12 * MIB  # elements
-SENT_AT_FIRST = 7 * MIB  # bytes, on each connection
+SENT_AT_FIRST = 11 * MIB  # bytes, on each connection
 
 
 class Gate:

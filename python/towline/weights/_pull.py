@@ -57,8 +57,12 @@ class Pull(Closing):
 
     def post(self) -> Self:
         """Start it again after it has ended. A pull keeps its plan, and gets the latest version."""
-        self._tensors.check_unmoved()
         self._start()
+        try:  # while it runs, since the memory that it fills is held either way
+            self._tensors.check_unmoved()
+        except BaseException:
+            self.cancel()
+            raise
         return self
 
     def poll(self) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 import sys
 from itertools import compress, repeat
-from operator import attrgetter, methodcaller, ne
+from operator import attrgetter, ne
 
 from towline import _native
 from towline._dtypes import element_of
@@ -44,7 +44,6 @@ _DLPACK_NAMES = {
     (17, 4, 2): "float4_e2m1fn_x2",
 }
 _REFUSALS = (TowlineError, TypeError, BufferError)
-_address_of = methodcaller("data_ptr")
 
 
 def _dtype_named(name: str | None, dtype: object) -> int:
@@ -69,7 +68,7 @@ class Tensors:
     def __init__(self, are_written: bool) -> None:
         self.gpus: set[int] = set()
         self._are_written = are_written
-        self._torch: list[tuple[Iterable[str], Iterable[Any], list[int]]] = []
+        self._torch: list[tuple[list[str], list[Any], list[int]]] = []
         self._dtensors: list[tuple[str, Any, int]] = []
         self._storages: list[Any] = []
         self._arrays: list[tuple[Any, int]] = []
@@ -219,7 +218,7 @@ class Tensors:
             name for name, at, address in self._dtensors if at._local_tensor.data_ptr() != address
         ]
         for names, tensors, addresses in self._torch:
-            moved += compress(names, map(ne, map(_address_of, tensors), addresses))
+            moved += compress(names, map(ne, map(type(tensors[0]).data_ptr, tensors), addresses))
         if moved:
             raise InvalidError(
                 f"{moved[0]!r} has been given other memory; change tensors in place, or close "
