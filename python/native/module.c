@@ -54,8 +54,8 @@ PyMODINIT_FUNC PyInit__native(void)
 #endif
     if (module && ADD(agent) && ADD(peer) && ADD(blocks) && ADD(transfer) && ADD(lease) &&
         ADD(queue) && ADD(pin) && ADD(shared) && ADD(view) && ADD(directory) && ADD(group) &&
-        ADD(pooled) && ADD(awaiting) && ADD(model) && ADD(pull) && DERIVE(nixl_agent, agent) &&
-        ADD(nixl_list) && DERIVE(nixl_request, transfer) &&
+        ADD(pooled) && ADD(awaiting) && ADD(model) && ADD(update) && ADD(pull) &&
+        DERIVE(nixl_agent, agent) && ADD(nixl_list) && DERIVE(nixl_request, transfer) &&
         add_type(module, &notification_type, PyStructSequence_NewType(&notification_description)) &&
         PyModule_AddStringConstant(module, "VERSION", tl_version()) == 0)
         return module;

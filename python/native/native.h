@@ -117,10 +117,10 @@ typedef PyObject *fast_method(PyObject *self, PyObject *const *args, Py_ssize_t 
 extern PyTypeObject *agent_type, *peer_type, *blocks_type, *transfer_type, *lease_type, *queue_type,
     *pin_type, *shared_type, *view_type, *directory_type, *group_type, *pooled_type, *awaiting_type,
     *notification_type, *nixl_agent_type, *nixl_list_type, *nixl_request_type, *model_type,
-    *pull_type;
+    *update_type, *pull_type;
 extern PyType_Spec agent_spec, peer_spec, blocks_spec, transfer_spec, lease_spec, queue_spec,
     pin_spec, shared_spec, view_spec, directory_spec, group_spec, pooled_spec, awaiting_spec,
-    nixl_agent_spec, nixl_list_spec, nixl_request_spec, model_spec, pull_spec;
+    nixl_agent_spec, nixl_list_spec, nixl_request_spec, model_spec, update_spec, pull_spec;
 
 /* ---- support.c ---- */
 

@@ -61,10 +61,11 @@ static bool read_tensor(PyObject *record, tl_tensor *tensor, uint64_t **next)
     Py_ssize_t length;
     if (!PyUnicode_Check(fields[NAME]))
         return PyErr_Format(PyExc_TypeError, "a tensor's name is a str, unlike %R", fields[NAME]);
-    if (!(tensor->name = PyUnicode_AsUTF8AndSize(fields[NAME], &length)))
-        return false;
-    if (strlen(tensor->name) != (size_t)length)
-        return raise_as(TL_ERR_INVALID, "the name %R has a zero byte", fields[NAME]);
+    tensor->name = PyUnicode_AsUTF8AndSize(fields[NAME], &length);
+    if (!tensor->name || strlen(tensor->name) != (size_t)length) {
+        PyErr_Clear();
+        return raise_as(TL_ERR_INVALID, "the name %R has a zero byte or a surrogate", fields[NAME]);
+    }
     tensor->data = PyLong_AsVoidPtr(fields[ADDRESS]);
     tensor->flags = (uint32_t)PyLong_AsLong(fields[FLAGS]);
     tensor->dtype = (tl_dtype)PyLong_AsLong(fields[DTYPE]);
@@ -196,18 +197,16 @@ static PyObject *model_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     return self;
 }
 
-static PyObject *begin_update(PyObject *self, PyObject *seconds)
+/* Takes the public Model, which has _settle(), and a timeout. */
+static PyObject *make_update(PyObject *self, PyObject *args)
 {
-    tl_patience patience;
-    if (!parse_patience(seconds, &patience))
+    PyObject *model, *seconds;
+    if (!PyArg_ParseTuple(args, "OO", &model, &seconds))
         return NULL;
-    return none_or_raise(WITHOUT_GIL(tl_model_begin_update(HANDLE(self)->as_model, &patience)));
-}
-
-static PyObject *end_update(PyObject *self, PyObject *is_complete)
-{
-    return none_or_raise(
-        WITHOUT_GIL(tl_model_end_update(HANDLE(self)->as_model, is_complete == Py_True)));
+    PyObject *parts = PyTuple_Pack(3, self, model, seconds);
+    PyObject *update = parts ? handle_new(update_type, parts) : NULL;
+    Py_XDECREF(parts);
+    return update;
 }
 
 static PyObject *describe_model(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -219,13 +218,46 @@ static PyObject *describe_model(PyObject *self, PyObject *Py_UNUSED(unused))
     return Py_BuildValue("KKK", (count)info.version, (count)info.pulls, (count)info.region);
 }
 
-static PyMethodDef model_methods[] = {{"begin_update", begin_update, METH_O},
-                                      {"end_update", end_update, METH_O},
+static PyMethodDef model_methods[] = {{"update", make_update, METH_VARARGS},
                                       {"describe", describe_model, METH_NOARGS},
                                       {"close", close_handle, METH_NOARGS},
                                       {0}};
 
 DEFINE_WEIGHTS_TYPE(model, "towline._native.Model");
+
+/* ---- Updates: handles whose `agent` is a tuple of these ---- */
+
+/* Python code can be interrupted between any two bytecodes, and would leave an update open. */
+enum { NATIVE_MODEL, PUBLIC_MODEL, TIMEOUT };
+
+#define PART(update, number) PyTuple_GetItem(HANDLE(update)->agent, number)
+
+static PyObject *begin_update(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    tl_model *model = HANDLE(PART(self, NATIVE_MODEL))->as_model;
+    tl_patience patience;
+    if (!parse_patience(PART(self, TIMEOUT), &patience) ||
+        !succeeded(WITHOUT_GIL(tl_model_begin_update(model, &patience))))
+        return NULL;
+    return Py_NewRef(PART(self, PUBLIC_MODEL));
+}
+
+static PyObject *end_update(PyObject *self, PyObject *const *error, Py_ssize_t count)
+{
+    tl_model *model = HANDLE(PART(self, NATIVE_MODEL))->as_model;
+    bool has_raised = count && *error != Py_None;
+    PyObject *result = has_raised ? Py_NewRef(Py_None)
+                                  : PyObject_CallMethod(PART(self, PUBLIC_MODEL), "_settle", NULL);
+    RUN_WITHOUT_GIL(tl_model_end_update(model, result && !has_raised)); /* unless it is closed */
+    return result;
+}
+
+static PyMethodDef update_methods[] = {
+    {"__enter__", begin_update, METH_NOARGS}, {"__exit__", METHOD(end_update), METH_FASTCALL}, {0}};
+
+DEFINE_TYPE(update, "towline._native.Update", struct handle, Py_TPFLAGS_HAVE_GC | NO_CONSTRUCTOR,
+            {Py_tp_dealloc, handle_free}, {Py_tp_traverse, handle_traverse},
+            {Py_tp_methods, update_methods});
 
 /* ---- Pulls ---- */
 

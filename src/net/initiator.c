@@ -118,11 +118,21 @@ void initiator_request_ack(struct initiator *initiator)
         initiator_ping(initiator);
 }
 
+static bool awaits_held_answer(const struct lane *lane)
+{
+    const struct lane_extension *at = lane->extensions;
+    while (at && !(at->ops->answers_are_held && at->ops->is_busy(at)))
+        at = at->next;
+    return at;
+}
+
 int64_t initiator_check(struct initiator *initiator, int64_t elapsed)
 {
-    /* A peer that holds notifications back still answers pings, so back-pressure is no stall. */
-    if (initiator->ping == PING_NONE)
-        initiator_request_ack(initiator);
+    /* A peer that holds notifications or calls back still answers pings, so back-pressure is no
+     * stall. */
+    if (initiator->ping == PING_NONE &&
+        (initiator->notifications || awaits_held_answer(&initiator->lane)))
+        initiator_ping(initiator);
     bool awaits = initiator_awaits_answer(initiator) || initiator->is_probing;
     initiator->silent_time =
         awaits && !initiator->lane.heard ? initiator->silent_time + elapsed : 0;

@@ -66,6 +66,8 @@ struct lane_extension_ops {
      * lane from being freed by staying, and calls task_end() on the lane's task when that is over.
      */
     void (*close)(struct lane_extension *extension);
+    /* A healthy peer may hold its answers, so pings show that it lives while this is busy. */
+    bool answers_are_held;
 };
 
 struct lane_out {

@@ -173,7 +173,8 @@ void stream_send(tl_stream *stream, tl_vector *from)
         append(chunk->buffer->bytes, &chunk->size, BUFFER_SIZE, from);
         if (chunk->size == BUFFER_SIZE) {
             stream->filling = NULL;
-            stream->has_sealed = stream->is_due = true;
+            stream->has_sealed = true;
+            stream->is_due = true;
         }
     }
     vector_consume(from, from->bytes);

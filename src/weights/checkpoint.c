@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #define SUFFIX ".safetensors"
 #define SINGLE "model" SUFFIX
@@ -18,7 +19,8 @@ struct checkpoint_file {
     UT_hash_handle hh;
     tl_region_id region;
     uint64_t size;
-    uint64_t from, count; /* the bytes to read next */
+    uint64_t from, count;  /* the bytes to read next */
+    struct stat opened_as; /* on a disk */
     char path[];
 };
 
@@ -74,6 +76,8 @@ static tl_status open_file(const struct checkpoint *checkpoint, struct checkpoin
     /* A file's own size, in case it has been replaced since it was asked for. */
     int64_t size = checkpoint->is_on_disk ? TL_ITEM_SIZE : (int64_t)file->size;
     tl_region_info item;
+    if (checkpoint->is_on_disk)
+        stat(file->path, &file->opened_as); /* registering says what is wrong, if this fails */
     tl_status status =
         tl_store_register(checkpoint->store, file->path, 0, size, &item, sizeof item);
     if (!status) {
@@ -173,6 +177,8 @@ static tl_status list_folder(struct checkpoint *checkpoint)
     const char *path = checkpoint->path;
     struct dirent **entries;
     int count = scandir(path, &entries, is_safetensors, alphasort);
+    if (count < 0 && errno == ENOTDIR)
+        return FAIL(TL_ERR_INVALID, "it is neither a regular file nor a folder");
     if (count < 0)
         return FAIL(errno == ENOENT   ? TL_ERR_NOT_FOUND
                     : errno == EACCES ? TL_ERR_DENIED
@@ -335,6 +341,20 @@ tl_status checkpoint_open(struct checkpoint *checkpoint)
                ?: open_files(checkpoint)
                ?: read_ranges(checkpoint, checkpoint->files, NULL, use_length)
                ?: read_ranges(checkpoint, checkpoint->files, NULL, use_header);
+}
+
+tl_status checkpoint_check_unchanged(const struct checkpoint *checkpoint)
+{
+    for (const struct checkpoint_file *file = checkpoint->files; file; file = file->hh.next) {
+        const struct stat *then = &file->opened_as;
+        struct stat now;
+        if (checkpoint->is_on_disk && !stat(file->path, &now) && now.st_dev == then->st_dev &&
+            now.st_ino == then->st_ino &&
+            (now.st_size != then->st_size || now.st_mtim.tv_sec != then->st_mtim.tv_sec ||
+             now.st_mtim.tv_nsec != then->st_mtim.tv_nsec))
+            return FAIL(TL_ERR_STALE, "'%s' was written to meanwhile; load it again", file->path);
+    }
+    return TL_OK;
 }
 
 void checkpoint_close(struct checkpoint *checkpoint)

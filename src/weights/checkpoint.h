@@ -25,4 +25,6 @@ struct checkpoint {
 
 /* Waits for the store, and touches no tensor. Close the checkpoint after any result. */
 tl_status checkpoint_open(struct checkpoint *checkpoint);
+/* Errors: TL_ERR_STALE if a file was written in place. One that was replaced is still open. */
+tl_status checkpoint_check_unchanged(const struct checkpoint *checkpoint);
 void checkpoint_close(struct checkpoint *checkpoint);

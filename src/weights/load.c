@@ -85,6 +85,7 @@ tl_status load_run(tl_pull *pull)
         opener->checkpoint.held = (struct shards){0};
         status = pull_plan(pull, is_on_disk ? SOURCE_FILES : SOURCE_OBJECTS, "there")
                      ?: fetch_route(pull, &pull->route)
+                     ?: checkpoint_check_unchanged(&opener->checkpoint)
                      ?: fetch_copies(pull);
         route_clear(&pull->route);
     }

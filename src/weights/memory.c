@@ -2,12 +2,7 @@
 
 #include "memory/device/device.h"
 #include "platform/pages.h"
-
-struct extent {
-    uint64_t start, end;
-    int gpu;
-    uint32_t shard;
-};
+#include "weights/overlap.h"
 
 static tl_status check_description(const tl_tensor *tensor, size_t index)
 {
@@ -43,15 +38,12 @@ static tl_status describe(struct shards *shards, const tl_tensor *list, size_t c
 }
 
 /* Finds the memory of a shard that is not empty. */
-static tl_status measure(struct shard *shard, uint64_t data, bool is_written, struct extent *extent)
+static tl_status measure(struct shard *shard, uint64_t data, struct extent *extent)
 {
     bool wraps = __builtin_add_overflow(data, tl_dtype_size(shard->dtype), &extent->end);
     extent->start = shard->start = data;
     for (unsigned axis = 0; axis < shard->rank; axis++) {
         int64_t reach;
-        if (is_written && !shard->strides[axis])
-            return FAIL(TL_ERR_INVALID, "'%s' repeats its elements, so it cannot be filled",
-                        shard->name);
         uint64_t *edge = shard->strides[axis] < 0 ? &extent->start : &extent->end;
         wraps |= __builtin_mul_overflow(shard->shape[axis] - 1, shard->strides[axis], &reach) ||
                  __builtin_add_overflow(*edge, reach, edge);
@@ -62,14 +54,15 @@ static tl_status measure(struct shard *shard, uint64_t data, bool is_written, st
     struct device_range range = {shard->gpu};
     tl_status status =
         shard->gpu == TL_REGION_GPU(TL_REGION_ON_ANY_GPU) ? device_inspect(data, 1, &range) : TL_OK;
-    extent->gpu = shard->gpu = range.gpu;
+    shard->gpu = range.gpu;
+    extent->shard = shard;
     return status ? FAIL(status, "for '%s', %s", shard->name, tl_last_error()) : TL_OK;
 }
 
 static int by_place(const void *left, const void *right)
 {
     const struct extent *a = left, *b = right;
-    return a->gpu != b->gpu ? a->gpu - b->gpu : (a->start > b->start) - (a->start < b->start);
+    return a->shard->gpu - b->shard->gpu ?: (a->start > b->start) - (a->start < b->start);
 }
 
 /* Neighbours on a GPU stay apart, since they may be of two allocations. */
@@ -78,14 +71,15 @@ static void merge(struct tensors *tensors, const struct extent *extents, size_t 
     struct spans *spans = &tensors->spans;
     uint64_t end = 0;
     for (const struct extent *at = extents; at < extents + count; at++) {
-        if (at == extents || at->gpu != at[-1].gpu || at->start + (at->gpu >= 0) > end) {
+        int gpu = at->shard->gpu;
+        if (at == extents || gpu != at[-1].shard->gpu || at->start + (gpu >= 0) > end) {
             spans->addresses[spans->count] = end = at->start;
-            spans->gpus[spans->count++] = at->gpu;
+            spans->gpus[spans->count++] = gpu;
         }
         size_t last = spans->count - 1;
         end = MAX(end, at->end);
         spans->sizes[last] = end - spans->addresses[last];
-        tensors->shards.at[at->shard].source = (uint32_t)last;
+        at->shard->source = (uint32_t)last;
     }
 }
 
@@ -96,18 +90,18 @@ static tl_status find_spans(struct tensors *tensors, const tl_tensor *list, bool
     struct extent *extents = malloc(most * sizeof *extents);
     spans->addresses = calloc(most, 2 * sizeof(uint64_t) + sizeof(int));
     tl_status status = extents && spans->addresses ? TL_OK : FAIL_NO_MEMORY("a list of tensors");
-    for (uint32_t i = 0; i < tensors->shards.count && !status; i++) {
+    for (size_t i = 0; i < tensors->shards.count && !status; i++) {
         struct shard *shard = &tensors->shards.at[i];
         struct box box = shard_box(shard);
-        extents[count].shard = i;
         if (box_volume(&box))
-            status = measure(shard, (uintptr_t)list[i].data, are_written, &extents[count++]);
+            status = measure(shard, (uintptr_t)list[i].data, &extents[count++]);
     }
     if (!status) {
         spans->sizes = spans->addresses + most;
         spans->gpus = (int *)(spans->sizes + most);
         qsort(extents, count, sizeof *extents, by_place);
         merge(tensors, extents, count);
+        status = are_written ? overlap_check(extents, count, &tensors->may_overlap) : TL_OK;
     }
     free(extents);
     return status;

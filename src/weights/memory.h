@@ -15,6 +15,7 @@ struct tensors {
     struct shards shards;
     struct spans spans;
     tl_region_id *regions; /* by span */
+    bool may_overlap;      /* see overlap.h */
 };
 
 /* `flags` is TL_REGION_READ_ONLY for a model, or TL_REGION_LEASE_ONLY for tensors to fill. After

@@ -93,20 +93,13 @@ static tl_status post_message(const tl_pull *pull, struct remote_call *call,
     return call_post(call, source->peer, source->key, request, sizeof request);
 }
 
-/* Sends to each that can be reached, and gives the first failure. */
-static tl_status post_to_all(tl_pull *pull, enum message type, uint64_t version)
-{
-    tl_status status = TL_OK;
-    for (size_t i = pull->route.source_count; i--;) {
-        struct source *source = &pull->route.sources[i];
-        status = post_message(pull, &source->call, source, type, version) ?: status;
-    }
-    return status;
-}
-
 static tl_status call_all(tl_pull *pull, enum message type, uint64_t version)
 {
-    tl_status status = post_to_all(pull, type, version);
+    tl_status status = TL_OK;
+    for (size_t i = 0; i < pull->route.source_count && !status; i++) {
+        struct source *source = &pull->route.sources[i];
+        status = post_message(pull, &source->call, source, type, version);
+    }
     for (size_t i = 0; i < pull->route.source_count && !status; i++)
         status = pull_await(pull, pull->route.sources[i].call.transfer, TL_FOREVER);
     return status;
@@ -186,21 +179,27 @@ tl_status publishers_check(tl_pull *pull)
     return status;
 }
 
-/* Tells the publishers that updates need not wait for this pull, as far as that can be done at
- * once. The thread's last error stays. */
-static void give_up(tl_pull *pull)
+void say_farewell(struct source *sources, size_t count, const void *message, size_t size)
 {
     char cause[TL_MAX_MESSAGE + 1];
     memccpy(cause, tl_last_error(), '\0', sizeof cause);
-    post_to_all(pull, MESSAGE_END, pull->version);
+    for (struct source *at = sources; at < sources + count; at++)
+        call_post(&at->call, at->peer, at->key, message, size);
     int64_t until = clock_now() + FAREWELL_TIME;
-    for (size_t i = 0; i < pull->route.source_count; i++) {
-        struct remote_call *call = &pull->route.sources[i].call;
-        if (call->transfer)
-            tl_transfer_wait(call->transfer, MAX(until - clock_now(), 0));
-        call_release(call);
+    for (struct source *at = sources; at < sources + count; at++) {
+        if (at->call.transfer)
+            tl_transfer_wait(at->call.transfer, MAX(until - clock_now(), 0));
+        call_release(&at->call);
     }
     error_set("%s", cause);
+}
+
+/* Tells the publishers that updates need not wait for this pull. */
+static void give_up(tl_pull *pull)
+{
+    uint8_t message[MESSAGE_HEAD_SIZE];
+    message_head(message, MESSAGE_END, pull, pull->version);
+    say_farewell(pull->route.sources, pull->route.source_count, message, sizeof message);
 }
 
 tl_status publishers_pull(tl_pull *pull)

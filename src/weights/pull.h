@@ -95,6 +95,9 @@ void route_clear(struct route *route);
 tl_status route_open(tl_pull *pull, struct route *route, int64_t silence);
 /* Writes the head of a call to a publisher, and returns its end. */
 uint8_t *message_head(uint8_t *bytes, enum message type, const tl_pull *pull, uint64_t version);
+/* Sends each source a message that matters only to others, and waits a moment at most for the
+ * replies. The thread's last error stays. */
+void say_farewell(struct source *sources, size_t count, const void *message, size_t size);
 /* Asks the publishers in turn whether the version still stands, so that a pull that cannot succeed
  * ends early. Never waits. */
 tl_status publishers_check(tl_pull *pull);

@@ -12,7 +12,6 @@
 #define MOST_PARENTS 16
 #define MOST_SILENT_PARENTS 2
 #define LINGER_TIME (500 * MILLISECOND)
-#define FAREWELL_TIME (20 * MILLISECOND)
 
 /* ---- Serving the next receiver ---- */
 
@@ -162,7 +161,7 @@ static tl_status join(tl_pull *pull, uint64_t failed)
     write_u64(&next, pull->fingerprint.low64);
     write_u64(&next, pull->fingerprint.high64);
     write_u64(&next, failed);
-    if (8 + contact.iov_len <= MAX_OFFER) {
+    if (8 + contact.iov_len <= MAX_OFFER && !pull->tensors.may_overlap) {
         write_u64(&next, pull->relay.callee.key);
         write_bytes(&next, contact.iov_base, contact.iov_len);
     }
@@ -178,12 +177,10 @@ static void forget(tl_peer *peer)
     tl_peer_release(peer);
 }
 
-/* Gives the parent a peer that has the region of its manifest. */
-static tl_status open_parent(tl_pull *pull, struct source *parent, struct reader contact)
+/* Gives the parent a peer that has the region of its manifest, which `bare` lacks. */
+static tl_status open_parent(tl_pull *pull, struct source *parent, tl_peer *bare)
 {
-    tl_peer *bare = NULL;
-    tl_status status =
-        agent_add_unlisted_peer(pull->lifetime.agent, contact.next, contact.left, &bare);
+    tl_status status = TL_OK;
     while (!status && !parent->call.reply.iov_len)
         status = call_post(&parent->call, bare, parent->key, &(uint8_t){MESSAGE_OPEN}, 1)
                      ?: pull_await(pull, parent->call.transfer, RELAY_SILENCE);
@@ -195,7 +192,6 @@ static tl_status open_parent(tl_pull *pull, struct source *parent, struct reader
                      ?: tl_region_list(parent->peer, &region, sizeof region, 1, &count);
     parent->region = region.id;
     parent->region_size = region.size;
-    forget(bare);
     return status;
 }
 
@@ -203,15 +199,20 @@ static tl_status fetch_from(tl_pull *pull, uint64_t key, struct reader contact)
 {
     struct source parent = {.key = key};
     struct route route = {&parent, 1, .is_relay = true};
-    tl_status status = open_parent(pull, &parent, contact)
+    tl_peer *bare = NULL;
+    tl_agent *agent = pull->lifetime.agent;
+    tl_status status = agent_add_unlisted_peer(agent, contact.next, contact.left, &bare)
+                           ?: open_parent(pull, &parent, bare)
                            ?: route_open(pull, &route, RELAY_SILENCE)
                            ?: match_relay(&route.matches, &pull->route.matches, &parent)
-                           ?: plan_make(&route.plan, &route.matches, &parent, 1, SOURCE_RELAY, pull->info.bytes_done)
+                           ?: plan_make(&route.plan, &route.matches, &parent, 1, SOURCE_RELAY,
+                                        pull->info.bytes_done)
                            ?: fetch_route(pull, &route);
-    if (!status && !call_post(&parent.call, parent.peer, key, &(uint8_t){MESSAGE_LEAVE}, 1))
-        tl_transfer_wait(parent.call.transfer, FAREWELL_TIME);
+    if (bare && status != TL_ERR_STALLED)
+        say_farewell(&(struct source){bare, key}, 1, &(uint8_t){MESSAGE_LEAVE}, 1);
     route_clear(&route);
     forget(parent.peer);
+    forget(bare);
     return status;
 }
 

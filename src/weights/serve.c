@@ -64,6 +64,20 @@ void model_hung_up(struct callee *callee, const struct caller *caller)
     casters_reclaim(model, 0, caller);
 }
 
+/* A BEGIN that is still held would otherwise pin the next version, for a pull that has ended. */
+static void forget_pull(tl_model *model, uint64_t id)
+{
+    struct inbound *call, *next;
+    DL_FOREACH_SAFE (model->beginning.calls, call, next) {
+        if (read_u64(&((struct reader){call->request + 1, call->size - 1})) == id) {
+            DL_DELETE(model->beginning.calls, call);
+            inbound_reply(call, NULL, 0);
+        }
+    }
+    drop_pin(model, find_pin(model, id));
+    casters_reclaim(model, id, NULL);
+}
+
 static void reply_version(struct inbound *call, uint64_t version, enum version_state state)
 {
     uint8_t reply[9], *next = reply;
@@ -141,10 +155,8 @@ void model_called(struct callee *callee, struct inbound *call)
         inbound_refuse(call, TL_ERR_PROTOCOL, "it got a malformed call");
         return;
     }
-    if (type == MESSAGE_END) {
-        drop_pin(model, find_pin(model, id));
-        casters_reclaim(model, id, NULL);
-    }
+    if (type == MESSAGE_END)
+        forget_pull(model, id);
     if (type == MESSAGE_BEGIN) {
         begin(model, call, id, version);
     } else if (version != model->version || model->state == MODEL_WRITING || model->is_torn) {

@@ -303,3 +303,16 @@ def test_tensors_are_held_until_the_close_and_no_longer(agent):
         pull.post()
     with pytest.raises(towline.ClosedError), model.update():
         pass
+
+
+def test_interleaved_tensors_are_filled_and_overlapping_ones_refused(agent, publish):
+    tensors = {"a": values((4, 3)), "b": values((4, 3), seed=1)}
+    peers, fused = publish(tensors), np.zeros((4, 6), np.float32)
+    for into in {"a": fused[:, :3], "b": fused[:, 3:]}, {"a": fused[:, ::2], "b": fused[:, 1::2]}:
+        pulled(agent, peers, into)
+        assert_equal(into, tensors)
+    flat = fused.reshape(-1)
+    with pytest.raises(towline.InvalidError, match="end of 'a' overlaps the start of 'b'"):
+        pulled(agent, peers, {"a": flat[:12].reshape(4, 3), "b": flat[11:23].reshape(4, 3)})
+    with pytest.raises(towline.InvalidError, match="'a' repeats its elements"):
+        pulled(agent, peers, {"a": np.lib.stride_tricks.as_strided(flat, (4, 3), (8, 4))})

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 from processes import PATIENCE
-from weights_support import MIB, Receiver, assert_equal, served, until, values
+from weights_support import MIB, Receiver, assert_equal, served, until, values, zeros_like
 
 import towline
 from towline import weights
@@ -112,6 +112,19 @@ def test_receivers_of_other_bytes_form_no_chain(cluster):
     for pull, half in zip(pulls, halves, strict=True):
         assert pull.wait(PATIENCE).bytes_relayed == 0
         assert_equal({"w": half}, tensors)
+
+
+@pytest.mark.parametrize(("start", "relays"), [(2048, True), (2047, False)])
+def test_a_receiver_whose_tensors_overlap_passes_nothing_on(cluster, start, relays):
+    tensors = {"a": values((2048, 2048)), "b": values((2048, 2048), seed=1)}
+    weights.publish(cluster.trainer, "policy", tensors)
+    fused, into = np.zeros((2048, 4096), np.float32), zeros_like(tensors)
+    first = cluster.pull("server-0", {"a": fused[:, :2048], "b": fused[:, start : start + 2048]})
+    second = cluster.pull("server-1", into)
+    cluster.gate.is_open.set()
+    first.wait(PATIENCE)
+    assert (second.wait(PATIENCE).bytes_relayed > 0) == relays
+    assert_equal(into, tensors)
 
 
 def reads_from(rank, name):

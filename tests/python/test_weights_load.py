@@ -1,5 +1,6 @@
 """Loading safetensors from files and from S3."""
 
+import itertools
 import json
 import os
 
@@ -91,6 +92,21 @@ def test_posting_again_reads_the_file_that_is_there_now(agent, tmp_path):
     (tmp_path / "new").rename(tmp_path / "model.safetensors")
     load.post().wait(PATIENCE)
     assert_equal(into, state(seed=3))
+
+
+def test_a_file_that_is_written_to_during_a_load_fails_it(agent, tmp_path):
+    tensors = {"w": values(4 * MIB)}
+    path = write(tmp_path, {"model.safetensors": safetensors_bytes(tensors)}) / "model.safetensors"
+    load, stamps = loaded(agent, path, zeros_like(tensors, np.float16)), itertools.count()
+
+    def load_while_writing():
+        for _ in range(1000):
+            load.post()
+            while not load.poll():
+                os.utime(path, (0, next(stamps)))
+
+    with pytest.raises(towline.StaleError, match="was written to meanwhile"):
+        load_while_writing()
 
 
 def changed(**fields):

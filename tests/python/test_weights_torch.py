@@ -67,7 +67,7 @@ def test_every_dtype_goes_through_a_pull_and_through_safetensors(torch, agent, t
 
 def test_a_tensor_that_is_given_other_memory_is_an_error(torch, agent):
     layer = torch.nn.Linear(4, 4)
-    model = weights.publish(agent, "policy", dict(layer.named_parameters()))
+    model, bias = weights.publish(agent, "policy", dict(layer.named_parameters())), layer.bias.data
     into = torch.nn.Linear(4, 4)
     pull = weights.pull(agent, "policy", agent.as_peer, into=dict(into.named_parameters()))
     assert torch.equal(pull.wait(PATIENCE) and into.weight, layer.weight)
@@ -77,6 +77,8 @@ def test_a_tensor_that_is_given_other_memory_is_an_error(torch, agent):
         layer.bias.data = torch.ones(4)
     with pytest.raises(towline.StaleError):
         pull.post().wait(PATIENCE)
+    with pytest.raises(towline.InvalidError, match="has been given other"), model.update():
+        layer.bias.data, layer.weight.data = bias, layer.weight.data.t()
     into.half()
     with pytest.raises(towline.InvalidError, match="'weight' has been given other"):
         pull.post()

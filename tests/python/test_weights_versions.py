@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import threading
 import time
 
@@ -105,6 +106,28 @@ def test_an_update_that_raises_leaves_nothing_to_pull_until_the_next(agent, rank
                 pass
     assert pull.post().wait(PATIENCE).version == 3
     assert (into == 3).all()
+
+
+def test_a_pull_that_is_cancelled_while_it_waits_leaves_no_pin(agent, ranks):
+    trainers, models, _ = ranks
+    with models[0].update(), models[1].update():
+        pull, _ = start_pull(agent, trainers)
+        with pytest.raises(towline.WaitTimeoutError):
+            pull.wait(0.05)
+        pull.cancel()
+        for peer in map(agent.connect, trainers):  # behind the pull's last message
+            peer.ping().wait(PATIENCE)
+    assert [model.pulls for model in models] == [0, 0]
+
+
+def test_an_interrupt_as_an_update_begins_leaves_none_open(reader):
+    model, _, rank = reader
+    pin_frozen(*reader)
+    threading.Timer(0.02, lambda: (os.kill(os.getpid(), signal.SIGINT), rank.kill())).start()
+    with pytest.raises(KeyboardInterrupt), model.update(timeout=None):
+        time.sleep(PATIENCE)
+    with model.update(timeout=None):
+        pass
 
 
 def test_closing_the_agent_ends_a_pull_that_waits(ranks):

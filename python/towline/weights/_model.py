@@ -46,14 +46,19 @@ class Model(Closing):
         """Metadata that has this region is the permission to pull: `agent.metadata([region])`."""
         return self._agent[f"weights/{self.name}"]
 
-    def update(self, timeout: float | None = 5) -> _Update:
+    def update(self, timeout: float | None = 5) -> _native.Update:
         """A `with` block in which the tensors may change, in place.
 
         Entering gives the pulls in flight `timeout` seconds to end; the rest will raise StaleError.
         New pulls wait for the end of the block. If an exception leaves it, pulls raise StaleError
         until a later update has ended well.
         """
-        return _Update(self, timeout)
+        return self._model.update(self, timeout)
+
+    def _settle(self) -> None:
+        """For the extension: an update is complete if its tensors are in place, and at rest."""
+        self._tensors.check_unmoved()
+        await_streams(self._agent, sorted(self._tensors.gpus))
 
     def close(self) -> None:
         """Withdraw the model, and let go of its tensors. Closing again does nothing."""
@@ -66,28 +71,6 @@ class Model(Closing):
             return f"<Model {self.name!r} at version {self.version}>"
         except ClosedError:
             return f"<Model {self.name!r} of the parent process>"
-
-
-class _Update:
-    def __init__(self, model: Model, timeout: float | None) -> None:
-        self._model, self._timeout = model, timeout
-
-    def __enter__(self) -> Model:
-        self._model._model.begin_update(self._timeout)
-        return self._model
-
-    def __exit__(self, error_type: type[BaseException] | None, *error: object) -> None:
-        model, is_complete = self._model, False
-        try:
-            if error_type is None:
-                model._tensors.check_unmoved()
-                await_streams(model._agent, sorted(model._tensors.gpus))
-                is_complete = True
-        finally:
-            try:  # noqa: SIM105 - contextlib is slow to import
-                model._model.end_update(is_complete)
-            except ClosedError:
-                pass
 
 
 def publish(agent: Agent, name: str, tensors: Mapping[str, Any], *, version: int = 1) -> Model:

@@ -68,7 +68,7 @@ class Tensors:
     def __init__(self, are_written: bool) -> None:
         self.gpus: set[int] = set()
         self._are_written = are_written
-        self._torch: list[tuple[list[str], list[Any], list[int]]] = []
+        self._torch: list[tuple[list[str], list[Any], str, list[Any]]] = []
         self._dtensors: list[tuple[str, Any, int]] = []
         self._storages: list[Any] = []
         self._arrays: list[tuple[Any, int]] = []
@@ -173,12 +173,13 @@ class Tensors:
         try:
             addresses, strides = list(map(kind.data_ptr, tensors)), list(map(kind.stride, tensors))
             self._storages += map(kind.untyped_storage, compress(tensors, addresses))
-        except RuntimeError:
+        except (RuntimeError, ValueError, AttributeError):
             raise UnsupportedError("it is not a dense tensor with memory of its own") from None
         if any(map(kind.is_neg, tensors)) or any(map(kind.is_conj, tensors)):
             raise UnsupportedError("it is a negated or conjugated view; resolve that first")
-        self._torch.append((names, tensors, addresses))
-        shapes = map(kind.size, tensors)
+        shapes = list(map(kind.size, tensors))
+        for method, answers in ("data_ptr", addresses), ("stride", strides), ("size", shapes):
+            self._torch.append((names, tensors, method, answers))
         return addresses, map(flags.__getitem__, devices), _dtypes_of(tensors), shapes, strides
 
     def _locate_numpy(self, arrays: list[Any]) -> Columns:
@@ -217,12 +218,14 @@ class Tensors:
         moved = [
             name for name, at, address in self._dtensors if at._local_tensor.data_ptr() != address
         ]
-        for names, tensors, addresses in self._torch:
-            moved += compress(names, map(ne, map(type(tensors[0]).data_ptr, tensors), addresses))
+        for names, tensors, method, answers in self._torch:
+            moved += compress(
+                names, map(ne, map(getattr(type(tensors[0]), method), tensors), answers)
+            )
         if moved:
             raise InvalidError(
-                f"{moved[0]!r} has been given other memory; change tensors in place, or close "
-                "this and start again with the new ones"
+                f"{moved[0]!r} has been given other memory or another layout; change values in "
+                "place, or close this and start again with the new ones"
             )
 
     def forget(self) -> None:

@@ -55,7 +55,8 @@ static void give_back(struct lane_extension *extension)
 
 /* The session has failed the calls by now, or has had them given back. */
 static const struct lane_extension_ops extension_ops = {
-    has_no_frame, .is_busy = awaits_replies, .give_back = give_back, .close = lane_drop_extension};
+    has_no_frame, .is_busy = awaits_replies, .give_back = give_back, .close = lane_drop_extension,
+    .answers_are_held = true};
 
 static bool may_send(const struct initiator *initiator, const tl_transfer *transfer)
 {

@@ -2,7 +2,7 @@
  *
  * A call is a transfer without bytes, so it dials, stalls, fails and is cancelled like any other.
  * It is sent again after a path is lost, and must be harmless to repeat. Replies come in any order,
- * so a callee may hold a call; but only briefly, because silence counts as a stall.
+ * so a callee may hold a call; but only briefly, so that a cancelled one leaves the window.
  */
 #pragma once
 
