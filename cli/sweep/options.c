@@ -20,7 +20,7 @@ static struct {
     char *group, *etcd_endpoints, *nics, *file_path, *file_names, *posix_api, *gds_threads;
     char *access_key, *secret_key, *session_token, *bucket, *region, *endpoint, *ca_bundle;
     char *operation, *account_url, *container, *connection_string;
-    uint64_t file_count, is_direct, has_tls, is_virtual;
+    uint64_t file_count, is_direct, has_tls, is_virtual, skips_checksums;
 } given;
 
 struct flag plan_flags[] = {
@@ -70,7 +70,8 @@ struct flag process_flags[] = {
     {"obj_region", .text = &given.region},
     {"obj_use_virtual_addressing", FLAG_SWITCH, &given.is_virtual},
     {"obj_endpoint_override", .text = &given.endpoint},
-    {"obj_req_checksum", FLAG_CHOICE, .choices = CHOICES("supported", "required")},
+    {"obj_req_checksum", FLAG_CHOICE, &given.skips_checksums, "supported",
+     CHOICES("supported", "required")},
     {"obj_ca_bundle", .text = &given.ca_bundle},
     {"azure_blob_account_url", .text = &given.account_url},
     {"azure_blob_container_name", .text = &given.container},
@@ -118,17 +119,14 @@ static tl_status choose_files(struct store_spec *store)
 
 static tl_status choose_s3(struct store_spec *store)
 {
-    static char url[2048];
     const char *bucket = text_or(given.bucket, getenv("AWS_DEFAULT_BUCKET"));
-    const char *endpoint = text_or(given.endpoint, text_or(getenv("AWS_ENDPOINT_OVERRIDE"), ""));
+    const char *endpoint = text_or(given.endpoint, getenv("AWS_ENDPOINT_OVERRIDE"));
     bool has_region = getenv("AWS_REGION") || getenv("AWS_DEFAULT_REGION");
-    endpoint += strspn(endpoint, " ");
-    if (*endpoint && !strstr(endpoint, "://"))
-        text_append(url, sizeof url, given.has_tls ? "https://" : "http://");
-    text_append(url, sizeof url, "%s", endpoint);
     *store = (struct store_spec){"s3", "s3"};
     add_option(store, "bucket", bucket);
-    add_option(store, "endpoint", url);
+    add_option(store, "endpoint", endpoint);
+    add_option(store, "scheme", text_or(endpoint, NULL) && !given.has_tls ? "http" : NULL);
+    add_option(store, "checksum", given.skips_checksums ? "off" : NULL);
     add_option(store, "region", text_or(given.region, has_region ? NULL : "eu-central-1"));
     add_option(store, "addressing", given.is_virtual ? "virtual" : "path");
     add_option(store, "access_key", given.access_key);

@@ -60,8 +60,8 @@ struct tl_job {
     /* A store that waits calls this at least every 50 ms, and on true returns TL_ERR_CANCELLED. */
     bool (*is_cancelled)(tl_job *job);
     /* Reports the version that a read saw, for items that can be replaced while they are open.
-     * TL_ERR_STALE if the transfer has read another version of the item. Errors:
-     * TL_ERR_NO_MEMORY. */
+     * TL_ERR_STALE if the transfer, or with TL_ITEM_ONE_VERSION any transfer, has read another
+     * version of the item. Errors: TL_ERR_NO_MEMORY. */
     tl_status (*note_version)(tl_job *job, const void *item, const char *version);
     /* Brackets a wait for a file descriptor, which must not be between `enter` and `leave`. The
      * core lets other work pass meanwhile, and cancels the job if the shortage lasts. */

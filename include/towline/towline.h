@@ -319,12 +319,13 @@ TL_API tl_status tl_agent_withdraw(tl_agent *agent, const char *address,
 /* ---- Storage: a store is a peer whose regions are files or objects ---- */
 
 enum {
-    TL_ITEM_WRITE = 1,    /* without this, or one of the next two, it is read-only */
-    TL_ITEM_CREATE = 2,   /* a missing file is created; an existing one is never truncated */
-    TL_ITEM_ATOMIC = 4,   /* each write replaces the whole item, durably, or leaves it as it was */
-    TL_ITEM_DIRECT = 8,   /* files: bypass the page cache; requests need no alignment */
-    TL_ITEM_SYNC = 16,    /* files: a write succeeds only once it is on the disk */
-    TL_ITEM_NO_ATIME = 32 /* files: reading leaves the access time alone */
+    TL_ITEM_WRITE = 1,     /* without this, or one of the next two, it is read-only */
+    TL_ITEM_CREATE = 2,    /* a missing file is created; an existing one is never truncated */
+    TL_ITEM_ATOMIC = 4,    /* each write replaces the whole item, durably, or leaves it as it was */
+    TL_ITEM_DIRECT = 8,    /* files: bypass the page cache; requests need no alignment */
+    TL_ITEM_SYNC = 16,     /* files: a write succeeds only once it is on the disk */
+    TL_ITEM_NO_ATIME = 32, /* files: reading leaves the access time alone */
+    TL_ITEM_ONE_VERSION = 64 /* objects: a read fails unless it sees what the first read saw */
 };
 
 #define TL_ITEM_SIZE ((int64_t)-1) /* as a size: whatever the item has now */

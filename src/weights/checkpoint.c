@@ -78,8 +78,8 @@ static tl_status open_file(const struct checkpoint *checkpoint, struct checkpoin
     tl_region_info item;
     if (checkpoint->is_on_disk)
         stat(file->path, &file->opened_as); /* registering says what is wrong, if this fails */
-    tl_status status =
-        tl_store_register(checkpoint->store, file->path, 0, size, &item, sizeof item);
+    tl_status status = tl_store_register(checkpoint->store, file->path, TL_ITEM_ONE_VERSION, size,
+                                         &item, sizeof item);
     if (!status) {
         file->region = item.id;
         file->size = item.size;

@@ -6,7 +6,8 @@ import os
 
 import numpy as np
 import pytest
-from objects_s3 import minio
+from objects_s3 import minio, proxy_to
+from objects_transfers import write as put
 from processes import PATIENCE, need_plugin
 from weights_support import (
     MIB,
@@ -199,3 +200,24 @@ def test_loading_from_s3(agent, monkeypatch):
         into = zeros_like(tensors)
         loaded(agent, f"s3://{options['bucket']}/one/model.safetensors", into)
         assert_equal(into, tensors)
+
+
+@pytest.mark.objects
+def test_an_object_that_is_replaced_after_its_header_was_read_fails_the_load(agent):
+    old, new = (np.frombuffer(safetensors_bytes(state(seed=seed)), np.uint8) for seed in (0, 1))
+    with (
+        minio() as options,
+        proxy_to(options["endpoint"]) as proxy,
+        agent.open_store("s3", **options | {"endpoint": proxy.url}) as store,
+    ):
+
+        def answer_then_replace(request, answer):
+            reply = answer(request)
+            if request.headers["Range"].startswith("bytes=8-"):
+                put(agent, store, "model", new)
+            return reply
+
+        put(agent, store, "model", old)
+        proxy.inject(answer_then_replace, "GET", "model", times=8)
+        with pytest.raises(towline.StorageError, match="replaced while it was being read"):
+            loaded(agent, "model", zeros_like(state()), store=store)

@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #define WRITING (TL_ITEM_WRITE | TL_ITEM_CREATE | TL_ITEM_ATOMIC)
-#define ALL_FLAGS (WRITING | TL_ITEM_DIRECT | TL_ITEM_SYNC | TL_ITEM_NO_ATIME)
+#define ALL_FLAGS (WRITING | TL_ITEM_DIRECT | TL_ITEM_SYNC | TL_ITEM_NO_ATIME | TL_ITEM_ONE_VERSION)
 
 /* Takes the lock, and keeps the store allocated until leave(), even across unlocked calls. */
 static tl_status enter(tl_peer *peer, struct store **store)
@@ -154,6 +154,7 @@ static void close_item(struct store *store, struct item *item, bool is_caller)
     else
         context_unlock(store->context);
     store->backend->close_item(item->handle);
+    versions_forget(&item->versions);
     free(item);
     if (is_caller)
         attach_caller(store);
@@ -218,6 +219,7 @@ static tl_status open_item(struct store *store, tl_item *spec, struct item **res
     }
     item->is_atomic = spec->flags & TL_ITEM_ATOMIC;
     item->is_durable = spec->flags & (TL_ITEM_ATOMIC | TL_ITEM_SYNC);
+    item->has_one_version = spec->flags & TL_ITEM_ONE_VERSION;
     item->is_cached = spec->is_cached;
     item->writes_in_turn = spec->writes_in_turn;
     item->takes_gpu_memory = spec->takes_gpu_memory;

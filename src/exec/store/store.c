@@ -71,7 +71,7 @@ static void raise_fences(struct store *store, const tl_transfer *transfer)
 static void cancel(struct executor *executor, tl_transfer *transfer)
 {
     struct store *store = store_of(transfer->endpoint);
-    versions_forget(transfer);
+    versions_forget(&EXECUTOR_STATE(transfer, struct store_state)->versions);
     if (store->waits)
         store_forget_wait(store, transfer);
     if (transfer->outcome != TL_OK)

@@ -62,7 +62,8 @@ struct item {
     struct item_target *target; /* NULL if it is read-only */
     uint64_t replacements;      /* of its target, when it was last opened */
     int64_t progress_tick;      /* the watchdog's, when a call for it last moved */
-    bool is_atomic, is_durable, is_cached, writes_in_turn, takes_gpu_memory;
+    bool is_atomic, is_durable, is_cached, writes_in_turn, takes_gpu_memory, has_one_version;
+    struct version *versions;       /* with `has_one_version`, in place of its transfers' */
     unsigned users;                 /* batches and drafts; it is closed only when there are none */
     unsigned unacknowledged_drafts; /* users that deregistering does not wait for */
     bool is_orphan;                 /* deregistered, so its last user closes it */
@@ -277,8 +278,9 @@ tl_status batch_move_staged(struct store *store, struct store_batch *batch);
 void store_free_stages(struct store *store);
 
 /* versions.c */
-tl_status versions_note(tl_transfer *transfer, const void *item, const char *name);
-void versions_forget(tl_transfer *transfer);
+/* `handle` is that of one of the batch's items. */
+tl_status versions_note(const struct store_batch *batch, const void *handle, const char *name);
+void versions_forget(struct version **versions);
 
 /* waits.c */
 /* Whether a transfer's next batch can have anything to wait for. */

@@ -9,27 +9,36 @@ struct version {
     char name[];
 };
 
-tl_status versions_note(tl_transfer *transfer, const void *item, const char *name)
+static struct version **versions_of(const struct store_batch *batch, const void *handle)
 {
-    struct store_state *state = EXECUTOR_STATE(transfer, struct store_state);
-    struct version *version;
-    HASH_FIND_PTR(state->versions, &item, version);
+    for (size_t i = 0; i < batch->count; i++) {
+        if (batch->items[i]->handle == handle && batch->items[i]->has_one_version)
+            return &batch->items[i]->versions;
+    }
+    return &EXECUTOR_STATE(batch_transfer(batch), struct store_state)->versions;
+}
+
+tl_status versions_note(const struct store_batch *batch, const void *handle, const char *name)
+{
+    if (!batch_transfer(batch))
+        return TL_OK;
+    struct version **versions = versions_of(batch, handle), *version;
+    HASH_FIND_PTR(*versions, &handle, version);
     if (version)
         return strcmp(version->name, name) ? TL_ERR_STALE : TL_OK;
     size_t size = strlen(name) + 1;
     if (!(version = malloc(sizeof *version + size)))
         return TL_ERR_NO_MEMORY;
-    version->item = item;
+    version->item = handle;
     memcpy(version->name, name, size);
-    HASH_ADD_PTR(state->versions, item, version);
+    HASH_ADD_PTR(*versions, item, version);
     if (HASH_ADDED(version, hh))
         return TL_OK;
     free(version);
     return TL_ERR_NO_MEMORY;
 }
 
-void versions_forget(tl_transfer *transfer)
+void versions_forget(struct version **versions)
 {
-    struct store_state *state = EXECUTOR_STATE(transfer, struct store_state);
-    HASH_DESTROY_ALL(hh, state->versions, free);
+    HASH_DESTROY_ALL(hh, *versions, free);
 }

@@ -75,8 +75,7 @@ static void job_leave(tl_job *job)
 static tl_status job_note_version(tl_job *job, const void *item, const char *version)
 {
     struct store_worker *worker = enter_job(job);
-    tl_transfer *transfer = batch_transfer(&worker->batch);
-    tl_status status = transfer ? versions_note(transfer, item, version) : TL_OK;
+    tl_status status = versions_note(&worker->batch, item, version);
     context_unlock(worker->store->context);
     return status;
 }
