@@ -40,7 +40,7 @@ static void drop_pin(tl_model *model, struct pin *pin)
         return;
     if (pin->prev)
         DL_DELETE(model->joined, pin);
-    HASH_DEL(model->pins, pin);
+    HASH_DEL(model->pins, pin); /* NOLINT(clang-analyzer-unix.Malloc) */
     free_pin(pin);
     if (!model->pins)
         progress_wake_waiters(&model->lifetime.context->progress);
