@@ -43,13 +43,21 @@ static const char *const settings[] = {"ADVERTISE",
                                        "TRANSPORTS"};
 
 /* An image may keep these from its build. None is ever suggested. */
-static const char *const build_settings[] = {"BUNDLE",         "CLI",
-                                             "COVERAGE",       "CUDA_ARCHITECTURES",
-                                             "DEPENDENCY_DIR", "FETCH_DEPENDENCIES",
-                                             "FUZZ",           "NIXL_CXX",
-                                             "NIXL_VERSION",   "NVCC",
-                                             "PYTHON",         "RDMA_PREFIX",
-                                             "SANITIZE",       "TESTS",
+static const char *const build_settings[] = {"AWS_SOURCES",
+                                             "BUNDLE",
+                                             "CLI",
+                                             "COVERAGE",
+                                             "CUDA_ARCHITECTURES",
+                                             "DEPENDENCY_DIR",
+                                             "FETCH_DEPENDENCIES",
+                                             "FUZZ",
+                                             "NIXL_CXX",
+                                             "NIXL_VERSION",
+                                             "NVCC",
+                                             "PYTHON",
+                                             "RDMA_PREFIX",
+                                             "SANITIZE",
+                                             "TESTS",
                                              "WERROR"};
 
 static bool is_among(const char *name, const char *const *names, size_t count)
