@@ -8,8 +8,8 @@ static const uint64_t shape[] = {3, 5};
 static float values[15];
 static const tl_tensor tensors[] = {
     {"a", values, 0, TL_DTYPE_FLOAT32, 2, shape},
-    {"b", values, 0, TL_DTYPE_FLOAT32, 2, shape, (int64_t[]){4, 12}, (uint64_t[]){9, 9}, shape},
-    {"b", values, 0, TL_DTYPE_FLOAT32, 2, (uint64_t[]){9, 9}, (int64_t[]){0, 4}},
+    {"b", values, 0, TL_DTYPE_FLOAT32, 2, shape, (int64_t[]){4, 12}, (uint64_t[]){9, 10}, shape},
+    {"b", values, 0, TL_DTYPE_FLOAT32, 2, (uint64_t[]){9, 10}, (int64_t[]){0, 4}},
     {"c", values, 0, TL_DTYPE_INT64}};
 static tl_agent *agent;
 

@@ -125,7 +125,7 @@ def test_an_interrupt_as_an_update_begins_leaves_none_open(reader):
     pin_frozen(*reader)
     threading.Timer(0.02, lambda: (os.kill(os.getpid(), signal.SIGINT), rank.kill())).start()
     with pytest.raises(KeyboardInterrupt), model.update(timeout=None):
-        time.sleep(PATIENCE)
+        until(lambda: False)
     with model.update(timeout=None):
         pass
 
