@@ -64,15 +64,18 @@ static tl_status find_mtu(struct probe *control, const struct contact *contact,
     return status;
 }
 
-static tl_status measure(struct probe probe, const struct contact *contact,
+static tl_status measure(struct probe small, const struct contact *contact,
                          struct measurement *found)
 {
-    tl_status status =
-        probe_open_agent(&probe, contact) ?: time_round_trips(ping, &probe, &found->round_trip);
-    if (!status && !(status = find_mtu(&probe, contact, found)) && found->working_mtu == found->mtu)
-        status = probe_measure(&probe, MAX(STREAM_TIME, STREAM_ROUND_TRIPS * found->round_trip),
-                               &found->throughput);
-    probe_close(&probe);
+    struct probe full = {small.route, small.secret, small.timeout};
+    tl_status status = probe_open_agent(&small, contact) ?: time_round_trips(ping, &small, &found->round_trip) ?: find_mtu(&small, contact, found);
+    probe_close(&small);
+    if (status || found->working_mtu < found->mtu)
+        return status;
+    status = probe_open_agent(&full, contact)
+                 ?: probe_measure(&full, MAX(STREAM_TIME, STREAM_ROUND_TRIPS * found->round_trip),
+                                  &found->throughput);
+    probe_close(&full);
     return status;
 }
 
@@ -159,7 +162,7 @@ static void explain_isolation(const struct visit *visit, const struct survey *su
     union ip_address guess = *route_address(&visit->listener);
     unsigned port = address_port(route_address(route));
     address_set_port(&guess, (uint16_t)port);
-    struct probe at_guess = {route_to(&guess), best->probe.secret, best->probe.timeout};
+    struct probe at_guess = {route_to(&guess), best->probe.secret, best->probe.timeout, LEAST_MTU};
     route_format(route, text);
     route_format(&at_guess.route, guessed);
     *strrchr(guessed, ':') = '\0';

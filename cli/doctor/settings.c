@@ -2,6 +2,7 @@
 #include "agent/options.h"
 #include "agent/variables.h"
 #include "doctor/survey.h"
+#include "doctor/ucx_variables.h"
 #include "platform/text.h"
 #include "transfer/trace_file.h"
 
@@ -30,7 +31,14 @@ static void check_unknown_variables(struct doctor *doctor)
 
 void check_variables(struct doctor *doctor)
 {
+    char applied[TL_MAX_MESSAGE + 1] = "";
     check_unknown_variables(doctor);
+    apply_ucx_variables(applied, sizeof applied);
+    bool is_cut_off =
+        strstr(applied, "INTERFACES") && text_matches(getenv("TOWLINE_INTERFACES"), "lo");
+    if (*applied)
+        add_finding(doctor, "UCX_*", is_cut_off ? WARNING : OK, "taken as under `nixl`: %s",
+                    applied);
     if ((doctor->can_start = !options_load(&doctor->options, NULL, 0)))
         return;
     add_finding(doctor, "agent", FAILED, "%s", tl_last_error());

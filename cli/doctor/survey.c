@@ -52,9 +52,10 @@ tl_status survey_run(struct survey *survey, const struct doctor *doctor, tl_peer
     tl_status status = routes_to(peer, distance, &routes, &count);
     if (!status && !(survey->at = calloc(count, sizeof *survey->at)))
         status = FAIL_NO_MEMORY("addresses");
+    /* TLS's hello can fill a large packet, and a wrong MTU would then pass for a silent address. */
     for (; !status && survey->count < count; survey->count++)
-        survey->at[survey->count].probe =
-            (struct probe){routes[survey->count], &doctor->options.secret, doctor->timeout};
+        survey->at[survey->count].probe = (struct probe){
+            routes[survey->count], &doctor->options.secret, doctor->timeout, LEAST_MTU};
     free(routes);
 
     struct work work = {survey, contact_of(peer)};

@@ -108,7 +108,7 @@ static void *run(void *argument)
 }
 
 /* Takes the text apart in place. It may be the URL that one would scrape. */
-static tl_status parse_address(char *text, const char **host, uint64_t *first, uint64_t *last)
+static tl_status parse_address(char *text, const char **host, struct port_range *range)
 {
     if (!strncasecmp(text, "http://", strlen("http://")))
         text += strlen("http://");
@@ -116,17 +116,13 @@ static tl_status parse_address(char *text, const char **host, uint64_t *first, u
     if (*path && strcmp(path, "/") != 0 && strcmp(path, "/metrics") != 0)
         return FAIL(TL_ERR_INVALID, "only http and the path /metrics are served");
     *path = '\0';
-    char *colon = strrchr(text, ':'), *ports = colon ? colon + 1 : text, *dash = strchr(ports, '-');
+    char *colon = strrchr(text, ':'), *ports = colon ? colon + 1 : text;
     *host = colon > text ? text : "127.0.0.1";
     if (colon)
         *colon = '\0';
     if (**host != '[' && strchr(*host, ':'))
         return FAIL(TL_ERR_INVALID, "an IPv6 address goes in brackets");
-    if (dash)
-        *dash = '\0';
-    tl_status status = text_to_integer(ports, dash != NULL, UINT16_MAX, first);
-    *last = *first;
-    return status || !dash ? status : text_to_integer(dash + 1, *first, UINT16_MAX, last);
+    return text_to_ports(ports, range);
 }
 
 static tl_status open_ports(struct metrics_endpoint *endpoint, const char *address)
@@ -135,27 +131,22 @@ static tl_status open_ports(struct metrics_endpoint *endpoint, const char *addre
     if (!text)
         return FAIL_NO_MEMORY("an address");
     const char *host = NULL;
-    uint64_t port = 1, last = 0;
-    tl_status status = parse_address(text, &host, &port, &last);
-    bool is_one_port = port && port == last;
-    if (status)
+    struct port_range range = {0};
+    tl_status status = parse_address(text, &host, &range);
+    if (status) {
         error_set("%s; write a port, host:port or host:first-last", tl_last_error());
-    else
-        status = TL_ERR_SYSTEM;
-    for (; status == TL_ERR_SYSTEM && port <= last; port++) {
-        char one[TL_MAX_MESSAGE + 1];
-        snprintf(one, sizeof one, "%s:%u", host, (unsigned)port);
-        status = ports_open(one, "", &endpoint->ports, &endpoint->port);
+    } else {
+        char plain[TL_MAX_MESSAGE + 1];
+        snprintf(plain, sizeof plain, "%s:%u-%u", host, range.first, range.last);
+        status = ports_open(plain, "", &endpoint->ports, &endpoint->port);
     }
     free(text);
     /* NIXL gives every agent of a process the same port, and one page. */
-    if (!status && is_one_port && endpoint->flags & TL_METRICS_NIXL_NAMES)
+    if (!status && range.first && range.first == range.last &&
+        endpoint->flags & TL_METRICS_NIXL_NAMES)
         endpoint->shared_address = strdup(address);
-    if (status)
-        error_set("cannot serve metrics at '%s': %s%s", address, tl_last_error(),
-                  status == TL_ERR_SYSTEM ? "; agents on one host can share a range, first-last"
-                                          : "");
-    return status;
+    return status ? FAIL(status, "cannot serve metrics at '%s': %s", address, tl_last_error())
+                  : TL_OK;
 }
 
 /* Whether the first two predicted descriptors are now one pipe, and the third is still free. */

@@ -134,6 +134,20 @@ def test_the_identity_is_that_of_microsofts_client(
     assert server.answer.issued == [identity] * 2
 
 
+@pytest.mark.parametrize(
+    ("kind", "identity"),
+    [("WorkloadIdentityCredential", "workload me"), (" managedidentitycredential", "instance me")],
+)
+def test_a_variable_chooses_among_identities(server, open_store, kind, identity):
+    open_store(IDENTITIES["secret me"] | INSTANCE | {"AZURE_TOKEN_CREDENTIALS": kind}).query(["a"])
+    assert server.answer.issued == [identity]
+
+
+def test_a_misspelt_connection_string_does_not_sign_as_the_machine(open_store):
+    with pytest.raises(towline.InvalidError, match="has neither AccountKey nor"):
+        open_store(INSTANCE, connection_string="AccountName=a;AcountKey=aHVzaA==")
+
+
 def test_a_refused_token_is_replaced(agent, server, open_store):
     store = open_store(WORKLOAD)
     assert store.query(["blob"]) == [None]

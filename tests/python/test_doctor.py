@@ -82,6 +82,12 @@ def test_wrong_settings_are_found_and_each_finding_is_short(tmp_path):
     assert max(map(len, lines)) <= 200
 
 
+def test_the_variables_of_ucx_count_as_under_nixl():
+    report = Report(UCX_TCP_PORT_RANGE="junk")
+    assert report.has("UCX_*", "ok", "TOWLINE_TCP_PORT=junk"), report
+    assert report.has("agent", "failed", "'junk' is not a port"), report
+
+
 def test_a_live_agent_is_only_read(agent):
     memory = pattern(POOL_SIZE)
     agent.register(memory, "towline-doctor-scratch")
@@ -206,13 +212,16 @@ def test_a_firewall(network):
     )
 
 
-def test_a_path_that_drops_large_packets_in_silence(network):
-    network.start_agent(regions=200)  # so that even the metadata does not fit
+@pytest.mark.parametrize("encrypt", ["off", "on"])
+def test_a_path_that_drops_large_packets_in_silence(network, encrypt):
+    network.start_agent(
+        regions=200, TOWLINE_ENCRYPT=encrypt
+    )  # so that even the metadata does not fit
     network.router.ip(
         "route replace 10.1.0.0/24 dev r1 mtu lock 1450",
         "route replace 10.2.0.0/24 dev r2 mtu lock 1450",
         "rule add ipproto icmp blackhole",
     )
-    report = network.examine("--timeout", "1s")
+    report = network.examine("--timeout", "1s", TOWLINE_ENCRYPT=encrypt)
     assert_broken(report, "set the MTU to 1450 on both hosts'")
     assert report.has("metadata", "warning", "small packets")

@@ -114,7 +114,7 @@ def test_an_address_works_as_people_type_it(form, monkeypatch):
         ("on", "give a port"),
         ("localhost", "write a port"),
         ("70000", "65535"),
-        ("9001-9000", "from 9001"),
+        ("9001-9000", "rising range"),
         ("::1:9000", "brackets"),
         ("https://localhost:9000", "only http"),
     ],

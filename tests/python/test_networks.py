@@ -134,6 +134,11 @@ def test_nixl_listens_in_the_range_of_ucx(hosts, capfd):
     assert "UCX_TCP_PORT_RANGE" in capfd.readouterr().err
     host.execute("os.environ['TOWLINE_TCP_PORT'] = '7600'; agents.append(nixl.nixl_agent('d'))")
     assert host.evaluate("listening_ports()") == [7600, 20000, 20001]
+    host.execute(
+        "agents.append(nixl.nixl_agent('e', nixl.nixl_agent_config(backends=[])))\n"
+        "agents[-1].create_backend('UCX', {'engine_config': 'TCP_PORT_RANGE=21000-21009,A=b'})"
+    )
+    assert host.evaluate("listening_ports()") == [7600, 20000, 20001, 21000]
 
 
 def test_the_kubernetes_recipe_runs_eight_ranks_in_a_pod(hosts, tmp_path):

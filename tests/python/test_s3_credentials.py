@@ -62,7 +62,7 @@ def set_up(server, cloud, tmp_path, monkeypatch):
         """`config` begins inside the default profile."""
         for name, value in dict(variables).items():
             monkeypatch.setenv(name, value.format(url=server.url))
-        Path(".aws/config").write_text(f"[default]\nregion = us-east-1\n{config}")
+        Path(".aws/config").write_text(f"[default]\nregion = us-east-1\n{config}", "utf-8")
         Path(".aws/credentials").write_text(credentials)
 
     monkeypatch.chdir(tmp_path)
@@ -160,6 +160,33 @@ CHAINS = {
         "",
         f"{OTHER}[a]\n{keys('base')}",
     ),
+    "a source profile's SSO over its old keys": (
+        "admin.sso",
+        {},
+        role("admin", "source_profile = a") + f"[profile a]\n{keys('base')}{SSO}",
+    ),
+    "the environment's role on the profile's token": (
+        "web",
+        {"AWS_ROLE_ARN": f"{ROLE}web"},
+        role("unused", "web_identity_token_file = token"),
+    ),
+    "a web identity over a source profile": (
+        "web",
+        {},
+        role("web", "web_identity_token_file = token\nsource_profile = default"),
+        OTHER,
+    ),
+    "a quoted name with odd characters": (
+        "admin.sso",
+        {"AWS_PROFILE": "my (é) #1", "AWS_DEFAULT_REGION": "us-east-1"},
+        f'[profile "my (é) #1"]\n{role("admin", "source_profile = a,b")}[profile a,b]\n{SSO}',
+    ),
+    "a command on two lines, with what looks like a comment": (
+        "process",
+        {},
+        "credential_process = sh -c 'true ; cat $2' \"a #b&c\"\n  x=y process.json\n",
+    ),
+    "lines that end in CR": ("other", INSTANCE, "", OTHER.replace("\n", "\r")),
     "a container over an instance": ("container", INSTANCE | CONTAINER),
     "an instance": ("instance", INSTANCE),
 }
@@ -191,8 +218,18 @@ def test_an_old_instance_needs_no_token(cloud, set_up, open_store, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_V1_DISABLED", "true")
     with pytest.raises(towline.DeniedError, match=r"no credentials: give .*metadata.*HTTP 404"):
         open_store().query(["key"])
-    with pytest.raises(towline.DeniedError, match="the request was unsigned"):
+    with pytest.raises(towline.DeniedError, match="unsigned, because the instance's metadata"):
         open_store(anonymous="auto").query(["key"])
+
+
+def test_a_process_may_leave_a_daemon_with_its_output(cloud, set_up, open_store):
+    set_up(
+        {}, "credential_process = cat process.json; (while [ ! -e done ]; do sleep 0.05; done) &\n"
+    )
+    try:
+        assert origin_of(signer_of(open_store(), cloud)) == "process"
+    finally:
+        Path("done").touch()
 
 
 def test_local_services_are_not_asked_through_a_proxy(server, cloud, set_up, open_store):
@@ -347,7 +384,16 @@ def test_an_expired_login_is_named(set_up, open_store):
         ({}, f"sso_session = absent\n{SSO_ROLE}", r"no \[sso-session absent\]"),
         (CONTAINER, "login_session = me\n", "login_session"),
         (CONTAINER, "aws_secret_access_key = hush\n", "lacks aws_access_key_id"),
-        ({}, "[profile unclosed\n", r"config' is not made of \[sections\]"),
+        ({}, "[profile unclosed\n", "config', line 3: its section lacks"),
+        ({}, keys("base") + "#[profile b]\n" + keys("other"), "line 6: it repeats an earlier key"),
+        ({}, "[profile default]\n", "line 3: it repeats an earlier section"),
+        ({}, "\ufeff[profile b]\n", "line 3: it has a character outside ASCII"),
+        ({}, "role_arn\N{NO-BREAK SPACE}= a\n", "line 3: it has a character outside ASCII"),
+        ({}, "aws_access_key_id hush\n", "line 3: it is not a"),
+        ({}, "[DEFAULT]\n", r"write \[default\]"),
+        ({}, "credential_process = tool https://a?b=1&role=c\n", "put that argument in quotes"),
+        ({}, role("a", "source_profile = b\ncredential_source = Environment"), "has both"),
+        ({"AWS_SHARED_CREDENTIALS_FILE": "$HOME/keys"}, "", "write out the variable"),
     ],
 )
 def test_a_wrong_set_up_is_refused_at_once(server, set_up, open_store, variables, config, message):
@@ -410,9 +456,8 @@ def test_a_silent_source_holds_up_neither_cancel_nor_close(agent, server, set_up
 
 
 def test_a_process_that_hangs_is_named_and_ends_with_its_store(set_up):
-    set_up(
-        {}, "credential_process = cat /proc/self/status >status && echo $$ >pid && exec sleep 60\n"
-    )
+    set_up({}, "credential_process = sh tool\n")
+    Path("tool").write_text("cat /proc/self/status >status && echo $$ >pid && exec sleep 60")
     with towline.Agent("impatient", stall_timeout=0.3) as agent:
         store = agent.open_store("s3", bucket="bucket")
         with pytest.raises((towline.UnreachableError, towline.StalledError)) as caught:

@@ -2,6 +2,7 @@
  * A source that is set up wrongly is an error, and never a reason to sign as somebody else. */
 #include "aws_chain.h"
 
+#include "aws_syntax.h"
 #include "s3.h"
 #include "settings.h"
 
@@ -27,7 +28,8 @@ tl_status aws_environment_keys(struct credential **keys)
     char *values[3] = {0};
     tl_status status = setting_from_environment(&values[0], "AWS_ACCESS_KEY_ID")
                            ?: setting_from_environment(&values[1], "AWS_SECRET_ACCESS_KEY")
-                           ?: setting_from_environment(&values[2], "AWS_SESSION_TOKEN");
+                           ?: setting_from_environment(&values[2], "AWS_SESSION_TOKEN")
+                           ?: setting_from_environment(&values[2], "AWS_SECURITY_TOKEN");
     if (!status && !values[0] != !values[1])
         status = FAIL(TL_ERR_INVALID, "set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
     if (!status && values[0])
@@ -148,11 +150,11 @@ static tl_status choose_web_identity(struct aws_chain *chain, const struct aws_p
     tl_status status = TL_OK;
     if (uses_environment)
         status = setting_from_environment(&file, "AWS_WEB_IDENTITY_TOKEN_FILE");
-    if (!status && file)
-        status = setting_from_environment(&role->arn, "AWS_ROLE_ARN")
-                     ?: setting_from_environment(&role->session_name, "AWS_ROLE_SESSION_NAME");
     if (!status)
         status = aws_profile_get(profiles, name, "web_identity_token_file", &file);
+    if (!status && file && uses_environment)
+        status = setting_from_environment(&role->arn, "AWS_ROLE_ARN")
+                     ?: setting_from_environment(&role->session_name, "AWS_ROLE_SESSION_NAME");
     if (!status && file) {
         chain->origin = AWS_FROM_WEB_IDENTITY;
         status =
@@ -176,6 +178,9 @@ static tl_status choose_sso(struct aws_chain *chain, const struct aws_profiles *
                     "the profile '%s' needs sso_account_id and sso_role_name in AWS's config file",
                     name);
     chain->profiles = aws_profile_collection_acquire(profiles->files[AWS_CONFIG_FILE]);
+    string_add_escaped(&chain->sso_profile, name, "");
+    if (chain->sso_profile.is_broken)
+        return FAIL_NO_MEMORY("a credential");
     char *region = NULL;
     tl_status status = aws_profile_sso_region(profiles, name, &region);
     if (!status)
@@ -208,13 +213,10 @@ static tl_status choose_in_profile(struct aws_chain *chain, const struct aws_pro
 {
     TRY(text_default(&chain->profile, name, "profile"));
     enum aws_file keys = aws_profile_find(profiles, name, "aws_access_key_id");
-    enum aws_file process = aws_profile_find(profiles, name, "credential_process");
-    if (chain->role_count && keys < AWS_FILES)
-        return choose_file(chain, profiles, name, keys);
     TRY(choose_web_identity(chain, profiles, name, uses_environment));
     if (chain->origin)
         return TL_OK;
-    if (has_key(profiles, name, "role_arn"))
+    if (has_key(profiles, name, "role_arn") && !(chain->role_count && keys < AWS_FILES))
         return FAIL(TL_ERR_INVALID,
                     "the profile '%s' has role_arn, but no source_profile, credential_source or "
                     "web_identity_token_file",
@@ -225,10 +227,9 @@ static tl_status choose_in_profile(struct aws_chain *chain, const struct aws_pro
         return choose_file(chain, profiles, name, keys);
     if (has_key(profiles, name, "login_session"))
         return refuse_interactive(name, "login_session");
-    if (process < AWS_FILES) {
+    if (has_key(profiles, name, COMMAND_KEY)) {
         chain->origin = AWS_FROM_PROCESS;
-        chain->profiles = aws_profile_collection_acquire(profiles->files[process]);
-        return TL_OK;
+        return aws_process_prepare(chain, profiles);
     }
     /* A secret key alone is a mistake, which aws_profile_keys() names. */
     keys = MIN(keys, aws_profile_find(profiles, name, "aws_secret_access_key"));
@@ -265,6 +266,7 @@ static bool assumes_role(const struct aws_chain *chain, const struct aws_profile
                          const char *name)
 {
     return has_key(profiles, name, "role_arn") &&
+           !has_key(profiles, name, "web_identity_token_file") &&
            (has_key(profiles, name, "source_profile") ||
             has_key(profiles, name, "credential_source")) &&
            !(chain->role_count && has_key(profiles, name, "aws_access_key_id"));
@@ -278,6 +280,10 @@ static tl_status follow_roles(struct aws_chain *chain, const struct aws_profiles
         if (chain->role_count == MAX_ROLES)
             return FAIL(TL_ERR_INVALID, "source_profile leads in a circle from the profile '%s'",
                         profiles->name);
+        if (has_key(profiles, *name, "source_profile") &&
+            has_key(profiles, *name, "credential_source"))
+            return FAIL(TL_ERR_INVALID,
+                        "the profile '%s' has both source_profile and credential_source", *name);
         if (has_key(profiles, *name, "mfa_serial"))
             return refuse_interactive(*name, "mfa_serial");
         TRY(read_role(&chain->roles[chain->role_count++], profiles, *name));
@@ -327,6 +333,8 @@ static void chain_free(struct credential_source *source)
     struct aws_chain *chain = CONTAINER_OF(source, struct aws_chain, source);
     credential_release(chain->keys);
     aws_profile_collection_release(chain->profiles);
+    string_free(&chain->sso_profile);
+    string_free(&chain->command);
     free(chain->profile);
     free(chain->path);
     text_wipe(chain->container_url);

@@ -38,7 +38,9 @@ struct aws_chain {
     struct credential *keys;                 /* as they were when the store opened */
     char *profile;                           /* that has the keys, the process or the SSO role */
     enum aws_file file;                      /* that has the keys */
-    struct aws_profile_collection *profiles; /* for a process or SSO */
+    struct aws_profile_collection *profiles; /* for SSO */
+    struct string sso_profile;               /* as `profiles` spells it */
+    struct string command;                   /* of the process, for the shell */
     char *path;                              /* of the keys, or of a token */
     char *container_url, *container_token;
     struct aws_role web_role;
@@ -61,6 +63,8 @@ tl_status aws_chain_open(const struct aws_profiles *profiles, bool has_own_profi
 tl_status aws_environment_keys(struct credential **keys);
 
 /* aws_process.c */
+/* Sets the command from the chain's profile. */
+tl_status aws_process_prepare(struct aws_chain *chain, const struct aws_profiles *profiles);
 tl_status aws_process_fetch(const struct aws_chain *chain, struct fetch *fetch,
                             struct credential **credential);
 

@@ -1,11 +1,11 @@
 #include "aws_profiles.h"
 
 #include "aws_library.h"
+#include "aws_syntax.h"
 #include "settings.h"
 
 #include <aws/common/string.h>
 #include <aws/sdkutils/aws_profile.h>
-#include <ctype.h>
 #include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,46 +15,21 @@
 #define UTF8_MARK "\xef\xbb\xbf"
 #define MAX_FILE (16 * MIB)
 
-/* Python's SDK takes indented lines, capitals in a key, and ":" for "=", so people's files have
- * them. aws-c-sdkutils would refuse or miss those lines. */
-static void normalize(char *text, struct string *normal)
-{
-    size_t parent_indent = SIZE_MAX; /* of a key without a value, which nests the lines below it */
-    for (char *line; (line = strsep(&text, "\n"));) {
-        size_t indent = strspn(line, " \t\r");
-        char *key = line + indent, *separator = strpbrk(key, "=:");
-        if (*key == '[') {
-            parent_indent = SIZE_MAX;
-            string_add(normal, "%s\n", key);
-        } else if (separator && !strchr("#;", *key)) {
-            const char *value = separator + 1;
-            bool is_nested = indent > parent_indent;
-            if (!is_nested)
-                parent_indent = value[strspn(value, " \t\r")] ? SIZE_MAX : indent;
-            *separator = '\0';
-            text_lower(key);
-            string_add(normal, "%s%s=%s\n", is_nested ? " " : "", key, value);
-        }
-    }
-}
-
 static tl_status parse(char *text, const char *path, enum aws_file file,
                        struct aws_profile_collection **collection)
 {
     if (!strncmp(text, "\xff\xfe", 2) || !strncmp(text, "\xfe\xff", 2))
         return FAIL(TL_ERR_INVALID, "'%s' is in UTF-16; save it as UTF-8", path);
-    struct string normal = {0};
-    normalize(text + (strncmp(text, UTF8_MARK, 3) ? 0 : 3), &normal);
-    struct aws_byte_buf buffer = aws_byte_buf_from_c_str(string_text(&normal));
-    *collection = aws_profile_collection_new_from_buffer(
-        aws_default_allocator(), &buffer,
-        file == AWS_CONFIG_FILE ? AWS_PST_CONFIG : AWS_PST_CREDENTIALS);
-    tl_status status = normal.is_broken ? FAIL_NO_MEMORY("AWS's profiles") : TL_OK;
-    string_free(&normal);
-    if (!*collection)
-        return FAIL(TL_ERR_INVALID, "'%s' is not made of [sections] with lines of key = value",
-                    path);
-    return status;
+    struct string rewritten = {0};
+    tl_status status = aws_syntax_rewrite(text + (strncmp(text, UTF8_MARK, 3) ? 0 : 3),
+                                          file == AWS_CONFIG_FILE, &rewritten);
+    struct aws_byte_buf buffer = aws_byte_buf_from_c_str(string_text(&rewritten));
+    if (!status && !(*collection = aws_profile_collection_new_from_buffer(
+                         aws_default_allocator(), &buffer,
+                         file == AWS_CONFIG_FILE ? AWS_PST_CONFIG : AWS_PST_CREDENTIALS)))
+        status = FAIL(TL_ERR_INVALID, "it is not made of [sections] with lines of key = value");
+    string_free(&rewritten);
+    return status ? FAIL(status, "in '%s', %s", path, tl_last_error()) : TL_OK;
 }
 
 tl_status aws_profiles_read(struct aws_profiles *profiles, enum aws_file file)
@@ -65,6 +40,9 @@ tl_status aws_profiles_read(struct aws_profiles *profiles, enum aws_file file)
     if (!status && text.length)
         status = parse(text.data, path, file, &profiles->files[file]);
     string_free(&text);
+    if (status == TL_ERR_NOT_FOUND && strchr(path, '$')) /* Python's SDK would find the file */
+        return FAIL(TL_ERR_INVALID, "there is no file '%s'; write out the variable in that path",
+                    path);
     return status == TL_ERR_NOT_FOUND ? TL_OK : status;
 }
 
@@ -128,7 +106,12 @@ static const struct aws_profile *find_section(const struct aws_profile_collectio
 static const struct aws_profile *find_profile(const struct aws_profiles *profiles,
                                               enum aws_file file, const char *name)
 {
-    return find_section(profiles->files[file], AWS_PROFILE_SECTION_TYPE_PROFILE, name);
+    struct string encoded = {0};
+    string_add_escaped(&encoded, name, "");
+    const struct aws_profile *profile =
+        find_section(profiles->files[file], AWS_PROFILE_SECTION_TYPE_PROFILE, encoded.data);
+    string_free(&encoded);
+    return profile;
 }
 
 /* NULL if the section is, or the value is missing or empty. */
@@ -190,24 +173,17 @@ tl_status aws_profile_get(const struct aws_profiles *profiles, const char *name,
     return file < AWS_FILES ? get_value(find_profile(profiles, file, name), key, value) : TL_OK;
 }
 
-static bool is_ascii(const char *text)
-{
-    while (*text && isascii(*text))
-        text++;
-    return !*text;
-}
-
 tl_status aws_profile_keys(const struct aws_profiles *profiles, const char *name,
                            enum aws_file file, struct credential **credential)
 {
     static const char *const keys[] = {"aws_access_key_id", "aws_secret_access_key",
-                                       "aws_session_token"};
+                                       "aws_session_token", "aws_security_token"};
     const char *path = string_text(&profiles->paths[file]);
     char *values[COUNT_OF(keys)] = {0};
     tl_status status = TL_OK;
     for (size_t i = 0; i < COUNT_OF(keys) && !status; i++) {
         status = get_value(find_profile(profiles, file, name), keys[i], &values[i]);
-        if (values[i] && !is_ascii(values[i]))
+        if (values[i] && !is_ascii(values[i], strlen(values[i])))
             status = FAIL(TL_ERR_INVALID,
                           "%s in '%s' holds a character outside ASCII, such as a no-break space; "
                           "type it again",
@@ -217,7 +193,7 @@ tl_status aws_profile_keys(const struct aws_profiles *profiles, const char *name
         status = FAIL(TL_ERR_INVALID, "no credentials: the profile '%s' in '%s' lacks %s", name,
                       path, keys[values[0] ? 1 : 0]);
     if (!status)
-        status = credential_new(values[0], values[1], values[2], path, credential);
+        status = credential_new(values[0], values[1], values[2] ?: values[3], path, credential);
     settings_free(values, COUNT_OF(values));
     return status;
 }
@@ -233,8 +209,11 @@ static tl_status find_named_section(const struct aws_profiles *profiles, const c
         aws_profile_get(profiles, name, is_sso ? "sso_session" : "services", &wanted);
     *section = find_section(profiles->files[AWS_CONFIG_FILE], type, wanted);
     if (wanted && !*section)
-        status = FAIL(TL_ERR_INVALID, "AWS's config file has no [%s %s]",
-                      is_sso ? "sso-session" : "services", wanted);
+        status = FAIL(TL_ERR_INVALID, "AWS's config file has no [%s %s]%s",
+                      is_sso ? "sso-session" : "services", wanted,
+                      is_made_of(wanted, "-_.@:+/")
+                          ? ""
+                          : ", or cannot; use letters, digits and - in that name");
     free(wanted);
     return status;
 }

@@ -41,7 +41,7 @@ static struct aws_credentials_provider *new_sso(const struct aws_chain *chain,
         .bootstrap = &transport->bootstrap,
         .tls_ctx = &transport->tls,
         .function_table = &aws_transport_functions,
-        .profile_name_override = cursor_of(chain->profile),
+        .profile_name_override = cursor_of(string_text(&chain->sso_profile)),
         .config_file_cached = chain->profiles};
     return aws_credentials_provider_new_sso(aws_default_allocator(), &options);
 }

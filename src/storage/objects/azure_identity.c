@@ -177,19 +177,41 @@ static tl_status choose_managed_service(struct identity *identity)
     return status;
 }
 
+enum kind { ENVIRONMENT, WORKLOAD, MANAGED, ANY };
+
+static tl_status read_allowed_kind(enum kind *kind)
+{
+    static const char *const names[] = {"EnvironmentCredential", "WorkloadIdentityCredential",
+                                        "ManagedIdentityCredential", "prod", NULL};
+    const char *given = secure_getenv("AZURE_TOKEN_CREDENTIALS");
+    uint64_t index = ANY;
+    if (!text_matches(given, "") && text_to_choice(given, names, &index))
+        return FAIL(TL_ERR_UNSUPPORTED, "AZURE_TOKEN_CREDENTIALS: %s", tl_last_error());
+    *kind = (enum kind)index;
+    return TL_OK;
+}
+
 static tl_status choose(struct identity *identity)
 {
     const char *variable = "AZURE_FEDERATED_TOKEN_FILE";
+    enum kind kind = ANY;
+    TRY(read_allowed_kind(&kind));
     TRY(setting_from_environment(&identity->client, "AZURE_CLIENT_ID"));
-    TRY(setting_from_environment(&identity->secret, "AZURE_CLIENT_SECRET"));
-    if (identity->secret)
-        return choose_application(identity);
-    if (!text_matches(secure_getenv("AZURE_CLIENT_CERTIFICATE_PATH"), ""))
-        return FAIL(TL_ERR_UNSUPPORTED,
-                    "Towline cannot sign in with AZURE_CLIENT_CERTIFICATE_PATH; "
-                    "use a client secret, or a workload or managed identity");
-    if (text_matches(secure_getenv(variable), ""))
+    if (kind == ANY || kind == ENVIRONMENT) {
+        TRY(setting_from_environment(&identity->secret, "AZURE_CLIENT_SECRET"));
+        if (identity->secret)
+            return choose_application(identity);
+        if (!text_matches(secure_getenv("AZURE_CLIENT_CERTIFICATE_PATH"), ""))
+            return FAIL(TL_ERR_UNSUPPORTED,
+                        "Towline cannot sign in with AZURE_CLIENT_CERTIFICATE_PATH; "
+                        "use a client secret, or a workload or managed identity");
+    }
+    bool has_file = !text_matches(secure_getenv(variable), "");
+    if (kind == MANAGED || (kind == ANY && !has_file))
         return choose_managed_service(identity);
+    if (kind == ENVIRONMENT || !has_file)
+        return FAIL(TL_ERR_INVALID, "the identity in AZURE_TOKEN_CREDENTIALS needs %s",
+                    kind == WORKLOAD ? variable : "AZURE_CLIENT_SECRET");
     char *path = NULL;
     tl_status status =
         setting_from_environment(&path, variable) ?: text_to_path(path, &identity->token_file);

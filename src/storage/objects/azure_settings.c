@@ -52,6 +52,8 @@ static tl_status read_connection_string(const char *text, const char *source, ch
                                                        "EndpointSuffix"};
     if (!text)
         return TL_OK;
+    if (strchr("\"'", *text))
+        return FAIL(TL_ERR_INVALID, "%s begins with a quote; remove the quotes", source);
     char *copy = strdup(text), *rest = copy;
     tl_status status = copy ? TL_OK : FAIL_NO_MEMORY("an option");
     for (char *item; !status && (item = strsep(&rest, ";"));) {
@@ -209,7 +211,14 @@ static tl_status configure(struct store *store, struct settings *settings)
         return FAIL(TL_ERR_INVALID, "give account_url, account_name or connection_string");
     struct address *address = &store->first_route.address;
     TRY(set_address(address, place));
-    TRY(set_credentials(store, first_with(accounts, KEY, SAS), place[NAME]));
+    /* A misspelt field must not make the store sign as the machine. */
+    char **signer = first_with(accounts, KEY, SAS);
+    if (!signer && store->anonymous == SWITCH_OFF &&
+        (settings->connection_string || place == accounts[VARIABLE_STRING]))
+        return FAIL(TL_ERR_INVALID,
+                    "the connection string has neither AccountKey nor SharedAccessSignature; for "
+                    "an identity, give account_url in its place");
+    TRY(set_credentials(store, signer, place[NAME]));
     return add_container(address, container);
 }
 

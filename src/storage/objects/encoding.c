@@ -109,6 +109,13 @@ bool hmac_sha256(const void *key, size_t key_size, const char *text, uint8_t dig
                 NULL);
 }
 
+bool is_ascii(const char *text, size_t length)
+{
+    while (length && (unsigned char)text[length - 1] < 0x80)
+        length--;
+    return !length;
+}
+
 bool is_made_of(const char *text, const char *others)
 {
     while (*text && is_letter_digit_or(*text, others))

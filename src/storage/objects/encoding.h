@@ -40,6 +40,7 @@ void string_free(struct string *string);
 void hex_encode(const uint8_t *bytes, size_t size, char *hex);
 bool hmac_sha256(const void *key, size_t key_size, const char *text, uint8_t digest[DIGEST_SIZE]);
 
+bool is_ascii(const char *text, size_t length);
 /* True if the text has only ASCII letters, digits and characters of `others`. */
 bool is_made_of(const char *text, const char *others);
 

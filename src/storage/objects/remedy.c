@@ -6,6 +6,8 @@
 /* A refusal for another cause, such as a missing permission, rarely says that a credential is old,
  * and must not make every request fetch one. */
 #define DOUBTFUL_RENEWAL_INTERVAL (60 * SECOND)
+/* After an unsigned request was refused: the metadata service may have been away for a moment. */
+#define UNSIGNED_RENEWAL_INTERVAL (3 * SECOND)
 
 enum { NEW_CLOCK = 1, NEW_ROUTE = 2, NO_CHECKSUMS = 4, NEW_CREDENTIAL = 8 };
 
@@ -96,9 +98,11 @@ tl_status request_remedy(struct worker *worker, tl_job *job, struct request *req
     if (*is_remedied || tried & NEW_CREDENTIAL || !(is_rejected || may_concern_signature(reply)))
         return TL_OK;
     request->remedies |= NEW_CREDENTIAL;
+    int64_t interval = credential_is_anonymous(request->credential) ? UNSIGNED_RENEWAL_INTERVAL
+                                                                    : DOUBTFUL_RENEWAL_INTERVAL;
     tl_status status =
         credentials_replace(store->credentials, job, request->deadline, request->credential,
-                            is_rejected ? 0 : DOUBTFUL_RENEWAL_INTERVAL, is_remedied);
+                            is_rejected ? 0 : interval, is_remedied);
     /* Why no new credential could be had matters only if the old one is what the server refused. */
     return is_rejected || status == TL_ERR_CANCELLED ? status : TL_OK;
 }

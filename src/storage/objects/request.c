@@ -29,7 +29,8 @@ void error_name_object(const struct store *store, const char *key)
               tl_last_error());
 }
 
-static const char *advice_for(const struct reply *reply, const struct credential *credential)
+static const char *advice_for(const struct store *store, const struct reply *reply,
+                              const struct credential *credential)
 {
     static const struct field advice[] = {
         {"NoSuchBucket", "; the bucket does not exist"},
@@ -45,9 +46,11 @@ static const char *advice_for(const struct reply *reply, const struct credential
             return advice[i].value;
     }
     if (reply->status == 401 || reply->status == 403)
-        return credential_is_anonymous(credential)
-                   ? "; the request was unsigned, so give credentials"
-                   : "; check the credentials and what they permit";
+        return !credential_is_anonymous(credential) ? "; check the credentials and what they permit"
+               : store->anonymous == SWITCH_AUTO
+                   ? "; the request was unsigned, because the instance's metadata service gave no "
+                     "credentials"
+                   : "; the request was unsigned, so give credentials";
     return reply->status / 100 == 3 ? "; redirects are not followed, so check the address" : "";
 }
 
@@ -74,7 +77,7 @@ static tl_status explain_refusal(const struct worker *worker, const struct reque
     bool is_denied =
         reply->status == 401 || reply->status == 403 || reply_rejects_credential(reply);
     return FAIL(is_denied ? TL_ERR_DENIED : TL_ERR_IO, "%s%s", tl_last_error(),
-                advice_for(reply, request->credential));
+                advice_for(store, reply, request->credential));
 }
 
 static tl_status explain_wrong_range(const struct reply *reply, const struct request *request)
