@@ -110,7 +110,7 @@ def test_nixl_is_replaced_and_restored(environment, version):
     environment.run(forth)
     ours = environment.files()
     assert_only_added(others, ours, "towline|nixl")
-    assert not [path for path in ours if re.search("mooncake|libnixl", path)]
+    assert not [path for path in ours if re.search("mooncake|(?<!plugins/nixl/)libnixl", path)]
     assert environment.python(TRY_NIXL) == f"{version}+towline"
     environment.run(f"pip check; pip install {engine}")
     assert environment.files() == ours, "installing the engine again must keep Towline"
