@@ -324,16 +324,15 @@ tl_status experts_flow(struct world *world)
 /* Writes a safetensors file of one tensor, in the first run, when no call is made to fail. */
 static void write_checkpoint(const char *path, const void *bytes, size_t size)
 {
-    static const char header[64] =
+    static const char header[] =
         "{\"w\":{\"dtype\":\"F32\",\"shape\":[300,9],\"data_offsets\":[0,10800]}}  ";
     static bool is_written;
     if (is_written)
         return;
     is_written = true;
     FILE *file = fopen(path, "we");
-    require(file && fwrite(&(uint64_t){htole64(sizeof header)}, 8, 1, file) &&
-            fwrite(header, sizeof header, 1, file) && fwrite(bytes, size, 1, file) &&
-            !fclose(file));
+    require(file && fwrite(&(uint64_t){htole64(strlen(header))}, 8, 1, file) &&
+            fputs(header, file) >= 0 && fwrite(bytes, size, 1, file) && !fclose(file));
 }
 
 static tl_status run_pull(tl_pull *pull, uint16_t *into, const float *expected, size_t count)
