@@ -674,6 +674,7 @@ static struct {
     atomic_bool is_done, may_stop;
 } registrar;
 
+#ifdef SECCOMP_USER_NOTIF_FLAG_CONTINUE
 /* Makes this thread's calls into the verbs driver wait until the listener lets them go on. */
 static int intercept_driver_calls(void)
 {
@@ -687,6 +688,9 @@ static int intercept_driver_calls(void)
     return (int)syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER,
                         &(struct sock_fprog){COUNT_OF(code), code});
 }
+#else
+#define intercept_driver_calls() (-1)
+#endif
 
 static void *keep_registering(void *is_slow)
 {
@@ -725,6 +729,9 @@ TEST(other_threads_register_beside_traffic)
 /* Traffic runs while each system call of a registration and its end is held. */
 TEST(a_slow_registration_holds_up_no_traffic)
 {
+#ifndef SECCOMP_USER_NOTIF_FLAG_CONTINUE
+    skip_because("it was compiled with the headers of a Linux before 5.5");
+#else
     if (!has_nic)
         skip_because("over TCP, registering calls no driver");
     pthread_t thread;
@@ -749,6 +756,7 @@ TEST(a_slow_registration_holds_up_no_traffic)
     pthread_join(thread, NULL);
     close(registrar.listener);
     require(rounds >= 2);
+#endif
 }
 
 /* The process */
