@@ -181,6 +181,7 @@ TEST(an_unsafe_loan_is_never_read)
 
 #define LOANS 450 /* more recalls than a socket holds */
 #define LOAN_SIZE (32 * KIB)
+#define LOAN_STRIDE (128 * KIB) /* the kernel may merge mappings of adjacent pages */
 
 TEST(a_borrower_that_was_frozen_unmaps_all_that_was_recalled_meanwhile)
 {
@@ -189,9 +190,9 @@ TEST(a_borrower_that_was_frozen_unmaps_all_that_was_recalled_meanwhile)
     struct usage baseline = usage_of(&them);
     char *memory;
     tl_region_id ids[LOANS];
-    assert_ok(tl_memory_alloc(LOANS * LOAN_SIZE, (void **)&memory));
+    assert_ok(tl_memory_alloc(LOANS * LOAN_STRIDE, (void **)&memory));
     for (size_t i = 0; i < LOANS; i++) {
-        assert_ok(tl_register(us.agent, memory + i * LOAN_SIZE, LOAN_SIZE, 0, NULL, &ids[i]));
+        assert_ok(tl_register(us.agent, memory + i * LOAN_STRIDE, LOAN_SIZE, 0, NULL, &ids[i]));
         assert_ok(run(keep_transfer(
             transfer_between(self, ids[i], 0, peer, them.node.main.id, 0, LOAN_SIZE))));
     }

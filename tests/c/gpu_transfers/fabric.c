@@ -3,6 +3,11 @@
 #include "gpu_transfers/rig.h"
 #include "support/network.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
 static void open_hosts(const char *our_options, const char *their_options)
 {
     if (!choose_if_possible("gpu_fabric"))
@@ -140,9 +145,21 @@ static void deregister_when_given_up(struct node *node, void *unused)
     assert_eventually(tl_deregister(node->agent, node->main.id) != TL_ERR_BUSY);
 }
 
+static bool is_tcp_info_whole(void)
+{
+    struct tcp_info info;
+    socklen_t size = sizeof info;
+    int probe = socket(AF_INET, SOCK_STREAM, 0);
+    require(!getsockopt(probe, IPPROTO_TCP, TCP_INFO, &info, &size));
+    close(probe);
+    return size > offsetof(struct tcp_info, tcpi_rtt);
+}
+
 /* The program stays in this test's network namespace. */
 TEST(an_owner_gives_up_a_borrower_whose_host_has_vanished)
 {
+    if (!is_tcp_info_whole())
+        skip_because("TCP_INFO, which finds a cut link, is cut short, as under qemu-user");
     enter_new_network();
     open_hosts("", "stall_timeout=100ms");
     move_main_and_compare(READ, POOL_SIZE);
