@@ -114,6 +114,7 @@ static bool list_next(struct maps *maps)
     return true;
 }
 
+/* A gap in the text proves nothing, since qemu-user leaves mappings out. */
 static tl_status search_text(struct maps *maps, uint64_t address, struct mapping *found)
 {
     while (!maps->count || maps->listed[maps->count - 1].end <= address) {
@@ -126,7 +127,7 @@ static tl_status search_text(struct maps *maps, uint64_t address, struct mapping
             mapping += left / 2;
     }
     if (address < mapping->start || address >= mapping->end)
-        return TL_ERR_RANGE;
+        return TL_ERR_UNSUPPORTED;
     *found = *mapping;
     return TL_OK;
 }
@@ -157,8 +158,8 @@ static tl_status combine_mappings(struct maps *maps, uint64_t start, uint64_t en
     return TL_OK;
 }
 
-/* Without /proc, only the two ends can be tried, because touching every page would commit them all.
- * Guarded copies then make up for what is not known. */
+/* Where /proc does not say, only the two ends can be tried, because touching every page would
+ * commit them all. Guarded copies then make up for what is not known. */
 static tl_status probe(uint64_t start, uint64_t end, bool for_writing, struct mapping *whole)
 {
     const char *first = (const char *)(uintptr_t)start, *last = (const char *)(uintptr_t)end - 1;
