@@ -96,6 +96,7 @@ static void touch_page(struct node *node, void *argument)
 
 TEST(a_page_fault_that_takes_for_ever_holds_up_no_call)
 {
+    skip_if_mappings_are_unlisted();
     open_pair("", "", 4 * KIB);
     size_t size = (size_t)getpagesize();
     page = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

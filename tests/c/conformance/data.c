@@ -256,6 +256,7 @@ TEST(thirteen_million_blocks_go_in_one_request)
     /* Rows of single bytes with gaps between them, so that no two blocks merge. */
     enum { ROW = 1000000, ROWS = ROUNDS(13, 2) };
     skip_on(ANY_RDMA, "emulated RDMA takes minutes for so many operations");
+    skip_if_mappings_are_unlisted(); /* each block would be probed */
     open_pair("", "", (size_t)ROW * ROWS);
     tl_run rows[ROWS];
     for (size_t i = 0; i < ROWS; i++)

@@ -75,6 +75,7 @@ TEST(a_truncated_file_of_the_initiators_fails_its_transfers_and_copies)
 
 TEST(registering_checks_the_rights_of_every_page)
 {
+    skip_if_mappings_are_unlisted();
     open_us("", 4 * KIB);
     size_t page = (size_t)getpagesize();
     char *pages = mmap(NULL, 9 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -1,5 +1,7 @@
 #include "support/check.h"
 
+#include "platform/pages.h"
+
 #include <errno.h>
 #include <poll.h>
 #include <unistd.h>
@@ -52,6 +54,12 @@ void skip_because(const char *reason)
 {
     print_message("skipped: %s\n", reason);
     skip();
+}
+
+void skip_if_mappings_are_unlisted(void)
+{
+    if (getenv("QEMU_PAGESIZE") && page_size() > 4 * KIB)
+        skip_because("with large pages, qemu-user leaves mappings out of /proc/self/maps");
 }
 
 void pause_for(int64_t duration)

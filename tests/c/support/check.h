@@ -56,6 +56,8 @@ void check_contains(const char *file, int line, const char *text, const char *wo
 void check_bytes(const char *file, int line, const void *actual, const void *expected, size_t size);
 
 void skip_because(const char *reason);
+/* For a test that needs /proc/self/maps to tell what kind its memory is. */
+void skip_if_mappings_are_unlisted(void);
 void pause_for(int64_t duration);
 bool is_readable(int fd, int64_t timeout);
 
