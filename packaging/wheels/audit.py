@@ -19,7 +19,7 @@ FAT_BINARY_MAGIC = bytes.fromhex("50ed55ba01001000")
 ALLOWED_LIBRARY = re.compile(r"(lib(c|dl|m|pthread|rt)|ld-linux.*|libtowline-bundle-\w+)\.so\b")
 ALLOWED_EXPORT = re.compile(r"tl_\w+_plugin|towline_\w+|PyInit__native")
 FOREIGN_IMPORT = re.compile(
-    r"_Z|aws_|_*(cu|hip|nv)[A-Z]|_*cuda|nvml|uc[mpst]_|ibv_|fi_|.*(torch|c10)"
+    r"_Z|__atomic_|aws_|_*(cu|hip|nv)[A-Z]|_*cuda|nvml|uc[mpst]_|ibv_|fi_|.*(torch|c10)"
 )
 LICENCES = "aws curl expat jansson libevent libfabric liburing openssl ucx uthash xxhash"
 

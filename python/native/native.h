@@ -68,7 +68,8 @@ struct agent {
     /* Notifications that an exception kept from their caller: first the list, which may be NULL. */
     PyObject *returned;
     struct taken *unconverted;
-    atomic_bool has_leftovers, has_descriptor;
+    atomic_int has_descriptor; /* exchanging a byte would need libatomic on RISC-V */
+    atomic_bool has_leftovers;
     atomic_bool has_files;  /* a file store has been opened, whose disk may hang */
     atomic_bool is_closing; /* a close has begun, and no caller has seen it end */
 };
