@@ -68,7 +68,7 @@ class Tensors:
     def __init__(self, are_written: bool) -> None:
         self.gpus: set[int] = set()
         self._are_written = are_written
-        self._torch: list[tuple[list[str], list[Any], str, list[Any]]] = []
+        self._torch: list[tuple[list[str], list[Any], Columns]] = []
         self._dtensors: list[tuple[str, Any, int]] = []
         self._storages: list[Any] = []
         self._arrays: list[tuple[Any, int]] = []
@@ -178,8 +178,7 @@ class Tensors:
         if any(map(kind.is_neg, tensors)) or any(map(kind.is_conj, tensors)):
             raise UnsupportedError("it is a negated or conjugated view; resolve that first")
         shapes = list(map(kind.size, tensors))
-        for method, answers in ("data_ptr", addresses), ("stride", strides), ("size", shapes):
-            self._torch.append((names, tensors, method, answers))
+        self._torch.append((names, tensors, (addresses, strides, shapes)))
         return addresses, map(flags.__getitem__, devices), _dtypes_of(tensors), shapes, strides
 
     def _locate_numpy(self, arrays: list[Any]) -> Columns:
@@ -218,10 +217,11 @@ class Tensors:
         moved = [
             name for name, at, address in self._dtensors if at._local_tensor.data_ptr() != address
         ]
-        for names, tensors, method, answers in self._torch:
-            moved += compress(
-                names, map(ne, map(getattr(type(tensors[0]), method), tensors), answers)
-            )
+        for names, tensors, before in self._torch:
+            kind = type(tensors[0])
+            # Zipped, so that each tensor is fetched into the cache once.
+            now = (map(method, tensors) for method in (kind.data_ptr, kind.stride, kind.size))
+            moved += compress(names, map(ne, zip(*now, strict=True), zip(*before, strict=True)))
         if moved:
             raise InvalidError(
                 f"{moved[0]!r} has been given other memory or another layout; change values in "
