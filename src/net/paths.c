@@ -124,10 +124,12 @@ void session_check_paths(struct session *session, int64_t elapsed, int64_t longe
     unsigned answering = 0; /* a bit for each path */
     for (unsigned lane = 0; lane < session->lane_count; lane++) {
         struct initiator *initiator = session->initiators[lane];
-        if (initiator && initiator->was_answered)
-            answering |= 1u << path_of_lane(paths, lane);
-        if (initiator)
-            initiator->was_answered = false;
+        if (!initiator || !initiator->was_answered)
+            continue;
+        initiator->was_answered = false;
+        answering |= 1u << path_of_lane(paths, lane);
+        /* Lanes outlive the loss of every path, so no new lane would tell that one is back. */
+        paths->at[path_of_lane(paths, lane)].state = PATH_UP;
     }
     int lost = -1;
     for (unsigned lane = 0; lane < session->lane_count; lane++) {
@@ -150,9 +152,9 @@ void session_check_paths(struct session *session, int64_t elapsed, int64_t longe
             path_failed(&paths->at[path]);
         }
     }
-    if (lost >= 0)
-        session_resume(session, (unsigned)lost, true, "nothing gets through there");
-    else if (longest_silence > elapsed)
+    if (lost >= 0 && session_resume(session, (unsigned)lost, true, "nothing gets through there"))
+        return;
+    if (longest_silence > elapsed)
         session_dial_every_path(session);
 }
 

@@ -347,6 +347,38 @@ TEST(a_small_transfer_leaves_a_first_link_that_drops_large_packets)
     require(uses(!first));
 }
 
+TEST(either_link_stands_in_after_both_were_cut_for_a_moment)
+{
+    for (int lost = 0; lost < 2; lost++) {
+        join(false, "stall_timeout=5s", "");
+        warm_up();
+        for (int link = 0; link < 2; link++)
+            cut(link, PACKETS_VANISH);
+        tl_transfer *transfer = post_fresh_bytes(WRITE);
+        assert_eventually(!uses(0) || !uses(1));
+        run_in(NULL, "ip neighbour flush all nud permanent");
+        assert_arrives_whole_and_once(transfer, WRITE);
+        drop_large_packets(NULL, lost);
+        assert_arrives_whole_and_once(post_fresh_bytes(WRITE), WRITE);
+        start_over();
+    }
+}
+
+TEST(a_small_transfer_finds_that_a_lost_link_has_come_back)
+{
+    join(false, "", "");
+    warm_up();
+    cut(1, PACKETS_VANISH);
+    assert_arrives_whole_and_once(post_fresh_bytes(WRITE), WRITE);
+    require(!uses(1));
+    cut(0, PACKETS_VANISH);
+    tl_transfer *small = main_transfer(WRITE, 0, 8);
+    assert_ok(tl_transfer_post(small));
+    assert_status(tl_transfer_wait(small, SECOND), TL_PENDING);
+    run_in(NULL, "ip neighbour flush dev %s nud permanent", links[1]);
+    assert_ends(small, TL_OK);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -357,6 +389,8 @@ int main(int argc, char **argv)
         CASE(a_link_that_comes_back_is_used_again),
         CASE(a_link_that_drops_only_large_packets_is_a_lost_link),
         CASE(a_small_transfer_leaves_a_first_link_that_drops_large_packets),
+        CASE(either_link_stands_in_after_both_were_cut_for_a_moment),
+        CASE(a_small_transfer_finds_that_a_lost_link_has_come_back),
         CASE(notifications_cross_a_loss_once_and_in_order),
         CASE(a_dead_peer_is_not_taken_for_a_lost_link),
         CASE(a_frozen_peer_is_not_taken_for_a_lost_link),
