@@ -301,7 +301,8 @@ def test_other_members_take_over(tmp_path, monkeypatch, agent, fault):
 def test_large_metadata_works_up_to_etcds_limit(etcd, agent):
     with towline.Agent("far") as far:
         memory, theirs = np.zeros(8, np.uint8), far.open_directory()
-        for count in (64_000, 15_000, 100_000):  # below its limit, above it, and above gRPC's
+        # Below its limit, above it, and above gRPC's, however few bytes a low address takes.
+        for count in (64_000, 25_000, 100_000):
             far.register_addresses(np.full(count, memory.ctypes.data), np.full(count, 8))
             if count == 64_000:
                 theirs.publish()
