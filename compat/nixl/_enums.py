@@ -12,6 +12,10 @@ class _Enum(IntEnum):
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
 
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[int]]:
+        """Python 3.11.2 would pickle a call of getattr, which deserialize_descs refuses."""
+        return type(self), (self.value,)
+
 
 class nixl_thread_sync_t(_Enum):
     NIXL_THREAD_SYNC_NONE = 0
